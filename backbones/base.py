@@ -1,0 +1,87 @@
+"""What every backbone offers."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from backbones.errors import UserError
+from backbones.text import Text
+
+Init = Literal["pretrained", "random", "random_above_embeddings"]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The word vectors of some of the texts given to `Backbone.encode`."""
+
+    indices: Sequence[int]
+    """Which texts these are."""
+    vectors: dict[int, Tensor]
+    """For each layer, [words, dim]: the words of those texts in order, on any device."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """What was replaced or cut, by cause. `unknown_words` are those outside the vocabulary."""
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """A model's input embeddings, for the tokens that spell some text."""
+
+    tokens: list[str]
+    """As the vocabulary writes them, such as `##ing`."""
+    surfaces: list[str]
+    """The text of each, such as `ing`."""
+    vectors: Tensor
+    """[tokens, dim], float32, on the CPU."""
+    counts: Counter[str]
+    """The tokens left out, by cause."""
+
+
+class Backbone(ABC):
+    """A frozen model that gives one vector per word.
+
+    A constructor's arguments are named after the `backbone.*` config keys that it reads. Nothing
+    but `encode` and `token_table` may load weights, so that a cache hit loads no model.
+    """
+
+    reads_running_text: ClassVar[bool] = False
+    """Whether vectors depend on `Text.string`, and so on spacing, or on `Text.words` alone."""
+
+    name: str
+
+    @property
+    @abstractmethod
+    def widths(self) -> Sequence[int]:
+        """The size of a vector at each layer. Layer 0 is the embeddings."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> dict[str, Any]:
+        """Everything but text and layer that changes the vectors, as JSON: the cache's key."""
+
+    @abstractmethod
+    def encode(
+        self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
+    ) -> Iterator[Encoded]:
+        """Yield each text's vectors exactly once, in any order. `layers` are not negative."""
+
+    def token_table(self) -> TokenTable:
+        """The input embeddings and the text that each stands for."""
+        raise UserError(f"{self.name} has no vocabulary of subwords. Set data.level=word.")
+
+    def release(self) -> None:  # noqa: B027 (optional)
+        """Free the weights. A later call may load them again."""
+
+    def resolve_layer(self, layer: int) -> int:
+        """Turn a layer that may count from the top into one that counts from the embeddings."""
+        count = len(self.widths)
+        if not -count <= layer < count:
+            raise UserError(
+                f"backbone.layer: {layer} is out of range. {self.name} has layers 0 (the "
+                f"embeddings) to {count - 1}, or -{count} to -1 counted from the top."
+            )
+        return layer % count

@@ -1,0 +1,40 @@
+"""How lightprobe builds a Lightning Trainer."""
+
+import logging
+import warnings
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from backbones.errors import UserError
+
+
+def choose_device(accelerator: str = "auto") -> torch.device:
+    """The first visible GPU where there is one, unless `accelerator` says otherwise."""
+    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(f"accelerator is {accelerator}, but torch sees no CUDA GPU.")
+    return torch.device("cuda", 0)
+
+
+def quiet_trainer(device: torch.device, **options: Any) -> Trainer:
+    """A Trainer on one device that prints and writes nothing unless `options` ask for it."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", message=".*(does not have many workers|LeafSpec|GPU avail)")
+    defaults: dict[str, Any] = {
+        "accelerator": device.type,
+        # Several devices would mean DDP, which pads test sets with duplicates.
+        "devices": 1,
+        # Under SLURM, Lightning would otherwise resume each fresh fit from an earlier one.
+        "plugins": [LightningEnvironment()],
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+        "enable_progress_bar": False,
+        "num_sanity_val_steps": 0,
+    }
+    return Trainer(**defaults | options)
