@@ -51,6 +51,9 @@ class Backbone(ABC):
     reads_running_text: ClassVar[bool] = False
     """Whether vectors depend on `Text.string`, and so on spacing, or on `Text.words` alone."""
 
+    contextual: ClassVar[bool] = True
+    """False for a table of vectors, which has no encoder to read a word with."""
+
     name: str
 
     @property
@@ -68,6 +71,11 @@ class Backbone(ABC):
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
     ) -> Iterator[Encoded]:
         """Yield each text's vectors exactly once, in any order. `layers` are not negative."""
+
+    @property
+    def has_token_table(self) -> bool:
+        """Whether `token_table` is on offer. A subclass offers it by overriding it."""
+        return type(self).token_table is not Backbone.token_table
 
     def token_table(self) -> TokenTable:
         """The input embeddings and the text that each stands for."""

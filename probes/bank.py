@@ -1,0 +1,188 @@
+"""The base of every probe: one or more networks that train on the same batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import MetricCollection
+
+from probes.stacking import can_stack, run_stacked
+
+Batch = Mapping[str, Any]
+"""Some examples (sentences, words or pairs), with their words laid end to end.
+
+features: [sources, words, dim], one source per model layer.
+labels: [label sets, words].
+lengths: the words in each example, and ids: its position in the split; both [examples], on the CPU.
+"""
+
+
+@dataclass(frozen=True)
+class Member:
+    """One network of a bank, with the source and the label set that it reads."""
+
+    network: nn.Module
+    source: int = 0
+    labels: int = 0
+    lr: float = 0.001
+
+
+class Losses(NamedTuple):
+    """Summed losses, and how many targets they cover. Both are [members]."""
+
+    total: Tensor
+    count: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / self.count.clamp(min=1)
+
+    @classmethod
+    def sum(cls, parts: Iterable["Losses"]) -> "Losses":
+        totals, counts = zip(*parts, strict=True)
+        return cls(torch.stack(totals).double().sum(0), torch.stack(counts).double().sum(0))
+
+
+class ProbeBank(LightningModule, ABC):
+    """Networks that share nothing but their batches, so each trains as it would alone.
+
+    A single probe is a bank of one. After `Trainer.test`, `scores` holds each member's metrics and
+    `predictions` its outputs.
+    """
+
+    def __init__(self, members: nn.Module | Sequence[Member]) -> None:
+        super().__init__()
+        self.members = [Member(members)] if isinstance(members, nn.Module) else list(members)
+        networks = [member.network for member in self.members]
+        self.networks = nn.ModuleList(networks)
+        self._stackable = len(networks) > 1 and can_stack(networks)
+        self.everyone = list(range(len(networks)))
+        self.active = self.everyone.copy()
+        """The members still training. One that is taken out costs nothing more."""
+        self.train_losses: dict[int, float] = {}
+        self.dev_losses: dict[int, float] = {}
+        """The last epoch's mean losses, by member."""
+        self.scores: list[dict[str, float]] = []
+        self.predictions: list[dict[str, Tensor]] = []
+        """By member, what `predict` gave, in the order of the test split."""
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
+        """outputs: [members, words, size]. labels: [members, words]."""
+
+    @abstractmethod
+    def make_metrics(self) -> MetricCollection:
+        """The test metrics of one member."""
+
+    @abstractmethod
+    def predict(
+        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
+    ) -> dict[str, Tensor]:
+        """Update one member's metrics, and return its predictions, each [words].
+
+        outputs: [words, size]. labels: [words].
+        """
+
+    def forward(self, features: Tensor, members: Sequence[int] | None = None) -> Tensor:
+        """[sources, words, dim] to [members, words, size]."""
+        chosen = [self.members[index] for index in (self.everyone if members is None else members)]
+        if self._stackable:
+            outputs = run_stacked([m.network for m in chosen], features, [m.source for m in chosen])
+        else:
+            outputs = torch.stack([member.network(features[member.source]) for member in chosen])
+        return outputs.to(self.dtype)
+
+    def batch_losses(self, batch: Batch, members: Sequence[int]) -> Losses:
+        labels = torch.stack([batch["labels"][self.members[index].labels] for index in members])
+        return self.losses(self(batch["features"], members), labels, batch)
+
+    @torch.no_grad()
+    def measure(self, batches: Iterable[Batch], members: Sequence[int] | None = None) -> Losses:
+        """The losses on any batches, without the overhead of a Lightning loop."""
+        members = self.everyone if members is None else members
+        was_training = self.training
+        self.eval()
+        with self.trainer.precision_plugin.forward_context():
+            losses = Losses.sum(
+                self.batch_losses(self.transfer_batch_to_device(batch, self.device, 0), members)
+                for batch in batches
+            )
+        self.train(was_training)
+        return losses
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups = [{"params": m.network.parameters(), "lr": m.lr} for m in self.members]
+        return torch.optim.Adam(groups, fused=True)
+
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, dataloader_idx: int
+    ) -> Batch:
+        if device.type == "cpu":
+            return batch
+        # Lengths and ids steer Python code, so on the device they would force a sync.
+        on_host = {key: batch[key] for key in ("lengths", "ids")}
+        rest = {key: value for key, value in batch.items() if key not in on_host}
+        return on_host | super().transfer_batch_to_device(rest, device, dataloader_idx)
+
+    def on_fit_start(self) -> None:
+        self.active = self.everyone.copy()
+
+    def on_train_epoch_start(self) -> None:
+        self._train_parts: list[Losses] = []
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        losses = self.batch_losses(batch, self.active)
+        self._train_parts.append(Losses(losses.total.detach(), losses.count))
+        return losses.mean.sum()
+
+    def on_validation_epoch_start(self) -> None:
+        self._dev_parts: list[Losses] = []
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._dev_parts.append(self.batch_losses(batch, self.active or self.everyone))
+
+    def on_validation_epoch_end(self) -> None:
+        self.dev_losses = self._by_member(self._dev_parts)
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.train_losses = self._by_member(self._train_parts)
+        for index, loss in self.dev_losses.items():
+            self._log_member(index, {"dev_loss": loss})
+
+    def on_test_epoch_start(self) -> None:
+        self._metrics = [self.make_metrics().to(self.device) for _ in self.members]
+        self._test_parts: list[list[dict[str, Tensor]]] = [[] for _ in self.members]
+        self._example_of_word: list[Tensor] = []
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._example_of_word.append(batch["ids"].repeat_interleave(batch["lengths"]))
+        for index, outputs in enumerate(self(batch["features"])):
+            labels = batch["labels"][self.members[index].labels]
+            predicted = self.predict(outputs, labels, batch, self._metrics[index])
+            self._test_parts[index].append({name: x.cpu() for name, x in predicted.items()})
+
+    def on_test_epoch_end(self) -> None:
+        order = torch.cat(self._example_of_word).argsort(stable=True)
+        self.predictions = [
+            {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+            for parts in self._test_parts
+        ]
+        # A metric with nothing to score, such as Spearman on short sentences, is NaN.
+        self.scores = [
+            {name: float(value) for name, value in metrics.compute().items() if not value.isnan()}
+            for metrics in self._metrics
+        ]
+        for index, scores in enumerate(self.scores):
+            self._log_member(index, scores)
+        del self._metrics, self._test_parts, self._example_of_word
+
+    def _by_member(self, parts: list[Losses]) -> dict[int, float]:
+        members = self.active or self.everyone
+        return dict(zip(members, Losses.sum(parts).mean.tolist(), strict=True))
+
+    def _log_member(self, index: int, values: dict[str, float]) -> None:
+        suffix = f"/{index}" if len(self.members) > 1 else ""
+        self.log_dict({name + suffix: value for name, value in values.items()})

@@ -1,0 +1,55 @@
+"""Each member's learning rate, early stop and best weights."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+
+@dataclass
+class Course:
+    """How one member's training went."""
+
+    epochs: int = 0
+    best_epoch: int = 0
+    best_loss: float = math.inf
+    best_weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
+
+
+class Plateau(Callback):
+    """Scale a member's rate after each epoch without a new best dev loss, and stop it after
+    `patience` such epochs in a row. Training ends with every member's best weights in place.
+    """
+
+    def __init__(self, patience: int = 4, factor: float = 0.5) -> None:
+        self.patience = patience
+        self.factor = factor
+        self.courses: list[Course] = []
+
+    def on_train_start(self, trainer: Trainer, bank: Any) -> None:
+        self.courses = [Course() for _ in bank.members]
+
+    def on_train_epoch_end(self, trainer: Trainer, bank: Any) -> None:
+        for index, loss in bank.dev_losses.items():
+            if index not in bank.active:
+                continue
+            course = self.courses[index]
+            course.epochs += 1
+            if loss < course.best_loss:
+                course.best_epoch, course.best_loss = course.epochs, loss
+                weights = bank.networks[index].state_dict()
+                course.best_weights = {name: value.clone() for name, value in weights.items()}
+                continue
+            trainer.optimizers[0].param_groups[index]["lr"] *= self.factor
+            if course.epochs - course.best_epoch >= self.patience:
+                bank.active.remove(index)
+        if not bank.active:
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, bank: Any) -> None:
+        for network, course in zip(bank.networks, self.courses, strict=True):
+            if course.best_weights:
+                network.load_state_dict(course.best_weights)
+                course.best_weights = {}

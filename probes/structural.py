@@ -1,0 +1,139 @@
+"""The structural probes of Hewitt and Manning (2019).
+
+Networks map [words, dim] to [words, rank]. Labels are each word's depth, the root's being 0.
+A batch also holds `punctuation` [words] and, for the distance probe, `distances`: gold tree
+distances as blocks [sentences, n, n] that cover the sentences in order. Each block is padded only
+to its own longest sentence.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import MetricCollection
+
+from probes.bank import Batch, Losses, ProbeBank
+from probes.tree_metrics import Share, SpearmanByLength, correct_edges
+from probes.trees import spanning_trees, squared_distances
+
+
+class Padding(NamedTuple):
+    """How to lay the words of some sentences out as [sentences, n]."""
+
+    words: Tensor
+    """[sentences, n]: positions among the batch's words. A pad repeats its sentence's last."""
+    real: Tensor
+    """[sentences, n], boolean."""
+    lengths: Tensor
+    """[sentences], on the CPU."""
+
+
+def padding(lengths: Tensor, device: torch.device, first_word: int = 0) -> Padding:
+    positions = torch.arange(int(lengths.max()))
+    column = lengths.unsqueeze(-1)
+    words = first_word + column.cumsum(0) - column + positions.minimum(column - 1)
+    return Padding(words.to(device), (positions < column).to(device), lengths)
+
+
+def blocks(batch: Batch) -> Iterator[tuple[Tensor, Padding]]:
+    """Each block of gold distances, with the padding of its sentences."""
+    first_word = 0
+    sizes = [len(gold) for gold in batch["distances"]]
+    for gold, lengths in zip(batch["distances"], batch["lengths"].split(sizes), strict=True):
+        yield gold, padding(lengths, gold.device, first_word)
+        first_word += int(lengths.sum())
+
+
+def _per_sentence(total: Tensor, batch: Batch) -> Losses:
+    return Losses(total, total.new_full(total.shape, len(batch["lengths"])))
+
+
+class DistanceProbe(ProbeBank):
+    """Squared distances between projected words should match their distances in the tree.
+
+    A sentence's loss is its summed absolute error over n squared.
+    """
+
+    def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
+        total = outputs.new_zeros(len(outputs))
+        for gold, pad in blocks(batch):
+            points = outputs.index_select(1, pad.words.flatten()).unflatten(1, pad.words.shape)
+            real = pad.real.to(outputs.dtype)
+            share = real / real.sum(-1, keepdim=True)
+            weights = share.unsqueeze(-1) * share.unsqueeze(-2)
+            total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
+        return _per_sentence(total, batch)
+
+    def make_metrics(self) -> MetricCollection:
+        return distance_metrics()
+
+    def predict(
+        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
+    ) -> dict[str, Tensor]:
+        parts = [
+            score_distances(squared_distances(outputs[pad.words]), gold, pad, batch, metrics)
+            for gold, pad in blocks(batch)
+        ]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+class DepthProbe(ProbeBank):
+    """The squared norm of a projected word should match its depth in the tree.
+
+    A sentence's loss is its summed absolute error over n.
+    """
+
+    def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
+        sentence_length = batch["lengths"].repeat_interleave(batch["lengths"]).to(outputs.device)
+        errors = (outputs.square().sum(-1) - labels).abs()
+        return _per_sentence((errors / sentence_length).sum(-1), batch)
+
+    def make_metrics(self) -> MetricCollection:
+        return depth_metrics()
+
+    def predict(
+        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
+    ) -> dict[str, Tensor]:
+        depths = outputs.square().sum(-1)
+        score_depths(depths, labels, batch, metrics)
+        return {"depth": depths}
+
+
+def distance_metrics() -> MetricCollection:
+    metrics = {"uuas": Share(), "uuas_per_sentence": Share(), "spearman": SpearmanByLength()}
+    return MetricCollection(dict(metrics), compute_groups=False)
+
+
+def depth_metrics() -> MetricCollection:
+    metrics = {"spearman": SpearmanByLength(), "root_accuracy": Share()}
+    return MetricCollection(dict(metrics), compute_groups=False)
+
+
+def score_distances(
+    predicted: Tensor, gold: Tensor, pad: Padding, batch: Batch, metrics: MetricCollection
+) -> dict[str, Tensor]:
+    """Update `distance_metrics` with one block, [sentences, n, n]. Returns both trees' links."""
+    content = pad.real & ~batch["punctuation"][pad.words]
+    links = spanning_trees(predicted, content)
+    gold_edges = (gold == 1) & content.unsqueeze(-1) & content.unsqueeze(-2)
+    metrics["uuas"].update(correct_edges(links, gold).sum(-1), gold_edges.sum((1, 2)) // 2)
+
+    all_links = spanning_trees(predicted, pad.real)
+    edges = pad.real.sum(-1).double() - 1
+    shares = torch.where(edges > 0, correct_edges(all_links, gold).sum(-1) / edges, 1)
+    metrics["uuas_per_sentence"].update(shares, torch.ones_like(shares))
+
+    metrics["spearman"].update(predicted, gold, pad.lengths)
+    return {"link": links[pad.real], "link_with_punctuation": all_links[pad.real]}
+
+
+def score_depths(predicted: Tensor, gold: Tensor, batch: Batch, metrics: MetricCollection) -> None:
+    """Update `depth_metrics`. predicted, gold: [words]."""
+    pad = padding(batch["lengths"], predicted.device)
+    predicted, gold = predicted[pad.words], gold[pad.words]
+    content = pad.real & ~batch["punctuation"][pad.words]
+    shallowest = predicted.masked_fill(~content, torch.inf).argmin(-1, keepdim=True)
+    scored = content.any(-1)
+    metrics["root_accuracy"].update((gold.gather(-1, shallowest).squeeze(-1) == 0) & scored, scored)
+    metrics["spearman"].update(predicted, gold, pad.lengths)
