@@ -1,0 +1,144 @@
+"""Everything that differs between architectures."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import transformers
+from torch import nn
+
+Objective = Literal["causal", "masked", "seq2seq", "other"]
+
+DEFAULT_WINDOW = 512
+"""For models that declare no maximum. T5 and XLNet were trained on this many tokens."""
+MAX_WINDOW = 4096
+"""Attention over more tokens than this can take more memory than the model."""
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """How an architecture departs from what its config and the Auto classes suggest."""
+
+    objective: Objective | None = None
+    encoder_class: str = "AutoModel"
+    states: tuple[int, ...] | None = None
+    """Which `hidden_states` count as layers, if not all."""
+    trailing_pads: int = 0
+    """For a model that sees its padding despite the mask, the exact number of pads to add."""
+    character_tables: str | None = None
+    """For a model with no token table, a part of the names of the weights that embed its input."""
+    sentinel: str | None = None
+    """The token that marks a gap for the decoder to fill."""
+    attends_in_trees: bool = False
+    """Whether an attention mask and position ids alone decide what a token sees."""
+
+
+T5 = Quirks("seq2seq", "AutoModelForTextEncoding", sentinel="<extra_id_0>")
+QUIRKS = {
+    # The states in between have one position for four characters, and so none for a word.
+    "canine": Quirks(states=(0, 1, -2, -1), trailing_pads=8, character_tables="HashBucket"),
+    # Listed among the causal models, but it reads in both directions.
+    "xlnet": Quirks(objective="other"),
+    **dict.fromkeys(["t5", "mt5", "umt5"], T5),
+    **dict.fromkeys(
+        ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"], Quirks(attends_in_trees=True)
+    ),
+}
+HEAD_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+
+
+@dataclass
+class Architecture:
+    """What a model's config says about how to run it."""
+
+    config: Any
+
+    @property
+    def quirks(self) -> Quirks:
+        return QUIRKS.get(self.config.model_type, Quirks())
+
+    @property
+    def text_config(self) -> Any:
+        """The config of the part that reads text, which a multimodal model nests."""
+        return getattr(self.config, "text_config", None) or self.config
+
+    @cached_property
+    def objective(self) -> Objective:
+        from transformers.models.auto import modeling_auto  # Slow, and `widths` can do without.
+
+        config = self.config
+        if self.quirks.objective:
+            return self.quirks.objective
+        if config.is_encoder_decoder:
+            return "seq2seq"
+        tables: dict[Objective, Any] = {
+            "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+            "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        }
+        if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
+            return "causal"
+        for objective, model_types in tables.items():
+            if config.model_type in model_types or HEAD_CLASSES[objective] in self._own_classes:
+                return objective
+        return "other"
+
+    @property
+    def widths(self) -> list[int]:
+        config = self.text_config
+        if self.quirks.states:
+            return [config.hidden_size] * len(self.quirks.states)
+        # OPT-350m projects its last state back to the width of its embeddings.
+        top = getattr(config, "word_embed_proj_dim", config.hidden_size)
+        return [config.hidden_size] * config.num_hidden_layers + [top]
+
+    @property
+    def embedding_std(self) -> float:
+        """The standard deviation that the input embeddings start from."""
+        names = ("initializer_range", "init_std", "initializer_factor")
+        return next(filter(None, (getattr(self.text_config, name, None) for name in names)), 0.02)
+
+    def auto_class(self, head: bool) -> Any:
+        """The class that loads the model, with its language-model head if it has one."""
+        name = self.quirks.encoder_class
+        # A model that brings its own code may offer no class without a head.
+        if head or (self._own_classes and name not in self._own_classes):
+            name = HEAD_CLASSES.get(self.objective, name)
+        return getattr(transformers, name)
+
+    def encoder(self, model: Any) -> Any:
+        """The part of a model that turns token ids into hidden states."""
+        return model.get_encoder() if self.objective == "seq2seq" else model.base_model
+
+    def forget_past(self, model: Any) -> None:
+        """Turn off key-value caches and XLNet's memories, which only generation needs."""
+        for config in (model.config, model.config.get_text_config()):
+            for option in ("use_cache", "use_mems_eval"):
+                if hasattr(config, option):
+                    setattr(config, option, False)
+
+    def input_embeddings(self, model: Any) -> list[nn.Parameter]:
+        """The weights that stand for tokens: one matrix, or the hash tables of CANINE."""
+        if part := self.quirks.character_tables:
+            return [weight for name, weight in model.named_parameters() if part in name]
+        return [self.encoder(model).get_input_embeddings().weight]
+
+    def window(self, model: Any, tokenizer: Any) -> int:
+        """The most tokens that one sequence may have, special ones included."""
+        positions = getattr(self.text_config, "max_position_embeddings", None) or 0
+        if positions <= 0:
+            positions = DEFAULT_WINDOW
+        # RoBERTa and its kin number their positions from the padding index up.
+        reserved = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+        if reserved is not None:
+            positions -= reserved + 1
+        return (
+            int(min(positions, tokenizer.model_max_length, MAX_WINDOW)) - self.quirks.trailing_pads
+        )
+
+    @property
+    def _own_classes(self) -> dict[str, str]:
+        return getattr(self.config, "auto_map", None) or {}

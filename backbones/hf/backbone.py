@@ -1,0 +1,162 @@
+"""Any Hugging Face text model as a backbone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any, ClassVar, Literal, get_args
+
+import torch
+
+from backbones.base import Backbone, Encoded, Init
+from backbones.errors import UserError
+from backbones.hf.alignment import align
+from backbones.hf.architectures import Architecture
+from backbones.hf.checkpoint import Checkpoint
+from backbones.hf.extraction import Extraction, Pooling
+from backbones.hf.loading import load_model
+from backbones.hf.states import StateReader
+from backbones.hf.tokenizing import Frame, PlainTokenizer
+from backbones.text import Text
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+CHUNK_CHARACTERS = 2_000_000
+"""How much text is tokenised and sorted at a time, which bounds memory on any corpus."""
+
+
+@dataclass
+class HuggingFaceBackbone(Backbone):
+    """A causal or masked model, or the encoder of an encoder-decoder, by hub id or folder.
+
+    Layers are numbered as in transformers' `hidden_states`: 0 is the embeddings, and only the top
+    one has been through the model's final norm. docs/models.md describes the arguments.
+    """
+
+    reads_running_text: ClassVar[bool] = True
+
+    name: str
+    revision: str | None = None
+    init: Init = "pretrained"
+    init_seed: int = 0
+    pooling: Pooling = "mean"
+    start_token: bool = True
+    dtype: Dtype = "float32"
+    device_map: str | None = None
+    max_tokens: int = 2048
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {
+            "init": get_args(Init),
+            "pooling": get_args(Pooling),
+            "dtype": get_args(Dtype),
+            "device_map": (None, *DEVICE_MAPS),
+        }
+        for key, valid in choices.items():
+            if (value := getattr(self, key)) not in valid:
+                names = ", ".join(filter(None, valid))
+                raise UserError(f"backbone.{key}: {value!r} is not one of {names}.")
+        if self.max_tokens < 1:
+            raise UserError(f"backbone.max_tokens must be at least 1, not {self.max_tokens}.")
+        self._checkpoint = Checkpoint(str(self.name), self.revision, self.trust_remote_code)
+        self._models: dict[tuple[torch.device, bool], Any] = {}
+
+    @property
+    def widths(self) -> Sequence[int]:
+        with self._checkpoint.reading("config"):
+            return self._architecture.widths
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "kind": "hf",
+            "revision": self._checkpoint.revision,
+            "init": self.init,
+            "init_seed": None if self.init == "pretrained" else self.init_seed,
+            "pooling": self.pooling,
+            "start_token": self.start_token,
+            "dtype": self.dtype,
+            "trust_remote_code": self.trust_remote_code,
+        }
+
+    def encode(
+        self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
+    ) -> Iterator[Encoded]:
+        tokenizer, frame = self._checkpoint.tokenizer, self._frame
+        model = self._model(device, head=False)
+        read_states = StateReader(model, self._architecture)
+        for chunk in _chunks(texts):
+            alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
+            self._check_ids(max(alignment.ids.max(initial=0), 0, *frame.prefix, *frame.suffix))
+            extraction = Extraction(
+                alignment,
+                read_states,
+                layers,
+                frame,
+                window=self._architecture.window(model, tokenizer),
+                pooling=self.pooling,
+                max_tokens=self.max_tokens,
+            )
+            for encoded in extraction:
+                yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
+
+    def release(self) -> None:
+        self._models.clear()
+        torch.cuda.empty_cache()
+
+    @cached_property
+    def _architecture(self) -> Architecture:
+        return Architecture(self._checkpoint.config)
+
+    @cached_property
+    def _plain_tokenizer(self) -> PlainTokenizer:
+        return PlainTokenizer(self._checkpoint.tokenizer)
+
+    @property
+    def _frame(self) -> Frame:
+        usual = Frame.usual(self._checkpoint.tokenizer)
+        if self._architecture.objective != "causal":
+            return usual
+        # A closing token cannot change the states before it, so only the summary has use for it.
+        suffix = usual.suffix if self.pooling == "summary" else []
+        return Frame([self._start_id] if self.start_token else [], suffix)
+
+    @property
+    def _start_id(self) -> int:
+        tokenizer = self._checkpoint.tokenizer
+        configured = getattr(self._architecture.text_config, "bos_token_id", None)
+        for id_ in (tokenizer.bos_token_id, configured, tokenizer.eos_token_id):
+            if id_ is not None:
+                return id_
+        raise UserError(f"{self.name} has no start token. Set backbone.start_token=false.")
+
+    def _check_ids(self, highest: int) -> None:
+        rows = getattr(self._architecture.text_config, "vocab_size", None)
+        if rows and highest >= rows:
+            raise UserError(
+                f"backbone.name: the tokenizer of {self.name} does not belong to its model. It "
+                f"gives the id {highest}, and the model has {rows} embeddings."
+            )
+
+    def _model(self, device: torch.device, head: bool) -> Any:
+        """The model, loaded on first use. At most one is kept."""
+        if (device, head) not in self._models:
+            self.release()
+            self._models[device, head] = load_model(
+                self._checkpoint,
+                head=head,
+                init=self.init,
+                seed=self.init_seed,
+                dtype=getattr(torch, self.dtype),
+                device=device,
+                device_map=self.device_map,
+            )
+        return self._models[device, head]
+
+
+def _chunks(texts: Sequence[Text]) -> Iterator[list[int]]:
+    """Runs of indices into `texts`, each of about `CHUNK_CHARACTERS`."""
+    ends = list(accumulate(len(text.string) for text in texts))
+    for _, run in groupby(range(len(texts)), key=lambda index: ends[index] // CHUNK_CHARACTERS):
+        yield list(run)

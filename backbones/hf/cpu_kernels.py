@@ -1,0 +1,47 @@
+"""Faster float32 kernels for a frozen model on a CPU, with the same results up to rounding."""
+
+import platform
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+TANH_GELUS = {"NewGELUActivation", "FastGELUActivation"}
+"""These spell out in eight tensor operations what torch does in one."""
+
+
+def use_fast_cpu_kernels(model: nn.Module) -> None:
+    """Replace the `forward` of slow modules. Weights stay in place for code that reads them."""
+    # torch's default matrix product is MKL's, which leaves AVX-512 unused on AMD processors.
+    onednn = (
+        platform.machine() in ("x86_64", "AMD64")
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+    for module in model.modules():
+        if type(module).__name__ in TANH_GELUS:
+            module.forward = partial(nn.functional.gelu, approximate="tanh")
+        elif onednn and (weight := _linear_weight(module)) is not None:
+            module.forward = _OneDnnLinear(
+                weight, module.get_parameter("bias") if module.bias is not None else None
+            )
+
+
+def _linear_weight(module: nn.Module) -> Tensor | None:
+    """[out, in], if the module is a plain float32 linear layer. Subclasses may do anything."""
+    if type(module) is nn.Linear:
+        weight: Tensor = module.weight
+    elif type(module).__name__ == "Conv1D":  # GPT-2's linear layer, stored transposed.
+        weight = module.get_parameter("weight").T
+    else:
+        return None
+    return weight if weight.dtype == torch.float32 else None
+
+
+class _OneDnnLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")

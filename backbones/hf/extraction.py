@@ -1,0 +1,135 @@
+"""From aligned tokens to word vectors: batch, run, pool."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from backbones.base import Encoded
+from backbones.batching import map_batches
+from backbones.hf.alignment import Alignment, Integers, members_of, ranges_of, sizes_of
+from backbones.hf.states import StateReader
+from backbones.hf.tokenizing import Frame
+from backbones.hf.windows import cut_windows
+
+Pooling = Literal["mean", "first", "last", "summary"]
+
+BAND_RATIO = 1.25
+"""Texts share a batch only if their lengths are within this ratio, which bounds the padding."""
+
+
+@dataclass
+class Extraction:
+    """The work of turning one `Alignment` into vectors."""
+
+    alignment: Alignment
+    read_states: StateReader
+    layers: Sequence[int]
+    frame: Frame
+    window: int
+    pooling: Pooling
+    max_tokens: int
+
+    def __iter__(self) -> Iterator[Encoded]:
+        lengths = sizes_of(self.alignment.text_tokens) + len(self.frame)
+        short = np.flatnonzero(lengths <= self.window)
+        bands = lengths[short]
+        if not self._trailing_pads:
+            bands = np.floor(np.log1p(bands) / np.log(BAND_RATIO))
+        for band in np.unique(bands)[::-1]:
+            texts = short[bands == band]
+            yield from self._encode_band(texts, lengths[texts] + self._trailing_pads)
+        for text in np.flatnonzero(lengths > self.window):
+            yield self._encode_long(text)
+
+    @property
+    def _causal(self) -> bool:
+        return self.read_states.architecture.objective == "causal"
+
+    @property
+    def _trailing_pads(self) -> int:
+        return self.read_states.architecture.quirks.trailing_pads
+
+    @property
+    def _summary_leads(self) -> bool:
+        """Whether the summary is the first position, as `[CLS]` is, rather than the last."""
+        return bool(self.frame.prefix) and not self._causal
+
+    def _encode_band(self, texts: Integers, lengths: Integers) -> Iterator[Encoded]:
+        return map_batches(
+            lambda batch: self._encode_short(texts[batch]), lengths.tolist(), self.max_tokens
+        )
+
+    def _encode_short(self, texts: Integers) -> Encoded:
+        tokens = self.alignment.text_tokens[texts]
+        return self._pool(texts, self._token_states(tokens, tokens))
+
+    def _encode_long(self, text: int) -> Encoded:
+        start, stop = self.alignment.text_tokens[text]
+        read, kept = cut_windows(start, stop, self.window - len(self.frame), self._causal)
+        # The windows are of one length, so their batches come back in order.
+        parts = list(
+            map_batches(
+                lambda batch: self._token_states(read[batch], kept[batch]),
+                [self.window] * len(read),
+                self.max_tokens,
+            )
+        )
+        states = {layer: torch.cat([part.pop(layer) for part in parts]) for layer in {*self.layers}}
+        encoded = self._pool(np.array([text]), states)
+        encoded.counts["windowed_texts"] += 1
+        return encoded
+
+    def _token_states(self, read: Integers, kept: Integers) -> dict[int, Tensor]:
+        """Run the ranges `read` as a batch. Returns [tokens, dim] for the ranges `kept` in them."""
+        ids, mask = self._pad(read)
+        rows = np.arange(len(read)).repeat(sizes_of(kept))
+        if self.pooling != "summary":
+            columns = members_of(kept - read[:, :1]) + len(self.frame.prefix)
+        elif self._summary_leads:
+            columns = np.zeros_like(rows)
+        else:
+            columns = sizes_of(read)[rows] + len(self.frame) - 1
+        device = self.read_states.model.device
+        states = self.read_states(ids.to(device), mask.to(device), self.layers)
+        positions = torch.from_numpy(rows * ids.shape[1] + columns).to(device)
+        return {
+            layer: state.flatten(0, 1).index_select(0, positions.to(state.device)).float()
+            for layer, state in states.items()
+        }
+
+    def _pad(self, ranges: Integers) -> tuple[Tensor, Tensor]:
+        """Ids and a mask [batch, tokens], padded on the right, where it shifts no position."""
+        prefix, suffix = self.frame.prefix, self.frame.suffix
+        ends = sizes_of(ranges)[:, None] + len(prefix)
+        columns = np.arange(max(ends.max() + len(suffix) + self._trailing_pads, 1))
+        mask = columns < ends + len(suffix)
+        ids = np.zeros(mask.shape, np.int64)  # Any id can pad, since the mask hides it.
+        ids[:, : len(prefix)] = prefix
+        ids[(columns >= len(prefix)) & (columns < ends)] = self.alignment.ids[members_of(ranges)]
+        ids[mask & (columns >= ends)] = suffix * len(ranges)
+        return torch.from_numpy(ids), torch.from_numpy(mask).long()
+
+    def _pool(self, texts: Integers, states: dict[int, Tensor]) -> Encoded:
+        """Pool the states [tokens, dim] of these texts into [words, dim]."""
+        tokens, word_ranges = self.alignment.text_tokens[texts], self.alignment.text_words[texts]
+        words = members_of(word_ranges)
+        shifts = (ranges_of(sizes_of(tokens)) - tokens).repeat(sizes_of(word_ranges), axis=0)
+        bags = self.alignment.word_tokens[words] + shifts
+        if self.pooling == "first" or (self.pooling == "summary" and self._summary_leads):
+            bags[:, 1] = bags[:, 0] + 1
+        elif self.pooling != "mean":
+            bags[:, 0] = bags[:, 1] - 1
+        members = torch.from_numpy(members_of(bags))
+        offsets = torch.from_numpy(ranges_of(sizes_of(bags))[:, 0].copy())
+        vectors = {
+            layer: embedding_bag(
+                members.to(state.device), state, offsets.to(state.device), mode="mean"
+            )
+            for layer, state in states.items()
+        }
+        return Encoded(texts.tolist(), vectors, self.alignment.count(words))

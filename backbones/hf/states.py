@@ -1,0 +1,81 @@
+"""One forward pass that returns the wanted layers, and goes no deeper than it must."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backbones.errors import UserError
+from backbones.hf.architectures import Architecture
+
+
+class _DeepEnough(Exception):
+    """Ends a forward pass."""
+
+
+class StateReader:
+    """Reads layers as transformers numbers them in `hidden_states`."""
+
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        self.model = model
+        self.architecture = architecture
+
+    @torch.no_grad()
+    def __call__(self, ids: Tensor, mask: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
+        """From ids and a mask [batch, tokens] to [batch, tokens, dim] for each layer."""
+        if max(layers) < len(self.architecture.widths) - 1 and self._blocks:
+            states = self._block_inputs(self._blocks[: max(layers) + 1], ids, mask)
+        else:
+            states = self._all_states(ids, mask)
+        return {layer: states[layer] for layer in layers}
+
+    @cached_property
+    def _blocks(self) -> list[nn.Module]:
+        """The model's blocks, if a trial shows that the input of the nth is layer n."""
+        ids = torch.arange(8, device=self.model.device).view(2, 4)
+        mask = torch.ones_like(ids)
+        expected = self._all_states(ids, mask)[:-1]
+        for module in self.model.modules():
+            if type(module) is nn.ModuleList and len(module) == len(expected):
+                found = self._block_inputs(list(module), ids, mask)
+                if len(found) == len(expected) and all(map(_same, found, expected)):
+                    return list(module)
+        return []
+
+    def _all_states(self, ids: Tensor, mask: Tensor) -> Sequence[Tensor]:
+        states = self._forward(ids, mask, output_hidden_states=True).hidden_states
+        if kept := self.architecture.quirks.states:
+            states = [states[index] for index in kept]
+        # Some models pad their input further, which does no harm.
+        states = [state[:, : ids.shape[1]] for state in states]
+        if [state.shape for state in states] != [(*ids.shape, w) for w in self.architecture.widths]:
+            raise UserError(
+                f"backbone.name: {self.model.config.model_type} models are not supported, because "
+                "their layers do not each give one vector per token."
+            )
+        return states
+
+    def _block_inputs(self, blocks: list[nn.Module], ids: Tensor, mask: Tensor) -> list[Tensor]:
+        """The input of each block. The last of them does not run, nor does anything above it."""
+        states: list[Tensor] = []
+
+        def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            states.append(args[0] if args else kwargs.get("hidden_states"))
+            if len(states) == len(blocks):
+                raise _DeepEnough
+
+        with ExitStack() as hooks, suppress(_DeepEnough):
+            for block in blocks:
+                hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
+            self._forward(ids, mask)
+        return states
+
+    def _forward(self, ids: Tensor, mask: Tensor, **options: bool) -> Any:
+        return self.model(input_ids=ids, attention_mask=mask, return_dict=True, **options)
+
+
+def _same(found: object, expected: Tensor) -> bool:
+    return torch.is_tensor(found) and torch.equal(found.to(expected.device), expected)
