@@ -10,10 +10,15 @@ from backbones.errors import UserError
 from backbones.storage import cache_folder
 
 
-def find_local(relative: str) -> Path | None:
-    """The file, or its `.gz`, in `LIGHTPROBE_DATA` or among earlier downloads."""
+def data_folders() -> list[Path]:
+    """Where named files are looked for: `LIGHTPROBE_DATA`, then earlier downloads."""
     data = os.environ.get("LIGHTPROBE_DATA")
-    for folder in [*([Path(data).expanduser()] if data else []), cache_folder() / "downloads"]:
+    return [*([Path(data).expanduser()] if data else []), cache_folder() / "downloads"]
+
+
+def find_local(relative: str) -> Path | None:
+    """The file, or its `.gz`, if it is on this machine already."""
+    for folder in data_folders():
         for path in (folder / relative, folder / f"{relative}.gz"):
             if path.is_file():
                 return path

@@ -1,0 +1,12 @@
+from .base import ProbeDataModule as ProbeDataModule
+from .folds import make_folds as make_folds
+from .lexicon import Lexicon as Lexicon
+from .sentences import TaggingDataModule as TaggingDataModule
+from .sentences import TreeDataModule as TreeDataModule
+from .sources import Source as Source
+from .spelling import CharacterDataModule as CharacterDataModule
+from .spelling import LengthDataModule as LengthDataModule
+from .spelling import PresenceDataModule as PresenceDataModule
+from .substrings import SubstringDataModule as SubstringDataModule
+from .treebank import load_treebank as load_treebank
+from .word_lists import load_word_list as load_word_list

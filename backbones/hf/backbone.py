@@ -7,16 +7,20 @@ from itertools import accumulate, groupby
 from typing import Any, ClassVar, Literal, get_args
 
 import torch
+from torch import Tensor
 
-from backbones.base import Backbone, Encoded, Init
+from backbones.base import Backbone, Encoded, Init, TokenTable
 from backbones.errors import UserError
 from backbones.hf.alignment import align
-from backbones.hf.architectures import Architecture
+from backbones.hf.architectures import HEAD_CLASSES, Architecture
 from backbones.hf.checkpoint import Checkpoint
+from backbones.hf.embeddings import draw_embeddings, read_embeddings
 from backbones.hf.extraction import Extraction, Pooling
 from backbones.hf.loading import load_model
+from backbones.hf.prompting import AnswerScorer
 from backbones.hf.states import StateReader
 from backbones.hf.tokenizing import Frame, PlainTokenizer
+from backbones.hf.vocabulary import build_token_table
 from backbones.text import Text
 
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -100,6 +104,34 @@ class HuggingFaceBackbone(Backbone):
             )
             for encoded in extraction:
                 yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
+
+    @property
+    def has_token_table(self) -> bool:
+        return self._architecture.quirks.character_tables is None
+
+    def token_table(self) -> TokenTable:
+        """The input embeddings, read without building the model."""
+        if not self.has_token_table:
+            return super().token_table()
+        tokenizer = self._checkpoint.tokenizer
+        if self.init == "random":
+            embeddings = draw_embeddings(self._checkpoint, self.init_seed)
+        else:
+            [embeddings] = read_embeddings(self._checkpoint)
+        return build_token_table(tokenizer, embeddings)
+
+    def score_answers(
+        self, prompts: Sequence[str], answers: Sequence[str], device: torch.device
+    ) -> Tensor:
+        """[prompts, answers]: the natural log-probability of each number in the last `{answer}`."""
+        if self._architecture.objective not in HEAD_CLASSES:
+            raise UserError(
+                f"backbone.name: {self.name} has no head that can answer a prompt. Choose a "
+                "causal, masked or encoder-decoder language model."
+            )
+        tokenizer, frame = self._plain_tokenizer, self._frame
+        model = self._model(device, head=True)
+        return AnswerScorer(model, self._architecture, tokenizer, frame, answers)(prompts)
 
     def release(self) -> None:
         self._models.clear()

@@ -2,6 +2,7 @@
 
 import platform
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ TANH_GELUS = {"NewGELUActivation", "FastGELUActivation"}
 
 def use_fast_cpu_kernels(model: nn.Module) -> None:
     """Replace the `forward` of slow modules. Weights stay in place for code that reads them."""
-    # torch's default matrix product is MKL's, which leaves AVX-512 unused on AMD processors.
+    # torch's default matrix product is MKL's, which runs at half oneDNN's rate on AMD processors.
     onednn = (
         platform.machine() in ("x86_64", "AMD64")
         and torch.backends.mkldnn.is_available()
@@ -23,9 +24,7 @@ def use_fast_cpu_kernels(model: nn.Module) -> None:
         if type(module).__name__ in TANH_GELUS:
             module.forward = partial(nn.functional.gelu, approximate="tanh")
         elif onednn and (weight := _linear_weight(module)) is not None:
-            module.forward = _OneDnnLinear(
-                weight, module.get_parameter("bias") if module.bias is not None else None
-            )
+            module.forward = partial(_onednn_linear, weight, module.bias)
 
 
 def _linear_weight(module: nn.Module) -> Tensor | None:
@@ -39,9 +38,5 @@ def _linear_weight(module: nn.Module) -> Tensor | None:
     return weight if weight.dtype == torch.float32 else None
 
 
-class _OneDnnLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+def _onednn_linear(weight: Tensor, bias: Any, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

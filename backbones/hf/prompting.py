@@ -1,0 +1,199 @@
+"""Zero-shot log-probabilities of the answers to a prompt."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from backbones.errors import UserError
+from backbones.hf.architectures import Architecture
+from backbones.hf.prompts import (
+    Question,
+    chat_question,
+    ids_after_slot,
+    plain_question,
+    split_at_slot,
+)
+from backbones.hf.tokenizing import Frame, PlainTokenizer
+from backbones.progress import progress_bars
+
+PROMPTS_PER_PASS = 16
+
+Branch = tuple[int, ...]
+"""A sequence of ids, after which a model predicts the next."""
+
+
+@dataclass
+class AnswerScorer:
+    """Scores answers with a model's language-model head, in the way that it was trained."""
+
+    model: Any
+    architecture: Architecture
+    tokenizer: PlainTokenizer
+    frame: Frame
+    answers: Sequence[str]
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[str]) -> Tensor:
+        """[prompts, answers]: natural log-probabilities, in float32 on the CPU."""
+        score = {
+            "causal": self._score_causal,
+            "masked": self._score_masked,
+            "seq2seq": self._score_seq2seq,
+        }[self.architecture.objective]
+        halves = [split_at_slot(prompt) for prompt in prompts]
+        rows: list[list[float]] = []
+        with progress_bars() as bars:
+            for start in bars.track(
+                range(0, len(halves), PROMPTS_PER_PASS), description="Scoring prompts"
+            ):
+                rows += score(halves[start : start + PROMPTS_PER_PASS])
+        return torch.tensor(rows).view(len(prompts), len(self.answers))
+
+    def _score_masked(self, halves: list[tuple[str, str]]) -> Iterator[list[float]]:
+        """An answer of k tokens is the sum over k masks, all predicted at once."""
+        mask_id = self._gap_id()
+        questions, inputs = [], {}
+        for index, (before, after) in enumerate(halves):
+            questions.append(question := self._question(before))
+            rest = ids_after_slot(self.tokenizer, after) + self.frame.suffix
+            for size in sorted({len(answer) for answer in question.answers}):
+                inputs[index, size] = question.context + [mask_id] * size + rest
+        logits = dict(zip(inputs, self.model(**self._pad([*inputs.values()])).logits, strict=True))
+        for index, question in enumerate(questions):
+            start = len(question.context)
+            slots = {
+                size: logits[index, size][start : start + size].float().log_softmax(-1).cpu()
+                for size in {len(answer) for answer in question.answers}
+            }
+            yield [slots[len(ids)][range(len(ids)), ids].sum().item() for ids in question.answers]
+
+    def _score_seq2seq(self, halves: list[tuple[str, str]]) -> Iterator[list[float]]:
+        """The encoder reads the prompt with a gap, and the decoder writes the answer."""
+        gap = self._gap_id()
+        for before, after in halves:
+            question = self._question(before)
+            rest = ids_after_slot(self.tokenizer, after) + self.frame.suffix
+            encoded = self.model.get_encoder()(**self._pad([[*question.context, gap, *rest]]))
+            # T5 writes only what fills the gap, after its sentinel. BART writes the whole text.
+            lead = [gap] if self.architecture.quirks.sentinel else question.context
+            question = replace(question, context=[self.model.config.decoder_start_token_id, *lead])
+            leaves = _leaves(question)
+            logits = self.model(
+                encoder_outputs=(encoded.last_hidden_state.expand(len(leaves), -1, -1),),
+                decoder_input_ids=self._pad(leaves)["input_ids"],
+            ).logits
+            yield from self._read_off([question], _logits_by_branch(question, leaves, logits))
+
+    def _score_causal(self, halves: list[tuple[str, str]]) -> Iterator[list[float]]:
+        """The answer continues the text before the slot."""
+        if self.tokenizer.tokenizer.chat_template:
+            questions = [chat_question(self.tokenizer, text, self.answers) for text, _ in halves]
+        else:
+            questions = [self._question(before) for before, _ in halves]
+        if not all(question.context for question in questions):
+            raise UserError("A causal model needs some text before the prompt's {answer}.")
+        if self.architecture.quirks.attends_in_trees:
+            yield from self._read_off(questions, self._tree_logits(questions))
+            return
+        for question in questions:
+            leaves = _leaves(question)
+            logits = self.model(**self._pad(leaves)).logits
+            yield from self._read_off([question], _logits_by_branch(question, leaves, logits))
+
+    def _tree_logits(self, questions: list[Question]) -> dict[Branch, Tensor]:
+        """Run all the sequences as one tree, in which a shared beginning is computed once."""
+        wanted = list(
+            dict.fromkeys(branch for question in questions for branch in _branches(question))
+        )
+        self._check_length(max(map(len, wanted)))
+        nodes: dict[Branch, int] = {}
+        for branch in wanted:
+            for depth in range(1, len(branch) + 1):
+                nodes.setdefault(branch[:depth], len(nodes))
+        # Each token sees itself and whatever its parent sees.
+        sees = torch.eye(len(nodes), dtype=torch.bool)
+        for branch, node in nodes.items():
+            if len(branch) > 1:
+                sees[node] |= sees[nodes[branch[:-1]]]
+        dtype, device = self.model.dtype, self.model.device
+        mask = torch.zeros(sees.shape, dtype=dtype).masked_fill(~sees, torch.finfo(dtype).min)
+        logits = self.model(
+            input_ids=torch.tensor([[branch[-1] for branch in nodes]], device=device),
+            position_ids=torch.tensor([[len(branch) - 1 for branch in nodes]], device=device),
+            attention_mask=mask[None, None].to(device),
+            logits_to_keep=torch.tensor([nodes[branch] for branch in wanted], device=device),
+        ).logits
+        return dict(zip(wanted, logits[0], strict=True))
+
+    def _read_off(
+        self, questions: list[Question], logits: dict[Branch, Tensor]
+    ) -> Iterator[list[float]]:
+        """Each answer's tokens in turn, and then any token that does not prolong the number."""
+        for question in questions:
+            row = {branch: index for index, branch in enumerate(_branches(question))}
+            log_p = torch.stack([logits[branch] for branch in row]).float().log_softmax(-1).cpu()
+            ends = log_p.index_fill(1, self._digit_ids, -torch.inf).logsumexp(-1)
+            scores = []
+            for ids in question.answers:
+                steps = [row[(*question.context, *ids[:done])] for done in range(len(ids) + 1)]
+                scores.append((log_p[steps[:-1], ids].sum() + ends[steps[-1]]).item())
+            yield scores
+
+    @cached_property
+    def _digit_ids(self) -> Tensor:
+        """The tokens that would turn `1` into `12`."""
+        vocabulary = self.tokenizer.tokenizer.get_vocab()
+        digits = tuple("0123456789")
+        ids = [id_ for token, id_ in vocabulary.items() if token.startswith(digits)]
+        return torch.tensor(ids, dtype=torch.long)
+
+    def _question(self, before: str) -> Question:
+        question = plain_question(self.tokenizer, before, self.answers)
+        return replace(question, context=self.frame.prefix + question.context)
+
+    def _gap_id(self) -> int:
+        tokenizer = self.tokenizer.tokenizer
+        gap = self.architecture.quirks.sentinel or tokenizer.mask_token
+        if gap is None or (id_ := tokenizer.convert_tokens_to_ids(gap)) == tokenizer.unk_token_id:
+            raise UserError(f"backbone.name: {tokenizer.name_or_path} has no token to mark a gap.")
+        return id_
+
+    def _pad(self, sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        """Ids and a mask [sequences, tokens], padded on the right."""
+        ids = pad_sequence(list(map(torch.tensor, sequences)), batch_first=True, padding_value=-1)
+        self._check_length(ids.shape[1])
+        ids = ids.to(self.model.device)
+        return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+
+    def _check_length(self, length: int) -> None:
+        if length > (window := self.architecture.window(self.model, self.tokenizer.tokenizer)):
+            raise UserError(f"A prompt has {length} tokens, and the model reads at most {window}.")
+
+
+def _branches(question: Question) -> list[Branch]:
+    """The context followed by each beginning of each answer, from none of it to all of it."""
+    starts = (ids[:done] for ids in question.answers for done in range(len(ids) + 1))
+    return list(dict.fromkeys((*question.context, *start) for start in starts))
+
+
+def _leaves(question: Question) -> list[Branch]:
+    """The branches that no other continues. Running these predicts what follows every branch."""
+    branches = _branches(question)
+    parents = {branch[:-1] for branch in branches}
+    return [branch for branch in branches if branch not in parents]
+
+
+def _logits_by_branch(
+    question: Question, leaves: list[Branch], logits: Tensor
+) -> dict[Branch, Tensor]:
+    """From the leaves' logits [leaves, tokens, vocabulary] to [vocabulary] for each branch."""
+    return {
+        leaf[:depth]: rows[depth - 1]
+        for leaf, rows in zip(leaves, logits, strict=True)
+        for depth in range(len(question.context), len(leaf) + 1)
+    }

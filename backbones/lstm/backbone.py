@@ -1,0 +1,140 @@
+"""A word-level LSTM language model as a backbone."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from backbones.base import Backbone, Encoded, Init, TokenTable
+from backbones.batching import map_batches
+from backbones.errors import UserError
+from backbones.lstm import demo
+from backbones.lstm.convert import gulordava_folder
+from backbones.lstm.vocabulary import Vocabulary
+from backbones.lstm.weights import (
+    EMBEDDINGS,
+    LAYER_PARTS,
+    find_vocab,
+    find_weights,
+    layer_widths,
+    read_vocabulary,
+    read_weights,
+)
+from backbones.storage import file_digest
+from backbones.text import Text
+
+
+@dataclass
+class LstmBackbone(Backbone):
+    """An LSTM in the layout of Gulordava et al. (2018) and Jumelet et al. (2021).
+
+    A word's vector at layer N is the hidden state of the Nth LSTM layer after reading that word.
+    """
+
+    name: str
+    """A checkpoint, a folder that holds one, `gulordava` or `demo`."""
+    init: Init = "pretrained"
+    init_seed: int = 0
+    vocab: str | None = None
+    """The vocabulary, if it is not the `vocab.txt` beside the checkpoint."""
+    start: Literal["zero", "eos"] = "zero"
+    """Whether a sentence starts from a zero state, or after reading `. <eos>`."""
+    max_tokens: int = 2048
+
+    @cached_property
+    def widths(self) -> Sequence[int]:
+        if self.name == "demo":  # Known without training it.
+            return [demo.SETTINGS.hidden] * (demo.SETTINGS.layers + 1)
+        return layer_widths(read_weights(self._weights_file))
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "kind": "lstm",
+            "weights": file_digest(self._weights_file),
+            "vocab": file_digest(self._vocab_file),
+            "start": self.start,
+            "init": self.init,
+            "init_seed": None if self.init == "pretrained" else self.init_seed,
+        }
+
+    def encode(
+        self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
+    ) -> Iterator[Encoded]:
+        vocabulary, embeddings, lstms = self._model
+        embeddings, lstms = embeddings.to(device), lstms[: max(layers)].to(device)
+        prefix = [*vocabulary.look_up(["."]), vocabulary.end] if self.start == "eos" else []
+
+        @torch.no_grad()
+        def run(batch: list[int]) -> Encoded:
+            rows = [torch.tensor(prefix + vocabulary.look_up(texts[i].words)) for i in batch]
+            # Padding comes after the words, so a left-to-right model cannot feel it.
+            ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
+            is_word = ids >= 0
+            is_word[:, : len(prefix)] = False
+            states = [embeddings[ids]]
+            # TF32 rounding would make a vector depend on the shape of its batch.
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                for lstm in lstms:
+                    states.append(lstm(states[-1])[0])
+            unknown = int((ids[is_word] == vocabulary.unknown).sum())
+            vectors = {layer: states[layer][is_word] for layer in layers}
+            return Encoded(batch, vectors, +Counter(unknown_words=unknown))
+
+        return map_batches(run, [len(prefix) + len(text.words) for text in texts], self.max_tokens)
+
+    def token_table(self) -> TokenTable:
+        vocabulary, embeddings, _ = self._model
+        words = list(vocabulary.ids)
+        left_out = Counter(special_tokens=len(vocabulary) - len(words))
+        return TokenTable(words, words, embeddings[list(vocabulary.ids.values())], left_out)
+
+    def release(self) -> None:
+        vars(self).pop("_model", None)
+
+    @cached_property
+    def _weights_file(self) -> Path:
+        if self.name == "demo":
+            return find_weights(demo.demo_folder())
+        if self.name == "gulordava":
+            if not any(gulordava_folder().glob("*.pt")):
+                raise UserError(
+                    "The LSTM of Gulordava et al. is published as a pickle, which is only opened "
+                    "when you ask. Download and convert it once with: lightprobe convert gulordava"
+                )
+            return find_weights(gulordava_folder())
+        return find_weights(Path(self.name).expanduser())
+
+    @cached_property
+    def _vocab_file(self) -> Path:
+        return find_vocab(self._weights_file, self.vocab, option="backbone.vocab")
+
+    @cached_property
+    def _model(self) -> tuple[Vocabulary, Tensor, nn.ModuleList]:
+        """The vocabulary, its embeddings [words, width], and one `nn.LSTM` for each layer."""
+        weights = read_weights(self._weights_file)
+        vocabulary = read_vocabulary(self._vocab_file, weights)
+        generator = torch.Generator().manual_seed(self.init_seed)
+
+        def load(key: str, is_random: bool, bound: float) -> Tensor:
+            if is_random:
+                return torch.empty(weights[key].shape).uniform_(-bound, bound, generator=generator)
+            return weights[key].detach().to(torch.float32, copy=True)
+
+        # The bounds are those with which these models begin their training.
+        lstms = nn.ModuleList()
+        for layer, (below, width) in enumerate(pairwise(layer_widths(weights))):
+            parts = {
+                f"{part}_l0": load(f"rnn.{part}_l{layer}", self.init != "pretrained", width**-0.5)
+                for part in LAYER_PARTS
+            }
+            lstms.append(nn.LSTM(below, width, batch_first=True, device="meta"))
+            lstms[-1].load_state_dict(parts, assign=True)
+        return vocabulary, load(EMBEDDINGS, self.init == "random", 0.1), lstms.eval()

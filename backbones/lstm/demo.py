@@ -1,0 +1,42 @@
+"""A small LSTM for demonstrations, pretrained on first use from a bundled text."""
+
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import FileLock
+
+from backbones.lstm.settings import LstmSettings
+from backbones.storage import cache_folder, file_digest, value_digest
+
+TEXT = Path(__file__).with_name("demo.txt")
+SETTINGS = LstmSettings(
+    hidden=96, epochs=12, batch_size=16, bptt=16, lr=0.01, dropout=0.2, samples=256, tokenized=True
+)
+HELD_OUT_EVERY = 20
+
+
+def demo_folder() -> Path:
+    """The model's folder in the cache, after training the model if it is not there yet."""
+    key = value_digest([file_digest(TEXT), asdict(SETTINGS)])
+    folder = cache_folder() / "models" / f"demo-{key[:16]}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            _pretrain(folder)
+    return folder
+
+
+def _pretrain(folder: Path) -> None:
+    from backbones.lstm.pretrain import pretrain_lstm  # Lightning is slow to import.
+
+    train = TEXT.read_bytes().splitlines(keepends=True)
+    valid = train[::HELD_OUT_EVERY]
+    del train[::HELD_OUT_EVERY]
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        texts = {"train": Path(scratch, "train.txt"), "valid": Path(scratch, "valid.txt")}
+        texts["train"].write_bytes(b"".join(train))
+        texts["valid"].write_bytes(b"".join(valid))
+        out = Path(scratch, "model")
+        pretrain_lstm(texts, out, SETTINGS, "cpu", "float32", verbose=False)
+        out.rename(folder)

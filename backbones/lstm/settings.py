@@ -1,0 +1,37 @@
+"""The settings of a pretraining run. No torch here: `--help` reads the defaults."""
+
+import math
+from dataclasses import dataclass
+
+from backbones.errors import UserError
+
+
+@dataclass(frozen=True)
+class LstmSettings:
+    """Everything but the text that decides the weights. Each is a command-line option."""
+
+    layers: int = 2
+    hidden: int = 256
+    epochs: int = 6
+    batch_size: int = 32
+    bptt: int = 32
+    lr: float = 0.006
+    dropout: float = 0.2
+    samples: int = 1024
+    min_count: int = 2
+    max_vocab: int = 50_000
+    tokenized: bool = False
+    encoding: str = "utf-8"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("layers", "hidden", "epochs", "batch_size", "bptt", "lr", "min_count"):
+            self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
+        self._require("dropout", 0 <= self.dropout < 1, "at least 0 and below 1")
+        self._require("samples", self.samples >= 0, "at least 0")
+        self._require("max_vocab", self.max_vocab > 2, "above 2")
+        self._require("seed", 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise UserError(f"--{name.replace('_', '-')} is {getattr(self, name)}, not {rule}.")

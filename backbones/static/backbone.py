@@ -1,0 +1,133 @@
+"""A table of word vectors as a backbone."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gensim.models import KeyedVectors
+from gensim.models.fasttext import FastTextKeyedVectors
+
+from backbones.base import Backbone, Encoded, Init, TokenTable
+from backbones.errors import UserError
+from backbones.static.formats import VectorFile, inspect_file
+from backbones.static.named import NAMES, fetch_named
+from backbones.storage import file_digest
+from backbones.text import Text
+
+SPECIAL_TOKENS = frozenset({"<s>", "</s>", "<unk>", "<eos>", "<pad>"})
+TEXTS_PER_BATCH = 256
+
+
+@dataclass
+class StaticBackbone(Backbone):
+    """word2vec, GloVe or fastText vectors, as one layer.
+
+    A word takes the first of these that exists: its own vector, that of its lower-case form, one
+    built from fastText's n-grams, and a fixed stand-in.
+    """
+
+    contextual: ClassVar[bool] = False
+
+    name: str
+    """A file, or one of gensim's named sets."""
+    init: Init = "pretrained"
+    init_seed: int = 0
+    lowercase: bool = False
+    """Whether to put every word in lower case first, even if its own form has a vector."""
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        if self.init == "random_above_embeddings":
+            raise UserError(
+                "random_above_embeddings would change nothing, since static vectors have nothing "
+                "above their embeddings. Use random."
+            )
+
+    @property
+    def widths(self) -> Sequence[int]:
+        if self.name in NAMES:  # Known without a download.
+            return [int(self.name.rpartition("-")[2])]
+        return [self._file.width]
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "kind": "static",
+            "vectors": file_digest(self._file.path),
+            "encoding": self.encoding,
+            "lowercase": self.lowercase,
+            "init": self.init,
+            "init_seed": None if self.init == "pretrained" else self.init_seed,
+        }
+
+    def encode(
+        self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
+    ) -> Iterator[Encoded]:
+        # Not the mean vector, which is zero in a centred table.
+        noise = np.random.default_rng(0).standard_normal(self._table.vector_size, np.float32)
+        stand_in = noise * _scale(self._table)
+        for start in range(0, len(texts), TEXTS_PER_BATCH):
+            batch = range(len(texts))[start : start + TEXTS_PER_BATCH]
+            counts: Counter[str] = Counter()
+            rows = [self._look_up(word, stand_in, counts) for i in batch for word in texts[i].words]
+            yield Encoded(batch, {0: torch.from_numpy(np.stack(rows))}, counts)
+
+    def token_table(self) -> TokenTable:
+        keys = self._table.key_to_index
+        kept = {key: index for key, index in keys.items() if key and key not in SPECIAL_TOKENS}
+        vectors = torch.from_numpy(self._table.vectors[list(kept.values())])
+        left_out = +Counter(special_tokens=len(keys) - len(kept))
+        return TokenTable(list(kept), list(kept), vectors, left_out)
+
+    def release(self) -> None:
+        vars(self).pop("_table", None)
+
+    def _look_up(self, word: str, stand_in: np.ndarray, counts: Counter[str]) -> np.ndarray:
+        table = self._table
+        if self.lowercase:
+            word = word.lower()
+        if word in table.key_to_index:
+            return table[word]
+        if word.lower() in table.key_to_index:
+            counts["lowercased_words"] += 1
+            return table[word.lower()]
+        if word in table and (vector := table[word]).any():  # Only fastText has these.
+            counts["ngram_words"] += 1
+            return vector
+        counts["unknown_words"] += 1
+        return stand_in
+
+    @cached_property
+    def _file(self) -> VectorFile:
+        path = fetch_named(self.name) if self.name in NAMES else Path(self.name).expanduser()
+        if not path.is_file():
+            raise UserError(f"backbone.name: {path} is not a file, nor one of {', '.join(NAMES)}.")
+        return inspect_file(path, self.encoding)
+
+    @cached_property
+    def _table(self) -> KeyedVectors:
+        table = self._file.read()
+        if self.init == "random":
+            _randomize(table, self.init_seed)
+        return table
+
+
+def _scale(table: KeyedVectors) -> np.float32:
+    """The typical size of a coordinate, judged from the first words."""
+    return np.sqrt(np.square(table.vectors[:10_000]).mean())
+
+
+def _randomize(table: KeyedVectors, seed: int) -> None:
+    """Replace what was learnt with noise. fastText's words still share their n-grams."""
+    has_ngrams = isinstance(table, FastTextKeyedVectors)
+    generator, scale = np.random.default_rng([1, seed]), _scale(table)
+    for matrix in (table.vectors_vocab, table.vectors_ngrams) if has_ngrams else (table.vectors,):
+        generator.standard_normal(dtype=np.float32, out=matrix)
+        matrix *= scale
+    if has_ngrams:
+        table.adjust_vectors()

@@ -1,0 +1,107 @@
+"""What all the DataModules share: batches, portions and standardisation."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from backbones.lightning_setup import choose_device
+from datamodules.batches import EvaluationBatches, TrainingBatches
+from datamodules.examples import Examples
+from datamodules.vectors import Statistics, Vectors, statistics_of
+
+
+class ProbeDataModule(LightningDataModule, ABC):
+    """Serves batches of frozen vectors with their labels.
+
+    `min_steps` repeats a small training set within an epoch. `standardise` scales features by the
+    training data's mean and deviation. `seed` fixes the order of portions and batches.
+    """
+
+    heads: Sequence[str] = ("",)
+    """What each label set asks, where a task asks several things, such as one per position."""
+    controls: Sequence[str] = ()
+    """The control labels that follow the real ones, each with a label set per head."""
+    classes: Sequence[str] = ()
+
+    def __init__(
+        self,
+        *,
+        batch_size: int = 24,
+        min_steps: int = 50,
+        standardise: bool = True,
+        seed: int = 0,
+        accelerator: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.batch_size = batch_size
+        self.min_steps = min_steps
+        self.standardise = standardise
+        self.seed = seed
+        self.device = choose_device(accelerator)
+        self.portion: int | None = None
+        """Train on only the first examples of one shuffled order. `PortionSchedule` sets it."""
+        self.statistics: Statistics | None = None
+        self.splits: dict[str, Examples] = {}
+        self.counts: Counter[str] = Counter()
+        self.source_counts: list[Counter[str]] = []
+
+    @abstractmethod
+    def build(self) -> dict[str, Examples]:
+        """Make `train`, `dev` and `test`, and perhaps a `test_sample` for the loss curves."""
+
+    def setup(self, stage: str = "fit") -> None:
+        if self.splits:
+            return
+        self.splits = self.build()
+        self._order = np.random.default_rng(self.seed).permutation(len(self.splits["train"]))
+        self._evaluation = {
+            split: EvaluationBatches(examples)
+            for split, examples in self.splits.items()
+            if split != "train"
+        }
+
+    @property
+    def dim(self) -> int:
+        """The size of a probe's input."""
+        self.setup()
+        train = self.splits["train"]
+        return train.vectors.gather(train.rows[:1]).shape[-1]
+
+    @property
+    def train_size(self) -> int:
+        return len(self._order)
+
+    def label_set(self, head: int = 0, control: str | None = None) -> int:
+        """The row of a batch's `labels` that holds one head's real or control labels."""
+        return [None, *self.controls].index(control) * len(self.heads) + head
+
+    def train_dataloader(self) -> TrainingBatches:
+        ids = self._order[: self.portion]
+        return TrainingBatches(
+            self.splits["train"], ids, self.batch_size, self.min_steps, self.seed
+        )
+
+    def val_dataloader(self) -> EvaluationBatches:
+        return self._evaluation["dev"]
+
+    def test_dataloader(self) -> EvaluationBatches:
+        return self._evaluation["test"]
+
+    def test_loss_batches(self) -> EvaluationBatches:
+        """What DIBS and the learning curve take their test losses on."""
+        return self._evaluation.get("test_sample", self._evaluation["test"])
+
+    def block(self, start: int, stop: int) -> EvaluationBatches:
+        """The training examples that a portion of `stop` adds to one of `start`."""
+        return EvaluationBatches(self.splits["train"], self._order[start:stop])
+
+    def fit_statistics(self, matrices: Sequence[Tensor], training_rows: np.ndarray) -> None:
+        if self.standardise:
+            self.statistics = statistics_of(matrices, training_rows)
+
+    def vectors_of(self, matrices: Sequence[Tensor]) -> Vectors:
+        return Vectors(matrices, self.statistics, self.device)

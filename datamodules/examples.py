@@ -1,0 +1,83 @@
+"""One split's examples, and the batches made of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.dependency_trees import Tree
+from datamodules.vectors import Vectors
+
+NO_TARGET = -1
+# Gold distances are padded in blocks of at most this many cells, or one sentence.
+MAX_BLOCK_CELLS = 16_384
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Each example is a run of items: a sentence of words, or a single word or pair."""
+
+    vectors: Vectors
+    rows: np.ndarray
+    """[items], or [items, 2] for pairs: where each item's vectors are."""
+    labels: np.ndarray
+    """[label sets, items]."""
+    lengths: np.ndarray
+    """[examples]: how many items each has."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
+
+    def items(self, ids: np.ndarray) -> np.ndarray:
+        """The items of these examples, end to end."""
+        lengths = self.lengths[ids]
+        shifts = self.starts[ids] - (lengths.cumsum() - lengths)
+        return shifts.repeat(lengths) + np.arange(lengths.sum())
+
+    def batch(self, ids: np.ndarray) -> dict[str, Any]:
+        items = self.items(ids)
+        return {
+            "features": self.vectors.gather(self.rows[items]),
+            "labels": torch.from_numpy(self.labels.take(items, axis=1)),
+            "lengths": torch.from_numpy(self.lengths[ids]),
+            "ids": torch.from_numpy(ids),
+        }
+
+
+@dataclass(frozen=True)
+class TreeExamples(Examples):
+    """Sentences labelled with depths."""
+
+    punctuation: np.ndarray
+    """[items], boolean."""
+    trees: Sequence[Tree] | None
+    """Given when batches should hold gold distances."""
+
+    def batch(self, ids: np.ndarray) -> dict[str, Any]:
+        ids = ids[np.argsort(-self.lengths[ids], kind="stable")]
+        batch = super().batch(ids)
+        batch["punctuation"] = torch.from_numpy(self.punctuation[self.items(ids)])
+        if self.trees is not None:
+            batch["distances"] = _blocks([self.trees[index].distances for index in ids])
+        return batch
+
+
+def _blocks(distances: list[np.ndarray]) -> list[torch.Tensor]:
+    """Pad matrices, longest first, so that one long sentence does not inflate the others."""
+    blocks = []
+    while distances:
+        longest = len(distances[0])
+        count = max(MAX_BLOCK_CELLS // longest**2, 1)
+        chosen, distances = distances[:count], distances[count:]
+        block = np.zeros((len(chosen), longest, longest), dtype=np.float32)
+        for padded, matrix in zip(block, chosen, strict=True):
+            padded[: len(matrix), : len(matrix)] = matrix
+        blocks.append(torch.from_numpy(block))
+    return blocks

@@ -1,0 +1,87 @@
+"""The DataModule of the substring task."""
+
+from collections import Counter
+from typing import Any, Literal
+
+import numpy as np
+
+from backbones.errors import UserError
+from datamodules.folds import Fold
+from datamodules.lexicon import Lexicon
+from datamodules.spelling import FoldDataModule
+from datamodules.substring_pairs import Pairs
+
+# The most pairs in the balanced dev set, and in the test sample behind the loss curves.
+MAX_SAMPLE_PAIRS = 20_000
+
+
+class SubstringDataModule(FoldDataModule):
+    """Whether a shorter string lies inside a word. Both come from the same split.
+
+    Training, dev and `test_sample` are balanced. The test is on all pairs, or above
+    `max_test_pairs` on all positives and sampled negatives that each stand for `negative_weight`.
+    """
+
+    def __init__(
+        self,
+        lexicon: Lexicon,
+        fold: Fold,
+        *,
+        negatives: Literal["random", "length_matched"] = "random",
+        max_train_pairs: int = 2_000_000,
+        max_test_pairs: int = 5_000_000,
+        **options: Any,
+    ) -> None:
+        super().__init__(lexicon, fold, **options)
+        self.negatives = negatives
+        self.max_train_pairs = max_train_pairs
+        self.max_test_pairs = max_test_pairs
+        self.negative_weight = 1.0
+
+    def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        pairs = {split: Pairs(surfaces) for split, surfaces in self.surfaces.items()}
+        # A generator each, so that the test words cannot change the training pairs.
+        randoms = iter(np.random.default_rng(self.seed).spawn(4))
+        chosen = {
+            "train": self._balanced("train", pairs["train"], self.max_train_pairs, next(randoms)),
+            "dev": self._balanced("dev", pairs["dev"], MAX_SAMPLE_PAIRS, next(randoms)),
+            "test_sample": self._balanced("test", pairs["test"], MAX_SAMPLE_PAIRS, next(randoms)),
+            "test": self._all(pairs["test"], next(randoms)),
+        }
+        self.counts.update({f"{split}_pairs": len(part) for split, part in chosen.items()})
+        self.counts += Counter(
+            test_positives=len(pairs["test"].positives),
+            test_unsampled_negatives=pairs["test"].count - len(chosen["test"]),
+            train_unsampled_positives=len(pairs["train"].positives) - len(chosen["train"]) // 2,
+        )
+        result = {}
+        for name, part in chosen.items():
+            split = name.removesuffix("_sample")
+            labels = pairs[split].is_positive(part).astype(np.int8)[np.newaxis]
+            result[name] = (self.fold[split][part], labels)
+        return result
+
+    def _balanced(
+        self, split: str, pairs: Pairs, limit: int, random: np.random.Generator
+    ) -> np.ndarray:
+        positives = random.permutation(pairs.positives)[: limit // 2]
+        if self.negatives == "length_matched":
+            positives, negatives = pairs.matched_negatives(positives, random)
+        elif pairs.count > len(pairs.positives):
+            negatives = pairs.random_negatives(len(positives), random)
+        else:
+            negatives = positives[:0]
+        if not len(negatives):
+            raise UserError(
+                f"The {len(self.surfaces[split]):,} {split} words of a fold do not give both "
+                "substrings and non-substrings. Use more words (data.limit) or fewer data.folds."
+            )
+        return np.concatenate([positives, negatives])
+
+    def _all(self, pairs: Pairs, random: np.random.Generator) -> np.ndarray:
+        if pairs.count <= self.max_test_pairs:
+            return pairs.numbered(np.arange(pairs.count))
+        positives = len(pairs.positives)
+        drawn = max(self.max_test_pairs - positives, self.max_test_pairs // 2)
+        self.negative_weight = (pairs.count - positives) / drawn
+        return np.concatenate([pairs.positives, pairs.random_negatives(drawn, random)])

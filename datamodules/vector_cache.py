@@ -1,0 +1,133 @@
+"""Extract once: one flat, memory-mapped matrix per backbone, list of texts and layer."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from backbones.base import Backbone, Encoded
+from backbones.errors import UserError
+from backbones.progress import progress_bars
+from backbones.storage import atomic_write, cache_folder, value_digest
+from backbones.text import Text
+
+# Part of every key: raise it when a change to any backbone changes its vectors.
+CACHE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Extraction:
+    matrices: dict[int, Tensor]
+    """For each layer, [words, dim] in float32: the words of all the texts, in order."""
+    counts: Counter[str]
+
+
+def cached_vectors(
+    backbone: Backbone,
+    texts: Sequence[Text],
+    layers: Sequence[int],
+    device: torch.device,
+    label: str = "",
+) -> Extraction:
+    """Map the layers' vectors from the cache, after extracting any that it lacks in one pass."""
+    content = [
+        (text.string, text.spans) if backbone.reads_running_text else text.words for text in texts
+    ]
+    key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
+    folder = cache_folder() / "vectors" / key[:32]
+    folder.mkdir(parents=True, exist_ok=True)
+    offsets = np.cumsum([0, *(len(text.words) for text in texts)])
+    shapes = {layer: (int(offsets[-1]), backbone.widths[layer]) for layer in sorted(set(layers))}
+    with FileLock(folder / "lock"):
+        intact = _read_counts(folder) is not None
+        missing = {
+            layer: shape
+            for layer, shape in shapes.items()
+            if not (intact and _is_whole(_layer_file(folder, layer), shape))
+        }
+        if missing:
+            for leftover in folder.glob(".*.partial"):
+                leftover.unlink()
+            _extract(backbone, texts, offsets, missing, device, folder, label)
+        matrices = {
+            layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))
+            for layer, shape in shapes.items()
+        }
+        return Extraction(matrices, Counter(_read_counts(folder)))
+
+
+def _layer_file(folder: Path, layer: int) -> Path:
+    return folder / f"layer-{layer}.f32"
+
+
+def _is_whole(path: Path, shape: tuple[int, int]) -> bool:
+    return path.is_file() and path.stat().st_size == 4 * shape[0] * shape[1]
+
+
+def _read_counts(folder: Path) -> dict[str, int] | None:
+    try:
+        return json.loads((folder / "entry.json").read_bytes())["counts"]
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _extract(
+    backbone: Backbone,
+    texts: Sequence[Text],
+    offsets: np.ndarray,
+    shapes: dict[int, tuple[int, int]],
+    device: torch.device,
+    folder: Path,
+    label: str,
+) -> None:
+    counts: Counter[str] = Counter()
+    written = np.zeros(len(texts), dtype=int)
+    with ExitStack() as stack:
+        # Plain writes, not a writable map: on a full disk they raise an error instead of SIGBUS.
+        files = {}
+        for layer in shapes:
+            partial = stack.enter_context(atomic_write(_layer_file(folder, layer)))
+            files[layer] = stack.enter_context(partial.open("wb"))
+        bars = stack.enter_context(progress_bars())
+        bar = bars.add_task(f"Extracting {label}", total=int(offsets[-1]))
+        for encoded in backbone.encode(texts, list(shapes), device):
+            starts = offsets[list(encoded.indices)]
+            lengths = offsets[1:][list(encoded.indices)] - starts
+            for layer, (_, width) in shapes.items():
+                vectors = _checked(encoded, layer, width, lengths, texts, backbone.name)
+                for start, rows in zip(starts, np.split(vectors, lengths.cumsum()), strict=False):
+                    files[layer].seek(4 * width * int(start))
+                    files[layer].write(rows)
+            counts += encoded.counts
+            np.add.at(written, list(encoded.indices), 1)
+            bars.advance(bar, int(lengths.sum()))
+        if (written != 1).any():
+            raise UserError(f"{backbone.name} did not encode every text exactly once.")
+        with atomic_write(folder / "entry.json") as partial:
+            entry = {"backbone": backbone.name, "data": label, "counts": counts}
+            partial.write_text(json.dumps(entry))
+
+
+def _checked(
+    encoded: Encoded, layer: int, width: int, lengths: np.ndarray, texts: Sequence[Text], name: str
+) -> np.ndarray:
+    vectors = encoded.vectors[layer].float().contiguous().numpy(force=True)
+    if vectors.shape != (lengths.sum(), width):
+        raise UserError(
+            f"{name} gave vectors of shape {vectors.shape} for {lengths.sum()} words of "
+            f"width {width}."
+        )
+    if not (finite := np.isfinite(vectors).all(-1)).all():
+        text = texts[np.repeat(encoded.indices, lengths)[finite.argmin()]]
+        raise UserError(
+            f"{name} gave NaN or infinity at layer {layer} for the sentence {text.string[:200]!r}. "
+            "If backbone.dtype is float16, use bfloat16 or float32."
+        )
+    return vectors

@@ -1,0 +1,73 @@
+"""Gathering standardised batches straight from flat matrices."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The share of free GPU memory that one split may take. Larger ones stream from pinned memory.
+RESIDENT_SHARE = 0.5
+
+
+class Statistics(NamedTuple):
+    """Each is [sources, dim]."""
+
+    mean: Tensor
+    deviation: Tensor
+
+
+def statistics_of(matrices: Sequence[Tensor], rows: np.ndarray) -> Statistics:
+    """The mean and deviation of some rows of each matrix. A constant feature's deviation is 1."""
+    means, deviations = [], []
+    for matrix in matrices:
+        # Sums are taken about the first row, so that a large mean does not swamp the variance.
+        origin = matrix[int(rows[0])]
+        sums = torch.zeros(2, len(origin), dtype=torch.float64)
+        for chunk in torch.from_numpy(rows).split(512):
+            values = matrix.index_select(0, chunk).double().sub_(origin)
+            sums[0] += values.sum(0)
+            sums[1] += values.square_().sum(0)
+        offset, squares = sums / len(rows)
+        mean, deviation = origin + offset, (squares - offset.square()).clamp(min=0).sqrt()
+        means.append(mean)
+        # Anything smaller is float32 rounding, which must not be blown up into a feature.
+        deviations.append(torch.where(deviation > 1e-6 * mean.abs() + 1e-30, deviation, 1))
+    dtype = matrices[0].dtype
+    return Statistics(torch.stack(means).to(dtype), torch.stack(deviations).to(dtype))
+
+
+class Vectors:
+    """One matrix [rows, dim] per source, kept on the device if it fits there."""
+
+    def __init__(
+        self, matrices: Sequence[Tensor], statistics: Statistics | None, device: torch.device
+    ) -> None:
+        size = sum(matrix.nbytes for matrix in matrices)
+        fits = device.type == "cpu" or size < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+        self.matrices = [matrix.to(device) if fits else matrix for matrix in matrices]
+        self.device = device
+        self._streamed = not fits
+        self._affine = None
+        if statistics is not None:
+            mean, deviation = (part.unsqueeze(1).to(device) for part in statistics)
+            self._affine = (-mean / deviation, 1 / deviation)
+
+    @property
+    def bytes_per_row(self) -> int:
+        return sum(matrix[0].nbytes for matrix in self.matrices)
+
+    def gather(self, rows: np.ndarray) -> Tensor:
+        """rows [n] gives [sources, n, dim]; rows [n, k] joins k vectors: [sources, n, k * dim]."""
+        first = self.matrices[0]
+        index = torch.from_numpy(rows.reshape(-1)).to(first.device, non_blocking=True)
+        shape = (len(self.matrices), len(index), first.shape[1])
+        batch = first.new_empty(shape, pin_memory=self._streamed)
+        for matrix, part in zip(self.matrices, batch, strict=True):
+            torch.index_select(matrix, 0, index, out=part)
+        batch = batch.to(self.device, non_blocking=True)
+        if self._affine is not None:
+            shift, scale = self._affine
+            torch.addcmul(shift, batch, scale, out=batch)
+        return batch.view(len(batch), len(rows), -1)
