@@ -58,8 +58,8 @@ class LanguageModel(LightningModule):
         logits = F.linear(self(window), self.encoder(words), self.decoder.bias[words] - log_rates)
         return F.cross_entropy(logits.float(), targets)
 
-    def on_train_start(self) -> None:
-        # The table's sparse gradients are added into one dense buffer that is never freed.
+    def on_train_epoch_start(self) -> None:
+        # The table's sparse gradients are added into one dense buffer, which validation frees.
         # Allocating it at each step took a third of the time on a CPU.
         self.encoder.weight.grad = torch.zeros_like(self.encoder.weight)
 
