@@ -79,8 +79,9 @@ class LanguageModel(LightningModule):
         real = targets != PADDING
         pieces = outputs[real].split(EVALUATION_ROWS), targets[real].split(EVALUATION_ROWS)
         for rows, words in zip(*pieces, strict=True):
-            loss = F.cross_entropy(self.decoder(rows).float(), words)
-            self.held_out_loss.update(loss, weight=len(words))
+            # One loss per word, because this metric ignores weights when it keeps NaN.
+            losses = F.cross_entropy(self.decoder(rows).float(), words, reduction="none")
+            self.held_out_loss.update(losses)
 
     @property
     def perplexity(self) -> float:
