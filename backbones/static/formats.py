@@ -3,7 +3,6 @@
 import gzip
 import re
 import shlex
-import struct
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -14,15 +13,12 @@ from typing import Literal
 
 import numpy as np
 from gensim.models import KeyedVectors
-from gensim.models.fasttext import load_facebook_vectors
 
 from backbones.errors import UserError
 from backbones.lines import read_lines
+from backbones.static import fasttext
 
 ENCODING_OPTION = "backbone.encoding"
-FASTTEXT_MAGIC = struct.pack("<i", 793712314)
-# The width, seven settings, the buckets, four more settings, and the number of words.
-FASTTEXT_HEADER = struct.Struct("<i28xi20xi")
 # `words width` on a line, and then bytes that no text holds.
 WORD2VEC_BINARY = re.compile(rb"\d+ (\d+) *\n.*[\x00-\x08]", re.DOTALL)
 TEXT_HEADER = re.compile(r" *([0-9]+) +([0-9]+)")
@@ -60,37 +56,27 @@ def inspect_file(path: Path, encoding: str) -> VectorFile:
             f"{path} is a pickle, and opening it could run code. If you trust it, convert it: "
             f"lightprobe convert {shlex.quote(str(path))} --trust-pickle --out vectors.bin"
         )
-    if head.startswith(FASTTEXT_MAGIC):
-        return VectorFile(path, encoding, "fasttext", _fasttext_width(path, head[8:]))
-    if head[2:4] == b"\0\0":  # fastText before 2017 starts with the width.
-        return VectorFile(path, encoding, "fasttext", _fasttext_width(path, head))
+    if head.startswith(b"PK\x03\x04"):  # How GloVe and fastText are published.
+        raise UserError(f"{path} is a zip archive. Unpack it, and name one of its files.")
+    if header := fasttext.read_header(head):
+        return VectorFile(path, encoding, "fasttext", header.width)
     if match := WORD2VEC_BINARY.match(head):
         return VectorFile(path, encoding, "word2vec", int(match[1]))
     return VectorFile(path, encoding, "text", _text_width(path, encoding))
 
 
-def _fasttext_width(path: Path, header: bytes) -> int:
-    width, buckets, words = FASTTEXT_HEADER.unpack_from(header.ljust(FASTTEXT_HEADER.size))
-    # gensim would loop for ever on a file that ends inside its vocabulary.
-    is_short = path.suffix != ".gz" and path.stat().st_size < 4 * width * (buckets + words)
-    if width < 1 or is_short:
-        raise UserError(f"{path} is not a whole fastText model: it is cut short, or quantised.")
-    return width
-
-
 def _read_binary(file: VectorFile) -> KeyedVectors:
-    path = str(file.path.absolute())  # gensim would take a relative `s3:...` for an address.
     try:
         if file.format == "fasttext":
-            return load_facebook_vectors(path, encoding=file.encoding)
-        vectors = KeyedVectors.load_word2vec_format(path, binary=True, encoding=file.encoding)
+            return fasttext.read_model(file.path, file.encoding)
+        path = str(file.path.absolute())  # gensim would take a relative `s3:...` for an address.
+        return KeyedVectors.load_word2vec_format(path, binary=True, encoding=file.encoding)
     except UnicodeError:
         raise UserError(
             f"The words of {file.path} are not {file.encoding}. Set {ENCODING_OPTION}."
         ) from None
     except Exception as error:  # A damaged file can raise nearly anything.
         raise UserError(f"Cannot read {file.path} as {file.format} vectors: {error}") from None
-    return vectors
 
 
 def _text_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
