@@ -11,7 +11,7 @@ from backbones.storage import cache_folder, file_digest, value_digest
 
 TEXT = Path(__file__).with_name("demo.txt")
 SETTINGS = LstmSettings(
-    hidden=96, epochs=12, batch_size=16, bptt=16, lr=0.01, dropout=0.2, samples=256, tokenized=True
+    hidden=96, epochs=8, batch_size=16, bptt=16, lr=0.015, dropout=0.2, samples=256, tokenized=True
 )
 HELD_OUT_EVERY = 20
 
