@@ -11,6 +11,7 @@ from backbones.lines import read_lines
 
 # WikiText writes `1 @,@ 000`, `well @-@ known` and `don 't`, which no treebank does.
 _WIKITEXT_GAP = re.compile(r" @([-,.])@ |(?<=n) (?='t\b)")
+_EMOJI = "\U0001f000-\U0001faff"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def split_words(line: str) -> list[str]:
 def _word_pattern() -> re.Pattern[str]:
     # Letters are defined by exclusion, because `\w` would cut words at combining marks.
     marks = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] in "PS")
-    letter = rf"[^\s{re.escape(marks)}]"
+    letter = rf"[^\s{re.escape(marks)}{_EMOJI}]"
     return re.compile(
         rf"""
           <unk> | <eos>

@@ -19,6 +19,7 @@ from backbones.errors import UserError
 from backbones.lstm.weights import (
     VOCAB_FILE,
     WEIGHTS_FILE,
+    check_empty,
     check_layout,
     find_vocab,
     read_vocabulary,
@@ -66,11 +67,10 @@ def convert_lstm(source: Path, vocab: str | None, out: Path) -> None:
     """Write the weights of the pickled model in `source`, and its vocabulary, to a new folder."""
     if not source.is_file():
         raise UserError(f"{source} is not a file.")
+    check_empty(out)
     weights = _unpickle_weights(source)
     check_layout(weights, source)
     vocabulary = read_vocabulary(find_vocab(source, vocab, option="--vocab"), weights)
-    if out.exists() and (out.is_file() or any(out.glob("[!.]*"))):
-        raise UserError(f"{out} is not an empty folder. Choose another --out.")
     try:
         # Under a temporary name, so that a kill leaves no half-made model.
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -91,13 +91,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _unpickle_weights(source: Path) -> dict[str, Tensor]:
-    if _bypasses_unpickler(source):
-        raise UserError(f"{source} is a TorchScript or tar archive, not a pickled RNNModel.")
     restricted = ModuleType("restricted_pickle")
     vars(restricted).update(
         Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
     )
     try:
+        if _bypasses_unpickler(source):
+            raise TypeError("it is a TorchScript or tar archive, not a pickled RNNModel")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Old files compare their classes' source with ours.
             model = torch.load(source, "cpu", pickle_module=restricted, weights_only=False)
@@ -105,7 +105,7 @@ def _unpickle_weights(source: Path) -> dict[str, Tensor]:
             raise TypeError("it holds no whole model, and a state dict needs no converting")
         return dict(_parameters(model))
     except Exception as error:  # A damaged file can raise nearly anything.
-        raise UserError(f"Cannot convert {source}: {error or type(error).__name__}.") from None
+        raise UserError(f"Cannot convert {source}: {str(error) or repr(error)}.") from None
 
 
 def _bypasses_unpickler(source: Path) -> bool:

@@ -17,7 +17,7 @@ from backbones.lstm.callbacks import Bar, Epochs
 from backbones.lstm.language_model import LanguageModel
 from backbones.lstm.settings import LstmSettings
 from backbones.lstm.vocabulary import Vocabulary
-from backbones.lstm.weights import VOCAB_FILE, WEIGHTS_FILE, write_weights
+from backbones.lstm.weights import VOCAB_FILE, WEIGHTS_FILE, check_empty, write_weights
 from backbones.lstm.windows import TrainingWindows, evaluation_windows, read_stream
 from backbones.progress import console, progress_bars
 from backbones.storage import atomic_write, check_format, file_digest
@@ -67,7 +67,7 @@ def pretrain_lstm(
                 return finished
             _write_record(out, record)
             # Training seeds the global generators, since dropout takes no other.
-            with torch.random.fork_rng():
+            with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
                 record |= _train(streams, vocabulary, out, settings, device, precision, verbose)
             _write_record(out, record)
             for leftover in [out / CHECKPOINT_FILE, *out.glob(".*.partial")]:
@@ -138,8 +138,7 @@ def _earlier_record(out: Path, record: dict[str, Any]) -> dict[str, Any]:
     """The record of this same run in `out`, if any. Anything else there is refused."""
     path = out / RECORD_FILE
     if not path.exists():
-        if out.exists() and (out.is_file() or any(out.glob("[!.]*"))):
-            raise UserError(f"{out} is not an empty folder. Choose another --out.")
+        check_empty(out)
         return {}
     try:
         earlier = json.loads(path.read_bytes())

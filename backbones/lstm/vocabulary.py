@@ -36,7 +36,7 @@ class Vocabulary:
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read a `vocab.txt`."""
-        lines = read_lines(path, encoding_option="iconv")
+        lines = read_lines(path, encoding_option="iconv --from-code")
         tokens = [line.strip(" \t") for _, line in lines]
         while tokens and not tokens[-1]:
             tokens.pop()

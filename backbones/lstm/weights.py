@@ -83,6 +83,12 @@ def read_weights(path: Path) -> Mapping[str, Tensor]:
     return weights
 
 
+def check_empty(out: Path) -> None:
+    """Refuse to put a model where anything but hidden files, such as a lock, lies already."""
+    if out.is_file() or any(out.glob("[!.]*")):
+        raise UserError(f"{out} is not an empty folder. Choose another --out.")
+
+
 def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
     """Save a plain state dict."""
     # Given a path, torch would put the temporary name in the file, and so in its digest.
@@ -104,7 +110,8 @@ def check_layout(weights: object, path: Path) -> None:
     if not isinstance(weights, Mapping):
         raise UserError(f"{refusal}: it holds no state dict.")
     shapes = {key: tuple(value.shape) for key, value in weights.items() if torch.is_tensor(value)}
-    for key in (EMBEDDINGS, "rnn.weight_hh_l0"):
+    matrices = [key for key in weights if str(key).startswith("rnn.weight")]
+    for key in (EMBEDDINGS, "rnn.weight_hh_l0", *matrices):
         if len(shapes.get(key, ())) != 2:
             raise UserError(f"{refusal}: it has no matrix {key}.")
     expected = {}

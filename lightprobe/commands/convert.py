@@ -33,7 +33,10 @@ def run(args: argparse.Namespace) -> None:
         return
 
     from backbones.lstm.convert import convert_lstm, fetch_gulordava, gulordava_folder
+    from backbones.lstm.weights import check_empty
 
+    if args.out:
+        check_empty(args.out)  # Before a long download.
     if args.source != "gulordava":
         convert_lstm(Path(args.source), args.vocab, args.out)
     elif args.out or not gulordava_folder().exists():
