@@ -7,6 +7,8 @@ from typing import Any, Literal
 import transformers
 from torch import nn
 
+from backbones.errors import UserError
+
 Objective = Literal["causal", "masked", "seq2seq", "other"]
 
 DEFAULT_WINDOW = 512
@@ -31,6 +33,8 @@ class Quirks:
     """The token that marks a gap for the decoder to fill."""
     attends_in_trees: bool = False
     """Whether an attention mask and position ids alone decide what a token sees."""
+    ignores_dtype: bool = False
+    """Whether some weights are built in float32 whatever is asked for, and so need a cast."""
 
 
 T5 = Quirks("seq2seq", "AutoModelForTextEncoding", sentinel="<extra_id_0>")
@@ -38,7 +42,7 @@ QUIRKS = {
     # The states in between have one position for four characters, and so none for a word.
     "canine": Quirks(states=(0, 1, -2, -1), trailing_pads=8, character_tables="HashBucket"),
     # Listed among the causal models, but it reads in both directions.
-    "xlnet": Quirks(objective="other"),
+    "xlnet": Quirks(objective="other", ignores_dtype=True),
     **dict.fromkeys(["t5", "mt5", "umt5"], T5),
     **dict.fromkeys(
         ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"], Quirks(attends_in_trees=True)
@@ -100,6 +104,15 @@ class Architecture:
         """The standard deviation that the input embeddings start from."""
         names = ("initializer_range", "init_std", "initializer_factor")
         return next(filter(None, (getattr(self.text_config, name, None) for name in names)), 0.02)
+
+    def check_ids(self, highest: int) -> None:
+        """Refuse a token id that has no embedding, on which a GPU would fail obscurely."""
+        rows = getattr(self.text_config, "vocab_size", None)
+        if rows and highest >= rows:
+            raise UserError(
+                f"backbone.name: the tokenizer of {self.config.name_or_path} does not belong to "
+                f"its model. It gives the id {highest}, and the model has {rows} embeddings."
+            )
 
     def auto_class(self, head: bool) -> Any:
         """The class that loads the model, with its language-model head if it has one."""

@@ -92,7 +92,8 @@ class HuggingFaceBackbone(Backbone):
         read_states = StateReader(model, self._architecture)
         for chunk in _chunks(texts):
             alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
-            self._check_ids(max(alignment.ids.max(initial=0), 0, *frame.prefix, *frame.suffix))
+            highest = int(alignment.ids.max(initial=0))
+            self._architecture.check_ids(max([highest, *frame.prefix, *frame.suffix]))
             extraction = Extraction(
                 alignment,
                 read_states,
@@ -162,14 +163,6 @@ class HuggingFaceBackbone(Backbone):
             if id_ is not None:
                 return id_
         raise UserError(f"{self.name} has no start token. Set backbone.start_token=false.")
-
-    def _check_ids(self, highest: int) -> None:
-        rows = getattr(self._architecture.text_config, "vocab_size", None)
-        if rows and highest >= rows:
-            raise UserError(
-                f"backbone.name: the tokenizer of {self.name} does not belong to its model. It "
-                f"gives the id {highest}, and the model has {rows} embeddings."
-            )
 
     def _model(self, device: torch.device, head: bool) -> Any:
         """The model, loaded on first use. At most one is kept."""

@@ -36,6 +36,8 @@ def load_model(
     used = model if head else architecture.encoder(model)
     _refuse_missing(checkpoint, model, used, missing)
     model.eval().requires_grad_(False)
+    if architecture.quirks.ignores_dtype:
+        model.to(dtype)
     architecture.forget_past(used)
     if init == "random_above_embeddings":
         tables = zip(architecture.input_embeddings(model), read_embeddings(checkpoint), strict=True)

@@ -60,6 +60,7 @@ class AnswerScorer:
         questions, inputs = [], {}
         for index, (before, after) in enumerate(halves):
             questions.append(question := self._question(before))
+            self._check(question.answers)
             rest = ids_after_slot(self.tokenizer, after) + self.frame.suffix
             for size in sorted({len(answer) for answer in question.answers}):
                 inputs[index, size] = question.context + [mask_id] * size + rest
@@ -110,7 +111,7 @@ class AnswerScorer:
         wanted = list(
             dict.fromkeys(branch for question in questions for branch in _branches(question))
         )
-        self._check_length(max(map(len, wanted)))
+        self._check(wanted)
         nodes: dict[Branch, int] = {}
         for branch in wanted:
             for depth in range(1, len(branch) + 1):
@@ -165,12 +166,14 @@ class AnswerScorer:
 
     def _pad(self, sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         """Ids and a mask [sequences, tokens], padded on the right."""
+        self._check(sequences)
         ids = pad_sequence(list(map(torch.tensor, sequences)), batch_first=True, padding_value=-1)
-        self._check_length(ids.shape[1])
         ids = ids.to(self.model.device)
         return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
 
-    def _check_length(self, length: int) -> None:
+    def _check(self, sequences: Sequence[Sequence[int]]) -> None:
+        self.architecture.check_ids(max(map(max, sequences)))
+        length = max(map(len, sequences))
         if length > (window := self.architecture.window(self.model, self.tokenizer.tokenizer)):
             raise UserError(f"A prompt has {length} tokens, and the model reads at most {window}.")
 

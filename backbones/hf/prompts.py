@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from backbones.errors import UserError
 from backbones.hf.tokenizing import PlainTokenizer
@@ -61,7 +61,9 @@ def _continuations(before: str, answers: Sequence[str]) -> list[str]:
 
 
 def _divide(sequences: list[list[int]]) -> Question:
-    shared = len(commonprefix(sequences))
+    """The first sequence is the context alone. Answers start where any of the others departs."""
+    columns = zip(*sequences, strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
     answers = [ids[shared:] for ids in sequences[1:]]
     if not all(answers):
         raise UserError("An answer to the prompt is empty, or gives no token in this model.")
