@@ -2,12 +2,15 @@
 
 import json
 import string
+from collections import Counter
 from functools import cache
 
 import pytest
 import torch
 
 ARCHITECTURES = ["gpt2", "bert", "roberta", "t5", "bart", "xlnet", "llama", "canine", "rinna"]
+CAUSAL = {"gpt2", "llama", "rinna"}
+CPU = torch.device("cpu")
 WIDTH, BLOCKS, WINDOW = 32, 3, 64
 CORPUS = [
     "The cat sat on the mat , and the dog is running in the garden .",
@@ -44,7 +47,37 @@ class TinyModels(dict):
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
     """`tiny_models["bert"]` is a value for `backbone.name`. See `ARCHITECTURES`."""
-    return TinyModels(tmp_path_factory.mktemp("tiny_models"))
+    from transformers import CanineTokenizer
+
+    # Each new CANINE tokenizer would list all of Unicode twice, which takes a second.
+    get_vocab, vocabulary = CanineTokenizer.get_vocab, {}
+
+    def get_vocab_once(tokenizer):
+        if not vocabulary:
+            vocabulary.update(get_vocab(tokenizer))
+        return vocabulary
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CanineTokenizer, "get_vocab", get_vocab_once)
+        yield TinyModels(tmp_path_factory.mktemp("tiny_models"))
+
+
+def encode(backbone, texts, layers=None, device=CPU):
+    """For each text in order, [layers, words, dim] on the CPU; and the counts."""
+    layers = layers or range(len(backbone.widths))
+    vectors, counts = {}, Counter()
+    for encoded in backbone.encode(texts, layers, device):
+        stacked = torch.stack([encoded.vectors[layer].cpu() for layer in layers])
+        parts = stacked.split([len(texts[index].words) for index in encoded.indices], dim=1)
+        assert not vectors.keys() & set(encoded.indices)
+        vectors.update(zip(encoded.indices, parts, strict=True))
+        counts.update(encoded.counts)
+    return [vectors[index] for index in range(len(texts))], dict(counts)
+
+
+def assert_same(found, expected):
+    """Equal up to the rounding of float32."""
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
 @cache
@@ -148,18 +181,8 @@ def _build(name):
                 decoder_start_token_id=0,
             )
         case "xlnet":
-            special = [
-                "<unk>",
-                "<s>",
-                "</s>",
-                "<cls>",
-                "<sep>",
-                "<pad>",
-                "<mask>",
-                "<eod>",
-                "<eop>",
-            ]
-            tokenizer = tf.XLNetTokenizer(_unigram(special))
+            special = "<unk> <s> </s> <cls> <sep> <pad> <mask> <eod> <eop>"
+            tokenizer = tf.XLNetTokenizer(_unigram(special.split()))
             model_class = tf.XLNetLMHeadModel
             config = tf.XLNetConfig(
                 d_model=WIDTH, n_layer=BLOCKS, n_head=2, d_inner=2 * WIDTH, initializer_range=0.2
@@ -167,8 +190,9 @@ def _build(name):
         case "llama":
             pieces, merges = _learn_bpe(byte_level=False)
             fallback = [f"<0x{byte:02X}>" for byte in range(256)]
-            vocab = _numbered(["<unk>", "<s>", "</s>", *fallback, *pieces])
-            tokenizer = tf.LlamaTokenizer(vocab, merges, add_bos_token=True)
+            japanese = ["猫", "東", "京", "東京"]  # Appended, as Swallow extends LLaMA 2.
+            vocab = _numbered(["<unk>", "<s>", "</s>", *fallback, *pieces, *japanese])
+            tokenizer = tf.LlamaTokenizer(vocab, [*merges, ("東", "京")], add_bos_token=True)
             tokenizer.chat_template = CHAT_TEMPLATE
             model_class, config = tf.LlamaForCausalLM, tf.LlamaConfig(**bert_sizes)
         case "canine":
