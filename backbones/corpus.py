@@ -35,6 +35,11 @@ def split_words(line: str) -> list[str]:
     return _word_pattern().findall(_WIKITEXT_GAP.sub(r"\1", line))
 
 
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """The half-open character range of each word of running text."""
+    return [match.span() for match in _word_pattern().finditer(text)]
+
+
 @cache
 def _word_pattern() -> re.Pattern[str]:
     # Letters are defined by exclusion, because `\w` would cut words at combining marks.

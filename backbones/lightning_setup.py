@@ -24,7 +24,8 @@ def quiet_trainer(device: torch.device, **options: Any) -> Trainer:
     """A Trainer on one device that prints and writes nothing unless `options` ask for it."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", message=".*(does not have many workers|LeafSpec|GPU avail)")
+    expected = ("does not have many workers", "LeafSpec", "GPU avail", "transfer_batch_to_device")
+    warnings.filterwarnings("ignore", message=f".*({'|'.join(expected)})")
     defaults: dict[str, Any] = {
         "accelerator": device.type,
         # Several devices would mean DDP, which pads test sets with duplicates.
@@ -38,3 +39,10 @@ def quiet_trainer(device: torch.device, **options: Any) -> Trainer:
         "num_sanity_val_steps": 0,
     }
     return Trainer(**defaults | options)
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

@@ -35,4 +35,6 @@ def read_lines(
             f"{encoding_option} (for example cp1252 or utf-16)."
         ) from None
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+        raise UserError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from None

@@ -1,6 +1,9 @@
 from .base import ProbeDataModule as ProbeDataModule
+from .conllu import Sentence as Sentence
 from .folds import make_folds as make_folds
+from .labelled_texts import TableDataModule as TableDataModule
 from .lexicon import Lexicon as Lexicon
+from .sentences import RelationDataModule as RelationDataModule
 from .sentences import TaggingDataModule as TaggingDataModule
 from .sentences import TreeDataModule as TreeDataModule
 from .sources import Source as Source
@@ -8,5 +11,7 @@ from .spelling import CharacterDataModule as CharacterDataModule
 from .spelling import LengthDataModule as LengthDataModule
 from .spelling import PresenceDataModule as PresenceDataModule
 from .substrings import SubstringDataModule as SubstringDataModule
+from .tables import load_table as load_table
+from .tensors import TensorDataModule as TensorDataModule
 from .treebank import load_treebank as load_treebank
 from .word_lists import load_word_list as load_word_list

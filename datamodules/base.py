@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from backbones.lightning_setup import choose_device
+from backbones.text import Text
 from datamodules.batches import EvaluationBatches, TrainingBatches
+from datamodules.control_labels import control_labels
 from datamodules.examples import Examples
 from datamodules.vectors import Statistics, Vectors, statistics_of
 
@@ -18,13 +21,12 @@ class ProbeDataModule(LightningDataModule, ABC):
     """Serves batches of frozen vectors with their labels.
 
     `min_steps` repeats a small training set within an epoch. `standardise` scales features by the
-    training data's mean and deviation. `seed` fixes the order of portions and batches.
+    training data's mean and deviation. `seed` fixes the order of portions and batches. `controls`
+    adds label sets after the real ones: `word_type`, `shuffle`.
     """
 
     heads: Sequence[str] = ("",)
     """What each label set asks, where a task asks several things, such as one per position."""
-    controls: Sequence[str] = ()
-    """The control labels that follow the real ones, each with a label set per head."""
     classes: Sequence[str] = ()
 
     def __init__(
@@ -34,6 +36,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         min_steps: int = 50,
         standardise: bool = True,
         seed: int = 0,
+        controls: Sequence[str] = (),
         accelerator: str = "auto",
     ) -> None:
         super().__init__()
@@ -41,6 +44,9 @@ class ProbeDataModule(LightningDataModule, ABC):
         self.min_steps = min_steps
         self.standardise = standardise
         self.seed = seed
+        self.controls = controls
+        self.test_split = "test"
+        """The split that `Trainer.test` reads."""
         self.device = choose_device(accelerator)
         self.portion: int | None = None
         """Train on only the first examples of one shuffled order. `PortionSchedule` sets it."""
@@ -51,18 +57,40 @@ class ProbeDataModule(LightningDataModule, ABC):
 
     @abstractmethod
     def build(self) -> dict[str, Examples]:
-        """Make `train`, `dev` and `test`, and perhaps a `test_sample` for the loss curves."""
+        """Make `train`, `dev`, `test` and any further tests, with real labels for each head.
+
+        A split named `balanced`, if there is one, serves the loss curves in place of `test`.
+        """
+
+    def texts(self) -> dict[str, list[Text]]:
+        """By split, what `build` has the backbones read."""
+        return {}
+
+    def forms(self, split: str) -> Sequence[str]:
+        """The text of each item, where a control or a baseline can look it up."""
+        return ()
 
     def setup(self, stage: str = "fit") -> None:
         if self.splits:
             return
-        self.splits = self.build()
+        real = self.build()
+        self.splits = {split: self._with_controls(split, real) for split in real}
         self._order = np.random.default_rng(self.seed).permutation(len(self.splits["train"]))
         self._evaluation = {
             split: EvaluationBatches(examples)
             for split, examples in self.splits.items()
             if split != "train"
         }
+
+    def _with_controls(self, split: str, real: dict[str, Examples]) -> Examples:
+        label_sets = [
+            control_labels(control, labels, training_labels, self.forms(split), self.seed)
+            for control in self.controls
+            for labels, training_labels in zip(
+                real[split].labels, real["train"].labels, strict=True
+            )
+        ]
+        return replace(real[split], labels=np.stack([*real[split].labels, *label_sets]))
 
     @property
     def dim(self) -> int:
@@ -89,15 +117,15 @@ class ProbeDataModule(LightningDataModule, ABC):
         return self._evaluation["dev"]
 
     def test_dataloader(self) -> EvaluationBatches:
-        return self._evaluation["test"]
+        return self._evaluation[self.test_split]
 
     def test_loss_batches(self) -> EvaluationBatches:
         """What DIBS and the learning curve take their test losses on."""
-        return self._evaluation.get("test_sample", self._evaluation["test"])
+        return self._evaluation.get("balanced", self._evaluation["test"])
 
     def block(self, start: int, stop: int) -> EvaluationBatches:
         """The training examples that a portion of `stop` adds to one of `start`."""
-        return EvaluationBatches(self.splits["train"], self._order[start:stop])
+        return EvaluationBatches(self.splits["train"], self._order[start:stop], keep=False)
 
     def fit_statistics(self, matrices: Sequence[Tensor], training_rows: np.ndarray) -> None:
         if self.standardise:

@@ -38,8 +38,9 @@ class TrainingBatches:
 class EvaluationBatches:
     """Large batches in order of length, the same at every pass."""
 
-    def __init__(self, examples: Examples, ids: np.ndarray | None = None) -> None:
-        keep = ids is None
+    def __init__(
+        self, examples: Examples, ids: np.ndarray | None = None, keep: bool = True
+    ) -> None:
         ids = np.arange(len(examples)) if ids is None else ids
         ids = ids[np.argsort(examples.lengths[ids], kind="stable")]
         batch_of = (examples.lengths[ids].cumsum() - 1) // EVALUATION_WORDS

@@ -1,38 +1,40 @@
 """Labels that carry no linguistic information, to show what a probe can learn by rote."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from datamodules.examples import NO_TARGET
 
 
-def word_type_labels(
-    forms: Sequence[str], labels: np.ndarray, frequencies: np.ndarray, seed: int
+def control_labels(
+    control: str, labels: np.ndarray, training_labels: np.ndarray, forms: Sequence[str], seed: int
 ) -> np.ndarray:
-    """Hewitt and Liang (2019): each form keeps one label, drawn by the training frequencies."""
+    """Stand-ins for one split's `labels`. Both they and `forms` are [items].
 
-    def draw(form: str) -> float:
-        digest = hashlib.blake2b(f"{seed} {form}".encode(), digest_size=6).digest()
-        return int.from_bytes(digest) / 2**48
-
-    draws = {form: draw(form) for form in set(forms)}
-    bounds = frequencies.cumsum() / frequencies.sum()
-    drawn = bounds.searchsorted([draws[form] for form in forms], side="right")
-    return np.where(labels == NO_TARGET, NO_TARGET, drawn)
-
-
-def shuffled_labels(
-    forms: Sequence[str], labels: np.ndarray, frequencies: np.ndarray, seed: int
-) -> np.ndarray:
-    """The real labels, permuted over the words of their split."""
-    shuffled, scored = labels.copy(), labels != NO_TARGET
-    shuffled[scored] = np.random.default_rng([seed, len(labels)]).permutation(labels[scored])
-    return shuffled
+    `word_type` (Hewitt and Liang 2019) gives each form one label, drawn by the training
+    frequencies. `shuffle` permutes the real labels.
+    """
+    result, scored = labels.copy(), has_target(labels)
+    if control == "shuffle":
+        result[scored] = np.random.default_rng([seed, len(labels)]).permutation(labels[scored])
+    elif control == "word_type":
+        draws = {form: _draw(form, seed) for form in set(forms)}
+        pool = np.sort(training_labels[has_target(training_labels)])
+        places = (np.array([draws[form] for form in forms]) * len(pool)).astype(int)
+        result[scored] = pool[places][scored]
+    else:
+        raise ValueError(f"{control!r} is no control on labels: use word_type or shuffle.")
+    return result
 
 
-CONTROLS: dict[str, Callable[[Sequence[str], np.ndarray, np.ndarray, int], np.ndarray]] = {
-    "word_type": word_type_labels,
-    "shuffle": shuffled_labels,
-}
+def has_target(labels: np.ndarray) -> np.ndarray:
+    """Classes are integers, of which one means no target. A real number is always a target."""
+    return (labels != NO_TARGET) | (labels.dtype.kind == "f")
+
+
+def _draw(form: str, seed: int) -> float:
+    """A number in [0, 1) that is the same in every process and on every split."""
+    text = f"{seed} {form}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=6).digest()) / 2**48

@@ -1,7 +1,7 @@
 """One split's examples, and the batches made of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,11 @@ class Examples:
     """[label sets, items]."""
     lengths: np.ndarray
     """[examples]: how many items each has."""
+    _: KW_ONLY
+    groups: np.ndarray | None = None
+    """[examples]: what the bootstrap draws, if that is not each example alone."""
+    weights: np.ndarray | None = None
+    """[examples]: how many each stands for, in a test that is a sample."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -43,12 +48,25 @@ class Examples:
 
     def batch(self, ids: np.ndarray) -> dict[str, Any]:
         items = self.items(ids)
+        extras = {"groups": self.groups, "weights": self.weights}
         return {
-            "features": self.vectors.gather(self.rows[items]),
+            **self.features(self.rows[items]),
+            **{key: torch.from_numpy(x[ids]) for key, x in extras.items() if x is not None},
             "labels": torch.from_numpy(self.labels.take(items, axis=1)),
             "lengths": torch.from_numpy(self.lengths[ids]),
             "ids": torch.from_numpy(ids),
         }
+
+    def features(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
+        return {"features": self.vectors.gather(rows)}
+
+
+class SharedPairs(Examples):
+    """Pairs in which the same few words recur. A batch holds each word's vector once."""
+
+    def features(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
+        words, pairs = np.unique(rows, return_inverse=True)
+        return {"features": self.vectors.gather(words), "pairs": torch.from_numpy(pairs)}
 
 
 @dataclass(frozen=True)

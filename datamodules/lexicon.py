@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from backbones.base import Backbone
 from backbones.errors import UserError
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
@@ -56,17 +57,28 @@ class Lexicon:
         """Encode each word, or a seeded sample of `limit`, as a text of its own."""
         resolved = resolve_sources(sources)
         for backbone, _ in resolved:
-            if not backbone.contextual:
-                raise UserError(
-                    f"{backbone.name} is a table of vectors with no encoder, so it has no word "
-                    "level. Set data.level=subword to probe its vocabulary."
-                )
-        words = [word_list.words[i] for i in seeded_sample(len(word_list.words), limit, seed)]
-        texts = {"list": [Text.from_words([word]) for word in words]}
+            require_encoder(backbone)
+        texts = {"list": sample_texts(word_list, limit, seed)}
+        words = [text.string for text in texts["list"]]
         found = extract_sources(resolved, texts, choose_device(accelerator), max_unknown)
         matrices = [source.matrices["list"] for source in found]
-        counts = [source.counts + word_list.counts for source in found]
+        counts = [
+            source.counts + word_list.counts + Counter(list_words=len(words)) for source in found
+        ]
         return cls(words, words, resolved, matrices, counts)
+
+
+def require_encoder(backbone: Backbone) -> None:
+    if not backbone.contextual:
+        raise UserError(
+            f"{backbone.name} is a table of vectors with no encoder, so it has no word level. "
+            "Set data.level=subword to probe its vocabulary."
+        )
+
+
+def sample_texts(word_list: WordList, limit: int | None, seed: int) -> list[Text]:
+    chosen = seeded_sample(len(word_list.words), limit, seed)
+    return [Text.from_words([word_list.words[index]]) for index in chosen]
 
 
 def seeded_sample(count: int, limit: int | None, seed: int) -> np.ndarray:

@@ -7,11 +7,13 @@ from pathlib import Path
 from backbones.downloads import data_folders, fetch
 from backbones.errors import UserError
 from backbones.storage import atomic_write, cache_folder
+from datamodules.splitting import SPLITS
 
-SPLITS = ("train", "dev", "test")
 RELEASE = "r2.16"
 FILE_URL = "https://raw.githubusercontent.com/UniversalDependencies/{repository}/{release}/{file}"
-ARCHIVE_URL = "https://github.com/UniversalDependencies/{repository}/archive/refs/tags/{release}.zip"
+ARCHIVE_URL = (
+    "https://github.com/UniversalDependencies/{repository}/archive/refs/tags/{release}.zip"
+)
 SAMPLE_FOLDER = Path(__file__).with_name("sample")
 
 EWT_REPOSITORY = "UD_English-EWT"

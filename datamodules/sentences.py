@@ -1,22 +1,20 @@
 """DataModules over a treebank: tags and trees. Vectors are extracted on first use."""
 
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from backbones.errors import UserError
+from backbones.text import Text
+from datamodules.annotations import COLUMNS, UNLABELLED, Annotation, relations
 from datamodules.base import ProbeDataModule
-from datamodules.control_labels import CONTROLS
-from datamodules.dependency_trees import read_tree
-from datamodules.examples import NO_TARGET, Examples, TreeExamples
+from datamodules.classes import number_classes
+from datamodules.dependency_trees import Tree, read_tree
+from datamodules.examples import Examples, TreeExamples
 from datamodules.sources import Sources, extract_sources, resolve_sources
 from datamodules.treebank import Treebank
 from datamodules.vectors import Vectors
-
-MAX_CLASSES = 10_000
 
 
 class SentenceDataModule(ProbeDataModule):
@@ -54,11 +52,17 @@ class SentenceDataModule(ProbeDataModule):
         """One attribute of `Sentence`, for all the words of a split."""
         return [x for sentence in self.treebank.splits[split] for x in getattr(sentence, name)]
 
-    def build(self) -> dict[str, Examples]:
-        texts = {
+    def forms(self, split: str) -> list[str]:
+        return self.column(split, "words")
+
+    def texts(self) -> dict[str, list[Text]]:
+        return {
             split: [sentence.text(self.spacing) for sentence in sentences]
             for split, sentences in self.treebank.splits.items()
         }
+
+    def build(self) -> dict[str, Examples]:
+        texts = self.texts()
         found = extract_sources(self.sources, texts, self.device, self.max_unknown)
         self.source_counts = [source.counts for source in found]
         rows = {split: np.arange(self.counts[f"{split}_words"]) for split in texts}
@@ -77,47 +81,56 @@ class SentenceDataModule(ProbeDataModule):
 class TaggingDataModule(SentenceDataModule):
     """A tag for each word. The classes are the training split's, and `_` is no target.
 
-    `controls` adds label sets after the real one: `word_type`, `shuffle`.
+    `tags` is `upos`, `xpos`, or a function from a `Sentence` to the tags of its words.
     """
 
     def __init__(
         self,
         treebank: Treebank,
         sources: Sources,
-        tags: Literal["upos", "xpos"] = "upos",
-        *,
-        controls: Sequence[str] = (),
+        tags: Literal["upos", "xpos"] | Annotation = "upos",
         **options: Any,
     ) -> None:
         super().__init__(treebank, sources, **options)
-        self.controls = controls
-        self.tags = {split: self.column(split, tags) for split in treebank.splits}
+        annotate = COLUMNS[tags] if isinstance(tags, str) else tags
+        self.names: dict[str, list[str]] = {}
         for split, sentences in treebank.splits.items():
-            if set(self.tags[split]) == {"_"}:
-                raise UserError(f"{sentences[0].path} has no {tags.upper()} tags: all are '_'.")
-        frequencies = Counter(self.tags["train"])
-        self.classes = sorted(frequencies.keys() - {"_"})
-        if not 2 <= len(self.classes) <= MAX_CLASSES:
-            raise UserError(
-                f"A classifier needs 2 to {MAX_CLASSES:,} classes, and the training sentences "
-                f"of {treebank.splits['train'][0].path} have {len(self.classes):,}."
-            )
-        self._frequencies = np.array([frequencies[name] for name in self.classes])
+            tagged = [annotate(sentence) for sentence in sentences]
+            for sentence, own in zip(sentences, tagged, strict=True):
+                if len(own) != len(sentence.words):
+                    raise UserError(
+                        f"{sentence.where()}: {len(own)} tags for {len(sentence.words)} words."
+                    )
+            self.names[split] = [tag for own in tagged for tag in own]
+            if set(self.names[split]) == {UNLABELLED}:
+                raise UserError(
+                    f"No word in the {split} sentences of {sentences[0].path} has a label for "
+                    "this task: all are '_'."
+                )
+        origin = treebank.splits["train"][0].path
+        self.classes, self.labels, counts = number_classes(self.names, origin, UNLABELLED)
+        self.counts += counts
 
     def examples(
         self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
     ) -> Examples:
-        ids = {name: index for index, name in enumerate(self.classes)} | {"_": NO_TARGET}
-        real = np.array([ids.get(tag, len(self.classes)) for tag in self.tags[split]])
-        self.counts += Counter(
-            {
-                f"{split}_unlabelled_words": int((real == NO_TARGET).sum()),
-                f"{split}_unseen_labels": int((real == len(self.classes)).sum()),
-            }
-        )
-        forms = self.column(split, "words")
-        controls = [CONTROLS[name](forms, real, self._frequencies, self.seed) for name in self.controls]
-        return Examples(vectors, rows, np.stack([real, *controls]), lengths)
+        return Examples(vectors, rows, self.labels[split][np.newaxis], lengths)
+
+
+class RelationDataModule(TaggingDataModule):
+    """The relation of each word to its head, from the head's vector joined with its own."""
+
+    def __init__(self, treebank: Treebank, sources: Sources, **options: Any) -> None:
+        self.trees = _read_trees(treebank)
+        super().__init__(treebank, sources, relations, **options)
+
+    def examples(
+        self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
+    ) -> Examples:
+        heads = np.concatenate([tree.heads for tree in self.trees[split]])
+        first_rows = (lengths.cumsum() - lengths).repeat(lengths)
+        pairs = np.stack([np.where(heads < 0, rows, first_rows + heads), rows], axis=1)
+        return super().examples(split, vectors, pairs, lengths)
 
 
 class TreeDataModule(SentenceDataModule):
@@ -132,10 +145,7 @@ class TreeDataModule(SentenceDataModule):
     ) -> None:
         super().__init__(treebank, sources, **options)
         self.target = target
-        self.trees = {
-            split: [read_tree(sentence) for sentence in sentences]
-            for split, sentences in treebank.splits.items()
-        }
+        self.trees = _read_trees(treebank)
         self.counts["test_edges"] = sum(
             head >= 0 and "PUNCT" not in (sentence.upos[word], sentence.upos[head])
             for sentence, tree in zip(treebank.splits["test"], self.trees["test"], strict=True)
@@ -154,3 +164,7 @@ class TreeDataModule(SentenceDataModule):
             np.array([tag == "PUNCT" for tag in self.column(split, "upos")]),
             trees if self.target == "distance" else None,
         )
+
+
+def _read_trees(treebank: Treebank) -> dict[str, list[Tree]]:
+    return {split: list(map(read_tree, part)) for split, part in treebank.splits.items()}

@@ -44,6 +44,9 @@ class FoldDataModule(ProbeDataModule):
             for split, (rows, labels) in self.labelled_rows().items()
         }
 
+    def forms(self, split: str) -> list[str]:
+        return self.surfaces.get(split, [])
+
     def keep_answerable(
         self, heads: Sequence[str], labels: dict[str, np.ndarray], what: str
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -115,7 +118,9 @@ class PresenceDataModule(FoldDataModule):
     ) -> None:
         super().__init__(lexicon, fold, **options)
         if letters is None:
-            seen = Counter(c for s in lexicon.surfaces for c in sorted(set(s.lower())) if c.isalpha())
+            seen = Counter(
+                c for s in lexicon.surfaces for c in sorted(set(s.lower())) if c.isalpha()
+            )
             letters = "".join(sorted(c for c, _ in seen.most_common(DEFAULT_LETTER_COUNT)))
         self.letters = list(dict.fromkeys(letters.lower()))
 

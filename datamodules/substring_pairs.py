@@ -76,7 +76,9 @@ class Pairs:
         negatives = positives.copy()
         open_rows = np.arange(len(positives))
         for _ in range(MAX_DRAWS):
-            negatives[open_rows, 1] = self._by_length[random.integers(low[open_rows], high[open_rows])]
+            negatives[open_rows, 1] = self._by_length[
+                random.integers(low[open_rows], high[open_rows])
+            ]
             open_rows = open_rows[self.is_positive(negatives[open_rows])]
         return np.delete(positives, open_rows, axis=0), np.delete(negatives, open_rows, axis=0)
 

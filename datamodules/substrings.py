@@ -1,24 +1,27 @@
 """The DataModule of the substring task."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from backbones.errors import UserError
+from datamodules.examples import Examples, SharedPairs
 from datamodules.folds import Fold
 from datamodules.lexicon import Lexicon
 from datamodules.spelling import FoldDataModule
 from datamodules.substring_pairs import Pairs
 
 # The most pairs in the balanced dev set, and in the test sample behind the loss curves.
-MAX_SAMPLE_PAIRS = 20_000
+MAX_SAMPLE_PAIRS = 10_000
+TILE_WORDS = 48
 
 
 class SubstringDataModule(FoldDataModule):
     """Whether a shorter string lies inside a word. Both come from the same split.
 
-    Training, dev and `test_sample` are balanced. The test is on all pairs, or above
+    Training, dev and a sample of the test are balanced. The test is on all pairs, or above
     `max_test_pairs` on all positives and sampled negatives that each stand for `negative_weight`.
     """
 
@@ -45,8 +48,8 @@ class SubstringDataModule(FoldDataModule):
         chosen = {
             "train": self._balanced("train", pairs["train"], self.max_train_pairs, next(randoms)),
             "dev": self._balanced("dev", pairs["dev"], MAX_SAMPLE_PAIRS, next(randoms)),
-            "test_sample": self._balanced("test", pairs["test"], MAX_SAMPLE_PAIRS, next(randoms)),
-            "test": self._all(pairs["test"], next(randoms)),
+            "balanced": self._balanced("test", pairs["test"], MAX_SAMPLE_PAIRS, next(randoms)),
+            "test": _in_tiles(self._all(pairs["test"], next(randoms))),
         }
         self.counts.update({f"{split}_pairs": len(part) for split, part in chosen.items()})
         self.counts += Counter(
@@ -56,10 +59,21 @@ class SubstringDataModule(FoldDataModule):
         )
         result = {}
         for name, part in chosen.items():
-            split = name.removesuffix("_sample")
+            split = "test" if name == "balanced" else name
             labels = pairs[split].is_positive(part).astype(np.int8)[np.newaxis]
             result[name] = (self.fold[split][part], labels)
         return result
+
+    def build(self) -> dict[str, Examples]:
+        splits = super().build()
+        # Pairs that share their longer word are not independent.
+        for name in ("balanced", "test"):
+            groups = np.searchsorted(self.fold["test"], splits[name].rows[:, 0])
+            splits[name] = replace(splits[name], groups=groups)
+        test = splits["test"]
+        weights = np.where(test.labels[0], 1, self.negative_weight).astype(np.float32)
+        splits["test"] = SharedPairs(**vars(test) | {"weights": weights})
+        return splits
 
     def _balanced(
         self, split: str, pairs: Pairs, limit: int, random: np.random.Generator
@@ -85,3 +99,8 @@ class SubstringDataModule(FoldDataModule):
         drawn = max(self.max_test_pairs - positives, self.max_test_pairs // 2)
         self.negative_weight = (pairs.count - positives) / drawn
         return np.concatenate([pairs.positives, pairs.random_negatives(drawn, random)])
+
+
+def _in_tiles(pairs: np.ndarray) -> np.ndarray:
+    """Order pairs so that a batch of them joins few words with few others."""
+    return pairs[np.lexsort((pairs[:, 1], pairs[:, 0] // TILE_WORDS))]

@@ -2,17 +2,14 @@
 
 import gzip
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from backbones.errors import UserError
 from datamodules import named_treebanks
 from datamodules.conllu import Sentence, read_conllu
-from datamodules.named_treebanks import SPLITS
-
-HELD_OUT_SHARE = 0.1
+from datamodules.splitting import SPLITS, fill_missing_splits
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,7 @@ def load_treebank(
     train: str | Path | None = None,
     dev: str | Path | None = None,
     test: str | Path | None = None,
+    transfer: Sequence[str] = (),
     limit: int | None = None,
     seed: int = 0,
     encoding: str = "utf-8",
@@ -37,10 +35,12 @@ def load_treebank(
     """Read a named treebank or CoNLL-U files. Paths win over the name, and `train` sets it aside.
 
     A missing dev or test split is cut from the training sentences with `seed`. `limit` keeps the
-    first sentences of each split.
+    first sentences of each split. Each name or file of `transfer` is a further test split.
     """
     given = zip(SPLITS, (train, dev, test), strict=True)
     paths = {split: [Path(path).expanduser()] for split, path in given if path is not None}
+    further = {f"transfer:{other}": _transfer_files(other) for other in transfer}
+    paths |= further
     named: dict[str, list[Path]] = {}
     if train is None:
         if name is None:
@@ -58,8 +58,10 @@ def load_treebank(
         for path in files
     }
     notes = _notes_on(name, named, digests) if name and named else []
-    notes += _fill_missing_splits(splits, seed)
-    return Treebank({split: splits[split][:limit] for split in SPLITS}, digests, notes)
+    origin = next(splits[split][0].path for split in SPLITS if split in splits)
+    notes += fill_missing_splits(splits, lambda sentence: sentence.words, origin, seed)
+    kept = {split: splits[split][:limit] for split in (*SPLITS, *further)}
+    return Treebank(kept, digests, notes)
 
 
 def content_digest(path: Path) -> str:
@@ -82,20 +84,10 @@ def _notes_on(name: str, named: dict[str, list[Path]], digests: dict[str, str]) 
     ]
 
 
-def _fill_missing_splits(splits: dict[str, list[Sentence]], seed: int) -> list[str]:
-    if len(splits) == len(SPLITS):
-        return []
-    donor = next(split for split in SPLITS if split in splits)
-    pool = splits.pop(donor)
-    missing = [split for split in SPLITS[1:] if split not in splits]
-    size = max(round(len(pool) * HELD_OUT_SHARE), 1)
-    if len(pool) <= size * len(missing):
-        raise UserError(
-            f"{pool[0].path} has too few sentences ({len(pool)}) to split into train, dev and test."
-        )
-    order = np.random.default_rng(seed).permutation(len(pool))
-    parts = np.split(order, size * np.arange(1, len(missing) + 1))
-    for split, part in zip([*missing, "train"], parts, strict=True):
-        splits[split] = [pool[index] for index in np.sort(part)]
-    sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in ["train", *missing])
-    return [f"{pool[0].path.name} was split at random (data.seed={seed}) into {sizes} sentences."]
+def _transfer_files(name: str) -> list[Path]:
+    """A file, or the test split of a named treebank."""
+    path = Path(name).expanduser()
+    if path.suffix or path.is_file():
+        return [path]
+    files = named_treebanks.treebank_files(name)
+    return files.get("test") or next(iter(files.values()))

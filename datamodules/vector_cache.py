@@ -1,8 +1,9 @@
 """Extract once: one flat, memory-mapped matrix per backbone, list of texts and layer."""
 
 import json
+import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,30 +38,72 @@ def cached_vectors(
     label: str = "",
 ) -> Extraction:
     """Map the layers' vectors from the cache, after extracting any that it lacks in one pass."""
-    content = [
-        (text.string, text.spans) if backbone.reads_running_text else text.words for text in texts
-    ]
-    key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
-    folder = cache_folder() / "vectors" / key[:32]
+    folder = entry_folder(backbone, texts)
     folder.mkdir(parents=True, exist_ok=True)
     offsets = np.cumsum([0, *(len(text.words) for text in texts)])
     shapes = {layer: (int(offsets[-1]), backbone.widths[layer]) for layer in sorted(set(layers))}
     with FileLock(folder / "lock"):
-        intact = _read_counts(folder) is not None
-        missing = {
-            layer: shape
-            for layer, shape in shapes.items()
-            if not (intact and _is_whole(_layer_file(folder, layer), shape))
-        }
+        missing = {layer: shapes[layer] for layer in missing_layers(folder, shapes)}
         if missing:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
             _extract(backbone, texts, offsets, missing, device, folder, label)
+        (folder / "entry.json").touch()  # `lightprobe cache prune` goes by the time of last use.
         matrices = {
             layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))
             for layer, shape in shapes.items()
         }
         return Extraction(matrices, Counter(_read_counts(folder)))
+
+
+def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
+    """Where these vectors are kept. The name covers everything that could change them."""
+    content = [
+        (text.string, text.spans) if backbone.reads_running_text else text.words for text in texts
+    ]
+    key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
+    return vectors_folder() / key[:32]
+
+
+def vectors_folder() -> Path:
+    return cache_folder() / "vectors"
+
+
+def missing_layers(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> list[int]:
+    """The layers that an entry lacks, or holds only part of."""
+    intact = _read_counts(folder) is not None
+    return [
+        layer
+        for layer, shape in shapes.items()
+        if not (intact and _is_whole(_layer_file(folder, layer), shape))
+    ]
+
+
+def join_parts(
+    backbone: Backbone, parts: Sequence[Sequence[Text]], layers: Sequence[int], label: str
+) -> None:
+    """Merge the entries of consecutive `parts`, extracted apart, into the entry of the whole."""
+    whole = entry_folder(backbone, [text for part in parts for text in part])
+    folders = [entry_folder(backbone, part) for part in parts]
+    whole.mkdir(parents=True, exist_ok=True)
+    with FileLock(whole / "lock"):
+        files = {n: [_layer_file(folder, n) for folder in folders] for n in layers}
+        if not all(file.is_file() for pieces in files.values() for file in pieces):
+            return  # Another process has merged them.
+        counts = sum((Counter(_read_counts(folder)) for folder in folders), Counter[str]())
+        _write_entry(whole, backbone, label, counts)
+        for layer, pieces in files.items():
+            with atomic_write(_layer_file(whole, layer)) as partial, partial.open("wb") as joined:
+                for piece in pieces:
+                    with piece.open("rb") as file:
+                        shutil.copyfileobj(file, joined)
+        for folder in set(folders) - {whole}:
+            shutil.rmtree(folder)
+
+
+def _write_entry(folder: Path, backbone: Backbone, label: str, counts: Counter[str]) -> None:
+    with atomic_write(folder / "entry.json") as partial:
+        partial.write_text(json.dumps({"backbone": backbone.name, "data": label, "counts": counts}))
 
 
 def _layer_file(folder: Path, layer: int) -> Path:
@@ -110,9 +153,7 @@ def _extract(
             bars.advance(bar, int(lengths.sum()))
         if (written != 1).any():
             raise UserError(f"{backbone.name} did not encode every text exactly once.")
-        with atomic_write(folder / "entry.json") as partial:
-            entry = {"backbone": backbone.name, "data": label, "counts": counts}
-            partial.write_text(json.dumps(entry))
+        _write_entry(folder, backbone, label, counts)
 
 
 def _checked(

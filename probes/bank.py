@@ -1,15 +1,20 @@
 """The base of every probe: one or more networks that train on the same batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
+from probes.bootstrap import resample
+from probes.codes import mixture_bits
+from probes.pairs import run_on_pairs
 from probes.stacking import can_stack, run_stacked
 
 Batch = Mapping[str, Any]
@@ -18,7 +23,15 @@ Batch = Mapping[str, Any]
 features: [sources, words, dim], one source per model layer.
 labels: [label sets, words].
 lengths: the words in each example, and ids: its position in the split; both [examples], on the CPU.
+groups, optional: examples that are not independent share one, and are resampled together.
+pairs, optional: [examples, 2]. Each example is then two rows of `features`, joined.
 """
+HOST_KEYS = ("lengths", "ids", "groups")
+
+
+def groups_of_words(batch: Batch) -> Tensor:
+    """[words]: the group of each word's example."""
+    return batch.get("groups", batch["ids"]).repeat_interleave(batch["lengths"])
 
 
 @dataclass(frozen=True)
@@ -26,9 +39,24 @@ class Member:
     """One network of a bank, with the source and the label set that it reads."""
 
     network: nn.Module
-    source: int = 0
+    source: int | tuple[int, ...] = 0
+    """Several sources are joined into one longer vector."""
     labels: int = 0
     lr: float = 0.001
+    weight_decay: float = 0.0
+
+    def read(self, features: Tensor) -> Tensor:
+        """[sources, words, dim] to this member's inputs."""
+        if isinstance(self.source, int):
+            return features[self.source]
+        return torch.cat([features[source] for source in self.source], dim=-1)
+
+
+class Code(NamedTuple):
+    """The bits that send some targets, with the probe's help and without it."""
+
+    bits: Tensor
+    uniform_bits: Tensor
 
 
 class Losses(NamedTuple):
@@ -50,16 +78,20 @@ class Losses(NamedTuple):
 class ProbeBank(LightningModule, ABC):
     """Networks that share nothing but their batches, so each trains as it would alone.
 
-    A single probe is a bank of one. After `Trainer.test`, `scores` holds each member's metrics and
-    `predictions` its outputs.
+    A single probe is a bank of one. After `Trainer.test`, `scores` holds each member's metrics,
+    `resampled` their bootstrap distributions, and `predictions` its outputs.
     """
+
+    skips_negative_labels = False
+    """Whether a negative label means that a word has no target, and so need not be computed."""
 
     def __init__(self, members: nn.Module | Sequence[Member]) -> None:
         super().__init__()
         self.members = [Member(members)] if isinstance(members, nn.Module) else list(members)
         networks = [member.network for member in self.members]
         self.networks = nn.ModuleList(networks)
-        self._stackable = len(networks) > 1 and can_stack(networks)
+        single_sources = all(isinstance(member.source, int) for member in self.members)
+        self._stackable = len(networks) > 1 and single_sources and can_stack(networks)
         self.everyone = list(range(len(networks)))
         self.active = self.everyone.copy()
         """The members still training. One that is taken out costs nothing more."""
@@ -67,6 +99,7 @@ class ProbeBank(LightningModule, ABC):
         self.dev_losses: dict[int, float] = {}
         """The last epoch's mean losses, by member."""
         self.scores: list[dict[str, float]] = []
+        self.resampled: list[dict[str, np.ndarray]] = []
         self.predictions: list[dict[str, Tensor]] = []
         """By member, what `predict` gave, in the order of the test split."""
 
@@ -87,35 +120,76 @@ class ProbeBank(LightningModule, ABC):
         outputs: [words, size]. labels: [words].
         """
 
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
+        """One member's bits for a batch under each of some codes, [codes], if it has any.
+
+        outputs: [words, size]. labels: [words].
+        """
+        return None
+
     def forward(self, features: Tensor, members: Sequence[int] | None = None) -> Tensor:
         """[sources, words, dim] to [members, words, size]."""
         chosen = [self.members[index] for index in (self.everyone if members is None else members)]
         if self._stackable:
-            outputs = run_stacked([m.network for m in chosen], features, [m.source for m in chosen])
+            sources: list[Any] = [member.source for member in chosen]
+            outputs = run_stacked([member.network for member in chosen], features, sources)
         else:
-            outputs = torch.stack([member.network(features[member.source]) for member in chosen])
+            outputs = torch.stack([member.network(member.read(features)) for member in chosen])
         return outputs.to(self.dtype)
+
+    def outputs(self, batch: Batch, members: Sequence[int]) -> Tensor:
+        """[members, words, size]."""
+        if "pairs" not in batch:
+            return self(batch["features"], members)
+        chosen = [self.members[index] for index in members]
+        parts = [run_on_pairs(m.network, m.read(batch["features"]), batch["pairs"]) for m in chosen]
+        return torch.stack(parts).to(self.dtype)
 
     def batch_losses(self, batch: Batch, members: Sequence[int]) -> Losses:
         labels = torch.stack([batch["labels"][self.members[index].labels] for index in members])
-        return self.losses(self(batch["features"], members), labels, batch)
+        # On a GPU, picking the rows would cost a sync, which is dearer than computing them all.
+        skip = self.skips_negative_labels and not (self._stackable or labels.is_cuda)
+        if not (skip and (labels < 0).any()):
+            return self.losses(self.outputs(batch, members), labels, batch)
+        parts = [
+            self.losses(self(batch["features"][:, row >= 0], [index]), row[None, row >= 0], batch)
+            for index, row in zip(members, labels, strict=True)
+        ]
+        return Losses(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
-    @torch.no_grad()
     def measure(self, batches: Iterable[Batch], members: Sequence[int] | None = None) -> Losses:
         """The losses on any batches, without the overhead of a Lightning loop."""
         members = self.everyone if members is None else members
+        with self._evaluating(batches) as moved:
+            return Losses.sum(self.batch_losses(batch, members) for batch in moved)
+
+    def measure_code(self, batches: Iterable[Batch]) -> Code | None:
+        """What it costs each member to send the batches' targets. Both parts are [members]."""
+        codes: list[list[Code]] = [[] for _ in self.members]
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                for index, outputs in enumerate(self.outputs(batch, self.everyone)):
+                    code = self.code(outputs, batch["labels"][self.members[index].labels], batch)
+                    if code is None:
+                        return None
+                    codes[index].append(code)
+        bits = [mixture_bits(torch.stack([code.bits for code in own]).sum(0)) for own in codes]
+        uniform = [torch.stack([code.uniform_bits for code in own]).sum() for own in codes]
+        return Code(torch.stack(bits), torch.stack(uniform))
+
+    @contextmanager
+    def _evaluating(self, batches: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
         was_training = self.training
         self.eval()
-        with self.trainer.precision_plugin.forward_context():
-            losses = Losses.sum(
-                self.batch_losses(self.transfer_batch_to_device(batch, self.device, 0), members)
-                for batch in batches
-            )
+        with torch.no_grad(), self.trainer.precision_plugin.forward_context():
+            yield (self.transfer_batch_to_device(batch, self.device, 0) for batch in batches)
         self.train(was_training)
-        return losses
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [{"params": m.network.parameters(), "lr": m.lr} for m in self.members]
+        groups = [
+            {"params": m.network.parameters(), "lr": m.lr, "weight_decay": m.weight_decay}
+            for m in self.members
+        ]
         return torch.optim.Adam(groups, fused=True)
 
     def transfer_batch_to_device(
@@ -123,8 +197,8 @@ class ProbeBank(LightningModule, ABC):
     ) -> Batch:
         if device.type == "cpu":
             return batch
-        # Lengths and ids steer Python code, so on the device they would force a sync.
-        on_host = {key: batch[key] for key in ("lengths", "ids")}
+        # These steer Python code, so on the device they would force a sync.
+        on_host = {key: batch[key] for key in HOST_KEYS if key in batch}
         rest = {key: value for key, value in batch.items() if key not in on_host}
         return on_host | super().transfer_batch_to_device(rest, device, dataloader_idx)
 
@@ -156,10 +230,12 @@ class ProbeBank(LightningModule, ABC):
         self._metrics = [self.make_metrics().to(self.device) for _ in self.members]
         self._test_parts: list[list[dict[str, Tensor]]] = [[] for _ in self.members]
         self._example_of_word: list[Tensor] = []
+        self._groups = 0
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self._example_of_word.append(batch["ids"].repeat_interleave(batch["lengths"]))
-        for index, outputs in enumerate(self(batch["features"])):
+        self._groups = max(self._groups, int(groups_of_words(batch).max()) + 1)
+        for index, outputs in enumerate(self.outputs(batch, self.everyone)):
             labels = batch["labels"][self.members[index].labels]
             predicted = self.predict(outputs, labels, batch, self._metrics[index])
             self._test_parts[index].append({name: x.cpu() for name, x in predicted.items()})
@@ -175,6 +251,7 @@ class ProbeBank(LightningModule, ABC):
             {name: float(value) for name, value in metrics.compute().items() if not value.isnan()}
             for metrics in self._metrics
         ]
+        self.resampled = resample(self._metrics, self._groups)
         for index, scores in enumerate(self.scores):
             self._log_member(index, scores)
         del self._metrics, self._test_parts, self._example_of_word

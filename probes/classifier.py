@@ -1,17 +1,15 @@
 """Probes that choose among classes."""
 
 import math
-from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics import MetricCollection
 
-from probes.bank import Batch, Losses, Member, ProbeBank
-from probes.binary_metrics import BinaryScores
-
-BITS_PER_NAT = 1 / math.log(2)
+from probes.bank import Batch, Code, Losses, ProbeBank, groups_of_words
+from probes.codes import BITS_PER_NAT
+from probes.metrics import BinaryScores, Ratio
 
 
 class ClassifierProbe(ProbeBank):
@@ -21,6 +19,8 @@ class ClassifierProbe(ProbeBank):
     the last class is one that training never saw: it is an error, and costs log2(classes) bits.
     """
 
+    skips_negative_labels = True
+
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         classes = outputs.shape[-1]
         nats = functional.cross_entropy(outputs.mT, labels.clamp(0, classes - 1), reduction="none")
@@ -28,14 +28,18 @@ class ClassifierProbe(ProbeBank):
         scored = labels >= 0
         return Losses((bits * scored).sum(-1), scored.sum(-1))
 
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
+        total, count = self.losses(outputs[None].double(), labels[None], batch)
+        return Code(total, count[0].double() * math.log2(outputs.shape[-1]))
+
     def make_metrics(self) -> MetricCollection:
-        return MetricCollection({"accuracy": MeanMetric().set_dtype(torch.float64)})
+        return MetricCollection({"accuracy": Ratio()})
 
     def predict(
         self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
     ) -> dict[str, Tensor]:
         predicted = outputs.argmax(-1)
-        metrics.update((predicted == labels)[labels >= 0].double())
+        metrics.update(groups_of_words(batch), predicted == labels, labels >= 0)
         return {"label": predicted}
 
 
@@ -43,12 +47,10 @@ class BinaryProbe(ProbeBank):
     """Yes-or-no classifiers. The loss is cross-entropy in bits per example.
 
     Networks map [words, dim] to one logit, [words, 1]. Labels are 1, 0, or negative for no target.
-    Where test negatives are a sample, `negative_weight` is how many each one stands for.
+    Where a test's negatives are a sample, its batches' `weights` say how many each stands for.
     """
 
-    def __init__(self, members: nn.Module | Sequence[Member], negative_weight: float = 1) -> None:
-        super().__init__(members)
-        self.negative_weight = negative_weight
+    skips_negative_labels = True
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         scored = labels >= 0
@@ -57,12 +59,18 @@ class BinaryProbe(ProbeBank):
         )
         return Losses((nats * scored).sum(-1) * BITS_PER_NAT, scored.sum(-1))
 
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
+        total, count = self.losses(outputs[None].double(), labels[None], batch)
+        return Code(total, count[0].double())
+
     def make_metrics(self) -> MetricCollection:
-        return MetricCollection([BinaryScores(self.negative_weight)])
+        return MetricCollection([BinaryScores()])
 
     def predict(
         self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
     ) -> dict[str, Tensor]:
         logits, scored = outputs.squeeze(-1), labels >= 0
-        metrics.update(logits[scored], labels[scored] == 1)
+        weights = batch.get("weights", torch.ones_like(logits))
+        fields = (logits[scored], labels[scored] == 1, weights[scored])
+        metrics.update(groups_of_words(batch)[scored.cpu()], *fields)
         return {"logit": logits}

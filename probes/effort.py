@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from itertools import pairwise
 from typing import NamedTuple
 
 # Exact, so that rounding cannot move a cut by one.
@@ -40,17 +41,46 @@ class OnlineCode(NamedTuple):
     """The online code of Voita and Titov (2020), in bits."""
 
     block_bits: list[float]
+    uniform_block_bits: list[float]
     bits: float
     uniform_bits: float
     compression: float
 
 
 def online_code(
-    block_targets: Sequence[int], later_block_bits: Sequence[float], classes: int
+    uniform_block_bits: Sequence[float], later_block_bits: Sequence[float]
 ) -> OnlineCode:
     """Send the first block with the uniform code, and each later one with a probe fitted so far."""
-    if len(block_targets) != len(later_block_bits) + 1:
+    if len(uniform_block_bits) != len(later_block_bits) + 1:
         raise ValueError("Every block but the first needs its bits.")
-    block_bits = [block_targets[0] * math.log2(classes), *later_block_bits]
-    bits, uniform_bits = math.fsum(block_bits), sum(block_targets) * math.log2(classes)
-    return OnlineCode(block_bits, bits, uniform_bits, uniform_bits / bits)
+    block_bits = [uniform_block_bits[0], *later_block_bits]
+    bits, uniform_bits = math.fsum(block_bits), math.fsum(uniform_block_bits)
+    return OnlineCode(
+        block_bits,
+        list(uniform_block_bits),
+        bits,
+        uniform_bits,
+        uniform_bits / bits if bits else 1.0,
+    )
+
+
+class Surplus(NamedTuple):
+    """How much data a probe needs to bring its loss down to a threshold (Whitney et al. 2020)."""
+
+    description_length: float
+    sample_complexity: int
+    is_lower_bound: bool
+    """Whether the curve ended above the threshold, so that both figures are only lower bounds."""
+
+
+def surplus(sizes: Sequence[int], losses: Sequence[float], threshold: float) -> Surplus:
+    """The area between a loss-data curve and `threshold`, and where the curve first reaches it.
+
+    `sizes` count training targets and begin at 0. Each loss holds until the next size.
+    """
+    area = math.fsum(
+        (stop - start) * max(loss - threshold, 0)
+        for (start, stop), loss in zip(pairwise(sizes), losses, strict=False)
+    )
+    reached = [size for size, loss in zip(sizes, losses, strict=True) if loss <= threshold]
+    return Surplus(area, min(reached, default=sizes[-1]), not reached)

@@ -1,4 +1,4 @@
-"""The networks that probes train: plain `nn.Sequential`s of linear layers and ReLUs."""
+"""The networks that probes train: plain `nn.Sequential`s."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,25 +7,63 @@ import torch
 from torch import Tensor, nn
 
 
-def feed_forward(sizes: Sequence[int], seed: int = 0) -> nn.Sequential:
-    """Map [..., sizes[0]] to [..., sizes[-1]]. Two sizes give a linear probe, more an MLP."""
+class Noisy(nn.Module):
+    """A layer with a generator of its own, so that it draws the same in any bank."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self.seed)
+        return self._generators[device]
+
+
+class Dropout(Noisy):
+    def __init__(self, share: float, seed: int) -> None:
+        super().__init__(seed)
+        self.share = share
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.training:
+            return inputs
+        draws = torch.empty_like(inputs).uniform_(generator=self.generator(inputs.device))
+        return inputs * draws.ge_(self.share).div_(1 - self.share)
+
+
+def feed_forward(
+    sizes: Sequence[int], seed: int = 0, *, dropout: float = 0, bottleneck: int | None = None
+) -> nn.Sequential:
+    """Map [..., sizes[0]] to [..., sizes[-1]]. Two sizes give a linear probe, more an MLP.
+
+    `dropout` acts on the input of each layer. `bottleneck` bounds the rank of the first.
+    """
     generator = torch.Generator().manual_seed(seed)
     layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(sizes):
+    for depth, (inputs, outputs) in enumerate(pairwise(sizes)):
+        if dropout:
+            layers.append(Dropout(dropout, seed + depth + 1))
+        if bottleneck and depth == 0:
+            layers.append(_linear(inputs, bottleneck, inputs**-0.5, generator, bias=False))
+            inputs = bottleneck
         layers += [_linear(inputs, outputs, inputs**-0.5, generator), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
 
 
-def projection(dim: int, rank: int = 64, seed: int = 0) -> nn.Sequential:
+def projection(dim: int, rank: int = 64, seed: int = 0, *, dropout: float = 0) -> nn.Sequential:
     """The matrix B of Hewitt and Manning (2019): [..., dim] to [..., rank], with no bias."""
-    return nn.Sequential(_linear(dim, rank, 0.05, torch.Generator().manual_seed(seed), bias=False))
+    matrix = _linear(dim, rank, 0.05, torch.Generator().manual_seed(seed), bias=False)
+    return nn.Sequential(*([Dropout(dropout, seed + 1)] if dropout else []), matrix)
 
 
-def fixed_readout(class_vectors: Tensor) -> nn.Linear:
-    """An untrained layer that scores its input against `class_vectors` [classes, dim]."""
-    classes, dim = class_vectors.shape
-    layer = nn.Linear(dim, classes, bias=False, device="meta")
-    layer.weight = nn.Parameter(class_vectors, requires_grad=False)
+def fixed_readout(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """A last layer that is never trained. weight: [outputs, inputs]. bias: [outputs]."""
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
     return layer
 
 

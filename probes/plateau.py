@@ -15,6 +15,8 @@ class Course:
     epochs: int = 0
     best_epoch: int = 0
     best_loss: float = math.inf
+    train_losses: list[float] = field(default_factory=list)
+    dev_losses: list[float] = field(default_factory=list)
     best_weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
 
@@ -37,6 +39,8 @@ class Plateau(Callback):
                 continue
             course = self.courses[index]
             course.epochs += 1
+            course.train_losses.append(bank.train_losses[index])
+            course.dev_losses.append(loss)
             if loss < course.best_loss:
                 course.best_epoch, course.best_loss = course.epochs, loss
                 weights = bank.networks[index].state_dict()

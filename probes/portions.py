@@ -1,12 +1,13 @@
 """One fresh fit per portion of the training data, for the online code and the learning curve."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+import torch
 from lightning.pytorch import Callback, Trainer
 
-from probes.bank import Batch, ProbeBank
+from probes.bank import Batch, Code, ProbeBank
 from probes.effort import OnlineCode, online_code, portion_sizes
 
 Probe = TypeVar("Probe", bound=ProbeBank)
@@ -34,10 +35,10 @@ class Portion:
 
     share: float
     examples: int
-    block_targets: list[int]
-    """How many targets this portion adds to the one before."""
-    next_block_loss: list[float] | None
-    """The summed loss on what the next portion adds. The last portion has none."""
+    targets: list[int]
+    """How many targets the whole portion holds."""
+    block: Code | None
+    """The cost of what this portion adds to the one before, under the probe fitted to that one."""
     test_loss: list[float]
 
 
@@ -68,18 +69,21 @@ class PortionSchedule(Callback):
         # Lightning has moved the bank to the CPU.
         bank.to(trainer.strategy.root_device)
         self.data.portion = None
-        previous, size, *later = [0, *self.sizes][len(self.portions) :]
-        if self.portions:
-            block = self._next_block
-        else:
-            block = bank.measure(self.data.block(previous, size))
-        next_block_loss = None
-        if later:
-            self._next_block: Any = bank.measure(self.data.block(size, later[0]))
-            next_block_loss = self._next_block.total.tolist()
+        size, *later = self.sizes[len(self.portions) :]
+        if not self.portions:
+            self._targets = torch.zeros(len(bank.members), dtype=torch.long)
+            self._price_block(bank, 0, size)
+            if self._block is not None:  # No probe exists before the first block is sent.
+                self._block = Code(self._block.uniform_bits, self._block.uniform_bits)
         test_loss = bank.measure(self.data.test_loss_batches()).mean.tolist()
-        targets = block.count.long().tolist()
-        self.portions.append(Portion(self.shares[size], size, targets, next_block_loss, test_loss))
+        portion = Portion(self.shares[size], size, self._targets.tolist(), self._block, test_loss)
+        self.portions.append(portion)
+        if later:
+            self._price_block(bank, size, later[0])
+
+    def _price_block(self, bank: ProbeBank, start: int, stop: int) -> None:
+        self._targets += bank.measure(self.data.block(start, stop)).count.long().cpu()
+        self._block: Code | None = bank.measure_code(self.data.block(start, stop))
 
 
 def fit_portions(
@@ -101,10 +105,12 @@ def fit_portions(
     return probe, schedule.portions
 
 
-def online_code_of(portions: list[Portion], classes: int, member: int = 0) -> OnlineCode:
-    """One classifier's online code from the records of `fit_portions`."""
+def online_code_of(portions: Sequence[Portion], member: int = 0) -> OnlineCode:
+    """One member's online code from the records of `fit_portions`."""
+    blocks = [portion.block for portion in portions if portion.block is not None]
+    if not blocks:
+        raise ValueError("This probe defines no code for its targets.")
     return online_code(
-        [portion.block_targets[member] for portion in portions],
-        [portion.next_block_loss[member] for portion in portions if portion.next_block_loss],
-        classes,
+        [float(block.uniform_bits[member]) for block in blocks],
+        [float(block.bits[member]) for block in blocks[1:]],
     )

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from probes.bank import Batch, Losses, ProbeBank
-from probes.tree_metrics import Share, SpearmanByLength, correct_edges
+from probes.bank import Batch, Code, Losses, ProbeBank
+from probes.codes import level_log_probabilities, tree_log_probabilities, with_uniform
+from probes.metrics import Ratio
+from probes.tree_metrics import SpearmanByLength, correct_edges, rank_correlations
 from probes.trees import spanning_trees, squared_distances
 
 
@@ -26,22 +28,24 @@ class Padding(NamedTuple):
     real: Tensor
     """[sentences, n], boolean."""
     lengths: Tensor
-    """[sentences], on the CPU."""
+    ids: Tensor
+    """Both [sentences], on the CPU."""
 
 
-def padding(lengths: Tensor, device: torch.device, first_word: int = 0) -> Padding:
+def padding(lengths: Tensor, ids: Tensor, device: torch.device, first_word: int = 0) -> Padding:
     positions = torch.arange(int(lengths.max()))
     column = lengths.unsqueeze(-1)
     words = first_word + column.cumsum(0) - column + positions.minimum(column - 1)
-    return Padding(words.to(device), (positions < column).to(device), lengths)
+    return Padding(words.to(device), (positions < column).to(device), lengths, ids)
 
 
 def blocks(batch: Batch) -> Iterator[tuple[Tensor, Padding]]:
     """Each block of gold distances, with the padding of its sentences."""
     first_word = 0
     sizes = [len(gold) for gold in batch["distances"]]
-    for gold, lengths in zip(batch["distances"], batch["lengths"].split(sizes), strict=True):
-        yield gold, padding(lengths, gold.device, first_word)
+    parts = (batch["distances"], batch["lengths"].split(sizes), batch["ids"].split(sizes))
+    for gold, lengths, ids in zip(*parts, strict=True):
+        yield gold, padding(lengths, ids, gold.device, first_word)
         first_word += int(lengths.sum())
 
 
@@ -64,6 +68,16 @@ class DistanceProbe(ProbeBank):
             weights = share.unsqueeze(-1) * share.unsqueeze(-2)
             total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
         return _per_sentence(total, batch)
+
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
+        """A tree is sent whole, with its punctuation and without its root or directions."""
+        parts = [
+            tree_log_probabilities(squared_distances(outputs[pad.words]), gold == 1, pad.real)
+            for gold, pad in blocks(batch)
+        ]
+        n = batch["lengths"].to(outputs.device, torch.float64)
+        uniform = (n - 2) * n.log2()
+        return Code(with_uniform(torch.cat(parts, 1), uniform).sum(-1), uniform.sum())
 
     def make_metrics(self) -> MetricCollection:
         return distance_metrics()
@@ -89,6 +103,13 @@ class DepthProbe(ProbeBank):
         errors = (outputs.square().sum(-1) - labels).abs()
         return _per_sentence((errors / sentence_length).sum(-1), batch)
 
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
+        """Each word's depth is sent alone, as one of the n that its sentence allows."""
+        n = batch["lengths"].repeat_interleave(batch["lengths"]).to(outputs.device)
+        log_probabilities = level_log_probabilities(outputs.square().sum(-1), labels, n)
+        uniform = n.double().log2()
+        return Code(with_uniform(log_probabilities, uniform).sum(-1), uniform.sum())
+
     def make_metrics(self) -> MetricCollection:
         return depth_metrics()
 
@@ -101,12 +122,12 @@ class DepthProbe(ProbeBank):
 
 
 def distance_metrics() -> MetricCollection:
-    metrics = {"uuas": Share(), "uuas_per_sentence": Share(), "spearman": SpearmanByLength()}
+    metrics = {"uuas": Ratio(), "uuas_per_sentence": Ratio(), "spearman": SpearmanByLength()}
     return MetricCollection(dict(metrics), compute_groups=False)
 
 
 def depth_metrics() -> MetricCollection:
-    metrics = {"spearman": SpearmanByLength(), "root_accuracy": Share()}
+    metrics = {"spearman": SpearmanByLength(), "root_accuracy": Ratio()}
     return MetricCollection(dict(metrics), compute_groups=False)
 
 
@@ -117,23 +138,27 @@ def score_distances(
     content = pad.real & ~batch["punctuation"][pad.words]
     links = spanning_trees(predicted, content)
     gold_edges = (gold == 1) & content.unsqueeze(-1) & content.unsqueeze(-2)
-    metrics["uuas"].update(correct_edges(links, gold).sum(-1), gold_edges.sum((1, 2)) // 2)
+    correct = correct_edges(links, gold).sum(-1)
+    metrics["uuas"].update(pad.ids, correct, gold_edges.sum((1, 2)) // 2)
 
     all_links = spanning_trees(predicted, pad.real)
     edges = pad.real.sum(-1).double() - 1
     shares = torch.where(edges > 0, correct_edges(all_links, gold).sum(-1) / edges, 1)
-    metrics["uuas_per_sentence"].update(shares, torch.ones_like(shares))
+    metrics["uuas_per_sentence"].update(pad.ids, shares, torch.ones_like(shares))
 
-    metrics["spearman"].update(predicted, gold, pad.lengths)
+    correlations = rank_correlations(predicted, gold, pad.lengths)
+    metrics["spearman"].update(pad.ids, correlations, pad.lengths)
     return {"link": links[pad.real], "link_with_punctuation": all_links[pad.real]}
 
 
 def score_depths(predicted: Tensor, gold: Tensor, batch: Batch, metrics: MetricCollection) -> None:
     """Update `depth_metrics`. predicted, gold: [words]."""
-    pad = padding(batch["lengths"], predicted.device)
+    pad = padding(batch["lengths"], batch["ids"], predicted.device)
     predicted, gold = predicted[pad.words], gold[pad.words]
     content = pad.real & ~batch["punctuation"][pad.words]
     shallowest = predicted.masked_fill(~content, torch.inf).argmin(-1, keepdim=True)
     scored = content.any(-1)
-    metrics["root_accuracy"].update((gold.gather(-1, shallowest).squeeze(-1) == 0) & scored, scored)
-    metrics["spearman"].update(predicted, gold, pad.lengths)
+    is_root = gold.gather(-1, shallowest).squeeze(-1) == 0
+    metrics["root_accuracy"].update(pad.ids, is_root & scored, scored)
+    correlations = rank_correlations(predicted, gold, pad.lengths)
+    metrics["spearman"].update(pad.ids, correlations, pad.lengths)

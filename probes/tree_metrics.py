@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 from torch import Tensor
-from torchmetrics import Metric
+
+from probes.metrics import Scores, SummedMetric
 
 SPEARMAN_LENGTHS = range(5, 51)
 
@@ -15,55 +16,34 @@ def correct_edges(links: Tensor, gold_distances: Tensor) -> Tensor:
     return (links >= 0) & (distance == 1)
 
 
-def rank_correlations(predicted: Tensor, gold: Tensor) -> Tensor:
-    """Spearman's rho along the last axis, with ties averaged. It is 0 for a constant row."""
-    ranks = [rankdata(values.cpu().numpy(), axis=-1) for values in (predicted, gold)]
-    x, y = (rank - rank.mean(-1, keepdims=True) for rank in ranks)
-    scale = np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
-    return torch.as_tensor((x * y).sum(-1) / np.where(scale, scale, 1), device=predicted.device)
+def rank_correlations(predicted: Tensor, gold: Tensor, lengths: Tensor) -> Tensor:
+    """[sentences]: Spearman's rho with ties averaged, or 0 for a length that is not scored.
+
+    predicted, gold: depths [sentences, n], or distances [sentences, n, n], whose rows are averaged.
+    """
+    correlations = torch.zeros(len(lengths), dtype=torch.float64)
+    for length in set(lengths.tolist()).intersection(SPEARMAN_LENGTHS):
+        chosen = (lengths == length, *[slice(length)] * (predicted.ndim - 1))
+        ranks = [rankdata(values[chosen].cpu().numpy(), axis=-1) for values in (predicted, gold)]
+        x, y = (rank.astype(float) - (length + 1) / 2 for rank in ranks)
+        scale = np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
+        rho = (x * y).sum(-1) / np.where(scale, scale, 1)
+        correlations[lengths == length] = torch.from_numpy(rho.reshape(len(rho), -1).mean(1))
+    return correlations
 
 
-class Share(Metric):
-    """Hits over chances, pooled over the corpus: UUAS, root accuracy, or a mean of sentences."""
-
-    full_state_update = False
-    hits: Tensor
-    chances: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        for name in ("hits", "chances"):
-            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
-
-    def update(self, hits: Tensor, chances: Tensor) -> None:
-        """Both are [sentences]."""
-        self.hits += hits.sum()
-        self.chances += chances.sum()
-
-    def compute(self) -> Tensor:
-        return self.hits / self.chances
-
-
-class SpearmanByLength(Metric):
-    """Rank correlations averaged within each sentence length, then over lengths 5 to 50."""
-
-    full_state_update = False
-    totals: Tensor
-    counts: Tensor
+class SpearmanByLength(SummedMetric):
+    """Sentences' correlations averaged within each length, then over lengths 5 to 50."""
 
     def __init__(self) -> None:
-        super().__init__()
-        for name in ("totals", "counts"):
-            zeros = torch.zeros(SPEARMAN_LENGTHS.stop, dtype=torch.float64)
-            self.add_state(name, zeros, dist_reduce_fx="sum")
+        super().__init__("correlations", "lengths")
 
-    def update(self, predicted: Tensor, gold: Tensor, lengths: Tensor) -> None:
-        """predicted, gold: distances [sentences, n, n] or depths [sentences, n]."""
-        for length in set(lengths.tolist()).intersection(SPEARMAN_LENGTHS):
-            chosen = (lengths == length, *[slice(length)] * (predicted.ndim - 1))
-            correlations = rank_correlations(predicted[chosen], gold[chosen])
-            self.totals[length] += correlations.sum()
-            self.counts[length] += correlations.numel()
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        correlations, lengths = fields
+        scored = np.isin(lengths, SPEARMAN_LENGTHS)
+        columns = 2 * lengths * scored + np.array([[0], [1]])
+        return columns, np.stack([correlations * scored, scored]), 2 * SPEARMAN_LENGTHS.stop
 
-    def compute(self) -> Tensor:
-        return (self.totals / self.counts).nanmean()
+    def score(self, sums: np.ndarray) -> Scores:
+        totals, counts = sums[:, 0::2], sums[:, 1::2]
+        return np.nan_to_num(totals / counts).sum(1) / (counts > 0).sum(1)

@@ -24,6 +24,9 @@ def use_fast_cpu_kernels(model: nn.Module) -> None:
         if type(module).__name__ in TANH_GELUS:
             module.forward = partial(nn.functional.gelu, approximate="tanh")
         elif onednn and (weight := _linear_weight(module)) is not None:
+            if not weight.is_contiguous():  # oneDNN reads a transposed weight at half the rate.
+                weight = weight.detach().contiguous()
+                module.get_parameter("weight").data = weight.T
             module.forward = partial(_onednn_linear, weight, module.bias)
 
 

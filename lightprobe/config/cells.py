@@ -1,0 +1,131 @@
+"""From dotted keys to one checked `Config` for each point of the grid."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from backbones.errors import UserError
+from lightprobe import registry
+from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
+from lightprobe.config.rules import check, ignored_keys, layered_defaults
+from lightprobe.config.schema import SECTIONS, STUDY_KEYS, Config, assemble
+from lightprobe.config.values import convert
+
+MAX_CELLS = 200_000
+
+ConfigSource = str | Path | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What the user asked for: one cell, or a study of many."""
+
+    name: str
+    configs: list[Config]
+    axes: list[str]
+    """The keys that the grid sets. Without any, the experiment is a single run."""
+    all_layers: bool
+    """Whether each config stands for every layer of its backbone, which takes torch to count."""
+    overridden: bool
+
+
+def load_experiment(source: ConfigSource, overrides: Overrides = ()) -> Experiment:
+    """Read a file, a shipped config by name, or a mapping, and check every cell."""
+    if isinstance(source, Mapping):
+        name, written = "experiment", dotted(source)
+    else:
+        path = find_config(source)
+        name, written = path.stem, read_config(path)
+    flat = apply_overrides(written, overrides)
+    pinned = dotted({key: None for key in apply_overrides({}, overrides) if "grid." not in key})
+    changed = {key for key in flat | written if flat.get(key) != written.get(key)}
+    axes = {key[5:]: flat.pop(key) for key in list(flat) if key.startswith("grid.")}
+    slurm = {key[14:]: flat.pop(key) for key in list(flat) if key.startswith("cluster.slurm.")}
+    registry.load_plugins(convert("plugins", flat.get("plugins")))
+
+    all_layers = axes.get("backbone.layer") in ("all", ["all"])
+    points = _points(axes | ({"backbone.layer": [-1]} if all_layers else {}), set(pinned))
+    cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
+    varied = list(dict.fromkeys(key for point in points for key in point))
+    return Experiment(name, _complete(cells), varied, all_layers, bool(changed - STUDY_KEYS))
+
+
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """The checked config of a single run."""
+    experiment = load_experiment(source, overrides)
+    if len(experiment.configs) > 1 or experiment.all_layers:
+        raise UserError("This needs a single run, and the config has a grid. Add grid=null.")
+    return experiment.configs[0]
+
+
+def _points(axes: dict[str, Any], pinned: set[str]) -> list[dict[str, Any]]:
+    choices = []
+    # Whole sections come first, so that an axis over one of their keys wins.
+    for name in sorted(axes, key=lambda name: name not in SECTIONS):
+        values = axes[name]
+        if name in STUDY_KEYS or name in ("wandb", "cluster"):
+            raise UserError(f"grid.{name}: {name} holds for the whole study, and cannot vary.")
+        if not isinstance(values, list | tuple | range) or not values:
+            raise UserError(f"grid.{name} must be a list of one or more values, not {values!r}.")
+        settings = [dotted({name: value}) for value in values]
+        choices.append([{k: v for k, v in own.items() if k not in pinned} for own in settings])
+    if (cells := math.prod(map(len, choices))) > MAX_CELLS:
+        raise UserError(f"grid: {cells:,} cells are over the limit of {MAX_CELLS:,}.")
+    return [{k: v for own in point for k, v in own.items()} for point in product(*choices)]
+
+
+def _typed(flat: dict[str, Any]) -> dict[str, Any]:
+    if any("${" in str(value) for value in flat.values()):
+        flat = _interpolated(flat)
+    return {name: convert(name, value) for name, value in flat.items()}
+
+
+def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:
+    """Resolve OmegaConf's `${backbone.name}` and `${oc.env:HOME}`."""
+    tree, resolved = OmegaConf.create(), {}
+    try:
+        for name, value in flat.items():
+            OmegaConf.update(tree, name, str(value) if isinstance(value, Path) else value)
+        for name in flat:
+            value = OmegaConf.select(tree, name)
+            resolved[name] = list(value) if OmegaConf.is_list(value) else value
+    except OmegaConfBaseException as error:
+        raise UserError(f"{name}: {str(error).splitlines()[0]}") from None
+    return resolved
+
+
+def _loosely_typed(options: dict[str, Any]) -> dict[str, Any]:
+    """Another library's options have no schema here. A time such as 4:00:00 stays text."""
+    return {
+        name: yaml.safe_load(value) if re.fullmatch(r"[1-9]\d*|true|false", str(value)) else value
+        for name, value in options.items()
+        if not isinstance(value, int)
+    } | {name: value for name, value in options.items() if isinstance(value, int)}
+
+
+def _complete(cells: list[dict[str, Any]]) -> list[Config]:
+    """Fill in defaults. A setting must matter to some cell, and the others go without it."""
+    configs, used, refusals = [], set(), {}
+    for given in cells:
+        defaults = layered_defaults(given)
+        flat = defaults | given
+        ignored = ignored_keys(flat)
+        for name, value in given.items():
+            if name not in ignored:
+                used.add(name)
+            elif value != defaults[name]:
+                refusals[name], flat[name] = ignored[name], defaults[name]
+        configs.append(assemble(flat))
+    for name in sorted(refusals.keys() - used):
+        raise UserError(f"{name} has no effect {refusals[name]}. Remove it.")
+    for config in configs:
+        check(config)
+    return configs

@@ -1,0 +1,156 @@
+"""YAML and command-line overrides to dotted keys.
+
+Every scalar stays text until its key's type is known, so that `no` and `007` survive as names.
+"""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from backbones.errors import UserError
+from backbones.lines import read_lines
+from lightprobe.config.schema import FIELDS, SECTIONS
+from lightprobe.config.values import NULLS, takes_text
+
+MAX_YAML_CHARACTERS = 1_000_000
+MAX_YAML_VALUES = 200_000
+MAX_YAML_DEPTH = 20
+
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def shipped_configs() -> Path:
+    """The checkout's `configs/`, or its copy inside the installed package."""
+    package = Path(__file__).parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def find_config(name: str | Path) -> Path:
+    """A file, or a shipped config by its bare name."""
+    path = Path(name).expanduser()
+    shipped = {file.stem: file for file in shipped_configs().glob("*.yaml")}
+    if path.is_file():
+        return path
+    if found := shipped.get(str(name).removesuffix(".yaml")):
+        return found
+    raise UserError(
+        f"--config: {name} is not a file, nor one of the shipped configs: "
+        f"{', '.join(sorted(shipped))}."
+    )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    text = ""
+    for _, line in read_lines(path, encoding_option="your editor's settings"):
+        text += f"{line}\n"
+        if len(text) > MAX_YAML_CHARACTERS:
+            raise UserError(f"{path} is longer than {MAX_YAML_CHARACTERS:,} characters.")
+    tree = parse_yaml(text, str(path)) or {}
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold lines of `key: value`.")
+    try:
+        return dotted(tree)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Dicts and lists of text, in which only an unquoted null is None."""
+    values = count()
+
+    def build(node: yaml.Node, depth: int) -> Any:
+        where = f"{origin}, line {node.start_mark.line + 1}"
+        if depth > MAX_YAML_DEPTH or next(values) > MAX_YAML_VALUES:
+            raise RecursionError
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value in NULLS else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, depth + 1) for item in node.value]
+        mapping: dict[str, Any] = {}
+        for name, value in node.value:
+            if not isinstance(name, yaml.ScalarNode):
+                raise UserError(f"{where}: a key must be plain text.")
+            if name.value in mapping:
+                raise UserError(f"{origin}, line {name.start_mark.line + 1}: {name.value} repeats.")
+            mapping[name.value] = build(value, depth + 1)
+        merged = mapping.pop("<<") if isinstance(mapping.get("<<"), dict) else {}
+        return merged | mapping
+
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+        return root and build(root, 0)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin}: not valid YAML: {error}") from None
+    except RecursionError:
+        raise UserError(
+            f"{origin} is over the limit of {MAX_YAML_DEPTH} levels or {MAX_YAML_VALUES:,} values."
+        ) from None
+
+
+def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten sections. A grid's axes and SLURM's options become keys of their own."""
+    flat: dict[str, Any] = {}
+    for name, value in _leaves(tree, prefix):
+        if name in flat:
+            raise UserError(f"{name} is set twice.")
+        flat[name] = value
+    return flat
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for own, value in tree.items():
+        name = f"{prefix}{own}"
+        key = name.removeprefix("grid.")
+        if name.startswith("cluster.slurm."):
+            yield name, value
+        elif isinstance(value, Mapping) and key in (*SECTIONS, "grid", "cluster.slurm"):
+            yield from _leaves(value, f"{name}.")
+        elif key in ("grid", "cluster.slurm") or name in SECTIONS:
+            if value is not None:
+                raise UserError(f"{name} takes keys of its own, as in {name}.KEY=VALUE.")
+        elif key in FIELDS or key in SECTIONS:
+            yield name, value
+        else:
+            raise UserError(f"{name} is not a config key. {_suggest(key)}")
+
+
+def _suggest(name: str) -> str:
+    section, _, own = name.rpartition(".")
+    close = [key for key in FIELDS if key.rpartition(".")[2] == own]
+    close = close or difflib.get_close_matches(name, [*FIELDS, *SECTIONS], n=1)
+    if section in SECTIONS:
+        valid = [key.partition(".")[2] for key in FIELDS if key.startswith(f"{section}.")]
+    else:
+        section, valid = "a config", list(dict.fromkeys(key.split(".")[0] for key in FIELDS))
+    guess = f"Did you mean {' or '.join(close)}? " if close else ""
+    return f"{guess}The keys of {section} are: {', '.join(valid)}."
+
+
+def apply_overrides(flat: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Later values win. Setting `grid` replaces it, and setting one of its keys pins that axis."""
+    flat = dict(flat)
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
+    for name, value in pairs:
+        if name == "grid":
+            flat = {key: old for key, old in flat.items() if not key.startswith("grid.")}
+        for key, new in dotted({name: value}).items():
+            flat.pop(f"grid.{key}", None)
+            flat[key] = new
+    return flat
+
+
+def _split(override: str) -> tuple[str, Any]:
+    name, equals, text = override.removeprefix("--").partition("=")
+    if not equals:
+        raise UserError(f"{override!r} is not an override. Write key=value, with no spaces.")
+    if takes_text(name):
+        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        return name, text[1:-1] if quoted else None if text in NULLS else text
+    return name, parse_yaml(text, name)

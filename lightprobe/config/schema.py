@@ -1,0 +1,193 @@
+"""Every config key, with its type, default and meaning. docs/config.md is made from this file."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+
+def key(default: Any, doc: str, *, least: float | None = None, below: float | None = None) -> Any:
+    metadata = {"doc": doc, "least": least, "below": below}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def seed_key(default: int | None, doc: str) -> Any:
+    return key(default, doc, least=0, below=2**32)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    name: str | None = key(None, "`sample`, a treebank, or a word list. Paths win over it.")
+    train: str | None = key(None, "A CoNLL-U file or a table. Alone, it is split three ways.")
+    dev: str | None = key(None, "The file that steers the rate and the early stop.")
+    test: str | None = key(None, "The file that is scored.")
+    transfer: list[str] = key([], "Further treebanks or files to test the same probe on.")
+    limit: int | None = key(
+        None, "The first N sentences of each split, or a sample of N words.", least=1
+    )
+    encoding: str = key("utf-8", "Of your own files.")
+    seed: int = seed_key(0, "Of splits, folds and samples, which stay the same across `seed`.")
+    standardise: bool = key(True, "Scale features by the training data's mean and deviation.")
+    max_unknown: float = key(0.5, "A larger share of unknown words is an error.", least=0)
+    feature: str | None = key(None, "The morphological feature to probe, such as `Number`.")
+    text_column: str = key("text", "The column of a table that holds the text.")
+    label_column: str = key("label", "The column that holds the label.")
+    label_type: Literal["auto", "classes", "numbers"] = key("auto", "How to read the labels.")
+    level: Literal["subword", "word"] = key("subword", "A model's vocabulary, or a word list.")
+    words: str | None = key(None, "A word list of your own.")
+    folds: int = key(10, "Of cross-validation.", least=2)
+    run_folds: int | None = key(None, "Run only the first N folds.", least=1)
+    group_folds: bool = key(True, "Keep spellings that differ only in case in one fold.")
+    negatives: Literal["random", "length_matched"] = key("random", "For substring training.")
+    max_train_pairs: int = key(2_000_000, "Above this, training pairs are sampled.", least=2)
+    max_test_pairs: int = key(5_000_000, "Above this, test negatives are sampled.", least=2)
+    positions: int = key(10, "Characters to predict from each end.", least=1, below=1001)
+    letters: str | None = key(None, "For `presence`. By default, the 26 commonest.")
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    kind: str = key("hf", "`hf`, `lstm`, `static`, or a plugin's.")
+    name: str | None = key(None, "A hub id, folder or file. Required.")
+    layer: int = key(-1, "0 is the embeddings, and -1 the top. A grid may say `all`.")
+    init: Literal["pretrained", "random", "random_above_embeddings"] = key(
+        "pretrained", "The model's own weights, or a random twin's."
+    )
+    init_seed: int | None = seed_key(None, "Of a random twin. By default, `seed`.")
+    pooling: Literal["mean", "first", "last", "summary"] = key(
+        "mean", "How subwords make a word, and words a span."
+    )
+    spacing: Literal["spaces", "treebank"] = key("spaces", "Between all words, or as written.")
+    start_token: bool = key(True, "Put a causal model's start token first.")
+    revision: str | None = key(None, "A branch, tag or commit on the hub.")
+    dtype: Literal["float32", "bfloat16", "float16"] = key("float32", "Of the model's weights.")
+    device_map: str | None = key(None, "`auto` spreads a large model over the visible GPUs.")
+    max_tokens: int = key(2048, "In one batch of extraction.", least=1)
+    trust_remote_code: bool = key(False, "Run the Python code that comes with a model.")
+    vocab: str | None = key(None, "An LSTM's vocabulary, if not `vocab.txt` beside it.")
+    start: Literal["zero", "eos"] = key("zero", "An LSTM's state at the start of a sentence.")
+    lowercase: bool = key(False, "Look static vectors up in lower case.")
+    encoding: str = key("utf-8", "Of a file of static vectors.")
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    kind: str = key("linear", "`linear`, `mlp`, or a plugin's.")
+    hidden: int | None = key(None, "An MLP's width: by default 256, or the task's own.", least=1)
+    layers: int = key(1, "An MLP's hidden layers.", least=1, below=101)
+    rank: int = key(64, "Of a structural probe.", least=1)
+    bottleneck: int | None = key(None, "The rank of a low-rank classifier.", least=1)
+    dropout: float = key(0.0, "On the input of each layer.", least=0, below=1)
+    weight_decay: float = key(0.0, "Adam's L2 penalty.", least=0)
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    max_epochs: int = key(40, "Also sets the span of DIBS.", least=1)
+    batch_size: int = key(24, "Sentences, rows, words or pairs in a step.", least=1)
+    lr: float = key(0.001, "Halved after each epoch without a new best dev loss.", least=1e-12)
+    patience: int = key(4, "Stop after this many such epochs in a row.", least=1)
+    min_steps: int = key(50, "A small training set repeats up to this in an epoch.", least=1)
+    dibs_every_step: bool = key(False, "Record the test loss after every step.")
+    variational_epochs: int = key(200, "Of the fit behind the variational code.", least=1)
+    sdl_threshold: float = key(0.5, "The loss, in bits, that `sdl` measures down to.", least=0)
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = key("auto", "A GPU, if there is one.")
+    precision: Literal["auto", "float32", "bfloat16"] = key(
+        "float32", "Of the probe's products. `auto` is bfloat16 where the hardware has it."
+    )
+    bank_memory_gb: float = key(2.0, "For the weights and optimiser of one bank.", least=0)
+    save_probe: bool = key(True, "Write `probe.safetensors`.")
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    address: str | None = key(None, "Of a running Dask scheduler.")
+    slurm: dict[str, Any] = key({}, "Arguments of dask-jobqueue's `SLURMCluster`.")
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: Literal["auto", "online", "offline", "disabled"] = key(
+        "auto", "`auto` follows `WANDB_MODE`, or is online only when you are logged in."
+    )
+    project: str | None = key(None, "By default, `WANDB_PROJECT` or `lightprobe`.")
+    entity: str | None = key(None, "Your team.")
+    group: str | None = key(None, "By default, the name of a study's output folder.")
+    tags: list[str] = key([], "On every run.")
+
+
+@dataclass(frozen=True)
+class Config:
+    """One cell of an experiment, with every default filled in."""
+
+    task: str = key("upos", "What to predict.")
+    protocol: Literal["sound", "paper"] = key("sound", "Sets the defaults of four other keys.")
+    data: DataConfig = field(default_factory=DataConfig)
+    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    prompt: str = key("The number of characters in {word} is {answer}.", "For `length_prompt`.")
+    scores: list[str] = key(
+        ["dibs", "online", "curve"], "Of effort. Also `variational`, `sdl`, `conditional`."
+    )
+    controls: list[str] = key([], "`word_type`, `shuffle`, `random`, `random_above_embeddings`.")
+    grid: dict[str, Any] = key({}, "Keys with lists of values. Each combination is a cell.")
+    workers: int | Literal["auto"] = key(1, "Processes or SLURM jobs. `auto` is one per GPU.")
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    shard: str | None = key(None, "`i/n` runs part i of n, counted from 0.")
+    plugins: list[str] = key([], "Modules or `.py` files that register tasks, probes, backbones.")
+    seed: int = seed_key(0, "Of the probe's first weights, batches, portions and controls.")
+    output: str | None = key(None, "A folder. By default, `runs/` and the config's name.")
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+SECTIONS: dict[str, Any] = {f.name: f.type for f in fields(Config) if is_dataclass(f.type)}
+FIELDS = {
+    name: inner
+    for outer in fields(Config)
+    for name, inner in (
+        [(f"{outer.name}.{own.name}", own) for own in fields(SECTIONS[outer.name])]
+        if outer.name in SECTIONS
+        else [(outer.name, outer)]
+    )
+}
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """By dotted key."""
+    flat = {}
+    for name in FIELDS:
+        section, _, own = name.rpartition(".")
+        flat[name] = getattr(getattr(config, section) if section else config, own)
+    return flat
+
+
+def assemble(flat: dict[str, Any]) -> Config:
+    """The inverse of `flatten`. A missing key takes the schema's default."""
+    nested: dict[str, dict[str, Any]] = {section: {} for section in ("", *SECTIONS)}
+    for name, value in flat.items():
+        section, _, own = name.rpartition(".")
+        nested[section][own] = value
+    return Config(**nested[""], **{name: kind(**nested[name]) for name, kind in SECTIONS.items()})
+
+
+DEFAULTS = flatten(Config())
+PAPER_PROTOCOL = {
+    "data.standardise": False,
+    "data.group_folds": False,
+    "backbone.start_token": False,
+    "trainer.min_steps": 1,
+}
+STUDY_KEYS = frozenset(
+    name
+    for name in FIELDS
+    if name.split(".")[0] in ("grid", "workers", "cluster", "shard", "plugins", "output", "wandb")
+)
+"""These hold for a whole study, so a grid cannot vary them."""
+NEUTRAL_KEYS = STUDY_KEYS | {
+    "backbone.device_map",
+    "backbone.max_tokens",
+    "trainer.accelerator",
+    "trainer.bank_memory_gb",
+}
+"""These say where and how a cell runs. Changing one does not make it another experiment."""

@@ -1,0 +1,64 @@
+"""Turning one key's value into its type."""
+
+import json
+import math
+from dataclasses import make_dataclass
+from functools import cache
+from typing import Any, Literal, get_args, get_origin
+
+from omegaconf import OmegaConf, ValidationError
+
+from backbones.errors import UserError
+from lightprobe.config.schema import FIELDS
+
+NULLS = ("", "~", "null", "Null", "NULL", "None")
+TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def takes_text(name: str) -> bool:
+    return name in FIELDS and FIELDS[name].type in (str, str | None)
+
+
+def describe_type(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return "one of " * (len(get_args(kind)) > 1) + ", ".join(get_args(kind))
+    if get_origin(kind) in (list, dict):
+        return "a list, such as [a, b]" if get_origin(kind) is list else "a mapping"
+    return " or ".join(map(describe_type, get_args(kind))) or TYPE_NAMES.get(kind, "null")
+
+
+def convert(name: str, value: Any) -> Any:
+    """The value as its key's type and within its range, or an error that names the key."""
+    return _convert(name, json.dumps(value, default=str))
+
+
+@cache
+def _convert(name: str, serialised: str) -> Any:
+    # Cached, because a large grid repeats a few values and OmegaConf takes a millisecond for each.
+    value, kind = json.loads(serialised), FIELDS[name].type
+    least, below = FIELDS[name].metadata["least"], FIELDS[name].metadata["below"]
+    error = UserError(f"{name} must be {describe_type(kind)}, not {value!r}.")
+    if name == "workers":
+        if value == "auto":
+            return value
+        kind, least = int, 1
+    if get_origin(kind) is list and not isinstance(value, list | dict):
+        value = [] if value is None else [value]
+    items = value if isinstance(value, list) and get_origin(kind) is list else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise error
+    holder = OmegaConf.structured(make_dataclass("Holder", [("value", kind)]))
+    try:
+        holder.value = value
+    except ValidationError:
+        raise error from None
+    value = OmegaConf.to_container(holder)["value"]  # type: ignore[index,call-overload]
+    if isinstance(value, list):
+        return list(dict.fromkeys(value))
+    if least is not None and value is not None:
+        if isinstance(value, str):
+            raise error
+        if not least <= value < (below or math.inf):
+            upper = f" and below {below:,}" if below else ""
+            raise UserError(f"{name} must be at least {least:g}{upper}, not {value}.")
+    return value

@@ -1,0 +1,197 @@
+"""The tasks, probes and backbones that a config can name.
+
+The built-in ones are listed by import path, so that a config is checked before torch loads.
+"""
+
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from backbones.errors import UserError
+from lightprobe.config.schema import FIELDS
+
+Entry = TypeVar("Entry")
+
+
+@dataclass(frozen=True)
+class TaskEntry:
+    target: Any
+    """The `Task` class, or its import path."""
+    keys: frozenset[str]
+    """The config keys that it reads, beyond those that all tasks do."""
+    scores: Sequence[str]
+    controls: Sequence[str]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    required: Sequence[str] = ()
+    """The keys of `data` that have to be set."""
+    trains: bool = True
+
+
+@dataclass(frozen=True)
+class Factory:
+    """A backbone's class, or the function that makes a probe's network."""
+
+    target: Any
+    options: Sequence[str]
+    """The keys of its config section that it takes as arguments."""
+    reads_running_text: bool = False
+
+
+def _keys(section: str, names: str) -> frozenset[str]:
+    return frozenset(f"{section}.{name}" for name in names.split())
+
+
+NETWORK_KEYS = _keys("probe", "hidden layers bottleneck dropout")
+_FILES = _keys("data", "name train dev test transfer encoding max_unknown") | {"backbone.layer"}
+_TREEBANK = _FILES | NETWORK_KEYS | {"backbone.spacing"}
+_TREES = _TREEBANK - {"probe.bottleneck"} | {"probe.rank"}
+_TABLE = _FILES | NETWORK_KEYS | _keys("data", "text_column label_column label_type")
+_WORDS = _keys("data", "name words encoding")
+_LEXICON = _WORDS | NETWORK_KEYS | _keys("data", "level folds run_folds group_folds max_unknown")
+_LEXICON |= {"backbone.layer"}
+
+TWINS = ("random", "random_above_embeddings")
+ANY_LOSS = ("dibs", "online", "curve")
+_CROSS_ENTROPY = (*ANY_LOSS, "variational", "sdl", "conditional")
+_ALL_CONTROLS = ("word_type", "shuffle", *TWINS)
+_SURFACE = {
+    "scores": ["dibs"],
+    "probe.kind": "mlp",
+    "probe.layers": 2,
+    "trainer.batch_size": 256,
+    "trainer.precision": "auto",
+}
+
+
+def _tagging(target: str, *required: str) -> TaskEntry:
+    keys = _TREEBANK | _keys("data", " ".join(required))
+    return TaskEntry(
+        f"lightprobe.tasks.{target}", keys, _CROSS_ENTROPY, _ALL_CONTROLS, {}, required
+    )
+
+
+def _surface(target: str, own_keys: str, scores: Sequence[str] = _CROSS_ENTROPY) -> TaskEntry:
+    keys = _LEXICON | _keys("data", own_keys)
+    return TaskEntry(f"lightprobe.tasks.{target}", keys, scores, ("shuffle", *TWINS), _SURFACE)
+
+
+TASKS: dict[str, TaskEntry] = {
+    "upos": _tagging("tagging:UposTask"),
+    "xpos": _tagging("tagging:XposTask"),
+    "deprel": _tagging("tagging:RelationTask"),
+    "feature": _tagging("tagging:FeatureTask", "feature"),
+    "distance": TaskEntry("lightprobe.tasks.trees:DistanceTask", _TREES, ANY_LOSS, TWINS),
+    "depth": TaskEntry("lightprobe.tasks.trees:DepthTask", _TREES, ANY_LOSS, TWINS),
+    "label": TaskEntry(
+        "lightprobe.tasks.label:TableTask",
+        _TABLE | {"backbone.pooling"},
+        _CROSS_ENTROPY,
+        _ALL_CONTROLS,
+        required=["train"],
+    ),
+    "length": _surface("length:LengthTask", "", ANY_LOSS),
+    "substring": _surface("substring:SubstringTask", "negatives max_train_pairs max_test_pairs"),
+    "character": _surface("character:CharacterTask", "positions"),
+    "presence": _surface("presence:PresenceTask", "letters"),
+    "length_prompt": TaskEntry(
+        "lightprobe.tasks.length_prompt:LengthPromptTask",
+        _WORDS | {"prompt"},
+        scores=(),
+        controls=TWINS,
+        defaults={"scores": [], "data.limit": 1000},
+        trains=False,
+    ),
+}
+PROBES: dict[str, Factory] = {
+    "linear": Factory("lightprobe.networks:linear", ["bottleneck", "dropout"]),
+    "mlp": Factory("lightprobe.networks:mlp", ["hidden", "layers", "bottleneck", "dropout"]),
+}
+_TWIN = ("name", "init", "init_seed")
+_HF = ("revision", "pooling", "start_token", "dtype", "device_map", "trust_remote_code")
+BACKBONES: dict[str, Factory] = {
+    "hf": Factory("backbones:HuggingFaceBackbone", [*_TWIN, *_HF, "max_tokens"], True),
+    "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
+    "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),
+}
+
+
+def register_task(name: str, task: type, *, like: str = "upos") -> None:
+    """Let `task: name` run a `Task` class, with the keys, scores and controls of another task."""
+    TASKS[name] = replace(task_entry(like), target=task)
+
+
+def register_probe(kind: str, make_network: Callable[..., Any]) -> None:
+    """Let `probe.kind` name `make_network(inputs, outputs)`, which returns an `nn.Module`.
+
+    It may also take any of `hidden`, `layers`, `bottleneck`, `dropout` and `seed`.
+    """
+    PROBES[kind] = Factory(make_network, _options_of(make_network, "probe"))
+
+
+def register_backbone(kind: str, backbone: Any) -> None:
+    """Let `backbone.kind` name a `Backbone` class. Its arguments are named after config keys."""
+    options = _options_of(backbone, "backbone")
+    BACKBONES[kind] = Factory(backbone, options, backbone.reads_running_text)
+
+
+def _options_of(target: Callable[..., Any], section: str) -> list[str]:
+    return [name for name in inspect.signature(target).parameters if f"{section}.{name}" in FIELDS]
+
+
+def task_entry(name: str) -> TaskEntry:
+    return _look_up(TASKS, "task", name)
+
+
+def probe_entry(kind: str) -> Factory:
+    return _look_up(PROBES, "probe.kind", kind)
+
+
+def backbone_entry(kind: str) -> Factory:
+    return _look_up(BACKBONES, "backbone.kind", kind)
+
+
+def _look_up(entries: dict[str, Entry], key: str, name: str) -> Entry:
+    if name not in entries:
+        raise UserError(
+            f"{key} must be one of {', '.join(entries)}, not {name!r}. "
+            "A module that registers another goes under plugins."
+        )
+    return entries[name]
+
+
+def load_target(entry: TaskEntry | Factory) -> Any:
+    return pkgutil.resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
+
+
+def load_plugins(plugins: Iterable[str]) -> None:
+    """Import each module or file once. A module may lie in the working folder."""
+    for plugin in plugins:
+        path = Path(plugin if plugin.endswith(".py") else f"{plugin.replace('.', '/')}.py")
+        if path.expanduser().is_file():
+            _import_file(path.expanduser().resolve())
+            continue
+        try:
+            importlib.import_module(plugin)
+        except (ModuleNotFoundError, TypeError, ValueError) as error:
+            raise UserError(f"plugins: cannot import {plugin}: {error}.") from None
+
+
+def _import_file(path: Path) -> None:
+    name = f"lightprobe_plugin_{path.stem}"
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise

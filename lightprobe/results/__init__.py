@@ -1,0 +1,1 @@
+"""What a run leaves: assembling, storing, reading and showing results."""

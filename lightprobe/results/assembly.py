@@ -1,0 +1,106 @@
+"""From the outcomes of a cell's probes to the content of `results.json`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from statistics import stdev
+from typing import Any
+
+import numpy as np
+
+from backbones.errors import UserError
+from lightprobe.config.schema import Config
+from lightprobe.outcome import Baseline, CellRun, Outcome, merge
+from lightprobe.results.cautions import warnings_for
+from lightprobe.tasks.base import Task
+from probes.bootstrap import interval, paired_difference
+
+
+def assemble_results(
+    config: Config, task: Task, run: CellRun, provenance: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The results, and the bootstrap's resamples of each metric."""
+    folds = {name: [_of_fold(task, heads) for heads in own] for name, own in run.outcomes.items()}
+    merged = {name: merge(own) for name, own in folds.items()}
+    if any("diverged" in outcome.flags for outcome in merged.values()):
+        raise UserError(
+            f"Training diverged: a loss is not finite. Lower trainer.lr from {config.trainer.lr:g}."
+        )
+    real, headline = merged.pop(None), task.headline
+    if headline not in real.metrics:
+        raise UserError(f"The test split has nothing to score {headline} on.")
+    if "word_type" in merged and headline == "accuracy":
+        control = merged["word_type"]
+        real = replace(
+            real,
+            metrics=real.metrics
+            | {"selectivity": real.metrics[headline] - control.metrics[headline]},
+            resampled=real.resampled
+            | {"selectivity": real.resampled[headline] - control.resampled[headline]},
+        )
+    results = {
+        "config": asdict(config),
+        "provenance": provenance,
+        "headline": headline,
+        **_scores(real),
+        "spread": _spread(folds[None]),
+        "counts": dict(sorted(run.counts.items())),
+        "training": real.training,
+        "controls": {
+            str(name): _scores(control)
+            | {"difference": _difference(real, control, headline), "curves": control.curves}
+            for name, control in merged.items()
+        },
+        "other_tests": {name: _scores(test) for name, test in real.other_tests.items()},
+        "heads": _by_head(run.outcomes[None]),
+        "folds": [_scores(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
+        "curves": real.curves,
+        "notes": list(task.notes),
+    }
+    results["warnings"] = warnings_for(results, real.flags, run.repeated)
+    return results, real.resampled
+
+
+def _of_fold(task: Task, heads: Mapping[str, Outcome]) -> Outcome:
+    outcome = merge(list(heads.values()), add_bits=True)
+    for group, chosen in task.head_groups(list(heads)).items():
+        if chosen:
+            part, name = merge([heads[head] for head in chosen]), f"{task.headline}_{group}"
+            outcome.metrics[name] = part.metrics[task.headline]
+            outcome.resampled[name] = part.resampled[task.headline]
+            outcome.baselines += [
+                Baseline(f"{baseline.name}_{group}", name, baseline.value)
+                for baseline in part.baselines
+                if baseline.metric == task.headline
+            ]
+    return outcome
+
+
+def _scores(outcome: Outcome) -> dict[str, Any]:
+    baselines_of: dict[str, list[str]] = {}
+    for baseline in outcome.baselines:
+        baselines_of.setdefault(baseline.metric, []).append(baseline.name)
+    return {
+        "metrics": outcome.metrics,
+        "intervals": {name: interval(values) for name, values in outcome.resampled.items()},
+        "baselines": {baseline.name: baseline.value for baseline in outcome.baselines},
+        "baselines_of": baselines_of,
+        "lower_bounds": ["sdl_bits", "sample_complexity"] * ("sdl_is_bound" in outcome.flags),
+    }
+
+
+def _spread(folds: Sequence[Outcome]) -> dict[str, float]:
+    """The standard deviation over folds."""
+    shared = [name for name in folds[0].metrics if all(name in fold.metrics for fold in folds)]
+    return {name: stdev(fold.metrics[name] for fold in folds) for name in shared if len(folds) > 1}
+
+
+def _difference(real: Outcome, control: Outcome, metric: str) -> dict[str, Any] | None:
+    if metric not in real.resampled:
+        return None
+    value = real.metrics[metric] - control.metrics[metric]
+    return paired_difference(value, real.resampled[metric], control.resampled[metric])._asdict()
+
+
+def _by_head(folds: Sequence[Mapping[str, Outcome]]) -> dict[str, Any]:
+    names = dict.fromkeys(head for fold in folds for head in fold if head)
+    return {head: _scores(merge([fold[head] for fold in folds if head in fold])) for head in names}

@@ -1,0 +1,34 @@
+"""What produced a result."""
+
+import platform
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from backbones.storage import value_digest
+from datamodules.sources import Source
+from lightprobe.config.schema import Config
+from lightprobe.outcome import CellRun
+from lightprobe.running.fitting import precision_of
+from lightprobe.tasks.base import Task
+
+PACKAGES = ("lightprobe", "torch", "lightning", "transformers", "torchmetrics", "gensim", "numpy")
+
+
+def provenance(config: Config, task: Task, source: Source | None, run: CellRun) -> dict[str, Any]:
+    fingerprint = source.backbone.fingerprint if source else {}
+    on_gpu = run.device.type == "cuda"
+    return {
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in PACKAGES},
+        "model_revision": fingerprint.get("revision"),
+        "backbone": fingerprint,
+        "layer": source.layer if source else None,
+        "data_hashes": task.files,
+        "test_set": value_digest([config.task, config.data.feature, run.test_sets]),
+        "device": torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
+        "threads": torch.get_num_threads(),
+        "precision": precision_of(config, run.device),
+    }

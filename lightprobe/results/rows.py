@@ -1,0 +1,33 @@
+"""One cell's results as a flat row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightprobe.config.schema import SECTIONS, STUDY_KEYS
+
+
+def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
+    flat = {}
+    for name, value in results["config"].items():
+        flat |= {f"{name}.{k}": x for k, x in value.items()} if name in SECTIONS else {name: value}
+    flat["backbone.layer"] = results["provenance"]["layer"]
+    return {
+        name: " ".join(value) if isinstance(value, list) else value
+        for name, value in flat.items()
+        if name not in STUDY_KEYS
+    }
+
+
+def score_columns(results: Mapping[str, Any]) -> dict[str, Any]:
+    row = dict(results["metrics"])
+    for name, (low, high) in results["intervals"].items():
+        row |= {f"{name}_low": low, f"{name}_high": high}
+    row |= {f"{name}_fold_sd": value for name, value in results["spread"].items()}
+    row |= {f"{name}_is_lower_bound": True for name in results["lower_bounds"]}
+    row |= {f"baseline.{name}": value for name, value in results["baselines"].items()}
+    for group, prefix in (("controls", "control."), ("other_tests", "")):
+        for name, own in results[group].items():
+            row |= {f"{prefix}{name}.{metric}": x for metric, x in own["metrics"].items()}
+    row["layer"] = results["provenance"]["layer"]
+    return row | {key: results["training"].get(key) for key in ("dev_loss", "epochs")}

@@ -1,0 +1,143 @@
+"""Where a cell's files go, and how they are written and read. docs/results-format.md has more."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from backbones.errors import UserError
+from backbones.storage import atomic_write, check_format
+from lightprobe.config.cells import Experiment
+from lightprobe.config.schema import Config, flatten
+
+if TYPE_CHECKING:
+    from lightprobe.outcome import CellRun
+
+FORMAT = 1
+RESULTS = "results.json"
+RESAMPLES = "resamples.safetensors"
+ERROR = "error.txt"
+CELLS = "cells"
+
+
+@dataclass(frozen=True)
+class Cell:
+    config: Config
+    id: str
+    folder: Path
+    study: Path | None = None
+
+
+def choose_output(experiment: Experiment, first_id: str, is_study: bool) -> Path:
+    """The folder that the config names, or one under `runs/` that holds nothing else."""
+
+    def is_taken(folder: Path) -> bool:
+        if folder.is_file() or (not is_study and (folder / CELLS).exists()):
+            return True
+        return (folder / RESULTS).exists() and (is_study or _stored_id(folder) != first_id)
+
+    if chosen := experiment.configs[0].output:
+        output = Path(chosen).expanduser()
+    else:
+        output = Path("runs", experiment.name)
+        # A sweep's runs may start together, so overrides never compete for the plain name.
+        if is_taken(output) or (experiment.overridden and not is_study):
+            output = output.with_name(f"{output.name}-{'study' if is_study else first_id[:8]}")
+    if is_taken(output):
+        raise _taken(output)
+    return output
+
+
+def place_cells(configs: Mapping[str, Config], output: Path, axes: Sequence[str]) -> list[Cell]:
+    """A study's cell is found by the id that ends its folder's name, whatever grid made it."""
+    if not axes:
+        return [Cell(config, cell_id, output) for cell_id, config in configs.items()]
+    existing = {folder.name.rpartition("-")[2]: folder for folder in (output / CELLS).glob("*")}
+    cells = []
+    for cell_id, config in configs.items():
+        flat = flatten(config)
+        name = ",".join(f"{key.rpartition('.')[2]}={Path(str(flat[key])).name}" for key in axes)
+        name = re.sub(r"[^\w=,.-]+", "_", name, flags=re.ASCII)[:80]
+        folder = existing.get(cell_id, output / CELLS / f"{name}-{cell_id}")
+        cells.append(Cell(config, cell_id, folder, output))
+    return cells
+
+
+def is_finished(cell: Cell) -> bool:
+    return _stored_id(cell.folder) == cell.id
+
+
+def _stored_id(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads((folder / RESULTS).read_bytes())["id"]
+    return None
+
+
+def _taken(output: Path) -> UserError:
+    return UserError(
+        f"output: {output} holds another experiment, or one whose data or model has changed "
+        "since. Choose another folder, or delete that one."
+    )
+
+
+def write_cell(cell: Cell, results: dict[str, Any], resampled: Any, run: "CellRun") -> None:
+    """`results.json` comes last, so a folder that has it has everything."""
+    from safetensors.numpy import save
+
+    from lightprobe.results.figures import draw_curves
+    from lightprobe.saved_probe import FILE_NAME
+
+    folder = cell.folder
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if _stored_id(folder) not in (None, cell.id):
+            raise _taken(folder)
+        for leftover in [*folder.glob(".*.partial"), folder / ERROR]:
+            leftover.unlink(missing_ok=True)
+        lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in run.predictions)
+        _write_text(folder / "predictions.jsonl", "".join(lines))
+        with atomic_write(folder / RESAMPLES) as partial:
+            partial.write_bytes(save(resampled, {"format": str(FORMAT)}))
+        if run.probe is not None:
+            run.probe.save(folder / FILE_NAME)
+        draw_curves(results, folder / "curves.png")
+        stored = {"format": FORMAT, "id": cell.id, **results}
+        _write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_failure(cell: Cell, text: str, replace: bool = True) -> None:
+    with suppress(OSError):  # The failure may be a full disk.
+        if replace or not (cell.folder / ERROR).exists():
+            _write_text(cell.folder / ERROR, text + "\n")
+
+
+def _write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def load_results(path: str | Path) -> dict[str, Any]:
+    """A `results.json`, or the one in a run's folder."""
+    path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    try:
+        results = json.loads(path.read_bytes())
+        version = results["format"]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is not a result of lightprobe, or is damaged.") from None
+    check_format(path, version, FORMAT)
+    return results
+
+
+def result_folders(output: str | Path) -> list[Path]:
+    """Every finished cell in a run's or a study's folder."""
+    folders = sorted(path.parent for path in Path(output).rglob(RESULTS))
+    if not folders:
+        raise UserError(f"{output} holds no finished run.")
+    return folders

@@ -1,0 +1,85 @@
+"""Results as short tables on standard output."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+TITLES = {
+    "dibs": "DIBS",
+    "curve_sum": "MDL curve sum",
+    "online_bits": "MDL online bits",
+    "compression": "MDL compression",
+}
+
+
+def plain_console() -> Console:
+    """Users' names and labels are shown as they are, never as markup."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # A log should not have its numbers folded.
+    return console
+
+
+def number(value: Any) -> str:
+    if not isinstance(value, float):
+        return f"{value:,}" if type(value) is int else str(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) < 10 else 2}f}"
+
+
+def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
+    """Columns with nothing in them are left out."""
+    kept = [n for n in range(len(columns)) if any(row[n] != "" for row in rows)]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for n in kept:
+        table.add_column(columns[n], overflow="fold")
+    for row in rows:
+        table.add_row(*(number(row[n]) for n in kept))
+    return table
+
+
+def show_results(results: Mapping[str, Any], console: Console) -> None:
+    config = results["config"]
+    console.print(
+        f"\n{config['task']} from {config['backbone']['name']}, layer "
+        f"{results['provenance']['layer']}, {config['protocol']} protocol\n"
+    )
+    console.print(_scores_table(results))
+    for name, scores in results["other_tests"].items():
+        console.print(f"\nTested on {name.removeprefix('transfer:')}\n")
+        console.print(_scores_table(scores | {"headline": results["headline"]}))
+    console.print()
+    for warning in results["warnings"]:
+        console.print(f"Warning: {warning['message']}", style="yellow", soft_wrap=True)
+    for note in results["notes"]:
+        console.print(note, soft_wrap=True)
+
+
+def _scores_table(scores: Mapping[str, Any]) -> Table:
+    controls = scores.get("controls", {})
+
+    def shown(own: Mapping[str, Any], name: str) -> str:
+        bound = "at least " if name in own["lower_bounds"] else ""
+        return bound + number(own["metrics"][name]) if name in own["metrics"] else ""
+
+    names = sorted(
+        scores["metrics"],
+        key=lambda name: (name != scores["headline"], name not in scores["intervals"]),
+    )
+    rows = [
+        [
+            TITLES.get(name, name),
+            shown(scores, name),
+            " to ".join(map(number, scores["intervals"].get(name, []))),
+            scores.get("spread", {}).get(name, ""),
+            "\n".join(
+                f"{number(scores['baselines'][baseline])} {baseline}"
+                for baseline in scores["baselines_of"].get(name, [])
+            ),
+            *(shown(control, name) for control in controls.values()),
+        ]
+        for name in names
+    ]
+    return table_of(["score", "value", "95% interval", "sd of folds", "baseline", *controls], rows)

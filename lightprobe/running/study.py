@@ -1,0 +1,107 @@
+"""Running a plan to its end, here or on a cluster."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from backbones.errors import UserError
+from backbones.progress import console
+from lightprobe.config.cells import ConfigSource, load_experiment
+from lightprobe.config.reading import Overrides
+from lightprobe.results.store import is_finished, load_results, write_failure
+from lightprobe.running.job import record_failure, run_bank
+from lightprobe.running.plan import Job, Plan, make_plan
+from lightprobe.tracking import check_sweep, publish_stored, publish_study
+
+Ended = Iterator[tuple[Job, dict[str, str]]]
+"""Each job as it ends, with its errors by cell."""
+
+
+@dataclass(frozen=True)
+class Run:
+    output: Path
+    results: list[dict[str, Any]]
+    """The `results.json` of each cell that has finished, in the order of the grid."""
+    failures: dict[Path, str]
+    """The error of each cell that failed, by its folder."""
+
+
+def run(config: ConfigSource, overrides: Overrides = ()) -> Run:
+    """Run a config file, a shipped config or a mapping. Finished cells are not run again.
+
+    `overrides` are `key=value` strings, or a mapping from dotted keys.
+    """
+    return run_plan(make_plan(load_experiment(config, overrides)))
+
+
+def run_plan(plan: Plan) -> Run:
+    config = plan.cells[0].config
+    check_sweep(plan.is_study, config)
+    failures: dict[Path, str] = {}
+    if plan.jobs:
+        if config.workers == 1 and not (config.cluster.address or config.cluster.slurm):
+            ended = _in_this_process(plan)
+        else:
+            from lightprobe.running.dispatch import on_cluster  # Dask is slow to import.
+
+            ended = on_cluster(plan)
+        failures = _follow(plan, ended)
+    elif not plan.is_study and plan.finished:
+        console.print(f"This run has finished before. To repeat it, delete {plan.output}.")
+        publish_stored(plan.cells[0])
+    if failures and not plan.is_study:
+        raise UserError(*failures.values())
+    results = [load_results(cell.folder) for cell in plan.cells if is_finished(cell)]
+    if plan.is_study and results:
+        from lightprobe.results.frames import write_tables  # So is pandas.
+
+        table = write_tables(plan.output)
+        if plan.jobs and (len(results) == len(plan.cells) or not config.shard):
+            publish_study(config, plan.output, table)
+    return Run(plan.output, results, failures)
+
+
+def _in_this_process(plan: Plan) -> Ended:
+    extracted: dict[int, Exception | None] = {}
+    for job in plan.jobs:
+        try:
+            for need in job.needs:
+                if need not in extracted:
+                    extracted[need] = _attempt(plan.extractions[need].run)
+                if error := extracted[need]:
+                    raise error
+            errors = run_bank(job.cells)
+        except Exception as error:
+            if not plan.is_study:
+                raise
+            errors = record_failure(job.cells, error)
+        yield job, errors
+
+
+def _attempt(work: Any) -> Exception | None:
+    try:
+        work()
+    except Exception as error:
+        return error
+    return None
+
+
+def _follow(plan: Plan, ended: Ended) -> dict[Path, str]:
+    failures = {}
+    started, total, done = time.monotonic(), sum(len(job.cells) for job in plan.jobs), 0
+    for job, errors in ended:
+        for cell in job.cells:
+            if cell.id in errors:
+                failures[cell.folder] = errors[cell.id]
+                if plan.is_study:
+                    write_failure(cell, errors[cell.id], replace=False)
+        done += len(job.cells)
+        if plan.is_study:
+            left = timedelta(seconds=round((time.monotonic() - started) * (total - done) / done))
+            failed = f", {len(failures):,} failed" if failures else ""
+            outlook = f", about {left} left" if done < total else ""
+            console.print(f"{done:,} of {total:,} cells{failed}{outlook}")
+    return failures

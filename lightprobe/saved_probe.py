@@ -1,0 +1,168 @@
+"""A trained probe on disk, with all that it needs to label new text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from backbones.base import Backbone
+from backbones.corpus import word_spans
+from backbones.errors import UserError
+from backbones.lightning_setup import choose_device
+from backbones.storage import atomic_write, check_format
+from backbones.text import Text
+from lightprobe import registry
+from lightprobe.config.schema import Config, assemble, flatten
+from lightprobe.sources import Backbones
+from probes.networks import fixed_readout
+
+FORMAT = 1
+FILE_NAME = "probe.safetensors"
+
+
+@dataclass(frozen=True)
+class ProbeRecord:
+    """The JSON stored beside the weights."""
+
+    config: dict[str, Any]
+    fingerprint: dict[str, Any]
+    heads: list[str]
+    classes: list[str]
+    inputs: int
+    outputs: int
+    """Of the trained network, before any fixed readout."""
+
+
+class SavedProbe(nn.Module):
+    """Call it on raw vectors [words, dim] for logits or projected points, or use `label`."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(
+        self,
+        record: ProbeRecord,
+        networks: Sequence[nn.Module],
+        readout: nn.Module | None,
+        mean: Tensor,
+        deviation: Tensor,
+    ) -> None:
+        super().__init__()
+        self.record = record
+        self.config: Config = assemble(record.config)
+        self.heads, self.classes = record.heads, record.classes
+        self.networks = nn.ModuleList(networks)
+        self.readout = readout or nn.Identity()
+        self.register_buffer("mean", mean)
+        self.register_buffer("deviation", deviation)
+        self.eval()
+
+    def forward(self, vectors: Tensor, head: str | None = None) -> Tensor:
+        """A probe of pairs takes two vectors joined. `head` picks a position or a letter."""
+        if head not in self.heads and (head is not None or len(self.heads) > 1):
+            raise UserError(f"head must be one of {self.heads}, not {head!r}.")
+        if vectors.shape[-1] != self.record.inputs:
+            raise UserError(
+                f"This probe takes vectors of width {self.record.inputs}, not {vectors.shape[-1]}."
+            )
+        parts = vectors.to(self.mean).unflatten(-1, (-1, len(self.mean)))
+        network = self.networks[self.heads.index(head) if head else 0]
+        return self.readout(network(((parts - self.mean) / self.deviation).flatten(-2)))
+
+    @torch.no_grad()
+    def label(
+        self, texts: Sequence[str | Sequence[str]], backbone: Backbone | None = None
+    ) -> list[Any]:
+        """The probe's answer for each text, which is a string or a list of its words.
+
+        The backbone is built from the stored config. Pass it if its files have moved.
+        """
+        if isinstance(texts, str):
+            raise UserError("label takes a list of texts. Put a single one in brackets.")
+        if backbone is None:
+            if self.config.backbone.trust_remote_code:
+                raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
+            backbone = Backbones().source(self.config).backbone
+        own, given = self.record.fingerprint, json.loads(json.dumps(backbone.fingerprint))
+        if changed := sorted(key for key in own | given if own.get(key) != given.get(key)):
+            raise UserError(
+                f"This probe was trained on {self.config.backbone.name}, and {backbone.name} "
+                f"differs from that in: {', '.join(changed)}."
+            )
+        task = registry.load_target(registry.task_entry(self.config.task))
+        answers = {
+            index: task.read(self, vectors) for index, vectors in self._vectors(texts, backbone)
+        }
+        return [answers[index] for index in range(len(texts))]
+
+    def words(self, text: str | Sequence[str]) -> Text:
+        """A text as `label` divides it, and as the probe's training texts were spaced."""
+        if isinstance(text, str) and "data.level" in registry.task_entry(self.config.task).keys:
+            text = [text]
+        spans = word_spans(text) if isinstance(text, str) else []
+        words = [text[start:end] for start, end in spans] if isinstance(text, str) else text
+        if not words:
+            raise UserError("A text to label has no words.")
+        as_written = self.config.task == "label" or self.config.backbone.spacing == "treebank"
+        if spans and as_written:
+            return Text(tuple(map(str, words)), str(text), tuple(spans))
+        return Text.from_words(map(str, words))
+
+    def _vectors(self, texts: Sequence[Any], backbone: Backbone) -> Any:
+        keys = registry.task_entry(self.config.task).keys
+        if "data.level" in keys and self.config.data.level == "subword":
+            table = backbone.token_table()
+            rows = {token: row for row, token in enumerate(table.tokens)}
+            for index, token in enumerate(texts):
+                if not isinstance(token, str) or token not in rows:
+                    raise UserError(f"{token!r} is not a token of {backbone.name}.")
+                yield index, table.vectors[rows[token]][None]
+            return
+        split = [self.words(text) for text in texts]
+        layer = backbone.resolve_layer(self.config.backbone.layer)
+        for encoded in backbone.encode(split, [layer], choose_device()):
+            sizes = [len(split[index].words) for index in encoded.indices]
+            yield from zip(encoded.indices, encoded.vectors[layer].split(sizes), strict=True)
+
+    def save(self, path: Path) -> None:
+        metadata = {"format": str(FORMAT), "record": json.dumps(asdict(self.record))}
+        tensors = {name: x.cpu().contiguous() for name, x in self.state_dict().items()}
+        with atomic_write(path) as partial:
+            partial.write_bytes(save(tensors, metadata))
+
+
+def describe_probe(config: Config, fingerprint: Mapping[str, Any], **sizes: Any) -> ProbeRecord:
+    return ProbeRecord(flatten(config), json.loads(json.dumps(fingerprint)), **sizes)
+
+
+def load_probe(path: str | Path) -> SavedProbe:
+    """Open a `probe.safetensors`, or the one in a run's folder. No stored code is run.
+
+    If a plugin made the probe, import that plugin first.
+    """
+    path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            check_format(path, int(metadata["format"]), FORMAT)
+            record = ProbeRecord(**json.loads(metadata["record"]))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except UserError:
+        raise
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise UserError(f"{path} is not a saved probe ({error}).") from None
+    config = assemble(record.config)
+    task = registry.load_target(registry.task_entry(config.task))
+    networks = [task.network(config, record.inputs, record.outputs) for _ in record.heads]
+    readout = None
+    if "readout.weight" in tensors:
+        readout = fixed_readout(tensors["readout.weight"], tensors.get("readout.bias"))
+    probe = SavedProbe(record, networks, readout, tensors["mean"], tensors["deviation"])
+    probe.load_state_dict(tensors)
+    return probe.requires_grad_(False)

@@ -1,0 +1,50 @@
+"""From `backbone.*` keys to backbones and their layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from backbones.base import Backbone
+from backbones.errors import UserError
+from datamodules.sources import Source
+from lightprobe import registry
+from lightprobe.config.schema import Config
+
+
+class Backbones:
+    """Builds each distinct backbone once, so that its layers share one pass."""
+
+    def __init__(self) -> None:
+        self._built: dict[tuple[Any, ...], Backbone] = {}
+
+    def source(self, config: Config, twin: str | None = None) -> Source:
+        """The layer that a cell probes, or the same layer of a random twin."""
+        settings = config.backbone
+        entry = registry.backbone_entry(settings.kind)
+        init: Any = twin or settings.init
+        if init != "pretrained" and "init" not in entry.options:
+            raise UserError(
+                f"backbone.kind={settings.kind} takes no init, so it has no {init} twin."
+            )
+        seed = config.seed if settings.init_seed is None else settings.init_seed
+        settings = replace(settings, init=init, init_seed=0 if init == "pretrained" else seed)
+        options = {name: getattr(settings, name) for name in entry.options}
+        key = (settings.kind, *options.values())
+        if key not in self._built:
+            self._built[key] = registry.load_target(entry)(**options)
+        backbone = self._built[key]
+        reads_table = "data.level" in registry.task_entry(config.task).keys
+        reads_table = reads_table and config.data.level == "subword"
+        return Source(backbone, 0 if reads_table else backbone.resolve_layer(settings.layer))
+
+    def sources(self, config: Config) -> list[Source]:
+        """Everything that a cell reads: its layer, its twins', and layer 0 for `conditional`."""
+        twins = [name for name in config.controls if name in registry.TWINS]
+        sources = [self.source(config, twin) for twin in (None, *twins)]
+        if "conditional" in config.scores:
+            sources += [Source(backbone, 0) for backbone, _ in sources]
+        return sources
+
+
+def source_key(source: Source) -> tuple[int, int]:
+    """Backbones are dataclasses that cannot be hashed, and `Backbones` makes equal ones the same."""
+    return id(source.backbone), source.layer

@@ -1,0 +1,73 @@
+"""Asking a model for a word's length, with no probe in between."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torchmetrics import MetricCollection
+
+from backbones.errors import UserError
+from backbones.lightning_setup import choose_device
+from backbones.progress import progress_bars
+from backbones.text import Text
+from datamodules.sources import Source
+from lightprobe.config.schema import Config
+from lightprobe.outcome import Baseline, Outcome
+from lightprobe.tasks.base import Task
+from lightprobe.tasks.baselines import constant_numbers
+from lightprobe.tasks.surface import read_word_list
+from probes.metrics import Ratio, WeightedF1
+
+ANSWERS = range(1, 21)
+WORDS_AT_ONCE = 100
+
+
+class LengthPromptTask(Task):
+    headline = "f1_weighted"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        word_list, self.files = read_word_list(config.data)
+        self.words = word_list.words[: config.data.limit]
+        self.counts = word_list.counts.copy()
+        self.counts["test_words"] = len(self.words)
+
+    def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
+        if "{word}" not in self.config.prompt or "{answer}" not in self.config.prompt:
+            raise UserError("prompt must hold {word} and, where the number goes, {answer}.")
+        if not hasattr(sources[0].backbone, "score_answers"):
+            raise UserError(f"backbone.kind={self.config.backbone.kind} cannot answer a prompt.")
+        return {}
+
+    def ask(self, backbone: Any) -> tuple[Outcome, list[dict[str, Any]]]:
+        """The scores of a model's answers, and a record of each."""
+        device = choose_device(self.config.trainer.accelerator)
+        prompts = [self.config.prompt.replace("{word}", word) for word in self.words]
+        with progress_bars() as bars:
+            starts = bars.track(range(0, len(prompts), WORDS_AT_ONCE), description="Prompting")
+            scores = [
+                backbone.score_answers(
+                    prompts[at : at + WORDS_AT_ONCE], [*map(str, ANSWERS)], device
+                )
+                for at in starts
+            ]
+        backbone.release()
+        said = torch.tensor(ANSWERS)[torch.cat(scores).argmax(-1).cpu()]
+        gold = torch.tensor([len(word) for word in self.words])
+
+        groups, ones = torch.arange(len(gold)), torch.ones_like(gold)
+        metrics = MetricCollection(
+            {"f1_weighted": WeightedF1(), "accuracy": Ratio(), "mse": Ratio()}
+        )
+        metrics["f1_weighted"].update(groups, said, gold)
+        metrics["accuracy"].update(groups, said == gold, ones)
+        metrics["mse"].update(groups, (said - gold).square(), ones)
+        outcome = Outcome(baselines=constant_numbers(gold.numpy(), gold.numpy()))
+        outcome.baselines.append(
+            Baseline("majority", "accuracy", int(gold.bincount().max()) / len(gold))
+        )
+        records = [
+            {"surface": word, "gold": len(word), "predicted": answer}
+            for word, answer in zip(self.words, said.tolist(), strict=True)
+        ]
+        return outcome.add_scores(metrics, len(gold)), records

@@ -1,0 +1,80 @@
+"""What the tasks of Hiraoka and Okazaki (2024) share: a lexicon, cut into folds."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from backbones.base import Backbone
+from backbones.text import Text
+from datamodules.folds import Fold, make_folds
+from datamodules.lexicon import Lexicon, require_encoder, sample_texts
+from datamodules.sources import Source
+from datamodules.spelling import FoldDataModule
+from datamodules.treebank import content_digest
+from datamodules.word_lists import WordList, load_word_list
+from lightprobe.config.schema import Config, DataConfig
+from lightprobe.tasks.base import TrainedTask
+
+PAPER_WIDTH = 2096
+
+
+def read_word_list(data: DataConfig) -> tuple[WordList, dict[str, str]]:
+    """The list that the config names, and its file's digest."""
+    words = load_word_list(data.name or "wiktionary", path=data.words, encoding=data.encoding)
+    return words, {words.path.name: content_digest(words.path)}
+
+
+class SurfaceTask(TrainedTask):
+    default_hidden = PAPER_WIDTH
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.word_list = None
+        if config.data.level == "word":
+            self.word_list, self.files = read_word_list(config.data)
+
+    @abstractmethod
+    def fold_data(
+        self, lexicon: Lexicon, fold: Fold, options: dict[str, Any]
+    ) -> FoldDataModule: ...
+
+    def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
+        backbone, data = sources[0].backbone, self.config.data
+        if self.word_list is None:
+            if not backbone.has_token_table:
+                Backbone.token_table(backbone)  # Raises the refusal.
+            return {}
+        require_encoder(backbone)
+        texts = sample_texts(self.word_list, data.limit, data.seed)
+        self._cut([text.string for text in texts])
+        return {"list": texts}
+
+    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
+        data = self.config.data
+        if self.word_list is None:
+            lexicon = Lexicon.of_subwords(sources, limit=data.limit, seed=data.seed)
+        else:
+            lexicon = Lexicon.of_words(
+                self.word_list,
+                sources,
+                limit=data.limit,
+                seed=data.seed,
+                max_unknown=data.max_unknown,
+                accelerator=self.config.trainer.accelerator,
+            )
+        for fold in self._cut(lexicon.surfaces)[: data.run_folds]:
+            yield self.fold_data(lexicon, fold, self.data_options(controls))
+
+    def repeated(self, data: Any) -> float:
+        known = {surface.casefold() for surface in data.surfaces["train"]}
+        test = data.surfaces["test"]
+        return sum(surface.casefold() in known for surface in test) / len(test)
+
+    def test_tokens(self, data: Any) -> Iterator[dict[str, Any]]:
+        """How each line of the predictions begins."""
+        for row in data.fold["test"]:
+            yield {"token": data.lexicon.tokens[row], "surface": data.lexicon.surfaces[row]}
+
+    def _cut(self, surfaces: Sequence[str]) -> list[Fold]:
+        data = self.config.data
+        return make_folds(surfaces, data.folds, grouped=data.group_folds, seed=data.seed)

@@ -1,0 +1,43 @@
+"""What the tasks on a treebank share."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from datamodules.conllu import Sentence
+from datamodules.treebank import load_treebank
+from lightprobe.config.schema import Config
+from lightprobe.tasks.base import TrainedTask
+
+
+class TreebankTask(TrainedTask):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        data = config.data
+        self.treebank = load_treebank(
+            data.name,
+            train=data.train,
+            dev=data.dev,
+            test=data.test,
+            transfer=data.transfer,
+            limit=data.limit,
+            seed=data.seed,
+            encoding=data.encoding,
+        )
+        self.files, self.notes = self.treebank.files, self.treebank.notes
+
+    def data_options(self, controls: Sequence[str]) -> dict[str, Any]:
+        own = {"spacing": self.config.backbone.spacing, "max_unknown": self.config.data.max_unknown}
+        return super().data_options(controls) | own
+
+    def repeated(self, data: Any) -> float:
+        known = {sentence.words for sentence in self.treebank.splits["train"]}
+        test = [sentence.words for sentence in self.treebank.splits["test"]]
+        return sum(len(words) for words in test if words in known) / sum(map(len, test))
+
+    def by_sentence(self, values: Tensor) -> Iterator[tuple[Sentence, list[Any]]]:
+        """Deal one value per test word out to the sentences."""
+        sentences = self.treebank.splits["test"]
+        parts = values.split([len(sentence.words) for sentence in sentences])
+        return zip(sentences, (part.tolist() for part in parts), strict=True)

@@ -1,0 +1,83 @@
+"""True codelengths, in bits, for targets that a probe predicts with no probability attached.
+
+Each code has a scale that says how far to trust the prediction. These functions price a target at
+every scale of a grid, and `mixture_bits` then weighs the scales by the targets already sent.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+BITS_PER_NAT = 1 / math.log(2)
+UNIFORM_SHARE = 0.01
+"""Mixed into each target's probability, so that one gross error cannot cost without bound."""
+TREE_SCALES = [2 ** (half / 2) for half in range(-8, 7)]
+LEVEL_SCALES = [2 ** (half / 2) for half in range(-8, 15)]
+# No edge weighs less than exp(-this) of a sentence's heaviest, so that products stay in float64.
+MAX_EDGE_NATS = 200
+
+
+def mixture_bits(bits: Tensor) -> Tensor:
+    """[..., codes] to [...]: the cost of a block under the Bayesian mixture of several codes.
+
+    It equals sending the targets one by one, weighing each code by how it did on those before.
+    """
+    return math.log2(bits.shape[-1]) - BITS_PER_NAT * (-bits / BITS_PER_NAT).logsumexp(-1)
+
+
+def with_uniform(log_probabilities: Tensor, uniform_bits: Tensor) -> Tensor:
+    """The bits of each target, [scales + 1, targets]. The last code is the uniform one itself.
+
+    log_probabilities: [scales, targets]. uniform_bits: [targets].
+    """
+    uniform = math.log(UNIFORM_SHARE) - uniform_bits / BITS_PER_NAT
+    mixed = torch.logaddexp(log_probabilities + math.log1p(-UNIFORM_SHARE), uniform)
+    return torch.cat([-BITS_PER_NAT * mixed, uniform_bits.unsqueeze(0)])
+
+
+def level_log_probabilities(predicted: Tensor, gold: Tensor, levels: Tensor) -> Tensor:
+    """[scales, targets]: log p(gold), where p(y) falls as exp(-|y - predicted| / scale).
+
+    All are [targets]. A target is a whole number from 0 to its `levels` - 1.
+    """
+    values = torch.arange(int(levels.max()), device=predicted.device)
+    errors = (values - predicted.double().unsqueeze(-1)).abs()
+    errors = errors.masked_fill(values >= levels.unsqueeze(-1), torch.inf)
+    gold_errors = errors.gather(-1, gold.long().unsqueeze(-1)).squeeze(-1)
+    return torch.stack([-gold_errors / b - (-errors / b).logsumexp(-1) for b in LEVEL_SCALES])
+
+
+def tree_log_probabilities(distances: Tensor, edges: Tensor, real: Tensor) -> Tensor:
+    """[scales, sentences]: log p(tree), where an edge weighs exp(-distance / scale).
+
+    distances: [sentences, n, n]. edges: the same, boolean and symmetric. real: [sentences, n].
+    """
+    n = real.shape[1]
+    pairs = real.unsqueeze(-1) & real.unsqueeze(-2) & ~torch.eye(n, device=real.device).bool()
+    distances = distances.double().masked_fill(~pairs, torch.inf)
+    distances = distances - distances.amin((1, 2), keepdim=True).nan_to_num(posinf=0)
+    scales = distances.new_tensor(TREE_SCALES).view(-1, 1, 1, 1)
+    costs = (distances / scales).clamp(max=MAX_EDGE_NATS)
+    weights = (-costs).exp() * pairs
+    # A pad hangs from the first word by an edge of weight 1, which changes no tree's weight.
+    weights[..., 0, :] += ~real
+    weights[..., :, 0] += ~real
+    return -(costs * (edges & pairs)).sum((2, 3)) / 2 - log_tree_sum(weights)
+
+
+def log_tree_sum(weights: Tensor) -> Tensor:
+    """[..., n, n] to [...]: the log of the summed weight of all spanning trees.
+
+    This is the log-determinant of the Laplacian's cofactor. Eliminating words one at a time needs
+    no subtraction, where an LU factorisation cancels to noise once weights differ by 1e16.
+    """
+    total = weights.new_zeros(weights.shape[:-2])
+    for last in range(weights.shape[-1] - 1, 0, -1):
+        links = weights[..., last, :last]
+        degree = links.sum(-1, keepdim=True)
+        total += degree.squeeze(-1).log()
+        weights = weights[..., :last, :last].addcmul(
+            (links / degree).unsqueeze(-1), links.unsqueeze(-2)
+        )
+    return total

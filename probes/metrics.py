@@ -1,0 +1,117 @@
+"""Test metrics that remember which example gave what, so that examples can be resampled."""
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+Scores = np.ndarray | dict[str, np.ndarray]
+
+
+class SummedMetric(Metric):
+    """A score that depends on the test set only through sums over its groups.
+
+    A group is what the bootstrap draws: a sentence, or a word of a word list.
+    """
+
+    full_state_update = False
+
+    def __init__(self, *fields: str) -> None:
+        super().__init__()
+        self.fields = ("groups", *fields)
+        for name in self.fields:
+            self.add_state(name, [], dist_reduce_fx="cat")
+
+    def update(self, *values: Tensor) -> None:
+        """The group of each item, then the metric's own fields. All are [items]."""
+        for name, value in zip(self.fields, values, strict=True):
+            getattr(self, name).append(value.cpu())
+
+    @abstractmethod
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        """Which sums each item adds to, and how much, both [k, items]; and how many sums exist."""
+
+    @abstractmethod
+    def score(self, sums: np.ndarray) -> Scores:
+        """[samples, sums] to [samples], or to several such scores by name."""
+
+    def table(self, group_count: int | None = None) -> sparse.csr_array:
+        """[groups, sums]."""
+        groups, *fields = (dim_zero_cat(getattr(self, name)).numpy() for name in self.fields)
+        columns, values, width = self.terms(*fields)
+        rows, columns, values = (x.ravel() for x in np.broadcast_arrays(groups, columns, values))
+        shape = (group_count or groups.max(initial=0) + 1, width)
+        return sparse.csr_array((values.astype(float), (rows, columns)), shape=shape)
+
+    def compute(self) -> Tensor | dict[str, Tensor]:
+        with np.errstate(all="ignore"):
+            scores = self.score(self.table().sum(0)[np.newaxis])
+        if isinstance(scores, dict):
+            return {name: torch.tensor(score[0]) for name, score in scores.items()}
+        return torch.tensor(scores[0])
+
+
+class Ratio(SummedMetric):
+    """One sum over another: accuracy, UUAS, or the mean of an error."""
+
+    def __init__(self) -> None:
+        super().__init__("amounts", "chances")
+
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        return np.array([[0], [1]]), np.stack(fields), 2
+
+    def score(self, sums: np.ndarray) -> Scores:
+        return sums[:, 0] / sums[:, 1]
+
+
+class WeightedF1(SummedMetric):
+    """Each class's F1, weighted by how often the class is the right answer."""
+
+    def __init__(self) -> None:
+        super().__init__("predicted", "gold")
+
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        classes, (predicted, gold) = np.unique(np.stack(fields), return_inverse=True)
+        columns = np.stack([3 * gold, 3 * predicted + 1, 3 * gold + 2])
+        values = np.stack(np.broadcast_arrays(predicted == gold, True, True))
+        return columns, values, 3 * len(classes)
+
+    def score(self, sums: np.ndarray) -> Scores:
+        right, answered, support = sums[:, 0::3], sums[:, 1::3], sums[:, 2::3]
+        f1 = np.nan_to_num(2 * right / (answered + support))
+        return (f1 * support).sum(1) / support.sum(1)
+
+
+class BinaryScores(SummedMetric):
+    """Accuracy, three kinds of F1 and average precision. A positive logit answers yes."""
+
+    def __init__(self) -> None:
+        super().__init__("logits", "truths", "weights")
+
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        logits, truths, weights = fields
+        # Precision matters only at a positive's logit, so those and zero cut the logits into bins.
+        above_zero = np.finfo(logits.dtype).tiny
+        cuts = np.unique(np.append(logits[truths], above_zero))
+        self._bins_answering_yes = len(cuts) - cuts.searchsorted(above_zero)
+        from_highest = len(cuts) - cuts.searchsorted(logits, side="right")
+        return 2 * from_highest + truths, weights, 2 * len(cuts) + 2
+
+    def score(self, sums: np.ndarray) -> Scores:
+        negatives, positives, yes = sums[:, 0::2], sums[:, 1::2], self._bins_answering_yes
+        precision = np.nan_to_num(positives.cumsum(1) / (positives + negatives).cumsum(1))
+        right = np.stack([negatives[:, yes:].sum(1), positives[:, :yes].sum(1)])
+        support = np.stack([negatives.sum(1), positives.sum(1)])
+        wrong = support.sum(0) - right.sum(0)
+        f1 = np.nan_to_num(2 * right / (2 * right + wrong))
+        return {
+            "f1_positive": f1[1],
+            "average_precision": (precision * positives).sum(1) / support[1],
+            "f1_weighted": (f1 * support).sum(0) / support.sum(0),
+            "f1_macro": f1.mean(0),
+            "accuracy": right.sum(0) / support.sum(0),
+        }
