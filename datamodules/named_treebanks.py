@@ -82,8 +82,8 @@ def _repository(name: str) -> str:
         return f"UD_{_LANGUAGES[match[1]]}-{match[2].upper()}"
     raise UserError(
         f"data.name: no treebank is known as {name!r}. Give `sample`, a short name such as "
-        "fr_sequoia, or any repository of Universal Dependencies, such as UD_Old_French-PROFITEROLE."
-        " For a file of your own, set data.train."
+        "fr_sequoia, or any repository of Universal Dependencies, such as "
+        "UD_Old_French-PROFITEROLE. For a file of your own, set data.train."
     )
 
 

@@ -42,8 +42,8 @@ def _find_columns(
 
 def _no_columns(where: object, required: Sequence[str], seen: str) -> UserError:
     return UserError(
-        f"{where}: found no columns named {' and '.join(map(repr, required))}, only {seen[:200]!r}. "
-        "Name yours with data.text_column and data.label_column."
+        f"{where}: found no columns named {' and '.join(map(repr, required))}, only "
+        f"{seen[:200]!r}. Name yours with data.text_column and data.label_column."
     )
 
 

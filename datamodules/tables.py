@@ -103,8 +103,8 @@ def _span(text: str, marks: dict[str, str], where: str) -> tuple[int, int]:
         marked = text[int(start) : int(end)].strip() if numbers and int(end) <= len(text) else ""
         if not marked or span not in ("", marked):
             raise UserError(
-                f"{where}: start {start!r} and end {end!r} do not mark {repr(span) if span else 'part'} "
-                "of the text. Count characters from 0, and let end be one past the last."
+                f"{where}: start {start!r} and end {end!r} do not mark {span or 'a part'} "
+                "in the text. Count characters from 0, and let end be one past the last."
             )
         return int(start), int(end)
     if not span:

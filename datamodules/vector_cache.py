@@ -16,8 +16,9 @@ from torch import Tensor
 from backbones.base import Backbone, Encoded
 from backbones.errors import UserError
 from backbones.progress import progress_bars
-from backbones.storage import atomic_write, cache_folder, value_digest
+from backbones.storage import atomic_write, value_digest
 from backbones.text import Text
+from datamodules.cache_entries import vectors_folder
 
 # Part of every key: raise it when a change to any backbone changes its vectors.
 CACHE_VERSION = 1
@@ -63,10 +64,6 @@ def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
     ]
     key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
     return vectors_folder() / key[:32]
-
-
-def vectors_folder() -> Path:
-    return cache_folder() / "vectors"
 
 
 def missing_layers(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> list[int]:

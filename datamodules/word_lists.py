@@ -64,7 +64,7 @@ def _read(path: Path, encoding: str) -> WordList:
             counts["header_lines"] += 1
         elif len(word) > MAX_WORD_CHARACTERS:
             raise UserError(
-                f"{path}, line {number}: a word may have at most {MAX_WORD_CHARACTERS:,} characters."
+                f"{path}, line {number}: over the limit of {MAX_WORD_CHARACTERS:,} characters."
             )
         elif word in words:
             counts["repeated_words"] += 1

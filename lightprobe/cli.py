@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from backbones.errors import UserError
 
-COMMANDS = ("train", "extract", "predict", "compare", "cache", "pretrain", "convert")
+COMMANDS = ("train", "extract", "predict", "compare", "cache", "dashboard", "pretrain", "convert")
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from backbones.errors import UserError
-from lightprobe.config.schema import FIELDS
+from backbones.storage import file_digest
+from lightprobe.config.schema import FIELDS, Config
 
 Entry = TypeVar("Entry")
 
@@ -167,6 +168,18 @@ def _look_up(entries: dict[str, Entry], key: str, name: str) -> Entry:
 
 def load_target(entry: TaskEntry | Factory) -> Any:
     return pkgutil.resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
+
+
+def plugin_digests(config: Config) -> list[str]:
+    """Of the files that define a cell's plugins, so that an edit there makes it a new cell."""
+    entries: list[TaskEntry | Factory] = [
+        task_entry(config.task),
+        probe_entry(config.probe.kind),
+        backbone_entry(config.backbone.kind),
+    ]
+    modules = [inspect.getmodule(e.target) for e in entries if not isinstance(e.target, str)]
+    files = [getattr(module, "__file__", None) for module in modules]
+    return [file_digest(Path(file)) for file in files if file and Path(file).is_file()]
 
 
 def load_plugins(plugins: Iterable[str]) -> None:

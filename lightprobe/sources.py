@@ -46,5 +46,5 @@ class Backbones:
 
 
 def source_key(source: Source) -> tuple[int, int]:
-    """Backbones are dataclasses that cannot be hashed, and `Backbones` makes equal ones the same."""
+    """A backbone need not be hashable, and `Backbones` makes equal ones the same object."""
     return id(source.backbone), source.layer

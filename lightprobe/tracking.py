@@ -72,7 +72,8 @@ class Tracker:
             # A sweep's search reads its metric from the history, not only from the summary.
             scores = {name.replace(".", "/"): x for name, x in score_columns(results).items()}
             self.run.log(scores)
-            self.run.summary.update({"warnings": [w["message"] for w in results["warnings"]]})
+            warnings = [warning["message"] for warning in results["warnings"]]
+            self.run.summary.update(scores | {"warnings": warnings})
 
 
 def check_sweep(is_study: bool, config: Config) -> None:
@@ -112,7 +113,7 @@ def _start(
         return None
     import wandb
 
-    if chosen != "offline" and not _is_logged_in():
+    if chosen != "offline" and not is_logged_in():
         if chosen != "auto":
             notes.append("You are not logged in to W&B, so the run was kept offline.")
         chosen = "offline"
@@ -143,7 +144,7 @@ def _start(
     return None
 
 
-def _is_logged_in() -> bool:
+def is_logged_in() -> bool:
     """Whether `wandb.init` would find a key. It would prompt for one otherwise."""
     from requests.utils import get_netrc_auth
 

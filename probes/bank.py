@@ -187,8 +187,12 @@ class ProbeBank(LightningModule, ABC):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         groups = [
-            {"params": m.network.parameters(), "lr": m.lr, "weight_decay": m.weight_decay}
-            for m in self.members
+            {
+                "params": [p for p in member.network.parameters() if p.requires_grad],
+                "lr": member.lr,
+                "weight_decay": member.weight_decay,
+            }
+            for member in self.members
         ]
         return torch.optim.Adam(groups, fused=True)
 

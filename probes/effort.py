@@ -19,7 +19,7 @@ def dibs_steps(planned_steps: int) -> list[int]:
 
 
 def dibs_terms(test_losses: Mapping[int, float], planned_steps: int) -> list[float]:
-    """The 11 terms of DIBS from losses by step. After an early stop the last one reached repeats."""
+    """The 11 terms from losses by step. After an early stop the last one reached repeats."""
     reached = [test_losses[step] for step in dibs_steps(planned_steps) if step in test_losses]
     if not reached:
         raise ValueError("Training stopped before 0.1% of the planned steps: lower max_epochs.")

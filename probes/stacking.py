@@ -51,7 +51,7 @@ def _first_layer(layers: Sequence[nn.Linear], features: Tensor, sources: Sequenc
 
 
 def _product(layers: Sequence[nn.Linear], inputs: Tensor) -> Tensor:
-    """inputs: [groups, words, dim], each read by equally many layers. Gives [layers, words, out]."""
+    """inputs: [groups, words, dim], each read by equally many layers. To [layers, words, out]."""
     groups, words, dim = inputs.shape
     weight = torch.stack([layer.weight for layer in layers]).view(groups, -1, dim)
     if layers[0].bias is None:

@@ -33,7 +33,7 @@ class BayesianLinear(Noisy):
         self.scale_log_variance = nn.Parameter(torch.full_like(weight[0], FIRST_LOG_VARIANCE))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[words, inputs] to [words, outputs]. Each word has its own draw of the pre-activations."""
+        """[words, inputs] to [words, outputs]. Each word draws its own pre-activations."""
         width, variance = inputs.shape[-1], self.log_variance.exp()
         scales = self._draw(self.scale_mean, self.scale_log_variance.exp())
         # The scales are drawn once a batch, and so fold into the weights instead of the inputs.

@@ -33,3 +33,21 @@ def real_data(cache, monkeypatch):
         pytest.skip("needs real data: point LIGHTPROBE_DATA at it (see docs/data.md)")
     monkeypatch.setenv("LIGHTPROBE_DATA", str(REAL_DATA))
     return REAL_DATA
+
+
+@pytest.fixture
+def quick(tmp_path, monkeypatch):
+    """Runs a small experiment in this test's folder, and returns its results."""
+    from synthetic import QUICK, SpellingOracle, TreeOracle
+
+    import lightprobe
+
+    monkeypatch.chdir(tmp_path)
+    lightprobe.register_backbone("trees", TreeOracle)
+    lightprobe.register_backbone("spelling", SpellingOracle)
+
+    def run(*overrides):
+        [results] = lightprobe.run(QUICK, " ".join(overrides).split()).results
+        return results
+
+    return run

@@ -49,7 +49,7 @@ def _convert(name: str, serialised: str) -> Any:
         raise error
     holder = OmegaConf.structured(make_dataclass("Holder", [("value", kind)]))
     try:
-        holder.value = value
+        OmegaConf.update(holder, "value", value, merge=False)
     except ValidationError:
         raise error from None
     value = OmegaConf.to_container(holder)["value"]  # type: ignore[index,call-overload]

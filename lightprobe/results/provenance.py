@@ -11,6 +11,7 @@ from backbones.storage import value_digest
 from datamodules.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.outcome import CellRun
+from lightprobe.registry import plugin_digests
 from lightprobe.running.fitting import precision_of
 from lightprobe.tasks.base import Task
 
@@ -27,6 +28,7 @@ def provenance(config: Config, task: Task, source: Source | None, run: CellRun) 
         "backbone": fingerprint,
         "layer": source.layer if source else None,
         "data_hashes": task.files,
+        "plugins": plugin_digests(config),
         "test_set": value_digest([config.task, config.data.feature, run.test_sets]),
         "device": torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
         "threads": torch.get_num_threads(),

@@ -12,7 +12,7 @@ from probes.effort import PORTIONS, dibs_steps, dibs_terms
 from probes.plateau import Course
 from probes.portions import Portion
 
-# A probe that ran out of epochs counts as unfinished if its last ones gained this share of the loss.
+# A probe that ran out of epochs is unfinished if its last ones gained this share of the loss.
 STILL_IMPROVING = 0.01
 
 

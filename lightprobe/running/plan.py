@@ -1,14 +1,15 @@
 """Working out a whole study before any of it runs: cells, banks and extractions."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from backbones.errors import UserError
 from backbones.lightning_setup import choose_device
-from backbones.storage import file_digest, value_digest
+from backbones.storage import value_digest
 from backbones.text import Text
 from datamodules.sources import Source
 from datamodules.vector_cache import entry_folder, missing_layers
@@ -57,11 +58,17 @@ class _Data:
     code: list[str]
 
 
+def runs_here(config: Config) -> bool:
+    """Whether one process does all the work, so that no cluster is needed."""
+    alone = config.workers == 1 or (config.workers == "auto" and torch.cuda.device_count() < 2)
+    return alone and not (config.cluster.address or config.cluster.slurm)
+
+
 def make_plan(experiment: Experiment) -> Plan:
     """Every mistake that shows without loading a model is raised here."""
     planner = _Planner()
     first = experiment.configs[0]
-    if first.workers == 1 and not (first.cluster.address or first.cluster.slurm):
+    if runs_here(first):
         choose_device(first.trainer.accelerator)
     by_id = {planner.identify(config): config for config in planner.expand(experiment)}
     is_study = bool(experiment.axes)
@@ -113,7 +120,9 @@ class _Planner:
         key = repr([*read, backbone.kind, backbone.name, backbone.spacing])
         if key not in self._data:
             task = make_task(config)
-            self._data[key] = _Data(task.files, task.prepare([source]), _plugin_code(config))
+            self._data[key] = _Data(
+                task.files, task.prepare([source]), registry.plugin_digests(config)
+            )
         return self._data[key]
 
     def banks(self, cells: Sequence[Cell]) -> list[list[Cell]]:
@@ -159,15 +168,3 @@ class _Planner:
                 plan.extractions.append(extraction)
         for bank, own in zip(banks, needs, strict=True):
             plan.jobs.append(Job(bank, sorted(places[key] for key in own if key in places)))
-
-
-def _plugin_code(config: Config) -> list[str]:
-    """Digests of the files that define the cell's plugins, so that an edit there runs it anew."""
-    entries = (
-        registry.task_entry(config.task),
-        registry.probe_entry(config.probe.kind),
-        registry.backbone_entry(config.backbone.kind),
-    )
-    modules = [inspect.getmodule(e.target) for e in entries if not isinstance(e.target, str)]
-    files = [getattr(module, "__file__", None) for module in modules]
-    return [file_digest(Path(file)) for file in files if file and Path(file).is_file()]

@@ -13,7 +13,7 @@ from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.reading import Overrides
 from lightprobe.results.store import is_finished, load_results, write_failure
 from lightprobe.running.job import record_failure, run_bank
-from lightprobe.running.plan import Job, Plan, make_plan
+from lightprobe.running.plan import Job, Plan, make_plan, runs_here
 from lightprobe.tracking import check_sweep, publish_stored, publish_study
 
 Ended = Iterator[tuple[Job, dict[str, str]]]
@@ -42,7 +42,7 @@ def run_plan(plan: Plan) -> Run:
     check_sweep(plan.is_study, config)
     failures: dict[Path, str] = {}
     if plan.jobs:
-        if config.workers == 1 and not (config.cluster.address or config.cluster.slurm):
+        if runs_here(config):
             ended = _in_this_process(plan)
         else:
             from lightprobe.running.dispatch import on_cluster  # Dask is slow to import.

@@ -1,0 +1,59 @@
+"""The config reference: python -m lightprobe.config.reference > docs/config.md"""
+
+import json
+from typing import Any
+
+from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, SECTIONS
+from lightprobe.config.values import describe_type
+from lightprobe.registry import TASKS
+
+INTRODUCTION = """\
+# Config reference
+
+A config is a YAML file, or the name of a shipped one. Any key can be overridden after it as
+`key=value` or `--key=value`. Later layers win: the defaults below, the protocol's, the task's, the
+file, then the overrides.
+
+- Paths are relative to the working folder.
+- `${backbone.name}` and `${oc.env:HOME}` are interpolated, as in OmegaConf.
+- A misspelt key is refused, and so is a value that the task, backbone or probe would ignore.
+
+This page is made from the schema by `python -m lightprobe.config.reference`.
+"""
+
+
+def reference_page() -> str:
+    lines = [INTRODUCTION.rstrip()]
+    for section in ("", *SECTIONS):
+        lines += ["", f"## {section or 'Top level'}", "", "| Key | Takes | Default | Meaning |"]
+        lines.append("| --- | --- | --- | --- |")
+        for name, field in FIELDS.items():
+            if name.rpartition(".")[0] == section:
+                kind = describe_type(field.type).removesuffix(", such as [a, b]")
+                lines.append(
+                    f"| `{name}` | {kind} | {_code(DEFAULTS[name])} | {field.metadata['doc']} |"
+                )
+    lines += ["", "## Defaults that depend on other keys", ""]
+    lines.append(f"- `protocol: paper` sets {_settings(PAPER_PROTOCOL)}.")
+    groups: dict[str, list[str]] = {}
+    for name, task in TASKS.items():
+        if task.defaults and isinstance(task.target, str):
+            groups.setdefault(_settings(task.defaults), []).append(f"`{name}`")
+    lines += [
+        f"- With {', '.join(names)}, the task sets {settings}."
+        for settings, names in groups.items()
+    ]
+    lines.append('- `data.level: word` sets `backbone.pooling` to `"summary"`.')
+    return "\n".join(lines) + "\n"
+
+
+def _code(value: Any) -> str:
+    return f"`{json.dumps(value)}`"
+
+
+def _settings(values: Any) -> str:
+    return ", ".join(f"`{name}` to {_code(value)}" for name, value in values.items())
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")

@@ -1,0 +1,61 @@
+"""Whether cells really differ: paired tests on their shared test set."""
+
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from backbones.errors import UserError
+from lightprobe.results.frames import frame_of, varied_keys
+from lightprobe.results.store import RESAMPLES, load_results, result_folders
+from probes.bootstrap import holm, paired_difference
+
+MAX_CELLS = 300
+
+
+def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
+    """Test every two cells in these folders that share a test set, by default on their headline.
+
+    `difference` is the first's score less the second's, with its 95% interval from `low` to
+    `high`. `p_corrected` is Holm's correction of `p` for the number of rows.
+    """
+    places = [Path(path).parent if Path(path).is_file() else path for path in outputs]
+    folders = list(dict.fromkeys(folder for place in places for folder in result_folders(place)))
+    if not 2 <= len(folders) <= MAX_CELLS:
+        raise UserError(f"compare takes 2 to {MAX_CELLS} cells, and found {len(folders):,}.")
+    cells = [load_results(folder) for folder in folders]
+    resampled = [_resamples(folder) for folder in folders]
+    names = _names(cells, folders)
+    rows: list[dict[str, Any]] = []
+    for a, b in combinations(range(len(cells)), 2):
+        if cells[a]["provenance"]["test_set"] != cells[b]["provenance"]["test_set"]:
+            continue
+        name = metric or cells[a]["headline"]
+        if name not in (shared := sorted(resampled[a].keys() & resampled[b].keys())):
+            raise UserError(
+                f"{name} is not a test score of these cells. They have: {', '.join(shared)}."
+            )
+        value = cells[a]["metrics"][name] - cells[b]["metrics"][name]
+        _, (low, high), p = paired_difference(value, resampled[a][name], resampled[b][name])
+        pair = {"first": names[a], "second": names[b], "metric": name}
+        rows.append(pair | {"difference": value, "low": low, "high": high, "p": p})
+    if not rows:
+        raise UserError("No two of these cells share a task and a test set, so none can be paired.")
+    return pd.DataFrame(rows).assign(p_corrected=holm([row["p"] for row in rows]))
+
+
+def _resamples(folder: Path) -> dict[str, Any]:
+    try:
+        return load_file(folder / RESAMPLES)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {folder / RESAMPLES}: {error}") from None
+
+
+def _names(cells: list[dict[str, Any]], folders: list[Path]) -> list[str]:
+    frame = frame_of(cells)
+    keys = varied_keys(frame)
+    names = [" ".join(f"{key}={row[key]}" for key in keys) for row in frame.to_dict("records")]
+    return names if len(set(names)) == len(names) else [*map(str, folders)]

@@ -1,0 +1,121 @@
+"""A study as tables: a row for each cell, and a summary over seeds."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from rich.console import Console
+
+from backbones.storage import atomic_write, value_digest
+from lightprobe.results.rows import config_columns, score_columns
+from lightprobe.results.store import load_results, result_folders
+from lightprobe.results.terminal import TITLES, number, table_of
+
+SEEDS = ("seed", "backbone.init_seed")
+SHOWN = ("selectivity", "dibs", "online_bits")
+MAX_SHOWN_ROWS = 60
+
+
+def load_study(output: str | Path) -> pd.DataFrame:
+    """A row for each finished cell in a folder: its config by dotted key, scores and `folder`."""
+    folders = result_folders(output)
+    return frame_of([load_results(folder) for folder in folders]).assign(
+        folder=[*map(str, folders)]
+    )
+
+
+def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        config_columns(results)
+        | {"inputs": _inputs(results), "headline": results["headline"]}
+        | score_columns(results)
+        | {"warnings": " ".join(w["code"] for w in results["warnings"]), "cell": results["id"]}
+        for results in cells
+    )
+
+
+def varied_keys(frame: pd.DataFrame) -> list[str]:
+    """The config keys that tell the rows apart."""
+    keys = [*frame.columns[: list(frame.columns).index("inputs")]]
+    varied = [key for key in keys if frame[key].nunique(dropna=False) > 1]
+    # Cells of one config differ in `inputs` when a file has changed between two runs.
+    twice = frame.duplicated(keys).any()
+    return varied + ["inputs"] * bool(twice)
+
+
+def summarise(frame: pd.DataFrame) -> pd.DataFrame:
+    """The mean and deviation over seeds. `best_layer` marks the lowest mean dev loss."""
+    keys = [key for key in varied_keys(frame) if key not in SEEDS]
+    scores = (
+        frame.loc[:, "headline":].select_dtypes("number").drop(columns="layer", errors="ignore")
+    )
+    scores = scores[[name for name in scores if not name.endswith(("_low", "_high"))]]
+    groups = scores.groupby([frame[key] for key in [*keys, "headline"]], dropna=False)
+    summary = groups.mean().join(groups.std().add_suffix("_seed_sd"))
+    summary = summary.join(groups.size().rename("seeds")).reset_index()
+    if "backbone.layer" in keys and "dev_loss" in summary:
+        others = [key for key in [*keys, "headline"] if key != "backbone.layer"]
+        lowest = summary.groupby(others, dropna=False)["dev_loss"].transform("min")
+        summary = summary.assign(best_layer=summary["dev_loss"] == lowest)
+    return summary
+
+
+def write_tables(output: Path) -> pd.DataFrame:
+    """Write `results.csv` and `summary.csv` for every finished cell, and return the first."""
+    frame = load_study(output)
+    frame["folder"] = [Path(folder).relative_to(output).as_posix() for folder in frame["folder"]]
+    for name, table in (("results.csv", frame), ("summary.csv", summarise(frame))):
+        with atomic_write(output / name) as partial:
+            table.map(_as_text).to_csv(partial, index=False)
+    return frame
+
+
+def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
+    summary = summarise(frame_of(cells))
+    keys = [*summary.columns[: list(summary.columns).index("headline")]]
+    scores = [name for name in dict.fromkeys([*summary["headline"], *SHOWN]) if name in summary]
+    baselines = {
+        f"baseline.{name}": name
+        for results in cells
+        for name in results["baselines_of"].get(results["headline"], [])
+    }
+
+    def shown(row: Mapping[Any, Any], name: str) -> str:
+        spread = row[f"{name}_seed_sd"]
+        suffix = f" ± {number(spread)}" if pd.notna(spread) and name not in baselines else ""
+        return number(row[name]) + suffix if pd.notna(row[name]) else ""
+
+    rows = [
+        [
+            *(str(row[key]) for key in keys),
+            *(shown(row, name) for name in [*scores, *baselines]),
+            "best on dev" if row.get("best_layer") else "",
+        ]
+        for row in summary.head(MAX_SHOWN_ROWS).to_dict("records")
+    ]
+    titles = [*keys, *(TITLES.get(name, name) for name in scores), *baselines.values(), ""]
+    console.print("", table_of(titles, rows), "")
+    if summary["seeds"].max() > 1:
+        console.print("± is the standard deviation over seeds.")
+    if len(summary) > MAX_SHOWN_ROWS:
+        console.print(f"summary.csv has {len(summary) - MAX_SHOWN_ROWS:,} more rows.")
+    warned: dict[str, list[str]] = {}
+    for warning in (warning for results in cells for warning in results["warnings"]):
+        warned.setdefault(warning["code"], []).append(warning["message"])
+    for messages in warned.values():
+        scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
+        console.print(f"Warning {scope}: {messages[0]}", style="yellow", soft_wrap=True)
+    for note in dict.fromkeys(note for results in cells for note in results["notes"]):
+        console.print(note, soft_wrap=True)
+
+
+def _inputs(results: Mapping[str, Any]) -> str:
+    origin = results["provenance"]
+    model = {k: x for k, x in origin["backbone"].items() if k != "init_seed"}
+    return "in-" + value_digest([origin["data_hashes"], model, origin.get("plugins")])[:8]
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value

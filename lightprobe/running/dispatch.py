@@ -1,0 +1,72 @@
+"""Handing a plan to Dask, which schedules it and runs a dead worker's job again."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import chdir
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from distributed import as_completed
+
+from backbones.progress import console
+from lightprobe.running.job import record_failure, run_bank
+from lightprobe.running.plan import Job, Plan
+from lightprobe.running.workers import EXTRACTOR, extractors, open_cluster
+
+FORWARDED = ("LIGHTPROBE_DATA", "LIGHTPROBE_CACHE", "WANDB_MODE", "WANDB_PROJECT")
+# The working folder, torch's threads and its generators belong to the process.
+_ONE_JOB = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a worker must know to read the config's paths as the caller does."""
+
+    folder: Path
+    environment: dict[str, str]
+    threads: int | None
+
+    def call(self, work: Callable[..., Any], arguments: tuple[Any, ...], *after: Any) -> Any:
+        """`after` holds the results of other jobs, which is how Dask learns to wait for them."""
+        with _ONE_JOB, chdir(self.folder):
+            os.environ.update(self.environment)
+            console.quiet = True
+            if self.threads:
+                torch.set_num_threads(self.threads)
+            return work(*arguments)
+
+
+def on_cluster(plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
+    config = plan.cells[0].config
+    pin = not any(cell.config.backbone.device_map for cell in plan.cells)
+    with open_cluster(config, len(plan.jobs), pin) as (client, gpus, threads):
+        environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
+        setting = Setting(Path.cwd(), environment, threads)
+        on_gpu = {"resources": {EXTRACTOR: 1}} if extractors(client) else {}
+
+        def submit(work: Any, arguments: tuple[Any, ...], after: Any = (), **options: Any) -> Any:
+            # In a closure, so that Dask does not search the configs for futures.
+            def job(*results: Any) -> Any:
+                return setting.call(work, arguments, *results)
+
+            return client.submit(job, *after, pure=False, **options)
+
+        extracted = []
+        for extraction in plan.extractions:
+            count = extraction.part_count(gpus)
+            parts = [submit(extraction.run, (n, count), priority=1, **on_gpu) for n in range(count)]
+            extracted.append(submit(extraction.join, (count,), parts) if count > 1 else parts[0])
+        jobs = {
+            submit(run_bank, (job.cells,), [extracted[need] for need in job.needs]): job
+            for job in plan.jobs
+        }
+        for future in as_completed(jobs, loop=client.loop):
+            job = jobs[future]
+            try:
+                errors = future.result()
+            except Exception as error:
+                errors = record_failure(job.cells, error)
+            yield job, errors

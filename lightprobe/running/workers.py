@@ -1,0 +1,106 @@
+"""Starting or joining a Dask cluster, and sharing this host's GPUs and cores among workers."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from dask.system import CPU_COUNT
+from distributed import Client, Nanny, Scheduler, SpecCluster
+
+from backbones.errors import UserError
+from lightprobe.config.schema import Config
+
+EXTRACTOR = "extractor"
+"""A Dask resource that one worker on each GPU has, so that a GPU holds one model at a time."""
+LOOPBACK = "127.0.0.1"
+CONNECT_SECONDS = 30
+
+
+class Cluster(NamedTuple):
+    client: Client
+    gpus: int
+    """How many parts a large extraction may be cut into."""
+    threads: int | None
+    """For each job, where this process knows the workers' cores."""
+
+
+def visible_gpus() -> list[str]:
+    """The names that `CUDA_VISIBLE_DEVICES` takes for the GPUs that this process may use."""
+    listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    count = torch.cuda.device_count()
+    return listed[:count] if any(listed) else [str(index) for index in range(count)]
+
+
+def worker_options(workers: int, gpus: Sequence[str], pin: bool = True) -> list[dict[str, Any]]:
+    """Each local worker's GPU and resources. Workers go round the GPUs in turn."""
+    if not gpus:
+        return [{} for _ in range(workers)]
+    # A model with a device map needs every GPU at once, so nothing is pinned and one worker loads.
+    return [
+        {
+            "env": {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if pin else {},
+            "resources": {EXTRACTOR: 1} if index < (len(gpus) if pin else 1) else {},
+        }
+        for index in range(workers)
+    ]
+
+
+def slurm_cluster(options: dict[str, Any]) -> Any:
+    """A cluster whose jobs each hold one worker, which runs one bank at a time on all its cores."""
+    try:
+        from dask_jobqueue import SLURMCluster
+    except ImportError:
+        raise UserError("cluster.slurm needs dask-jobqueue: pip install dask-jobqueue") from None
+    extra = ["--nthreads 1", "--memory-limit 0", *options.get("worker_extra_args", [])]
+    try:
+        return SLURMCluster(**{"processes": 1} | options | {"worker_extra_args": extra})
+    except (ValueError, TypeError) as error:
+        raise UserError(f"cluster.slurm: {error}") from None
+
+
+@contextmanager
+def open_cluster(config: Config, jobs: int, pin: bool) -> Iterator[Cluster]:
+    if address := config.cluster.address:
+        try:
+            client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"cluster.address: no scheduler at {address} ({error}).") from None
+        with client:
+            yield Cluster(client, len(extractors(client)), None)
+    elif options := config.cluster.slurm:
+        with slurm_cluster(options) as cluster, Client(cluster, set_as_default=False) as client:
+            count = jobs if config.workers == "auto" else config.workers
+            cluster.scale(jobs=count)
+            has_gpu = "gpu" in str(options.get("job_extra_directives", ""))
+            yield Cluster(client, count if has_gpu else 0, options.get("cores"))
+    else:
+        gpus = visible_gpus() if config.trainer.accelerator != "cpu" else []
+        count = max(len(gpus), 1) if config.workers == "auto" else config.workers
+        threads = max(min(CPU_COUNT // count, torch.get_num_threads()), 1)
+        with _local(worker_options(count, gpus, pin)) as cluster:  # noqa: SIM117
+            with Client(cluster, set_as_default=False) as client:
+                yield Cluster(client, len(extractors(client)), threads)
+
+
+def extractors(client: Client) -> list[str]:
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    return [address for address, info in workers.items() if EXTRACTOR in info["resources"]]
+
+
+def _local(options: Sequence[dict[str, Any]]) -> SpecCluster:
+    # Mapped vectors count as a worker's memory, so Dask's limit would stop healthy workers.
+    shared = {"host": LOOPBACK, "nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
+    scheduler = {
+        "host": LOOPBACK,
+        "port": 0,
+        "dashboard": False,
+        "dashboard_address": f"{LOOPBACK}:0",
+    }
+    return SpecCluster(
+        {index: {"cls": Nanny, "options": shared | own} for index, own in enumerate(options)},
+        {"cls": Scheduler, "options": scheduler},
+        silence_logs=logging.ERROR,  # type: ignore[arg-type]
+    )

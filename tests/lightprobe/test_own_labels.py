@@ -1,0 +1,73 @@
+import csv
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lightprobe
+from backbones import UserError
+
+STEMS = ["".join(letters) for letters in itertools.product("bcdfghjk", "aeiou", "lmnpr")]
+TENSORS = {"trainer.lr": 0.05, "trainer.max_epochs": 5, "trainer.min_steps": 1, "scores": []}
+
+
+def save_table(rows, header=("Text", "Label")):
+    with Path("table.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([header, *rows])
+    return "task=label data.train=table.csv output=out trainer.max_epochs=10"
+
+
+def test_a_spreadsheets_table_gives_a_result_with_baseline_and_interval(quick):
+    rows = [
+        (f"they {stem}{end}.", name)
+        for stem in STEMS
+        for end, name in (("ted", "past"), ("ing", "now"))
+    ]
+    results = quick(save_table(rows), "scores=[dibs,online,curve] controls=[shuffle,word_type]")
+    assert results["intervals"]["accuracy"][0] > 0.9 > results["baselines"]["majority"]
+    assert [results["counts"][f"{split}_examples"] for split in ("train", "dev", "test")] == [
+        320,
+        40,
+        40,
+    ]
+    assert "split at random" in results["notes"][0]
+    assert lightprobe.load_probe("out").label(["they waited.", "they sing."]) == ["past", "now"]
+
+
+def test_a_marked_word_is_labelled_apart_from_its_sentence(quick):
+    rows = [(f"{s}ted and {s}ing", end, f"{s}{end}") for s in STEMS for end in ("ted", "ing")]
+    results = quick(save_table(rows, ("text", "label", "span")))
+    assert results["metrics"]["accuracy"] == 1
+    assert results["baselines"]["most_frequent_tag"] == 0.5
+
+
+def test_large_quantities_are_learned_as_fast_as_small_ones(quick):
+    rows = [
+        (stem + end, year) for stem in STEMS for end, year in (("ted", "1900,5"), ("ing", "2000"))
+    ]
+    results = quick(save_table(rows), "scores=[online]")
+    assert results["headline"] == "mse"
+    assert results["metrics"]["mse"] < 0.05 * results["baselines"]["mean"]
+    assert results["metrics"]["compression"] > 1
+    assert lightprobe.load_probe("out").label(["sing"]) == pytest.approx([2000], abs=15)
+    with pytest.raises(UserError, match="variational needs classes"):
+        quick(save_table(rows), "scores=[variational]")
+
+
+def test_ones_own_tensors_are_probed_as_classes_or_as_quantities():
+    vectors = np.random.default_rng(0).normal(size=(500, 6))
+    signs = lightprobe.probe_tensors(
+        vectors, vectors[:, 0] > 0, TENSORS | {"controls": ["shuffle"]}
+    )
+    assert (
+        signs["metrics"]["accuracy"]
+        > 0.9
+        > 0.7
+        > signs["controls"]["shuffle"]["metrics"]["accuracy"]
+    )
+    splits = dict(zip(("train", "dev", "test"), np.split(vectors, [300, 400]), strict=True))
+    sums = lightprobe.probe_tensors(splits, {k: x.sum(1) for k, x in splits.items()}, TENSORS)
+    assert sums["metrics"]["mse"] < 0.05 * sums["baselines"]["mean"]
+    with pytest.raises(UserError, match=r"\[500, 6\] and \[3\]"):
+        lightprobe.probe_tensors(vectors, [0, 1, 0])

@@ -1,0 +1,49 @@
+"""Each warning fires on a real case of its fault, and none does on a sound run."""
+
+from pathlib import Path
+
+import pytest
+from synthetic import SAMPLE
+
+SOUND = "backbone.kind=trees task=distance trainer.lr=0.05 trainer.max_epochs=60 trainer.patience=2"
+SETTLED = "trainer.lr=0.1 trainer.max_epochs=60 trainer.patience=2"
+
+
+def codes(results):
+    return {warning["code"] for warning in results["warnings"]}
+
+
+def test_a_sound_run_has_no_warning(quick):
+    assert codes(quick(SOUND, "controls=[random]")) == set()
+
+
+@pytest.mark.parametrize(
+    ("own", "wanted"),
+    [
+        ("backbone.init=random", {"not_above_baseline"}),
+        ("backbone.init=random controls=[random]", {"not_above_baseline", "not_above_random"}),
+        ("trainer.lr=0.001 trainer.max_epochs=3", {"not_converged"}),
+        (f"data.test={SAMPLE}/train.conllu", {"test_in_training"}),
+    ],
+)
+def test_one_fault_in_that_run_is_named(quick, own, wanted):
+    assert wanted <= codes(quick(SOUND, own)) <= wanted | {"not_above_baseline"}
+
+
+def test_a_probe_that_can_memorise_words_has_low_selectivity(quick):
+    own = f"controls=[word_type] {SETTLED} trainer.lr=0.02"
+    assert "low_selectivity" in codes(quick(own, "backbone.init=random probe.kind=mlp"))
+    assert "low_selectivity" not in codes(quick(own, "probe.bottleneck=4"))
+
+
+def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):
+    lines = "".join(path.read_text() for path in SAMPLE.glob("*.conllu")).splitlines()
+    words = sorted({line.split("\t")[1].lower() for line in lines if "\t" in line})
+    found = []
+    for name, known in (("most", words[:-2]), ("half", words[::2] + words[:20])):
+        Path(name).write_text("".join(f"{word} {len(word)} 1\n" for word in dict.fromkeys(known)))
+        found.append(
+            codes(quick(f"backbone.kind=static backbone.name={name} data.max_unknown=0.9"))
+        )
+    assert "skipped_or_replaced" in found[0] & found[1]
+    assert "unknown_words" in found[1] - found[0]
