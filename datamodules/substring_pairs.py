@@ -18,7 +18,7 @@ def positive_pairs(surfaces: Sequence[str]) -> np.ndarray:
     words: list[int] = []
     parts: list[int] = []
     for position, surface in enumerate(surfaces):
-        length, found = len(surface), set()
+        length, found = len(surface), set[int]()
         for size in sizes:
             if size >= length:
                 break

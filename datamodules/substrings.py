@@ -72,7 +72,9 @@ class SubstringDataModule(FoldDataModule):
             splits[name] = replace(splits[name], groups=groups)
         test = splits["test"]
         weights = np.where(test.labels[0], 1, self.negative_weight).astype(np.float32)
-        splits["test"] = SharedPairs(**vars(test) | {"weights": weights})
+        splits["test"] = SharedPairs(
+            test.vectors, test.rows, test.labels, test.lengths, groups=test.groups, weights=weights
+        )
         return splits
 
     def _balanced(

@@ -142,9 +142,11 @@ def _extract(
             lengths = offsets[1:][list(encoded.indices)] - starts
             for layer, (_, width) in shapes.items():
                 vectors = _checked(encoded, layer, width, lengths, texts, backbone.name)
-                for start, rows in zip(starts, np.split(vectors, lengths.cumsum()), strict=False):
+                for start, rows in zip(
+                    starts, np.split(vectors, lengths.cumsum()[:-1]), strict=True
+                ):
                     files[layer].seek(4 * width * int(start))
-                    files[layer].write(rows)
+                    files[layer].write(rows.data)
             counts += encoded.counts
             np.add.at(written, list(encoded.indices), 1)
             bars.advance(bar, int(lengths.sum()))

@@ -81,7 +81,7 @@ def merge(outcomes: Sequence[Outcome], add_bits: bool = False) -> Outcome:
     result = Outcome(
         merged(outcome.metrics for outcome in outcomes),
         merged(outcome.resampled for outcome in outcomes),
-        [Baseline(*key, combine(key[0], values)) for key, values in baselines.items()],
+        [Baseline(name, metric, combine(name, x)) for (name, metric), x in baselines.items()],
         {name: curve(lines) for name, lines in _gather(o.curves for o in outcomes).items()},
         {name: fmean(values) for name, values in _gather(o.training for o in outcomes).items()},
         set().union(*(outcome.flags for outcome in outcomes)),

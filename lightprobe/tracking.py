@@ -118,7 +118,8 @@ def _start(
             notes.append("You are not logged in to W&B, so the run was kept offline.")
         chosen = "offline"
     folder.mkdir(parents=True, exist_ok=True)
-    for mode in dict.fromkeys(["online" if chosen == "auto" else chosen, "offline"]):
+    modes: list[Any] = ["online" if chosen == "auto" else chosen, "offline"]
+    for mode in dict.fromkeys(modes):
         try:
             return wandb.init(
                 mode=mode,

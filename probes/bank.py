@@ -63,11 +63,11 @@ class Losses(NamedTuple):
     """Summed losses, and how many targets they cover. Both are [members]."""
 
     total: Tensor
-    count: Tensor
+    targets: Tensor
 
     @property
     def mean(self) -> Tensor:
-        return self.total / self.count.clamp(min=1)
+        return self.total / self.targets.clamp(min=1)
 
     @classmethod
     def sum(cls, parts: Iterable["Losses"]) -> "Losses":
@@ -214,7 +214,7 @@ class ProbeBank(LightningModule, ABC):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         losses = self.batch_losses(batch, self.active)
-        self._train_parts.append(Losses(losses.total.detach(), losses.count))
+        self._train_parts.append(Losses(losses.total.detach(), losses.targets))
         return losses.mean.sum()
 
     def on_validation_epoch_start(self) -> None:

@@ -28,7 +28,9 @@ class DibsRecorder(Callback):
         self._steps = set(dibs_steps(self.planned_steps))
         self._batches = trainer.datamodule.test_loss_batches()
 
-    def on_train_batch_end(self, trainer: Trainer, bank: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, bank: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
         step = trainer.global_step
         if self.every_step or step in self._steps:
             losses = bank.measure(self._batches, bank.active).mean.tolist()

@@ -51,6 +51,7 @@ class PortionSchedule(Callback):
         self.shares = portion_sizes(data.train_size)
         self.sizes = list(self.shares)
         self.portions: list[Portion] = []
+        self._block: Code | None = None
 
     @property
     def remaining(self) -> int:
@@ -82,8 +83,8 @@ class PortionSchedule(Callback):
             self._price_block(bank, size, later[0])
 
     def _price_block(self, bank: ProbeBank, start: int, stop: int) -> None:
-        self._targets += bank.measure(self.data.block(start, stop)).count.long().cpu()
-        self._block: Code | None = bank.measure_code(self.data.block(start, stop))
+        self._targets += bank.measure(self.data.block(start, stop)).targets.long().cpu()
+        self._block = bank.measure_code(self.data.block(start, stop))
 
 
 def fit_portions(

@@ -83,7 +83,7 @@ class VariationalCode(Callback):
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
         self._batches = trainer.datamodule.block(0, trainer.datamodule.train_size)
-        self._targets = bank.measure(self._batches).count.to(bank.dtype)
+        self._targets = bank.measure(self._batches).targets.to(bank.dtype)
 
     def on_after_backward(self, trainer: Trainer, bank: Any) -> None:
         # The loss is a mean over the batch's targets, so each carries its share of the KL.

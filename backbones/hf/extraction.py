@@ -44,7 +44,7 @@ class Extraction:
             texts = short[bands == band]
             yield from self._encode_band(texts, lengths[texts] + self._trailing_pads)
         for text in np.flatnonzero(lengths > self.window):
-            yield self._encode_long(text)
+            yield self._encode_long(int(text))
 
     @property
     def _causal(self) -> bool:

@@ -26,6 +26,7 @@ class StateReader:
     @torch.no_grad()
     def __call__(self, ids: Tensor, mask: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
         """From ids and a mask [batch, tokens] to [batch, tokens, dim] for each layer."""
+        states: Sequence[Tensor]
         if max(layers) < len(self.architecture.widths) - 1 and self._blocks:
             states = self._block_inputs(self._blocks[: max(layers) + 1], ids, mask)
         else:
@@ -60,7 +61,7 @@ class StateReader:
 
     def _block_inputs(self, blocks: list[nn.Module], ids: Tensor, mask: Tensor) -> list[Tensor]:
         """The input of each block. The last of them does not run, nor does anything above it."""
-        states: list[Tensor] = []
+        states: list[Any] = []
 
         def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             states.append(args[0] if args else kwargs.get("hidden_states"))

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -64,6 +65,7 @@ def read_vocabulary(path: Path, weights: Mapping[str, Tensor]) -> Vocabulary:
 
 def read_weights(path: Path) -> Mapping[str, Tensor]:
     """A checked state dict, memory-mapped where the format allows. It runs none of the file."""
+    weights: Any
     try:
         if path.suffix == ".safetensors":
             weights = safetensors.torch.load_file(path)

@@ -56,7 +56,7 @@ def assemble_results(
         "curves": real.curves,
         "notes": list(task.notes),
     }
-    results["warnings"] = warnings_for(results, real.flags, run.repeated)
+    results["warnings"] = warnings_for(results, real.flags, run.repeated, task.expected_counts)
     return results, real.resampled
 
 

@@ -15,9 +15,9 @@ SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 
 
 def warnings_for(
-    results: dict[str, Any], flags: set[str], repeated: Sequence[float]
+    results: dict[str, Any], flags: set[str], repeated: Sequence[float], expected: Sequence[str]
 ) -> list[dict[str, str]]:
-    found = [*_on_score(results), *_on_counts(results["counts"])]
+    found = [*_on_score(results), *_on_counts(results, expected)]
     if "unconverged" in flags:
         epochs = results["config"]["trainer"]["max_epochs"]
         advice = "so the score may be too low. Raise trainer.max_epochs."
@@ -65,7 +65,9 @@ def _on_score(results: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
 
 
-def _on_counts(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
+def _on_counts(results: dict[str, Any], expected: Sequence[str]) -> Iterator[tuple[str, str]]:
+    counts, splits = results["counts"], ("train", "dev", "test", "list", *results["other_tests"])
+    ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
     unknown = counts.get("test_unknown_words", 0) / max(counts.get("test_words", 0), 1)
     if "list_words" in counts:
         unknown = counts.get("list_unknown_words", 0) / counts["list_words"]
@@ -77,14 +79,7 @@ def _on_counts(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
     lost = [
         f"{name.replace('_', ' ')} {count:,}"
         for name, count in counts.items()
-        if count and not _is_size(name) and not name.endswith("unlabelled_words")
+        if count and name not in ordinary
     ]
     if lost:
         yield "skipped_or_replaced", f"Skipped or replaced: {'; '.join(lost)}."
-
-
-def _is_size(name: str) -> bool:
-    split, _, unit = name.rpartition("_")
-    if split.startswith("transfer:"):
-        return unit in SIZES and not split.endswith(("_unknown", "_windowed", "_subword"))
-    return unit in SIZES and split in ("train", "dev", "test", "balanced", "list")

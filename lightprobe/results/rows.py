@@ -8,7 +8,7 @@ from lightprobe.config.schema import SECTIONS, STUDY_KEYS
 
 def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in results["config"].items():
         flat |= {f"{name}.{k}": x for k, x in value.items()} if name in SECTIONS else {name: value}
     flat["backbone.layer"] = results["provenance"]["layer"]

@@ -1,4 +1,4 @@
-"""Where a cell's files go, and how they are written and read. docs/results-format.md has more."""
+"""Where a cell's files go, and how they are written and read. docs/outputs.md has more."""
 
 import json
 import re

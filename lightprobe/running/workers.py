@@ -55,8 +55,9 @@ def slurm_cluster(options: dict[str, Any]) -> Any:
     except ImportError:
         raise UserError("cluster.slurm needs dask-jobqueue: pip install dask-jobqueue") from None
     extra = ["--nthreads 1", "--memory-limit 0", *options.get("worker_extra_args", [])]
+    arguments: dict[str, Any] = {"processes": 1, **options, "worker_extra_args": extra}
     try:
-        return SLURMCluster(**{"processes": 1} | options | {"worker_extra_args": extra})
+        return SLURMCluster(**arguments)
     except (ValueError, TypeError) as error:
         raise UserError(f"cluster.slurm: {error}") from None
 
@@ -102,5 +103,5 @@ def _local(options: Sequence[dict[str, Any]]) -> SpecCluster:
     return SpecCluster(
         {index: {"cls": Nanny, "options": shared | own} for index, own in enumerate(options)},
         {"cls": Scheduler, "options": scheduler},
-        silence_logs=logging.ERROR,  # type: ignore[arg-type]
+        silence_logs=logging.ERROR,
     )

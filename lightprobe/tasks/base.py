@@ -28,6 +28,8 @@ class Task(ABC):
 
     headline = "accuracy"
     """The metric that leads the results, and that warnings and controls are judged by."""
+    expected_counts: Sequence[str] = ()
+    """Causes of skipping that are part of the task, and so deserve no warning."""
 
     def __init__(self, config: Config) -> None:
         self.config = config

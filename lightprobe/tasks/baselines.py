@@ -45,9 +45,9 @@ def constant_numbers(train: np.ndarray, test: np.ndarray, whole: bool = True) ->
     mean = Baseline("mean", "mse", float(np.square(test - train.mean(dtype=float)).mean()))
     if not whole:
         return [mean]
-    f1, gold = WeightedF1(), torch.from_numpy(test).long()
+    f1, gold = MetricCollection({"f1": WeightedF1()}), torch.from_numpy(test).long()
     f1.update(torch.zeros_like(gold), torch.full_like(gold, commonest(train)), gold)
-    return [mean, Baseline("constant", "f1_weighted", float(f1.compute()))]
+    return [mean, Baseline("constant", "f1_weighted", float(f1.compute()["f1"]))]
 
 
 def constant_answers(positive_share: float) -> list[Baseline]:

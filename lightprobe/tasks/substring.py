@@ -48,7 +48,7 @@ class SubstringTask(SurfaceTask):
         """A line for each word, since there are millions of pairs."""
         test, said_yes = data.splits["test"], predictions[""]["logit"].numpy() > 0
         positive = real_labels(data, "test") == 1
-        lines = [token | {"found": [], "missed": []} for token in self.test_tokens(data)]
+        lines: list[Any] = [token | {"found": [], "missed": []} for token in self.test_tokens(data)]
         for pair in np.flatnonzero(positive):
             part = data.lexicon.tokens[test.rows[pair, 1]]
             lines[test.groups[pair]]["found" if said_yes[pair] else "missed"].append(part)

@@ -25,6 +25,8 @@ from probes import ClassifierProbe, Member
 class TaggingTask(TreebankTask):
     """Subclass this and write `tags` to ask a question of your own about each word."""
 
+    expected_counts: Sequence[str] = ("unlabelled_words",)
+
     @abstractmethod
     def tags(self, sentence: Sentence) -> Sequence[str]:
         """One label for each word. `_` leaves a word out."""
@@ -65,11 +67,15 @@ class TaggingTask(TreebankTask):
 
 
 class UposTask(TaggingTask):
+    expected_counts = ()
+
     def tags(self, sentence: Sentence) -> Sequence[str]:
         return sentence.upos
 
 
 class XposTask(TaggingTask):
+    expected_counts = ()
+
     def tags(self, sentence: Sentence) -> Sequence[str]:
         return sentence.xpos
 

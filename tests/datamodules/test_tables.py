@@ -87,7 +87,8 @@ def test_labels_are_classes_or_quantities(tmp_path, labels, label_type, wanted):
 
 
 def test_a_span_is_found_by_its_text_or_its_place_and_empty_fields_are_counted(tmp_path):
-    content = "text,label,span,start,end\nthis is it,a,is,,\n猫が好き,a,好,,\nto be to,b,to,6,8\nall,b\nx,\n"
+    content = "text,label,span,start,end\nthis is it,a,is,,\n猫が好き,a,好,,\n"
+    content += "to be to,b,to,6,8\nall,b\nx,\n"
     table = read(tmp_path, content)
     assert [row.span for row in table.splits["train"]] == [(5, 7), (2, 3), (6, 8), (0, 3)]
     assert table.counts == {"rows_without_label": 3}

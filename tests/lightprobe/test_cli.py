@@ -29,7 +29,8 @@ def call(quick, capsys):
 
 def test_the_demonstration_prints_accuracy_baseline_mdl_and_dibs(call):
     status, printed = call(
-        f"train --config {REPOSITORY}/configs/pos_lstm.yaml trainer.min_steps=1 wandb.mode=disabled output=out"
+        f"train --config {REPOSITORY}/configs/pos_lstm.yaml "
+        "trainer.min_steps=1 wandb.mode=disabled output=out"
     )
     results = lightprobe.load_results("out")
     assert status == 0
@@ -79,7 +80,8 @@ def test_without_an_output_each_experiment_gets_a_folder_of_its_own(call):
 
 
 def test_extract_writes_the_backbones_own_vectors_and_replaces_no_others(call, tiny_models):
-    own = f"extract --config pos_distilgpt2 data.name=sample data.limit=3 --out v backbone.name={tiny_models['bert']}"
+    own = "extract --config pos_distilgpt2 data.name=sample data.limit=3 --out v "
+    own += f"backbone.name={tiny_models['bert']}"
     assert call(own)[0] == call(own)[0] == 0
     assert call(f"{own} backbone.layer=1")[0] == 2
     stored = load_file("v/dev.safetensors")
@@ -103,8 +105,9 @@ def test_the_cache_is_listed_and_pruned(call):
     assert call("cache prune")[0] == 2
     for spared in ("--older-than 1", "--backbone other", "--keep-gb 1"):
         assert "Deleted 0 of 3" in call(f"cache prune {spared}")[1]
-    assert "Deleted 2 of 3" in call("cache prune --backbone suffixes --keep-gb 0.0009")[1]
-    assert "Deleted 1 of 1" in call("cache prune --all")[1]
+    # The training split is the largest, and was used first.
+    assert "Deleted 1 of 3" in call("cache prune --backbone suffixes --keep-gb 0.0009")[1]
+    assert "Deleted 2 of 2" in call("cache prune --all")[1]
 
 
 def test_files_of_a_newer_format_are_refused(call):

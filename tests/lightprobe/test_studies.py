@@ -27,7 +27,8 @@ def stamps():
 
 
 def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick):
-    grid = "grid.backbone.layer=[0,2] grid.trainer.lr=[0.01,0.1] grid.backbone.init=[pretrained,random]"
+    grid = "grid.backbone.layer=[0,2] grid.trainer.lr=[0.01,0.1] "
+    grid += "grid.backbone.init=[pretrained,random]"
     done = study(f"{grid} controls=[word_type] scores=[dibs]")
     assert [results["provenance"]["cells_in_bank"] for results in done.results] == [8] * 8
     alone = quick(
@@ -89,7 +90,7 @@ def test_a_failed_cell_keeps_its_error_and_stops_no_other(capsys):
     from lightprobe.cli import main
 
     Path("own.yaml").write_text(yaml.safe_dump(QUICK))
-    own = ["grid.trainer.lr=[1e38,0.01]", "grid.data.max_unknown=[0.5]", "output=out"]
+    own = ["grid.trainer.lr=[1e38,0.01]", "output=out"]
     assert main(["train", "--config", "own.yaml", *own]) == 1
     [error] = Path("out").rglob("error.txt")
     assert "diverged" in error.read_text()
@@ -151,7 +152,8 @@ def test_the_users_own_choice_of_gpus_stands(monkeypatch):
 
 
 def test_the_slurm_job_script():
-    slurm = "{queue: gpu, cores: 8, memory: 32GB, walltime: 4:00:00, job_extra_directives: [--gres=gpu:1]}"
+    slurm = "{queue: gpu, cores: 8, memory: 32GB, walltime: 4:00:00, "
+    slurm += "job_extra_directives: [--gres=gpu:1]}"
     local = "{host: 127.0.0.1, dashboard_address: '127.0.0.1:0'}"
     own = [f"cluster.slurm={slurm}", f"cluster.slurm.scheduler_options={local}"]
     with slurm_cluster(lightprobe.load_config("pos_lstm", own).cluster.slurm) as cluster:

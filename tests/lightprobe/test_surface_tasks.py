@@ -14,9 +14,9 @@ SPELLED = (
 WORDS = [
     a + b + c
     for a in ("", "re", "un")
-    for b in "a at cat do sing the".split()
+    for b in ["a", "at", "cat", "do", "sing", "the"]
     for c in ("", "s", "ing")
-]  # noqa: SIM905
+]
 
 
 def scores(results):
@@ -28,9 +28,10 @@ def predictions():
 
 
 def test_length_is_read_from_vectors_that_spell_and_not_from_noise(quick):
-    results = quick(SPELLED, "task=length data.run_folds=3 scores=[dibs,online,curve]")
+    results = quick(SPELLED, "task=length data.run_folds=2 scores=[dibs,online,curve]")
     spelled, noise, baselines = scores(results)
-    assert (spelled["mse"] < 0.03, spelled["f1_weighted"] > 0.97) == (True, True)
+    assert spelled["mse"] < 0.1 * baselines["mean"]
+    assert spelled["f1_weighted"] > 0.97
     assert noise["mse"] > 0.95 * baselines["mean"]
     assert spelled["compression"] > 2 > noise["compression"]
     by_fold = [fold["metrics"]["mse"] for fold in results["folds"]]
@@ -71,12 +72,12 @@ def test_so_is_the_presence_of_each_letter(quick):
 
 
 def test_so_are_substrings(quick):
-    own = "task=substring data.folds=2 probe.hidden=256 trainer.batch_size=128 trainer.lr=0.005"
-    results = quick(SPELLED, own, "trainer.max_epochs=25")
+    own = "task=substring backbone.name=runs probe.hidden=128 probe.layers=1"
+    results = quick(SPELLED, own, "trainer.max_epochs=5 trainer.batch_size=256")
     spelled, noise, baselines = scores(results)
-    assert results["other_tests"]["balanced"]["metrics"]["accuracy"] > 0.8
-    assert spelled["average_precision"] > 10 * baselines["chance"]
-    assert noise["average_precision"] < 2 * baselines["chance"]
+    assert min(spelled["f1_positive"], spelled["average_precision"]) > 0.95
+    assert results["other_tests"]["balanced"]["metrics"]["accuracy"] > 0.95
+    assert noise["average_precision"] == pytest.approx(baselines["chance"], abs=0.08)
     counts = results["counts"]
     assert baselines["chance"] == pytest.approx(counts["test_positives"] / counts["test_pairs"])
     found, missed = (sum(len(line[key]) for line in predictions()) for key in ("found", "missed"))

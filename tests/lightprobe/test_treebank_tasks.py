@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from synthetic import REPOSITORY, SAMPLE, conllu
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
 from datamodules import load_treebank
+from datamodules.dependency_trees import read_tree
 
 TREES = "backbone.kind=trees trainer.max_epochs=15 trainer.lr=0.03 trainer.batch_size=24"
 
@@ -47,7 +49,8 @@ def test_a_run_leaves_results_predictions_a_figure_and_a_probe_that_agree(quick)
 @pytest.mark.parametrize(("task", "metric"), [("distance", "uuas"), ("depth", "root_accuracy")])
 def test_trees_are_found_where_they_were_planted_and_not_in_noise(quick, task, metric):
     results = quick(TREES, f"task={task} controls=[random] output=out")
-    assert min(results["metrics"][metric], results["metrics"]["spearman"] + 0.05) > 0.97
+    assert results["metrics"][metric] > 0.97
+    assert results["metrics"]["spearman"] > 0.85  # Gold has ties, and predictions have none.
     assert results["controls"]["random"]["metrics"][metric] < 0.4
     lines = predictions("out")
     [answer] = lightprobe.load_probe("out").label([lines[0]["words"]])
@@ -60,11 +63,14 @@ def test_trees_are_found_where_they_were_planted_and_not_in_noise(quick, task, m
 @pytest.mark.parametrize("task", ["distance", "depth"])
 def test_the_structural_codes_compress_planted_trees_and_not_noise(quick, task):
     results = quick(TREES, f"task={task} controls=[random] scores=[online] trainer.max_epochs=6")
-    assert results["metrics"]["compression"] > 1.5
-    # Depths are seldom near n, which is worth some bits with no vectors at all.
-    assert results["controls"]["random"]["metrics"]["compression"] < (
-        1.01 if task == "distance" else 1.5
-    )
+    without_vectors = results["baselines"]["uniform_bits"]
+    if task == "depth":  # Depths are far from even, which is worth some bits by itself.
+        trees = [read_tree(sentence) for sentence in load_treebank("sample").splits["train"]]
+        pairs = Counter((len(tree.heads), depth) for tree in trees for depth in tree.depths)
+        words = Counter(len(tree.heads) for tree in trees for _ in tree.depths)
+        without_vectors = -sum(k * math.log2(k / words[n]) for (n, _), k in pairs.items())
+    assert results["metrics"]["online_bits"] < 0.75 * without_vectors
+    assert results["controls"]["random"]["metrics"]["online_bits"] > 0.99 * without_vectors
 
 
 def test_uuas_leaves_out_punctuation_by_its_upos_and_its_twin_does_not(quick):

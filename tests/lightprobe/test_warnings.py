@@ -33,7 +33,9 @@ def test_one_fault_in_that_run_is_named(quick, own, wanted):
 def test_a_probe_that_can_memorise_words_has_low_selectivity(quick):
     own = f"controls=[word_type] {SETTLED} trainer.lr=0.02"
     assert "low_selectivity" in codes(quick(own, "backbone.init=random probe.kind=mlp"))
-    assert "low_selectivity" not in codes(quick(own, "probe.bottleneck=4"))
+    rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
+    Path("endings.csv").write_text("text,label\n" + "".join(rows))
+    assert "low_selectivity" not in codes(quick(own, "task=label data.train=endings.csv"))
 
 
 def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):

@@ -3,6 +3,7 @@
 import itertools
 import zlib
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import torch
@@ -91,14 +92,17 @@ class TreeOracle(Backbone):
 
 
 class SpellingOracle(Backbone):
-    """A vocabulary over four letters whose vectors spell each token out, from both ends."""
+    """A vocabulary over four letters whose vectors spell each token out, from both ends.
+
+    Under the name `runs` the tokens are runs of the alphabet, spelled by which letters they hold.
+    """
 
     LETTERS, LONGEST = "abcd", 6
     widths = (2 * LONGEST * len(LETTERS),)
     fingerprint = None
 
     def __init__(self, name, init):
-        self.name, self.fingerprint = name, {"init": init}
+        self.name, self.fingerprint = name, {"init": init, "name": name}
 
     def encode(self, texts, layers, device):
         raise NotImplementedError
@@ -115,6 +119,9 @@ class SpellingOracle(Backbone):
                 for place, letter in enumerate(spelling):
                     vectors[row, end, place, self.LETTERS.index(letter)] = 1
         vectors = vectors.flatten(1)
+        if self.name == "runs":
+            words = [ascii_lowercase[a:b] for a, b in itertools.combinations(range(27), 2)]
+            vectors = torch.tensor([[float(c in word) for c in ascii_lowercase] for word in words])
         if self.fingerprint["init"] != "pretrained":
             vectors = noise("table", vectors.numel()).view_as(vectors)
         return TokenTable(words, words, vectors, {})

@@ -1,0 +1,54 @@
+import re
+import shlex
+
+import pytest
+from synthetic import REPOSITORY
+
+from lightprobe.cli import build_parser
+from lightprobe.config.cells import load_experiment
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+COMMANDS = sorted(
+    {
+        command
+        for page in [*PAGES, *(REPOSITORY / "examples").glob("*.py")]
+        for command in re.findall(
+            r"^(?:lightprobe |.*python train\.py )(?!is ).*", page.read_text(), re.M
+        )
+    }
+)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_in_the_docs_is_valid(command, monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    words = shlex.split(re.sub(r".*python train\.py", "lightprobe train", command), comments=True)
+    args, overrides = build_parser().parse_known_args(words[1:])
+    if hasattr(args, "config"):
+        config = args.config.replace("study.yaml", "sweep_layers")
+        assert load_experiment(config, overrides).configs
+    else:
+        assert overrides == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
+        assert path.exists()
+        assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_python_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    names = {}
+    for block in re.findall(
+        r"```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.S
+    ):
+        exec(block, names)
+    assert names["frame"]["accuracy"].min() > 0.7
+    assert names["results"]["metrics"]["accuracy"] > 0.8
+    assert names["online_code_of"](names["portions"]).compression > 1

@@ -1,0 +1,51 @@
+"""The package as users get it: built, installed away from the checkout, and run there."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from synthetic import REPOSITORY
+
+pytestmark = pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="needs a git checkout")
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_wheel_from_the_sdist_runs_the_demonstration_beside_a_users_own_configs(tmp_path):
+    source, site, work = (tmp_path / name for name in ("source", "site", "work"))
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=REPOSITORY, text=True).splitlines():
+        if (REPOSITORY / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, source / name)
+    python("-m", "build", "--no-isolation", source)  # It builds the sdist, and the wheel from that.
+    python("-m", "pip", "install", "--no-deps", "--target", site, *source.glob("dist/*.whl"))
+    shutil.rmtree(source)
+
+    (work / "configs").mkdir(parents=True)
+    (work / "configs" / "pos_lstm.yaml").write_text("not: ours")
+    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
+    for package in ("backbones", "datamodules", "probes", "lightprobe"):
+        modules = {path.relative_to(REPOSITORY) for path in (REPOSITORY / package).rglob("*.py")}
+        assert modules == {path.relative_to(site) for path in (site / package).rglob("*.py")}
+    found = python(
+        "-c", "from lightprobe.config.reading import *; print(find_config('pos_lstm'))", **options
+    )
+    assert found.startswith(str(site))
+    python(
+        site / "bin" / "lightprobe",
+        "train",
+        "--config",
+        "pos_lstm",
+        "scores=[]",
+        "output=out",
+        **options,
+    )
+    assert json.loads((work / "out" / "results.json").read_text())["metrics"]["accuracy"] > 0.7
