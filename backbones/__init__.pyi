@@ -1,5 +1,6 @@
 from .base import Backbone as Backbone
 from .base import Encoded as Encoded
+from .base import Pieces as Pieces
 from .base import TokenTable as TokenTable
 from .errors import UserError as UserError
 from .hf.backbone import HuggingFaceBackbone as HuggingFaceBackbone

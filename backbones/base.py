@@ -41,11 +41,21 @@ class TokenTable:
     """The tokens left out, by cause."""
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """How a model divides some texts."""
+
+    of_words: list[list[str]]
+    """The tokens of each word, with the texts laid end to end."""
+    counts: Counter[str]
+    """As `Encoded.counts`."""
+
+
 class Backbone(ABC):
     """A frozen model that gives one vector per word.
 
     A constructor's arguments are named after the `backbone.*` config keys that it reads. Nothing
-    but `encode` and `token_table` may load weights, so that a cache hit loads no model.
+    but `encode`, `pieces` and `token_table` may load weights, so that a cache hit loads no model.
     """
 
     reads_running_text: ClassVar[bool] = False
@@ -71,6 +81,10 @@ class Backbone(ABC):
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
     ) -> Iterator[Encoded]:
         """Yield each text's vectors exactly once, in any order. `layers` are not negative."""
+
+    def pieces(self, texts: Sequence[Text]) -> Pieces:
+        """What `encode` would read, found without running the model. By default, whole words."""
+        return Pieces([[word] for text in texts for word in text.words], Counter())
 
     @property
     def has_token_table(self) -> bool:

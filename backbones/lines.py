@@ -2,13 +2,18 @@
 
 import codecs
 import gzip
+import hashlib
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from backbones.errors import UserError
 
 MAX_LINE_CHARACTERS = 10_000_000
+MAX_DATA_BYTES = 1_000_000_000
+"""Of a treebank, table or word list, which is held in memory. Corpora and vectors have none."""
 
 
 def read_lines(
@@ -20,7 +25,7 @@ def read_lines(
     except LookupError:
         raise UserError(f"{encoding_option}: {encoding!r} is not an encoding.") from None
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding=codec) as file:
+        with _opened(path, "rt", codec) as file:
             lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, start=1):
                 if len(line) > MAX_LINE_CHARACTERS:
@@ -34,6 +39,28 @@ def read_lines(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding with "
             f"{encoding_option} (for example cp1252 or utf-16)."
         ) from None
+
+
+def content_digest(path: Path) -> str:
+    """The SHA-256 of a data file, after gzip is undone. Call it first: it refuses a huge one."""
+    digest = hashlib.sha256()
+    with _opened(path, "rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+            check_unpacked_size(path, file.tell())
+    return digest.hexdigest()
+
+
+def check_unpacked_size(path: Path, size: int) -> None:
+    if size > MAX_DATA_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_DATA_BYTES / 1e9:g} GB, unpacked.")
+
+
+@contextmanager
+def _opened(path: Path, mode: str, codec: str | None = None) -> Iterator[Any]:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, mode, encoding=codec) as file:
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
@@ -47,7 +49,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         self.controls = controls
         self.test_split = "test"
         """The split that `Trainer.test` reads."""
-        self.device = choose_device(accelerator)
+        self.accelerator = accelerator
         self.portion: int | None = None
         """Train on only the first examples of one shuffled order. `PortionSchedule` sets it."""
         self.statistics: Statistics | None = None
@@ -69,6 +71,15 @@ class ProbeDataModule(LightningDataModule, ABC):
     def forms(self, split: str) -> Sequence[str]:
         """The text of each item, where a control or a baseline can look it up."""
         return ()
+
+    def gold(self, split: str) -> Any:
+        """The right answers as JSON. With `forms`, they tell one test set from another."""
+        return self.splits[split].labels[: len(self.heads)].tolist()
+
+    @property
+    def device(self) -> torch.device:
+        """Chosen late, since a study may be planned on a host that has no GPU."""
+        return choose_device(self.accelerator)
 
     def setup(self, stage: str = "fit") -> None:
         if self.splits:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from sys import intern
 
-from backbones.errors import UserError
+from backbones.errors import UserError, each
 from backbones.lines import read_lines
 from backbones.text import Text
 
@@ -57,10 +57,7 @@ class Sentence:
 
 def read_conllu(path: Path, encoding: str = "utf-8") -> list[Sentence]:
     """All the sentences of a plain or gzipped file. Empty nodes are not words, and are skipped."""
-    sentences = [
-        _sentence(path, name or str(number), rows)
-        for number, (name, rows) in enumerate(_blocks(path, encoding), start=1)
-    ]
+    sentences = each(lambda block: _sentence(path, *block), _blocks(path, encoding))
     if not sentences:
         raise UserError(f"{path} holds no sentences.")
     if all(word == "_" for sentence in sentences for word in sentence.words):
@@ -72,30 +69,24 @@ def read_conllu(path: Path, encoding: str = "utf-8") -> list[Sentence]:
 
 
 def _blocks(path: Path, encoding: str) -> Iterator[tuple[str, list[tuple[int, list[str]]]]]:
-    name = ""
+    """Each sentence's id, or else its number, and its lines cut into columns."""
+    name, count = "", 1
     rows: list[tuple[int, list[str]]] = []
     for number, raw in read_lines(path, encoding):
         line = raw.strip(" \t")
         if not line:
             if rows:
-                yield name, rows
-                name, rows = "", []
+                yield name or str(count), rows
+                name, rows, count = "", [], count + 1
         elif line.startswith("#"):
             if match := _SENTENCE_ID.match(line):
                 name = match[1]
         else:
-            columns = line.split("\t")
-            if len(columns) != 10:
-                hint = " Spaces cannot stand for tabs." if len(line.split()) >= 10 else ""
-                raise UserError(
-                    f"{path}, line {number}: expected 10 tab-separated columns of CoNLL-U, "
-                    f"found {len(columns)}.{hint}"
-                )
-            rows.append((number, columns))
+            rows.append((number, line.split("\t")))
             if len(rows) > 2 * MAX_SENTENCE_WORDS:
                 break
     if rows:
-        yield name, rows
+        yield name or str(count), rows
 
 
 def _sentence(path: Path, name: str, rows: list[tuple[int, list[str]]]) -> Sentence:
@@ -106,7 +97,13 @@ def _sentence(path: Path, name: str, rows: list[tuple[int, list[str]]]) -> Sente
     def fault(number: int, cause: str) -> UserError:
         return UserError(f"{path}, line {number}: {cause}")
 
-    for number, (raw_id, form, _, upos, xpos, feats, head, deprel, _, misc) in rows:
+    for number, columns in rows:
+        if (count := len(columns)) != 10:
+            hint = " Spaces cannot stand for tabs." * (len(" ".join(columns).split()) >= 10 > count)
+            raise fault(
+                number, f"expected 10 tab-separated columns of CoNLL-U, found {count}.{hint}"
+            )
+        raw_id, form, _, upos, xpos, feats, head, deprel, _, misc = columns
         match = _ID.fullmatch(raw_id.strip())
         if not match:
             raise fault(number, f"{raw_id[:40]!r} is not a word ID, a range or an empty node.")

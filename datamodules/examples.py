@@ -36,6 +36,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @property
+    def group_count(self) -> int:
+        return len(self) if self.groups is None else int(self.groups.max()) + 1
+
     @cached_property
     def starts(self) -> np.ndarray:
         return self.lengths.cumsum() - self.lengths

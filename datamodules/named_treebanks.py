@@ -6,6 +6,7 @@ from pathlib import Path
 
 from backbones.downloads import data_folders, fetch
 from backbones.errors import UserError
+from backbones.lines import check_unpacked_size
 from backbones.storage import atomic_write, cache_folder
 from datamodules.splitting import SPLITS
 
@@ -95,6 +96,7 @@ def _download(name: str) -> dict[str, list[Path]]:
     try:
         with zipfile.ZipFile(path) as archive, atomic_write(folder) as partial:
             partial.mkdir()
+            check_unpacked_size(path, max((x.file_size for x in archive.infolist()), default=0))
             for member in map(Path, archive.namelist()):
                 if len(member.parts) == 2 and _FILE.fullmatch(member.name):
                     (partial / member.name).write_bytes(archive.read(member.as_posix()))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from backbones.errors import UserError
+from backbones.errors import UserError, each
 from backbones.text import Text
 from datamodules.annotations import COLUMNS, UNLABELLED, Annotation, relations
 from datamodules.base import ProbeDataModule
@@ -111,6 +111,9 @@ class TaggingDataModule(SentenceDataModule):
         self.classes, self.labels, counts = number_classes(self.names, origin, UNLABELLED)
         self.counts += counts
 
+    def gold(self, split: str) -> list[str]:
+        return self.names[split]
+
     def examples(
         self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
     ) -> Examples:
@@ -152,6 +155,9 @@ class TreeDataModule(SentenceDataModule):
             for word, head in enumerate(tree.heads)
         )
 
+    def gold(self, split: str) -> list[list[int]]:
+        return [tree.heads for tree in self.trees[split]]
+
     def examples(
         self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
     ) -> Examples:
@@ -167,4 +173,5 @@ class TreeDataModule(SentenceDataModule):
 
 
 def _read_trees(treebank: Treebank) -> dict[str, list[Tree]]:
-    return {split: list(map(read_tree, part)) for split, part in treebank.splits.items()}
+    trees = each(lambda part: each(read_tree, part), treebank.splits.values())
+    return dict(zip(treebank.splits, trees, strict=True))

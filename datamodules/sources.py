@@ -53,14 +53,20 @@ def extract_sources(
         layers = {index: s.layer for index, s in enumerate(sources) if s.backbone is backbone}
         for split, texts in splits.items():
             found = cached_vectors(backbone, texts, list(layers.values()), device, split)
-            unknown = found.counts["unknown_words"] / sum(len(text.words) for text in texts)
-            if unknown > max_unknown:
-                raise UserError(
-                    f"{backbone.name} does not know {unknown:.0%} of the words in {split}. Is it "
-                    f"for this language? To go on, raise data.max_unknown above {max_unknown}."
-                )
+            check_unknown(backbone, texts, found.counts, split, max_unknown)
             for index, layer in layers.items():
                 results[index].matrices[split] = found.matrices[layer]
                 results[index].counts.update({f"{split}_{k}": n for k, n in found.counts.items()})
         backbone.release()
     return results
+
+
+def check_unknown(
+    backbone: Backbone, texts: Sequence[Text], counts: Counter[str], split: str, most: float
+) -> None:
+    unknown = counts["unknown_words"] / sum(len(text.words) for text in texts)
+    if unknown > most:
+        raise UserError(
+            f"{backbone.name} does not know {unknown:.0%} of the words in {split}. Is it "
+            f"for this language? To go on, raise data.max_unknown above {most}."
+        )

@@ -1,5 +1,6 @@
 """DataModules over one fold of a lexicon: length, characters and letters."""
 
+import hashlib
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
@@ -17,12 +18,22 @@ DEFAULT_LETTER_COUNT = 26
 
 
 class FoldDataModule(ProbeDataModule):
-    """One fold of a lexicon. The options are those of `ProbeDataModule`."""
+    """One fold of a lexicon. The other options are those of `ProbeDataModule`.
+
+    Where a task samples its dev and test items, `sample_seed` picks them.
+    """
 
     def __init__(
-        self, lexicon: Lexicon, fold: Fold, *, batch_size: int = 256, **options: Any
+        self,
+        lexicon: Lexicon,
+        fold: Fold,
+        *,
+        batch_size: int = 256,
+        sample_seed: int = 0,
+        **options: Any,
     ) -> None:
         super().__init__(batch_size=batch_size, **options)
+        self.sample_seed = sample_seed
         self.lexicon = lexicon
         self.fold = fold
         self.sources = lexicon.sources
@@ -46,6 +57,12 @@ class FoldDataModule(ProbeDataModule):
 
     def forms(self, split: str) -> list[str]:
         return self.surfaces.get(split, [])
+
+    def gold(self, split: str) -> str:
+        """Answers follow from spellings, so only which items are asked about can differ."""
+        examples = self.splits[split]
+        asked = examples.labels[: len(self.heads)] != NO_TARGET
+        return hashlib.sha256(examples.rows.tobytes() + asked.tobytes()).hexdigest()
 
     def keep_answerable(
         self, heads: Sequence[str], labels: dict[str, np.ndarray], what: str
@@ -125,7 +142,7 @@ class PresenceDataModule(FoldDataModule):
         self.letters = list(dict.fromkeys(letters.lower()))
 
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        random = np.random.default_rng(self.seed)
+        random = np.random.default_rng(self.sample_seed)
         labels = {}
         for split, surfaces in self.surfaces.items():
             lowered = [surface.lower() for surface in surfaces]

@@ -44,7 +44,8 @@ class SubstringDataModule(FoldDataModule):
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         pairs = {split: Pairs(surfaces) for split, surfaces in self.surfaces.items()}
         # A generator each, so that the test words cannot change the training pairs.
-        randoms = iter(np.random.default_rng(self.seed).spawn(4))
+        _, *others = np.random.default_rng(self.sample_seed).spawn(4)
+        randoms = iter([*np.random.default_rng(self.seed).spawn(1), *others])
         chosen = {
             "train": self._balanced("train", pairs["train"], self.max_train_pairs, next(randoms)),
             "dev": self._balanced("dev", pairs["dev"], MAX_SAMPLE_PAIRS, next(randoms)),

@@ -2,10 +2,10 @@
 
 import csv
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from backbones.errors import UserError
+from backbones.errors import UserError, each
 from backbones.lines import MAX_LINE_CHARACTERS, read_lines
 
 DELIMITERS = ("\t", ";", ",")
@@ -22,7 +22,7 @@ def read_records(
     lines = [line for _, line in read_lines(path, encoding)]
     is_json = next((line for line in lines if line.strip()), "").lstrip().startswith("{")
     read = _read_json if is_json else _read_delimited
-    if records := list(read(path, lines, required, optional)):
+    if records := read(path, lines, required, optional):
         return records
     raise UserError(f"{path} holds no rows.")
 
@@ -49,10 +49,9 @@ def _no_columns(where: object, required: Sequence[str], seen: str) -> UserError:
 
 def _read_json(
     path: Path, lines: list[str], required: Sequence[str], optional: Sequence[str]
-) -> Iterator[Record]:
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
+) -> list[Record]:
+    def read(number: int) -> Record:
+        line = lines[number - 1]
         where = f"{path}, line {number}"
         try:
             row = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
@@ -67,18 +66,23 @@ def _read_json(
                 raise UserError(f"{where}: {name!r} must be one text or number.")
             if not isinstance(value, str):
                 fields[name] = "" if value is None else json.dumps(value)
-        yield number, fields
+        return number, fields
+
+    return each(read, (number for number, line in enumerate(lines, start=1) if line.strip()))
 
 
 def _read_delimited(
     path: Path, lines: list[str], required: Sequence[str], optional: Sequence[str]
-) -> Iterator[Record]:
+) -> list[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     header_line, delimiter, header, columns = _find_header(path, lines, required, optional)
     width = max(index for index, name in enumerate(header) if name.strip()) + 1
-    for number, row in _split_rows(path, lines, header_line, delimiter):
-        if not any(field.strip() for field in row):
-            continue
+    # Offsets count a text's leading spaces, unless the header shows those to be padding.
+    trim = "start" not in columns or f"{delimiter} " in lines[header_line - 1]
+    rows = _split_rows(path, lines, header_line, delimiter, trim)
+
+    def read(numbered: tuple[int, list[str]]) -> Record:
+        number, row = numbered
         if any(field.strip() for field in row[width:]) or len(row) <= max(
             columns[name] for name in required
         ):
@@ -87,7 +91,9 @@ def _read_delimited(
                 f"holds {delimiter!r} needs double quotes around it."
             )
         row += [""] * (width - len(row))
-        yield number, {name: row[index] for name, index in columns.items()}
+        return number, {name: row[index] for name, index in columns.items()}
+
+    return each(read, (row for row in rows if any(field.strip() for field in row[1])))
 
 
 def _find_header(
@@ -103,11 +109,11 @@ def _find_header(
 
 
 def _split_rows(
-    path: Path, lines: list[str], header_line: int, delimiter: str
+    path: Path, lines: list[str], header_line: int, delimiter: str, trim: bool
 ) -> list[tuple[int, list[str]]]:
     body = lines[header_line:]
     reader = csv.reader(
-        (f"{line}\n" for line in body), delimiter=delimiter, strict=True, skipinitialspace=True
+        (f"{line}\n" for line in body), delimiter=delimiter, strict=True, skipinitialspace=trim
     )
     rows, number = [], header_line + 1
     try:

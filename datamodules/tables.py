@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from backbones.errors import UserError
+from backbones.errors import UserError, each
+from backbones.lines import content_digest
 from datamodules.splitting import SPLITS, fill_missing_splits
-from datamodules.table_files import read_records
-from datamodules.treebank import content_digest
+from datamodules.table_files import Record, read_records
 
 MARKS = ("span", "start", "end")
 # Whole numbers with more distinct values than this are taken as quantities, not as classes.
@@ -63,17 +63,21 @@ def load_table(
     A label is about the whole text, unless the columns `span`, or `start` and `end`, mark a part.
     Each file of `transfer` is a further test split.
     """
+    if text_column.casefold() == label_column.casefold():
+        raise UserError(f"data.text_column and data.label_column are both {text_column!r}.")
     given = dict(zip(SPLITS, (train, dev, test), strict=True))
     given |= {f"transfer:{name}": name for name in transfer}
     paths = {split: Path(path).expanduser() for split, path in given.items() if path is not None}
     counts: Counter[str] = Counter()
-    splits = {
-        split: _read_rows(path, text_column, label_column, encoding, counts)
-        for split, path in paths.items()
-    }
+    splits, files = {}, {}
+
+    def read(split: str) -> None:
+        files[f"{split}/{paths[split].name}"] = content_digest(paths[split])
+        splits[split] = _read_rows(paths[split], text_column, label_column, encoding, counts)
+
+    each(read, paths)
     notes = _convert_numbers(splits, label_type)
     notes += fill_missing_splits(splits, lambda row: row.text, paths["train"], seed)
-    files = {f"{split}/{path.name}": content_digest(path) for split, path in paths.items()}
     return Table({split: splits[split][:limit] for split in given}, files, notes, counts)
 
 
@@ -83,20 +87,25 @@ def _read_rows(
     required = (text_column, label_column)
     marks = [name for name in MARKS if name not in map(str.casefold, required)]
     rows = []
-    for number, fields in read_records(path, required, marks, encoding):
+
+    def add(record: Record) -> None:
+        number, fields = record
         raw, label = fields.pop(text_column), fields.pop(label_column).strip()
         text, where = raw.strip(), f"{path}, line {number}"
         if not text or not label:
             counts["rows_without_label" if text else "rows_without_text"] += 1
-            continue
-        start, end = (at - raw.index(text) for at in _span(raw, fields, where))
+            return
+        start, end = (at - raw.index(text) for at in find_span(raw, fields, where))
         rows.append(Row(text, (max(start, 0), min(end, len(text))), label, where))
+
+    each(add, read_records(path, required, marks, encoding))
     if not rows:
         raise UserError(f"No row of {path} has both a text and a label.")
     return rows
 
 
-def _span(text: str, marks: dict[str, str], where: str) -> tuple[int, int]:
+def find_span(text: str, marks: dict[str, str], where: str) -> tuple[int, int]:
+    """The characters that a row's `MARKS` point to: the whole text if they are empty."""
     span, start, end = (marks.get(name, "").strip() for name in MARKS)
     if start or end:
         numbers = all(part.isdecimal() and len(part) < 10 for part in (start, end))

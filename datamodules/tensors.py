@@ -14,6 +14,11 @@ Labels = Mapping[str, Sequence[Any]]
 """By split: names of classes, or floats to predict."""
 
 
+def label_array(labels: Any) -> np.ndarray:
+    """[examples], from a list, an array, or a tensor on any device."""
+    return np.asarray(labels.tolist() if isinstance(labels, Tensor) else labels)
+
+
 class ItemDataModule(ProbeDataModule):
     """One vector and one label per example. A subclass says where the vectors come from."""
 
@@ -25,6 +30,9 @@ class ItemDataModule(ProbeDataModule):
         else:
             self.classes, self.labels, self.counts = number_classes(labels, origin)
         self.counts.update({f"{split}_examples": len(part) for split, part in labels.items()})
+
+    def gold(self, split: str) -> Sequence[Any]:
+        return self.names[split]
 
     def examples_of(
         self, matrices: Mapping[str, Sequence[Tensor]], groups: Mapping[str, np.ndarray]
@@ -47,12 +55,18 @@ class ItemDataModule(ProbeDataModule):
 class TensorDataModule(ItemDataModule):
     """`vectors` [examples, dim] and `labels`, each by split: `train`, `dev` and `test`.
 
-    The other options are those of `ProbeDataModule`.
+    Floats are predicted as quantities, and other labels as classes. The other options are those of
+    `ProbeDataModule`.
     """
 
-    def __init__(self, vectors: Mapping[str, Tensor], labels: Labels, **options: Any) -> None:
-        super().__init__(labels, "the tensors", **options)
-        self.vectors = vectors
+    def __init__(
+        self, vectors: Mapping[str, Tensor], labels: Mapping[str, Any], **options: Any
+    ) -> None:
+        arrays = {split: label_array(part) for split, part in labels.items()}
+        kind = float if arrays["train"].dtype.kind == "f" else str
+        names = {split: list(map(kind, part.tolist())) for split, part in arrays.items()}
+        super().__init__(names, "the tensors", **options)
+        self.vectors = {split: part.detach().cpu() for split, part in vectors.items()}
 
     def build(self) -> dict[str, Examples]:
         return self.examples_of({split: [part] for split, part in self.vectors.items()}, {})

@@ -1,12 +1,11 @@
 """A treebank's three splits, from files or by name."""
 
-import gzip
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from backbones.errors import UserError
+from backbones.errors import UserError, each
+from backbones.lines import content_digest
 from datamodules import named_treebanks
 from datamodules.conllu import Sentence, read_conllu
 from datamodules.splitting import SPLITS, fill_missing_splits
@@ -47,27 +46,21 @@ def load_treebank(
             raise UserError("There is no data: set data.name or data.train.")
         named = named_treebanks.treebank_files(name)
         named = {split: files for split, files in named.items() if split not in paths}
-    splits = {
-        split: [sentence for path in files for sentence in read_conllu(path, code)]
-        for group, code in ((named, "utf-8"), (paths, encoding))
-        for split, files in group.items()
-    }
-    digests = {
-        f"{split}/{path.name}": content_digest(path)
-        for split, files in (named | paths).items()
-        for path in files
-    }
+    splits: dict[str, list[Sentence]] = {}
+    digests = {}
+
+    def read(file: tuple[str, Path]) -> None:
+        split, path = file
+        digests[f"{split}/{path.name}"] = content_digest(path)
+        sentences = read_conllu(path, "utf-8" if split in named else encoding)
+        splits.setdefault(split, []).extend(sentences)
+
+    each(read, [(split, path) for split, files in (named | paths).items() for path in files])
     notes = _notes_on(name, named, digests) if name and named else []
     origin = next(splits[split][0].path for split in SPLITS if split in splits)
     notes += fill_missing_splits(splits, lambda sentence: sentence.words, origin, seed)
     kept = {split: splits[split][:limit] for split in (*SPLITS, *further)}
     return Treebank(kept, digests, notes)
-
-
-def content_digest(path: Path) -> str:
-    """The SHA-256 of a file, after gzip is undone."""
-    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _notes_on(name: str, named: dict[str, list[Path]], digests: dict[str, str]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from backbones.downloads import fetch, find_local
 from backbones.errors import UserError
-from backbones.lines import read_lines
+from backbones.lines import content_digest, read_lines
 from backbones.storage import atomic_write, cache_folder
 from datamodules.conllu import MAX_WORD_CHARACTERS
 
@@ -29,6 +29,7 @@ class WordList:
     counts: Counter[str]
     """The lines dropped, by cause."""
     path: Path
+    digest: str
 
 
 def load_word_list(
@@ -48,6 +49,7 @@ def load_word_list(
 
 
 def _read(path: Path, encoding: str) -> WordList:
+    digest = content_digest(path)
     words: dict[str, None] = {}
     counts: Counter[str] = Counter()
     for number, line in read_lines(path, encoding):
@@ -78,7 +80,7 @@ def _read(path: Path, encoding: str) -> WordList:
             f"{path}: lines such as {joined[0]!r} seem to hold a count. Give the word first and "
             "a tab before its count, or leave the counts out."
         )
-    return WordList(list(words), counts, path)
+    return WordList(list(words), counts, path, digest)
 
 
 def _list_sudachi() -> Path:

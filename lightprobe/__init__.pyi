@@ -3,6 +3,7 @@ from .own_vectors import probe_tensors as probe_tensors
 from .registry import register_backbone as register_backbone
 from .registry import register_probe as register_probe
 from .registry import register_task as register_task
+from .report.build import write_report as write_report
 from .results.comparison import compare as compare
 from .results.frames import load_study as load_study
 from .results.store import load_results as load_results

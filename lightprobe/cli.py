@@ -10,13 +10,13 @@ from typing import NoReturn
 
 from backbones.errors import UserError
 
-COMMANDS = ("train", "extract", "predict", "compare", "cache", "dashboard", "pretrain", "convert")
+COMMANDS = "check train report compare predict extract cache dashboard pretrain convert"
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lightprobe", description="Probe frozen language models.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in COMMANDS:
+    for name in COMMANDS.split():
         module = importlib.import_module(f"lightprobe.commands.{name}")
         own = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
@@ -39,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args) or 0
     except (UserError, OSError) as error:
-        print(f"lightprobe: error: {error}", file=sys.stderr)
+        for mistake in error.args if isinstance(error, UserError) else [error]:
+            print(f"lightprobe: error: {mistake}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

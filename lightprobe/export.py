@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,6 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
 
     A surface task gives the splits of its first fold. Other vectors in `out` are never replaced.
     """
-    config = replace(config, data=replace(config.data, standardise=False))
     task, source = make_task(config), Backbones().source(config)
     if not isinstance(task, TrainedTask):
         raise UserError(f"task={config.task} uses no vectors.")

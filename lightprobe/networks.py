@@ -27,7 +27,8 @@ def make_network(
     make = registry.load_target(entry)
     values = vars(probe) | {"hidden": probe.hidden or default_hidden}
     options = {name: values[name] for name in entry.options}
-    if inspect.signature(make).parameters.keys() & {"seed", "options"}:
+    parameters = inspect.signature(make).parameters.values()
+    if any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
         options["seed"] = seed
     # A plugin's layers draw from the global generator, which is put back afterwards.
     with torch.random.fork_rng(devices=[]):

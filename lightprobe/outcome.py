@@ -35,10 +35,11 @@ class Outcome:
     flags: set[str] = field(default_factory=set)
     other_tests: dict[str, "Outcome"] = field(default_factory=dict)
 
-    def add_scores(self, metrics: MetricCollection, groups: int) -> Self:
+    def add_scores(self, metrics: MetricCollection, groups: int, fold: int = 0) -> Self:
         scores = {name: float(x) for name, x in metrics.compute().items() if not x.isnan()}
+        [resampled] = resample([metrics], groups, fold)
         self.metrics |= scores
-        self.resampled |= {k: x for k, x in resample([metrics], groups)[0].items() if k in scores}
+        self.resampled |= {name: x for name, x in resampled.items() if name in scores}
         return self
 
 

@@ -10,7 +10,7 @@ import torch
 from backbones.errors import UserError
 from datamodules.sources import Source
 from datamodules.splitting import fill_missing_splits
-from datamodules.tensors import TensorDataModule
+from datamodules.tensors import TensorDataModule, label_array
 from lightprobe.config.cells import load_config
 from lightprobe.config.reading import Overrides
 from lightprobe.config.schema import Config
@@ -47,7 +47,7 @@ class _TensorTask(LabelTask):
         super().__init__(config)
         if "train" not in vectors or not isinstance(labels, Mapping) or {*labels} != {*vectors}:
             raise UserError("vectors and labels must have the same splits, one of them train.")
-        names = {split: np.asarray(part) for split, part in labels.items()}
+        names = {split: label_array(part) for split, part in labels.items()}
         quantities = all(part.dtype.kind == "f" for part in names.values())
         if config.data.label_type == "numbers" or (config.data.label_type == "auto" and quantities):
             self.use_numbers()
@@ -55,6 +55,7 @@ class _TensorTask(LabelTask):
         self.notes = fill_missing_splits(
             items, lambda item: item[0].numpy().tobytes(), Path("The data"), config.data.seed
         )
+        items = {split: part[: config.data.limit] for split, part in items.items()}
         self.vectors = {split: torch.stack([x for x, _ in part]) for split, part in items.items()}
         self.labels = {split: [label for _, label in part] for split, part in items.items()}
 

@@ -3,19 +3,15 @@
 The built-in ones are listed by import path, so that a config is checked before torch loads.
 """
 
-import importlib
-import importlib.util
 import inspect
 import pkgutil
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from backbones.errors import UserError
-from backbones.storage import file_digest
 from lightprobe.config.schema import FIELDS, Config
+from lightprobe.plugins import code_digest
 
 Entry = TypeVar("Entry")
 
@@ -32,6 +28,8 @@ class TaskEntry:
     required: Sequence[str] = ()
     """The keys of `data` that have to be set."""
     trains: bool = True
+    code: str | None = None
+    """A plugin's digest, taken when it registers."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class Factory:
     options: Sequence[str]
     """The keys of its config section that it takes as arguments."""
     reads_running_text: bool = False
+    code: str | None = None
 
 
 def _keys(section: str, names: str) -> frozenset[str]:
@@ -124,7 +123,7 @@ BACKBONES: dict[str, Factory] = {
 
 def register_task(name: str, task: type, *, like: str = "upos") -> None:
     """Let `task: name` run a `Task` class, with the keys, scores and controls of another task."""
-    TASKS[name] = replace(task_entry(like), target=task)
+    TASKS[name] = replace(task_entry(like), target=task, code=code_digest(task))
 
 
 def register_probe(kind: str, make_network: Callable[..., Any]) -> None:
@@ -132,13 +131,15 @@ def register_probe(kind: str, make_network: Callable[..., Any]) -> None:
 
     It may also take any of `hidden`, `layers`, `bottleneck`, `dropout` and `seed`.
     """
-    PROBES[kind] = Factory(make_network, _options_of(make_network, "probe"))
+    PROBES[kind] = Factory(
+        make_network, _options_of(make_network, "probe"), code=code_digest(make_network)
+    )
 
 
 def register_backbone(kind: str, backbone: Any) -> None:
     """Let `backbone.kind` name a `Backbone` class. Its arguments are named after config keys."""
     options = _options_of(backbone, "backbone")
-    BACKBONES[kind] = Factory(backbone, options, backbone.reads_running_text)
+    BACKBONES[kind] = Factory(backbone, options, backbone.reads_running_text, code_digest(backbone))
 
 
 def _options_of(target: Callable[..., Any], section: str) -> list[str]:
@@ -171,40 +172,10 @@ def load_target(entry: TaskEntry | Factory) -> Any:
 
 
 def plugin_digests(config: Config) -> list[str]:
-    """Of the files that define a cell's plugins, so that an edit there makes it a new cell."""
+    """Of the code that defines a cell's plugins, so that an edit there makes it a new cell."""
     entries: list[TaskEntry | Factory] = [
         task_entry(config.task),
         probe_entry(config.probe.kind),
         backbone_entry(config.backbone.kind),
     ]
-    modules = [inspect.getmodule(e.target) for e in entries if not isinstance(e.target, str)]
-    files = [getattr(module, "__file__", None) for module in modules]
-    return [file_digest(Path(file)) for file in files if file and Path(file).is_file()]
-
-
-def load_plugins(plugins: Iterable[str]) -> None:
-    """Import each module or file once. A module may lie in the working folder."""
-    for plugin in plugins:
-        path = Path(plugin if plugin.endswith(".py") else f"{plugin.replace('.', '/')}.py")
-        if path.expanduser().is_file():
-            _import_file(path.expanduser().resolve())
-            continue
-        try:
-            importlib.import_module(plugin)
-        except (ModuleNotFoundError, TypeError, ValueError) as error:
-            raise UserError(f"plugins: cannot import {plugin}: {error}.") from None
-
-
-def _import_file(path: Path) -> None:
-    name = f"lightprobe_plugin_{path.stem}"
-    if getattr(sys.modules.get(name), "__file__", None) == str(path):
-        return
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
+    return [entry.code for entry in entries if entry.code]

@@ -17,6 +17,8 @@ from backbones.errors import UserError
 from backbones.lightning_setup import choose_device
 from backbones.storage import atomic_write, check_format
 from backbones.text import Text
+from datamodules.labelled_texts import locate
+from datamodules.tables import MARKS, Row, find_span
 from lightprobe import registry
 from lightprobe.config.schema import Config, assemble, flatten
 from lightprobe.sources import Backbones
@@ -37,6 +39,7 @@ class ProbeRecord:
     inputs: int
     outputs: int
     """Of the trained network, before any fixed readout."""
+    marks_spans: bool = False
 
 
 class SavedProbe(nn.Module):
@@ -77,14 +80,22 @@ class SavedProbe(nn.Module):
 
     @torch.no_grad()
     def label(
-        self, texts: Sequence[str | Sequence[str]], backbone: Backbone | None = None
+        self,
+        texts: Sequence[str | Sequence[str]],
+        backbone: Backbone | None = None,
+        *,
+        spans: Sequence[str | tuple[int, int]] | None = None,
     ) -> list[Any]:
         """The probe's answer for each text, which is a string or a list of its words.
 
-        The backbone is built from the stored config. Pass it if its files have moved.
+        The backbone is built from the stored config. Pass it if its files have moved. A probe
+        that learned from marked parts needs `spans`: each text's part, or its start and end.
         """
         if isinstance(texts, str):
             raise UserError("label takes a list of texts. Put a single one in brackets.")
+        if self.record.marks_spans != (spans is not None) or (spans and len(spans) != len(texts)):
+            needs = "one span for each text" if self.record.marks_spans else "no spans"
+            raise UserError(f"This probe takes {needs}, as it did in training.")
         if backbone is None:
             if self.config.backbone.trust_remote_code:
                 raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
@@ -96,9 +107,8 @@ class SavedProbe(nn.Module):
                 f"differs from that in: {', '.join(changed)}."
             )
         task = registry.load_target(registry.task_entry(self.config.task))
-        answers = {
-            index: task.read(self, vectors) for index, vectors in self._vectors(texts, backbone)
-        }
+        found = self._marked(texts, spans, backbone) if spans else self._vectors(texts, backbone)
+        answers = {index: task.read(self, vectors) for index, vectors in found}
         return [answers[index] for index in range(len(texts))]
 
     def words(self, text: str | Sequence[str]) -> Text:
@@ -124,7 +134,19 @@ class SavedProbe(nn.Module):
                     raise UserError(f"{token!r} is not a token of {backbone.name}.")
                 yield index, table.vectors[rows[token]][None]
             return
-        split = [self.words(text) for text in texts]
+        yield from self._encode([self.words(text) for text in texts], backbone)
+
+    def _marked(self, texts: Sequence[Any], spans: Sequence[Any], backbone: Backbone) -> Any:
+        parts = []
+        for number, (text, span) in enumerate(zip(texts, spans, strict=True), start=1):
+            marks = [span, "", ""] if isinstance(span, str) else ["", *map(str, span)]
+            string, where = self.words(text).string, f"text {number}"
+            place = find_span(string, dict(zip(MARKS, marks, strict=True)), where)
+            parts.append(locate([Row(string, place, "", where)]))
+        for index, vectors in self._encode([part.texts[0] for part in parts], backbone):
+            yield index, vectors[slice(*parts[index].words[0])]
+
+    def _encode(self, split: Sequence[Text], backbone: Backbone) -> Any:
         layer = backbone.resolve_layer(self.config.backbone.layer)
         for encoded in backbone.encode(split, [layer], choose_device()):
             sizes = [len(split[index].words) for index in encoded.indices]

@@ -16,8 +16,7 @@ class Backbones:
     def __init__(self) -> None:
         self._built: dict[tuple[Any, ...], Backbone] = {}
 
-    def source(self, config: Config, twin: str | None = None) -> Source:
-        """The layer that a cell probes, or the same layer of a random twin."""
+    def backbone(self, config: Config, twin: str | None = None) -> Backbone:
         settings = config.backbone
         entry = registry.backbone_entry(settings.kind)
         init: Any = twin or settings.init
@@ -31,10 +30,14 @@ class Backbones:
         key = (settings.kind, *options.values())
         if key not in self._built:
             self._built[key] = registry.load_target(entry)(**options)
-        backbone = self._built[key]
+        return self._built[key]
+
+    def source(self, config: Config, twin: str | None = None) -> Source:
+        """The layer that a cell probes, or the same layer of a random twin."""
+        backbone = self.backbone(config, twin)
         reads_table = "data.level" in registry.task_entry(config.task).keys
         reads_table = reads_table and config.data.level == "subword"
-        return Source(backbone, 0 if reads_table else backbone.resolve_layer(settings.layer))
+        return Source(backbone, 0 if reads_table else backbone.resolve_layer(config.backbone.layer))
 
     def sources(self, config: Config) -> list[Source]:
         """Everything that a cell reads: its layer, its twins', and layer 0 for `conditional`."""

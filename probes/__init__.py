@@ -1,10 +1,11 @@
 """Networks, losses, metrics, LightningModules and callbacks. This package sees tensors only."""
 
-from probes.bank import Member, ProbeBank
+from probes.bank import ProbeBank
 from probes.classifier import BinaryProbe, ClassifierProbe
 from probes.dibs_recorder import DibsRecorder
 from probes.effort import dibs, online_code, surplus
 from probes.networks import feed_forward, projection
+from probes.parts import Member
 from probes.plateau import Plateau
 from probes.portions import PortionSchedule, fit_portions, online_code_of
 from probes.regression import Levels, RegressionProbe

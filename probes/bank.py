@@ -1,10 +1,9 @@
 """The base of every probe: one or more networks that train on the same batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,64 +14,8 @@ from torchmetrics import MetricCollection
 from probes.bootstrap import resample
 from probes.codes import mixture_bits
 from probes.pairs import run_on_pairs
+from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, groups_of_words
 from probes.stacking import can_stack, run_stacked
-
-Batch = Mapping[str, Any]
-"""Some examples (sentences, words or pairs), with their words laid end to end.
-
-features: [sources, words, dim], one source per model layer.
-labels: [label sets, words].
-lengths: the words in each example, and ids: its position in the split; both [examples], on the CPU.
-groups, optional: examples that are not independent share one, and are resampled together.
-pairs, optional: [examples, 2]. Each example is then two rows of `features`, joined.
-"""
-HOST_KEYS = ("lengths", "ids", "groups")
-
-
-def groups_of_words(batch: Batch) -> Tensor:
-    """[words]: the group of each word's example."""
-    return batch.get("groups", batch["ids"]).repeat_interleave(batch["lengths"])
-
-
-@dataclass(frozen=True)
-class Member:
-    """One network of a bank, with the source and the label set that it reads."""
-
-    network: nn.Module
-    source: int | tuple[int, ...] = 0
-    """Several sources are joined into one longer vector."""
-    labels: int = 0
-    lr: float = 0.001
-    weight_decay: float = 0.0
-
-    def read(self, features: Tensor) -> Tensor:
-        """[sources, words, dim] to this member's inputs."""
-        if isinstance(self.source, int):
-            return features[self.source]
-        return torch.cat([features[source] for source in self.source], dim=-1)
-
-
-class Code(NamedTuple):
-    """The bits that send some targets, with the probe's help and without it."""
-
-    bits: Tensor
-    uniform_bits: Tensor
-
-
-class Losses(NamedTuple):
-    """Summed losses, and how many targets they cover. Both are [members]."""
-
-    total: Tensor
-    targets: Tensor
-
-    @property
-    def mean(self) -> Tensor:
-        return self.total / self.targets.clamp(min=1)
-
-    @classmethod
-    def sum(cls, parts: Iterable["Losses"]) -> "Losses":
-        totals, counts = zip(*parts, strict=True)
-        return cls(torch.stack(totals).double().sum(0), torch.stack(counts).double().sum(0))
 
 
 class ProbeBank(LightningModule, ABC):
@@ -84,6 +27,8 @@ class ProbeBank(LightningModule, ABC):
 
     skips_negative_labels = False
     """Whether a negative label means that a word has no target, and so need not be computed."""
+    fold = 0
+    """Folds that are averaged need bootstrap draws of their own."""
 
     def __init__(self, members: nn.Module | Sequence[Member]) -> None:
         super().__init__()
@@ -163,6 +108,22 @@ class ProbeBank(LightningModule, ABC):
         with self._evaluating(batches) as moved:
             return Losses.sum(self.batch_losses(batch, members) for batch in moved)
 
+    def measure_words(self, batches: Iterable[Batch]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each word's group [words], and its loss and whether it is scored [members, words].
+
+        Only for a loss that takes each word alone, as a classifier's does.
+        """
+        groups, parts = [], []
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                labels = torch.stack([batch["labels"][member.labels] for member in self.members])
+                outputs = self.outputs(batch, self.everyone).flatten(0, 1)
+                losses = self.losses(outputs[:, None], labels.view(-1, 1), batch)
+                groups.append(groups_of_words(batch))
+                parts.append([part.view_as(labels) for part in losses])
+        totals, scored = (torch.cat(column, 1) for column in zip(*parts, strict=True))
+        return torch.cat(groups), totals, scored
+
     def measure_code(self, batches: Iterable[Batch]) -> Code | None:
         """What it costs each member to send the batches' targets. Both parts are [members]."""
         codes: list[list[Code]] = [[] for _ in self.members]
@@ -199,7 +160,7 @@ class ProbeBank(LightningModule, ABC):
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
     ) -> Batch:
-        if device.type == "cpu":
+        if device.type == "cpu" and batch["features"].is_cpu:
             return batch
         # These steer Python code, so on the device they would force a sync.
         on_host = {key: batch[key] for key in HOST_KEYS if key in batch}
@@ -255,7 +216,7 @@ class ProbeBank(LightningModule, ABC):
             {name: float(value) for name, value in metrics.compute().items() if not value.isnan()}
             for metrics in self._metrics
         ]
-        self.resampled = resample(self._metrics, self._groups)
+        self.resampled = resample(self._metrics, self._groups, self.fold)
         for index, scores in enumerate(self.scores):
             self._log_member(index, scores)
         del self._metrics, self._test_parts, self._example_of_word

@@ -13,10 +13,13 @@ RESAMPLES = 1000
 RESAMPLES_AT_ONCE = 50
 
 
-def resample(members: Sequence[MetricCollection], groups: int) -> list[dict[str, np.ndarray]]:
+def resample(
+    members: Sequence[MetricCollection], groups: int, fold: int = 0
+) -> list[dict[str, np.ndarray]]:
     """Each member's scores on test sets of `groups` drawn with replacement: [RESAMPLES].
 
-    The draws depend on `groups` alone, so any two probes of one test set are paired.
+    The draws depend on `groups` and `fold` alone, so any two probes of one test set are paired.
+    A draw with nothing to score, as can happen to a rare target, takes the whole set's score.
     """
     tables = [
         (index, name, metric, metric.table(groups))
@@ -25,27 +28,28 @@ def resample(members: Sequence[MetricCollection], groups: int) -> list[dict[str,
         if isinstance(metric, SummedMetric)
     ]
     parts: list[dict[str, list[np.ndarray]]] = [{} for _ in members]
-    for counts in _draws(groups):
+    for counts in _draws(groups, fold):
+        with_whole = np.vstack([np.ones(groups), counts])
         for index, name, metric, table in tables:
             with np.errstate(all="ignore"):
-                scores = metric.score(counts @ table)
-            for key, values in (scores if isinstance(scores, dict) else {name: scores}).items():
-                parts[index].setdefault(key, []).append(values)
+                scores = metric.score(with_whole @ table)
+            for key, x in (scores if isinstance(scores, dict) else {name: scores}).items():
+                parts[index].setdefault(key, []).append(np.where(np.isnan(x[1:]), x[0], x[1:]))
     return [{key: np.concatenate(values) for key, values in part.items()} for part in parts]
 
 
-def _draws(groups: int) -> Iterator[np.ndarray]:
+def _draws(groups: int, fold: int) -> Iterator[np.ndarray]:
     """[RESAMPLES_AT_ONCE, groups]: how often each group was drawn."""
     # numpy promises that this generator's stream never changes, so stored resamples stay paired.
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(fold)
     for _ in range(RESAMPLES // RESAMPLES_AT_ONCE):
         drawn = random.randint(groups, size=(RESAMPLES_AT_ONCE, groups), dtype=np.int64)
         yield np.stack([np.bincount(row, minlength=groups) for row in drawn]).astype(float)
 
 
 def interval(resampled: np.ndarray) -> list[float]:
-    """The central 95%. A resample that had nothing to score is left out."""
-    return np.nanpercentile(resampled, [2.5, 97.5]).tolist()
+    """The central 95%."""
+    return np.percentile(resampled, [2.5, 97.5]).tolist()
 
 
 class Difference(NamedTuple):
@@ -57,7 +61,7 @@ class Difference(NamedTuple):
 
 def paired_difference(value: float, first: np.ndarray, second: np.ndarray) -> Difference:
     """Judge the difference `value` of two scores by their resamples of one test set."""
-    error = float(np.nanstd(first - second, ddof=1))
+    error = float(np.std(first - second, ddof=1))
     p = 2 * stats.norm.sf(abs(value) / error) if error else value == 0
     return Difference(value, interval(first - second), float(p))
 

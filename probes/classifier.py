@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 from torchmetrics import MetricCollection
 
-from probes.bank import Batch, Code, Losses, ProbeBank, groups_of_words
+from probes.bank import ProbeBank
 from probes.codes import BITS_PER_NAT
 from probes.metrics import BinaryScores, Ratio
+from probes.parts import Batch, Code, Losses, groups_of_words
 
 
 class ClassifierProbe(ProbeBank):

@@ -58,9 +58,16 @@ def projection(dim: int, rank: int = 64, seed: int = 0, *, dropout: float = 0) -
     return nn.Sequential(*([Dropout(dropout, seed + 1)] if dropout else []), matrix)
 
 
+class Readout(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        # In bfloat16, a year near 2000 would be rounded to a multiple of 8.
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.to(self.weight.dtype))
+
+
 def fixed_readout(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     """A last layer that is never trained. weight: [outputs, inputs]. bias: [outputs]."""
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
+    layer = Readout(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
         layer.bias = nn.Parameter(bias, requires_grad=False)

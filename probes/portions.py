@@ -7,8 +7,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from probes.bank import Batch, Code, ProbeBank
+from probes.bank import ProbeBank
 from probes.effort import OnlineCode, online_code, portion_sizes
+from probes.parts import Batch, Code
 
 Probe = TypeVar("Probe", bound=ProbeBank)
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
-from probes.bank import Batch, Code, Losses, Member, ProbeBank, groups_of_words
+from probes.bank import ProbeBank
 from probes.codes import level_log_probabilities, with_uniform
 from probes.metrics import Ratio, WeightedF1
+from probes.parts import Batch, Code, Losses, Member, groups_of_words
 
 MAX_LEVELS = 128
 
@@ -35,6 +36,7 @@ class RegressionProbe(ProbeBank):
     """Networks map [words, dim] to [words, 1]. The loss is the squared error per word.
 
     The online code needs `levels`. Targets that are `whole` also get the F1 of the rounded value.
+    Training measures errors in `unit`s, so that Adam and weight decay act alike on any scale.
     """
 
     def __init__(
@@ -42,10 +44,15 @@ class RegressionProbe(ProbeBank):
         members: nn.Module | Sequence[Member],
         levels: Levels | None = None,
         whole: bool = True,
+        unit: float = 1,
     ) -> None:
         super().__init__(members)
         self.levels = levels
         self.whole = whole
+        self.unit = unit
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return super().training_step(batch, batch_idx) / self.unit**2
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         errors = (outputs.squeeze(-1) - labels).square()

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from probes.bank import Batch, Code, Losses, ProbeBank
+from probes.bank import ProbeBank
 from probes.codes import level_log_probabilities, tree_log_probabilities, with_uniform
 from probes.metrics import Ratio
+from probes.parts import Batch, Code, Losses
 from probes.tree_metrics import SpearmanByLength, correct_edges, rank_correlations
 from probes.trees import spanning_trees, squared_distances
 

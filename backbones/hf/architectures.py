@@ -145,7 +145,8 @@ class Architecture:
         if positions <= 0:
             positions = DEFAULT_WINDOW
         # RoBERTa and its kin number their positions from the padding index up.
-        reserved = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+        embeddings = None if model is None else getattr(model.base_model, "embeddings", None)
+        reserved = getattr(embeddings, "padding_idx", None)
         if reserved is not None:
             positions -= reserved + 1
         return (

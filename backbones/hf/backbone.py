@@ -1,17 +1,19 @@
 """Any Hugging Face text model as a backbone."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, ClassVar, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from backbones.base import Backbone, Encoded, Init, TokenTable
+from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.errors import UserError
-from backbones.hf.alignment import align
+from backbones.hf.alignment import align, sizes_of
 from backbones.hf.architectures import HEAD_CLASSES, Architecture
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.embeddings import draw_embeddings, read_embeddings
@@ -105,6 +107,21 @@ class HuggingFaceBackbone(Backbone):
             )
             for encoded in extraction:
                 yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
+
+    def pieces(self, texts: Sequence[Text]) -> Pieces:
+        tokenizer, found, counts = self._checkpoint.tokenizer, [], Counter[str]()
+        room = self._architecture.window(None, tokenizer) - len(self._frame)
+        for chunk in _chunks(texts):
+            alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
+            self._architecture.check_ids(int(alignment.ids.max(initial=0)))
+            ids, places = np.unique(alignment.ids, return_inverse=True)
+            tokens = np.array(tokenizer.convert_ids_to_tokens(ids.tolist()), object)[
+                places
+            ].tolist()
+            found += [tokens[start:stop] for start, stop in alignment.word_tokens.tolist()]
+            counts += alignment.count(np.arange(len(alignment.word_tokens)))
+            counts += Counter(windowed_texts=int((sizes_of(alignment.text_tokens) > room).sum()))
+        return Pieces(found, counts)
 
     @property
     def has_token_table(self) -> bool:

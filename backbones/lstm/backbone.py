@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from backbones.base import Backbone, Encoded, Init, TokenTable
+from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.batching import map_batches
 from backbones.errors import UserError
 from backbones.lstm import demo
@@ -89,6 +89,12 @@ class LstmBackbone(Backbone):
             return Encoded(batch, vectors, +Counter(unknown_words=unknown))
 
         return map_batches(run, [len(prefix) + len(text.words) for text in texts], self.max_tokens)
+
+    def pieces(self, texts: Sequence[Text]) -> Pieces:
+        vocabulary = Vocabulary.read(self._vocab_file)
+        ids = vocabulary.look_up(word for text in texts for word in text.words)
+        counts = +Counter(unknown_words=ids.count(vocabulary.unknown))
+        return Pieces([[vocabulary.tokens[id_]] for id_ in ids], counts)
 
     def token_table(self) -> TokenTable:
         vocabulary, embeddings, _ = self._model

@@ -17,12 +17,18 @@ from backbones.lstm.callbacks import Bar, Epochs
 from backbones.lstm.language_model import LanguageModel
 from backbones.lstm.settings import LstmSettings
 from backbones.lstm.vocabulary import Vocabulary
-from backbones.lstm.weights import VOCAB_FILE, WEIGHTS_FILE, check_empty, write_weights
+from backbones.lstm.weights import (
+    FORMAT,
+    RECORD_FILE,
+    VOCAB_FILE,
+    WEIGHTS_FILE,
+    check_empty,
+    write_weights,
+)
 from backbones.lstm.windows import TrainingWindows, evaluation_windows, read_stream
 from backbones.progress import console, progress_bars
 from backbones.storage import atomic_write, check_format, file_digest
 
-RECORD_FILE = "pretraining.json"
 CHECKPOINT_FILE = "resume.ckpt"
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -46,7 +52,7 @@ def pretrain_lstm(
         if not path.is_file():
             raise UserError(f"--{split}: {path} is not a file.")
     digests = {split: file_digest(path) for split, path in texts.items()}
-    record: dict[str, Any] = {"format": 1, "settings": asdict(settings), "sha256": digests}
+    record: dict[str, Any] = {"format": FORMAT, "settings": asdict(settings), "sha256": digests}
     if finished := _earlier_record(out, record).get("perplexity"):
         return finished
 
@@ -142,7 +148,7 @@ def _earlier_record(out: Path, record: dict[str, Any]) -> dict[str, Any]:
         return {}
     try:
         earlier = json.loads(path.read_bytes())
-        check_format(path, earlier["format"], newest=1)
+        check_format(path, earlier["format"], FORMAT)
         was, now = (run["settings"] | run["sha256"] for run in (earlier, record))
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Choose another --out.") from None

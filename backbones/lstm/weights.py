@@ -1,9 +1,11 @@
 """The weights of an LSTM on disk, in the layout of Gulordava et al. and Jumelet et al."""
 
+import json
 import pickle
 import shlex
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,10 @@ from torch import Tensor
 
 from backbones.errors import UserError
 from backbones.lstm.vocabulary import Vocabulary
-from backbones.storage import atomic_write
+from backbones.storage import atomic_write, check_format
 
+FORMAT = 1
+RECORD_FILE = "pretraining.json"
 WEIGHTS_FILE = "model.pt"
 VOCAB_FILE = "vocab.txt"
 EMBEDDINGS = "encoder.weight"
@@ -30,6 +34,9 @@ def find_weights(path: Path) -> Path:
         raise UserError(
             f"backbone.name: {path} is not a file or folder, nor one of: demo, gulordava."
         )
+    if (record := path / RECORD_FILE).is_file():
+        with suppress(json.JSONDecodeError, KeyError):  # The weights do not need the record.
+            check_format(record, json.loads(record.read_bytes())["format"], FORMAT)
     found = sorted(
         file for file in path.iterdir() if file.suffix in (".pt", ".pth", ".safetensors")
     )

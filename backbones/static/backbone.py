@@ -12,7 +12,7 @@ import torch
 from gensim.models import KeyedVectors
 from gensim.models.fasttext import FastTextKeyedVectors
 
-from backbones.base import Backbone, Encoded, Init, TokenTable
+from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.errors import UserError
 from backbones.static.formats import VectorFile, inspect_file
 from backbones.static.named import NAMES, fetch_named
@@ -74,8 +74,14 @@ class StaticBackbone(Backbone):
         for start in range(0, len(texts), TEXTS_PER_BATCH):
             batch = range(len(texts))[start : start + TEXTS_PER_BATCH]
             counts: Counter[str] = Counter()
-            rows = [self._look_up(word, stand_in, counts) for i in batch for word in texts[i].words]
+            keys = [self._key(word, counts) for index in batch for word in texts[index].words]
+            rows = [stand_in if key is None else self._table[key] for key in keys]
             yield Encoded(batch, {0: torch.from_numpy(np.stack(rows))}, counts)
+
+    def pieces(self, texts: Sequence[Text]) -> Pieces:
+        counts: Counter[str] = Counter()
+        keys = [self._key(word, counts) for text in texts for word in text.words]
+        return Pieces([["<unk>" if key is None else key] for key in keys], counts)
 
     def token_table(self) -> TokenTable:
         keys = self._table.key_to_index
@@ -87,20 +93,20 @@ class StaticBackbone(Backbone):
     def release(self) -> None:
         vars(self).pop("_table", None)
 
-    def _look_up(self, word: str, stand_in: np.ndarray, counts: Counter[str]) -> np.ndarray:
+    def _key(self, word: str, counts: Counter[str]) -> str | None:
         table = self._table
         if self.lowercase:
             word = word.lower()
         if word in table.key_to_index:
-            return table[word]
+            return word
         if word.lower() in table.key_to_index:
             counts["lowercased_words"] += 1
-            return table[word.lower()]
-        if word in table and (vector := table[word]).any():  # Only fastText has these.
+            return word.lower()
+        if word in table and table[word].any():  # Only fastText has these.
             counts["ngram_words"] += 1
-            return vector
+            return word
         counts["unknown_words"] += 1
-        return stand_in
+        return None
 
     @cached_property
     def _file(self) -> VectorFile:

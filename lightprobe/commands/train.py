@@ -9,7 +9,11 @@ from lightprobe.commands import add_config_arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--dry-run", action="store_true", help="show the plan, and run nothing")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--dry-run", action="store_true", help="show the plan, and run nothing")
+    instead.add_argument(
+        "--extract-only", action="store_true", help="fill the vector cache, and train nothing"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -18,19 +22,28 @@ def run(args: argparse.Namespace) -> int:
     experiment = load_experiment(args.config, args.overrides)
 
     from lightprobe.results.terminal import plain_console, show_results
-    from lightprobe.running.plan import make_plan
+    from lightprobe.running.plan import describe_plan, make_plan
     from lightprobe.running.study import run_plan
 
     console, plan = plain_console(), make_plan(experiment)
     if plan.is_study or args.dry_run:
-        _show_plan(plan, console, in_full=args.dry_run)
+        console.print(describe_plan(plan), soft_wrap=True)
     if args.dry_run:
+        _show_jobs(plan, console)
+    if args.extract_only:
+        for extraction in plan.extractions:
+            extraction.run()
+    if args.dry_run or args.extract_only:
         return 0
     done = run_plan(plan)
     if done.results and plan.is_study:
         from lightprobe.results.frames import show_study
 
         show_study(done.results, console)
+        if len(done.results) == len(plan.cells) or not plan.cells[0].config.shard:
+            from lightprobe.report.build import write_report
+
+            console.print(f"The report is {write_report(done.output)}", soft_wrap=True)
     elif done.results:
         show_results(done.results[0], console)
     console.print(f"Results are in {done.output}", soft_wrap=True)
@@ -39,17 +52,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if done.failures else 0
 
 
-def _show_plan(plan: Any, console: Any, in_full: bool) -> None:
-    to_run = sum(len(job.cells) for job in plan.jobs)
-    disk = sum(extraction.missing_bytes for extraction in plan.extractions)
-    console.print(
-        f"Cells: {len(plan.cells):,}, of which {plan.finished:,} finished and {to_run:,} to run "
-        f"here. Banks: {len(plan.jobs):,}. Extractions: {len(plan.extractions):,}, which need "
-        f"{disk / 1e9:,.2f} GB of disk.",
-        soft_wrap=True,
-    )
-    if not in_full:
-        return
+def _show_jobs(plan: Any, console: Any) -> None:
     for extraction in plan.extractions:
         backbone = extraction.config.backbone
         console.print(

@@ -12,12 +12,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from backbones.errors import UserError
-from lightprobe import registry
+from backbones.errors import UserError, each
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
-from lightprobe.config.rules import check, ignored_keys, layered_defaults
-from lightprobe.config.schema import SECTIONS, STUDY_KEYS, Config, assemble
+from lightprobe.config.rules import check, ignored_keys, layered_defaults, reads_layer
+from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
 from lightprobe.config.values import convert
+from lightprobe.plugins import load_plugins
 
 MAX_CELLS = 200_000
 
@@ -49,13 +49,21 @@ def load_experiment(source: ConfigSource, overrides: Overrides = ()) -> Experime
     changed = {key for key in flat | written if flat.get(key) != written.get(key)}
     axes = {key[5:]: flat.pop(key) for key in list(flat) if key.startswith("grid.")}
     slurm = {key[14:]: flat.pop(key) for key in list(flat) if key.startswith("cluster.slurm.")}
-    registry.load_plugins(convert("plugins", flat.get("plugins")))
+    load_plugins(convert("plugins", flat.get("plugins")))
 
     all_layers = axes.get("backbone.layer") in ("all", ["all"])
     points = _points(axes | ({"backbone.layer": [-1]} if all_layers else {}), set(pinned))
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
     varied = list(dict.fromkeys(key for point in points for key in point))
-    return Experiment(name, _complete(cells), varied, all_layers, bool(changed - STUDY_KEYS))
+    configs = _complete(cells)
+    if "backbone.layer" in axes and not any(map(reads_layer, configs)):
+        raise UserError(
+            "grid.backbone.layer has no effect: prompts use the whole model, and "
+            "data.level=subword only its embeddings. Remove it, or set data.level=word."
+        )
+    if configs[0].shard and not varied:
+        raise UserError("shard divides a study, and this config has no grid.")
+    return Experiment(name, configs, varied, all_layers, bool(changed - STUDY_KEYS))
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
@@ -85,14 +93,14 @@ def _points(axes: dict[str, Any], pinned: set[str]) -> list[dict[str, Any]]:
 def _typed(flat: dict[str, Any]) -> dict[str, Any]:
     if any("${" in str(value) for value in flat.values()):
         flat = _interpolated(flat)
-    return {name: convert(name, value) for name, value in flat.items()}
+    return dict(each(lambda name: (name, convert(name, flat[name])), flat))
 
 
 def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:
     """Resolve OmegaConf's `${backbone.name}` and `${oc.env:HOME}`."""
     tree, resolved = OmegaConf.create(), {}
     try:
-        for name, value in flat.items():
+        for name, value in (DEFAULTS | flat).items():
             OmegaConf.update(tree, name, str(value) if isinstance(value, Path) else value)
         for name in flat:
             value = OmegaConf.select(tree, name)
@@ -124,8 +132,7 @@ def _complete(cells: list[dict[str, Any]]) -> list[Config]:
             elif value != defaults[name]:
                 refusals[name], flat[name] = ignored[name], defaults[name]
         configs.append(assemble(flat))
-    for name in sorted(refusals.keys() - used):
-        raise UserError(f"{name} has no effect {refusals[name]}. Remove it.")
-    for config in configs:
-        check(config)
+    if unused := sorted(refusals.keys() - used):
+        raise UserError(*(f"{name} has no effect {refusals[name]}. Remove it." for name in unused))
+    each(check, configs)
     return configs

@@ -4,14 +4,14 @@ Every scalar stays text until its key's type is known, so that `no` and `007` su
 """
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from backbones.errors import UserError
+from backbones.errors import UserError, each
 from backbones.lines import read_lines
 from lightprobe.config.schema import FIELDS, SECTIONS
 from lightprobe.config.values import NULLS, takes_text
@@ -55,7 +55,7 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         return dotted(tree)
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise UserError(*(f"{path}: {mistake}" for mistake in error.args)) from None
 
 
 def parse_yaml(text: str, origin: str) -> Any:
@@ -104,21 +104,23 @@ def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for own, value in tree.items():
-        name = f"{prefix}{own}"
+def _leaves(tree: Mapping[str, Any], prefix: str) -> list[tuple[str, Any]]:
+    def under(own: str) -> list[tuple[str, Any]]:
+        name, value = f"{prefix}{own}", tree[own]
         key = name.removeprefix("grid.")
         if name.startswith("cluster.slurm."):
-            yield name, value
-        elif isinstance(value, Mapping) and key in (*SECTIONS, "grid", "cluster.slurm"):
-            yield from _leaves(value, f"{name}.")
-        elif key in ("grid", "cluster.slurm") or name in SECTIONS:
+            return [(name, value)]
+        if isinstance(value, Mapping) and key in (*SECTIONS, "grid", "cluster.slurm"):
+            return _leaves(value, f"{name}.")
+        if key in ("grid", "cluster.slurm") or name in SECTIONS:
             if value is not None:
                 raise UserError(f"{name} takes keys of its own, as in {name}.KEY=VALUE.")
-        elif key in FIELDS or key in SECTIONS:
-            yield name, value
-        else:
-            raise UserError(f"{name} is not a config key. {_suggest(key)}")
+            return []
+        if key in FIELDS or key in SECTIONS:
+            return [(name, value)]
+        raise UserError(f"{name} is not a config key. {_suggest(key)}")
+
+    return [leaf for leaves in each(under, tree) for leaf in leaves]
 
 
 def _suggest(name: str) -> str:
@@ -136,12 +138,12 @@ def _suggest(name: str) -> str:
 def apply_overrides(flat: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Later values win. Setting `grid` replaces it, and setting one of its keys pins that axis."""
     flat = dict(flat)
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides)
-    for name, value in pairs:
+    pairs = overrides.items() if isinstance(overrides, Mapping) else each(_split, overrides)
+    for name, leaves in each(lambda pair: (pair[0], dotted(dict([pair]))), pairs):
         if name == "grid":
             flat = {key: old for key, old in flat.items() if not key.startswith("grid.")}
-        for key, new in dotted({name: value}).items():
-            flat.pop(f"grid.{key}", None)
+        for key, new in leaves.items():
+            flat.pop(key.removeprefix("grid.") if key.startswith("grid.") else f"grid.{key}", None)
             flat[key] = new
     return flat
 

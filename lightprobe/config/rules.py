@@ -65,6 +65,11 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
     return ignored
 
 
+def reads_layer(config: Config) -> bool:
+    keys = registry.task_entry(config.task).keys
+    return "backbone.layer" in keys and ("data.level" not in keys or config.data.level == "word")
+
+
 def check(config: Config) -> None:
     """Refuse what no single key shows to be wrong."""
     task, data, trainer = registry.task_entry(config.task), config.data, config.trainer

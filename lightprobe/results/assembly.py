@@ -46,11 +46,19 @@ def assemble_results(
         "counts": dict(sorted(run.counts.items())),
         "training": real.training,
         "controls": {
-            str(name): _scores(control)
-            | {"difference": _difference(real, control, headline), "curves": control.curves}
+            str(name): _against(real, control, headline) | {"curves": control.curves}
             for name, control in merged.items()
         },
-        "other_tests": {name: _scores(test) for name, test in real.other_tests.items()},
+        "other_tests": {
+            split: _scores(test)
+            | {
+                "controls": {
+                    str(name): _against(test, control.other_tests[split], headline)
+                    for name, control in merged.items()
+                }
+            }
+            for split, test in real.other_tests.items()
+        },
         "heads": _by_head(run.outcomes[None]),
         "folds": [_scores(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
         "curves": real.curves,
@@ -94,11 +102,14 @@ def _spread(folds: Sequence[Outcome]) -> dict[str, float]:
     return {name: stdev(fold.metrics[name] for fold in folds) for name in shared if len(folds) > 1}
 
 
-def _difference(real: Outcome, control: Outcome, metric: str) -> dict[str, Any] | None:
-    if metric not in real.resampled:
-        return None
-    value = real.metrics[metric] - control.metrics[metric]
-    return paired_difference(value, real.resampled[metric], control.resampled[metric])._asdict()
+def _against(real: Outcome, control: Outcome, metric: str) -> dict[str, Any]:
+    """A control's scores, and the paired difference of the real probe from it."""
+    difference = None
+    if metric in real.resampled:
+        value = real.metrics[metric] - control.metrics[metric]
+        paired = paired_difference(value, real.resampled[metric], control.resampled[metric])
+        difference = paired._asdict()
+    return _scores(control) | {"difference": difference}
 
 
 def _by_head(folds: Sequence[Mapping[str, Outcome]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Reading a result as a reviewer would, and saying in plain words what weakens it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,6 +9,7 @@ from lightprobe.registry import TWINS
 LOW_SELECTIVITY = 0.1
 MANY_UNKNOWN = 0.05
 MUCH_REPEATED = 0.02
+FEW_TEST_ITEMS = 30
 LOWER_IS_BETTER = {"mse", "dibs", "curve_sum", "online_bits", "variational_bits", "sdl_bits"}
 SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 """A split's name and one of these make a count of size. Every other count is of something lost."""
@@ -17,7 +18,11 @@ SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 def warnings_for(
     results: dict[str, Any], flags: set[str], repeated: Sequence[float], expected: Sequence[str]
 ) -> list[dict[str, str]]:
-    found = [*_on_score(results), *_on_counts(results, expected)]
+    found = [*_on_score(results), *_on_split(results, "test"), *_on_counts(results, expected)]
+    for split, test in results["other_tests"].items():
+        if split.startswith("transfer:") and results["headline"] in test["metrics"]:
+            own = [*_on_score(test | {"headline": results["headline"]}), *_on_split(results, split)]
+            found += [(code, f"On {split.partition(':')[2]}: {text}") for code, text in own]
     if "unconverged" in flags:
         epochs = results["config"]["trainer"]["max_epochs"]
         advice = "so the score may be too low. Raise trainer.max_epochs."
@@ -35,17 +40,24 @@ def warnings_for(
     return [{"code": code, "message": message} for code, message in found]
 
 
+def best_baseline(results: dict[str, Any], metric: str | None = None) -> tuple[str, float] | None:
+    """The name and score of the hardest trivial guess to beat, by default on the headline."""
+    metric = metric or results["headline"]
+    rivals = [(key, results["baselines"][key]) for key in results["baselines_of"].get(metric, [])]
+    sign = -1 if metric in LOWER_IS_BETTER else 1
+    return max(rivals, key=lambda rival: sign * rival[1], default=None)
+
+
 def _on_score(results: dict[str, Any]) -> Iterator[tuple[str, str]]:
     name = results["headline"]
     value, sign = results["metrics"][name], -1 if name in LOWER_IS_BETTER else 1
     worst = min(sign * end for end in results["intervals"].get(name, [value]))
-    rivals = {key: results["baselines"][key] for key in results["baselines_of"].get(name, [])}
-    best = max(rivals, key=lambda key: sign * rivals[key], default=None)
-    if best and worst <= sign * rivals[best]:
+    best = best_baseline(results)
+    if best and worst <= sign * best[1]:
         yield (
             "not_above_baseline",
-            f"The {name} of {value:.3f} is not clearly better than the {best} baseline's "
-            f"{rivals[best]:.3f}, which needs no model.",
+            f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
+            f"{best[1]:.3f}, which needs no model.",
         )
     for twin in TWINS:
         control = results["controls"].get(twin)
@@ -65,21 +77,38 @@ def _on_score(results: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
 
 
-def _on_counts(results: dict[str, Any], expected: Sequence[str]) -> Iterator[tuple[str, str]]:
-    counts, splits = results["counts"], ("train", "dev", "test", "list", *results["other_tests"])
-    ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
-    unknown = counts.get("test_unknown_words", 0) / max(counts.get("test_words", 0), 1)
-    if "list_words" in counts:
-        unknown = counts.get("list_unknown_words", 0) / counts["list_words"]
+def _on_split(results: dict[str, Any], split: str) -> Iterator[tuple[str, str]]:
+    counts = results["counts"]
+    unit = next(unit for unit in ("sentences", "examples", "words") if f"{split}_{unit}" in counts)
+    if (size := counts[f"{split}_{unit}"]) < FEW_TEST_ITEMS:
+        yield (
+            "small_test_set",
+            f"The test set has only {size} {unit}, so the score is rough and its interval too "
+            "narrow.",
+        )
+    read = "list" if "list_words" in counts else split
+    unknown = counts.get(f"{read}_unknown_words", 0) / max(counts.get(f"{read}_words", 0), 1)
     if unknown > MANY_UNKNOWN:
         yield (
             "unknown_words",
             f"The model does not know {unknown:.0%} of the words, and cannot tell them apart.",
         )
+
+
+def _on_counts(results: dict[str, Any], expected: Sequence[str]) -> Iterator[tuple[str, str]]:
+    if message := skipped_or_replaced(results["counts"], results["other_tests"], expected):
+        yield "skipped_or_replaced", message
+
+
+def skipped_or_replaced(
+    counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str]
+) -> str:
+    """Empty if nothing was."""
+    splits = ("train", "dev", "test", "list", *other_splits)
+    ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
     lost = [
         f"{name.replace('_', ' ')} {count:,}"
         for name, count in counts.items()
         if count and name not in ordinary
     ]
-    if lost:
-        yield "skipped_or_replaced", f"Skipped or replaced: {'; '.join(lost)}."
+    return f"Skipped or replaced: {'; '.join(lost)}." if lost else ""

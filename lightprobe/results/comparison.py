@@ -30,18 +30,23 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     resampled = [_resamples(folder) for folder in folders]
     names = _names(cells, folders)
     rows: list[dict[str, Any]] = []
+    offered: set[str] = set()
     for a, b in combinations(range(len(cells)), 2):
         if cells[a]["provenance"]["test_set"] != cells[b]["provenance"]["test_set"]:
             continue
         name = metric or cells[a]["headline"]
-        if name not in (shared := sorted(resampled[a].keys() & resampled[b].keys())):
-            raise UserError(
-                f"{name} is not a test score of these cells. They have: {', '.join(shared)}."
-            )
+        shared = resampled[a].keys() & resampled[b].keys()
+        offered |= shared
+        if name not in shared:
+            continue
         value = cells[a]["metrics"][name] - cells[b]["metrics"][name]
         _, (low, high), p = paired_difference(value, resampled[a][name], resampled[b][name])
         pair = {"first": names[a], "second": names[b], "metric": name}
         rows.append(pair | {"difference": value, "low": low, "high": high, "p": p})
+    if offered and not rows:
+        raise UserError(
+            f"{metric} is not a test score of these cells. They have: {', '.join(sorted(offered))}."
+        )
     if not rows:
         raise UserError("No two of these cells share a task and a test set, so none can be paired.")
     return pd.DataFrame(rows).assign(p_corrected=holm([row["p"] for row in rows]))

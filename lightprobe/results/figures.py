@@ -4,26 +4,25 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
 
 from backbones.storage import atomic_write
+from lightprobe.results.style import COLOURS, GREY, LOSS_UNITS, MARKERS, house_style, log_axis
 
-# Okabe and Ito's palette, which survives the common kinds of colour blindness.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00")
-MARKERS = "os^Dv"
 PANELS = {
     "dibs": ("DIBS: loss during one fit", "training steps", "step"),
     "curve": ("MDL: loss of a fit to each portion", "training examples", "examples"),
     "online": ("MDL: online code", "training examples sent", "examples"),
 }
-LOSS_UNITS = {"mse": "squared error", "uuas": "absolute error", "root_accuracy": "absolute error"}
 
 
 def draw_curves(results: dict[str, Any], path: Path) -> None:
     """Draws nothing if the run has none of the three curves."""
-    shown = [name for name in PANELS if name in results["curves"]]
-    if not shown:
-        return
+    if shown := [name for name in PANELS if name in results["curves"]]:
+        with house_style(font_size=10), atomic_write(path) as partial:
+            _figure(results, shown).savefig(partial, format="png", dpi=130)
+
+
+def _figure(results: dict[str, Any], shown: list[str]) -> Figure:
     config = results["config"]
     lines = {"probe": results["curves"]} | {
         f"control: {name}": control["curves"] for name, control in results["controls"].items()
@@ -44,28 +43,19 @@ def draw_curves(results: dict[str, Any], path: Path) -> None:
         _draw_trivial(axes, results, name)
         unit = LOSS_UNITS.get(results["headline"], "bits")
         y_label = "bits so far" if name == "online" else f"test loss ({unit})"
-        axes.set(title=title, xlabel=x_label, ylabel=y_label, xscale="log")
+        axes.set(title=title, xlabel=x_label, ylabel=y_label)
+        log_axis(axes, "x")
         if name == "online" or axes.get_ylim()[1] > 20 * max(axes.dataLim.y0, 0) > 0:
-            axes.set_yscale("log")
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(),
-        loc="outside lower center",
-        ncols=3,
-        frameon=False,
-    )
+            log_axis(axes, "y")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     backbone = Path(str(config["backbone"]["name"])).name[-50:]
     heading = f"{config['task']} from {backbone}, layer {results['provenance']['layer']}"
-    figure.suptitle(heading, parse_math=False)
-    with atomic_write(path) as partial:
-        figure.savefig(partial, format="png", dpi=130)
+    figure.suptitle(heading)
+    return figure
 
 
 def _draw_trivial(axes: Any, results: dict[str, Any], name: str) -> None:
-    style = {"color": "0.45", "linestyle": "--", "linewidth": 1, "label": "trivial guess"}
+    style = GREY | {"label": "trivial guess"}
     points, baselines = results["curves"][name], results["baselines"]
     if name == "online":
         sizes = [point["examples"] for point in points]

@@ -1,15 +1,17 @@
 """A study as tables: a row for each cell, and a summary over seeds."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from filelock import FileLock
 from rich.console import Console
 
-from backbones.storage import atomic_write, value_digest
+from backbones.storage import value_digest
 from lightprobe.results.rows import config_columns, score_columns
-from lightprobe.results.store import load_results, result_folders
+from lightprobe.results.store import load_results, result_folders, write_text
 from lightprobe.results.terminal import TITLES, number, table_of
 
 SEEDS = ("seed", "backbone.init_seed")
@@ -40,8 +42,9 @@ def varied_keys(frame: pd.DataFrame) -> list[str]:
     keys = [*frame.columns[: list(frame.columns).index("inputs")]]
     varied = [key for key in keys if frame[key].nunique(dropna=False) > 1]
     # Cells of one config differ in `inputs` when a file has changed between two runs.
-    twice = frame.duplicated(keys).any()
-    return varied + ["inputs"] * bool(twice)
+    settings = [key for key in keys if key not in SEEDS]
+    changed = frame.drop_duplicates([*settings, "inputs"]).duplicated(settings).any()
+    return varied + ["inputs"] * bool(changed)
 
 
 def summarise(frame: pd.DataFrame) -> pd.DataFrame:
@@ -51,8 +54,11 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
         frame.loc[:, "headline":].select_dtypes("number").drop(columns="layer", errors="ignore")
     )
     scores = scores[[name for name in scores if not name.endswith(("_low", "_high"))]]
-    groups = scores.groupby([frame[key] for key in [*keys, "headline"]], dropna=False)
+    by = [frame[key] for key in [*keys, "headline"]]
+    groups = scores.groupby(by, dropna=False)
     summary = groups.mean().join(groups.std().add_suffix("_seed_sd"))
+    bounds = frame.filter(regex="_is_lower_bound$").notna()
+    summary = summary.join(bounds.groupby(by, dropna=False).any())
     summary = summary.join(groups.size().rename("seeds")).reset_index()
     if "backbone.layer" in keys and "dev_loss" in summary:
         others = [key for key in [*keys, "headline"] if key != "backbone.layer"]
@@ -63,12 +69,16 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
 
 def write_tables(output: Path) -> pd.DataFrame:
     """Write `results.csv` and `summary.csv` for every finished cell, and return the first."""
-    frame = load_study(output)
-    frame["folder"] = [Path(folder).relative_to(output).as_posix() for folder in frame["folder"]]
-    for name, table in (("results.csv", frame), ("summary.csv", summarise(frame))):
-        with atomic_write(output / name) as partial:
-            table.map(_as_text).to_csv(partial, index=False)
+    with FileLock(output / ".lock"):  # Or a slower shard could put back an older table.
+        frame = load_study(output)
+        frame["folder"] = [Path(path).relative_to(output).as_posix() for path in frame["folder"]]
+        for name, table in (("results.csv", frame), ("summary.csv", summarise(frame))):
+            write_text(output / name, csv_text(table))
     return frame
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    return table.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
 
 
 def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
@@ -118,4 +128,5 @@ def _inputs(results: Mapping[str, Any]) -> str:
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+    is_formula = isinstance(value, str) and re.match(r"[=+@\t\r]|-(?![\d.,]+$)", value)
+    return f"'{value}" if is_formula else value

@@ -22,7 +22,9 @@ FORMAT = 1
 RESULTS = "results.json"
 RESAMPLES = "resamples.safetensors"
 ERROR = "error.txt"
+PREDICTIONS = "predictions.jsonl"
 CELLS = "cells"
+PLANNED = "study.json"
 
 
 @dataclass(frozen=True)
@@ -100,23 +102,33 @@ def write_cell(cell: Cell, results: dict[str, Any], resampled: Any, run: "CellRu
         for leftover in [*folder.glob(".*.partial"), folder / ERROR]:
             leftover.unlink(missing_ok=True)
         lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in run.predictions)
-        _write_text(folder / "predictions.jsonl", "".join(lines))
+        write_text(folder / PREDICTIONS, "".join(lines))
         with atomic_write(folder / RESAMPLES) as partial:
             partial.write_bytes(save(resampled, {"format": str(FORMAT)}))
         if run.probe is not None:
             run.probe.save(folder / FILE_NAME)
         draw_curves(results, folder / "curves.png")
         stored = {"format": FORMAT, "id": cell.id, **results}
-        _write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+        write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_plan(output: Path, cells: Sequence[Cell]) -> None:
+    """So that a report can tell a study that is partly done."""
+    write_text(output / PLANNED, json.dumps({"format": FORMAT, "cells": [c.id for c in cells]}))
+
+
+def planned_ids(output: Path) -> set[str]:
+    """The cells of the last grid to be started in each study under a folder."""
+    return {id_ for path in output.rglob(PLANNED) for id_ in load_results(path)["cells"]}
 
 
 def write_failure(cell: Cell, text: str, replace: bool = True) -> None:
     with suppress(OSError):  # The failure may be a full disk.
         if replace or not (cell.folder / ERROR).exists():
-            _write_text(cell.folder / ERROR, text + "\n")
+            write_text(cell.folder / ERROR, text + "\n")
 
 
-def _write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 

@@ -26,6 +26,8 @@ def plain_console() -> Console:
 def number(value: Any) -> str:
     if not isinstance(value, float):
         return f"{value:,}" if type(value) is int else str(value)
+    if 0 < abs(value) < 0.001:
+        return f"{value:.2g}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) < 10 else 2}f}"
 
 

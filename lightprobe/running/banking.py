@@ -87,9 +87,6 @@ class Bank:
         fitted = {}
         for chunk in self._chunks(data, sorted({spec for own in specs for spec in own.values()})):
             for spec, one in zip(chunk, self._fit_chunk(data, chunk, specs, fold), strict=True):
-                head = spec.labels % len(data.heads)
-                if spec.labels == head and (more := self.task.breakdown(data, one.predictions)):
-                    one.outcome.add_scores(more, len(data.splits["test"]))
                 one.network = one.network if spec in saved else None
                 fitted[spec] = one
         baselines = {
@@ -139,7 +136,7 @@ class Bank:
 
         title = f"{len(chunk)} probes" if len(chunk) > 1 else "1 probe"
         title += f", fold {fold + 1}" if hasattr(data, "fold") else ""
-        fit = BankFit(self.task, data, chunk, watch)
+        fit = BankFit(self.task, data, chunk, watch, fold)
         with progress_bars() as bars:
             bar = bars.add_task(title, total=fit.fit_count)
             fitted = fit.run()
@@ -157,8 +154,7 @@ class Bank:
         place = {"fold": fold} if hasattr(data, "fold") else {}
         if not any("diverged" in outcome.flags for outcome in run.outcomes[None][-1].values()):
             run.predictions += [place | line for line in self.task.records(data, predictions)]
-        test = data.splits["test"]
-        run.test_sets.append(value_digest([list(data.forms("test")), len(test), len(test.rows)]))
+        run.test_sets.append(value_digest([data.forms("test"), data.heads, data.gold("test")]))
         run.repeated.append(self.task.repeated(data))
         run.counts.update(data.counts)
         if fold == 0:
@@ -177,6 +173,7 @@ class Bank:
             classes=list(data.classes),
             inputs=data.dim,
             outputs=readout.in_features if readout else self.task.outputs(data),
+            marks_spans=self.task.marks_spans,
         )
         plain = torch.zeros(data.dim), torch.ones(data.dim)
         scale = [part[source].clone() for part in data.statistics] if data.statistics else plain

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
+from torchmetrics import MetricCollection
 
 from backbones.errors import UserError
 from backbones.lightning_setup import has_native_bfloat16, quiet_trainer
@@ -29,6 +30,7 @@ from probes import (
     make_bayesian,
 )
 from probes.effort import portion_sizes
+from probes.metrics import Ratio
 
 PORTION_SCORES = {"online", "curve", "sdl"}
 
@@ -68,6 +70,7 @@ class BankFit:
     data: ProbeDataModule
     specs: Sequence[Spec]
     watch: Watcher
+    fold: int = 0
 
     @property
     def fit_count(self) -> int:
@@ -131,15 +134,21 @@ class BankFit:
 
     def _test(self, bank: ProbeBank) -> list[Fitted]:
         def test(split: str) -> list[Outcome]:
-            self.data.test_split = split
-            self._trainer([], f"test on {split}").test(bank, datamodule=self.data, verbose=False)
-            self.data.test_split = "test"
-            return [
+            data.test_split = split
+            self._trainer([], f"test on {split}").test(bank, datamodule=data, verbose=False)
+            data.test_split = "test"
+            outcomes = [
                 Outcome(scores, {name: x for name, x in resampled.items() if name in scores})
                 for scores, resampled in zip(bank.scores, bank.resampled, strict=True)
             ]
+            for spec, outcome, own in zip(self.specs, outcomes, bank.predictions, strict=True):
+                is_real = spec.labels < len(data.heads)
+                if is_real and (more := self.task.breakdown(data, split, own)):
+                    outcome.add_scores(more, data.splits[split].group_count, self.fold)
+            return outcomes
 
-        others = {s: test(s) for s in self.data.splits if s not in ("train", "dev", "test")}
+        data, bank.fold = self.data, self.fold
+        others = {s: test(s) for s in data.splits if s not in ("train", "dev", "test")}
         outcomes = test("test")
         for index, outcome in enumerate(outcomes):
             outcome.other_tests = {split: own[index] for split, own in others.items()}
@@ -173,9 +182,12 @@ class BankFit:
         bank = self.task.probe([self.member(*reader) for reader in readers], self.data)
         trainer = self._trainer([Plateau(self.task.config.trainer.patience)], "conditional")
         trainer.fit(bank, datamodule=self.data)
-        losses = bank.to(self.data.device).measure(self.data.test_loss_batches()).mean.tolist()
+        batches = self.data.test_loss_batches()
+        groups, bits, scored = bank.to(self.data.device).measure_words(batches)
         for outcome, (first, second) in zip(outcomes, pairs, strict=True):
-            outcome.metrics["conditional_information"] = losses[first] - losses[second]
+            gain = MetricCollection({"conditional_information": Ratio()})
+            gain.update(groups, bits[first] - bits[second], scored[first])
+            outcome.add_scores(gain, batches.examples.group_count, self.fold)
 
     def _trainer(
         self,

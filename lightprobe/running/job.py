@@ -14,6 +14,7 @@ from backbones.storage import value_digest
 from lightprobe import registry
 from lightprobe.config.schema import Config
 from lightprobe.outcome import CellRun
+from lightprobe.plugins import load_plugins
 from lightprobe.results.assembly import assemble_results
 from lightprobe.results.provenance import provenance
 from lightprobe.results.store import Cell, is_finished, write_cell, write_failure
@@ -24,7 +25,7 @@ from lightprobe.tracking import Tracker
 
 
 def make_task(config: Config) -> Any:
-    registry.load_plugins(config.plugins)
+    load_plugins(config.plugins)
     return registry.load_target(registry.task_entry(config.task))(config)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from backbones.errors import UserError
+from backbones.errors import UserError, each
 from backbones.lightning_setup import choose_device
 from backbones.storage import value_digest
 from backbones.text import Text
@@ -15,7 +15,7 @@ from datamodules.sources import Source
 from datamodules.vector_cache import entry_folder, missing_layers
 from lightprobe import registry
 from lightprobe.config.cells import Experiment
-from lightprobe.config.rules import shard_of
+from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, Config, flatten
 from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
 from lightprobe.running.extraction import Extraction
@@ -48,6 +48,10 @@ class Plan:
     extractions: list[Extraction] = field(default_factory=list)
     """Only those that the cache does not hold yet."""
 
+    @property
+    def disk_bytes(self) -> int:
+        return sum(extraction.missing_bytes for extraction in self.extractions)
+
 
 @dataclass
 class _Data:
@@ -70,7 +74,7 @@ def make_plan(experiment: Experiment) -> Plan:
     first = experiment.configs[0]
     if runs_here(first):
         choose_device(first.trainer.accelerator)
-    by_id = {planner.identify(config): config for config in planner.expand(experiment)}
+    by_id = dict(each(lambda own: (planner.identify(own), own), planner.expand(experiment)))
     is_study = bool(experiment.axes)
     output = choose_output(experiment, next(iter(by_id)), is_study)
     cells = place_cells(by_id, output, experiment.axes)
@@ -83,15 +87,25 @@ def make_plan(experiment: Experiment) -> Plan:
     return plan
 
 
+def describe_plan(plan: Plan) -> str:
+    to_run = sum(len(job.cells) for job in plan.jobs)
+    return (
+        f"Cells: {len(plan.cells):,}, of which {plan.finished:,} finished and {to_run:,} to run "
+        f"here. Banks: {len(plan.jobs):,}. Extractions: {len(plan.extractions):,}, which need "
+        f"{plan.disk_bytes / 1e9:,.2f} GB of disk."
+    )
+
+
 class _Planner:
     def __init__(self) -> None:
         self.backbones = Backbones()
         self._data: dict[str, _Data] = {}
+        self._mistakes: dict[str, tuple[str, ...]] = {}
         self._fingerprints: dict[int, str] = {}
 
     def expand(self, experiment: Experiment) -> Iterator[Config]:
         for config in experiment.configs:
-            if not experiment.all_layers:
+            if not (experiment.all_layers and reads_layer(config)):
                 yield config
                 continue
             for layer in range(len(self.backbones.source(config).backbone.widths)):
@@ -118,11 +132,16 @@ class _Planner:
         backbone = config.backbone
         read = [config.task, config.data, config.prompt, config.scores, config.probe.kind]
         key = repr([*read, backbone.kind, backbone.name, backbone.spacing])
+        if key in self._mistakes:  # So that a bad file is read once, however many cells name it.
+            raise UserError(*self._mistakes[key])
         if key not in self._data:
-            task = make_task(config)
-            self._data[key] = _Data(
-                task.files, task.prepare([source]), registry.plugin_digests(config)
-            )
+            try:
+                task = make_task(config)
+                texts = task.prepare([source])
+            except UserError as error:
+                self._mistakes[key] = error.args
+                raise
+            self._data[key] = _Data(task.files, texts, registry.plugin_digests(config))
         return self._data[key]
 
     def banks(self, cells: Sequence[Cell]) -> list[list[Cell]]:

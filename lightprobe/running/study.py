@@ -11,7 +11,7 @@ from backbones.errors import UserError
 from backbones.progress import console
 from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.reading import Overrides
-from lightprobe.results.store import is_finished, load_results, write_failure
+from lightprobe.results.store import is_finished, load_results, write_failure, write_plan
 from lightprobe.running.job import record_failure, run_bank
 from lightprobe.running.plan import Job, Plan, make_plan, runs_here
 from lightprobe.tracking import check_sweep, publish_stored, publish_study
@@ -41,6 +41,8 @@ def run_plan(plan: Plan) -> Run:
     config = plan.cells[0].config
     check_sweep(plan.is_study, config)
     failures: dict[Path, str] = {}
+    if plan.is_study:
+        write_plan(plan.output, plan.cells)
     if plan.jobs:
         if runs_here(config):
             ended = _in_this_process(plan)

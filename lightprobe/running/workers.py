@@ -17,6 +17,7 @@ EXTRACTOR = "extractor"
 """A Dask resource that one worker on each GPU has, so that a GPU holds one model at a time."""
 LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 30
+AUTO_SLURM_JOBS = 16
 
 
 class Cluster(NamedTuple):
@@ -73,7 +74,7 @@ def open_cluster(config: Config, jobs: int, pin: bool) -> Iterator[Cluster]:
             yield Cluster(client, len(extractors(client)), None)
     elif options := config.cluster.slurm:
         with slurm_cluster(options) as cluster, Client(cluster, set_as_default=False) as client:
-            count = jobs if config.workers == "auto" else config.workers
+            count = min(jobs, AUTO_SLURM_JOBS) if config.workers == "auto" else config.workers
             cluster.scale(jobs=count)
             has_gpu = "gpu" in str(options.get("job_extra_directives", ""))
             yield Cluster(client, count if has_gpu else 0, options.get("cores"))

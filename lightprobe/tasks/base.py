@@ -1,7 +1,9 @@
 """What a task is: its data, its probe, its baselines and the form of its predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -14,13 +16,28 @@ from datamodules.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.networks import make_network
 from lightprobe.outcome import Baseline
-from probes.bank import Member, ProbeBank
+from probes.bank import ProbeBank
+from probes.parts import Member
 
 if TYPE_CHECKING:
     from lightprobe.saved_probe import SavedProbe
 
 Predictions = Mapping[str, Mapping[str, Tensor]]
 """By head, what the probe's `predict` gave for the test split."""
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A task's data, as `lightprobe check` shows it. The mappings are by split."""
+
+    texts: Mapping[str, Sequence[Text]]
+    labels: Iterable[Sequence[str]] = ()
+    """For each training text, the label of each word."""
+    frequencies: Counter[str] = field(default_factory=Counter)
+    """Of the training labels."""
+    counts: Counter[str] = field(default_factory=Counter)
+    tokens: Sequence[str] | None = None
+    """Where no model reads the texts, the token that each training text stands for."""
 
 
 class Task(ABC):
@@ -41,6 +58,10 @@ class Task(ABC):
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
         """Refuse what cannot run on these sources, and return the texts that they must read."""
 
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        """Extracts no vector."""
+        return Preview(self.prepare(sources))
+
     def head_groups(self, heads: Sequence[str]) -> dict[str, list[str]]:
         """Sets of heads whose mean headline is reported too."""
         return {}
@@ -50,6 +71,8 @@ class TrainedTask(Task):
     """A task that fits probes. `data` is always one of the DataModules that `folds` made."""
 
     default_hidden = 256
+    marks_spans = False
+    """Whether labels are about marked parts of texts, which a saved probe must then be given."""
 
     @abstractmethod
     def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
@@ -84,8 +107,10 @@ class TrainedTask(Task):
         """A fixed last layer, which the trained network feeds."""
         return None
 
-    def breakdown(self, data: Any, predicted: Mapping[str, Tensor]) -> MetricCollection | None:
-        """Further test scores of a probe on the real labels, with one group per example."""
+    def breakdown(
+        self, data: Any, split: str, predicted: Mapping[str, Tensor]
+    ) -> MetricCollection | None:
+        """Further scores, on one test split, of a probe on the real labels."""
         return None
 
     @classmethod

@@ -62,13 +62,13 @@ def constant_answers(positive_share: float) -> list[Baseline]:
     ]
 
 
-def seen_and_unseen(data: ProbeDataModule, predicted: torch.Tensor) -> MetricCollection:
+def seen_and_unseen(data: ProbeDataModule, split: str, predicted: torch.Tensor) -> MetricCollection:
     """Accuracy on the test forms that training held, and on the others."""
-    known = set(data.forms("train"))
-    seen = torch.tensor([form in known for form in data.forms("test")])
-    gold = torch.from_numpy(real_labels(data, "test"))
-    examples = torch.from_numpy(data.splits["test"].lengths)
-    groups = torch.arange(len(examples)).repeat_interleave(examples)
+    known, test = set(data.forms("train")), data.splits[split]
+    seen = torch.tensor([form in known for form in data.forms(split)])
+    gold = torch.from_numpy(real_labels(data, split))
+    of_examples = np.arange(len(test)) if test.groups is None else test.groups
+    groups = torch.from_numpy(of_examples.repeat(test.lengths))
     metrics = {"accuracy_seen": Ratio(), "accuracy_unseen": Ratio()}
     for metric, chosen in zip(metrics.values(), (seen, ~seen), strict=True):
         metric.update(groups, (predicted == gold) & chosen, (gold != NO_TARGET) & chosen)

@@ -1,11 +1,14 @@
 """The user's own labels, classes or numbers, for texts in a table or for ready vectors."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torchmetrics import MetricCollection
 
 from backbones.errors import UserError
 from datamodules.labelled_texts import TableDataModule
@@ -15,8 +18,13 @@ from lightprobe import registry
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
-from lightprobe.tasks.base import Predictions, TrainedTask
-from lightprobe.tasks.baselines import constant_numbers, majority, most_frequent_tag
+from lightprobe.tasks.base import Predictions, Preview, TrainedTask
+from lightprobe.tasks.baselines import (
+    constant_numbers,
+    majority,
+    most_frequent_tag,
+    seen_and_unseen,
+)
 from probes import ClassifierProbe, Levels, Member, ProbeBank, RegressionProbe
 from probes.networks import fixed_readout
 
@@ -42,8 +50,9 @@ class LabelTask(TrainedTask):
     def probe(self, members: Sequence[Member], data: Any) -> ProbeBank:
         if data.classes:
             return ClassifierProbe(members)
-        levels = Levels.spanning(torch.from_numpy(data.labels["train"]))
-        return RegressionProbe(members, levels, _is_whole(data))
+        train = torch.from_numpy(data.labels["train"])
+        unit = float(train.std(correction=0)) or 1
+        return RegressionProbe(members, Levels.spanning(train), _is_whole(data), unit)
 
     def baselines(self, data: Any, head: int, split: str) -> list[Baseline]:
         if data.classes:
@@ -84,6 +93,13 @@ class TableTask(LabelTask):
             encoding=data.encoding,
         )
         self.files, self.notes = self.table.files, self.table.notes
+        self.marks_spans = any(row.marked != row.text for row in self.table.splits["train"])
+        if self.marks_spans:
+            first = next(row for row in self.table.splits["train"] if row.marked != row.text)
+            self.notes.append(
+                "Labels are about the parts that the columns span, or start and end, mark: "
+                f"{first.marked[:60]!r} at {first.where}. For whole texts, rename those columns."
+            )
         if isinstance(self.table.splits["train"][0].label, float):
             self.use_numbers()
 
@@ -96,10 +112,26 @@ class TableTask(LabelTask):
             **self.data_options(controls),
         )
 
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        data = next(self.folds(sources, ()))
+        located, names = data.located["train"], [str(name) for name in data.names["train"]]
+        ends = np.cumsum([len(text.words) for text in located.texts])
+        labels = np.full(ends[-1], "", object)
+        for (start, stop), name in zip(located.words, names, strict=True):
+            labels[start : stop if self.marks_spans else start + 1] = name
+        by_text = (part.tolist() for part in np.split(labels, ends[:-1]))
+        return Preview(data.texts(), by_text, Counter(names), data.counts)
+
     def baselines(self, data: Any, head: int, split: str) -> list[Baseline]:
-        marks_words = any(row.marked != row.text for row in self.table.splits["train"])
-        by_form = [most_frequent_tag(data, split)] if data.classes and marks_words else []
+        by_form = [most_frequent_tag(data, split)] if data.classes and self.marks_spans else []
         return super().baselines(data, head, split) + by_form
+
+    def breakdown(
+        self, data: Any, split: str, predicted: Mapping[str, Tensor]
+    ) -> MetricCollection | None:
+        if data.classes and self.marks_spans:
+            return seen_and_unseen(data, split, predicted["label"])
+        return None
 
     def repeated(self, data: Any) -> float:
         known = {row.text for row in self.table.splits["train"]}

@@ -1,5 +1,6 @@
 """Asking a model for a word's length, with no probe in between."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from backbones.text import Text
 from datamodules.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline, Outcome
-from lightprobe.tasks.base import Task
+from lightprobe.tasks.base import Preview, Task
 from lightprobe.tasks.baselines import constant_numbers
 from lightprobe.tasks.surface import read_word_list
 from probes.metrics import Ratio, WeightedF1
@@ -38,6 +39,12 @@ class LengthPromptTask(Task):
         if not hasattr(sources[0].backbone, "score_answers"):
             raise UserError(f"backbone.kind={self.config.backbone.kind} cannot answer a prompt.")
         return {}
+
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        self.prepare(sources)
+        lengths = [f"length {len(word)}" for word in self.words]
+        texts = {"test": [Text.from_words([word]) for word in self.words]}
+        return Preview(texts, ([name] for name in lengths), Counter(lengths), self.counts)
 
     def ask(self, backbone: Any) -> tuple[Outcome, list[dict[str, Any]]]:
         """The scores of a model's answers, and a record of each."""

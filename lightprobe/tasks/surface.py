@@ -1,6 +1,7 @@
 """What the tasks of Hiraoka and Okazaki (2024) share: a lexicon, cut into folds."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,9 @@ from datamodules.folds import Fold, make_folds
 from datamodules.lexicon import Lexicon, require_encoder, sample_texts
 from datamodules.sources import Source
 from datamodules.spelling import FoldDataModule
-from datamodules.treebank import content_digest
 from datamodules.word_lists import WordList, load_word_list
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.tasks.base import TrainedTask
+from lightprobe.tasks.base import Preview, TrainedTask
 
 PAPER_WIDTH = 2096
 
@@ -21,7 +21,7 @@ PAPER_WIDTH = 2096
 def read_word_list(data: DataConfig) -> tuple[WordList, dict[str, str]]:
     """The list that the config names, and its file's digest."""
     words = load_word_list(data.name or "wiktionary", path=data.words, encoding=data.encoding)
-    return words, {words.path.name: content_digest(words.path)}
+    return words, {words.path.name: words.digest}
 
 
 class SurfaceTask(TrainedTask):
@@ -49,6 +49,21 @@ class SurfaceTask(TrainedTask):
         self._cut([text.string for text in texts])
         return {"list": texts}
 
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        """Of the first fold."""
+        data, listed = self.config.data, self.prepare(sources)
+        if self.word_list is None:
+            lexicon = Lexicon.of_subwords(sources, limit=data.limit, seed=data.seed)
+            surfaces, tokens, counts = lexicon.surfaces, lexicon.tokens, lexicon.source_counts[0]
+        else:
+            surfaces, tokens = [text.string for text in listed["list"]], None
+            counts = self.word_list.counts
+        fold = self._cut(surfaces)[0]
+        texts = {k: [Text.from_words([surfaces[row]]) for row in rows] for k, rows in fold.items()}
+        lengths = [f"length {len(text.string)}" for text in texts["train"]]
+        own = [tokens[row] for row in fold["train"]] if tokens else None
+        return Preview(texts, ([name] for name in lengths), Counter(lengths), counts, own)
+
     def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
         data = self.config.data
         if self.word_list is None:
@@ -63,7 +78,8 @@ class SurfaceTask(TrainedTask):
                 accelerator=self.config.trainer.accelerator,
             )
         for fold in self._cut(lexicon.surfaces)[: data.run_folds]:
-            yield self.fold_data(lexicon, fold, self.data_options(controls))
+            options = self.data_options(controls) | {"sample_seed": data.seed}
+            yield self.fold_data(lexicon, fold, options)
 
     def repeated(self, data: Any) -> float:
         known = {surface.casefold() for surface in data.surfaces["train"]}

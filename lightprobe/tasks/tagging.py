@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from datamodules.sentences import RelationDataModule, TaggingDataModule
 from datamodules.sources import Source
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
-from lightprobe.tasks.base import Predictions
+from lightprobe.tasks.base import Predictions, Preview
 from lightprobe.tasks.baselines import majority, most_frequent_tag, seen_and_unseen
 from lightprobe.tasks.treebank import TreebankTask
 from probes import ClassifierProbe, Member
@@ -34,6 +35,13 @@ class TaggingTask(TreebankTask):
     def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
         yield TaggingDataModule(self.treebank, sources, self.tags, **self.data_options(controls))
 
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        texts, data = self.prepare(sources), next(self.folds(sources, ()))
+        frequencies = Counter(name for name in data.names["train"] if name != UNLABELLED)
+        return Preview(
+            texts, map(self.tags, self.treebank.splits["train"]), frequencies, data.counts
+        )
+
     def outputs(self, data: Any) -> int:
         return len(data.classes)
 
@@ -46,8 +54,8 @@ class TaggingTask(TreebankTask):
     def trivial_loss(self, data: Any, head: int) -> float:
         return math.log2(len(data.classes))
 
-    def breakdown(self, data: Any, predicted: Mapping[str, Tensor]) -> MetricCollection:
-        return seen_and_unseen(data, predicted["label"])
+    def breakdown(self, data: Any, split: str, predicted: Mapping[str, Tensor]) -> MetricCollection:
+        return seen_and_unseen(data, split, predicted["label"])
 
     def records(self, data: Any, predictions: Predictions) -> Iterator[dict[str, Any]]:
         for sentence, ids in self.by_sentence(predictions[""]["label"]):

@@ -1,5 +1,6 @@
 """The structural tasks: distances between the words of a tree, and their depths."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -13,7 +14,7 @@ from datamodules.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
-from lightprobe.tasks.base import Predictions
+from lightprobe.tasks.base import Predictions, Preview
 from lightprobe.tasks.treebank import TreebankTask
 from probes import DepthProbe, DistanceProbe, Member, projection, structural
 from probes.trees import spanning_trees, squared_distances
@@ -24,6 +25,16 @@ class TreeTask(TreebankTask):
 
     def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
         yield TreeDataModule(self.treebank, sources, self.target, **self.data_options(controls))
+
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        data = next(self.folds(sources, ()))
+        trees = data.trees["train"]
+        labels = (
+            [f"→{sentence.words[head]}" if head >= 0 else "root" for head in tree.heads]
+            for sentence, tree in zip(self.treebank.splits["train"], trees, strict=True)
+        )
+        depths = Counter(f"depth {depth}" for tree in trees for depth in tree.depths.tolist())
+        return Preview(data.texts(), labels, depths, data.counts)
 
     def outputs(self, data: Any) -> int:
         return self.config.probe.rank

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import lightprobe
 from backbones import UserError
+from datamodules import TensorDataModule, load_table
 
 STEMS = ["".join(letters) for letters in itertools.product("bcdfghjk", "aeiou", "lmnpr")]
 TENSORS = {"trainer.lr": 0.05, "trainer.max_epochs": 5, "trainer.min_steps": 1, "scores": []}
@@ -71,3 +73,38 @@ def test_ones_own_tensors_are_probed_as_classes_or_as_quantities():
     assert sums["metrics"]["mse"] < 0.05 * sums["baselines"]["mean"]
     with pytest.raises(UserError, match=r"\[500, 6\] and \[3\]"):
         lightprobe.probe_tensors(vectors, [0, 1, 0])
+
+
+def test_a_probe_of_marked_words_labels_only_marked_words(quick):
+    rows = [(f"{s}ted and {s}ing", end, f"{s}{end}") for s in STEMS for end in ("ted", "ing")]
+    results = quick(save_table(rows, ("text", "label", "span")))
+    assert results["metrics"]["accuracy_unseen"] == 1
+    probe = lightprobe.load_probe("out")
+    assert probe.label(["waited and sing"] * 2, spans=["sing", (0, 6)]) == ["ing", "ted"]
+    with pytest.raises(UserError, match="one span for each text"):
+        probe.label(["waited and sing"])
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "precision"), [(1e-6, 0, "float32"), (1, 2000, "bfloat16")]
+)
+def test_the_labels_units_do_not_change_the_fit(scale, offset, precision):
+    vectors = torch.randn(400, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    own = TENSORS | {"trainer.precision": precision}
+    results = lightprobe.probe_tensors(vectors, vectors[:, 0] * scale + offset, own)
+    assert results["metrics"]["mse"] < 0.02 * results["baselines"]["mean"]
+
+
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
+def test_a_tensor_datamodule_takes_labels_in_any_container(convert):
+    vectors = dict.fromkeys(("train", "dev", "test"), torch.eye(4))
+    assert TensorDataModule(vectors, dict.fromkeys(vectors, convert([0, 1, 1, 0]))).classes == [
+        "0",
+        "1",
+    ]
+    assert not TensorDataModule(vectors, dict.fromkeys(vectors, convert([0.5, 1, 2, 3]))).classes
+
+
+def test_offsets_count_a_texts_leading_spaces(tmp_path):
+    (path := tmp_path / "t.csv").write_text("label,start,end,text\n" + "x,2,5,  cat sat\n")
+    assert load_table(path, path, path).splits["train"][0].marked == "cat"

@@ -49,3 +49,13 @@ def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):
         )
     assert "skipped_or_replaced" in found[0] & found[1]
     assert "unknown_words" in found[1] - found[0]
+
+
+def test_a_small_test_set_is_named_and_a_transfer_test_is_judged_too(quick):
+    assert "small_test_set" in codes(quick(SOUND, "data.limit=20"))
+    results = quick(f"backbone.init=random controls=[random] data.transfer=[{SAMPLE}/dev.conllu]")
+    on_transfer = {w["code"] for w in results["warnings"] if w["message"].startswith("On ")}
+    assert "not_above_random" in on_transfer
+    [transfer] = results["other_tests"].values()
+    assert transfer["controls"]["random"]["difference"]["value"] == 0
+    assert "accuracy_unseen" in transfer["intervals"]

@@ -101,3 +101,14 @@ def test_the_paired_test_keeps_its_false_alarm_rate_and_finds_a_real_gain(
 
 def test_holm_matches_a_worked_example():
     assert holm([0.01, 0.04, 0.03, 0.005, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.6])
+
+
+def test_folds_are_resampled_apart_and_a_rare_target_never_gives_nan():
+    metrics = MetricCollection({"all": Ratio(), "rare": Ratio()}, compute_groups=False)
+    groups = torch.arange(200)
+    metrics["all"].update(groups, groups < 100, torch.ones(200))
+    metrics["rare"].update(groups, groups == 0, groups < 2)
+    first, again, second = (resample([metrics], 200, fold)[0] for fold in (0, 0, 1))
+    assert np.array_equal(first["all"], again["all"])
+    assert abs(np.corrcoef(first["all"], second["all"])[0, 1]) < 0.1
+    assert np.isfinite(first["rare"]).all()

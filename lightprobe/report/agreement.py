@@ -1,0 +1,33 @@
+"""Whether DIBS ranks probes as the online code does."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from probes.bootstrap import RESAMPLES
+
+MIN_PROBES = 5
+
+
+class Agreement(NamedTuple):
+    probes: int
+    rho: float
+    low: float
+    high: float
+
+
+def agreement(means: pd.DataFrame) -> Agreement | None:
+    """Spearman's rho over one question's probes, with a 95% interval from resampling them.
+
+    Layers of one model are not independent, so the interval is if anything too narrow.
+    """
+    pairs = means.reindex(columns=["dibs", "online_bits"]).dropna().to_numpy()
+    if len(pairs) < MIN_PROBES or not np.ptp(pairs, axis=0).all():
+        return None
+    draws = pairs[np.random.default_rng(0).integers(len(pairs), size=(RESAMPLES, len(pairs)))]
+    draws = draws[np.ptp(draws, axis=1).all(-1)]
+    ranks = stats.rankdata(draws, axis=1)
+    low, high = np.percentile(stats.pearsonr(*ranks.T, axis=0).statistic, [2.5, 97.5])
+    return Agreement(len(pairs), float(stats.spearmanr(pairs).statistic), float(low), float(high))

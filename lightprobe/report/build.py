@@ -1,0 +1,121 @@
+"""Writing a report's folder."""
+
+import base64
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from filelock import FileLock
+
+from backbones.storage import atomic_write
+from lightprobe.report import score_plots
+from lightprobe.report.findings import cautions, findings
+from lightprobe.report.formats import Table, latex_text
+from lightprobe.report.methods import methods_paragraph
+from lightprobe.report.plot import Plot
+from lightprobe.report.prediction_plots import from_predictions
+from lightprobe.report.study import Study, value_name
+from lightprobe.report.tables import all_tables, text_table
+from lightprobe.results.frames import varied_keys
+from lightprobe.results.style import house_style
+from lightprobe.results.terminal import TITLES
+
+PLOTTERS = (
+    score_plots.by_layer,
+    score_plots.curves,
+    score_plots.dibs_against_mdl,
+    score_plots.selectivity,
+    score_plots.by_position,
+    from_predictions,
+)
+MAX_QUESTIONS_DRAWN = 12
+DPI = 200
+EFFORT = ("selectivity", "dibs", "online_bits", "compression", "curve_sum", "variational_bits")
+MANIFEST = ".written"
+
+
+def write_report(output: str | Path) -> Path:
+    """Write `report/` in a run's or a study's folder, and return its `index.html`."""
+    study = Study(Path(output).expanduser())
+    tables, paragraph = all_tables(study), methods_paragraph(study)
+    files = {"methods.txt": f"{paragraph}\n", "methods.tex": f"{latex_text(paragraph)}\n"}
+    for table in tables:
+        forms = {"tex": table.latex(), "md": table.markdown(), "csv": table.csv()}
+        files |= {f"tables/{table.name}.{suffix}": text for suffix, text in forms.items()}
+    contents = {name: text.encode(errors="backslashreplace") for name, text in files.items()}
+
+    figures = []
+    with house_style(font_size=7.5) as advice:
+        for plot in _plots(study):
+            for suffix in ("pdf", "png"):
+                plot.figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=DPI)
+                contents[f"figures/{plot.name}.{suffix}"] = buffer.getvalue()
+            figures.append((plot, base64.b64encode(buffer.getvalue()).decode()))
+    if (questions := study.means["question"].nunique()) > MAX_QUESTIONS_DRAWN:
+        advice.append(f"Figures are drawn for {MAX_QUESTIONS_DRAWN} of the {questions} tasks.")
+
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
+        Path(__file__).with_name("page.html").read_text("utf-8")
+    )
+    contents["index.html"] = template.render(
+        title=study.output.resolve().name,
+        findings=findings(study),
+        cautions=cautions(study),
+        notes=[*dict.fromkeys(note for cell in study.cells for note in cell["notes"]), *advice],
+        cells=_cell_table(study),
+        figures=figures,
+        tables=tables,
+        methods=paragraph,
+    ).encode(errors="backslashreplace")
+    _replace(study.output / "report", contents)
+    return study.output / "report" / "index.html"
+
+
+def _plots(study: Study) -> Iterator[Plot]:
+    groups = list(study.means.groupby("question"))[:MAX_QUESTIONS_DRAWN]
+    taken: set[str] = set()
+    for question, means in groups:
+        stem = re.sub(r"[^a-z0-9]+", "-", question.lower()).strip("-")[:60]
+        stem += f"-{len(taken)}" * (stem in taken)
+        taken.add(stem)
+        for plot in (plot for draw in PLOTTERS for plot in draw(study, question, means)):
+            yield plot._replace(name=f"{stem}-{plot.name}")
+
+
+def _cell_table(study: Study) -> Table:
+    shown_apart = ("task", "backbone.name", "backbone.kind", "backbone.layer")
+    told = " ".join({*study.places["question"], *study.places["setting"]})
+    keys = [
+        key
+        for key in varied_keys(study.frame)
+        if key not in shown_apart and (f"{key}=" in told or key.endswith(("seed", ".init")))
+    ]
+    own = study.probes[study.probes["control"] == ""].to_dict("records")
+    rows: list[dict[str, Any]] = [
+        {"task": row["task"], "model": row["model"], "layer": row["layer"]}
+        | {key: value_name(cell[key]) for key in keys}
+        | {"metric": row["headline"]}
+        | {key: row[key] for key in ("score", "low", "high", "baseline")}
+        | {"random": cell.get(f"control.random.{row['headline']}")}
+        | {TITLES.get(key, key): row.get(key) for key in EFFORT}
+        | {"dev loss": row["dev_loss"], "warnings": cell["warnings"]}
+        for row, cell in zip(own, study.frame.to_dict("records"), strict=True)
+    ]
+    return next(text_table("cells", "", rows))
+
+
+def _replace(folder: Path, contents: dict[str, bytes]) -> None:
+    """What an earlier report wrote goes, and anything that the user put there stays."""
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / ".lock"):
+        manifest = folder / MANIFEST
+        earlier = set(manifest.read_text().split()) if manifest.exists() else set()
+        for path in folder.glob("*/*"):
+            if path.relative_to(folder).as_posix() in earlier - contents.keys():
+                path.unlink()
+        for name, content in (contents | {MANIFEST: "\n".join(contents).encode()}).items():
+            with atomic_write(folder / name) as partial:
+                partial.write_bytes(content)

@@ -1,0 +1,114 @@
+"""A methods paragraph, from the stored configs."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lightprobe.report.study import Study, value_name
+
+MAX_LISTED = 8
+SURFACE = "Hiraoka and Okazaki (2024)"
+STRUCTURAL = "Hewitt and Manning (2019)"
+TASKS = {
+    "upos": "universal part-of-speech tags",
+    "xpos": "the treebank's own part-of-speech tags",
+    "deprel": "dependency relations",
+    "feature": "a morphological feature",
+    "label": "the labels of a table",
+    "distance": f"tree distances, with the structural probe of {STRUCTURAL}",
+    "depth": f"tree depths, with the structural probe of {STRUCTURAL}",
+    "length": f"token length, as in {SURFACE}",
+    "substring": f"substrings, as in {SURFACE}",
+    "character": f"the character at each position, as in {SURFACE}",
+    "presence": "the presence of each letter, as in Kaushal and Mahowald (2022)",
+    "length_prompt": f"word length by prompting, as in {SURFACE}",
+}
+SCORES = {
+    "dibs": "DIBS, the summed test loss at 11 portions of one fit (607 and kerkeruil)",
+    "online": "the online codelength in bits (Voita and Titov 2020)",
+    "curve": "the summed test loss of fits to growing portions of the data",
+    "variational": "the variational codelength (Voita and Titov 2020)",
+    "sdl": "surplus description length and sample complexity (Whitney et al. 2020)",
+    "conditional": "information conditional on layer 0 (Hewitt et al. 2021)",
+}
+CONTROLS = {
+    "word_type": "arbitrary labels for word types (Hewitt and Liang 2019)",
+    "shuffle": "shuffled labels",
+    "random": "the same architecture with random weights",
+    "random_above_embeddings": "random weights above the trained embeddings",
+}
+
+
+def methods_paragraph(study: Study) -> str:
+    return " ".join(_sentences(study))
+
+
+def _sentences(study: Study) -> Iterator[str]:
+    cells, frame = study.cells, study.frame
+    trained = frame[frame["dev_loss"].notna()]
+
+    def values(key: str, rows: Any = trained) -> str:
+        return _listed(map(value_name, rows[key].dropna().sort_values()), "or")
+
+    def described(key: str, names: dict[str, str]) -> str:
+        return _listed(names.get(name, name) for cell in cells for name in cell["config"][key])
+
+    tasks = "; ".join(TASKS.get(task, task) for task in dict.fromkeys(frame["task"]))
+    yield f"We probed {_listed(map(_model, cells))}, with frozen weights, for {tasks}."
+    yield f"The data were {_listed(map(_data, cells))}."
+    if limit := values("data.limit", frame):
+        yield f"Each split or word list was cut to at most {limit} items."
+    if len(trained):
+        yield (
+            f"Probes ({values('probe.kind')}) read layer {values('backbone.layer')} under the "
+            f"{values('protocol')} protocol. They were trained with Adam (Kingma and Ba 2015) in "
+            f"batches of {values('trainer.batch_size')} from a rate of {values('trainer.lr')}, "
+            "halved after each epoch without a new best dev loss. Training stopped after "
+            f"{values('trainer.patience')} such epochs in a row or at epoch "
+            f"{values('trainer.max_epochs')}, and the weights with the best dev loss were scored."
+        )
+        if trained["data.standardise"].all():
+            yield "Features were standardised by the training data's mean and deviation."
+    folds = [
+        f"{cell['config']['data']['run_folds'] or total} of {total}"
+        for cell in cells
+        if cell["config"]["task"] in ("length", "substring", "character", "presence")
+        for total in [cell["config"]["data"]["folds"]]
+    ]
+    if folds:
+        yield f"Spelling probes were scored on {_listed(folds, 'or')} folds."
+    if scores := described("scores", SCORES):
+        yield f"Effort was measured by {scores}."
+    if controls := described("controls", CONTROLS):
+        yield f"The controls were {controls}."
+    seeds = frame["seed"].nunique()
+    yield f"Scores are means over {seeds} seeds." if seeds > 1 else "Scores are from one seed."
+    yield "Intervals are 95% percentile intervals from 1,000 bootstrap resamples of the test set."
+    if len(study.means.drop_duplicates(["question", "model", "init"])) < len(study.means):
+        yield "Where one layer or setting is reported, it was chosen by dev loss."
+    versions = [f"{k} {x}" for cell in cells for k, x in cell["provenance"]["versions"].items()]
+    devices = _listed(cell["provenance"]["device"] for cell in cells)
+    yield f"The software was {_listed(versions, most=None)}, run on: {devices}."
+
+
+def _model(cell: dict[str, Any]) -> str:
+    revision = cell["provenance"]["model_revision"]
+    return cell["config"]["backbone"]["name"] + (f" (revision {revision[:7]})" if revision else "")
+
+
+def _data(cell: dict[str, Any]) -> str:
+    files = [
+        name.rpartition("/")[2].removesuffix(".gz") for name in cell["provenance"]["data_hashes"]
+    ]
+    data = cell["config"]["data"]
+    if data["name"] == "sample" and not data["train"]:
+        return "lightprobe's model-labelled sample"
+    if data["name"] and not (data["train"] or data["words"]):
+        return data["name"]
+    return _listed(files) or "each model's own vocabulary"
+
+
+def _listed(items: Iterable[str], word: str = "and", most: int | None = MAX_LISTED) -> str:
+    distinct = list(dict.fromkeys(items))
+    if most and len(distinct) > most:
+        distinct[most - 1 :] = [f"{len(distinct) - most + 1} others"]
+    return f" {word} ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))

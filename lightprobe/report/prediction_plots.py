@@ -1,0 +1,126 @@
+"""Figures drawn from one cell's predictions: the cell with the lowest dev loss."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Arc
+from matplotlib.ticker import MaxNLocator
+
+from datamodules.annotations import UNLABELLED
+from lightprobe.report.plot import COLUMN, PAGE, Legend, Plot, panels, short
+from lightprobe.report.study import Study
+from lightprobe.results.style import COLOURS
+
+MAX_CLASSES = 18
+MAX_LENGTH = 20
+TREE_WORDS = 10
+TREES = 3
+
+
+def from_predictions(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    ranked = study.leading[study.leading["question"] == question]
+    row = next(ranked.sort_values(["is_random", "dev_loss"]).itertuples())
+    subject = f"{question} from {row.model}, layer {row.layer}"
+    if not (lines := study.predictions(row.cell)):
+        return
+    if row.task in ("length", "length_prompt"):
+        yield _lengths(lines, subject)
+    elif row.headline == "uuas":
+        yield _trees(lines, subject)
+    elif row.headline == "accuracy" and "gold" in lines[0]:
+        yield _confusion(lines, subject)
+
+
+def _confusion(lines: list[dict[str, Any]], subject: str) -> Plot:
+    pairs: Counter[tuple[str, str]] = Counter()
+    for gold, predicted in ((line["gold"], line["predicted"]) for line in lines):
+        if isinstance(gold, list):
+            pairs.update(
+                pair for pair in zip(gold, predicted, strict=True) if pair[0] != UNLABELLED
+            )
+        else:
+            pairs[gold, predicted] += 1
+    totals: Counter[str] = Counter()
+    for (gold, _), count in pairs.items():
+        totals[gold] += count
+    names = sorted(name for name, _ in totals.most_common(MAX_CLASSES))
+    shares = np.array([[pairs[gold, said] / totals[gold] for said in names] for gold in names])
+
+    figure = Figure(figsize=(COLUMN, COLUMN), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    size = 5 if len(names) > 10 else 7
+    for (y, x), share in np.ndenumerate(shares):
+        if share >= 0.02:
+            colour = "white" if share > 0.6 else "black"
+            axes.text(x, y, f"{share * 100:.0f}", ha="center", va="center", size=size, c=colour)
+    labels = [short(name, 12) for name in names]
+    axes.set_xticks(range(len(names)), labels, rotation=90, size=size + 1)
+    axes.set_yticks(range(len(names)), labels, size=size + 1)
+    axes.set(xlabel="predicted", ylabel="gold")
+    axes.grid(False)
+    caption = f"{subject}: the % of each gold class that got each answer, from 2% up."
+    caption += f" These are the {MAX_CLASSES} commonest classes." * (len(totals) > MAX_CLASSES)
+    return Plot("confusion", caption, figure)
+
+
+def _trees(lines: list[dict[str, Any]], subject: str) -> Plot:
+    near = sorted(lines, key=lambda line: abs(len(line["words"]) - TREE_WORDS))
+    near = [line for line in near if len(line["words"]) == len(near[0]["words"])]
+    near.sort(key=lambda line: -line["uuas_with_punctuation"])
+    places = sorted({len(near) * (n + 1) // (TREES + 1) for n in range(TREES)})
+    figure = Figure(figsize=(PAGE, 1.15 * len(places) + 0.3), layout="constrained")
+    styles: dict[str, dict[str, Any]] = {
+        "gold": {"color": "0.2"},
+        "predicted, right": {"color": COLOURS[0]},
+        "predicted, wrong": {"color": COLOURS[1], "linestyle": "--"},
+    }
+    for axes, place in zip(figure.subplots(len(places), squeeze=False)[:, 0], places, strict=True):
+        line = near[place]
+        words, gold = line["words"][: 2 * TREE_WORDS], line["gold"]
+        for x, word in enumerate(words):
+            axes.text(x, 0, short(word, 120 // max(len(words), 4)), ha="center", va="center")
+        for side, edges in ((1, gold), (-1, line["predicted_with_punctuation"])):
+            for a, b in (edge for edge in edges if edge[1] < len(words)):
+                kind = (
+                    "gold" if side > 0 else f"predicted, {'right' if [a, b] in gold else 'wrong'}"
+                )
+                height, angles = 2 * ((b - a) / len(words)) ** 0.6, (0, 180)[::side]
+                arc = Arc(((a + b) / 2, side * 0.2), b - a - 0.08, height, **styles[kind])
+                arc.theta1, arc.theta2 = angles[0], angles[1] or 360
+                axes.add_patch(arc)
+        axes.set(xlim=(-0.6, len(words) - 0.4), ylim=(-1.2, 1.2))
+        axes.axis("off")
+    legend = Legend()
+    for label, style in styles.items():
+        legend.add(label, **style)
+    legend.draw(figure)
+    caption = f"{subject}: gold trees above the words and predicted ones below, for the sentences "
+    return Plot(
+        "trees",
+        caption + f"at the quartiles of UUAS among those of {len(near[0]['words'])} words.",
+        figure,
+    )
+
+
+def _lengths(lines: list[dict[str, Any]], subject: str) -> Plot:
+    """Figure 3 of Hiraoka and Okazaki (2024)."""
+    groups = pd.DataFrame(lines).groupby("gold")["predicted"].apply(list).head(MAX_LENGTH)
+    figure, [axes] = panels(1)
+    axes.boxplot(
+        list(groups),
+        positions=groups.index,
+        manage_ticks=False,
+        widths=0.6,
+        flierprops={"marker": ".", "markersize": 1.5, "rasterized": True},
+        medianprops={"color": COLOURS[0]},
+    )
+    axes.axline((1, 1), slope=1, color=COLOURS[1], linewidth=0.8, zorder=1)
+    axes.set(xlabel="true length", ylabel="predicted length")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(8, integer=True))
+    return Plot("lengths", f"{subject}: predicted against true length. The line is right.", figure)

@@ -1,0 +1,155 @@
+"""Figures drawn from the scores and curves of many cells."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from lightprobe.report.agreement import agreement
+from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
+from lightprobe.report.study import Study, value_name
+from lightprobe.results.style import DASHES, GREY, LOSS_UNITS, line_style, log_axis
+
+MAX_PANELS = 12
+CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
+CURVES = {"dibs": ("DIBS", "step", "training steps"), "curve": ("MDL", "examples", "examples")}
+
+
+def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    layers = means.groupby("model")["layer"].nunique()
+    models = list(layers.index[layers > 1])
+    if not models:
+        return
+    settings = list(means.groupby("setting")["dev_loss"].min().sort_values().index)
+    figure, all_axes = panels(len(models[:MAX_PANELS]), sharey=True)
+    legend = Legend()
+    for axes, model in zip(all_axes, models, strict=False):
+        own = means[means["model"] == model]
+        # Where settings are few each gets a colour. Where they are many, only the best is legible.
+        best = study.leading.query("question == @question and model == @model")["setting"]
+        shown = sorted(settings) if len(settings) <= 3 else list(best)
+        for (setting, init), line in own[own["setting"].isin(shown)].groupby(["setting", "init"]):
+            index = shown.index(setting) if len(shown) > 1 else list(DASHES).index(init)
+            style = line_style(index, init)
+            axes.plot(line["layer"], line["score"], **style)
+            band = {"color": style["color"], "alpha": 0.2, "linewidth": 0}
+            axes.fill_between(line["layer"], line["low"], line["high"], **band)
+            legend.add(f"{short(setting)}, {init}" if len(shown) > 1 else init, **style)
+        if name := own["baseline_name"].iloc[0]:
+            axes.axhline(own["baseline"].mean(), **GREY)
+            legend.add(f"{name} baseline", **GREY)
+        axes.set(title=short(model), xlabel="layer")
+        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    figure.supylabel(means["headline"].iloc[0])
+    legend.draw(figure)
+    caption = f"{question} by layer. Bands are 95% intervals, averaged over any seeds."
+    caption += " Each model is at its best setting on dev." * (len(settings) > 3)
+    yield Plot("layers", caption + left_out(len(models), MAX_PANELS), figure)
+
+
+def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    """Figure 1 of the DIBS report."""
+    chosen = study.chosen[study.chosen["question"] == question]
+    rows = list(chosen.itertuples())
+    shown = [name for name in CURVES if any(name in study.record(row)["curves"] for row in rows)]
+    if not shown:
+        return
+    models = list(dict.fromkeys(chosen["model"]))
+    figure, all_axes = panels(len(shown), sharey=True)
+    legend = Legend()
+    for axes, name in zip(all_axes, shown, strict=True):
+        title, key, label = CURVES[name]
+        for row in rows:
+            points, index = study.record(row)["curves"].get(name), models.index(row.model)
+            if points and index < MAX_LINES:
+                style = line_style(index, row.init)
+                axes.plot([p[key] for p in points], [p["test_loss"] for p in points], **style)
+                legend.add(f"{short(row.model)}, layer {row.layer}", **line_style(index))
+        axes.set(title=title, xlabel=label)
+        log_axis(axes, "x")
+    if (limits := all_axes[0].dataLim).y1 > 20 * limits.y0 > 0:
+        log_axis(all_axes[0], "y")
+    for init in sorted(set(chosen["init"]) - {"pretrained"}):
+        legend.add(init, color="0.3", linestyle=DASHES[init])
+    figure.supylabel(f"test loss ({LOSS_UNITS.get(rows[0].headline, 'bits')})")
+    legend.draw(figure)
+    caption = f"{question}: test loss during one fit (DIBS)"
+    caption += ", and of a fresh fit to each portion of the data (MDL)" * ("curve" in shown)
+    caption += ". Each model is at its best layer on dev, with its first seed."
+    yield Plot("curves", caption + left_out(len(models), MAX_LINES), figure)
+
+
+def dibs_against_mdl(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    if not (ranked := agreement(means)):
+        return
+    figure, [axes] = panels(1)
+    legend, many = Legend(), means["model"].nunique() > MAX_LINES
+    for index, (model, own) in enumerate(
+        [("pretrained", means)] if many else means.groupby("model")
+    ):
+        style = line_style(index) | {"linestyle": "none", "alpha": 0.85}
+        for is_random, part in own.groupby("is_random"):
+            fill = {"markerfacecolor": "none"} if is_random else {}
+            axes.plot(part["online_bits"] / 1000, part["dibs"], **style | fill)
+        legend.add(short(model), **style)
+    if means["is_random"].any():
+        legend.add("hollow: random", color="0.3", marker="o", fillstyle="none", linestyle="none")
+    axes.set(xlabel="online code (kilobits)", ylabel="DIBS")
+    legend.draw(figure)
+    caption = f"{question}: DIBS against the online code, one point for each model, layer and "
+    yield Plot("dibs-against-mdl", caption + f"setting. Spearman's rho: {ranked.rho:.2f}.", figure)
+
+
+def selectivity(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    if "selectivity" not in means:
+        return
+    probes = study.probes.query("question == @question and not is_random")
+    cells = study.frame.loc[probes["cell"]].dropna(subset="selectivity")
+    keys = [f"probe.{key}" for key in CAPACITY if cells[f"probe.{key}"].nunique(dropna=False) > 1]
+    if not keys:
+        return
+    figure, all_axes = panels(len(keys), sharey=True)
+    legend = Legend()
+    lines = {"accuracy": "accuracy", "control.word_type.accuracy": "control accuracy"}
+    for axes, key in zip(all_axes, keys, strict=True):
+        groups = cells.groupby(key, dropna=False)
+        for index, (column, label) in enumerate((lines | {"selectivity": "selectivity"}).items()):
+            values = groups[column].mean()
+            axes.plot(values.to_numpy(), **line_style(index))
+            legend.add(label, **line_style(index))
+        _some_ticks(axes, [value_name(value) for value in values.index])
+        axes.set(xlabel=key)
+    legend.draw(figure)
+    caption = f"{question}: selectivity against the probe's capacity. Each point is the mean of "
+    yield Plot("selectivity", caption + "the cells with that value.", figure)
+
+
+def by_position(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    """Figure 4 of Hiraoka and Okazaki (2024)."""
+    rows = list(study.leading.query("question == @question and task == 'character'").itertuples())
+    if not rows:
+        return
+    figure, all_axes = panels(2, sharey=True)
+    legend = Legend()
+    for axes, (sign, title) in zip(all_axes, {1: "forward", -1: "backward"}.items(), strict=True):
+        for index, row in enumerate(rows[:MAX_LINES]):
+            heads = {int(k): x for k, x in study.record(row)["heads"].items() if sign * int(k) > 0}
+            style = line_style(index)
+            axes.plot([*heads], [x["metrics"]["accuracy"] for x in heads.values()], **style)
+            majority = [x["baselines"]["majority"] for x in heads.values()]
+            axes.plot([*heads], majority, **GREY | {"color": style["color"]})
+            legend.add(short(row.model), **style)
+        axes.set(title=title, xlabel="position")
+        axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+    all_axes[0].set(ylabel="accuracy", ylim=(0, 1.02))
+    legend.add("majority baseline", **GREY)
+    legend.draw(figure)
+    caption = f"{question}: accuracy by the character's position, from the start and from the end."
+    yield Plot("positions", caption + left_out(len(rows), MAX_LINES), figure)
+
+
+def _some_ticks(axes: Any, labels: list[str], most: int = 7) -> None:
+    places = np.unique(np.linspace(0, len(labels) - 1, most).round().astype(int))
+    axes.set_xticks(places, [labels[place] for place in places])

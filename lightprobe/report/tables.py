@@ -1,0 +1,175 @@
+"""The tables of a report. Each function yields those that the study has the results for."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightprobe.report.agreement import agreement
+from lightprobe.report.formats import Table
+from lightprobe.report.study import Study
+from lightprobe.results.cautions import best_baseline
+from lightprobe.results.terminal import TITLES, number
+
+FAMILIES = {"hf": "Transformer", "lstm": "LSTM", "static": "Static vectors"}
+EFFORT = ("curve_sum", "online_bits", "dibs")
+SURFACE_COLUMNS = {
+    "Length MSE": ("length", "mse"),
+    "Length F1": ("length", "f1_weighted"),
+    "Substring F1": ("substring", "f1_weighted"),
+    "Positive F1": ("substring", "f1_positive"),
+    "Forward": ("character", "accuracy_forward"),
+    "Backward": ("character", "accuracy_backward"),
+}
+QUARTILES = ["0-25", "26-50", "51-75", "76-100"]
+MAX_QUARTILE_TABLES = 8
+EXAMPLES = 3
+
+
+def all_tables(study: Study) -> list[Table]:
+    makers = (models, families, dibs_against_online, quartiles, surface, prompts)
+    return [table for make in makers for table in make(study)]
+
+
+def text_table(name: str, caption: str, rows: Sequence[dict[str, Any]]) -> Iterator[Table]:
+    """Nothing, if there are no rows. Columns with nothing in them are left out."""
+    texts = [{k: number(x) for k, x in row.items() if pd.notna(x) and x != ""} for row in rows]
+    filled = {key for row in texts for key in row}
+    columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key in filled]
+    if rows:
+        yield Table(name, caption, columns, [[row.get(k, "") for k in columns] for row in texts])
+
+
+def models(study: Study) -> Iterator[Table]:
+    twins = study.chosen.set_index(["question", "model", "init"])["score"]
+    rows = [
+        {
+            "Task": row.question,
+            "Model": row.model + f" ({row.init})" * bool(row.is_random),
+            "Layer": row.layer,
+            "Setting": row.setting,
+            "Metric": row.headline,
+            "Score": _with_deviation(row.score, row.seed_sd),
+            "95% interval": f"{number(row.low)} to {number(row.high)}",
+            "Baseline": row.baseline,
+            "Random": None if row.is_random else twins.get((row.question, row.model, "random")),
+        }
+        for row in study.leading.itertuples()
+    ]
+    caption = "Each model at the layer and setting of its lowest dev loss, with the best trivial "
+    return text_table("models", caption + "baseline. ± is the deviation over seeds.", rows)
+
+
+def families(study: Study) -> Iterator[Table]:
+    """Table 1 of the DIBS report."""
+    rows = []
+    scored = study.chosen[study.chosen["dev_loss"].notna() | (study.chosen["control"] != "")]
+    for (question, kind, init), own in scored.groupby(["question", "kind", "init"]):
+        family = FAMILIES.get(kind, kind) + f", {init}" * (init != "pretrained")
+        row = {"Task": question, "Family": family, "Models": len(own)}
+        for name in ("score", *(name for name in EFFORT if name in own)):
+            row[TITLES.get(name, "Score")] = _with_deviation(own[name].mean(), own[name].std())
+        rows.append(row)
+    caption = "Mean and deviation over the models of each family, each at its best layer on dev."
+    return text_table("families", caption, rows if len(rows) > scored["question"].nunique() else [])
+
+
+def dibs_against_online(study: Study) -> Iterator[Table]:
+    rows = [
+        {"Task": question, "Probes": found.probes, "Spearman": f"{found.rho:.2f}"}
+        | {"95% interval": f"{found.low:.2f} to {found.high:.2f}"}
+        for question, own in study.means.groupby("question")
+        if (found := agreement(own))
+    ]
+    caption = "Rank correlation of DIBS with the online code, over models, layers and settings."
+    return text_table("agreement", caption, rows)
+
+
+def quartiles(study: Study) -> Iterator[Table]:
+    """Table 2 of the DIBS report, for each model that has tagged and parsed one test set."""
+    tags, trees = (study.leading[study.leading["task"] == task] for task in ("upos", "distance"))
+    both = tags.merge(trees, on="model", suffixes=("", "_tree"))
+    both = both[both["question"].str.removeprefix("upos").eq(
+        both["question_tree"].str.removeprefix("distance")
+    )]  # fmt: skip
+    for count, row in enumerate(both.head(MAX_QUARTILE_TABLES).itertuples(), start=1):
+        tagged, parsed = study.predictions(row.cell), study.predictions(row.cell_tree)
+        if [line["words"] for line in tagged] != [line["words"] for line in parsed]:
+            continue
+        lines = [(a, b) for a, b in zip(tagged, parsed, strict=True) if a["accuracy"] is not None]
+        if len(lines) < len(QUARTILES):
+            continue
+        random = np.random.default_rng(0)
+        accuracy = quartile_of([line["accuracy"] for line, _ in lines], random)
+        uuas = quartile_of([line["uuas_with_punctuation"] for _, line in lines], random)
+        rows = [
+            {"UUAS": name}
+            | {
+                f"Accuracy {other}": int(((uuas == n) & (accuracy == m)).sum())
+                for m, other in enumerate(QUARTILES)
+            }
+            for n, name in enumerate(QUARTILES)
+        ]
+        subject = row.model + row.question.removeprefix("upos")
+        caption = f"{subject}: test sentences by their quartile in tagging and in UUAS, from the "
+        yield from text_table(f"quartiles-{count}", caption + "worst. Ties fall at random.", rows)
+        odd = [lines[n] for n in np.flatnonzero((accuracy == 0) & (uuas == len(QUARTILES) - 1))]
+        odd.sort(key=lambda pair: (pair[0]["accuracy"], -len(pair[0]["words"])))
+        rows = [
+            {"Sentence": " ".join(tag["words"])[:60], "Accuracy": float(tag["accuracy"])}
+            | {"UUAS": float(tree["uuas_with_punctuation"])}
+            for tag, tree in odd[:EXAMPLES]
+        ]
+        caption = f"{subject}: sentences among the worst tagged and the best parsed."
+        yield from text_table(f"quartiles-{count}-examples", caption, rows)
+
+
+def quartile_of(scores: Sequence[float], random: np.random.Generator) -> np.ndarray:
+    """Many sentences tie at 1. Breaking ties by position would fake a correlation."""
+    ranks = np.lexsort((random.random(len(scores)), scores)).argsort()
+    return ranks * len(QUARTILES) // len(scores)
+
+
+def surface(study: Study) -> Iterator[Table]:
+    """Table 2 of Hiraoka and Okazaki (2024), with a row of baselines under each model."""
+    found: dict[tuple[str, str, str], tuple[dict[str, Any], dict[str, Any]]] = {}
+    for row in study.leading.itertuples():
+        cell = study.cells[row.cell]
+        level = cell["config"]["data"]["level"]
+        data = [part for part in row.question.split(", ")[1:] if not part.startswith("data.level")]
+        for title, (task, metric) in SURFACE_COLUMNS.items():
+            if task == row.task and metric in cell["metrics"]:
+                scores, baselines = found.setdefault((level, row.model, ", ".join(data)), ({}, {}))
+                scores[title] = _percent(metric, getattr(row, metric))
+                baselines[title] = _percent(metric, (best_baseline(cell, metric) or ("", None))[1])
+    rows = [
+        {"Level": level, "Model": name, "Data": data} | dict.fromkeys(SURFACE_COLUMNS) | values
+        for (level, model, data), parts in sorted(found.items())
+        for name, values in zip((model, "trivial guess"), parts, strict=True)
+    ]
+    caption = "What vectors know of spelling. F1 is weighted, except that of the positive class. "
+    return text_table("spelling", caption + "Forward and backward are accuracies, in %.", rows)
+
+
+def prompts(study: Study) -> Iterator[Table]:
+    """Table 3 of Hiraoka and Okazaki (2024)."""
+    rows = [
+        {"Model": row.model, "Setting": row.question.partition(", ")[2]}
+        | {"F1": _percent("f1", row.score), "Constant guess": _percent("f1", row.baseline)}
+        for row in study.leading[study.leading["task"] == "length_prompt"].itertuples()
+    ]
+    return text_table("prompts", "A word's length by prompting: weighted F1, in %.", rows)
+
+
+def _percent(metric: str, value: float | None) -> str:
+    return "" if value is None else f"{value * (1 if metric == 'mse' else 100):.2f}"
+
+
+def _with_deviation(mean: float, deviation: float) -> str:
+    if pd.isna(mean):
+        return ""
+    # To the same place as the mean.
+    places = len(number(float(mean)).partition(".")[2])
+    shown = number(float(deviation)) if abs(mean) < 0.001 else f"{deviation:,.{places}f}"
+    return number(float(mean)) + (f" ± {shown}" if pd.notna(deviation) else "")

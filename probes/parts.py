@@ -1,0 +1,65 @@
+"""What a bank is made of, what it reads and what it returns."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Batch = Mapping[str, Any]
+"""Some examples (sentences, words or pairs), with their words laid end to end.
+
+features: [sources, words, dim], one source per model layer.
+labels: [label sets, words].
+lengths: the words in each example, and ids: its position in the split; both [examples], on the CPU.
+groups, optional: examples that are not independent share one, and are resampled together.
+pairs, optional: [examples, 2]. Each example is then two rows of `features`, joined.
+"""
+HOST_KEYS = ("lengths", "ids", "groups")
+
+
+def groups_of_words(batch: Batch) -> Tensor:
+    """[words]: the group of each word's example."""
+    return batch.get("groups", batch["ids"]).repeat_interleave(batch["lengths"])
+
+
+@dataclass(frozen=True)
+class Member:
+    """One network of a bank, with the source and the label set that it reads."""
+
+    network: nn.Module
+    source: int | tuple[int, ...] = 0
+    """Several sources are joined into one longer vector."""
+    labels: int = 0
+    lr: float = 0.001
+    weight_decay: float = 0.0
+
+    def read(self, features: Tensor) -> Tensor:
+        """[sources, words, dim] to this member's inputs."""
+        if isinstance(self.source, int):
+            return features[self.source]
+        return torch.cat([features[source] for source in self.source], dim=-1)
+
+
+class Code(NamedTuple):
+    """The bits that send some targets, with the probe's help and without it."""
+
+    bits: Tensor
+    uniform_bits: Tensor
+
+
+class Losses(NamedTuple):
+    """Summed losses, and how many targets they cover. Both are [members]."""
+
+    total: Tensor
+    targets: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / self.targets.clamp(min=1)
+
+    @classmethod
+    def sum(cls, parts: Iterable["Losses"]) -> "Losses":
+        totals, counts = zip(*parts, strict=True)
+        return cls(torch.stack(totals).double().sum(0), torch.stack(counts).double().sum(0))

@@ -1,0 +1,67 @@
+"""What counts as the same cell, the same test set and the same setting."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from synthetic import QUICK, SAMPLE
+
+import lightprobe
+from backbones import UserError
+from lightprobe.config.cells import load_experiment
+
+PLUGIN = """
+import lightprobe
+
+class Long(lightprobe.TaggingTask):
+    def tags(self, sentence):
+        return [str(len(word) > {}) for word in sentence.words]
+
+lightprobe.register_task("long", Long)
+"""
+
+
+def test_a_plugin_edited_in_a_running_process_gives_its_new_numbers(quick):
+    majorities = []
+    for length in (3, 7):
+        Path("long.py").write_text(PLUGIN.format(length))
+        own = f"task=long plugins=[long.py,{QUICK['plugins'][0]}]"
+        majorities.append(quick(own)["baselines"]["majority"])
+    assert majorities[1] > majorities[0] + 0.2
+
+
+def test_runs_on_changed_data_are_neither_averaged_nor_paired(quick):
+    text = (SAMPLE / "test.conllu").read_text()
+    for seed, gold in enumerate([text, text.replace("\tADJ\t", "\tNOUN\t")]):
+        Path("test.conllu").write_text(gold)
+        lightprobe.run(QUICK, ["data.test=test.conllu", f"grid.seed=[{seed}]", "output=study"])
+    assert pd.read_csv("study/summary.csv")["seeds"].tolist() == [1, 1]
+    with pytest.raises(UserError, match="none can be paired"):
+        lightprobe.compare("study")
+
+
+def test_seeds_share_the_sampled_test_items(quick):
+    own = "backbone.kind=spelling data.name=null task=presence data.run_folds=1 probe.hidden=8"
+    first, second, other = (quick(own, x) for x in ("seed=0", "seed=1", "data.seed=1"))
+    assert first["provenance"]["test_set"] == second["provenance"]["test_set"]
+    assert first["provenance"]["test_set"] != other["provenance"]["test_set"]
+
+
+def test_a_later_grid_undoes_an_earlier_pin_and_defaults_are_interpolated():
+    study = load_experiment("pos_lstm", ["seed=0", "grid.seed=[1,2]"])
+    assert [config.seed for config in study.configs] == [1, 2]
+    assert lightprobe.load_config("pos_lstm", ["output=run-${seed}"]).output == "run-0"
+
+
+@pytest.mark.parametrize(
+    ("config", "override", "cause"),
+    [
+        ("length_bert", "grid.backbone.layer=all", "has no effect"),
+        ("length_bert", "grid.backbone.layer=[0,3]", "has no effect"),
+        ("length_prompt_bert", "grid.backbone.layer=all", "has no effect"),
+        ("pos_lstm", "shard=1/2", "no grid"),
+    ],
+)
+def test_a_study_that_would_silently_be_one_cell_is_refused(config, override, cause):
+    with pytest.raises(UserError, match=cause):
+        load_experiment(config, [override])

@@ -1,0 +1,76 @@
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from synthetic import CPU, SAMPLE, conllu
+
+from backbones import HuggingFaceBackbone, Text
+from lightprobe.cli import main
+
+
+@pytest.fixture
+def check(quick, capsys, tiny_models):
+    def run(own):
+        arguments = (
+            f"check --config pos_distilgpt2 data.name=sample backbone.name={tiny_models['bert']}"
+        )
+        status = main([*arguments.split(), *own.split()])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_words_subwords_and_labels_line_up_and_nothing_is_extracted(check, cache):
+    first = [("the", "DET", 2), ("unbelievable", "ADJ", 0), ("\u200b", "X", 2), ("cat", "adj", 2)]
+    Path("own.conllu").write_text(conllu(first, [("a", "X", 0)] * 600), encoding="utf-8")
+    status, out, _ = check("data.train=own.conllu data.dev=own.conllu data.test=own.conllu")
+    words, subwords, labels = out.splitlines()[2:5]
+    assert status == 0
+    assert words.index("\\u200b") == subwords.index("[UNK]") == labels.index("X")
+    assert re.search(r"test +2 +604 +600 +[\d.]+ +0.0% +1 +100.0%", out)
+    for said in ("X 601 (99.5%)", "100% of test also", "differ only in case", "stand in words 1"):
+        assert said in out
+    assert "GB of disk" in out
+    assert not list(cache.rglob("layer-*"))
+    assert not Path("runs").exists()
+
+
+def test_all_problems_come_in_one_go(check):
+    Path("a.conllu").write_text("1 a\n\n" + conllu([("a", "X", 0)]) + "2\tb\n")
+    status, _, err = check("data.train=a.conllu data.test=absent backbone.layer=40")
+    causes = ["a.conllu, line 1", "a.conllu, line 5", "Cannot read absent", "40 is out of range"]
+    assert status == 2
+    assert [cause in line for cause, line in zip(causes, err.splitlines(), strict=True)] == [
+        True
+    ] * 4
+    assert len(check("sed=1 trainer.l=2")[2].splitlines()) == 2
+    Path("b.conllu").write_text(conllu([("a", "X", 9)], [("b", "X", "_")]))
+    own = f"task=distance data.train={SAMPLE}/dev.conllu data.test=b.conllu"
+    assert check(own)[2].count("HEAD is") == 2
+
+
+@pytest.mark.parametrize(
+    ("own", "shown"),
+    [
+        ("task=depth", "→"),
+        ("task=length data.name=null", "length 2"),
+        ("task=character data.name=null data.level=word data.words=words.txt", "w1"),
+        ("task=length_prompt data.name=null data.words=words.txt", "length 3"),
+        ("task=label data.train=t.csv data.test=t.csv", "odd"),
+    ],
+)
+def test_every_kind_of_task_is_shown(check, own, shown):
+    Path("words.txt").write_text("".join(f"w{n}\n" for n in range(40)))
+    rows = [f"it is {n},{'odd' if n % 2 else 'even'},{n}\n" for n in range(40)]
+    Path("t.csv").write_text("text,label,span\n" + "".join(rows))
+    status, out, err = check(own)
+    assert (status, err, shown in out) == (0, "", True)
+
+
+def test_its_counts_are_those_of_extraction(tiny_models):
+    texts = [Text.from_words(["a", "\u200b", "猫"]), Text.from_words(["cat"] * 700)]
+    backbone = HuggingFaceBackbone(tiny_models["bert"])
+    extracted = sum((part.counts for part in backbone.encode(texts, [0], CPU)), Counter())
+    assert backbone.pieces(texts).counts == extracted
+    assert extracted["windowed_texts"] == extracted["stand_in_words"] == 1
