@@ -83,6 +83,12 @@ class BankFit:
             return self._run()
         except SIGTERMException:
             raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success.
+        except SystemExit as stop:
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                # Lightning exits instead, and leaves Ctrl-C ignored: a notebook could not go on.
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                raise stop.__context__ from None
+            raise
 
     def member(self, spec: Spec, sources: tuple[int, ...] | None = None) -> Member:
         task, data = self.task, self.data

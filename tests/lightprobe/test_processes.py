@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -107,12 +108,15 @@ def test_a_killed_study_goes_on_where_it_stopped(unbroken, start, place, kept):
     assert not list(Path().rglob("*.partial"))
 
 
-def test_sigterm_in_a_fit_is_a_failure_and_closes_the_wandb_runs(unbroken, start):
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_in_a_fit_is_a_failure_and_closes_the_wandb_runs(unbroken, start, sent):
     Path("pause-training-0").touch()
-    process = start(*train("wandb.mode=offline"))
+    # A shell's background jobs, such as this test may be, inherit an ignored SIGINT.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = start(*train("wandb.mode=offline"), preexec_fn=listen)
     content_of("paused-training-0", process)
-    process.terminate()
-    assert process.wait(120) == 128 + signal.SIGTERM
+    process.send_signal(sent)
+    assert process.wait(120) == 128 + sent
     assert [run["exit_code"] for run in offline_runs("out")] == [1, 1]
     assert not stamps()
 

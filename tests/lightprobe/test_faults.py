@@ -1,0 +1,90 @@
+"""Kills, races and full disks. test_processes.py has those of workers and signals."""
+
+import json
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from forking import Command, limit, needs_linux
+from synthetic import QUICK, REPOSITORY
+
+import lightprobe
+from lightprobe.results import store
+
+pytestmark = needs_linux
+TRAIN = "train --config own.yaml"
+
+
+@pytest.fixture
+def unbroken(quick, tmp_path, monkeypatch):
+    """The scores of the run that each test disturbs. The test starts from an empty cache."""
+    plugin = str(REPOSITORY / "tests" / "support" / "pausing_plugin.py")
+    own = {"plugins": [plugin], "backbone": {"kind": "pausing", "name": "a"}, "output": "out"}
+    Path("own.yaml").write_text(json.dumps(QUICK | own))
+    [results] = lightprobe.run("own.yaml", ["output=unbroken"]).results
+    monkeypatch.setenv("LIGHTPROBE_CACHE", str(tmp_path / "second"))
+    Path("passes").unlink()
+    return results["metrics"]
+
+
+def rerun():
+    [results] = lightprobe.run("own.yaml").results
+    assert not list(Path().rglob("*.partial"))
+    return results["metrics"]
+
+
+@pytest.mark.parametrize("name", [store.PREDICTIONS, store.RESULTS])
+def test_a_kill_in_the_middle_of_a_file_leaves_nothing_that_is_trusted(unbroken, name):
+    def die_halfway():
+        write = Path.write_text
+
+        def half(path, text, **options):
+            if name in path.name:
+                write(path, text[: len(text) // 2], **options)
+                os.kill(os.getpid(), signal.SIGKILL)
+            write(path, text, **options)
+
+        Path.write_text = half
+
+    assert Command(TRAIN, die_halfway).wait()[0] == -signal.SIGKILL
+    assert list(Path("out").glob("*.partial"))
+    assert not Path("out", store.RESULTS).exists()
+    assert rerun() == unbroken
+
+
+def test_of_two_processes_that_want_the_same_vectors_one_extracts(unbroken):
+    def slowly():  # So that the other arrives while this one is at work.
+        backbone = lightprobe.registry.BACKBONES["pausing"].target
+        encode = backbone.encode
+        backbone.encode = lambda *arguments: time.sleep(1) or encode(*arguments)
+
+    both = [Command(f"{TRAIN} output={name}", slowly) for name in ("one", "two")]
+    assert [command.wait()[0] for command in both] == [0, 0]
+    assert len(Path("passes").read_text().splitlines()) == 3  # Once for each split.
+    assert [lightprobe.load_results(name)["metrics"] for name in ("one", "two")] == [unbroken] * 2
+
+
+@pytest.mark.parametrize("pattern", ["layer-*", "entry.json"])
+def test_a_truncated_cache_file_is_rebuilt(unbroken, pattern):
+    assert Command(f"{TRAIN} --extract-only").wait()[0] == 0
+    assert not Path("out").exists()
+    for path in Path("second").rglob(pattern):
+        os.truncate(path, path.stat().st_size // 2)
+    assert rerun() == unbroken
+    assert len(Path("passes").read_text().splitlines()) == 6
+
+
+@pytest.mark.parametrize(("cached", "named"), [(False, "layer-1.f32"), (True, store.PREDICTIONS)])
+def test_a_disk_with_no_room_is_named_and_harms_no_earlier_result(unbroken, cached, named):
+    """The kernel's limit on file size stands in for a full disk, which takes root to make."""
+    earlier = {path: path.read_bytes() for path in Path("unbroken").iterdir()}
+    if cached:
+        Command(f"{TRAIN} --extract-only").wait()
+    status, printed = Command(TRAIN, lambda: limit(resource.RLIMIT_FSIZE, 5000)).wait()
+    assert (status, named in printed, "Traceback" in printed) == (2, True, False)
+    assert not Path("out", store.RESULTS).exists()
+    assert all(path.read_bytes() == content for path, content in earlier.items())
+    assert rerun() == unbroken
