@@ -29,10 +29,14 @@ class TrainingBatches:
         return self.passes * len(self.starts)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from map(self.examples.batch, self.epoch())
+
+    def epoch(self) -> Iterator[np.ndarray]:
+        """The ids of each batch of the next epoch."""
         for _ in range(self.passes):
             ids = self.random.permutation(self.ids)
             for start in self.starts:
-                yield self.examples.batch(ids[start : start + self.starts.step])
+                yield ids[start : start + self.starts.step]
 
 
 class EvaluationBatches:

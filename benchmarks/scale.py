@@ -1,0 +1,58 @@
+"""One whole run on EWT, and one on ten times as much: time per word, and memory. Linux only.
+
+python benchmarks/scale.py backbone.layer=0 trainer.max_epochs=2 "scores=[dibs]"
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from backbones.lines import read_lines
+from datamodules.named_treebanks import treebank_files
+
+# Imports cost the same at any size, and would flatter the larger run.
+TIMED_RUN = """
+import sys, time, lightprobe.running.study, backbones.hf.backbone
+from transformers import GPT2Model
+started = time.perf_counter()
+counts = lightprobe.run("pos_distilgpt2", sys.argv[1:]).results[0]["counts"]
+print(time.perf_counter() - started, sum(counts[f"{s}_words"] for s in ("train", "dev", "test")))
+"""
+
+
+def measure(folder: Path, copies: int) -> tuple[float, int, int]:
+    """Seconds, words, and the peak of memory that is not a mapped file."""
+    own = [*sys.argv[1:], "wandb.mode=disabled", f"output={folder / 'out'}"]
+    for split, [path] in treebank_files("en_ewt").items():
+        text = "".join(f"{line}\n" for _, line in read_lines(path))
+        (folder / split).write_text(text * copies, encoding="utf-8")
+        own.append(f"data.{split}={folder / split}")
+    environment = os.environ | {"LIGHTPROBE_CACHE": str(folder / "cache")}
+    command, peak = [sys.executable, "-c", TIMED_RUN, *own], 0
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *(1024 * int(kb) for kb in re.findall(r"RssAnon:\s+(\d+)", status))])
+            time.sleep(0.05)
+        seconds, words = process.communicate()[0].split()
+    return float(seconds), int(words), peak
+
+
+def main() -> None:
+    per_word = []
+    for copies in (1, 10):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, words, peak = measure(Path(folder), copies)
+        per_word.append(seconds / words)
+        print(
+            f"{words:,} words: {seconds:.0f} s, {1e6 * per_word[-1]:.0f} µs each, {peak / 1e9:.2f} GB"
+        )
+    print(f"Time per word changes by {per_word[1] / per_word[0] - 1:+.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""lightprobe against its baselines, side by side. Run it on an idle machine.
+
+pip install -e ".[benchmarks]"
+python benchmarks/speed.py
+"""
+
+import argparse
+import gc
+import platform
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from races import Race, Races
+
+from backbones.lightning_setup import choose_device
+from backbones.progress import console
+
+ROWS: dict[str, tuple[str, Callable[[Races], Race]]] = {
+    "extraction": ("DistilGPT2 vectors of 1,000 sentences", Races.extraction),
+    "bank": ("UPOS on 7 layers × 2 label sets", Races.bank),
+    "rank64": ("One distance probe, rank 64", partial(Races.distance, rank=64, epochs=8)),
+    "rank768": ("One distance probe, rank 768", partial(Races.distance, rank=768, epochs=3)),
+    "steps": ("Test loss at every iteration", Races.every_step),
+    "pairs": ("All substring pairs of a fold", Races.pairs),
+}
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    gc.collect()
+    started = time.perf_counter()
+    answer = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started, answer
+
+
+def product_rate(device: torch.device) -> float:
+    """Operations per second in a large float32 product, by the faster of torch's two CPU kernels."""
+    left, right = torch.randn(2048, 768, device=device), torch.randn(3072, 768, device=device)
+    kernels = [partial(torch.nn.functional.linear, left, right)]
+    if device.type == "cpu" and platform.machine() == "x86_64":
+        kernels.append(
+            partial(torch.ops.mkldnn._linear_pointwise, left, right, None, "none", [], "")
+        )
+    return 2 * 2048 * 768 * 3072 / min(timed(work)[0] for work in kernels for _ in range(15))
+
+
+def run(title: str, race: Race, repeats: int, rate: float) -> None:
+    """The sides take turns, and each turn gives one ratio."""
+    race.ours()  # Imports, and files into the page cache, for both sides.
+    seconds: dict[str, list[float]] = {name: [] for name in ("", *race.rivals)}
+    gaps = dict.fromkeys(race.rivals, 0.0)
+    for _ in range(repeats):
+        answers = {}
+        for name, side in {"": race.ours, **race.rivals}.items():
+            took, answers[name] = timed(side)
+            seconds[name].append(took)
+        for name in race.rivals:
+            gap = np.abs(np.asarray(answers[name]) - np.asarray(answers[""])).max()
+            if not gap <= race.tolerance:
+                raise SystemExit(f"{title}: the answer of {name} differs by {gap:g}.")
+            gaps[name] = max(gaps[name], gap)
+    ours = median(seconds[""])
+    for name in race.rivals:
+        ratios = np.divide(seconds[name], seconds[""])
+        print(
+            f"| {title} | {name} | {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) "
+            f"| {ours:.2f} | {race.operations / rate / ours:.0%} | {gaps[name]:.0e} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--ranker-batch", type=int, help="default: the fastest, found by trial")
+    args = parser.parse_args()
+    console.quiet = True
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    device = choose_device(args.accelerator)
+    races, rate = Races(device, args.ranker_batch), product_rate(device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    print(f"{name}, {torch.get_num_threads()} threads, limit {rate / 1e9:,.0f} GFLOP/s")
+    print(", ".join(f"{key} {version(key)}" for key in ("torch", "lightning", "transformers")))
+    if "extraction" in args.rows and not args.ranker_batch:
+        races.ranker_trial(8)()
+        trials = {size: timed(races.ranker_trial(size))[0] for size in (64, 32, 16, 8, 4, 2, 1)}
+        races.ranker_batch = min(trials, key=trials.__getitem__)
+        print(f"transformer-ranker {version('transformer-ranker')}, batch {races.ranker_batch}")
+    print("\n| Work | Against | Speed-up | Our seconds | Of the limit | Answers differ by |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for title, make in (ROWS[row] for row in args.rows):
+        run(title, make(races), args.repeats, rate)
+
+
+if __name__ == "__main__":
+    main()
