@@ -15,6 +15,7 @@ from probes.bootstrap import resample
 from probes.codes import mixture_bits
 from probes.pairs import run_on_pairs
 from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, groups_of_words
+from probes.products import run_network
 from probes.stacking import can_stack, run_stacked
 
 
@@ -79,7 +80,7 @@ class ProbeBank(LightningModule, ABC):
             sources: list[Any] = [member.source for member in chosen]
             outputs = run_stacked([member.network for member in chosen], features, sources)
         else:
-            outputs = torch.stack([member.network(member.read(features)) for member in chosen])
+            outputs = torch.stack([run_network(m.network, m.read(features)) for m in chosen])
         return outputs.to(self.dtype)
 
     def outputs(self, batch: Batch, members: Sequence[int]) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from probes.products import batched_product
+
 # Past this size a product keeps the device busy by itself, and stacking only copies weights.
 MAX_STACKED_PARAMETERS = 1_000_000
 
@@ -54,9 +56,7 @@ def _product(layers: Sequence[nn.Linear], inputs: Tensor) -> Tensor:
     """inputs: [groups, words, dim], each read by equally many layers. To [layers, words, out]."""
     groups, words, dim = inputs.shape
     weight = torch.stack([layer.weight for layer in layers]).view(groups, -1, dim)
-    if layers[0].bias is None:
-        outputs = torch.bmm(weight, inputs.mT)
-    else:
-        bias = torch.stack([layer.bias for layer in layers]).view(groups, -1, 1)
-        outputs = torch.baddbmm(bias, weight, inputs.mT)
+    outputs = batched_product(weight, inputs)
+    if layers[0].bias is not None:
+        outputs = outputs + torch.stack([layer.bias for layer in layers]).view(groups, -1, 1)
     return outputs.view(len(layers), -1, words).mT
