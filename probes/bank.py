@@ -1,5 +1,6 @@
 """The base of every probe: one or more networks that train on the same batches."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -98,8 +99,8 @@ class ProbeBank(LightningModule, ABC):
         if not (skip and (labels < 0).any()):
             return self.losses(self.outputs(batch, members), labels, batch)
         parts = [
-            self.losses(self(batch["features"][:, row >= 0], [index]), row[None, row >= 0], batch)
-            for index, row in zip(members, labels, strict=True)
+            self.losses(self(batch["features"][:, words], [index]), own[None, words], batch)
+            for index, own, words in zip(members, labels, map(_with_targets, labels), strict=True)
         ]
         return Losses(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
@@ -229,3 +230,8 @@ class ProbeBank(LightningModule, ABC):
     def _log_member(self, index: int, values: dict[str, float]) -> None:
         suffix = f"/{index}" if len(self.members) > 1 else ""
         self.log_dict({name + suffix: value for name, value in values.items()})
+
+
+def _with_targets(labels: Tensor) -> Tensor:
+    """The words that have a target, and a few more: oneDNN keeps memory for every size it meets."""
+    return (labels < 0).argsort(stable=True)[: 32 * math.ceil((labels >= 0).sum() / 32)]

@@ -33,6 +33,7 @@ def find_config(name: str | Path) -> Path:
     """A file, or a shipped config by its bare name."""
     path = Path(name).expanduser()
     shipped = {file.stem: file for file in shipped_configs().glob("*.yaml")}
+    shipped |= {f"papers/{file.stem}": file for file in shipped_configs().glob("papers/*.yaml")}
     if path.is_file():
         return path
     if found := shipped.get(str(name).removesuffix(".yaml")):

@@ -25,6 +25,14 @@ def test_every_shipped_config_is_valid_by_path_and_by_name(path):
     assert bool(experiment.axes) == path.stem.startswith("sweep")
 
 
+@pytest.mark.parametrize(
+    "path", sorted(REPOSITORY.glob("configs/papers/*.yaml")), ids=lambda path: path.stem
+)
+def test_every_config_of_a_paper_is_valid_and_says_if_it_is_reduced(path):
+    assert load_experiment(path).configs == load_experiment(f"papers/{path.stem}").configs
+    assert path.read_text().startswith("# Reduced") == path.stem.endswith("_cpu")
+
+
 def test_the_protocol_and_the_task_set_defaults_that_a_key_still_beats():
     def switches(config):
         data, trainer = config.data, config.trainer

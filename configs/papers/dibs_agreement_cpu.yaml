@@ -1,0 +1,14 @@
+# Reduced: 2,000 sentences of each split. Does DIBS rank probes as the online code does?
+# 16 layers of four models and their random twins make 32 probes for each task and protocol.
+data: {name: en_ewt, limit: 2000}
+scores: [dibs, online]
+controls: [random]
+grid:
+  protocol: [sound, paper]
+  task: [upos, distance]
+  backbone:
+    - {name: distilbert/distilgpt2}
+    - {kind: lstm, name: models/wikitext-lstm-0}
+    - {kind: lstm, name: models/wikitext-lstm-1}
+    - {kind: lstm, name: models/wikitext-lstm-2}
+  backbone.layer: all

@@ -1,0 +1,9 @@
+# Reduced: one fold of ten, and at most 4 epochs. The BERT-base-cased subword row of Hiraoka and
+# Okazaki (2024), Table 2, with the whole vocabulary and the paper's probe.
+protocol: paper
+scores: []
+data: {run_folds: 1}
+backbone: {name: google-bert/bert-base-cased}
+trainer: {max_epochs: 4}
+grid:
+  task: [length, substring, character]
