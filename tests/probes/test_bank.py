@@ -27,7 +27,7 @@ class ThreeSources(ItemDataModule):
 def fit(members, device=None):
     device = device or torch.device("cpu")
     probe, plateau = ClassifierProbe(members), Plateau(patience=2)
-    own = trainer(plateau, epochs=7, precision="64-true", device=device)
+    own = trainer(plateau, epochs=15, precision="64-true", device=device)
     own.fit(probe, datamodule=ThreeSources(accelerator=device.type))
     return probe, plateau.courses
 
@@ -37,7 +37,7 @@ def members_of(sizes, dropout=0):
     return [Member(feed_forward(sizes, dropout=dropout), *own) for own in settings]
 
 
-@pytest.mark.parametrize(("sizes", "dropout"), [([8, 4], 0), ([8, 6, 4], 0), ([8, 4], 0.2)])
+@pytest.mark.parametrize(("sizes", "dropout"), [([8, 4], 0), ([8, 6, 4], 0), ([8, 4], 0.3)])
 def test_each_member_of_a_bank_ends_where_it_would_have_alone(sizes, dropout):
     bank, courses = fit(members_of(sizes, dropout))
     assert len({course.epochs for course in courses}) > 1  # Some left the bank early.
