@@ -3,12 +3,12 @@
 protocol: paper
 data: {name: en_ewt}
 controls: [random]
-grid:
+grid: # Without an init_seed of its own, each LSTM would have the same twin.
   task: [upos, distance]
   backbone:
     - {name: distilbert/distilgpt2}
     - {name: xlnet/xlnet-base-cased}
     - {kind: lstm, name: gulordava}
-    - {kind: lstm, name: models/jumelet-1}
-    - {kind: lstm, name: models/jumelet-2}
+    - {kind: lstm, name: models/jumelet-1, init_seed: 1}
+    - {kind: lstm, name: models/jumelet-2, init_seed: 2}
 workers: auto

@@ -3,12 +3,12 @@
 data: {name: en_ewt, limit: 2000}
 scores: [dibs, online]
 controls: [random]
-grid:
+grid: # Without an init_seed of its own, each LSTM would have the same twin.
   protocol: [sound, paper]
   task: [upos, distance]
   backbone:
     - {name: distilbert/distilgpt2}
-    - {kind: lstm, name: models/wikitext-lstm-0}
-    - {kind: lstm, name: models/wikitext-lstm-1}
-    - {kind: lstm, name: models/wikitext-lstm-2}
+    - {kind: lstm, name: models/wikitext-lstm-0, init_seed: 0}
+    - {kind: lstm, name: models/wikitext-lstm-1, init_seed: 1}
+    - {kind: lstm, name: models/wikitext-lstm-2, init_seed: 2}
   backbone.layer: all

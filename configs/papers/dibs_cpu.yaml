@@ -3,11 +3,11 @@
 protocol: paper
 data: {name: en_ewt}
 controls: [random]
-grid:
+grid: # Without an init_seed of its own, each LSTM would have the same twin.
   task: [upos, distance]
   backbone:
     - {name: distilbert/distilgpt2}
     - {name: google-bert/bert-base-cased}
-    - {kind: lstm, name: models/wikitext-lstm-0}
-    - {kind: lstm, name: models/wikitext-lstm-1}
-    - {kind: lstm, name: models/wikitext-lstm-2}
+    - {kind: lstm, name: models/wikitext-lstm-0, init_seed: 0}
+    - {kind: lstm, name: models/wikitext-lstm-1, init_seed: 1}
+    - {kind: lstm, name: models/wikitext-lstm-2, init_seed: 2}
