@@ -21,7 +21,7 @@ def read_records(
     """The rows of a table. Column names are matched without regard to case."""
     lines = [line for _, line in read_lines(path, encoding)]
     is_json = next((line for line in lines if line.strip()), "").lstrip().startswith("{")
-    read = _read_json if is_json else _read_delimited
+    read = _read_json if is_json or path.suffix == ".json" else _read_delimited
     if records := read(path, lines, required, optional):
         return records
     raise UserError(f"{path} holds no rows.")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+from unicodedata import normalize
 
 from backbones.errors import UserError, each
 from backbones.lines import content_digest
@@ -76,7 +77,7 @@ def load_table(
         splits[split] = _read_rows(paths[split], text_column, label_column, encoding, counts)
 
     each(read, paths)
-    notes = _convert_numbers(splits, label_type)
+    notes = _convert_numbers(splits, label_type) + _lookalike_classes(splits)
     notes += fill_missing_splits(splits, lambda row: row.text, paths["train"], seed)
     return Table({split: splits[split][:limit] for split in given}, files, notes, counts)
 
@@ -154,9 +155,26 @@ def _convert_numbers(splits: dict[str, list[Row]], label_type: LabelType) -> lis
             "Write the labels with a decimal point and no thousands separator."
         )
     for rows in splits.values():
-        rows[:] = [replace(row, label=values[str(row.label)]) for row in rows]
+        *above, last = labels = [values[str(row.label)] for row in rows]
+        if "total" in rows[-1].text.casefold().split() and math.isclose(last, math.fsum(above)):
+            raise UserError(f"{rows[-1].where}: this row is the total of those above. Remove it.")
+        rows[:] = [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
     hint = ["The labels are read as quantities. For classes, set data.label_type=classes."]
     return hint if label_type == "auto" else []
+
+
+def _lookalike_classes(splits: dict[str, list[Row]]) -> list[str]:
+    """They may be slips, or may be meant, as in a probe for letter case. So none are merged."""
+    first: dict[str, str] = {}
+    for row in (row for rows in splits.values() for row in rows):
+        if isinstance(row.label, str):
+            key = normalize("NFKC", row.label).casefold().removesuffix(".")
+            if first.setdefault(key, row.label) != row.label:
+                return [
+                    f"{row.where}: the label {row.label!r} is a different class from "
+                    f"{first[key]!r}. If they are one, spell them alike."
+                ]
+    return []
 
 
 def _has_fraction(value: float) -> bool:

@@ -112,3 +112,28 @@ def test_a_span_pools_exactly_its_own_words():
     vectors = torch.arange(11.0)[:, None]
     pooled = [located.pool(vectors, how).flatten().tolist() for how in ("mean", "first", "last")]
     assert pooled == [[2, 1.5, 5], [0, 1, 5], [4, 2, 5]]
+
+
+def three_splits(path, text):
+    path.write_text(text, encoding="utf-8")
+    return load_table(path, path, path)
+
+
+@pytest.mark.parametrize("slip", ["Pos", "pos.", "ｐｏｓ"])
+def test_labels_that_look_alike_stay_apart_and_are_pointed_out(tmp_path, slip):
+    assert three_splits(tmp_path / "t.csv", "text,label\na,pos\nb,neg\nc,pos\n").notes == []
+    table = three_splits(tmp_path / "t.csv", f"text,label\na,pos\nb,neg\nc,{slip}\n")
+    assert [row.label for row in table.splits["train"]] == ["pos", "neg", slip]
+    assert f"line 4: the label {slip!r} is a different class from 'pos'" in table.notes[0]
+
+
+def test_a_spreadsheets_total_is_not_taken_for_an_example(tmp_path):
+    rows = "text,label\na,1.5\nb,2.25\n"
+    assert len(three_splits(tmp_path / "t.csv", rows + "total eclipse,4\n").splits["train"]) == 3
+    with pytest.raises(UserError, match="line 4: this row is the total"):
+        three_splits(tmp_path / "t.csv", rows + "Grand Total,3.75\n")
+
+
+def test_a_json_array_is_told_the_layout_to_use(tmp_path):
+    with pytest.raises(UserError, match="one JSON object on each line"):
+        three_splits(tmp_path / "t.json", '[{"text": "a", "label": "b"}]')
