@@ -59,7 +59,7 @@ class Races:
         return replace(whole, splits=splits)
 
     def extraction(self) -> Race:
-        """Each side loads the model. The baselines put a space first, so lightprobe gets one too."""
+        """Each side loads the model. The baselines put a space first, so ours gets one too."""
         sentences = self.treebank.splits["train"]
         spaced = [replace(s, words=(f" {s.words[0]}", *s.words[1:])) for s in sentences]
         splits = {"train": spaced[:-2], "dev": spaced[-2:-1], "test": spaced[-1:]}

@@ -48,9 +48,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             seconds, words, peak = measure(Path(folder), copies)
         per_word.append(seconds / words)
-        print(
-            f"{words:,} words: {seconds:.0f} s, {1e6 * per_word[-1]:.0f} µs each, {peak / 1e9:.2f} GB"
-        )
+        each = f"{1e6 * per_word[-1]:.0f} µs each"
+        print(f"{words:,} words: {seconds:.0f} s, {each}, {peak / 1e9:.2f} GB")
     print(f"Time per word changes by {per_word[1] / per_word[0] - 1:+.0%}")
 
 

@@ -42,7 +42,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def product_rate(device: torch.device) -> float:
-    """Operations per second in a large float32 product, by the faster of torch's two CPU kernels."""
+    """Operations per second in a large float32 product, by the faster of torch's kernels."""
     left, right = torch.randn(2048, 768, device=device), torch.randn(3072, 768, device=device)
     kernels = [partial(torch.nn.functional.linear, left, right)]
     if device.type == "cpu" and platform.machine() == "x86_64":

@@ -1,6 +1,6 @@
-# Reduced: 2,000 sentences of each split. Does DIBS rank probes as the online code does?
+# Reduced: 1,000 sentences of each split. Does DIBS rank probes as the online code does?
 # 16 layers of four models and their random twins make 32 probes for each task and protocol.
-data: {name: en_ewt, limit: 2000}
+data: {name: en_ewt, limit: 1000}
 scores: [dibs, online]
 controls: [random]
 grid: # Without an init_seed of its own, each LSTM would have the same twin.

@@ -1,5 +1,5 @@
-# Reduced: 2,000 sentences of each split. How do DIBS and the online code move with the rate?
-data: {name: en_ewt, limit: 2000}
+# Reduced: 1,000 sentences of each split. How do DIBS and the online code move with the rate?
+data: {name: en_ewt, limit: 1000}
 backbone: {name: distilbert/distilgpt2}
 scores: [dibs, online]
 grid:

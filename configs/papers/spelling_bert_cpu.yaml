@@ -6,4 +6,4 @@ data: {run_folds: 1}
 backbone: {name: google-bert/bert-base-cased}
 trainer: {max_epochs: 4}
 grid:
-  task: [length, substring, character]
+  task: [substring, character]

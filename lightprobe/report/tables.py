@@ -103,7 +103,7 @@ def quartiles(study: Study) -> Iterator[Table]:
         random = np.random.default_rng(0)
         accuracy = quartile_of([line["accuracy"] for line, _ in lines], random)
         uuas = quartile_of([line["uuas_with_punctuation"] for _, line in lines], random)
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"UUAS": name}
             | {
                 f"Accuracy {other}": int(((uuas == n) & (accuracy == m)).sum())
@@ -127,7 +127,7 @@ def quartiles(study: Study) -> Iterator[Table]:
 
 def quartile_of(scores: Sequence[float], random: np.random.Generator) -> np.ndarray:
     """Many sentences tie at 1. Breaking ties by position would fake a correlation."""
-    ranks = np.lexsort((random.random(len(scores)), scores)).argsort()
+    ranks = np.lexsort((random.random(len(scores)), np.asarray(scores))).argsort()
     return ranks * len(QUARTILES) // len(scores)
 
 
