@@ -21,7 +21,7 @@ class UserError(ValueError):
 
 def each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`map`, but it goes on after a mistake, so that one error can name them all."""
-    results, mistakes = [], {}
+    results, mistakes = [], dict[str, None]()
     try:
         for item in items:
             try:
@@ -29,6 +29,7 @@ def each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
             except UserError as error:
                 mistakes |= dict.fromkeys(error.args)
             if len(mistakes) >= MAX_MISTAKES:
+                mistakes["There may be more mistakes after these."] = None
                 break
     except UserError as error:  # From reading the items.
         mistakes |= dict.fromkeys(error.args)

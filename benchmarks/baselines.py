@@ -91,6 +91,13 @@ class Tagger(Probe):
         return loss
 
 
+class LossOnlyTagger(Tagger):
+    def _step(self, vectors: Tensor, tags: Tensor, accuracy: Any, split: str) -> Tensor:
+        loss = nn.functional.cross_entropy(self.network(vectors), tags) / math.log(2)
+        self.log(f"{split}_loss", loss, batch_size=len(tags))
+        return loss
+
+
 class TextbookDistance(Probe):
     """An example is a sentence's vectors [n, dim], distances [n, n] and content words [n]."""
 

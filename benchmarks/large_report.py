@@ -39,7 +39,10 @@ def main(folder: Path) -> None:
         shutil.copy(folder / "real" / "predictions.jsonl", place)
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "lightprobe", "report", folder / "study"], check=True)
-    print(f"{len(GRID):,} cells in {time.perf_counter() - started:.1f} s, imports included")
+    seconds = time.perf_counter() - started
+    print(f"{len(GRID):,} cells in {seconds:.1f} s, imports included")
+    if seconds > 60:
+        raise SystemExit("Over the limit of a minute.")
 
 
 if __name__ == "__main__":

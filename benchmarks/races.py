@@ -152,7 +152,7 @@ class Races:
             return list(recorder.losses[0].values())
 
         def validation_loop() -> list[float]:
-            tagger = baselines.Tagger(network(), len(data.classes))
+            tagger = baselines.LossOnlyTagger(network(), len(data.classes))
             train, _, test = self._loaders(data, cached, tagger, epochs)
             self.trainer(max_epochs=epochs, val_check_interval=1).fit(tagger, train, test)
             return [*map(float, tagger.dev_losses)]

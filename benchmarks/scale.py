@@ -14,10 +14,10 @@ from pathlib import Path
 from backbones.lines import read_lines
 from datamodules.named_treebanks import treebank_files
 
-# Imports cost the same at any size, and would flatter the larger run.
+# Imports and first calls cost the same at any size, and would flatter the larger run.
 TIMED_RUN = """
-import sys, time, lightprobe.running.study, backbones.hf.backbone
-from transformers import GPT2Model
+import sys, time, lightprobe
+lightprobe.run("pos_distilgpt2", [*sys.argv[1:], "data.limit=50", sys.argv[-1] + "-warm-up"])
 started = time.perf_counter()
 counts = lightprobe.run("pos_distilgpt2", sys.argv[1:]).results[0]["counts"]
 print(time.perf_counter() - started, sum(counts[f"{s}_words"] for s in ("train", "dev", "test")))
@@ -26,11 +26,12 @@ print(time.perf_counter() - started, sum(counts[f"{s}_words"] for s in ("train",
 
 def measure(folder: Path, copies: int) -> tuple[float, int, int]:
     """Seconds, words, and the peak of memory that is not a mapped file."""
-    own = [*sys.argv[1:], "wandb.mode=disabled", f"output={folder / 'out'}"]
+    own = [*sys.argv[1:], "wandb.mode=disabled"]
     for split, [path] in treebank_files("en_ewt").items():
         text = "".join(f"{line}\n" for _, line in read_lines(path))
         (folder / split).write_text(text * copies, encoding="utf-8")
         own.append(f"data.{split}={folder / split}")
+    own.append(f"output={folder / 'out'}")
     environment = os.environ | {"LIGHTPROBE_CACHE": str(folder / "cache")}
     command, peak = [sys.executable, "-c", TIMED_RUN, *own], 0
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
@@ -51,6 +52,8 @@ def main() -> None:
         each = f"{1e6 * per_word[-1]:.0f} µs each"
         print(f"{words:,} words: {seconds:.0f} s, {each}, {peak / 1e9:.2f} GB")
     print(f"Time per word changes by {per_word[1] / per_word[0] - 1:+.0%}")
+    if per_word[1] > 1.2 * per_word[0] or peak > 4e9:
+        raise SystemExit("Over the limits, which are +20% and 4 GB.")
 
 
 if __name__ == "__main__":

@@ -22,14 +22,24 @@ from races import Race, Races
 from backbones.lightning_setup import choose_device
 from backbones.progress import console
 
+CPU_NAME = torch.cpu.get_capabilities()["cpu_name"]
 ROWS: dict[str, tuple[str, Callable[[Races], Race]]] = {
     "extraction": ("DistilGPT2 vectors of 1,000 sentences", Races.extraction),
     "bank": ("UPOS on 7 layers × 2 label sets", Races.bank),
     "rank64": ("One distance probe, rank 64", partial(Races.distance, rank=64, epochs=8)),
     "rank768": ("One distance probe, rank 768", partial(Races.distance, rank=768, epochs=3)),
     "steps": ("Test loss at every iteration", Races.every_step),
-    "pairs": ("All substring pairs of a fold", Races.pairs),
+    "pairs": ("All substring pairs of a small fold", Races.pairs),
 }
+GOALS = {
+    "extraction": [(2.5, 3.2), (2, 2.5)],
+    "bank": [(6, 12)],
+    "rank64": [(8, 15)],
+    "rank768": [(22, 35)],
+    "steps": [(None, 4)],
+    "pairs": [(None, 1.6)],
+}
+"""For each rival, the floor and the target on a CPU with 2 cores."""
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -45,15 +55,16 @@ def product_rate(device: torch.device) -> float:
     """Operations per second in a large float32 product, by the faster of torch's kernels."""
     left, right = torch.randn(2048, 768, device=device), torch.randn(3072, 768, device=device)
     kernels = [partial(torch.nn.functional.linear, left, right)]
-    if device.type == "cpu" and platform.machine() == "x86_64":
+    if device.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.enabled:
         kernels.append(
             partial(torch.ops.mkldnn._linear_pointwise, left, right, None, "none", [], "")
         )
     return 2 * 2048 * 768 * 3072 / min(timed(work)[0] for work in kernels for _ in range(15))
 
 
-def run(title: str, race: Race, repeats: int, rate: float) -> None:
-    """The sides take turns, and each turn gives one ratio."""
+def run(row: str, races: Races, repeats: int, rate: float) -> bool:
+    """Whether the floors hold. The sides take turns, and each turn gives one ratio."""
+    title, race, holds = ROWS[row][0], ROWS[row][1](races), True
     race.ours()  # Imports, and files into the page cache, for both sides.
     seconds: dict[str, list[float]] = {name: [] for name in ("", *race.rivals)}
     gaps = dict.fromkeys(race.rivals, 0.0)
@@ -68,13 +79,16 @@ def run(title: str, race: Race, repeats: int, rate: float) -> None:
                 raise SystemExit(f"{title}: the answer of {name} differs by {gap:g}.")
             gaps[name] = max(gaps[name], gap)
     ours = median(seconds[""])
-    for name in race.rivals:
+    for name, (floor, target) in zip(race.rivals, GOALS[row], strict=True):
         ratios = np.divide(seconds[name], seconds[""])
+        holds &= median(ratios) >= (floor or 0)
         print(
             f"| {title} | {name} | {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) "
-            f"| {ours:.2f} | {race.operations / rate / ours:.0%} | {gaps[name]:.0e} |",
+            f"| {floor or '-'} | {target} | {ours:.2f} | {race.operations / rate / ours:.0%} "
+            f"| {gaps[name]:.0e} |",
             flush=True,
         )
+    return holds
 
 
 def main() -> None:
@@ -83,25 +97,31 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--ranker-batch", type=int, help="default: the fastest, found by trial")
+    parser.add_argument("--no-onednn", action="store_true", help="use the baselines' kernels")
     args = parser.parse_args()
+    if args.no_onednn:
+        torch.backends.mkldnn.enabled = False
     console.quiet = True
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     device = choose_device(args.accelerator)
     races, rate = Races(device, args.ranker_batch), product_rate(device)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else CPU_NAME
     print(f"{name}, {torch.get_num_threads()} threads, limit {rate / 1e9:,.0f} GFLOP/s")
     print(", ".join(f"{key} {version(key)}" for key in ("torch", "lightning", "transformers")))
-    if "extraction" in args.rows and not args.ranker_batch:
-        races.ranker_trial(8)()
-        trials = {size: timed(races.ranker_trial(size))[0] for size in (64, 32, 16, 8, 4, 2, 1)}
+    if "extraction" in args.rows:
+        races.ranker_trial(8)()  # Its imports.
+        sizes = [args.ranker_batch] if args.ranker_batch else (64, 32, 16, 8, 4, 2, 1)
+        trials = {size: timed(races.ranker_trial(size))[0] for size in sizes}
         races.ranker_batch = min(trials, key=trials.__getitem__)
         print(f"transformer-ranker {version('transformer-ranker')}, batch {races.ranker_batch}")
-    print("\n| Work | Against | Speed-up | Our seconds | Of the limit | Answers differ by |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for title, make in (ROWS[row] for row in args.rows):
-        run(title, make(races), args.repeats, rate)
+    print(
+        "\n| Work | Against | Speed-up | Floor | Target | Seconds | Of the limit | Answers differ |"
+    )
+    print("| --- " * 8 + "|")
+    if missed := [row for row in args.rows if not run(row, races, args.repeats, rate)]:
+        raise SystemExit(f"Below a floor: {', '.join(missed)}.")
 
 
 if __name__ == "__main__":

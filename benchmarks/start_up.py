@@ -20,5 +20,8 @@ def seconds(arguments: list[str], status: int) -> float:
 
 
 if __name__ == "__main__":
-    for name, command in COMMANDS.items():
-        print(f"{median(seconds(*command) for _ in range(3)):5.2f} s  {name}")
+    taken = {name: median(seconds(*own) for _ in range(3)) for name, own in COMMANDS.items()}
+    for name, value in taken.items():
+        print(f"{value:5.2f} s  {name}")
+    if max(taken["--help"], taken["a misspelt key"]) > 1:
+        raise SystemExit("Over the limit of a second.")

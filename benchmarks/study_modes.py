@@ -76,7 +76,12 @@ def main(folder: Path) -> None:
             abs(cells[id_][key] - x) for id_, own in reference.items() for key, x in own.items()
         )
         print(f"{name:<18} {len(cells)} cells  {seconds:6.1f} s  largest difference {gap:g}")
-    print(f"2 workers against 1: {runs['1 dask worker'][0] / runs['2 dask worker'][0]:.2f}x")
+        if gap > 0.005:
+            raise SystemExit("The numbers differ.")
+    gain = runs["1 dask worker"][0] / runs["2 dask worker"][0]
+    print(f"2 workers against 1: {gain:.2f}x")
+    if gain < 1.7:
+        raise SystemExit("Below the floor of 1.7x.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 # A demonstration that needs no network and no account: part-of-speech tags from a small LSTM.
-# The LSTM is pretrained on first use. For a real experiment, see pos_distilgpt2.yaml.
+# The LSTM is pretrained on first use, and is too small to beat a look-up of each word's usual tag.
+# For a real experiment, see pos_distilgpt2.yaml.
 task: upos
 data:
   name: sample # 416 model-labelled sentences that come with lightprobe

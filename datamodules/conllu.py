@@ -100,6 +100,7 @@ def _sentence(path: Path, name: str, rows: list[tuple[int, list[str]]]) -> Sente
     for number, columns in rows:
         if (count := len(columns)) != 10:
             hint = " Spaces cannot stand for tabs." * (len(" ".join(columns).split()) >= 10 > count)
+            hint += " For a table, set task=label." * (".csv" in path.name or ".tsv" in path.name)
             raise fault(
                 number, f"expected 10 tab-separated columns of CoNLL-U, found {count}.{hint}"
             )

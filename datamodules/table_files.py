@@ -43,7 +43,7 @@ def _find_columns(
 def _no_columns(where: object, required: Sequence[str], seen: str) -> UserError:
     return UserError(
         f"{where}: found no columns named {' and '.join(map(repr, required))}, only "
-        f"{seen[:200]!r}. Name yours with data.text_column and data.label_column."
+        f"{seen[:200]!r}. Name yours with data.text_column, data.label_column or data.span_column."
     )
 
 

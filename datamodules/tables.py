@@ -54,6 +54,7 @@ def load_table(
     transfer: Sequence[str] = (),
     text_column: str = "text",
     label_column: str = "label",
+    span_column: str = "span",
     label_type: LabelType = "auto",
     limit: int | None = None,
     seed: int = 0,
@@ -70,11 +71,11 @@ def load_table(
     given |= {f"transfer:{name}": name for name in transfer}
     paths = {split: Path(path).expanduser() for split, path in given.items() if path is not None}
     counts: Counter[str] = Counter()
-    splits, files = {}, {}
+    columns, splits, files = (text_column, label_column, span_column), {}, {}
 
     def read(split: str) -> None:
         files[f"{split}/{paths[split].name}"] = content_digest(paths[split])
-        splits[split] = _read_rows(paths[split], text_column, label_column, encoding, counts)
+        splits[split] = _read_rows(paths[split], columns, encoding, counts)
 
     each(read, paths)
     notes = _convert_numbers(splits, label_type) + _lookalike_classes(splits)
@@ -83,14 +84,17 @@ def load_table(
 
 
 def _read_rows(
-    path: Path, text_column: str, label_column: str, encoding: str, counts: Counter[str]
+    path: Path, columns: tuple[str, str, str], encoding: str, counts: Counter[str]
 ) -> list[Row]:
-    required = (text_column, label_column)
+    text_column, label_column, span_column = columns
+    required = columns[: 2 if span_column == "span" else 3]
     marks = [name for name in MARKS if name not in map(str.casefold, required)]
     rows = []
 
     def add(record: Record) -> None:
         number, fields = record
+        if span_column in required[2:]:
+            fields["span"] = fields[span_column]
         raw, label = fields.pop(text_column), fields.pop(label_column).strip()
         text, where = raw.strip(), f"{path}, line {number}"
         if not text or not label:

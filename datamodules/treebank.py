@@ -52,7 +52,8 @@ def load_treebank(
     def read(file: tuple[str, Path]) -> None:
         split, path = file
         digests[f"{split}/{path.name}"] = content_digest(path)
-        sentences = read_conllu(path, "utf-8" if split in named else encoding)
+        is_own = split not in named and (split in SPLITS or _is_file(split.partition(":")[2]))
+        sentences = read_conllu(path, encoding if is_own else "utf-8")
         splits.setdefault(split, []).extend(sentences)
 
     each(read, [(split, path) for split, files in (named | paths).items() for path in files])
@@ -79,8 +80,11 @@ def _notes_on(name: str, named: dict[str, list[Path]], digests: dict[str, str]) 
 
 def _transfer_files(name: str) -> list[Path]:
     """A file, or the test split of a named treebank."""
-    path = Path(name).expanduser()
-    if path.suffix or path.is_file():
-        return [path]
+    if _is_file(name):
+        return [Path(name).expanduser()]
     files = named_treebanks.treebank_files(name)
     return files.get("test") or next(iter(files.values()))
+
+
+def _is_file(name: str) -> bool:
+    return bool(Path(name).suffix) or Path(name).expanduser().is_file()

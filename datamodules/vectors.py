@@ -45,7 +45,7 @@ class Vectors:
         self, matrices: Sequence[Tensor], statistics: Statistics | None, device: torch.device
     ) -> None:
         size = sum(matrix.nbytes for matrix in matrices)
-        fits = device.type == "cpu" or size < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+        fits = device.type == "cpu" or size < RESIDENT_SHARE * _free_bytes(device)
         self.matrices = [matrix.to(device) if fits else matrix for matrix in matrices]
         self.device = device
         self._streamed = not fits
@@ -71,3 +71,9 @@ class Vectors:
             shift, scale = self._affine
             torch.addcmul(shift, batch, scale, out=batch)
         return batch.view(len(batch), len(rows), -1)
+
+
+def _free_bytes(gpu: torch.device) -> int:
+    """With what torch has set aside from earlier banks, and would use again."""
+    unused = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + unused

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -15,7 +15,12 @@ from backbones.storage import cache_folder
 from datamodules.sources import Source, check_unknown
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
-from lightprobe.results.cautions import MANY_UNKNOWN, MUCH_REPEATED, skipped_or_replaced
+from lightprobe.results.cautions import (
+    FEW_TEST_ITEMS,
+    MANY_UNKNOWN,
+    MUCH_REPEATED,
+    skipped_or_replaced,
+)
 from lightprobe.results.terminal import table_of
 from lightprobe.running.job import make_task
 from lightprobe.running.plan import describe_plan, make_plan
@@ -135,8 +140,11 @@ def _split_row(split: str, preview: Preview, pieces: Pieces | None) -> dict[str,
 
 def _overlap(preview: Preview, split: str) -> float:
     """The share of a split's words that lie in texts which training holds too."""
-    known = {text.words for text in preview.texts["train"]}
-    own: Sequence[Any] = [text.words for text in preview.texts[split]]
+    spell = str.casefold if preview.ignores_case else str
+    train, own = (
+        [(*map(spell, text.words),) for text in preview.texts[s]] for s in ("train", split)
+    )
+    known = set(train)
     return sum(len(words) for words in own if words in known) / sum(map(len, own))
 
 
@@ -148,9 +156,5 @@ def _warnings(preview: Preview, pieces: Mapping[str, Pieces]) -> Iterator[str]:
         if split != "train" and "train" in preview.texts:  # noqa: SIM102
             if (share := _overlap(preview, split)) > MUCH_REPEATED:
                 yield f"{share:.0%} of {split} also occurs in train."
-    spellings: dict[str, list[str]] = {}
-    for name in preview.frequencies:
-        spellings.setdefault(name.casefold(), []).append(name)
-    for names in spellings.values():
-        if len(names) > 1:
-            yield f"The labels {' and '.join(map(repr, names))} differ only in case."
+    if len(preview.texts.get("test", ())) in range(1, FEW_TEST_ITEMS):
+        yield f"The test set has only {len(preview.texts['test'])} texts, so scores will be rough."

@@ -47,7 +47,10 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
         metadata = {"format": str(FORMAT), "origin": origin, "words": json.dumps(words)}
         metadata |= {"backbone": source.backbone.name, "layer": str(source.layer)}
         with atomic_write(path) as partial:
-            save_file({"vectors": vectors.contiguous(), "offsets": offsets}, partial, metadata)
+            try:
+                save_file({"vectors": vectors.contiguous(), "offsets": offsets}, partial, metadata)
+            except SafetensorError as error:  # Such as a full disk.
+                raise UserError(f"Cannot write {path}: {error}") from None
     return {path: vectors.shape for path, (vectors, _, _) in files.items()}
 
 

@@ -31,6 +31,15 @@ class TaskEntry:
     code: str | None = None
     """A plugin's digest, taken when it registers."""
 
+    @property
+    def reads_lexicon(self) -> bool:
+        """Whether it probes single tokens or words, in folds."""
+        return "data.level" in self.keys
+
+    @property
+    def reads_table(self) -> bool:
+        return "data.label_column" in self.keys
+
 
 @dataclass(frozen=True)
 class Factory:
@@ -51,7 +60,7 @@ NETWORK_KEYS = _keys("probe", "hidden layers bottleneck dropout")
 _FILES = _keys("data", "name train dev test transfer encoding max_unknown") | {"backbone.layer"}
 _TREEBANK = _FILES | NETWORK_KEYS | {"backbone.spacing"}
 _TREES = _TREEBANK - {"probe.bottleneck"} | {"probe.rank"}
-_TABLE = _FILES | NETWORK_KEYS | _keys("data", "text_column label_column label_type")
+_TABLE = _FILES | NETWORK_KEYS | _keys("data", "text_column label_column span_column label_type")
 _WORDS = _keys("data", "name words encoding")
 _LEXICON = _WORDS | NETWORK_KEYS | _keys("data", "level folds run_folds group_folds max_unknown")
 _LEXICON |= {"backbone.layer"}
@@ -144,6 +153,10 @@ def register_backbone(kind: str, backbone: Any) -> None:
 
 def _options_of(target: Callable[..., Any], section: str) -> list[str]:
     return [name for name in inspect.signature(target).parameters if f"{section}.{name}" in FIELDS]
+
+
+def twins_of(config: Config) -> list[str]:
+    return [name for name in config.controls if name in TWINS]
 
 
 def task_entry(name: str) -> TaskEntry:

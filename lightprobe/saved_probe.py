@@ -113,20 +113,21 @@ class SavedProbe(nn.Module):
 
     def words(self, text: str | Sequence[str]) -> Text:
         """A text as `label` divides it, and as the probe's training texts were spaced."""
-        if isinstance(text, str) and "data.level" in registry.task_entry(self.config.task).keys:
+        task = registry.task_entry(self.config.task)
+        if isinstance(text, str) and task.reads_lexicon:
             text = [text]
         spans = word_spans(text) if isinstance(text, str) else []
         words = [text[start:end] for start, end in spans] if isinstance(text, str) else text
         if not words:
             raise UserError("A text to label has no words.")
-        as_written = self.config.task == "label" or self.config.backbone.spacing == "treebank"
+        as_written = task.reads_table or self.config.backbone.spacing == "treebank"
         if spans and as_written:
             return Text(tuple(map(str, words)), str(text), tuple(spans))
         return Text.from_words(map(str, words))
 
     def _vectors(self, texts: Sequence[Any], backbone: Backbone) -> Any:
-        keys = registry.task_entry(self.config.task).keys
-        if "data.level" in keys and self.config.data.level == "subword":
+        task = registry.task_entry(self.config.task)
+        if task.reads_lexicon and self.config.data.level == "subword":
             table = backbone.token_table()
             rows = {token: row for row, token in enumerate(table.tokens)}
             for index, token in enumerate(texts):
@@ -168,6 +169,8 @@ def load_probe(path: str | Path) -> SavedProbe:
 
     If a plugin made the probe, import that plugin first.
     """
+    if (cells := Path(path) / "cells").is_dir():
+        raise UserError(f"{path} is a study, with a probe for each cell. Name a folder in {cells}.")
     path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     try:
         with safe_open(path, "pt") as file:

@@ -35,14 +35,13 @@ class Backbones:
     def source(self, config: Config, twin: str | None = None) -> Source:
         """The layer that a cell probes, or the same layer of a random twin."""
         backbone = self.backbone(config, twin)
-        reads_table = "data.level" in registry.task_entry(config.task).keys
-        reads_table = reads_table and config.data.level == "subword"
-        return Source(backbone, 0 if reads_table else backbone.resolve_layer(config.backbone.layer))
+        if registry.task_entry(config.task).reads_lexicon and config.data.level == "subword":
+            return Source(backbone, 0)
+        return Source(backbone, backbone.resolve_layer(config.backbone.layer))
 
     def sources(self, config: Config) -> list[Source]:
         """Everything that a cell reads: its layer, its twins', and layer 0 for `conditional`."""
-        twins = [name for name in config.controls if name in registry.TWINS]
-        sources = [self.source(config, twin) for twin in (None, *twins)]
+        sources = [self.source(config, twin) for twin in (None, *registry.twins_of(config))]
         if "conditional" in config.scores:
             sources += [Source(backbone, 0) for backbone, _ in sources]
         return sources

@@ -1,16 +1,18 @@
 """Running a network on many pairs that are made of few words."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn import functional
 
-from probes.products import run_network
+from probes.products import is_plain, run_network
 
 
-def run_on_pairs(network: nn.Module, vectors: Tensor, pairs: Tensor) -> Tensor:
+def run_on_pairs(network: Any, vectors: Tensor, pairs: Tensor) -> Tensor:
     """The outputs for each pair's two vectors, joined. vectors: [words, dim]. pairs: [n, 2]."""
-    layers = list(network) if type(network) is nn.Sequential else [network]
+    layers = list(network) if is_plain(network, nn.Sequential) else [network]
     first = layers[0]
-    if type(first) is not nn.Linear or len(vectors) >= len(pairs):
+    if not is_plain(first, nn.Linear) or len(vectors) >= len(pairs):
         return run_network(network, vectors[pairs].flatten(1))
     # A linear layer acts on each half alone, so it runs once per word instead of once per pair.
     left, right = first.weight.chunk(2, dim=1)

@@ -17,13 +17,18 @@ PREFERS_ONEDNN = (
 MIN_ONEDNN_SIZE = 3_000_000
 
 
-def run_network(network: nn.Module, inputs: Tensor) -> Tensor:
+def is_plain(module: nn.Module, *kinds: type) -> bool:
+    """Whether a shortcut may stand in for calling it. A subclass or a hook may do anything."""
+    return type(module) in kinds and not (module._forward_pre_hooks or module._forward_hooks)
+
+
+def run_network(network: Any, inputs: Tensor) -> Tensor:
     """`network(inputs)`, for inputs [words, dim]."""
-    if type(network) is nn.Sequential:
+    if is_plain(network, nn.Sequential):
         for layer in network:
             inputs = run_network(layer, inputs)
         return inputs
-    if type(network) is nn.Linear and _suits_onednn(inputs, network.weight):
+    if is_plain(network, nn.Linear) and _suits_onednn(inputs, network.weight):
         outputs = _Product.apply(inputs, network.weight)
         return outputs if network.bias is None else outputs + network.bias
     return network(inputs)
@@ -39,6 +44,7 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         PREFERS_ONEDNN
+        and torch.backends.mkldnn.enabled
         and left.is_cpu
         and left.dtype == right.dtype == torch.float32
         and left.ndim == 2

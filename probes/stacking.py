@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probes.products import batched_product
+from probes.products import batched_product, is_plain
 
 # Past this size a product keeps the device busy by itself, and stacking only copies weights.
 MAX_STACKED_PARAMETERS = 1_000_000
 
 
-def can_stack(networks: Sequence[nn.Module]) -> bool:
+def can_stack(networks: Sequence[Any]) -> bool:
     """Whether these are small `nn.Sequential`s of the same linear layers and ReLUs."""
     first = networks[0]
     return (
-        type(first) is nn.Sequential
+        all(is_plain(network, nn.Sequential) for network in networks)
         and type(first[0]) is nn.Linear
-        and all(type(layer) in (nn.Linear, nn.ReLU) for layer in first)
+        and all(is_plain(layer, nn.Linear, nn.ReLU) for network in networks for layer in network)
         and all(repr(network) == repr(first) for network in networks)
         and sum(weight.numel() for weight in first.parameters()) <= MAX_STACKED_PARAMETERS
     )

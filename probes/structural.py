@@ -37,7 +37,8 @@ def padding(lengths: Tensor, ids: Tensor, device: torch.device, first_word: int 
     positions = torch.arange(int(lengths.max()))
     column = lengths.unsqueeze(-1)
     words = first_word + column.cumsum(0) - column + positions.minimum(column - 1)
-    return Padding(words.to(device), (positions < column).to(device), lengths, ids)
+    words, real = (part.to(device, non_blocking=True) for part in (words, positions < column))
+    return Padding(words, real, lengths, ids)
 
 
 def blocks(batch: Batch) -> Iterator[tuple[Tensor, Padding]]:
@@ -100,7 +101,8 @@ class DepthProbe(ProbeBank):
     """
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
-        sentence_length = batch["lengths"].repeat_interleave(batch["lengths"]).to(outputs.device)
+        sentence_length = batch["lengths"].repeat_interleave(batch["lengths"])
+        sentence_length = sentence_length.to(outputs.device, non_blocking=True)
         errors = (outputs.square().sum(-1) - labels).abs()
         return _per_sentence((errors / sentence_length).sum(-1), batch)
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 
 import pytest
@@ -38,6 +39,13 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
         assert path.exists()
         assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_papers_tables_are_those_of_the_stored_results():
+    filled = runpy.run_path(str(REPOSITORY / "scripts/paper_tables.py"))["filled"]
+    page = (REPOSITORY / "docs/papers.md").read_text("utf-8")
+    emptied = re.sub(r"(-->\n)(\|.*\n)+", r"\1", page)
+    assert filled(emptied) == page != emptied
 
 
 @pytest.mark.filterwarnings("ignore")

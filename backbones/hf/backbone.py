@@ -147,6 +147,8 @@ class HuggingFaceBackbone(Backbone):
                 f"backbone.name: {self.name} has no head that can answer a prompt. Choose a "
                 "causal, masked or encoder-decoder language model."
             )
+        if not prompts:
+            return torch.empty(0, len(answers))
         tokenizer, frame = self._plain_tokenizer, self._frame
         model = self._model(device, head=True)
         return AnswerScorer(model, self._architecture, tokenizer, frame, answers)(prompts)

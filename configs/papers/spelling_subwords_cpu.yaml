@@ -1,5 +1,6 @@
 # Reduced: spelling_subwords.yaml on 10,000 tokens, one fold and a probe of width 256, with smaller
 # models. docs/papers.md has the commands that make the three files of vectors.
+# Substring probes train on 20,000 pairs.
 protocol: paper
 scores: []
 data: {limit: 10000, run_folds: 1, max_train_pairs: 20000}

@@ -31,7 +31,7 @@ def layered_defaults(given: dict[str, Any]) -> dict[str, Any]:
     task = registry.task_entry(given.get("task", DEFAULTS["task"]))
     defaults = DEFAULTS | (PAPER_PROTOCOL if given.get("protocol") == "paper" else {})
     defaults |= task.defaults
-    if given.get("data.level") == "word" and "data.level" in task.keys:
+    if given.get("data.level") == "word" and task.reads_lexicon:
         defaults["backbone.pooling"] = "summary"
     return defaults
 
@@ -56,18 +56,18 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
             ignored[name] = f"unless scores holds {KEYS_OF_SCORES[name]}"
     if not backbone.reads_running_text:
         ignored["backbone.spacing"] = f"with backbone.kind={flat['backbone.kind']}"
-    if "data.level" in task.keys and flat["data.level"] == "subword":
+    if task.reads_lexicon and flat["data.level"] == "subword":
         # Layer 0 is what this level reads, so saying so is no mistake.
         unread = ENCODING_KEYS - ({"backbone.layer"} if flat["backbone.layer"] == 0 else set())
         ignored |= dict.fromkeys(unread, "unless data.level=word")
-    if "data.label_column" in task.keys:
+    if task.reads_table:
         ignored.pop("data.name", None)  # A table sets a config's treebank aside.
     return ignored
 
 
 def reads_layer(config: Config) -> bool:
-    keys = registry.task_entry(config.task).keys
-    return "backbone.layer" in keys and ("data.level" not in keys or config.data.level == "word")
+    task = registry.task_entry(config.task)
+    return "backbone.layer" in task.keys and (not task.reads_lexicon or config.data.level == "word")
 
 
 def check(config: Config) -> None:
@@ -88,7 +88,7 @@ def check(config: Config) -> None:
     for key in task.required:
         if getattr(data, key) is None:
             raise UserError(f"task={config.task} needs data.{key}.")
-    if "data.level" in task.keys and data.level == "subword":
+    if task.reads_lexicon and data.level == "subword":
         if "random_above_embeddings" in (config.backbone.init, *config.controls):
             raise UserError(
                 "random_above_embeddings changes nothing at data.level=subword, which reads only "

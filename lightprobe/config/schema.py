@@ -32,6 +32,7 @@ class DataConfig:
     feature: str | None = key(None, "The morphological feature to probe, such as `Number`.")
     text_column: str = key("text", "The column of a table that holds the text.")
     label_column: str = key("label", "The column that holds the label.")
+    span_column: str = key("span", "The column that holds the marked word or phrase, if any.")
     label_type: Literal["auto", "classes", "numbers"] = key("auto", "How to read the labels.")
     level: Literal["subword", "word"] = key("subword", "A model's vocabulary, or a word list.")
     words: str | None = key(None, "A word list of your own.")

@@ -18,6 +18,12 @@ class Agreement(NamedTuple):
     high: float
 
 
+def agreements(means: pd.DataFrame) -> dict[str, Agreement]:
+    """For one question, by training settings: DIBS does not compare across those."""
+    found = {str(training): agreement(own) for training, own in means.groupby("training")}
+    return {training: own for training, own in found.items() if own}
+
+
 def agreement(means: pd.DataFrame) -> Agreement | None:
     """Spearman's rho over one question's probes, with a 95% interval from resampling them.
 

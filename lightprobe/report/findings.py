@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from lightprobe.report.agreement import agreement
+import pandas as pd
+
+from lightprobe.report.agreement import agreements
 from lightprobe.report.study import Study
+from lightprobe.results.cautions import warnings_by_code
 from lightprobe.results.terminal import number
 
 MAX_MODELS = 8
@@ -16,9 +19,10 @@ def findings(study: Study) -> dict[str, list[str]]:
         lines = [_on_model(study, row) for row in models.head(MAX_MODELS).itertuples()]
         if len(models) > MAX_MODELS:
             lines.append(f"The table of models has {len(models) - MAX_MODELS:,} more.")
-        if ranked := agreement(study.means[study.means["question"] == question]):
+        for training, ranked in agreements(study.means.query("question == @question")).items():
+            probes = f"{ranked.probes:,} probes" + f" at {training}" * bool(training)
             lines.append(
-                f"Over {ranked.probes:,} probes, DIBS and the online code have a rank correlation "
+                f"Over {probes}, DIBS and the online code have a rank correlation "
                 f"of {ranked.rho:.2f} ({ranked.low:.2f} to {ranked.high:.2f})."
             )
         found[question] = lines
@@ -32,8 +36,7 @@ def _on_model(study: Study, row: Any) -> str:
     place = ", ".join(filter(None, [f"layer {row.layer}", row.setting]))
     if (own(study.means)["init"] == row.init).sum() > 1:
         place += ", the best on dev"
-    init = f" ({row.init})" if row.is_random else ""
-    text = f"{row.model}{init} reaches {row.headline} {number(row.score)} "
+    text = f"{row.label} reaches {row.headline} {number(row.score)} "
     text += f"({number(row.low)} to {number(row.high)}) at {place}."
     if row.seeds > 1:
         text += f" That is the mean of {row.seeds} seeds, which deviate by {number(row.seed_sd)}."
@@ -41,7 +44,10 @@ def _on_model(study: Study, row: Any) -> str:
         text += f" The {row.baseline_name} baseline gets {number(row.baseline)}."
     for twin in own(study.chosen).itertuples():
         if twin.init != row.init:
-            text += f" The {twin.init} twin gets {number(twin.score)}."
+            text += f" The {twin.init} twin gets {number(twin.score)}"
+            if pd.notna(bits := getattr(twin, "online_bits", None)):
+                text += f", and takes {number(bits)} online bits against {number(row.online_bits)}"
+            text += "."
     return text
 
 
@@ -50,15 +56,13 @@ def cautions(study: Study) -> list[str]:
     lines = []
     if study.unfinished:
         lines.append(f"The study is partly done: {study.unfinished:,} cells have no result yet.")
+    if study.outdated:
+        lines.append(f"{study.outdated:,} cells are left out: their data or model has changed.")
     by_error: dict[str, list[str]] = {}
     for name, error in study.failures.items():
         by_error.setdefault(error, []).append(name)
     lines += [f"{len(names):,} failed, such as {names[0]}: {e}" for e, names in by_error.items()]
-    warned: dict[str, dict[int, str]] = {}
-    for index, cell in enumerate(study.cells):
-        for warning in cell["warnings"]:
-            warned.setdefault(warning["code"], {}).setdefault(index, warning["message"])
-    for messages in warned.values():
+    for messages in warnings_by_code(study.cells):
         index, message = next(iter(messages.items()))
         model, question = study.places.loc[index, ["model", "question"]]
         where = f"{question} from {model}, layer {study.cells[index]['provenance']['layer']}"

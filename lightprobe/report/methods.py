@@ -23,7 +23,8 @@ TASKS = {
     "length_prompt": f"word length by prompting, as in {SURFACE}",
 }
 SCORES = {
-    "dibs": "DIBS, the summed test loss at 11 portions of one fit (607 and kerkeruil)",
+    "dibs": "DIBS, the summed test loss at 11 portions of one fit (from the report 'LSTMs "
+    "challenge Transformers' DIBS', University of Amsterdam)",
     "online": "the online codelength in bits (Voita and Titov 2020)",
     "curve": "the summed test loss of fits to growing portions of the data",
     "variational": "the variational codelength (Voita and Titov 2020)",
@@ -66,12 +67,20 @@ def _sentences(study: Study) -> Iterator[str]:
             f"{values('trainer.patience')} such epochs in a row or at epoch "
             f"{values('trainer.max_epochs')}, and the weights with the best dev loss were scored."
         )
+        if hidden := values("probe.hidden"):
+            yield f"Hidden layers had {hidden} units."
+        if rank := values(
+            "probe.rank", trained[trained["headline"].isin(["uuas", "root_accuracy"])]
+        ):
+            yield f"Structural probes had rank {rank}."
+        if any(cell["provenance"]["precision"] == "bfloat16" for cell in cells):
+            yield "Probes were trained in mixed precision (bfloat16)."
         if trained["data.standardise"].all():
             yield "Features were standardised by the training data's mean and deviation."
     folds = [
         f"{cell['config']['data']['run_folds'] or total} of {total}"
         for cell in cells
-        if cell["config"]["task"] in ("length", "substring", "character", "presence")
+        if cell["folds"] or cell["config"]["data"]["run_folds"]
         for total in [cell["config"]["data"]["folds"]]
     ]
     if folds:
@@ -80,8 +89,8 @@ def _sentences(study: Study) -> Iterator[str]:
         yield f"Effort was measured by {scores}."
     if controls := described("controls", CONTROLS):
         yield f"The controls were {controls}."
-    seeds = frame["seed"].nunique()
-    yield f"Scores are means over {seeds} seeds." if seeds > 1 else "Scores are from one seed."
+    seeds = _listed(map(str, sorted(study.means["seeds"])), "or")
+    yield "Scores are from one seed." if seeds == "1" else f"Scores are means over {seeds} seeds."
     yield "Intervals are 95% percentile intervals from 1,000 bootstrap resamples of the test set."
     if len(study.means.drop_duplicates(["question", "model", "init"])) < len(study.means):
         yield "Where one layer or setting is reported, it was chosen by dev loss."
@@ -92,7 +101,9 @@ def _sentences(study: Study) -> Iterator[str]:
 
 def _model(cell: dict[str, Any]) -> str:
     revision = cell["provenance"]["model_revision"]
-    return cell["config"]["backbone"]["name"] + (f" (revision {revision[:7]})" if revision else "")
+    backbone = cell["config"]["backbone"]
+    name = backbone["name"] + (f" (revision {revision[:7]})" if revision else "")
+    return name if backbone["init"] == "pretrained" else f"a {backbone['init']} twin of {name}"
 
 
 def _data(cell: dict[str, Any]) -> str:

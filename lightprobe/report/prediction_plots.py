@@ -24,14 +24,14 @@ TREES = 3
 def from_predictions(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     ranked = study.leading[study.leading["question"] == question]
     row = next(ranked.sort_values(["is_random", "dev_loss"]).itertuples())
-    subject = f"{question} from {row.model}, layer {row.layer}"
+    subject = f"{question} from {row.label}, layer {row.layer}"
     if not (lines := study.predictions(row.cell)):
         return
     if row.task in ("length", "length_prompt"):
         yield _lengths(lines, subject)
     elif row.headline == "uuas":
         yield _trees(lines, subject)
-    elif row.headline == "accuracy" and "gold" in lines[0]:
+    elif row.headline == "accuracy" and not study.cells[row.cell]["heads"]:
         yield _confusion(lines, subject)
 
 
@@ -59,9 +59,9 @@ def _confusion(lines: list[dict[str, Any]], subject: str) -> Plot:
             colour = "white" if share > 0.6 else "black"
             axes.text(x, y, f"{share * 100:.0f}", ha="center", va="center", size=size, c=colour)
     labels = [short(name, 12) for name in names]
-    axes.set_xticks(range(len(names)), labels, rotation=90, size=size + 1)
+    axes.set_xticks(range(len(names)), labels, rotation=90 * (len(names) > 4), size=size + 1)
     axes.set_yticks(range(len(names)), labels, size=size + 1)
-    axes.set(xlabel="predicted", ylabel="gold")
+    axes.set(xlabel="predicted (% of the row)", ylabel="gold")
     axes.grid(False)
     caption = f"{subject}: the % of each gold class that got each answer, from 2% up."
     caption += f" These are the {MAX_CLASSES} commonest classes." * (len(totals) > MAX_CLASSES)
@@ -109,7 +109,8 @@ def _trees(lines: list[dict[str, Any]], subject: str) -> Plot:
 
 def _lengths(lines: list[dict[str, Any]], subject: str) -> Plot:
     """Figure 3 of Hiraoka and Okazaki (2024)."""
-    groups = pd.DataFrame(lines).groupby("gold")["predicted"].apply(list).head(MAX_LENGTH)
+    every = pd.DataFrame(lines).groupby("gold")["predicted"].apply(list)
+    groups = every.head(MAX_LENGTH)
     figure, [axes] = panels(1)
     axes.boxplot(
         list(groups),
@@ -123,4 +124,6 @@ def _lengths(lines: list[dict[str, Any]], subject: str) -> Plot:
     axes.set(xlabel="true length", ylabel="predicted length")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(8, integer=True))
-    return Plot("lengths", f"{subject}: predicted against true length. The line is right.", figure)
+    caption = f"{subject}: predicted against true length. A perfect answer lies on the line."
+    caption += f" Lengths past {groups.index[-1]} are left out." * (len(every) > MAX_LENGTH)
+    return Plot("lengths", caption, figure)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from lightprobe.report.agreement import agreement
+from lightprobe.report.agreement import agreements
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study, value_name
 from lightprobe.results.style import DASHES, GREY, LOSS_UNITS, line_style, log_axis
@@ -72,7 +72,7 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     if (limits := all_axes[0].dataLim).y1 > 20 * limits.y0 > 0:
         log_axis(all_axes[0], "y")
     for init in sorted(set(chosen["init"]) - {"pretrained"}):
-        legend.add(init, color="0.3", linestyle=DASHES[init])
+        legend.add(f"hollow: {init}", **line_style(0, init) | {"color": "0.3"})
     figure.supylabel(f"test loss ({LOSS_UNITS.get(rows[0].headline, 'bits')})")
     legend.draw(figure)
     caption = f"{question}: test loss during one fit (DIBS)"
@@ -82,9 +82,10 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
 
 
 def dibs_against_mdl(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    if not (ranked := agreement(means)):
+    if not (ranked := agreements(means)):
         return
     figure, [axes] = panels(1)
+    size, unit = (1000, "kilobits") if means["online_bits"].max() > 5000 else (1, "bits")
     legend, many = Legend(), means["model"].nunique() > MAX_LINES
     for index, (model, own) in enumerate(
         [("pretrained", means)] if many else means.groupby("model")
@@ -92,14 +93,17 @@ def dibs_against_mdl(study: Study, question: str, means: pd.DataFrame) -> Iterat
         style = line_style(index) | {"linestyle": "none", "alpha": 0.85}
         for is_random, part in own.groupby("is_random"):
             fill = {"markerfacecolor": "none"} if is_random else {}
-            axes.plot(part["online_bits"] / 1000, part["dibs"], **style | fill)
+            axes.plot(part["online_bits"] / size, part["dibs"], **style | fill)
         legend.add(short(model), **style)
     if means["is_random"].any():
         legend.add("hollow: random", color="0.3", marker="o", fillstyle="none", linestyle="none")
-    axes.set(xlabel="online code (kilobits)", ylabel="DIBS")
+    axes.set(xlabel=f"online code ({unit})", ylabel="DIBS")
+    if means["dibs"].max() > 20 * means["dibs"].min() > 0:
+        log_axis(axes, "y")
     legend.draw(figure)
     caption = f"{question}: DIBS against the online code, one point for each model, layer and "
-    yield Plot("dibs-against-mdl", caption + f"setting. Spearman's rho: {ranked.rho:.2f}.", figure)
+    rhos = ", ".join(f"{own.rho:.2f}" + f" at {key}" * bool(key) for key, own in ranked.items())
+    yield Plot("dibs-against-mdl", caption + f"setting. Spearman's rho: {rhos}.", figure)
 
 
 def selectivity(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
@@ -140,7 +144,7 @@ def by_position(study: Study, question: str, means: pd.DataFrame) -> Iterator[Pl
             axes.plot([*heads], [x["metrics"]["accuracy"] for x in heads.values()], **style)
             majority = [x["baselines"]["majority"] for x in heads.values()]
             axes.plot([*heads], majority, **GREY | {"color": style["color"]})
-            legend.add(short(row.model), **style)
+            legend.add(short(row.label), **style)
         axes.set(title=title, xlabel="position")
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
     all_axes[0].set(ylabel="accuracy", ylim=(0, 1.02))

@@ -8,9 +8,11 @@ from typing import Any
 
 import pandas as pd
 
+from backbones.storage import value_digest
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
-from lightprobe.results.frames import frame_of, varied_keys
+from lightprobe.results.frames import frame_of, telling_keys, varied_keys
+from lightprobe.results.rows import config_columns
 from lightprobe.results.store import ERROR, PREDICTIONS, load_results, planned_ids, result_folders
 
 PLACE = ["question", "model", "init", "setting", "layer"]
@@ -25,20 +27,25 @@ class Study:
     """Every finished cell under a folder.
 
     `probes` has a row for each cell and each of its random twins, and `means` averages its seeds.
-    A *question* is a task on some data. A *setting* is whatever else the cells vary.
+    A *question* is a task on some data. A *setting* is whatever else the cells vary, and
+    its part that DIBS depends on is the *training*. A *label* names a model and any random init.
     """
 
     def __init__(self, output: Path) -> None:
         self.output = output
-        self.folders = result_folders(output)
-        self.cells = [load_results(folder) for folder in self.folders]
+        folders, planned = result_folders(output), planned_ids(output)
+        cells = [*map(load_results, folders)]
+        kept = [n for n, is_old in enumerate(_outdated(cells, planned)) if not is_old]
+        self.folders, self.cells = [folders[n] for n in kept], [cells[n] for n in kept]
+        self.outdated = len(cells) - len(kept)
         self.frame = frame_of(self.cells)
-        self.unfinished = len(planned_ids(output) - {cell["id"] for cell in self.cells})
+        self.unfinished = len(planned - {cell["id"] for cell in self.cells})
         self.failures = {
             path.parent.name: path.read_text("utf-8", "replace").strip().rpartition("\n")[2]
             for path in sorted(output.rglob(ERROR))
         }
-        self.places = _places(self.frame)
+        hashes = (sorted(cell["provenance"]["data_hashes"].values()) for cell in self.cells)
+        self.places = _places(self.frame, [value_digest(own)[:8] for own in hashes])
         self.probes = pd.DataFrame(self._rows())
 
     @cached_property
@@ -46,7 +53,16 @@ class Study:
         """`cell` and `control` lead to the first seed's record."""
         runs = self.probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
         groups = runs.drop(columns=["seed", "init_seed"]).groupby(PLACE)
-        firsts = ["cell", "control", "task", "kind", "headline", "baseline_name"]
+        firsts = [
+            "cell",
+            "control",
+            "task",
+            "kind",
+            "headline",
+            "baseline_name",
+            "label",
+            "training",
+        ]
         means = groups.mean(numeric_only=True).drop(columns="cell").join(groups[firsts].first())
         return means.assign(seeds=groups.size(), seed_sd=groups["score"].std()).reset_index()
 
@@ -84,7 +100,6 @@ class Study:
                 "kind": config["backbone"]["kind"],
                 "layer": cell["provenance"]["layer"],
                 "seed": config["seed"],
-                "init_seed": str(config["backbone"]["init_seed"]),
                 "headline": headline,
                 "baseline_name": name,
                 "baseline": value,
@@ -97,33 +112,36 @@ class Study:
                     shared
                     | own["metrics"]
                     | {"control": control, "init": init, "is_random": init != "pretrained"}
+                    | {"init_seed": str(config["backbone"]["init_seed"]) * (init != "pretrained")}
+                    | {"label": place["model"] + f" ({init})" * (init != "pretrained")}
                     | {"score": score, "low": low, "high": high}
                     | {"dev_loss": own.get("training", {}).get("dev_loss", float("nan"))}
                 )
 
 
-def _places(frame: pd.DataFrame) -> pd.DataFrame:
+def _outdated(cells: Sequence[Mapping[str, Any]], planned: set[str]) -> list[bool]:
+    """Whether each cell has been planned again since, on data or a model that has changed."""
+    settings = [repr(config_columns(cell)) for cell in cells]
+    current = {own for own, cell in zip(settings, cells, strict=True) if cell["id"] in planned}
+    return [s in current and c["id"] not in planned for s, c in zip(settings, cells, strict=True)]
+
+
+def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
     """Each cell's `model`, `question` and `setting`, named by the fewest keys that will do."""
-    names = frame["backbone.name"]
+    names, kinds = frame["backbone.name"], frame["backbone.kind"]
     short = names.map(lambda name: Path(name).name)
-    clashing = names.groupby(short).transform("nunique") > 1
-    places = pd.DataFrame({"model": short.mask(clashing, names), "question": "", "setting": ""})
-    for task, cells in frame.groupby("task"):
+    short = short.mask(names.groupby(short).transform("nunique") > 1, names)
+    short = short.mask(kinds.groupby(short).transform("nunique") > 1, short + " (" + kinds + ")")
+    places = pd.DataFrame({"model": short, "question": "", "setting": "", "training": ""})
+    for task, cells in frame.assign(data=data, model=short).groupby("task"):
         keys = [key for key in varied_keys(cells) if key not in NOT_SETTINGS]
-        asked = _telling(cells, [key for key in keys if key.startswith(ASKED)], [])
-        others = _telling(cells, keys, ["backbone.name", "backbone.init", *asked])
+        asked = telling_keys(cells, [*(k for k in keys if k.startswith(ASKED)), "data"], ["task"])
+        others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
+        training = [key for key in others if key.startswith("trainer.")]
         places.loc[cells.index, "question"] = [", ".join([task, *x]) for x in _named(cells, asked)]
-        places.loc[cells.index, "setting"] = [", ".join(x) for x in _named(cells, others)]
+        for column, own in (("setting", others), ("training", training)):
+            places.loc[cells.index, column] = [", ".join(x) for x in _named(cells, own)]
     return places
-
-
-def _telling(cells: pd.DataFrame, keys: Sequence[str], known: Sequence[str]) -> list[str]:
-    """The keys that divide the cells further than those before them did."""
-    kept = ["task", *known]
-    for key in keys:
-        if key not in kept and cells.duplicated([*kept, key]).sum() < cells.duplicated(kept).sum():
-            kept.append(key)
-    return kept[len(known) + 1 :]
 
 
 def _named(cells: pd.DataFrame, keys: Sequence[str]) -> list[list[str]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightprobe.report.agreement import agreement
+from lightprobe.report.agreement import agreements
 from lightprobe.report.formats import Table
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import best_baseline
@@ -46,7 +46,7 @@ def models(study: Study) -> Iterator[Table]:
     rows = [
         {
             "Task": row.question,
-            "Model": row.model + f" ({row.init})" * bool(row.is_random),
+            "Model": row.label,
             "Layer": row.layer,
             "Setting": row.setting,
             "Metric": row.headline,
@@ -57,8 +57,9 @@ def models(study: Study) -> Iterator[Table]:
         }
         for row in study.leading.itertuples()
     ]
+    over_seeds = " ± is the deviation over seeds." * bool(study.leading["seeds"].max() > 1)
     caption = "Each model at the layer and setting of its lowest dev loss, with the best trivial "
-    return text_table("models", caption + "baseline. ± is the deviation over seeds.", rows)
+    return text_table("models", caption + "baseline." + over_seeds, rows)
 
 
 def families(study: Study) -> Iterator[Table]:
@@ -72,17 +73,24 @@ def families(study: Study) -> Iterator[Table]:
             row[TITLES.get(name, "Score")] = _with_deviation(own[name].mean(), own[name].std())
         rows.append(row)
     caption = "Mean and deviation over the models of each family, each at its best layer on dev."
-    return text_table("families", caption, rows if len(rows) > scored["question"].nunique() else [])
+    return text_table(
+        "families", caption, rows if len(scored) > scored["question"].nunique() else []
+    )
 
 
 def dibs_against_online(study: Study) -> Iterator[Table]:
     rows = [
-        {"Task": question, "Probes": found.probes, "Spearman": f"{found.rho:.2f}"}
+        {
+            "Task": question,
+            "Training": training,
+            "Probes": found.probes,
+            "Spearman": f"{found.rho:.2f}",
+        }
         | {"95% interval": f"{found.low:.2f} to {found.high:.2f}"}
         for question, own in study.means.groupby("question")
-        if (found := agreement(own))
+        for training, found in agreements(own).items()
     ]
-    caption = "Rank correlation of DIBS with the online code, over models, layers and settings."
+    caption = "Rank correlation of DIBS with the online code, over models and layers."
     return text_table("agreement", caption, rows)
 
 
@@ -111,7 +119,7 @@ def quartiles(study: Study) -> Iterator[Table]:
             }
             for n, name in enumerate(QUARTILES)
         ]
-        subject = row.model + row.question.removeprefix("upos")
+        subject = row.label + row.question.removeprefix("upos")
         caption = f"{subject}: test sentences by their quartile in tagging and in UUAS, from the "
         yield from text_table(f"quartiles-{count}", caption + "worst. Ties fall at random.", rows)
         odd = [lines[n] for n in np.flatnonzero((accuracy == 0) & (uuas == len(QUARTILES) - 1))]
@@ -140,7 +148,7 @@ def surface(study: Study) -> Iterator[Table]:
         data = [part for part in row.question.split(", ")[1:] if not part.startswith("data.level")]
         for title, (task, metric) in SURFACE_COLUMNS.items():
             if task == row.task and metric in cell["metrics"]:
-                scores, baselines = found.setdefault((level, row.model, ", ".join(data)), ({}, {}))
+                scores, baselines = found.setdefault((level, row.label, ", ".join(data)), ({}, {}))
                 scores[title] = _percent(metric, getattr(row, metric))
                 baselines[title] = _percent(metric, (best_baseline(cell, metric) or ("", None))[1])
     rows = [
@@ -155,7 +163,7 @@ def surface(study: Study) -> Iterator[Table]:
 def prompts(study: Study) -> Iterator[Table]:
     """Table 3 of Hiraoka and Okazaki (2024)."""
     rows = [
-        {"Model": row.model, "Setting": row.question.partition(", ")[2]}
+        {"Model": row.label, "Setting": row.question.partition(", ")[2]}
         | {"F1": _percent("f1", row.score), "Constant guess": _percent("f1", row.baseline)}
         for row in study.leading[study.leading["task"] == "length_prompt"].itertuples()
     ]

@@ -40,6 +40,15 @@ def warnings_for(
     return [{"code": code, "message": message} for code, message in found]
 
 
+def warnings_by_code(cells: Sequence[Mapping[str, Any]]) -> list[dict[int, str]]:
+    """For each kind of warning, its message by the place of each cell that has it."""
+    warned: dict[str, dict[int, str]] = {}
+    for index, cell in enumerate(cells):
+        for warning in cell["warnings"]:
+            warned.setdefault(warning["code"], {}).setdefault(index, warning["message"])
+    return list(warned.values())
+
+
 def best_baseline(results: dict[str, Any], metric: str | None = None) -> tuple[str, float] | None:
     """The name and score of the hardest trivial guess to beat, by default on the headline."""
     metric = metric or results["headline"]
@@ -67,7 +76,8 @@ def _on_score(results: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield (
                 "not_above_random",
                 f"The {name} of {value:.3f} is not clearly better than the {twin} twin's "
-                f"{control['metrics'][name]:.3f}, so it shows nothing that those weights learned.",
+                f"{control['metrics'][name]:.3f}, so this score does not show what pretraining "
+                "added. Codelengths may still tell the two apart.",
             )
     if (selectivity := results["metrics"].get("selectivity", 1)) < LOW_SELECTIVITY:
         yield (
@@ -84,7 +94,7 @@ def _on_split(results: dict[str, Any], split: str) -> Iterator[tuple[str, str]]:
         yield (
             "small_test_set",
             f"The test set has only {size} {unit}, so the score is rough and its interval too "
-            "narrow.",
+            "narrow. Bring more data, or a larger data.test of your own.",
         )
     read = "list" if "list_words" in counts else split
     unknown = counts.get(f"{read}_unknown_words", 0) / max(counts.get(f"{read}_words", 0), 1)

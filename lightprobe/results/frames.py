@@ -10,6 +10,7 @@ from filelock import FileLock
 from rich.console import Console
 
 from backbones.storage import value_digest
+from lightprobe.results.cautions import warnings_by_code
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import load_results, result_folders, write_text
 from lightprobe.results.terminal import TITLES, number, table_of
@@ -45,6 +46,15 @@ def varied_keys(frame: pd.DataFrame) -> list[str]:
     settings = [key for key in keys if key not in SEEDS]
     changed = frame.drop_duplicates([*settings, "inputs"]).duplicated(settings).any()
     return varied + ["inputs"] * bool(changed)
+
+
+def telling_keys(cells: pd.DataFrame, keys: Sequence[str], known: Sequence[str]) -> list[str]:
+    """The keys that divide the cells further than those known, and those before them, did."""
+    kept = list(known)
+    for key in keys:
+        if key not in kept and cells.duplicated([*kept, key]).sum() < cells.duplicated(kept).sum():
+            kept.append(key)
+    return kept[len(known) :]
 
 
 def summarise(frame: pd.DataFrame) -> pd.DataFrame:
@@ -84,7 +94,10 @@ def csv_text(table: pd.DataFrame) -> str:
 def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
     summary = summarise(frame_of(cells))
     keys = [*summary.columns[: list(summary.columns).index("headline")]]
-    scores = [name for name in dict.fromkeys([*summary["headline"], *SHOWN]) if name in summary]
+    keys = telling_keys(summary, keys, ["headline"]) if "protocol" in keys else keys
+    names = [*summary["headline"], *SHOWN]
+    names += [f"control.random.{name}" for name in (*summary["headline"], "online_bits")]
+    scores = [name for name in dict.fromkeys(names) if name in summary]
     baselines = {
         f"baseline.{name}": name
         for results in cells
@@ -104,18 +117,20 @@ def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
         ]
         for row in summary.head(MAX_SHOWN_ROWS).to_dict("records")
     ]
-    titles = [*keys, *(TITLES.get(name, name) for name in scores), *baselines.values(), ""]
+    titles = [
+        *keys,
+        *(TITLES.get(name, name.replace("control.random.", "random ")) for name in scores),
+        *baselines.values(),
+        "",
+    ]
     console.print("", table_of(titles, rows), "")
     if summary["seeds"].max() > 1:
         console.print("± is the standard deviation over seeds.")
     if len(summary) > MAX_SHOWN_ROWS:
         console.print(f"summary.csv has {len(summary) - MAX_SHOWN_ROWS:,} more rows.")
-    warned: dict[str, list[str]] = {}
-    for warning in (warning for results in cells for warning in results["warnings"]):
-        warned.setdefault(warning["code"], []).append(warning["message"])
-    for messages in warned.values():
+    for messages in warnings_by_code(cells):
         scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
-        console.print(f"Warning {scope}: {messages[0]}", style="yellow", soft_wrap=True)
+        console.print(f"Warning {scope}: {messages[min(messages)]}", style="yellow", soft_wrap=True)
     for note in dict.fromkeys(note for results in cells for note in results["notes"]):
         console.print(note, soft_wrap=True)
 

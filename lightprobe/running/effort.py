@@ -14,9 +14,13 @@ from probes.portions import Portion
 
 # A probe that ran out of epochs is unfinished if its last ones gained this share of the loss.
 STILL_IMPROVING = 0.01
+# A task that is solved gains such a share for ever. Its loss is under this share of a guess's.
+SOLVED = 0.01
 
 
-def add_training(outcome: Outcome, course: Course, config: Config, data: ProbeDataModule) -> None:
+def add_training(
+    outcome: Outcome, course: Course, config: Config, data: ProbeDataModule, trivial_loss: float
+) -> None:
     outcome.training = {
         "epochs": course.epochs,
         "best_epoch": course.best_epoch,
@@ -31,7 +35,7 @@ def add_training(outcome: Outcome, course: Course, config: Config, data: ProbeDa
     window = max(min(config.trainer.patience, course.epochs - 1), 1)
     earlier = min(course.dev_losses[:-window], default=math.inf)
     if (
-        course.best_loss < (1 - STILL_IMPROVING) * earlier
+        SOLVED * trivial_loss < course.best_loss < (1 - STILL_IMPROVING) * earlier
         and course.best_epoch + 1 >= course.epochs
     ):
         outcome.flags.add("unconverged")

@@ -124,7 +124,7 @@ class BankFit:
         fitted = self._test(bank)
         for index, (spec, one) in enumerate(zip(self.specs, fitted, strict=True)):
             trivial = self.task.trivial_loss(data, spec.labels % len(data.heads))
-            effort.add_training(one.outcome, plateau.courses[index], config, data)
+            effort.add_training(one.outcome, plateau.courses[index], config, data, trivial)
             if "dibs" in config.scores:
                 effort.add_dibs(one.outcome, recorder, index, trivial)
             effort.add_portions(one.outcome, portions, index, trivial, config)

@@ -77,7 +77,8 @@ def _train(
         return Reading(places[backbone, layer], embeddings)
 
     readings = [
-        {twin: reading(config, twin) for twin in (None, *_twins(config))} for config in configs
+        {twin: reading(config, twin) for twin in (None, *registry.twins_of(config))}
+        for config in configs
     ]
     return Bank(task, configs, list(found.values()), readings, log).run()
 
@@ -85,14 +86,10 @@ def _train(
 def _prompt(task: Any, config: Config, backbones: Backbones) -> CellRun:
     run = CellRun(counts=task.counts, test_sets=[value_digest(task.words)])
     run.device = choose_device(config.trainer.accelerator)
-    for twin in (*_twins(config), None):
+    for twin in (*registry.twins_of(config), None):
         outcome, run.predictions = task.ask(backbones.source(config, twin).backbone)
         run.outcomes[twin] = [{"": outcome}]
     return run
-
-
-def _twins(config: Config) -> list[str]:
-    return [name for name in config.controls if name in registry.TWINS]
 
 
 def record_failure(cells: Sequence[Cell], error: BaseException) -> dict[str, str]:

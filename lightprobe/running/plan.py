@@ -165,7 +165,7 @@ class _Planner:
         needs: list[set[tuple[Path, ...]]] = [set() for _ in banks]
         for bank, own in zip(banks, needs, strict=True):
             for config in (cell.config for cell in bank):
-                for twin in (None, *(name for name in config.controls if name in registry.TWINS)):
+                for twin in (None, *registry.twins_of(config)):
                     backbone, layer = source = self.backbones.source(config, twin)
                     texts = self.data(config, source).texts
                     key = id(backbone), id(texts)

@@ -38,6 +38,8 @@ class Preview:
     counts: Counter[str] = field(default_factory=Counter)
     tokens: Sequence[str] | None = None
     """Where no model reads the texts, the token that each training text stands for."""
+    ignores_case: bool = False
+    """Whether texts that differ only in case count as the same one."""
 
 
 class Task(ABC):

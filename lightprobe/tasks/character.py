@@ -79,7 +79,10 @@ class CharacterTask(SurfaceTask):
         guesses = {head: own["label"].tolist() for head, own in predictions.items()}
         for index, token in enumerate(self.test_tokens(data)):
             asked = [head for head in guesses if abs(int(head)) <= len(token["surface"])]
-            yield token | {"predicted": {h: data.classes[guesses[h][index]] for h in asked}}
+            yield token | {
+                "gold": {h: token["surface"][int(h) - (int(h) > 0)] for h in asked},
+                "predicted": {h: data.classes[guesses[h][index]] for h in asked},
+            }
 
     @classmethod
     def read(cls, saved: SavedProbe, vectors: Tensor) -> dict[str, str]:

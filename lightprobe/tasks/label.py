@@ -87,6 +87,7 @@ class TableTask(LabelTask):
             transfer=data.transfer,
             text_column=data.text_column,
             label_column=data.label_column,
+            span_column=data.span_column,
             label_type=data.label_type,
             limit=data.limit,
             seed=data.seed,
@@ -97,9 +98,11 @@ class TableTask(LabelTask):
         if self.marks_spans:
             first = next(row for row in self.table.splits["train"] if row.marked != row.text)
             self.notes.append(
-                "Labels are about the parts that the columns span, or start and end, mark: "
-                f"{first.marked[:60]!r} at {first.where}. For whole texts, rename those columns."
+                f"Each label is about a marked part of its text, such as {first.marked[:60]!r} at "
+                f"{first.where}."
             )
+        else:
+            self.notes.append("Each label is about a whole text. data.span_column marks a part.")
         if isinstance(self.table.splits["train"][0].label, float):
             self.use_numbers()
 
@@ -118,7 +121,8 @@ class TableTask(LabelTask):
         ends = np.cumsum([len(text.words) for text in located.texts])
         labels = np.full(ends[-1], "", object)
         for (start, stop), name in zip(located.words, names, strict=True):
-            labels[start : stop if self.marks_spans else start + 1] = name
+            labels[start:stop] = name if self.marks_spans else "…"
+            labels[start] = name
         by_text = (part.tolist() for part in np.split(labels, ends[:-1]))
         return Preview(data.texts(), by_text, Counter(names), data.counts)
 

@@ -23,6 +23,9 @@ class LengthTask(SurfaceTask):
     def fold_data(self, lexicon: Lexicon, fold: Fold, options: dict[str, Any]) -> LengthDataModule:
         return LengthDataModule(lexicon, fold, **options)
 
+    def shown_labels(self, surfaces: Sequence[str]) -> list[str]:
+        return [f"length {len(surface)}" for surface in surfaces]
+
     def outputs(self, data: Any) -> int:
         return 1
 

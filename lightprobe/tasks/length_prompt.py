@@ -9,7 +9,6 @@ from torchmetrics import MetricCollection
 
 from backbones.errors import UserError
 from backbones.lightning_setup import choose_device
-from backbones.progress import progress_bars
 from backbones.text import Text
 from datamodules.sources import Source
 from lightprobe.config.schema import Config
@@ -20,7 +19,6 @@ from lightprobe.tasks.surface import read_word_list
 from probes.metrics import Ratio, WeightedF1
 
 ANSWERS = range(1, 21)
-WORDS_AT_ONCE = 100
 
 
 class LengthPromptTask(Task):
@@ -36,8 +34,9 @@ class LengthPromptTask(Task):
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
         if "{word}" not in self.config.prompt or "{answer}" not in self.config.prompt:
             raise UserError("prompt must hold {word} and, where the number goes, {answer}.")
-        if not hasattr(sources[0].backbone, "score_answers"):
+        if not hasattr(backbone := sources[0].backbone, "score_answers"):
             raise UserError(f"backbone.kind={self.config.backbone.kind} cannot answer a prompt.")
+        backbone.score_answers([], [], torch.device("cpu"))  # Refuses a model with no head.
         return {}
 
     def preview(self, sources: Sequence[Source]) -> Preview:
@@ -50,16 +49,9 @@ class LengthPromptTask(Task):
         """The scores of a model's answers, and a record of each."""
         device = choose_device(self.config.trainer.accelerator)
         prompts = [self.config.prompt.replace("{word}", word) for word in self.words]
-        with progress_bars() as bars:
-            starts = bars.track(range(0, len(prompts), WORDS_AT_ONCE), description="Prompting")
-            scores = [
-                backbone.score_answers(
-                    prompts[at : at + WORDS_AT_ONCE], [*map(str, ANSWERS)], device
-                )
-                for at in starts
-            ]
+        scores = backbone.score_answers(prompts, [*map(str, ANSWERS)], device)
         backbone.release()
-        said = torch.tensor(ANSWERS)[torch.cat(scores).argmax(-1).cpu()]
+        said = torch.tensor(ANSWERS)[scores.argmax(-1).cpu()]
         gold = torch.tensor([len(word) for word in self.words])
 
         groups, ones = torch.arange(len(gold)), torch.ones_like(gold)

@@ -40,7 +40,10 @@ class PresenceTask(SurfaceTask):
     def records(self, data: Any, predictions: Predictions) -> Iterator[dict[str, Any]]:
         answers = {letter: (own["logit"] > 0).tolist() for letter, own in predictions.items()}
         for index, token in enumerate(self.test_tokens(data)):
-            yield token | {"predicted": [letter for letter in answers if answers[letter][index]]}
+            yield token | {
+                "gold": [letter for letter in answers if letter in token["surface"].lower()],
+                "predicted": [letter for letter in answers if answers[letter][index]],
+            }
 
     @classmethod
     def read(cls, saved: SavedProbe, vectors: Tensor) -> list[str]:

@@ -54,15 +54,20 @@ class SurfaceTask(TrainedTask):
         data, listed = self.config.data, self.prepare(sources)
         if self.word_list is None:
             lexicon = Lexicon.of_subwords(sources, limit=data.limit, seed=data.seed)
-            surfaces, tokens, counts = lexicon.surfaces, lexicon.tokens, lexicon.source_counts[0]
         else:
-            surfaces, tokens = [text.string for text in listed["list"]], None
-            counts = self.word_list.counts
-        fold = self._cut(surfaces)[0]
-        texts = {k: [Text.from_words([surfaces[row]]) for row in rows] for k, rows in fold.items()}
-        lengths = [f"length {len(text.string)}" for text in texts["train"]]
-        own = [tokens[row] for row in fold["train"]] if tokens else None
-        return Preview(texts, ([name] for name in lengths), Counter(lengths), counts, own)
+            words = [text.string for text in listed["list"]]
+            lexicon = Lexicon(words, words, list(sources), [], [self.word_list.counts])
+        first = self.fold_data(lexicon, self._cut(lexicon.surfaces)[0], self.data_options(()))
+        first.labelled_rows()  # Refuses too few words, and counts what is left out.
+        texts = {k: [Text.from_words([word]) for word in own] for k, own in first.surfaces.items()}
+        labels = self.shown_labels(first.surfaces["train"])
+        tokens = None if self.word_list else [lexicon.tokens[row] for row in first.fold["train"]]
+        counts = lexicon.source_counts[0] + first.counts
+        return Preview(texts, ([x] for x in labels), Counter(labels), counts, tokens, True)
+
+    def shown_labels(self, surfaces: Sequence[str]) -> list[str]:
+        """For `lightprobe check`. Empty if a word has no one label."""
+        return []
 
     def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
         data = self.config.data

@@ -137,3 +137,10 @@ def test_a_spreadsheets_total_is_not_taken_for_an_example(tmp_path):
 def test_a_json_array_is_told_the_layout_to_use(tmp_path):
     with pytest.raises(UserError, match="one JSON object on each line"):
         three_splits(tmp_path / "t.json", '[{"text": "a", "label": "b"}]')
+
+
+def test_the_span_may_be_in_a_column_of_any_name_which_must_then_exist(tmp_path):
+    (path := tmp_path / "t.csv").write_text("text,Noun,label\nthe cats sleep,cats,plural\n")
+    assert load_table(path, path, path, span_column="noun").splits["test"][0].marked == "cats"
+    with pytest.raises(UserError, match="'verb'"):
+        load_table(path, path, path, span_column="verb")

@@ -142,3 +142,15 @@ def test_a_treebank_is_downloaded_by_name_and_ewt_must_match_its_checksum(tmp_pa
             load_treebank("en_ewt")
         server.shutdown()
     assert len(load_treebank("cy_ccg").splits["dev"]) == 50  # With the server gone.
+
+
+def test_a_named_transfer_treebank_is_utf8_whatever_the_users_files_are(tmp_path, monkeypatch):
+    text = conllu([("été", "NOUN", 0)])
+    (own := tmp_path / "own.conllu").write_text(text, encoding="cp1252")
+    (folder := tmp_path / "ud" / "UD_French-Sequoia").mkdir(parents=True)
+    for split in ("train", "dev", "test"):
+        (folder / f"fr_sequoia-ud-{split}.conllu").write_text(text, encoding="utf-8")
+    monkeypatch.setenv("LIGHTPROBE_DATA", str(tmp_path))
+    files = dict.fromkeys(("train", "dev", "test"), own)
+    found = load_treebank(**files, transfer=["fr_sequoia", str(own)], encoding="cp1252")
+    assert [part[0].words for part in found.splits.values()] == [("été",)] * 5

@@ -29,7 +29,7 @@ def test_words_subwords_and_labels_line_up_and_nothing_is_extracted(check, cache
     assert status == 0
     assert words.index("\\u200b") == subwords.index("[UNK]") == labels.index("X")
     assert re.search(r"test +2 +604 +600 +[\d.]+ +0.0% +1 +100.0%", out)
-    for said in ("X 601 (99.5%)", "100% of test also", "differ only in case", "stand in words 1"):
+    for said in ("X 601 (99.5%)", "100% of test also", "only 2 texts", "stand in words 1"):
         assert said in out
     assert "GB of disk" in out
     assert not list(cache.rglob("layer-*"))
@@ -74,3 +74,13 @@ def test_its_counts_are_those_of_extraction(tiny_models):
     extracted = sum((part.counts for part in backbone.encode(texts, [0], CPU)), Counter())
     assert backbone.pieces(texts).counts == extracted
     assert extracted["windowed_texts"] == extracted["stand_in_words"] == 1
+
+
+def test_it_refuses_and_warns_where_training_would(check, tiny_models):
+    Path("words.txt").write_text("".join(f"{w}{n}x\n" for n in range(10, 60) for w in "wW"))
+    own = "data.name=null data.words=words.txt"
+    assert "do not give both" in check(f"task=substring data.level=word {own}")[2]
+    assert "no head" in check(f"task=length_prompt backbone.name={tiny_models['canine']} {own}")[2]
+    own += " task=length data.level=word"
+    assert "also occurs in train" in check(f"{own} protocol=paper")[1]
+    assert "also occurs in train" not in check(own)[1]

@@ -121,6 +121,16 @@ def test_a_signal_in_a_fit_is_a_failure_and_closes_the_wandb_runs(unbroken, star
     assert not stamps()
 
 
+@pytest.mark.parametrize(("place", "workers"), [("extracting-a", 1), ("training-1", 2)])
+def test_sigterm_in_extraction_or_with_workers_is_a_failure_too(unbroken, start, place, workers):
+    Path(f"pause-{place}").touch()
+    process = start(*train(f"workers={workers}"))
+    content_of(f"paused-{place}", process)
+    process.terminate()
+    assert process.wait(120) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    assert len(stamps()) < len(unbroken)
+
+
 def test_a_separately_started_scheduler_and_worker_give_the_same_numbers(unbroken, start):
     local = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
     scheduler = start(

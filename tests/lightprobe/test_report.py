@@ -176,3 +176,34 @@ def test_tied_sentences_give_no_diagonal():
     first, second = (quartile_of([1.0] * 2000, random) for _ in range(2))
     assert (first == second).mean() == pytest.approx(0.25, abs=0.04)
     assert quartile_of([0.9, 0.1, 0.5, 0.7], random).tolist() == [3, 0, 1, 2]
+
+
+def test_changed_data_is_never_mixed_with_old(quick):
+    def sweep(rows, layers):
+        lines = [f"{n}{end},{end}\n" for n in range(rows) for end in ("ted", "ing")]
+        Path("own.csv").write_text("text,label\n" + "".join(lines))
+        own = {"task": "label", "data.train": "own.csv", "grid.backbone.layer": layers}
+        return {cell["id"] for cell in lightprobe.run(QUICK, own | {"output": "out"}).results}
+
+    first, second = sweep(40, [0, 1]), sweep(50, [1])
+    study = Study(Path("out"))
+    assert study.outdated == 1
+    assert second < {cell["id"] for cell in study.cells} < first | second
+    assert len(study.leading) == 2  # Layer 0 of the old data is a question of its own.
+    sweep(40, [0, 1])
+    assert {cell["id"] for cell in Study(Path("out")).cells} == first
+
+
+def test_kinds_inits_seeds_and_rates_are_told_apart(quick):
+    for kind in ("trees", "same"):
+        lightprobe.register_backbone(kind, TreeOracle)
+    own = {"output": "out", "controls": ["random"], "scores": ["dibs", "online"], "data.limit": 30}
+    grid = {"backbone.kind": ["trees", "same"], "backbone.layer": "all"}
+    grid |= {"backbone.init_seed": [0, 1], "trainer.lr": [0.01, 0.1], "trainer.max_epochs": [1]}
+    lightprobe.run(QUICK, own | {"grid": grid})
+    study = Study(Path("out"))
+    assert len(study.leading) == 2
+    assert study.means.groupby("is_random")["seeds"].max().tolist() == [1, 2]
+    assert (study.means["label"].str.endswith("(random)") == study.means["is_random"]).all()
+    [table] = [table for table in all_tables(study) if table.name == "agreement"]
+    assert [row[1] for row in table.rows] == ["trainer.lr=0.01", "trainer.lr=0.1"]

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -108,6 +109,18 @@ def test_changing_test_labels_changes_no_trained_weight_and_changing_dev_labels_
     assert after["metrics"]["accuracy"] < before["metrics"]["accuracy"]
     assert after["counts"]["test_unseen_labels"] > before["counts"].get("test_unseen_labels", 0)
     assert not torch.equal(plain, weights("dev", "dev")[0])
+
+
+def test_tagging_needs_no_heads_and_every_score_is_finite_with_labels_that_training_lacks(quick):
+    for split in ("train", "dev", "test"):
+        text = re.sub(r"\t\d+\t(?=[a-z])", "\t99\t", (SAMPLE / f"{split}.conllu").read_text())
+        Path(split).write_text(text if split == "train" else text.replace("\tDET\t", "\tNEW\t"))
+    own = "data.train=train data.dev=dev data.test=test data.limit=30 trainer.variational_epochs=2"
+    results = quick(own, "scores=[dibs,online,curve,variational,sdl,conditional]")
+    assert results["counts"]["test_unseen_labels"] > 10
+    assert all(map(math.isfinite, results["metrics"].values()))
+    with pytest.raises(UserError, match="HEAD"):
+        quick("data.train=train task=depth")
 
 
 def test_the_counts_and_baselines_of_ewt(real_data):
@@ -223,6 +236,24 @@ def test_bfloat16_products_score_as_float32_does(quick):
     full, mixed = (quick(f"trainer.precision={name}") for name in ("float32", "bfloat16"))
     assert mixed["training"]["dev_loss"] != full["training"]["dev_loss"]
     assert mixed["metrics"]["accuracy"] == pytest.approx(full["metrics"]["accuracy"], abs=0.02)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "own",
+    [
+        "scores=[variational,conditional,sdl] trainer.variational_epochs=2",
+        *(
+            f"task={task} backbone.kind=spelling data.name=null data.run_folds=1 probe.hidden=32"
+            for task in ("length", "substring", "character", "presence")
+        ),
+    ],
+)
+def test_a_gpu_scores_the_same_with_vectors_resident_or_streamed(quick, monkeypatch, own):
+    resident = quick(own, "trainer.accelerator=cuda output=resident")
+    monkeypatch.setattr("datamodules.vectors.RESIDENT_SHARE", 0)
+    streamed = quick(own, "trainer.accelerator=cuda output=streamed")
+    assert streamed["metrics"] == pytest.approx(resident["metrics"], rel=0.02, abs=0.02)
 
 
 @pytest.mark.cuda

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from probes import feed_forward, products
+from probes.stacking import can_stack
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch was built without oneDNN"
@@ -38,3 +39,11 @@ def test_a_batched_product_has_the_gradients_of_plain_torch(loss):
     found, expected = products.batched_product(*sides), torch.einsum("gmd,gnd->gmn", *sides)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss(x), sides) for x in (found, expected)))
+
+
+def test_a_layer_with_hooks_is_really_called():
+    network, inputs = feed_forward([12, 5]), torch.randn(7, 12)
+    assert can_stack([network, deepcopy(network)])
+    network[0].register_forward_hook(lambda layer, inputs, outputs: -outputs)
+    torch.testing.assert_close(products.run_network(network, inputs), network(inputs))
+    assert not can_stack([feed_forward([12, 5]), network])

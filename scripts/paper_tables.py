@@ -1,0 +1,178 @@
+"""Fill the tables of docs/papers.md from the results stored in docs/papers/.
+
+python scripts/paper_tables.py [RUNS]
+
+With RUNS, a folder of finished studies, their scores are stored first.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lightprobe import load_study
+from lightprobe.report.agreement import agreement
+from lightprobe.report.tables import FAMILIES, SURFACE_COLUMNS
+
+PAGE = Path(__file__).parents[1] / "docs" / "papers.md"
+STORE = PAGE.with_suffix("")
+KEPT = (
+    r"^(task|protocol|data\.level|backbone\.(kind|name|layer)|trainer\.lr|baseline\..*)$"
+    r"|^(control\.random\.)?(accuracy(_forward|_backward)?|uuas.*|mse|f1_(weighted|positive)"
+    r"|average_precision|dibs|online_bits|curve_sum)$"
+)
+HEADLINES = {"upos": "accuracy", "distance": "uuas_per_sentence"}
+BASELINES = {
+    "accuracy": "most_frequent_tag",
+    "uuas_per_sentence": "chain_per_sentence",
+    "Length MSE": "mean",
+    "Length F1": "constant",
+    "Substring F1": "always_no",
+    "Positive F1": "always_yes",
+    "Forward": "majority_forward",
+    "Backward": "majority_backward",
+}
+IN_THE_PAPER = {
+    "word2vec.bin": "Word2Vec",
+    "fasttext.bin": "FastText",
+    "glove.txt.gz": "GloVe",
+    "bert-base-uncased": "BERT-base-uncased",
+    "bert-base-cased": "BERT-base-cased",
+    "t5-small": "T5-base",
+    "SmolLM2-135M-Instruct": "LLaMA2-7B-chat",
+    "canine-c": "CANINE",
+    "bert-base-multilingual-cased": "rinna-medium",
+}
+
+Rows = Iterator[dict[str, Any]]
+
+
+def store(runs: Path) -> None:
+    for folder in sorted(runs.glob("*_cpu")):
+        frame = load_study(folder).filter(regex=KEPT).dropna(axis=1, how="all")
+        frame["backbone.name"] = [Path(name).name for name in frame["backbone.name"]]
+        frame.to_csv(STORE / f"{folder.name}.csv", index=False, float_format="%.6g")
+
+
+def stored(name: str) -> pd.DataFrame:
+    """A row for each probe: random twins get rows of their own."""
+    frame = pd.read_csv(STORE / f"{name}.csv").assign(random=False)
+    twins = frame.filter(like="control.random.").rename(columns=lambda x: x.rpartition(".")[2])
+    return pd.concat([frame, frame.assign(**twins, random=True)]) if len(twins.columns) else frame
+
+
+def published(name: str, keys: list[str]) -> pd.DataFrame:
+    return pd.read_csv(STORE / f"published_{name}.csv", dtype=str).set_index(keys)
+
+
+def dibs_families() -> Rows:
+    paper, probes = published("dibs", ["task", "family"]), stored("dibs_cpu")
+    probes["family"] = probes["backbone.kind"].map(FAMILIES)
+    probes["family"] += probes["random"].map({True: ", random", False: ""})
+    for (task, family), theirs in paper.iterrows():
+        own, score = probes[probes["task"].eq(task) & probes["family"].eq(family)], HEADLINES[task]
+        yield {
+            "Task": task,
+            "Family": family,
+            "Score": f"{own[score].mean():.3f} ± {own[score].std():.3f} ({theirs['score']})",
+            "Trivial": f"{own[f'baseline.{BASELINES[score]}'].mean():.3f}",
+        } | {
+            title: f"{own[key].mean():.1f} ± {own[key].std():.1f} ({theirs[key]})"
+            for title, key in (("MDL curve sum", "curve_sum"), ("DIBS", "dibs"))
+        }
+
+
+def dibs_models() -> Rows:
+    for model, own in stored("dibs_cpu").groupby("backbone.name"):
+        tags, trees = (own[own["task"] == task].sort_values("random") for task in HEADLINES)
+        columns = {
+            "Accuracy": tags["accuracy"].map("{:.3f}".format),
+            "Online kbits": (tags["online_bits"] / 1000).map("{:.0f}".format),
+            "DIBS": tags["dibs"].map("{:.1f}".format),
+            "`uuas`": trees["uuas"].map("{:.3f}".format),
+            "Tree kbits": (trees["online_bits"] / 1000).map("{:.0f}".format),
+            "Tree DIBS": trees["dibs"].map("{:.1f}".format),
+        }
+        yield {"Model": model} | {title: " / ".join(pair) for title, pair in columns.items()}
+
+
+def correlation(probes: pd.DataFrame) -> str:
+    found = agreement(probes)
+    return f"{found.rho:.2f} ({found.low:.2f} to {found.high:.2f})" if found else ""
+
+
+def dibs_agreement() -> Rows:
+    for _, own in stored("dibs_agreement_cpu").groupby(["task", "protocol"]):
+        yield {
+            "Task": own["task"].iloc[0],
+            "Protocol": own["protocol"].iloc[0],
+            f"All {len(own)} probes": correlation(own),
+            f"The {(~own['random']).sum()} pretrained": correlation(own[~own["random"]]),
+        }
+
+
+def dibs_rates() -> Rows:
+    probes = stored("dibs_rates_cpu")
+    for rate, own in [*probes.groupby("trainer.lr"), ("pooled", probes)]:
+        yield {
+            "Rate": rate,
+            "Accuracy": f"{own['accuracy'].mean():.3f}",
+            "DIBS": f"{own['dibs'].mean():.1f}",
+            "Online kbits": f"{own['online_bits'].mean() / 1000:.1f}",
+            "Rank correlation": correlation(own),
+        }
+
+
+def spelling(*studies: str) -> Rows:
+    paper = published("spelling", ["level", "model"])
+    frame = pd.concat(map(stored, studies))
+    for model in (name for name in IN_THE_PAPER if name in set(frame["backbone.name"])):
+        own = frame[frame["backbone.name"] == model].set_index("task")
+        theirs = paper.loc[own["data.level"].iloc[0], IN_THE_PAPER[model]]
+        rows = [{"": f"**{model}**"}, {"": "trivial guess"}, {"": f"paper: {IN_THE_PAPER[model]}"}]
+        for title, (task, metric) in SURFACE_COLUMNS.items():
+            scale = 1 if metric == "mse" else 100
+            rows[0][title] = f"{own.loc[task, metric] * scale:.2f}"
+            rows[1][title] = f"{own.loc[task, f'baseline.{BASELINES[title]}'] * scale:.2f}"
+            rows[2][title] = theirs.get(title, "")
+        yield from rows
+
+
+def prompts() -> Rows:
+    paper = published("spelling", ["level", "model"]).loc["word", "Prompt F1"]
+    for row in stored("spelling_prompts_cpu").to_dict("records"):
+        theirs = IN_THE_PAPER[row["backbone.name"]]
+        yield {
+            "Model": row["backbone.name"],
+            "Weighted F1": f"{row['f1_weighted'] * 100:.2f}",
+            "Constant guess": f"{row['baseline.constant'] * 100:.2f}",
+            "Paper": f"{paper[theirs]} ({theirs})",
+        }
+
+
+TABLES: dict[str, Callable[..., Rows]] = {
+    make.__name__: make
+    for make in (dibs_families, dibs_models, dibs_agreement, dibs_rates, spelling, prompts)
+}
+
+
+def filled(page: str) -> str:
+    """Each `<!-- NAME ARGUMENT... -->` gets its table right below it."""
+
+    def table(match: re.Match[str]) -> str:
+        name, *arguments = match[1].split()
+        rows = list(TABLES[name](*arguments))
+        lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+        body = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+        return f"<!-- {match[1]} -->\n{body}"
+
+    return re.sub(r"<!-- (.*) -->\n(\|.*\n)*", table, page)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        store(Path(sys.argv[1]))
+    PAGE.write_text(filled(PAGE.read_text("utf-8")), "utf-8")
