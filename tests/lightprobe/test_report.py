@@ -195,10 +195,9 @@ def test_changed_data_is_never_mixed_with_old(quick):
 
 
 def test_kinds_inits_seeds_and_rates_are_told_apart(quick):
-    for kind in ("trees", "same"):
-        lightprobe.register_backbone(kind, TreeOracle)
+    lightprobe.register_backbone("trees", TreeOracle)
     own = {"output": "out", "controls": ["random"], "scores": ["dibs", "online"], "data.limit": 30}
-    grid = {"backbone.kind": ["trees", "same"], "backbone.layer": "all"}
+    grid = {"backbone.kind": ["suffix", "trees"], "backbone.layer": "all"}
     grid |= {"backbone.init_seed": [0, 1], "trainer.lr": [0.01, 0.1], "trainer.max_epochs": [1]}
     lightprobe.run(QUICK, own | {"grid": grid})
     study = Study(Path("out"))

@@ -64,7 +64,7 @@ def test_a_small_test_set_is_named_and_a_transfer_test_is_judged_too(quick):
 def test_a_solved_task_is_not_called_unconverged(quick):
     rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
     Path("endings.csv").write_text("text,label\n" + "".join(rows))
-    results = quick("task=label data.train=endings.csv trainer.lr=0.01 trainer.max_epochs=30")
+    results = quick("task=label data.train=endings.csv trainer.lr=0.01 trainer.max_epochs=3")
     *_, before, last = (point["dev_loss"] for point in results["curves"]["training"])
     assert last < 0.99 * before < 0.01
     assert "not_converged" not in codes(results)
