@@ -52,7 +52,8 @@ def telling_keys(cells: pd.DataFrame, keys: Sequence[str], known: Sequence[str])
     """The keys that divide the cells further than those known, and those before them, did."""
     kept = list(known)
     for key in keys:
-        if key not in kept and cells.duplicated([*kept, key]).sum() < cells.duplicated(kept).sum():
+        alike = cells.duplicated(kept).sum() if kept else len(cells) - 1
+        if key not in kept and cells.duplicated([*kept, key]).sum() < alike:
             kept.append(key)
     return kept[len(known) :]
 
@@ -94,7 +95,7 @@ def csv_text(table: pd.DataFrame) -> str:
 def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
     summary = summarise(frame_of(cells))
     keys = [*summary.columns[: list(summary.columns).index("headline")]]
-    keys = telling_keys(summary, keys, ["headline"]) if "protocol" in keys else keys
+    keys = telling_keys(summary, keys, [])
     names = [*summary["headline"], *SHOWN]
     names += [f"control.random.{name}" for name in (*summary["headline"], "online_bits")]
     scores = [name for name in dict.fromkeys(names) if name in summary]
@@ -113,7 +114,7 @@ def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
         [
             *(str(row[key]) for key in keys),
             *(shown(row, name) for name in [*scores, *baselines]),
-            "best on dev" if row.get("best_layer") else "",
+            "best on dev" if "backbone.layer" in keys and row.get("best_layer") else "",
         ]
         for row in summary.head(MAX_SHOWN_ROWS).to_dict("records")
     ]
