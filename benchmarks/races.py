@@ -59,16 +59,21 @@ class Races:
         return replace(whole, splits=splits)
 
     def extraction(self) -> Race:
-        """Each side loads the model. The baselines put a space first, so ours gets one too."""
+        """Each side loads the model. To the baselines a word begins with its space: so to ours."""
         sentences = self.treebank.splits["train"]
-        spaced = [replace(s, words=(f" {s.words[0]}", *s.words[1:])) for s in sentences]
+        spaced = [
+            replace(s, words=words, tokens=tuple((word, 1, False) for word in words))
+            for s in sentences
+            for words in [tuple(f" {word}" for word in s.words)]
+        ]
         splits = {"train": spaced[:-2], "dev": spaced[-2:-1], "test": spaced[-1:]}
 
         def ours() -> Tensor:
             backbone = HuggingFaceBackbone(MODEL, start_token=False)
             with tempfile.TemporaryDirectory() as cache:  # noqa: SIM117
                 with patch.dict(os.environ, LIGHTPROBE_CACHE=cache):
-                    data = self._tagging(replace(self.treebank, splits=splits), backbone)
+                    treebank = replace(self.treebank, splits=splits)
+                    data = self._tagging(treebank, backbone, spacing="treebank")
                     return torch.cat(
                         [own.vectors.matrices[0].cpu() for own in data.splits.values()]
                     )
@@ -89,7 +94,9 @@ class Races:
 
     def bank(self, epochs: int = 8) -> Race:
         """The answers are each probe's last dev loss."""
-        data = self._tagging(self.treebank, self._sources(range(LAYERS + 1)), ["word_type"])
+        data = self._tagging(
+            self.treebank, self._sources(range(LAYERS + 1)), controls=["word_type"]
+        )
         members = [(source, labels) for source in range(LAYERS + 1) for labels in (0, 1)]
         network = partial(probes.feed_forward, [WIDTH, len(data.classes)])
         cached = {own: self._tagged(data, *own) for own in members}
@@ -188,8 +195,8 @@ class Races:
         backbone = HuggingFaceBackbone(MODEL)
         return [datamodules.Source(backbone, layer) for layer in layers]
 
-    def _tagging(self, treebank: Treebank, sources: Any, controls: Any = ()) -> Any:
-        data = datamodules.TaggingDataModule(treebank, sources, controls=controls, **self._options)
+    def _tagging(self, treebank: Treebank, sources: Any, **options: Any) -> Any:
+        data = datamodules.TaggingDataModule(treebank, sources, **options, **self._options)
         data.setup()
         return data
 

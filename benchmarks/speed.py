@@ -27,7 +27,7 @@ ROWS: dict[str, tuple[str, Callable[[Races], Race]]] = {
     "extraction": ("DistilGPT2 vectors of 1,000 sentences", Races.extraction),
     "bank": ("UPOS on 7 layers × 2 label sets", Races.bank),
     "rank64": ("One distance probe, rank 64", partial(Races.distance, rank=64, epochs=8)),
-    "rank768": ("One distance probe, rank 768", partial(Races.distance, rank=768, epochs=3)),
+    "rank768": ("One distance probe, rank 768", partial(Races.distance, rank=768, epochs=1)),
     "steps": ("Test loss at every iteration", Races.every_step),
     "pairs": ("All substring pairs of a small fold", Races.pairs),
 }

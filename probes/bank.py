@@ -14,6 +14,7 @@ from torchmetrics import MetricCollection
 
 from probes.bootstrap import resample
 from probes.codes import mixture_bits
+from probes.optimiser import BankAdam
 from probes.pairs import run_on_pairs
 from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, groups_of_words
 from probes.products import run_network
@@ -157,7 +158,7 @@ class ProbeBank(LightningModule, ABC):
             }
             for member in self.members
         ]
-        return torch.optim.Adam(groups, fused=True)
+        return BankAdam(groups, fused=True)
 
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
