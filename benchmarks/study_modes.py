@@ -1,8 +1,9 @@
 """One study on EWT in every way that it can run: its numbers, and what workers gain.
 
-python benchmarks/study_modes.py backbone.kind=lstm backbone.name=models/wikitext2
+python benchmarks/study_modes.py backbone.kind=lstm backbone.name=models/wikitext-lstm-0
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -44,21 +45,23 @@ def warm_up() -> None:
     import lightprobe.running.job  # noqa: F401
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, settings: list[str], workers_only: bool) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     console.quiet = True
 
     def run(name: str, *overrides: str) -> tuple[float, dict[str, dict[str, float]]]:
         started = time.perf_counter()
-        own = [*STUDY, *sys.argv[1:], *overrides, f"output={folder / name}"]
+        own = [*STUDY, *settings, *overrides, f"output={folder / name}"]
         done = lightprobe.run("pos_distilgpt2", own)
         return time.perf_counter() - started, {cell["id"]: cell["metrics"] for cell in done.results}
 
-    runs = {"in this process": run("here"), "workers=2": run("local", "workers=2")}
-    first_shard = run("shards", "shard=0/2")[0]
-    seconds, cells = run("shards", "shard=1/2")
-    runs["2 shards in turn"] = first_shard + seconds, cells
+    runs = {}
+    if not workers_only:
+        runs |= {"in this process": run("here"), "workers=2": run("local", "workers=2")}
+        first_shard = run("shards", "shard=0/2")[0]
+        seconds, cells = run("shards", "shard=1/2")
+        runs["2 shards in turn"] = first_shard + seconds, cells
     record = folder / "scheduler.json"
     with ExitStack() as stack:
         stack.enter_context(dask("scheduler", "--port", "0", "--scheduler-file", str(record)))
@@ -70,7 +73,7 @@ def main(folder: Path) -> None:
             client.run(warm_up)
             runs[f"{count} dask worker"] = run(f"dask{count}", f"cluster.address={address}")
 
-    reference = runs["in this process"][1]
+    reference = next(iter(runs.values()))[1]
     for name, (seconds, cells) in runs.items():
         gap = max(
             abs(cells[id_][key] - x) for id_, own in reference.items() for key, x in own.items()
@@ -85,5 +88,8 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    parser.add_argument("--workers-only", action="store_true", help="only time 2 workers against 1")
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), **vars(parser.parse_args()))
