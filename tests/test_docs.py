@@ -13,9 +13,8 @@ COMMANDS = sorted(
     {
         command
         for page in [*PAGES, *(REPOSITORY / "examples").glob("*.py")]
-        for command in re.findall(
-            r"^(?:lightprobe |.*python train\.py )(?!is ).*", page.read_text(), re.M
-        )
+        for code in (page.read_text().split("```")[1::2] if page in PAGES else [page.read_text()])
+        for command in re.findall(r"^(?:lightprobe |.*python train\.py ).*", code, re.M)
     }
 )
 
