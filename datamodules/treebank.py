@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from backbones.errors import UserError, each
@@ -51,9 +52,9 @@ def load_treebank(
 
     def read(file: tuple[str, Path]) -> None:
         split, path = file
-        digests[f"{split}/{path.name}"] = content_digest(path)
+        digest = digests[f"{split}/{path.name}"] = content_digest(path)
         is_own = split not in named and (split in SPLITS or _is_file(split.partition(":")[2]))
-        sentences = read_conllu(path, encoding if is_own else "utf-8")
+        sentences = _sentences(path, encoding if is_own else "utf-8", digest)
         splits.setdefault(split, []).extend(sentences)
 
     each(read, [(split, path) for split, files in (named | paths).items() for path in files])
@@ -62,6 +63,12 @@ def load_treebank(
     notes += fill_missing_splits(splits, lambda sentence: sentence.words, origin, seed)
     kept = {split: splits[split][:limit] for split in (*SPLITS, *further)}
     return Treebank(kept, digests, notes)
+
+
+@lru_cache(maxsize=6)
+def _sentences(path: Path, encoding: str, digest: str) -> tuple[Sentence, ...]:
+    """Each task and bank of a study reads the same files. By its digest, an edited one is new."""
+    return tuple(read_conllu(path, encoding))
 
 
 def _notes_on(name: str, named: dict[str, list[Path]], digests: dict[str, str]) -> list[str]:

@@ -154,3 +154,13 @@ def test_a_named_transfer_treebank_is_utf8_whatever_the_users_files_are(tmp_path
     files = dict.fromkeys(("train", "dev", "test"), own)
     found = load_treebank(**files, transfer=["fr_sequoia", str(own)], encoding="cp1252")
     assert [part[0].words for part in found.splits.values()] == [("été",)] * 5
+
+
+def test_a_file_is_parsed_once_until_it_is_edited(tmp_path):
+    path = tmp_path / "a.conllu"
+    path.write_text(CLEAN)
+    files = dict.fromkeys(("train", "dev", "test"), path)
+    first, second = (load_treebank(**files).splits["train"][1] for _ in range(2))
+    path.write_text(CLEAN.replace("null", "void"))
+    assert first is second
+    assert load_treebank(**files).splits["train"][1].words == ("void",)
