@@ -24,6 +24,7 @@ KEPT = (
     r"|^(control\.random\.)?(accuracy(_forward|_backward)?|uuas.*|mse|f1_(weighted|positive)"
     r"|average_precision|dibs|online_bits|curve_sum)$"
 )
+CELL_KEYS = ("task", "protocol", "backbone.name", "backbone.layer", "trainer.lr")
 HEADLINES = {"upos": "accuracy", "distance": "uuas_per_sentence"}
 BASELINES = {
     "accuracy": "most_frequent_tag",
@@ -54,7 +55,12 @@ def store(runs: Path) -> None:
     for folder in sorted(runs.glob("*_cpu")):
         frame = load_study(folder).filter(regex=KEPT).dropna(axis=1, how="all")
         frame["backbone.name"] = [Path(name).name for name in frame["backbone.name"]]
-        frame.to_csv(STORE / f"{folder.name}.csv", index=False, float_format="%.6g")
+        path = STORE / f"{folder.name}.csv"
+        if path.exists():  # A study may be run a model or a task at a time.
+            earlier = pd.read_csv(path)
+            keys = [key for key in CELL_KEYS if key in earlier and key in frame]
+            frame = pd.concat([earlier, frame]).drop_duplicates(keys, keep="last")
+        frame.to_csv(path, index=False, float_format="%.6g")
 
 
 def stored(name: str) -> pd.DataFrame:
@@ -68,6 +74,10 @@ def published(name: str, keys: list[str]) -> pd.DataFrame:
     return pd.read_csv(STORE / f"published_{name}.csv", dtype=str).set_index(keys)
 
 
+def spread(scores: pd.Series, digits: int) -> str:
+    return f"{scores.mean():.{digits}f}" + f" ± {scores.std():.{digits}f}" * (len(scores) > 1)
+
+
 def dibs_families() -> Rows:
     paper, probes = published("dibs", ["task", "family"]), stored("dibs_cpu")
     probes["family"] = probes["backbone.kind"].map(FAMILIES)
@@ -77,10 +87,10 @@ def dibs_families() -> Rows:
         yield {
             "Task": task,
             "Family": family,
-            "Score": f"{own[score].mean():.3f} ± {own[score].std():.3f} ({theirs['score']})",
+            "Score": f"{spread(own[score], 3)} ({theirs['score']})",
             "Trivial": f"{own[f'baseline.{BASELINES[score]}'].mean():.3f}",
         } | {
-            title: f"{own[key].mean():.1f} ± {own[key].std():.1f} ({theirs[key]})"
+            title: f"{spread(own[key], 1)} ({theirs[key]})"
             for title, key in (("MDL curve sum", "curve_sum"), ("DIBS", "dibs"))
         }
 
