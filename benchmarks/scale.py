@@ -1,6 +1,6 @@
 """One whole run on EWT, and one on ten times as much: time per word, and memory. Linux only.
 
-python benchmarks/scale.py backbone.layer=0 trainer.max_epochs=2 "scores=[dibs]"
+python benchmarks/scale.py backbone.layer=0 trainer.max_epochs=1 "scores=[dibs]"
 """
 
 import os
