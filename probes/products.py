@@ -44,7 +44,7 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         PREFERS_ONEDNN
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and left.is_cpu
         and left.dtype == right.dtype == torch.float32
         and left.ndim == 2
