@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from profiles import shares
 from races import Race, Races
 
 from backbones.lightning_setup import choose_device
@@ -62,7 +63,7 @@ def product_rate(device: torch.device) -> float:
     return 2 * 2048 * 768 * 3072 / min(timed(work)[0] for work in kernels for _ in range(15))
 
 
-def run(row: str, races: Races, repeats: int, rate: float) -> bool:
+def run(row: str, races: Races, repeats: int, rate: float, profile: bool) -> bool:
     """Whether the floors hold. The sides take turns, and each turn gives one ratio."""
     title, race, holds = ROWS[row][0], ROWS[row][1](races), True
     race.ours()  # Imports, and files into the page cache, for both sides.
@@ -88,6 +89,8 @@ def run(row: str, races: Races, repeats: int, rate: float) -> bool:
             f"| {gaps[name]:.0e} |",
             flush=True,
         )
+    if profile:
+        print(f"| {title} | lightprobe's profile: {shares(race.ours)} |", flush=True)
     return holds
 
 
@@ -98,6 +101,7 @@ def main() -> None:
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--ranker-batch", type=int, help="default: the fastest, found by trial")
     parser.add_argument("--no-onednn", action="store_true", help="use the baselines' kernels")
+    parser.add_argument("--profile", action="store_true", help="say where lightprobe's time goes")
     args = parser.parse_args()
     if args.no_onednn:
         torch.backends.mkldnn.enabled = False
@@ -120,7 +124,7 @@ def main() -> None:
         "\n| Work | Against | Speed-up | Floor | Target | Seconds | Of the limit | Answers differ |"
     )
     print("| --- " * 8 + "|")
-    if missed := [row for row in args.rows if not run(row, races, args.repeats, rate)]:
+    if missed := [row for row in args.rows if not run(row, races, args.repeats, rate, args.profile)]:
         raise SystemExit(f"Below a floor: {', '.join(missed)}.")
 
 

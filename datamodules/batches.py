@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from datamodules.examples import Examples
+from datamodules.vectors import MAX_KEPT_BYTES
 
 EVALUATION_WORDS = 2048
-# Batches that are read again and again are kept, up to this size for a split.
-MAX_KEPT_BYTES = 600_000_000
 
 
 class TrainingBatches:

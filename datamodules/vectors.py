@@ -9,6 +9,9 @@ from torch import Tensor
 
 # The share of free GPU memory that one split may take. Larger ones stream from pinned memory.
 RESIDENT_SHARE = 0.5
+# What is read again and again is kept standardised, up to this size for a split.
+MAX_KEPT_BYTES = 600_000_000
+READS_TO_KEEP = 2
 
 
 class Statistics(NamedTuple):
@@ -49,6 +52,9 @@ class Vectors:
         self.matrices = [matrix.to(device) if fits else matrix for matrix in matrices]
         self.device = device
         self._streamed = not fits
+        self._may_keep = fits and size <= MAX_KEPT_BYTES
+        self._kept: Tensor | None = None
+        self._rows_read = 0
         self._affine = None
         if statistics is not None:
             mean, deviation = (part.unsqueeze(1).to(device) for part in statistics)
@@ -62,6 +68,18 @@ class Vectors:
         """rows [n] gives [sources, n, dim]; rows [n, k] joins k vectors: [sources, n, k * dim]."""
         first = self.matrices[0]
         index = torch.from_numpy(rows.reshape(-1)).to(first.device, non_blocking=True)
+        self._rows_read += len(index)
+        if self._kept is None and self._may_keep and self._rows_read > READS_TO_KEEP * len(first):
+            self._kept = self._standardised(torch.arange(len(first), device=first.device))
+        if self._kept is None:
+            return self._standardised(index).view(len(self.matrices), len(rows), -1)
+        starts = torch.arange(len(self.matrices), device=first.device)[:, None] * len(first)
+        batch = self._kept.flatten(0, 1).index_select(0, (starts + index).flatten())
+        return batch.view(len(self.matrices), len(rows), -1)
+
+    def _standardised(self, index: Tensor) -> Tensor:
+        """[n] to [sources, n, dim]."""
+        first = self.matrices[0]
         shape = (len(self.matrices), len(index), first.shape[1])
         batch = first.new_empty(shape, pin_memory=self._streamed)
         for matrix, part in zip(self.matrices, batch, strict=True):
@@ -70,7 +88,7 @@ class Vectors:
         if self._affine is not None:
             shift, scale = self._affine
             torch.addcmul(shift, batch, scale, out=batch)
-        return batch.view(len(batch), len(rows), -1)
+        return batch
 
 
 def _free_bytes(gpu: torch.device) -> int:

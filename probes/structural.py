@@ -9,6 +9,7 @@ to its own longest sentence.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
@@ -34,10 +35,13 @@ class Padding(NamedTuple):
 
 
 def padding(lengths: Tensor, ids: Tensor, device: torch.device, first_word: int = 0) -> Padding:
-    positions = torch.arange(int(lengths.max()))
-    column = lengths.unsqueeze(-1)
-    words = first_word + column.cumsum(0) - column + positions.minimum(column - 1)
-    words, real = (part.to(device, non_blocking=True) for part in (words, positions < column))
+    column = lengths.numpy()[:, None]  # On arrays this small, numpy is the quicker.
+    positions = np.arange(column.max())
+    places = first_word + column.cumsum(0) - column + np.minimum(positions, column - 1)
+    words, real = (
+        torch.from_numpy(part).to(device, non_blocking=True)
+        for part in (places, positions < column)
+    )
     return Padding(words, real, lengths, ids)
 
 

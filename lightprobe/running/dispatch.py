@@ -1,6 +1,8 @@
 """Handing a plan to Dask, which schedules it and runs a dead worker's job again."""
 
+import ctypes
 import os
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import chdir
@@ -19,6 +21,7 @@ from lightprobe.running.workers import EXTRACTOR, extractors, open_cluster
 FORWARDED = ("LIGHTPROBE_DATA", "LIGHTPROBE_CACHE", "WANDB_MODE", "WANDB_PROJECT")
 # The working folder, torch's threads and its generators belong to the process.
 _ONE_JOB = threading.Lock()
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,21 @@ class Setting:
         with _ONE_JOB, chdir(self.folder):
             os.environ.update(self.environment)
             console.quiet = True
+            _reuse_freed_memory()
             if self.threads:
                 torch.set_num_threads(self.threads)
             return work(*arguments)
+
+
+def _reuse_freed_memory() -> None:
+    """Dask has its workers hand freed memory back at once, so that every batch faults in new pages.
+
+    These are the thresholds that glibc would rise to by itself.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+        mallopt(M_TRIM_THRESHOLD, 2**26)
 
 
 def on_cluster(plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
