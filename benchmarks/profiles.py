@@ -15,7 +15,7 @@ KINDS = {
 
 
 def shares(work: Callable[[], Any]) -> str:
-    """Of the job's time on the CPU under torch's profiler, which slows small operations a little."""
+    """Of the CPU's time under torch's profiler, which inflates the share of Python."""
     with profile(activities=[ProfilerActivity.CPU]) as recorded:
         started = time.perf_counter()
         work()

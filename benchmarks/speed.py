@@ -124,7 +124,9 @@ def main() -> None:
         "\n| Work | Against | Speed-up | Floor | Target | Seconds | Of the limit | Answers differ |"
     )
     print("| --- " * 8 + "|")
-    if missed := [row for row in args.rows if not run(row, races, args.repeats, rate, args.profile)]:
+    if missed := [
+        row for row in args.rows if not run(row, races, args.repeats, rate, args.profile)
+    ]:
         raise SystemExit(f"Below a floor: {', '.join(missed)}.")
 
 

@@ -9,11 +9,6 @@ UNLABELLED = "_"
 Annotation = Callable[[Sentence], Sequence[str]]
 """One label for each word of a sentence. `_` leaves a word out."""
 
-COLUMNS: dict[str, Annotation] = {
-    "upos": lambda sentence: sentence.upos,
-    "xpos": lambda sentence: sentence.xpos,
-}
-
 
 def feature(name: str) -> Annotation:
     """The value of one morphological feature, such as Number, on the words that have it."""

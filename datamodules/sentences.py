@@ -1,13 +1,14 @@
 """DataModules over a treebank: tags and trees. Vectors are extracted on first use."""
 
 from abc import abstractmethod
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
 
 from backbones.errors import UserError, each
 from backbones.text import Text
-from datamodules.annotations import COLUMNS, UNLABELLED, Annotation, relations
+from datamodules.annotations import UNLABELLED, Annotation, relations
 from datamodules.base import ProbeDataModule
 from datamodules.classes import number_classes
 from datamodules.dependency_trees import Tree, read_tree
@@ -92,7 +93,7 @@ class TaggingDataModule(SentenceDataModule):
         **options: Any,
     ) -> None:
         super().__init__(treebank, sources, **options)
-        annotate = COLUMNS[tags] if isinstance(tags, str) else tags
+        annotate: Annotation = attrgetter(tags) if isinstance(tags, str) else tags
         self.names: dict[str, list[str]] = {}
         for split, sentences in treebank.splits.items():
             tagged = [annotate(sentence) for sentence in sentences]

@@ -16,6 +16,7 @@ import pandas as pd
 from lightprobe import load_study
 from lightprobe.report.agreement import agreement
 from lightprobe.report.tables import FAMILIES, SURFACE_COLUMNS
+from lightprobe.results.terminal import with_deviation
 
 PAGE = Path(__file__).parents[1] / "docs" / "papers.md"
 STORE = PAGE.with_suffix("")
@@ -75,7 +76,7 @@ def published(name: str, keys: list[str]) -> pd.DataFrame:
 
 
 def spread(scores: pd.Series, digits: int) -> str:
-    return f"{scores.mean():.{digits}f}" + f" ± {scores.std():.{digits}f}" * (len(scores) > 1)
+    return with_deviation(scores.mean(), scores.std(), digits)
 
 
 def dibs_families() -> Rows:

@@ -75,6 +75,8 @@ class HuggingFaceBackbone(Backbone):
 
     @property
     def fingerprint(self) -> dict[str, Any]:
+        if self.init != "random":
+            self._checkpoint.check_local_weights()
         return {
             "kind": "hf",
             "revision": self._checkpoint.revision,

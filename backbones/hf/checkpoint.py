@@ -109,6 +109,12 @@ class Checkpoint:
             return path
         raise UserError(f"backbone.name: cannot find or download {filename} of {self.name}.")
 
+    def check_local_weights(self) -> None:
+        """Refuse a folder that lacks any. On the hub, asking would download them."""
+        if self.folder:
+            for filename in set(self.shards.values()):
+                self.shard(filename)
+
     def load(self, auto_class: Any, part: str, **options: Any) -> Any:
         """Call `from_pretrained` on exactly this version of the model."""
         if not self.folder:

@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning. docs/config.md is made from this file."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
+from operator import attrgetter
 from typing import Any, Literal
 
 
@@ -156,11 +157,7 @@ FIELDS = {
 
 def flatten(config: Config) -> dict[str, Any]:
     """By dotted key."""
-    flat = {}
-    for name in FIELDS:
-        section, _, own = name.rpartition(".")
-        flat[name] = getattr(getattr(config, section) if section else config, own)
-    return flat
+    return dict(zip(FIELDS, attrgetter(*FIELDS)(config), strict=True))
 
 
 def assemble(flat: dict[str, Any]) -> Config:

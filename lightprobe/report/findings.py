@@ -39,7 +39,8 @@ def _on_model(study: Study, row: Any) -> str:
     text = f"{row.label} reaches {row.headline} {number(row.score)} "
     text += f"({number(row.low)} to {number(row.high)}) at {place}."
     if row.seeds > 1:
-        text += f" That is the mean of {row.seeds} seeds, which deviate by {number(row.seed_sd)}."
+        deviation = number(row.score_seed_sd)
+        text += f" That is the mean of {row.seeds} seeds, which deviate by {deviation}."
     if row.baseline_name:
         text += f" The {row.baseline_name} baseline gets {number(row.baseline)}."
     for twin in own(study.chosen).itertuples():

@@ -11,12 +11,22 @@ import pandas as pd
 from backbones.storage import value_digest
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
-from lightprobe.results.frames import frame_of, telling_keys, varied_keys
+from lightprobe.results.frames import frame_of, over_seeds, telling_keys, varied_keys
 from lightprobe.results.rows import config_columns
 from lightprobe.results.store import ERROR, PREDICTIONS, load_results, planned_ids, result_folders
 
 PLACE = ["question", "model", "init", "setting", "layer"]
 """What tells probes apart, once seeds are averaged."""
+FROM_FIRST_SEED = [
+    "cell",
+    "control",
+    "task",
+    "kind",
+    "headline",
+    "baseline_name",
+    "label",
+    "training",
+]
 ASKED = ("protocol", "data.", "prompt")
 """These keys change the question, so that dev losses on either side of them do not compare."""
 NOT_SETTINGS = {"task", "seed", "scores", "controls"}
@@ -52,19 +62,9 @@ class Study:
     def means(self) -> pd.DataFrame:
         """`cell` and `control` lead to the first seed's record."""
         runs = self.probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
-        groups = runs.drop(columns=["seed", "init_seed"]).groupby(PLACE)
-        firsts = [
-            "cell",
-            "control",
-            "task",
-            "kind",
-            "headline",
-            "baseline_name",
-            "label",
-            "training",
-        ]
-        means = groups.mean(numeric_only=True).drop(columns="cell").join(groups[firsts].first())
-        return means.assign(seeds=groups.size(), seed_sd=groups["score"].std()).reset_index()
+        scores = runs.select_dtypes("number").drop(columns=["cell", "layer", "seed"])
+        means = over_seeds(scores, [runs[key] for key in PLACE])
+        return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
 
     @cached_property
     def chosen(self) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from lightprobe.report.agreement import agreements
 from lightprobe.report.formats import Table
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import best_baseline
-from lightprobe.results.terminal import TITLES, number
+from lightprobe.results.terminal import TITLES, number, with_deviation
 
 FAMILIES = {"hf": "Transformer", "lstm": "LSTM", "static": "Static vectors"}
 EFFORT = ("curve_sum", "online_bits", "dibs")
@@ -50,7 +50,7 @@ def models(study: Study) -> Iterator[Table]:
             "Layer": row.layer,
             "Setting": row.setting,
             "Metric": row.headline,
-            "Score": _with_deviation(row.score, row.seed_sd),
+            "Score": with_deviation(row.score, row.score_seed_sd),
             "95% interval": f"{number(row.low)} to {number(row.high)}",
             "Baseline": row.baseline,
             "Random": None if row.is_random else twins.get((row.question, row.model, "random")),
@@ -70,7 +70,7 @@ def families(study: Study) -> Iterator[Table]:
         family = FAMILIES.get(kind, kind) + f", {init}" * (init != "pretrained")
         row = {"Task": question, "Family": family, "Models": len(own)}
         for name in ("score", *(name for name in EFFORT if name in own)):
-            row[TITLES.get(name, "Score")] = _with_deviation(own[name].mean(), own[name].std())
+            row[TITLES.get(name, "Score")] = with_deviation(own[name].mean(), own[name].std())
         rows.append(row)
     caption = "Mean and deviation over the models of each family, each at its best layer on dev."
     return text_table(
@@ -172,12 +172,3 @@ def prompts(study: Study) -> Iterator[Table]:
 
 def _percent(metric: str, value: float | None) -> str:
     return "" if value is None else f"{value * (1 if metric == 'mse' else 100):.2f}"
-
-
-def _with_deviation(mean: float, deviation: float) -> str:
-    if pd.isna(mean):
-        return ""
-    # To the same place as the mean.
-    places = len(number(float(mean)).partition(".")[2])
-    shown = number(float(deviation)) if abs(mean) < 0.001 else f"{deviation:,.{places}f}"
-    return number(float(mean)) + (f" ± {shown}" if pd.notna(deviation) else "")

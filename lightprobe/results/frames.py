@@ -1,5 +1,6 @@
 """A study as tables: a row for each cell, and a summary over seeds."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from backbones.storage import value_digest
 from lightprobe.results.cautions import warnings_by_code
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import load_results, result_folders, write_text
-from lightprobe.results.terminal import TITLES, number, table_of
+from lightprobe.results.terminal import TITLES, table_of, with_deviation
 
 SEEDS = ("seed", "backbone.init_seed")
 SHOWN = ("selectivity", "dibs", "online_bits")
@@ -58,6 +59,12 @@ def telling_keys(cells: pd.DataFrame, keys: Sequence[str], known: Sequence[str])
     return kept[len(known) :]
 
 
+def over_seeds(scores: pd.DataFrame, by: list[Any]) -> pd.DataFrame:
+    """Each group's means, its deviations as `NAME_seed_sd`, and its number of `seeds`."""
+    groups = scores.groupby(by, dropna=False)
+    return groups.mean().join(groups.std().add_suffix("_seed_sd")).assign(seeds=groups.size())
+
+
 def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     """The mean and deviation over seeds. `best_layer` marks the lowest mean dev loss."""
     keys = [key for key in varied_keys(frame) if key not in SEEDS]
@@ -66,11 +73,8 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     )
     scores = scores[[name for name in scores if not name.endswith(("_low", "_high"))]]
     by = [frame[key] for key in [*keys, "headline"]]
-    groups = scores.groupby(by, dropna=False)
-    summary = groups.mean().join(groups.std().add_suffix("_seed_sd"))
-    bounds = frame.filter(regex="_is_lower_bound$").notna()
-    summary = summary.join(bounds.groupby(by, dropna=False).any())
-    summary = summary.join(groups.size().rename("seeds")).reset_index()
+    bounds = frame.filter(regex="_is_lower_bound$").notna().groupby(by, dropna=False).any()
+    summary = over_seeds(scores, by).join(bounds).reset_index()
     if "backbone.layer" in keys and "dev_loss" in summary:
         others = [key for key in [*keys, "headline"] if key != "backbone.layer"]
         lowest = summary.groupby(others, dropna=False)["dev_loss"].transform("min")
@@ -106,9 +110,7 @@ def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
     }
 
     def shown(row: Mapping[Any, Any], name: str) -> str:
-        spread = row[f"{name}_seed_sd"]
-        suffix = f" ± {number(spread)}" if pd.notna(spread) and name not in baselines else ""
-        return number(row[name]) + suffix if pd.notna(row[name]) else ""
+        return with_deviation(row[name], math.nan if name in baselines else row[f"{name}_seed_sd"])
 
     rows = [
         [

@@ -1,5 +1,6 @@
 """Results as short tables on standard output."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,17 @@ def number(value: Any) -> str:
     if 0 < abs(value) < 0.001:
         return f"{value:.2g}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) < 10 else 2}f}"
+
+
+def with_deviation(mean: float, deviation: float, places: int | None = None) -> str:
+    """Both to the same place. What is NaN is left out."""
+    if math.isnan(mean):
+        return ""
+    shown = [number(float(mean)), number(float(deviation))]
+    if places is not None or abs(mean) >= 0.001:
+        places = len(shown[0].partition(".")[2]) if places is None else places
+        shown = [f"{value:,.{places}f}" for value in (mean, deviation)]
+    return shown[0] if math.isnan(deviation) else " ± ".join(shown)
 
 
 def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:

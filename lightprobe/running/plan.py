@@ -141,6 +141,8 @@ class _Planner:
             except UserError as error:
                 self._mistakes[key] = error.args
                 raise
+            # Tasks on one treebank read the same texts, which are then held and digested once.
+            texts = next((seen.texts for seen in self._data.values() if seen.texts == texts), texts)
             self._data[key] = _Data(task.files, texts, registry.plugin_digests(config))
         return self._data[key]
 

@@ -7,6 +7,7 @@ from backbones import Backbone, Encoded, Text, UserError
 from datamodules import RelationDataModule, Source, TaggingDataModule, load_treebank
 from datamodules.control_labels import control_labels
 from datamodules.vector_cache import cached_vectors, entry_folder, join_parts
+from datamodules.vectors import Vectors, statistics_of
 
 
 class Counting(Backbone):
@@ -102,6 +103,19 @@ def test_a_relation_is_read_from_the_head_and_then_the_dependent():
         assert label == -1 if head == 0 else sentence.deprels[word].startswith(data.classes[label])
         pair = [Counting.vector(sentence.words[n], 1) for n in (head - 1, word)]
         assert head == 0 or torch.equal(batch["features"][0, word], torch.cat(pair))
+
+
+@pytest.mark.parametrize("rows", [np.array([4, 0, 4]), np.array([[1, 2], [3, 1]])])
+def test_a_batch_is_the_same_before_and_after_its_split_is_kept_standardised(rows):
+    random = torch.Generator().manual_seed(0)
+    matrices = list(torch.randn(3, 5, 4, generator=random) * 3 + 7)
+    vectors = Vectors(matrices, statistics_of(matrices, np.arange(5)), CPU)
+    first, *later = (vectors.gather(rows) for _ in range(6))
+    expected = [((m - m.mean(0)) / m.std(0, correction=0))[rows].flatten(1) for m in matrices]
+    assert torch.allclose(first, torch.stack(expected), atol=1e-5)
+    assert all(torch.equal(first, batch) for batch in later)
+    matrices[0].zero_()  # By now the files are read no more.
+    assert torch.equal(first, vectors.gather(rows))
 
 
 def test_portions_nest_and_a_small_one_repeats_only_when_asked():

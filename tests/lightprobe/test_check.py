@@ -1,4 +1,5 @@
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -34,6 +35,14 @@ def test_words_subwords_and_labels_line_up_and_nothing_is_extracted(check, cache
     assert "GB of disk" in out
     assert not list(cache.rglob("layer-*"))
     assert not Path("runs").exists()
+
+
+def test_a_folder_without_weights_serves_only_a_random_model(check, tiny_models):
+    shutil.copytree(tiny_models["bert"], "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    status, _, error = check("backbone.name=bare")
+    assert status == 2
+    assert "found no weights for bare" in error
+    assert check("backbone.name=bare backbone.init=random")[0] == 0
 
 
 def test_all_problems_come_in_one_go(check):
