@@ -23,6 +23,7 @@ FROM_FIRST_SEED = [
     "task",
     "kind",
     "headline",
+    "is_random",
     "baseline_name",
     "label",
     "training",
