@@ -41,6 +41,12 @@ def quiet_trainer(device: torch.device, **options: Any) -> Trainer:
     return Trainer(**defaults | options)
 
 
+def precision_of(asked: str, device: torch.device) -> str:
+    if asked != "auto":
+        return asked
+    return "bfloat16" if has_native_bfloat16(device) else "float32"
+
+
 def has_native_bfloat16(device: torch.device) -> bool:
     """Emulated bfloat16 is many times slower than float32."""
     if device.type == "cuda":

@@ -25,7 +25,7 @@ def read_lines(
     except LookupError:
         raise UserError(f"{encoding_option}: {encoding!r} is not an encoding.") from None
     try:
-        with _opened(path, "rt", codec) as file:
+        with opened(path, "rt", codec) as file:
             lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, start=1):
                 if len(line) > MAX_LINE_CHARACTERS:
@@ -44,7 +44,7 @@ def read_lines(
 def content_digest(path: Path) -> str:
     """The SHA-256 of a data file, after gzip is undone. Call it first: it refuses a huge one."""
     digest = hashlib.sha256()
-    with _opened(path, "rb") as file:
+    with opened(path, "rb") as file:
         while chunk := file.read(2**20):
             digest.update(chunk)
             check_unpacked_size(path, file.tell())
@@ -57,7 +57,7 @@ def check_unpacked_size(path: Path, size: int) -> None:
 
 
 @contextmanager
-def _opened(path: Path, mode: str, codec: str | None = None) -> Iterator[Any]:
+def opened(path: Path, mode: str, codec: str | None = None) -> Iterator[Any]:
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, mode, encoding=codec) as file:
             yield file

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from backbones.ranges import members_of, ranges_of
 from datamodules.dependency_trees import Tree
 from datamodules.vectors import Vectors
 
@@ -31,7 +32,7 @@ class Examples:
     groups: np.ndarray | None = None
     """[examples]: what the bootstrap draws, if that is not each example alone."""
     weights: np.ndarray | None = None
-    """[examples]: how many each stands for, in a test that is a sample."""
+    """[examples]: how many each stands for if it is a negative, where those are a sample."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -41,14 +42,13 @@ class Examples:
         return len(self) if self.groups is None else int(self.groups.max()) + 1
 
     @cached_property
-    def starts(self) -> np.ndarray:
-        return self.lengths.cumsum() - self.lengths
+    def ranges(self) -> np.ndarray:
+        """[examples, 2]: each one's items."""
+        return ranges_of(self.lengths)
 
     def items(self, ids: np.ndarray) -> np.ndarray:
         """The items of these examples, end to end."""
-        lengths = self.lengths[ids]
-        shifts = self.starts[ids] - (lengths.cumsum() - lengths)
-        return shifts.repeat(lengths) + np.arange(lengths.sum())
+        return members_of(self.ranges[ids])
 
     def batch(self, ids: np.ndarray) -> dict[str, Any]:
         items = self.items(ids)

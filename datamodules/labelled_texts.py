@@ -12,6 +12,7 @@ from torch.nn.functional import embedding_bag
 
 from backbones.corpus import word_spans
 from backbones.errors import UserError
+from backbones.ranges import members_of
 from backbones.text import Text
 from datamodules.conllu import MAX_SENTENCE_WORDS
 from datamodules.examples import Examples
@@ -25,6 +26,7 @@ class Located(NamedTuple):
 
     texts: list[Text]
     text_of_row: np.ndarray
+    """[rows]: rows about one string share a number, however their spans cut its words."""
     words: np.ndarray
     """[rows, 2]: a half-open range among the words of all the texts."""
 
@@ -33,14 +35,15 @@ class Located(NamedTuple):
         starts, stops = torch.from_numpy(self.words).T
         if pooling in ("first", "last"):
             return vectors[starts if pooling == "first" else stops - 1]
-        members = torch.cat([torch.arange(start, stop) for start, stop in self.words])
+        members = torch.from_numpy(members_of(self.words))
         sizes = stops - starts
         return embedding_bag(members, vectors, sizes.cumsum(0) - sizes, mode="mean")
 
 
 def locate(rows: Sequence[Row]) -> Located:
     """Cut each text into words, and a word further where a span begins or ends inside it."""
-    texts: dict[Text, tuple[int, int]] = {}
+    first_words: dict[Text, int] = {}
+    strings: dict[str, int] = {}
     text_of_row, words, total = [], [], 0
     for row in rows:
         spans = [
@@ -51,13 +54,12 @@ def locate(rows: Sequence[Row]) -> Located:
         if len(spans) > MAX_SENTENCE_WORDS:
             raise UserError(f"{row.where}: a text may have at most {MAX_SENTENCE_WORDS:,} words.")
         text = Text(tuple(row.text[start:end] for start, end in spans), row.text, tuple(spans))
-        if text not in texts:
-            texts[text] = len(texts), total
+        if text not in first_words:
+            first_words[text] = total
             total += len(spans)
-        index, first_word = texts[text]
-        text_of_row.append(index)
-        words.append(first_word + np.searchsorted([start for start, _ in spans], row.span))
-    return Located(list(texts), np.array(text_of_row), np.array(words))
+        text_of_row.append(strings.setdefault(row.text, len(strings)))
+        words.append(first_words[text] + np.searchsorted([start for start, _ in spans], row.span))
+    return Located(list(first_words), np.array(text_of_row), np.array(words))
 
 
 class TableDataModule(ItemDataModule):

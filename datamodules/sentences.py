@@ -148,6 +148,8 @@ class TreeDataModule(SentenceDataModule):
         **options: Any,
     ) -> None:
         super().__init__(treebank, sources, **options)
+        if self.controls and target == "distance":
+            raise UserError("controls change a word's label, and distances belong to no one word.")
         self.target = target
         self.trees = _read_trees(treebank)
         self.counts["test_edges"] = sum(

@@ -67,12 +67,13 @@ class SubstringDataModule(FoldDataModule):
 
     def build(self) -> dict[str, Examples]:
         splits = super().build()
+        order = self.fold["test"].argsort()
         # Pairs that share their longer word are not independent.
         for name in ("balanced", "test"):
-            groups = np.searchsorted(self.fold["test"], splits[name].rows[:, 0])
+            groups = order[self.fold["test"].searchsorted(splits[name].rows[:, 0], sorter=order)]
             splits[name] = replace(splits[name], groups=groups)
         test = splits["test"]
-        weights = np.where(test.labels[0], 1, self.negative_weight).astype(np.float32)
+        weights = np.full(len(test), self.negative_weight, np.float32)
         splits["test"] = SharedPairs(
             test.vectors, test.rows, test.labels, test.lengths, groups=test.groups, weights=weights
         )

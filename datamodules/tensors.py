@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from backbones.errors import UserError
 from datamodules.base import ProbeDataModule
 from datamodules.classes import number_classes
 from datamodules.examples import Examples
@@ -63,6 +64,9 @@ class TensorDataModule(ItemDataModule):
         self, vectors: Mapping[str, Tensor], labels: Mapping[str, Any], **options: Any
     ) -> None:
         arrays = {split: label_array(part) for split, part in labels.items()}
+        for split, part in arrays.items():
+            if (count := len(vectors.get(split, ()))) != len(part):
+                raise UserError(f"{split}: {count:,} vectors for {len(part):,} labels.")
         kind = float if arrays["train"].dtype.kind == "f" else str
         names = {split: list(map(kind, part.tolist())) for split, part in arrays.items()}
         super().__init__(names, "the tensors", **options)

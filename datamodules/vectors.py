@@ -1,5 +1,6 @@
 """Gathering standardised batches straight from flat matrices."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,17 +43,21 @@ def statistics_of(matrices: Sequence[Tensor], rows: np.ndarray) -> Statistics:
 
 
 class Vectors:
-    """One matrix [rows, dim] per source, kept on the device if it fits there."""
+    """One matrix [rows, dim] per source, kept on the device if it fits there.
+
+    Small ones that are read again and again are standardised once, in a copy.
+    """
 
     def __init__(
         self, matrices: Sequence[Tensor], statistics: Statistics | None, device: torch.device
     ) -> None:
         size = sum(matrix.nbytes for matrix in matrices)
-        fits = device.type == "cpu" or size < RESIDENT_SHARE * _free_bytes(device)
+        room = math.inf if device.type == "cpu" else RESIDENT_SHARE * _free_bytes(device)
+        fits = size < room
         self.matrices = [matrix.to(device) if fits else matrix for matrix in matrices]
         self.device = device
         self._streamed = not fits
-        self._may_keep = fits and size <= MAX_KEPT_BYTES
+        self._may_keep = statistics is not None and size <= min(MAX_KEPT_BYTES, room / 2)
         self._kept: Tensor | None = None
         self._rows_read = 0
         self._affine = None

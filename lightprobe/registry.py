@@ -36,6 +36,10 @@ class TaskEntry:
         """Whether it probes single tokens or words, in folds."""
         return "data.level" in self.keys
 
+    def reads_embeddings(self, level: str) -> bool:
+        """Whether, at this `data.level`, it reads only the backbone's table of tokens."""
+        return self.reads_lexicon and level == "subword"
+
     @property
     def reads_table(self) -> bool:
         return "data.label_column" in self.keys

@@ -127,7 +127,7 @@ class SavedProbe(nn.Module):
 
     def _vectors(self, texts: Sequence[Any], backbone: Backbone) -> Any:
         task = registry.task_entry(self.config.task)
-        if task.reads_lexicon and self.config.data.level == "subword":
+        if task.reads_embeddings(self.config.data.level):
             table = backbone.token_table()
             rows = {token: row for row, token in enumerate(table.tokens)}
             for index, token in enumerate(texts):

@@ -35,7 +35,7 @@ class Backbones:
     def source(self, config: Config, twin: str | None = None) -> Source:
         """The layer that a cell probes, or the same layer of a random twin."""
         backbone = self.backbone(config, twin)
-        if registry.task_entry(config.task).reads_lexicon and config.data.level == "subword":
+        if registry.task_entry(config.task).reads_embeddings(config.data.level):
             return Source(backbone, 0)
         return Source(backbone, backbone.resolve_layer(config.backbone.layer))
 

@@ -175,6 +175,7 @@ class ProbeBank(LightningModule, ABC):
 
     def on_train_epoch_start(self) -> None:
         self._train_parts: list[Losses] = []
+        self.dev_losses = {}  # An epoch without validation must not be judged by an earlier one's.
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         losses = self.batch_losses(batch, self.active)

@@ -71,7 +71,7 @@ class BinaryProbe(ProbeBank):
         self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
     ) -> dict[str, Tensor]:
         logits, scored = outputs.squeeze(-1), labels >= 0
-        weights = batch.get("weights", torch.ones_like(logits))
+        weights = batch.get("weights", torch.ones_like(logits)).masked_fill(labels == 1, 1)
         fields = (logits[scored], labels[scored] == 1, weights[scored])
         metrics.update(groups_of_words(batch)[scored.cpu()], *fields)
         return {"logit": logits}

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backbones.hf.tokenizing import PlainTokenizer
+from backbones.ranges import Integers, ranges_of
 from backbones.text import Text
-
-Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -70,23 +69,6 @@ def align(texts: Sequence[Text], tokenizer: PlainTokenizer) -> Alignment:
         np.stack([first, stop], axis=1),
         {"unknown_words": unknown, "stand_in_words": empty, "shared_subword_words": shared},
     )
-
-
-def ranges_of(sizes: Integers) -> Integers:
-    """[n, 2]: the ranges that n items of these sizes take when laid end to end."""
-    stops = np.cumsum(sizes)
-    return np.stack([stops - sizes, stops], axis=1)
-
-
-def sizes_of(ranges: Integers) -> Integers:
-    """[n]: the size of each of the ranges [n, 2]."""
-    return ranges[:, 1] - ranges[:, 0]
-
-
-def members_of(ranges: Integers) -> Integers:
-    """Every integer in the first of the ranges [n, 2], then in the second, and so on."""
-    sizes = sizes_of(ranges)
-    return np.arange(sizes.sum()) + (ranges[:, 0] - ranges_of(sizes)[:, 0]).repeat(sizes)
 
 
 def _pairs(groups: Iterable[Iterable[tuple[int, int]]]) -> Integers:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.errors import UserError
-from backbones.hf.alignment import align, sizes_of
+from backbones.hf.alignment import align
 from backbones.hf.architectures import HEAD_CLASSES, Architecture
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.embeddings import draw_embeddings, read_embeddings
@@ -23,6 +23,7 @@ from backbones.hf.prompting import AnswerScorer
 from backbones.hf.states import StateReader
 from backbones.hf.tokenizing import Frame, PlainTokenizer
 from backbones.hf.vocabulary import build_token_table
+from backbones.ranges import sizes_of
 from backbones.text import Text
 
 Dtype = Literal["float32", "bfloat16", "float16"]

@@ -11,10 +11,11 @@ from torch.nn.functional import embedding_bag
 
 from backbones.base import Encoded
 from backbones.batching import map_batches
-from backbones.hf.alignment import Alignment, Integers, members_of, ranges_of, sizes_of
+from backbones.hf.alignment import Alignment
 from backbones.hf.states import StateReader
 from backbones.hf.tokenizing import Frame
 from backbones.hf.windows import cut_windows
+from backbones.ranges import Integers, members_of, ranges_of, sizes_of
 
 Pooling = Literal["mean", "first", "last", "summary"]
 
@@ -108,7 +109,7 @@ class Extraction:
         ends = sizes_of(ranges)[:, None] + len(prefix)
         columns = np.arange(max(ends.max() + len(suffix) + self._trailing_pads, 1))
         mask = columns < ends + len(suffix)
-        ids = np.zeros(mask.shape, np.int64)  # Any id can pad, since the mask hides it.
+        ids = np.zeros(mask.shape, np.int64)  # Only CANINE sees its pads, and its own is 0.
         ids[:, : len(prefix)] = prefix
         ids[(columns >= len(prefix)) & (columns < ends)] = self.alignment.ids[members_of(ranges)]
         ids[mask & (columns >= ends)] = suffix * len(ranges)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from backbones.hf.alignment import Integers
+from backbones.ranges import Integers
 
 
 def cut_windows(start: int, stop: int, size: int, causal: bool) -> tuple[Integers, Integers]:

@@ -2,7 +2,6 @@
 
 import pickle
 import tarfile
-import tempfile
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -25,7 +24,7 @@ from backbones.lstm.weights import (
     read_vocabulary,
     write_weights,
 )
-from backbones.storage import cache_folder
+from backbones.storage import atomic_write, cache_folder
 
 GULORDAVA_URL = "https://dl.fbaipublicfiles.com/colorless-green-rnns"
 GULORDAVA_MODEL = "hidden650_batch128_dropout0.2_lr20.0.pt"
@@ -72,13 +71,9 @@ def convert_lstm(source: Path, vocab: str | None, out: Path) -> None:
     check_layout(weights, source)
     vocabulary = read_vocabulary(find_vocab(source, vocab, option="--vocab"), weights)
     try:
-        # Under a temporary name, so that a kill leaves no half-made model.
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
-            folder = Path(scratch, "model")
+        with atomic_write(out) as folder:
             vocabulary.write(folder / VOCAB_FILE)
             write_weights(weights, folder / WEIGHTS_FILE)
-            folder.rename(out)
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror or error}.") from None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from backbones.lstm.settings import LstmSettings
-from backbones.storage import cache_folder, file_digest, value_digest
+from backbones.storage import atomic_write, cache_folder, file_digest, value_digest
 
 TEXT = Path(__file__).with_name("demo.txt")
 SETTINGS = LstmSettings(
@@ -33,10 +33,8 @@ def _pretrain(folder: Path) -> None:
     train = TEXT.read_bytes().splitlines(keepends=True)
     valid = train[::HELD_OUT_EVERY]
     del train[::HELD_OUT_EVERY]
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    with tempfile.TemporaryDirectory() as scratch, atomic_write(folder) as out:
         texts = {"train": Path(scratch, "train.txt"), "valid": Path(scratch, "valid.txt")}
         texts["train"].write_bytes(b"".join(train))
         texts["valid"].write_bytes(b"".join(valid))
-        out = Path(scratch, "model")
         pretrain_lstm(texts, out, SETTINGS, "cpu", "float32", verbose=False)
-        out.rename(folder)

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from backbones.corpus import Corpus
 from backbones.errors import UserError
-from backbones.lightning_setup import choose_device, quiet_trainer
+from backbones.lightning_setup import choose_device, has_native_bfloat16, quiet_trainer
 from backbones.lstm.callbacks import Bar, Epochs
 from backbones.lstm.language_model import LanguageModel
 from backbones.lstm.settings import LstmSettings
@@ -100,7 +100,9 @@ def _train(
     torch.manual_seed(settings.seed)
     model = LanguageModel(settings, streams["train"].bincount(minlength=len(vocabulary)))
     if precision == "auto":
-        precision = "bfloat16" if _has_fast_bfloat16(device) else "float32"
+        # cuDNN's LSTM runs in TF32, and autocast would take it to float16.
+        fast = device.type == "cpu" and has_native_bfloat16(device)
+        precision = "bfloat16" if fast else "float32"
     shape = settings.batch_size, settings.bptt
     epochs = Epochs(out / CHECKPOINT_FILE, settings.seed)
     with progress_bars() as progress:
@@ -131,13 +133,6 @@ def _train(
         "valid_perplexity_by_epoch": epochs.perplexities,
         "perplexity": perplexity,
     }
-
-
-def _has_fast_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is many times slower than float32."""
-    if device.type == "cuda":
-        return False  # cuDNN's LSTM runs in TF32, and autocast would take it to float16.
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 def _earlier_record(out: Path, record: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,7 @@
 """Reading word vectors, in a format told from the file's first bytes."""
 
-import gzip
 import re
 import shlex
-import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ import numpy as np
 from gensim.models import KeyedVectors
 
 from backbones.errors import UserError
-from backbones.lines import read_lines
+from backbones.lines import opened, read_lines
 from backbones.static import fasttext
 
 ENCODING_OPTION = "backbone.encoding"
@@ -46,11 +44,8 @@ class VectorFile:
 
 def inspect_file(path: Path, encoding: str) -> VectorFile:
     """Find a file's format and width. `.bin` is the name of two formats, so names cannot tell."""
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            head = file.read(4096)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {error}.") from None
+    with opened(path, "rb") as file:
+        head = file.read(4096)
     if re.match(rb"\x80[\x02-\x05]", head):
         raise UserError(
             f"{path} is a pickle, and opening it could run code. If you trust it, convert it: "

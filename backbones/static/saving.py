@@ -10,11 +10,13 @@ from gensim.utils import SaveLoad
 from backbones.errors import UserError
 from backbones.storage import atomic_write
 
+SUFFIXES = (".bin", ".txt", ".vec")
 
-def check_target(out: Path, suffixes: tuple[str, ...] = (".bin", ".txt", ".vec")) -> None:
+
+def check_target(out: Path) -> None:
     """Refuse, before any long work, a file that `save_vectors` should not write."""
-    if out.suffix not in suffixes:
-        raise UserError(f"--out: {out} must end in {' or '.join(suffixes)}.")
+    if out.suffix not in SUFFIXES:
+        raise UserError(f"--out: {out} must end in {' or '.join(SUFFIXES)}.")
     if out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
     try:

@@ -56,7 +56,7 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
             ignored[name] = f"unless scores holds {KEYS_OF_SCORES[name]}"
     if not backbone.reads_running_text:
         ignored["backbone.spacing"] = f"with backbone.kind={flat['backbone.kind']}"
-    if task.reads_lexicon and flat["data.level"] == "subword":
+    if task.reads_embeddings(flat["data.level"]):
         # Layer 0 is what this level reads, so saying so is no mistake.
         unread = ENCODING_KEYS - ({"backbone.layer"} if flat["backbone.layer"] == 0 else set())
         ignored |= dict.fromkeys(unread, "unless data.level=word")
@@ -67,7 +67,7 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
 
 def reads_layer(config: Config) -> bool:
     task = registry.task_entry(config.task)
-    return "backbone.layer" in task.keys and (not task.reads_lexicon or config.data.level == "word")
+    return "backbone.layer" in task.keys and not task.reads_embeddings(config.data.level)
 
 
 def check(config: Config) -> None:
@@ -88,7 +88,7 @@ def check(config: Config) -> None:
     for key in task.required:
         if getattr(data, key) is None:
             raise UserError(f"task={config.task} needs data.{key}.")
-    if task.reads_lexicon and data.level == "subword":
+    if task.reads_embeddings(data.level):
         if "random_above_embeddings" in (config.backbone.init, *config.controls):
             raise UserError(
                 "random_above_embeddings changes nothing at data.level=subword, which reads only "

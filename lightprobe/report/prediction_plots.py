@@ -27,9 +27,13 @@ def from_predictions(study: Study, question: str, means: pd.DataFrame) -> Iterat
     subject = f"{question} from {row.label}, layer {row.layer}"
     if not (lines := study.predictions(row.cell)):
         return
-    if row.task in ("length", "length_prompt"):
+    # By what the records hold, so that a plugin's task gets the plot that suits it, or none.
+    first = lines[0]
+    if not {"gold", "predicted"} <= first.keys():
+        return
+    if "surface" in first and first["gold"] == len(first["surface"]):
         yield _lengths(lines, subject)
-    elif row.headline == "uuas":
+    elif "predicted_with_punctuation" in first:
         yield _trees(lines, subject)
     elif row.headline == "accuracy" and not study.cells[row.cell]["heads"]:
         yield _confusion(lines, subject)

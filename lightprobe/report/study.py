@@ -138,7 +138,8 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
         keys = [key for key in varied_keys(cells) if key not in NOT_SETTINGS]
         asked = telling_keys(cells, [*(k for k in keys if k.startswith(ASKED)), "data"], ["task"])
         others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
-        training = [key for key in others if key.startswith("trainer.")]
+        trainer_keys = [key for key in keys if key.startswith("trainer.")]
+        training = telling_keys(cells, trainer_keys, ["task", *asked])
         places.loc[cells.index, "question"] = [", ".join([task, *x]) for x in _named(cells, asked)]
         for column, own in (("setting", others), ("training", training)):
             places.loc[cells.index, column] = [", ".join(x) for x in _named(cells, own)]

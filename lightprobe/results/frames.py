@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from filelock import FileLock
 from rich.console import Console
 
 from backbones.storage import value_digest
+from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.results.cautions import warnings_by_code
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import load_results, result_folders, write_text
@@ -41,7 +43,8 @@ def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
 
 def varied_keys(frame: pd.DataFrame) -> list[str]:
     """The config keys that tell the rows apart."""
-    keys = [*frame.columns[: list(frame.columns).index("inputs")]]
+    config_keys = frame.columns[: list(frame.columns).index("inputs")]
+    keys = [key for key in config_keys if key not in NEUTRAL_KEYS]
     varied = [key for key in keys if frame[key].nunique(dropna=False) > 1]
     # Cells of one config differ in `inputs` when a file has changed between two runs.
     settings = [key for key in keys if key not in SEEDS]
@@ -74,7 +77,11 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     scores = scores[[name for name in scores if not name.endswith(("_low", "_high"))]]
     by = [frame[key] for key in [*keys, "headline"]]
     bounds = frame.filter(regex="_is_lower_bound$").notna().groupby(by, dropna=False).any()
-    summary = over_seeds(scores, by).join(bounds).reset_index()
+    # Cells that differ only in their twins' seeds hold one and the same pretrained probe.
+    repeats = frame["backbone.init"].eq("pretrained") & frame.duplicated([*keys, "seed"])
+    scores = scores.mask(np.outer(repeats, ~scores.columns.str.startswith("control.random")))
+    seeds = (~repeats).groupby(by, dropna=False).sum()
+    summary = over_seeds(scores, by).assign(seeds=seeds).join(bounds).reset_index()
     if "backbone.layer" in keys and "dev_loss" in summary:
         others = [key for key in [*keys, "headline"] if key != "backbone.layer"]
         lowest = summary.groupby(others, dropna=False)["dev_loss"].transform("min")

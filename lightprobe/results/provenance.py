@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from backbones.lightning_setup import precision_of
 from backbones.storage import value_digest
 from datamodules.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.outcome import CellRun
 from lightprobe.registry import plugin_digests
-from lightprobe.running.fitting import precision_of
 from lightprobe.tasks.base import Task
 
 PACKAGES = ("lightprobe", "torch", "lightning", "transformers", "torchmetrics", "gensim", "numpy")
@@ -32,5 +32,5 @@ def provenance(config: Config, task: Task, source: Source | None, run: CellRun) 
         "test_set": value_digest([config.task, config.data.feature, run.test_sets]),
         "device": torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
         "threads": torch.get_num_threads(),
-        "precision": precision_of(config, run.device),
+        "precision": precision_of(config.trainer.precision, run.device),
     }

@@ -46,7 +46,8 @@ class Setting:
 def _reuse_freed_memory() -> None:
     """Dask has its workers hand freed memory back at once, so that every batch faults in new pages.
 
-    These are the thresholds that glibc would rise to by itself.
+    These are the thresholds that glibc would rise to by itself. Dask's own setting would not reach
+    workers that were started elsewhere.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -6,16 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
 from backbones.errors import UserError
-from backbones.lightning_setup import has_native_bfloat16, quiet_trainer
+from backbones.lightning_setup import precision_of, quiet_trainer
 from datamodules.base import ProbeDataModule
-from lightprobe.config.schema import Config
 from lightprobe.outcome import Outcome
 from lightprobe.running import effort
 from lightprobe.tasks.base import TrainedTask
@@ -56,12 +54,6 @@ class Fitted:
 
 Watcher = Callable[[str, int | None], Sequence[Callback]]
 """Gives the callbacks that show one fit, from its name and, if only a portion, its size."""
-
-
-def precision_of(config: Config, device: torch.device) -> str:
-    if config.trainer.precision != "auto":
-        return config.trainer.precision
-    return "bfloat16" if has_native_bfloat16(device) else "float32"
 
 
 @dataclass
@@ -203,7 +195,7 @@ class BankFit:
         **options: Any,
     ) -> Trainer:
         config = self.task.config
-        mixed = precision_of(config, self.data.device) == "bfloat16"
+        mixed = precision_of(config.trainer.precision, self.data.device) == "bfloat16"
         return quiet_trainer(
             self.data.device,
             callbacks=[*callbacks, *self.watch(name, portion)],

@@ -38,7 +38,8 @@ class SubstringTask(SurfaceTask):
         return BinaryProbe(members)
 
     def baselines(self, data: Any, head: int, split: str) -> list[Baseline]:
-        share = np.average(real_labels(data, split), weights=data.splits[split].weights)
+        labels, weights = real_labels(data, split), data.splits[split].weights
+        share = np.average(labels, weights=np.where(labels, 1, 1 if weights is None else weights))
         return constant_answers(float(share))
 
     def trivial_loss(self, data: Any, head: int) -> float:

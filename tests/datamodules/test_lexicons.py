@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from synthetic import CPU
 
 from backbones import UserError
+from backbones.lightning_setup import quiet_trainer
 from datamodules import (
     CharacterDataModule,
     Lexicon,
@@ -16,6 +18,7 @@ from datamodules import (
     make_folds,
 )
 from datamodules.substring_pairs import Pairs
+from probes import BinaryProbe, Member
 
 WORDS = ["".join(word) for n in range(1, 6) for word in itertools.product("abc", repeat=n)]
 
@@ -94,7 +97,18 @@ def test_sampled_negatives_are_weighted_back_to_their_number():
     )
     assert len(sample) < len(whole) / 2
     assert sample.labels.sum() == whole.labels.sum()
-    assert sample.weights.sum() == pytest.approx(len(whole))
+    assert np.where(sample.labels[0], 1, sample.weights).sum() == pytest.approx(len(whole))
+
+
+def test_a_shuffled_control_keeps_the_share_of_positives_in_a_sampled_test():
+    data = fold_of(SubstringDataModule, max_test_pairs=900, controls=["shuffle"])
+    always_yes = torch.nn.Linear(data.dim, 1)
+    torch.nn.init.zeros_(always_yes.weight)
+    torch.nn.init.ones_(always_yes.bias)
+    probe = BinaryProbe([Member(always_yes, labels=labels) for labels in (0, 1)])
+    quiet_trainer(CPU).test(probe, datamodule=data, verbose=False)
+    share = fold_of(SubstringDataModule).splits["test"].labels.mean()
+    assert [own["accuracy"] for own in probe.scores] == pytest.approx([share, share])
 
 
 def test_a_position_has_a_target_only_in_words_that_reach_it():

@@ -109,6 +109,7 @@ def test_a_span_pools_exactly_its_own_words():
         ("Cats", "do", "n't", "purr", "."),
         ("Cat", "s", "do", "n't", "purr", "."),
     ]
+    assert located.text_of_row.tolist() == [0, 0, 0]  # So the bootstrap draws them together.
     vectors = torch.arange(11.0)[:, None]
     pooled = [located.pool(vectors, how).flatten().tolist() for how in ("mean", "first", "last")]
     assert pooled == [[2, 1.5, 5], [0, 1, 5], [4, 2, 5]]

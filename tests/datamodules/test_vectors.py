@@ -4,7 +4,14 @@ import torch
 from synthetic import CPU, noise
 
 from backbones import Backbone, Encoded, Text, UserError
-from datamodules import RelationDataModule, Source, TaggingDataModule, load_treebank
+from datamodules import (
+    RelationDataModule,
+    Source,
+    TaggingDataModule,
+    TensorDataModule,
+    TreeDataModule,
+    load_treebank,
+)
 from datamodules.control_labels import control_labels
 from datamodules.vector_cache import cached_vectors, entry_folder, join_parts
 from datamodules.vectors import Vectors, statistics_of
@@ -146,3 +153,10 @@ def test_shuffle_permutes_the_labels_and_leaves_the_gaps():
     labels = np.array([-1, *range(50), -1])
     shuffled = control_labels("shuffle", labels, labels, [], seed=0)
     assert sorted(shuffled[1:-1]) == list(range(50)) != shuffled[1:-1].tolist()
+
+
+def test_data_modules_refuse_what_would_give_a_plausible_wrong_score():
+    with pytest.raises(UserError, match="train: 3 vectors for 2 labels"):
+        TensorDataModule({"train": torch.zeros(3, 4)}, {"train": ["a", "b"]})
+    with pytest.raises(UserError, match="distances belong to no one word"):
+        TreeDataModule(load_treebank("sample"), Counting(), controls=["shuffle"])

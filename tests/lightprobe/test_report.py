@@ -206,3 +206,11 @@ def test_kinds_inits_seeds_and_rates_are_told_apart(quick):
     assert (study.means["label"].str.endswith("(random)") == study.means["is_random"]).all()
     [table] = [table for table in all_tables(study) if table.name == "agreement"]
     assert [row[1] for row in table.rows] == ["trainer.lr=0.01", "trainer.lr=0.1"]
+
+
+def test_models_trained_at_different_rates_are_not_ranked_together(quick):
+    lightprobe.register_backbone("trees", TreeOracle)
+    for kind, rate in (("suffix", 0.01), ("trees", 0.1)):
+        own = {"output": "out", "data.limit": 30, "backbone.kind": kind, "trainer.lr": rate}
+        lightprobe.run(QUICK, own | {"grid": {"seed": [0]}})
+    assert set(Study(Path("out")).means["training"]) == {"trainer.lr=0.01", "trainer.lr=0.1"}

@@ -1,6 +1,7 @@
 import csv
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from synthetic import QUICK, SAMPLE
 
@@ -167,3 +168,21 @@ def test_the_slurm_job_script():
         "0",
         "1",
     )
+
+
+def summary():
+    return pd.read_csv("out/summary.csv")
+
+
+def test_a_study_resumed_with_less_memory_still_averages_all_its_seeds():
+    study("grid.seed=[0] output=out")
+    study("grid.seed=[0,1] trainer.bank_memory_gb=1 output=out")
+    assert summary()["seeds"].tolist() == [2]
+
+
+def test_several_twins_of_one_model_are_not_several_seeds_of_it():
+    study("controls=[random] grid.backbone.init_seed=[0,1] output=out")
+    [row] = summary().to_dict("records")
+    assert row["seeds"] == 1
+    assert pd.isna(row["accuracy_seed_sd"])
+    assert row["control.random.accuracy_seed_sd"] > 0

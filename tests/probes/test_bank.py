@@ -96,3 +96,11 @@ def test_sharing_the_first_layer_between_pairs_changes_no_output():
     pairs = torch.randint(6, (40, 2), generator=generator)
     joined = torch.cat([vectors[pairs[:, 0]], vectors[pairs[:, 1]]], dim=1)
     torch.testing.assert_close(run_on_pairs(network, vectors, pairs), network(joined))
+
+
+def test_the_plateau_passes_over_epochs_without_validation():
+    plateau = Plateau()
+    own = trainer(plateau, epochs=4, check_val_every_n_epoch=2, num_sanity_val_steps=2)
+    own.fit(ClassifierProbe([Member(feed_forward([8, 4]), lr=0.01)]), datamodule=blobs(3))
+    assert len(plateau.courses[0].dev_losses) == 2
+    assert own.optimizers[0].param_groups[0]["lr"] == 0.01

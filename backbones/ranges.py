@@ -1,0 +1,23 @@
+"""Half-open ranges of integers, many at a time."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+
+def ranges_of(sizes: Integers) -> Integers:
+    """[n, 2]: the ranges that n items of these sizes take when laid end to end."""
+    stops = np.cumsum(sizes)
+    return np.stack([stops - sizes, stops], axis=1)
+
+
+def sizes_of(ranges: Integers) -> Integers:
+    """[n]: the size of each of the ranges [n, 2]."""
+    return ranges[:, 1] - ranges[:, 0]
+
+
+def members_of(ranges: Integers) -> Integers:
+    """Every integer in the first of the ranges [n, 2], then in the second, and so on."""
+    sizes = sizes_of(ranges)
+    return np.arange(sizes.sum()) + (ranges[:, 0] - ranges_of(sizes)[:, 0]).repeat(sizes)
