@@ -16,6 +16,7 @@ import pandas as pd
 from lightprobe import load_study
 from lightprobe.report.agreement import agreement
 from lightprobe.report.tables import FAMILIES, SURFACE_COLUMNS
+from lightprobe.results.store import load_results
 from lightprobe.results.terminal import with_deviation
 
 PAGE = Path(__file__).parents[1] / "docs" / "papers.md"
@@ -25,7 +26,8 @@ KEPT = (
     r"|^(control\.random\.)?(accuracy(_forward|_backward)?|uuas.*|mse|f1_(weighted|positive)"
     r"|average_precision|dibs|online_bits|curve_sum)$"
 )
-CELL_KEYS = ("task", "protocol", "backbone.name", "backbone.layer", "trainer.lr")
+CELL_KEYS = ("task", "protocol", "backbone.name", "backbone.layer", "trainer.lr", "scores")
+TIMED = "dibs_costs_cpu"
 HEADLINES = {"upos": "accuracy", "distance": "uuas_per_sentence"}
 BASELINES = {
     "accuracy": "most_frequent_tag",
@@ -54,7 +56,11 @@ Rows = Iterator[dict[str, Any]]
 
 def store(runs: Path) -> None:
     for folder in sorted(runs.glob("*_cpu")):
-        frame = load_study(folder).filter(regex=KEPT).dropna(axis=1, how="all")
+        study = load_study(folder)
+        frame = study.filter(regex=KEPT).dropna(axis=1, how="all")
+        if folder.name == TIMED:
+            seconds = [load_results(Path(own))["provenance"]["seconds"] for own in study["folder"]]
+            frame = frame.assign(scores=study["scores"].replace("", "none"), seconds=seconds)
         frame["backbone.name"] = [Path(name).name for name in frame["backbone.name"]]
         path = STORE / f"{folder.name}.csv"
         if path.exists():  # A study may be run a model or a task at a time.
@@ -137,6 +143,13 @@ def dibs_rates() -> Rows:
         }
 
 
+def dibs_costs() -> Rows:
+    seconds = stored(TIMED).set_index("scores")["seconds"].sort_values()
+    for scores, took in seconds.items():
+        ratio = took / seconds["none"]
+        yield {"Score": scores, "Seconds": f"{took:.0f}", "Against a plain fit": f"{ratio:.1f}x"}
+
+
 def spelling(*studies: str) -> Rows:
     paper = published("spelling", ["level", "model"])
     frame = pd.concat(map(stored, studies))
@@ -166,7 +179,15 @@ def prompts() -> Rows:
 
 TABLES: dict[str, Callable[..., Rows]] = {
     make.__name__: make
-    for make in (dibs_families, dibs_models, dibs_agreement, dibs_rates, spelling, prompts)
+    for make in (
+        dibs_families,
+        dibs_models,
+        dibs_agreement,
+        dibs_rates,
+        dibs_costs,
+        spelling,
+        prompts,
+    )
 }
 
 

@@ -1,5 +1,5 @@
 # Reduced: spelling_subwords.yaml on 10,000 tokens, one fold and a probe of width 256, with smaller
-# models. docs/results.md says where the three files of vectors come from.
+# models. docs/papers.md says where the three files of vectors come from.
 # Substring probes train on 20,000 pairs.
 protocol: paper
 scores: []

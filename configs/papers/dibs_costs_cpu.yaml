@@ -1,0 +1,6 @@
+# What does each score add to the time of a fit? On all of EWT. Run it on an idle machine.
+protocol: paper
+data: {name: en_ewt}
+backbone: {name: distilbert/distilgpt2}
+grid:
+  scores: [[], [dibs], [online]]
