@@ -1,4 +1,5 @@
-# What does each score add to the time of a fit? On all of EWT. Run it on an idle machine.
+# Reduced: one tagger on one model, with all of EWT. What does each score add to the time of a fit?
+# Run it on an idle machine.
 protocol: paper
 data: {name: en_ewt}
 backbone: {name: distilbert/distilgpt2}
