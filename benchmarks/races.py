@@ -12,7 +12,6 @@ from unittest.mock import patch
 import baselines
 import numpy as np
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
@@ -118,10 +117,7 @@ class Races:
         return Race(ours, {"14 ordinary fits": ordinary}, _fitting(data, weights, epochs), 0.001)
 
     def distance(self, rank: int, epochs: int) -> Race:
-        """The answers are the first epoch's dev loss, and the test UUAS after the last.
-
-        Where rounding flips the sign of one error, later losses part by a few percent.
-        """
+        """The answers are the last dev loss and the test UUAS."""
         data = datamodules.TreeDataModule(self.treebank, self._sources([3]), **self._options)
         data.setup()
         cached = {
@@ -132,28 +128,21 @@ class Races:
             for split, examples in data.splits.items()
         }
 
-        def first_dev_loss(probe: Any, fit: dict[str, Any], test: dict[str, Any]) -> float:
-            losses: list[float] = []
-            record = LambdaCallback(
-                on_validation_end=lambda own, _: losses.append(
-                    own.callback_metrics["dev_loss"].item()
-                )
-            )
-            trainer = self.trainer(max_epochs=epochs, callbacks=[record])
-            trainer.fit(probe, **fit)
-            trainer.test(probe, **test, verbose=False)
-            return np.log(losses[0])
-
         def ours() -> list[float]:
             probe = probes.DistanceProbe(probes.projection(WIDTH, rank))
-            loss = first_dev_loss(probe, {"datamodule": data}, {"datamodule": data})
-            return [loss, probe.scores[0]["uuas"]]
+            trainer = self.trainer(max_epochs=epochs)
+            trainer.fit(probe, datamodule=data)
+            trainer.test(probe, datamodule=data, verbose=False)
+            return [np.log(probe.dev_losses[0]), probe.scores[0]["uuas"]]
 
         def textbook() -> list[float]:
             probe = baselines.TextbookDistance(probes.projection(WIDTH, rank))
             train, dev, test = self._loaders(data, cached, probe, epochs)
-            fit = {"train_dataloaders": train, "val_dataloaders": dev}
-            return [first_dev_loss(probe, fit, {"dataloaders": test}), probe.right / probe.edges]
+            trainer = self.trainer(max_epochs=epochs)
+            trainer.fit(probe, train, dev)
+            loss = float(trainer.callback_metrics["dev_loss"])
+            trainer.test(probe, test, verbose=False)
+            return [np.log(loss), probe.right / probe.edges]
 
         return Race(ours, {"textbook": textbook}, _fitting(data, WIDTH * rank, epochs), 0.01)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from backbones.errors import UserError, each
+from backbones.ranges import ranges_of
 from backbones.text import Text
 from datamodules.annotations import UNLABELLED, Annotation, relations
 from datamodules.base import ProbeDataModule
@@ -132,7 +133,7 @@ class RelationDataModule(TaggingDataModule):
         self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
     ) -> Examples:
         heads = np.concatenate([tree.heads for tree in self.trees[split]])
-        first_rows = (lengths.cumsum() - lengths).repeat(lengths)
+        first_rows = ranges_of(lengths)[:, 0].repeat(lengths)
         pairs = np.stack([np.where(heads < 0, rows, first_rows + heads), rows], axis=1)
         return super().examples(split, vectors, pairs, lengths)
 
