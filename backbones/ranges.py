@@ -20,4 +20,4 @@ def sizes_of(ranges: Integers) -> Integers:
 def members_of(ranges: Integers) -> Integers:
     """Every integer in the first of the ranges [n, 2], then in the second, and so on."""
     sizes = sizes_of(ranges)
-    return np.arange(sizes.sum()) + (ranges[:, 0] - ranges_of(sizes)[:, 0]).repeat(sizes)
+    return np.arange(sizes.sum()) + (ranges[:, 1] - sizes.cumsum()).repeat(sizes)

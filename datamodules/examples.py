@@ -51,7 +51,9 @@ class Examples:
         return members_of(self.ranges[ids])
 
     def batch(self, ids: np.ndarray) -> dict[str, Any]:
-        items = self.items(ids)
+        return self._batch_of(ids, self.items(ids))
+
+    def _batch_of(self, ids: np.ndarray, items: np.ndarray) -> dict[str, Any]:
         extras = {"groups": self.groups, "weights": self.weights}
         return {
             **self.features(self.rows[items]),
@@ -84,8 +86,9 @@ class TreeExamples(Examples):
 
     def batch(self, ids: np.ndarray) -> dict[str, Any]:
         ids = ids[np.argsort(-self.lengths[ids], kind="stable")]
-        batch = super().batch(ids)
-        batch["punctuation"] = torch.from_numpy(self.punctuation[self.items(ids)])
+        items = self.items(ids)
+        batch = self._batch_of(ids, items)
+        batch["punctuation"] = torch.from_numpy(self.punctuation[items])
         if self.trees is not None:
             batch["distances"] = _blocks([self.trees[index].distances for index in ids])
         return batch

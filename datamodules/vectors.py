@@ -71,16 +71,19 @@ class Vectors:
 
     def gather(self, rows: np.ndarray) -> Tensor:
         """rows [n] gives [sources, n, dim]; rows [n, k] joins k vectors: [sources, n, k * dim]."""
-        first = self.matrices[0]
-        index = torch.from_numpy(rows.reshape(-1)).to(first.device, non_blocking=True)
-        self._rows_read += len(index)
-        if self._kept is None and self._may_keep and self._rows_read > READS_TO_KEEP * len(first):
-            self._kept = self._standardised(torch.arange(len(first), device=first.device))
+        sources, height = len(self.matrices), len(self.matrices[0])
+        self._rows_read += rows.size
+        if self._kept is None and self._may_keep and self._rows_read > READS_TO_KEEP * height:
+            self._kept = self._standardised(self._index(np.arange(height))).flatten(0, 1)
         if self._kept is None:
-            return self._standardised(index).view(len(self.matrices), len(rows), -1)
-        starts = torch.arange(len(self.matrices), device=first.device)[:, None] * len(first)
-        batch = self._kept.flatten(0, 1).index_select(0, (starts + index).flatten())
-        return batch.view(len(self.matrices), len(rows), -1)
+            batch = self._standardised(self._index(rows))
+        else:
+            in_each_source = np.add.outer(np.arange(sources) * height, rows)
+            batch = self._kept.index_select(0, self._index(in_each_source))
+        return batch.view(sources, len(rows), -1)
+
+    def _index(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(rows.reshape(-1)).to(self.matrices[0].device, non_blocking=True)
 
     def _standardised(self, index: Tensor) -> Tensor:
         """[n] to [sources, n, dim]."""
