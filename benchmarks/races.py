@@ -12,6 +12,7 @@ from unittest.mock import patch
 import baselines
 import numpy as np
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
@@ -40,6 +41,19 @@ class Race:
     """The floating-point operations of the matrix products that the job cannot do without."""
     tolerance: float
     """The most by which two answers may differ."""
+
+
+class Settle(Callback):
+    """Cut the rate to a tenth before each of the last two epochs, unless that is the first.
+
+    At a constant rate, an absolute error keeps the weights jittering. Rounding alone then moves the
+    last dev loss as far as a wrong formula does, and comparing two sides would show nothing.
+    """
+
+    def on_train_epoch_start(self, trainer: Any, probe: Any) -> None:
+        if trainer.current_epoch >= max(trainer.max_epochs - 2, 1):
+            for group in trainer.optimizers[0].param_groups:
+                group["lr"] /= 10
 
 
 class Races:
@@ -130,7 +144,7 @@ class Races:
 
         def ours() -> list[float]:
             probe = probes.DistanceProbe(probes.projection(WIDTH, rank))
-            trainer = self.trainer(max_epochs=epochs)
+            trainer = self.trainer(max_epochs=epochs, callbacks=[Settle()])
             trainer.fit(probe, datamodule=data)
             trainer.test(probe, datamodule=data, verbose=False)
             return [np.log(probe.dev_losses[0]), probe.scores[0]["uuas"]]
@@ -138,7 +152,7 @@ class Races:
         def textbook() -> list[float]:
             probe = baselines.TextbookDistance(probes.projection(WIDTH, rank))
             train, dev, test = self._loaders(data, cached, probe, epochs)
-            trainer = self.trainer(max_epochs=epochs)
+            trainer = self.trainer(max_epochs=epochs, callbacks=[Settle()])
             trainer.fit(probe, train, dev)
             loss = float(trainer.callback_metrics["dev_loss"])
             trainer.test(probe, test, verbose=False)

@@ -63,9 +63,9 @@ def product_rate(device: torch.device) -> float:
     return 2 * 2048 * 768 * 3072 / min(timed(work)[0] for work in kernels for _ in range(15))
 
 
-def run(row: str, races: Races, repeats: int, rate: float, profile: bool) -> bool:
-    """Whether the floors hold. The sides take turns, and each turn gives one ratio."""
-    title, race, holds = ROWS[row][0], ROWS[row][1](races), True
+def run(row: str, races: Races, repeats: int, rate: float, profile: bool) -> list[str]:
+    """Print a job's rows, and return what failed. The sides take turns, each giving one ratio."""
+    title, race, failures = ROWS[row][0], ROWS[row][1](races), []
     race.ours()  # Imports, and files into the page cache, for both sides.
     seconds: dict[str, list[float]] = {name: [] for name in ("", *race.rivals)}
     gaps = dict.fromkeys(race.rivals, 0.0)
@@ -76,13 +76,14 @@ def run(row: str, races: Races, repeats: int, rate: float, profile: bool) -> boo
             seconds[name].append(took)
         for name in race.rivals:
             gap = np.abs(np.asarray(answers[name]) - np.asarray(answers[""])).max()
-            if not gap <= race.tolerance:
-                raise SystemExit(f"{title}: the answer of {name} differs by {gap:g}.")
-            gaps[name] = max(gaps[name], gap)
+            gaps[name] = np.maximum(gaps[name], gap)
     ours = median(seconds[""])
     for name, (floor, target) in zip(race.rivals, GOALS[row], strict=True):
         ratios = np.divide(seconds[name], seconds[""])
-        holds &= median(ratios) >= (floor or 0)
+        if not gaps[name] <= race.tolerance:
+            failures.append(f"{title}: the answer of {name} differs by {gaps[name]:g}.")
+        if median(ratios) < (floor or 0):
+            failures.append(f"{title}: below the floor against {name}.")
         print(
             f"| {title} | {name} | {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) "
             f"| {floor or '-'} | {target} | {ours:.2f} | {race.operations / rate / ours:.0%} "
@@ -91,7 +92,7 @@ def run(row: str, races: Races, repeats: int, rate: float, profile: bool) -> boo
         )
     if profile:
         print(f"| {title} | lightprobe's profile: {shares(race.ours)} |", flush=True)
-    return holds
+    return failures
 
 
 def main() -> None:
@@ -124,10 +125,11 @@ def main() -> None:
         "\n| Work | Against | Speed-up | Floor | Target | Seconds | Of the limit | Answers differ |"
     )
     print("| --- " * 8 + "|")
-    if missed := [
-        row for row in args.rows if not run(row, races, args.repeats, rate, args.profile)
-    ]:
-        raise SystemExit(f"Below a floor: {', '.join(missed)}.")
+    failures = [
+        own for row in args.rows for own in run(row, races, args.repeats, rate, args.profile)
+    ]
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":
