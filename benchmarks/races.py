@@ -44,10 +44,10 @@ class Race:
 
 
 class Settle(Callback):
-    """Cut the rate to a tenth before each of the last two epochs, unless that is the first.
+    """Cut the rate to a tenth before each of the last two epochs. The first keeps its rate.
 
-    At a constant rate, an absolute error keeps the weights jittering. Rounding alone then moves the
-    last dev loss as far as a wrong formula does, and comparing two sides would show nothing.
+    Near its minimum, an absolute error keeps the weights jittering at a constant rate. Rounding
+    alone then moves the last dev loss as far as a wrong formula does.
     """
 
     def on_train_epoch_start(self, trainer: Any, probe: Any) -> None:

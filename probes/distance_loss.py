@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 class Slots(NamedTuple):
@@ -27,12 +28,22 @@ class Slots(NamedTuple):
     """[slots, 1]: `real` over the square of the sentence's length."""
 
 
+def suits_closed_form(points: Tensor, gold_blocks: Sequence[Tensor]) -> bool:
+    """It has one precision, in which half would overflow, and one derivative: back to `points`."""
+    return (
+        points.dtype in (torch.float32, torch.float64)
+        and {(gold.dtype, gold.requires_grad) for gold in gold_blocks} == {(points.dtype, False)}
+        and forward_ad.unpack_dual(points).tangent is None
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
 def distance_errors(points: Tensor, gold_blocks: Sequence[Tensor], lengths: Tensor) -> Tensor:
     """[members]: the sum over sentences of the mean absolute error of their squared distances.
 
     points: [members, words, rank]. gold_blocks: each [sentences, n, n]. lengths: [sentences].
     """
-    slots = _slots(gold_blocks, lengths.numpy(), points)
+    slots = _slots(gold_blocks, lengths.long().numpy(), points)
     return _DistanceErrors.apply(points, gold_blocks, slots, torch.is_grad_enabled())
 
 

@@ -16,7 +16,7 @@ from torchmetrics import MetricCollection
 
 from probes.bank import ProbeBank
 from probes.codes import level_log_probabilities, tree_log_probabilities, with_uniform
-from probes.distance_loss import distance_errors
+from probes.distance_loss import distance_errors, suits_closed_form
 from probes.metrics import Ratio
 from probes.parts import Batch, Code, Losses
 from probes.tree_metrics import SpearmanByLength, correct_edges, rank_correlations
@@ -67,7 +67,17 @@ class DistanceProbe(ProbeBank):
     """
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
-        return _per_sentence(distance_errors(outputs, batch["distances"], batch["lengths"]), batch)
+        if suits_closed_form(outputs, batch["distances"]):
+            total = distance_errors(outputs, batch["distances"], batch["lengths"])
+            return _per_sentence(total, batch)
+        total = outputs.new_zeros(len(outputs))
+        for gold, pad in blocks(batch):
+            points = outputs.index_select(1, pad.words.flatten()).unflatten(1, pad.words.shape)
+            real = pad.real.to(outputs.dtype)
+            share = real / real.sum(-1, keepdim=True)
+            weights = share.unsqueeze(-1) * share.unsqueeze(-2)
+            total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
+        return _per_sentence(total, batch)
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         """A tree is sent whole, with its punctuation and without its root or directions."""

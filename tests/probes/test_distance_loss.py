@@ -1,11 +1,14 @@
 import pytest
 import torch
+from torch.autograd import forward_ad
 
+from probes import DistanceProbe, projection
 from probes.distance_loss import distance_errors
 
 # The lengths of the sentences in each block.
 LAYOUTS = [[[1]], [[5]], [[7, 7, 2], [4, 1]], [[2, 6], [3], [1, 1]]]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+PROBE = DistanceProbe(projection(3, 3))
 
 
 def example(layout, members=2):
@@ -68,3 +71,36 @@ def test_float32_survives_a_large_offset_and_autocast():
         found = with_gradient(distance_errors, far, [block.float() for block in blocks], lengths)
     expected = with_gradient(textbook, far.double(), blocks, lengths)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+def probes_loss(points, blocks, lengths):
+    batch = {"distances": blocks, "lengths": lengths, "ids": torch.arange(len(lengths))}
+    return PROBE.losses(points, None, batch).total
+
+
+def test_a_long_sentence_overflows_neither_half_precision_nor_small_integers():
+    points, blocks, lengths = example([[200]])
+    expected = textbook(10 * points, blocks, lengths)
+    for kind in (torch.float16, torch.float32):
+        found = probes_loss((10 * points).to(kind), [blocks[0].float()], lengths.short())
+        torch.testing.assert_close(found, expected.float(), rtol=0.01, atol=0)
+
+
+def test_gold_distances_may_be_learnt():
+    points, blocks, lengths = example([[4, 2], [3]])
+    blocks = [block.requires_grad_() for block in blocks]
+    found, expected = (
+        torch.autograd.grad(loss(points, blocks, lengths).sum(), blocks)
+        for loss in (probes_loss, textbook)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_probes_loss_can_be_mapped_and_differentiated_forwards():
+    points, *rest = example([[4, 2], [3]])
+    mapped = torch.vmap(lambda own: probes_loss(own[None], *rest)[0])(points)
+    torch.testing.assert_close(mapped, textbook(points, *rest))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(points, points.flip(1))
+        found, expected = (forward_ad.unpack_dual(f(dual, *rest)) for f in (probes_loss, textbook))
+    torch.testing.assert_close(found.tangent, expected.tangent)
