@@ -21,15 +21,16 @@ def rank_correlations(predicted: Tensor, gold: Tensor, lengths: Tensor) -> Tenso
 
     predicted, gold: depths [sentences, n], or distances [sentences, n, n], whose rows are averaged.
     """
-    correlations = torch.zeros(len(lengths), dtype=torch.float64)
-    for length in set(lengths.tolist()).intersection(SPEARMAN_LENGTHS):
-        chosen = (lengths == length, *[slice(length)] * (predicted.ndim - 1))
-        ranks = [rankdata(values[chosen].cpu().numpy(), axis=-1) for values in (predicted, gold)]
-        x, y = (rank.astype(float) - (length + 1) / 2 for rank in ranks)
+    both = torch.stack([predicted, gold]).cpu().numpy()
+    correlations, sizes = np.zeros(len(lengths)), lengths.numpy()
+    for length in set(sizes.tolist()).intersection(SPEARMAN_LENGTHS):
+        words = (slice(length),) * (predicted.ndim - 1)
+        values = both[:, sizes == length, *words]
+        x, y = rankdata(values, axis=-1).astype(float) - (length + 1) / 2
         scale = np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
         rho = (x * y).sum(-1) / np.where(scale, scale, 1)
-        correlations[lengths == length] = torch.from_numpy(rho.reshape(len(rho), -1).mean(1))
-    return correlations
+        correlations[sizes == length] = rho.reshape(len(rho), -1).mean(1)
+    return torch.from_numpy(correlations)
 
 
 class SpearmanByLength(SummedMetric):
