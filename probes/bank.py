@@ -51,6 +51,13 @@ class ProbeBank(LightningModule, ABC):
         self.predictions: list[dict[str, Tensor]] = []
         """By member, what `predict` gave, in the order of the test split."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this about 50 times in each step. It needs none of nn.Module's checks.
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         """outputs: [members, words, size]. labels: [members, words]."""

@@ -21,3 +21,12 @@ class BankAdam(torch.optim.Adam):
             return super().step(closure)
         finally:
             self.param_groups = groups
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        # torch wraps this loop in profiler and compiler guards that cost many times the loop.
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
