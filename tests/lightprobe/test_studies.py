@@ -1,4 +1,5 @@
 import csv
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -27,7 +28,7 @@ def stamps():
     return {path: path.stat().st_mtime_ns for path in Path("out").rglob("results.json")}
 
 
-def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick):
+def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick, capsys):
     grid = "grid.backbone.layer=[0,2] grid.trainer.lr=[0.01,0.1] "
     grid += "grid.backbone.init=[pretrained,random]"
     done = study(f"{grid} controls=[word_type] scores=[dibs]")
@@ -40,6 +41,8 @@ def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick):
     split = study(
         f"{grid} controls=[word_type] scores=[dibs] trainer.bank_memory_gb=0.0001 output=split"
     )
+    banks = re.findall(r"Trained (\d+) probes", capsys.readouterr().err)
+    assert banks == ["16", "2", "4", "4", "4", "4"]  # The grid, the single run, the grid in parts.
     for ours, theirs in zip(split.results, done.results, strict=True):
         assert ours["metrics"] == pytest.approx(theirs["metrics"], abs=0.005)
 
