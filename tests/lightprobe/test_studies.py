@@ -28,7 +28,8 @@ def stamps():
     return {path: path.stat().st_mtime_ns for path in Path("out").rglob("results.json")}
 
 
-def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick, capsys):
+def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick, capsys, monkeypatch):
+    monkeypatch.setattr("backbones.progress.console.quiet", False)
     grid = "grid.backbone.layer=[0,2] grid.trainer.lr=[0.01,0.1] "
     grid += "grid.backbone.init=[pretrained,random]"
     done = study(f"{grid} controls=[word_type] scores=[dibs]")
