@@ -1,7 +1,7 @@
 """The distance probe's loss, with its gradient in closed form.
 
-A training batch is small, so its cost is the number of operations and not their size. Here all
-that can be is done once for the whole batch, and autograd has one step to retrace.
+Autograd has one step to retrace. A CPU computes both in compiled loops. On a GPU, a batch's cost
+is the number of operations and not their size, so all that can be is done once for the whole batch.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from probes.distance_kernel import by_loops
 
 
 class Slots(NamedTuple):
@@ -43,8 +45,7 @@ def distance_errors(points: Tensor, gold_blocks: Sequence[Tensor], lengths: Tens
 
     points: [members, words, rank]. gold_blocks: each [sentences, n, n]. lengths: [sentences].
     """
-    slots = _slots(gold_blocks, lengths.long().numpy(), points)
-    return _DistanceErrors.apply(points, gold_blocks, slots, torch.is_grad_enabled())
+    return _DistanceErrors.apply(points, gold_blocks, lengths, torch.is_grad_enabled())
 
 
 def _slots(gold_blocks: Sequence[Tensor], lengths: np.ndarray, like: Tensor) -> Slots:
@@ -61,11 +62,11 @@ def _slots(gold_blocks: Sequence[Tensor], lengths: np.ndarray, like: Tensor) -> 
     )
 
 
-def _errors_and_gradient(
-    points: Tensor, gold_blocks: Sequence[Tensor], slots: Slots, with_gradient: bool
+def by_products(
+    points: Tensor, gold_blocks: Sequence[Tensor], lengths: Tensor, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """[members], and its gradient [members, words, rank]."""
-    members = len(points)
+    members, slots = len(points), _slots(gold_blocks, lengths.long().numpy(), points)
     # Moving the origin to a word changes no distance, and keeps large norms from cancelling.
     x = points.index_select(1, slots.word).sub_(points.index_select(1, slots.origin))
     norms, real = (x * x).sum(-1, keepdim=True), slots.real.expand(members, -1, -1)
@@ -95,17 +96,18 @@ def _errors_and_gradient(
 class _DistanceErrors(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, points: Tensor, gold_blocks: Sequence[Tensor], slots: Slots, training: bool
+        context: Any, points: Tensor, gold_blocks: Sequence[Tensor], lengths: Tensor, training: bool
     ) -> Tensor:
-        total, context.gradient = _errors_and_gradient(points, gold_blocks, slots, training)
+        compute = by_loops if points.is_cpu else by_products
+        total, context.gradient = compute(points, gold_blocks, lengths, training)
         context.save_for_backward(points)
-        context.layout = gold_blocks, slots
+        context.layout = gold_blocks, lengths
         return total
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         gradient = context.gradient
         if torch.is_grad_enabled():  # A second derivative needs the graph of the first.
-            [points], (gold_blocks, slots) = context.saved_tensors, context.layout
-            _, gradient = _errors_and_gradient(points, gold_blocks, slots, with_gradient=True)
+            [points], (gold_blocks, lengths) = context.saved_tensors, context.layout
+            _, gradient = by_products(points, gold_blocks, lengths, with_gradient=True)
         return gradient * upstream.view(-1, 1, 1), None, None, None

@@ -3,7 +3,8 @@ import torch
 from torch.autograd import forward_ad
 
 from probes import DistanceProbe, projection
-from probes.distance_loss import distance_errors
+from probes.distance_kernel import by_loops
+from probes.distance_loss import by_products, distance_errors
 
 # The lengths of the sentences in each block.
 LAYOUTS = [[[1]], [[5]], [[7, 7, 2], [4, 1]], [[2, 6], [3], [1, 1]]]
@@ -47,6 +48,31 @@ def test_the_loss_and_its_gradient_are_the_textbooks(layout, members, device):
         torch.testing.assert_close(distance_errors(*moved).cpu(), expected[0])
 
 
+@pytest.mark.parametrize("compute", [by_loops, by_products])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_ways_of_the_cpu_and_of_the_gpu_are_both_the_textbooks(layout, compute):
+    points, *rest = example(layout)
+    expected = textbook(points, *rest), torch.func.grad(lambda x: textbook(x, *rest).sum())(points)
+    strided = points.mT.contiguous().mT
+    torch.testing.assert_close(compute(strided, *rest, True), expected)
+    torch.testing.assert_close(compute(points, *rest, False), (expected[0], None))
+
+
+@pytest.mark.parametrize("lengths", [[4, 2, 2], [4, 2, 4], [4, 5], [5, 1, 3], [4, 2, 3, 0]])
+def test_lengths_that_do_not_fit_the_batch_are_refused(lengths):
+    points, blocks, _ = example([[4, 2], [3]])
+    with pytest.raises(ValueError, match="lengths do not match"):
+        distance_errors(points, blocks, torch.tensor(lengths))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_diverged_member_has_no_finite_loss_and_spoils_no_other(value):
+    points, *rest = example([[7, 7, 2], [4, 1]])
+    points[0, 3, 1] = value
+    total, gradient = with_gradient(distance_errors, points, *rest)
+    assert total.isfinite().tolist() == gradient.isfinite().all((1, 2)).tolist() == [False, True]
+
+
 def test_one_gold_distance_moves_the_gradient_of_its_two_words_alone():
     points, blocks, lengths = example([[7, 7, 2], [4, 1]])
     gradients = []
@@ -64,9 +90,11 @@ def test_second_derivatives_match_finite_differences():
     )
 
 
-def test_float32_survives_a_large_offset_and_autocast():
+@pytest.mark.parametrize("compute", [by_loops, by_products])
+def test_float32_survives_a_large_offset_and_autocast(compute, monkeypatch):
     points, blocks, lengths = example([[7, 7, 2], [4, 1]])
     far = points.float() + 1000
+    monkeypatch.setattr("probes.distance_loss.by_loops", compute)
     with torch.autocast("cpu", torch.bfloat16):
         found = with_gradient(distance_errors, far, [block.float() for block in blocks], lengths)
     expected = with_gradient(textbook, far.double(), blocks, lengths)
