@@ -3,6 +3,7 @@
 from probes.bank import ProbeBank
 from probes.classifier import BinaryProbe, ClassifierProbe
 from probes.dibs_recorder import DibsRecorder
+from probes.direct_steps import DirectSteps
 from probes.effort import dibs, online_code, surplus
 from probes.networks import feed_forward, projection
 from probes.parts import Member
@@ -17,6 +18,7 @@ __all__ = [
     "ClassifierProbe",
     "DepthProbe",
     "DibsRecorder",
+    "DirectSteps",
     "DistanceProbe",
     "Levels",
     "Member",

@@ -51,13 +51,6 @@ class ProbeBank(LightningModule, ABC):
         self.predictions: list[dict[str, Tensor]] = []
         """By member, what `predict` gave, in the order of the test split."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this about 50 times in each step. It needs none of nn.Module's checks.
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
-
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         """outputs: [members, words, size]. labels: [members, words]."""
@@ -179,14 +172,18 @@ class ProbeBank(LightningModule, ABC):
 
     def on_fit_start(self) -> None:
         self.active = self.everyone.copy()
+        self._train_parts: list[Losses] = []  # A resumed fit may begin inside an epoch.
 
     def on_train_epoch_start(self) -> None:
-        self._train_parts: list[Losses] = []
+        self._train_parts = []
         self.dev_losses = {}  # An epoch without validation must not be judged by an earlier one's.
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         losses = self.batch_losses(batch, self.active)
         self._train_parts.append(Losses(losses.total.detach(), losses.targets))
+        return self._objective(losses)
+
+    def _objective(self, losses: Losses) -> Tensor:
         return losses.mean.sum()
 
     def on_validation_epoch_start(self) -> None:

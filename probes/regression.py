@@ -51,8 +51,8 @@ class RegressionProbe(ProbeBank):
         self.whole = whole
         self.unit = unit
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return super().training_step(batch, batch_idx) / self.unit**2
+    def _objective(self, losses: Losses) -> Tensor:
+        return super()._objective(losses) / self.unit**2
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         errors = (outputs.squeeze(-1) - labels).square()

@@ -19,6 +19,7 @@ from lightprobe.running import effort
 from lightprobe.tasks.base import TrainedTask
 from probes import (
     DibsRecorder,
+    DirectSteps,
     Member,
     Plateau,
     PortionSchedule,
@@ -198,7 +199,7 @@ class BankFit:
         mixed = precision_of(config.trainer.precision, self.data.device) == "bfloat16"
         return quiet_trainer(
             self.data.device,
-            callbacks=[*callbacks, *self.watch(name, portion)],
+            callbacks=[DirectSteps(), *callbacks, *self.watch(name, portion)],
             precision="bf16-mixed" if mixed else "32-true",
             **{"max_epochs": config.trainer.max_epochs} | options,
         )
