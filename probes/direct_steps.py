@@ -73,9 +73,13 @@ def _is_plain(trainer: Any, bank: Any) -> bool:
         and type(precision) in (Precision, MixedPrecision)
         and getattr(precision, "scaler", None) is None
         and type(trainer.profiler) is PassThroughProfiler
-        and trainer.accumulate_grad_batches == 1
-        and not (trainer.gradient_clip_val or trainer.lr_scheduler_configs or trainer.ckpt_path)
+        and not (trainer.ckpt_path or _shapes_updates(trainer))
     )
+
+
+def _shapes_updates(trainer: Any) -> bool:
+    accumulates = trainer.accumulate_grad_batches > 1
+    return bool(accumulates or trainer.gradient_clip_val or trainer.lr_scheduler_configs)
 
 
 def _has_hooks(trainer: Any, bank: ProbeBank) -> bool:
@@ -89,6 +93,9 @@ def _has_hooks(trainer: Any, bank: ProbeBank) -> bool:
 
 def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
     loop, logs = trainer.fit_loop.epoch_loop, trainer._logger_connector
+    if _shapes_updates(trainer):  # A callback has asked for it since the fit began.
+        type(loop).advance(loop, fetcher)
+        return
     batches, updates = loop.batch_progress, loop.automatic_optimization.optim_progress.optimizer
     [optimiser] = trainer.optimizers
     batch = bank.transfer_batch_to_device(next(fetcher)[0], trainer.strategy.root_device, 0)

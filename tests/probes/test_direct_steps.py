@@ -3,7 +3,11 @@
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from synthetic import QUICK, blobs, trainer
 
@@ -132,6 +136,17 @@ def test_what_a_loss_or_a_callback_logs_reaches_the_logger(tmp_path):
 )
 def test_other_settings_are_left_to_lightning(options):
     assert fit(True, **options) == fit(False, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: GradientAccumulationScheduler({1: 2, 3: 1}),
+        lambda: StochasticWeightAveraging(0.001, swa_epoch_start=2),
+    ],
+)
+def test_callbacks_that_change_the_updates_halfway_still_do(make):
+    assert fit(True, make(), epochs=5) == (True, fit(False, make(), epochs=5)[1])
 
 
 def listening(base, hook, calls):
