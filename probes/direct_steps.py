@@ -114,7 +114,7 @@ def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
     bank._current_fx_name = "on_after_backward"
     for callback in trainer.callbacks:
         callback.on_after_backward(trainer, bank)
-    optimiser.step()
+    optimiser.step_directly()
     updates.zero_grad.increment_completed()
     updates.step.increment_completed()
     batches.increment_processed()

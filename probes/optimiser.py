@@ -1,8 +1,13 @@
 """The optimiser of a bank."""
 
+from collections import defaultdict
+from operator import itemgetter
 from typing import Any
 
 import torch
+
+_settings = itemgetter("lr", "betas", "weight_decay", "eps", "maximize")
+_moments = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
 class BankAdam(torch.optim.Adam):
@@ -21,6 +26,40 @@ class BankAdam(torch.optim.Adam):
             return super().step(closure)
         finally:
             self.param_groups = groups
+
+    def step_directly(self) -> None:
+        """`step`, but on a CPU by calling torch's fused kernel, once torch has made the state."""
+        alike: defaultdict[tuple[Any, ...], list[Any]] = defaultdict(list)
+        plain = not (self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks)
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            alike[_settings(group)] += weights
+            variant = group["amsgrad"] or group["decoupled_weight_decay"] or not group["fused"]
+            plain &= not variant and all(w.is_cpu and w in self.state for w in weights)
+        if not plain:
+            self.step()
+            return
+        for settings, weights in alike.items():
+            if weights:
+                self._update(weights, *settings)
+
+    @torch.no_grad()
+    def _update(
+        self, weights: list[Any], lr: float, betas: Any, decay: float, eps: float, maximize: bool
+    ) -> None:
+        means, squares, steps = zip(*(_moments(self.state[w]) for w in weights), strict=True)
+        for step in steps:
+            step.numpy()[()] += 1  # torch takes several times as long to add to one number.
+        torch._fused_adam_(
+            *(weights, [weight.grad for weight in weights], means, squares, [], steps),
+            lr=lr,
+            beta1=betas[0],
+            beta2=betas[1],
+            weight_decay=decay,
+            eps=eps,
+            amsgrad=False,
+            maximize=maximize,
+        )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:

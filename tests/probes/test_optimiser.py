@@ -4,16 +4,19 @@ import torch
 from probes.optimiser import BankAdam
 
 
-def weights_after_training(kind, set_to_none):
+def weights_after_training(kind, set_to_none, step_by="step", hook=None, **settings):
     torch.manual_seed(0)
     weights = [torch.randn(5, requires_grad=True) for _ in range(3)]
     groups = [{"params": [w], "lr": lr} for w, lr in zip(weights, (0.1, 0.01, 0.1), strict=True)]
-    optimiser = kind(groups)
+    optimiser = kind(groups, **settings)
+    if hook:
+        optimiser.register_step_post_hook(hook)
     for step in range(6):
         optimiser.zero_grad(set_to_none)
         # The last member leaves halfway. Only a gradient of None keeps its momentum from moving it.
         sum((w**2).sum() for w in weights[: 3 if step < 3 else 2]).backward()
-        optimiser.step()
+        getattr(optimiser, step_by)()
+        optimiser.param_groups[0]["lr"] /= 2
     return torch.stack(weights).detach()
 
 
@@ -22,3 +25,31 @@ def test_steps_and_cleared_gradients_match_torch(set_to_none):
     ours = weights_after_training(BankAdam, set_to_none)
     assert torch.equal(ours, weights_after_training(torch.optim.Adam, set_to_none))
     assert not torch.equal(ours, weights_after_training(torch.optim.Adam, not set_to_none))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"weight_decay": 0.5, "betas": (0.5, 0.6), "eps": 0.1},
+        {"maximize": True},
+        {"amsgrad": True, "betas": (0.1, 0.1)},
+        {"weight_decay": 0.5, "decoupled_weight_decay": True},
+        {"fused": False},
+    ],
+    ids=str,
+)
+def test_direct_steps_match_torch_to_the_bit(settings):
+    settings = {"fused": True} | settings
+    ours = weights_after_training(BankAdam, True, "step_directly", **settings)
+    assert torch.equal(ours, weights_after_training(torch.optim.Adam, True, **settings))
+
+
+def test_a_direct_step_goes_round_torch_unless_a_hook_listens(monkeypatch):
+    calls = []
+    weights_after_training(BankAdam, True, "step_directly", lambda *_: calls.append(1), fused=True)
+    assert len(calls) >= 6
+    calls, step = [], BankAdam.step
+    monkeypatch.setattr(BankAdam, "step", lambda own: calls.append(step(own)))
+    weights_after_training(BankAdam, True, "step_directly", fused=True)
+    assert len(calls) == 1
