@@ -1,7 +1,7 @@
 """Training steps without the hooks that nothing listens to.
 
 Lightning calls about twenty hooks around each step, which takes as long as a small probe's
-products. It has no public way round them, so this file, and no other, reaches into its loop.
+products. It has no public way round them, so this file reaches into its loop.
 """
 
 from functools import partial
@@ -13,8 +13,11 @@ from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 
 from probes.bank import ProbeBank
+from probes.parts import Batch
+from probes.projection_step import is_lone_projection, projection_step
 
 KNOWS_THE_LOOP = lightning.__version__.startswith("2.6.")
 """`_step` stands in for this release's `_TrainingEpochLoop.advance`."""
@@ -107,10 +110,8 @@ def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
     updates.zero_grad.increment_started()
 
     bank._current_fx_name = "training_step"  # What `log` takes its defaults from.
-    with trainer.precision_plugin.train_step_context():
-        loss = bank.training_step(batch, loop.batch_idx)
     optimiser.zero_grad()
-    loss.backward()
+    loss = _loss_with_gradients(trainer, bank, batch, loop.batch_idx)
     bank._current_fx_name = "on_after_backward"
     for callback in trainer.callbacks:
         callback.on_after_backward(trainer, bank)
@@ -128,3 +129,12 @@ def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
         logs.on_batch_end()
         logs.update_train_step_metrics()
     loop._results.batch = None  # The next batch can then take this one's memory.
+
+
+def _loss_with_gradients(trainer: Any, bank: ProbeBank, batch: Batch, index: int) -> Tensor:
+    with trainer.precision_plugin.train_step_context():
+        if is_lone_projection(bank, batch):
+            return projection_step(bank, batch)
+        loss = bank.training_step(batch, index)
+    loss.backward()
+    return loss

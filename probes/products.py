@@ -19,7 +19,12 @@ MIN_ONEDNN_SIZE = 3_000_000
 
 def is_plain(module: nn.Module, *kinds: type) -> bool:
     """Whether a shortcut may stand in for calling it. A subclass or a hook may do anything."""
-    return type(module) in kinds and not (module._forward_pre_hooks or module._forward_hooks)
+    return type(module) in kinds and not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
 
 
 def run_network(network: Any, inputs: Tensor) -> Tensor:
@@ -32,6 +37,11 @@ def run_network(network: Any, inputs: Tensor) -> Tensor:
         outputs = _Product.apply(inputs, network.weight)
         return outputs if network.bias is None else outputs + network.bias
     return network(inputs)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """[m, dim] and [n, dim] to [m, n], where no gradient is wanted."""
+    return _multiply(left, right) if _suits_onednn(left, right) else left @ right.mT
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:

@@ -1,0 +1,52 @@
+"""The gradient of a single distance probe on a CPU, without autograd.
+
+It is the smallest fit there is, and building its graph would take a sixth of each step. The
+operations are autograd's own, in its order, so the numbers are the same to the bit.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from probes.distance_kernel import by_loops
+from probes.parts import Batch, Losses
+from probes.products import is_plain, product
+from probes.structural import DistanceProbe
+
+REPLACED = frozenset({"forward", "outputs", "losses", "batch_losses"})
+
+
+def is_lone_projection(bank: Any, batch: Batch) -> bool:
+    """Whether nothing but `projection` and the probe's own loss stand between batch and loss."""
+    if not (is_plain(bank, DistanceProbe) and len(bank.members) == len(bank.active) == 1):
+        return False
+    network = bank.members[0].network
+    if not (is_plain(network, nn.Sequential) and len(network) == 1):
+        return False
+    [layer] = network
+    return (
+        is_plain(layer, nn.Linear)
+        and REPLACED.isdisjoint(vars(bank))
+        and layer.bias is None
+        and (weight := layer.weight).is_cpu
+        and weight.requires_grad
+        and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+        and not batch["features"].requires_grad
+        and all(x.dtype == torch.float32 for x in (weight, batch["features"], *batch["distances"]))
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+@torch.no_grad()
+def projection_step(bank: Any, batch: Batch) -> Tensor:
+    """`training_step`, and the `backward` of its loss."""
+    [member] = bank.members
+    weight, inputs = member.network[0].weight, member.read(batch["features"])
+    points = product(inputs, weight)[None]
+    total, gradient = by_loops(points, batch["distances"], batch["lengths"], with_gradient=True)
+    assert gradient is not None
+    sentences = len(batch["lengths"])
+    weight.grad = product(gradient[0].mul_(1 / sentences).mT, inputs.mT)
+    bank._train_parts.append(Losses(total, total.new_full((1,), sentences)))
+    return total[0] / sentences
