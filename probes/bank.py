@@ -181,9 +181,9 @@ class ProbeBank(LightningModule, ABC):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         losses = self.batch_losses(batch, self.active)
         self._train_parts.append(Losses(losses.total.detach(), losses.targets))
-        return self._objective(losses)
+        return self._loss_to_minimise(losses)
 
-    def _objective(self, losses: Losses) -> Tensor:
+    def _loss_to_minimise(self, losses: Losses) -> Tensor:
         return losses.mean.sum()
 
     def on_validation_epoch_start(self) -> None:

@@ -12,10 +12,10 @@ from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from probes.bank import ProbeBank
+from probes.optimiser import BankAdam
 from probes.parts import Batch
 from probes.projection_step import is_lone_projection, projection_step
 
@@ -56,7 +56,11 @@ class DirectSteps(Callback):
     """Whether the latest fit took direct steps."""
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
-        self.in_use = KNOWS_THE_LOOP and _is_plain(trainer, bank) and not _has_hooks(trainer, bank)
+        self.in_use = (
+            KNOWS_THE_LOOP
+            and _has_usual_setup(trainer, bank)
+            and not _overrides_hooks(trainer, bank)
+        )
         if self.in_use:
             trainer.fit_loop.epoch_loop.advance = partial(_step, trainer, bank)
 
@@ -67,7 +71,7 @@ class DirectSteps(Callback):
         self.on_train_end(trainer, bank)
 
 
-def _is_plain(trainer: Any, bank: Any) -> bool:
+def _has_usual_setup(trainer: Any, bank: Any) -> bool:
     precision = trainer.precision_plugin
     return (
         isinstance(bank, ProbeBank)
@@ -76,27 +80,38 @@ def _is_plain(trainer: Any, bank: Any) -> bool:
         and type(precision) in (Precision, MixedPrecision)
         and getattr(precision, "scaler", None) is None
         and type(trainer.profiler) is PassThroughProfiler
-        and not (trainer.ckpt_path or _shapes_updates(trainer))
+        and not trainer.ckpt_path
+        and _has_usual_updates(trainer)
     )
 
 
-def _shapes_updates(trainer: Any) -> bool:
-    accumulates = trainer.accumulate_grad_batches > 1
-    return bool(accumulates or trainer.gradient_clip_val or trainer.lr_scheduler_configs)
+def _has_usual_updates(trainer: Any) -> bool:
+    """The part of the setup that a callback may change during a fit."""
+    return (
+        [type(optimiser) for optimiser in trainer.optimizers] == [BankAdam]
+        and not trainer.optimizers[0].has_step_hooks
+        and trainer.accumulate_grad_batches == 1
+        and not (trainer.gradient_clip_val or trainer.lr_scheduler_configs)
+    )
 
 
-def _has_hooks(trainer: Any, bank: ProbeBank) -> bool:
+def _overrides_hooks(trainer: Any, bank: ProbeBank) -> bool:
     owners = [
         (bank, ProbeBank, MODULE_HOOKS),
         (trainer.datamodule, LightningDataModule, DATA_HOOKS),
         *((callback, Callback, CALLBACK_HOOKS) for callback in trainer.callbacks),
     ]
-    return any(is_overridden(hook, own, base) for own, base, hooks in owners for hook in hooks)
+    return any(
+        getattr(getattr(own, hook), "__func__", None) is not getattr(base, hook)
+        for own, base, hooks in owners
+        if own is not None
+        for hook in hooks
+    )
 
 
 def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
     loop, logs = trainer.fit_loop.epoch_loop, trainer._logger_connector
-    if _shapes_updates(trainer):  # A callback has asked for it since the fit began.
+    if not _has_usual_updates(trainer):
         type(loop).advance(loop, fetcher)
         return
     batches, updates = loop.batch_progress, loop.automatic_optimization.optim_progress.optimizer
@@ -110,7 +125,6 @@ def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
     updates.zero_grad.increment_started()
 
     bank._current_fx_name = "training_step"  # What `log` takes its defaults from.
-    optimiser.zero_grad()
     loss = _loss_with_gradients(trainer, bank, batch, loop.batch_idx)
     bank._current_fx_name = "on_after_backward"
     for callback in trainer.callbacks:
@@ -136,5 +150,6 @@ def _loss_with_gradients(trainer: Any, bank: ProbeBank, batch: Batch, index: int
         if is_lone_projection(bank, batch):
             return projection_step(bank, batch)
         loss = bank.training_step(batch, index)
+    trainer.optimizers[0].zero_grad()
     loss.backward()
     return loss

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 
+@torch.compiler.disable  # It would trace into numba's compiler.
 def by_loops(
     points: Tensor, gold_blocks: Sequence[Tensor], lengths: Tensor, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """What `distance_errors` returns, [members], and its gradient [members, words, rank]."""
     x = np.ascontiguousarray(points.numpy(force=True))
     golds = [np.ascontiguousarray(block.numpy()) for block in gold_blocks]
-    sizes = lengths.tolist()
+    sizes = lengths.long().tolist()
     # Compiled loops check no index.
     widths = [min(gold.shape[1:]) for gold in golds for _ in range(len(gold))]
     if not (

@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _settings = itemgetter("lr", "betas", "weight_decay", "eps", "maximize")
 _moments = itemgetter("exp_avg", "exp_avg_sq", "step")
@@ -27,15 +28,20 @@ class BankAdam(torch.optim.Adam):
         finally:
             self.param_groups = groups
 
+    @property
+    def has_step_hooks(self) -> bool:
+        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
     def step_directly(self) -> None:
         """`step`, but on a CPU by calling torch's fused kernel, once torch has made the state."""
         alike: defaultdict[tuple[Any, ...], list[Any]] = defaultdict(list)
-        plain = not (self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks)
+        plain = not self.has_step_hooks
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             alike[_settings(group)] += weights
             variant = group["amsgrad"] or group["decoupled_weight_decay"] or not group["fused"]
-            plain &= not variant and all(w.is_cpu and w in self.state for w in weights)
+            plain &= not variant and all(w.is_cpu and self.state.get(w) for w in weights)
         if not plain:
             self.step()
             return

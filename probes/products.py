@@ -24,6 +24,8 @@ def is_plain(module: nn.Module, *kinds: type) -> bool:
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
+        or "forward" in vars(module)
+        or nn.modules.module._has_any_global_hook()
     )
 
 

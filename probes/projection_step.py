@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from probes.distance_kernel import by_loops
-from probes.parts import Batch, Losses
+from probes.parts import Batch
 from probes.products import is_plain, product
-from probes.structural import DistanceProbe
+from probes.structural import DistanceProbe, per_sentence
 
-REPLACED = frozenset({"forward", "outputs", "losses", "batch_losses"})
+REPLACED = frozenset({"outputs", "losses", "batch_losses"})
 
 
 def is_lone_projection(bank: Any, batch: Batch) -> bool:
@@ -31,10 +31,11 @@ def is_lone_projection(bank: Any, batch: Batch) -> bool:
         and layer.bias is None
         and (weight := layer.weight).is_cpu
         and weight.requires_grad
+        and weight.is_contiguous()  # Fused Adam needs the gradient laid out as the weight is.
         and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
         and not batch["features"].requires_grad
         and all(x.dtype == torch.float32 for x in (weight, batch["features"], *batch["distances"]))
-        and not torch.is_autocast_enabled("cpu")
+        and not (torch.is_autocast_enabled("cpu") or torch.is_anomaly_enabled())
     )
 
 
@@ -48,5 +49,5 @@ def projection_step(bank: Any, batch: Batch) -> Tensor:
     assert gradient is not None
     sentences = len(batch["lengths"])
     weight.grad = product(gradient[0].mul_(1 / sentences).mT, inputs.mT)
-    bank._train_parts.append(Losses(total, total.new_full((1,), sentences)))
+    bank._train_parts.append(per_sentence(total, batch))
     return total[0] / sentences

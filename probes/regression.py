@@ -51,8 +51,8 @@ class RegressionProbe(ProbeBank):
         self.whole = whole
         self.unit = unit
 
-    def _objective(self, losses: Losses) -> Tensor:
-        return super()._objective(losses) / self.unit**2
+    def _loss_to_minimise(self, losses: Losses) -> Tensor:
+        return super()._loss_to_minimise(losses) / self.unit**2
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         errors = (outputs.squeeze(-1) - labels).square()

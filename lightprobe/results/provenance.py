@@ -15,7 +15,16 @@ from lightprobe.outcome import CellRun
 from lightprobe.registry import plugin_digests
 from lightprobe.tasks.base import Task
 
-PACKAGES = ("lightprobe", "torch", "lightning", "transformers", "torchmetrics", "gensim", "numpy")
+PACKAGES = (
+    "lightprobe",
+    "torch",
+    "lightning",
+    "transformers",
+    "torchmetrics",
+    "gensim",
+    "numpy",
+    "numba",
+)
 
 
 def provenance(config: Config, task: Task, source: Source | None, run: CellRun) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """The oracle is Lightning's own loop: the same fit without `DirectSteps`."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
     GradientAccumulationScheduler,
+    LambdaCallback,
     ModelCheckpoint,
     StochasticWeightAveraging,
 )
@@ -12,12 +15,14 @@ from lightning.pytorch.loggers import CSVLogger
 from synthetic import QUICK, blobs, trainer
 
 import lightprobe
+from datamodules import TensorDataModule
 from probes import (
     ClassifierProbe,
     DibsRecorder,
     DirectSteps,
     Member,
     Plateau,
+    RegressionProbe,
     VariationalCode,
     direct_steps,
     feed_forward,
@@ -89,7 +94,8 @@ def test_early_stops_and_dibs_are_the_same():
     found = []
     for direct in (True, False):
         plateau, recorder = Plateau(patience=1), DibsRecorder(every_step=True)
-        _, left = fit(direct, plateau, recorder, epochs=12)
+        used, left = fit(direct, plateau, recorder, epochs=12)
+        assert used == direct
         found.append((left, plateau.courses, recorder.losses))
     assert found[0] == found[1]
     assert len({course.epochs for course in plateau.courses}) == 2
@@ -101,6 +107,34 @@ def test_the_variational_code_is_the_same():
         return fit(direct, VariationalCode(), probe=probe)
 
     assert variational(True) == (True, variational(False)[1])
+
+
+def test_a_regression_in_its_own_unit_is_the_same():
+    def regression(direct, unit):
+        vectors = blobs(1).vectors
+        data = TensorDataModule(vectors, {split: 50 * own[:, 0] for split, own in vectors.items()})
+        probe = RegressionProbe(feed_forward([8, 1]), whole=False, unit=unit)
+        return fit(direct, probe=probe, data=data, epochs=1)
+
+    assert regression(True, 50) == (True, regression(False, 50)[1]) != regression(True, 1)
+
+
+def test_gradients_that_a_loss_takes_for_itself_do_not_reach_the_update():
+    class Adversarial(ClassifierProbe):
+        def batch_losses(self, batch, members):
+            if self.training:
+                features = batch["features"].clone().requires_grad_()
+                super().batch_losses(batch | {"features": features}, members).total.sum().backward()
+                batch = batch | {"features": batch["features"] + features.grad.sign()}
+            return super().batch_losses(batch, members)
+
+    assert fit(True, probe=bank(Adversarial)) == (True, fit(False, probe=bank(Adversarial))[1])
+
+
+def test_a_hook_may_be_any_callable():
+    listener = Mock()
+    assert not fit(True, LambdaCallback(on_before_backward=listener), epochs=1)[0]
+    assert listener.call_count == 5
 
 
 def test_what_a_loss_or_a_callback_logs_reaches_the_logger(tmp_path):
@@ -138,11 +172,30 @@ def test_other_settings_are_left_to_lightning(options):
     assert fit(True, **options) == fit(False, **options)
 
 
+def switch_to_sgd(trainer, bank):
+    trainer.optimizers = [torch.optim.SGD(bank.parameters(), lr=0.1)]
+
+
+def shrink_before_each_step(trainer, bank):
+    def shrink(*_):
+        bank.networks[0][0].weight.data /= 2
+
+    trainer.optimizers[0].register_step_pre_hook(shrink)
+
+
+def forget_moments(trainer, bank):
+    for weight in bank.parameters():
+        trainer.optimizers[0].state[weight].clear()
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: GradientAccumulationScheduler({1: 2, 3: 1}),
         lambda: StochasticWeightAveraging(0.001, swa_epoch_start=2),
+        lambda: LambdaCallback(on_train_epoch_end=switch_to_sgd),
+        lambda: LambdaCallback(on_train_epoch_end=shrink_before_each_step),
+        lambda: LambdaCallback(on_train_epoch_start=forget_moments),
     ],
 )
 def test_callbacks_that_change_the_updates_halfway_still_do(make):
@@ -160,21 +213,20 @@ def listening(base, hook, calls):
 @pytest.mark.filterwarnings("ignore:You have overridden")
 def test_every_hook_that_lightning_calls_in_a_step_is_still_called():
     """The hooks are found by trial, and not taken from the lists in the source."""
-    data = blobs(1, count=220)
+    data, once, in_steps = blobs(1, count=220), {"epochs": 1, "limit_val_batches": 0}, set()
     owners = {
-        ClassifierProbe: lambda kind: fit(direct, probe=bank(kind), data=data, **once),
-        Callback: lambda kind: fit(direct, kind(), data=data, **once),
+        ClassifierProbe: lambda kind, direct: fit(direct, probe=bank(kind), data=data, **once),
+        Callback: lambda kind, direct: fit(direct, kind(), data=data, **once),
     }
-    once, in_steps = {"epochs": 1, "limit_val_batches": 0}, set()
     words = ("batch", "backward", "optimizer", "grad", "training_step")
     for base, run in owners.items():
         for hook in dir(base):
             if hook[0] == "_" or not any(word in hook for word in words):
                 continue
             counts = []
-            for direct in (False, True):  # noqa: B007
+            for direct in (False, True):
                 calls = []
-                run(listening(base, hook, calls))
+                run(listening(base, hook, calls), direct)
                 counts.append(len(calls))
             assert counts[0] == counts[1], hook
             in_steps |= {hook} if counts[0] >= 5 else set()
@@ -215,7 +267,9 @@ def test_a_trainer_gets_its_loop_back_after_a_fit_or_a_failure():
         finished.fit(bank(), datamodule=blobs(1))
     with pytest.raises(OSError):  # noqa: PT011
         failed.fit(bank(), datamodule=blobs(1))
-    assert not any("advance" in vars(own.fit_loop.epoch_loop) for own in (finished, failed))
+    for own in (finished, failed):
+        assert own.callbacks[0].in_use
+        assert "advance" not in vars(own.fit_loop.epoch_loop)
 
 
 def test_every_fit_of_a_run_takes_direct_steps(tmp_path, monkeypatch):

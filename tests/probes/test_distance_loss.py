@@ -1,8 +1,9 @@
+import numba
 import pytest
 import torch
 from torch.autograd import forward_ad
 
-from probes import DistanceProbe, projection
+from probes import DistanceProbe, distance_kernel, projection
 from probes.distance_kernel import by_loops
 from probes.distance_loss import by_products, distance_errors
 
@@ -112,6 +113,14 @@ def test_a_long_sentence_overflows_neither_half_precision_nor_small_integers():
     for kind in (torch.float16, torch.float32):
         found = probes_loss((10 * points).to(kind), [blocks[0].float()], lengths.short())
         torch.testing.assert_close(found, expected.float(), rtol=0.01, atol=0)
+
+
+def test_torch_can_compile_the_loss_before_numba_has(monkeypatch):
+    fresh = numba.njit(distance_kernel._add_block.py_func)
+    monkeypatch.setattr(distance_kernel, "_add_block", fresh)
+    points, blocks, lengths = example([[4, 2], [3]])
+    found = torch.compile(distance_errors, backend="eager")(points, blocks, lengths.float())
+    torch.testing.assert_close(found, textbook(points, blocks, lengths))
 
 
 def test_gold_distances_may_be_learnt():

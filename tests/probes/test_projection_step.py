@@ -44,8 +44,16 @@ def test_a_lone_projection_trains_to_the_bit_as_with_autograd(onednn, compare, m
     assert compare(plain)
 
 
-def test_mixed_precision_is_left_to_autograd(compare):
-    assert not compare(plain, precision="bf16-mixed")
+@pytest.mark.parametrize(
+    "options", [{"precision": "bf16-mixed"}, {"detect_anomaly": True}], ids=str
+)
+def test_mixed_precision_and_debugging_are_left_to_autograd(options, compare):
+    assert not compare(plain, **options)
+
+
+def test_a_hook_on_all_modules_is_left_to_autograd(compare):
+    with nn.modules.module.register_module_forward_hook(lambda _, inputs, outputs: 2 * outputs):
+        assert not compare(plain)
 
 
 class Squared(DistanceProbe):
@@ -77,12 +85,14 @@ def test_any_other_probe_is_left_to_autograd(make, compare):
         lambda probe, layer: probe.register_forward_hook(lambda _, inputs, outputs: 2 * outputs),
         lambda probe, layer: layer.register_forward_hook(lambda _, inputs, outputs: 2 * outputs),
         lambda probe, layer: layer.register_full_backward_pre_hook(lambda _, own: (-own[0],)),
+        lambda probe, layer: setattr(layer, "forward", lambda x: 2 * x @ layer.weight.T),
+        lambda probe, layer: setattr(layer.weight, "data", layer.weight.data.T.contiguous().T),
         lambda probe, layer: layer.weight.register_hook(torch.neg),
         lambda probe, layer: setattr(probe, "losses", Squared(projection(32, 8)).losses),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Full backward hook")
-def test_hooks_are_still_called(change, compare):
+def test_hooks_and_other_changes_still_count(change, compare):
     def make():
         probe = plain()
         change(probe, probe.networks[0][0])
