@@ -71,15 +71,15 @@ class Vectors:
 
     def gather(self, rows: np.ndarray) -> Tensor:
         """rows [n] gives [sources, n, dim]; rows [n, k] joins k vectors: [sources, n, k * dim]."""
-        sources, height = len(self.matrices), len(self.matrices[0])
+        sources, height = len(self.matrices), self.matrices[0].shape[0]
         self._rows_read += rows.size
         if self._kept is None and self._may_keep and self._rows_read > READS_TO_KEEP * height:
             self._kept = self._standardised(self._index(np.arange(height))).flatten(0, 1)
         if self._kept is None:
             batch = self._standardised(self._index(rows))
         else:
-            in_each_source = np.add.outer(np.arange(sources) * height, rows)
-            batch = self._kept.index_select(0, self._index(in_each_source))
+            places = rows if sources == 1 else np.add.outer(np.arange(sources) * height, rows)
+            batch = self._kept.index_select(0, self._index(places))
         return batch.view(sources, len(rows), -1)
 
     def _index(self, rows: np.ndarray) -> Tensor:

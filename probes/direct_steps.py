@@ -124,9 +124,10 @@ def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
     batches.increment_started()
     updates.zero_grad.increment_started()
 
-    bank._current_fx_name = "training_step"  # What `log` takes its defaults from.
+    fields = vars(bank)  # A Module's own assignment is slow.
+    fields["_current_fx_name"] = "training_step"  # What `log` takes its defaults from.
     loss = _loss_with_gradients(trainer, bank, batch, loop.batch_idx)
-    bank._current_fx_name = "on_after_backward"
+    fields["_current_fx_name"] = "on_after_backward"
     for callback in trainer.callbacks:
         callback.on_after_backward(trainer, bank)
     optimiser.step_directly()
@@ -134,10 +135,10 @@ def _step(trainer: Any, bank: ProbeBank, fetcher: Any) -> None:
     updates.step.increment_completed()
     batches.increment_processed()
 
-    bank._current_fx_name, outputs = "on_train_batch_end", {"loss": loss.detach()}
+    fields["_current_fx_name"], outputs = "on_train_batch_end", {"loss": loss.detach()}
     for callback in trainer.callbacks:
         callback.on_train_batch_end(trainer, bank, outputs, batch, loop.batch_idx)
-    bank._current_fx_name = None
+    fields["_current_fx_name"] = None
     batches.increment_completed()
     if loop._results:  # Something has called `log`.
         logs.on_batch_end()

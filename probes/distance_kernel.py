@@ -1,6 +1,6 @@
 """The distance probe's loss and gradient on a CPU, as loops that numba compiles on first use.
 
-They visit each pair of words once, with no padding and no temporary tensor.
+They visit each pair of words once, with no padding and no tensor of pairs.
 """
 
 from collections.abc import Sequence
@@ -10,30 +10,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MISMATCH = "The batch's lengths do not match its words and its gold distances."
+
 
 @torch.compiler.disable  # It would trace into numba's compiler.
 def by_loops(
     points: Tensor, gold_blocks: Sequence[Tensor], lengths: Tensor, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """What `distance_errors` returns, [members], and its gradient [members, words, rank]."""
-    x = np.ascontiguousarray(points.numpy(force=True))
-    golds = [np.ascontiguousarray(block.numpy()) for block in gold_blocks]
-    sizes = lengths.long().tolist()
-    # Compiled loops check no index.
-    widths = [min(gold.shape[1:]) for gold in golds for _ in range(len(gold))]
-    if not (
-        sum(sizes) == x.shape[1]
-        and len(sizes) == len(widths)
-        and all(0 <= n <= width for n, width in zip(sizes, widths, strict=True))
-    ):
-        raise ValueError("The batch's lengths do not match its words and its gold distances.")
-    totals, gradient = np.zeros(len(x)), np.zeros_like(x)
-    starts = np.cumsum([0, *sizes])
-    for gold in golds:
-        _add_block(x, starts, gold, totals, gradient, with_gradient)
-        starts = starts[len(gold) :]
-    total = torch.from_numpy(totals.astype(x.dtype))
-    return total, torch.from_numpy(gradient) if with_gradient else None
+    array = points.numpy(force=True)
+    total, gradient = errors_of_arrays(array, gold_blocks, lengths, with_gradient)
+    return torch.from_numpy(total), torch.from_numpy(gradient) if with_gradient else None
+
+
+def errors_of_arrays(
+    points: np.ndarray, gold_blocks: Sequence[Tensor], lengths: Tensor, with_gradient: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """`by_loops` on arrays. Without `with_gradient`, the gradient is zero."""
+    points, sizes = np.ascontiguousarray(points), np.ascontiguousarray(lengths.numpy(), np.int64)
+    totals, gradient = np.zeros(len(points)), np.zeros(points.shape, points.dtype)
+    word = sentence = 0
+    for block in gold_blocks:
+        gold = np.ascontiguousarray(block.numpy())
+        word = _add_block(points, word, sizes[sentence:], gold, totals, gradient, with_gradient)
+        sentence += len(gold)
+    if (word, sentence) != (points.shape[1], len(sizes)):
+        raise ValueError(MISMATCH)
+    return totals.astype(points.dtype), gradient
 
 
 # Sums may be reordered, so that they are vectorised, but NaN and infinity still spread.
@@ -41,32 +44,42 @@ def by_loops(
 @numba.njit(fastmath={"reassoc", "contract"})
 def _add_block(
     points: np.ndarray,
-    starts: np.ndarray,
+    first: int,
+    lengths: np.ndarray,
     gold: np.ndarray,
     totals: np.ndarray,
     gradient: np.ndarray,
     with_gradient: bool,
-) -> None:
-    """Add one block's sentences to `totals` and `gradient`. starts: their first words, and more."""
-    number, rank = points.dtype.type, points.shape[2]
-    for member in range(len(points)):
-        for sentence in range(len(gold)):
-            first, n = starts[sentence], starts[sentence + 1] - starts[sentence]
+) -> int:
+    """Add the sentences from word `first` on to `totals` and `gradient`. Returns the next word."""
+    number, (members, words, rank) = points.dtype.type, points.shape
+    sentences, height, width = gold.shape
+    distances, slopes = np.empty(width, points.dtype), np.empty(width, points.dtype)
+    for sentence in range(sentences):
+        n = lengths[sentence] if sentence < len(lengths) else -1
+        if not 0 <= n <= min(height, width, words - first):  # Compiled loops check no index.
+            raise ValueError(MISMATCH)
+        for member in range(members):
+            x, pulls = points[member, first : first + n], gradient[member, first : first + n]
+            # Three loops over j, so that no pair waits for the one before it.
             for i in range(n):
-                weight = 1 / (n * n)
-                x, pull_on_x = points[member, first + i], gradient[member, first + i]
-                errors = np.float64(abs(gold[sentence, i, i]))
                 for j in range(i):
-                    y, pull_on_y = points[member, first + j], gradient[member, first + j]
                     distance = number(0)
                     for k in range(rank):
-                        distance += (x[k] - y[k]) * (x[k] - y[k])
-                    there, back = distance - gold[sentence, i, j], distance - gold[sentence, j, i]
+                        distance += (x[i, k] - x[j, k]) * (x[i, k] - x[j, k])
+                    distances[j] = distance
+                weight, errors = 1 / (n * n), np.float64(abs(gold[sentence, i, i]))
+                for j in range(i):
+                    there = distances[j] - gold[sentence, i, j]
+                    back = distances[j] - gold[sentence, j, i]
                     errors += abs(there) + abs(back)
-                    if with_gradient:
-                        slope = number(2 * weight) * (np.sign(there) + np.sign(back))
-                        for k in range(rank):
-                            pull = slope * (x[k] - y[k])
-                            pull_on_x[k] += pull
-                            pull_on_y[k] -= pull
+                    slopes[j] = number(2 * weight) * (np.sign(there) + np.sign(back))
                 totals[member] += weight * errors
+                for j in range(i if with_gradient else 0):
+                    slope = slopes[j]
+                    for k in range(rank):
+                        pull = slope * (x[i, k] - x[j, k])
+                        pulls[i, k] += pull
+                        pulls[j, k] -= pull
+        first += n
+    return first

@@ -6,13 +6,14 @@ operations are autograd's own, in its order, so the numbers are the same to the 
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probes.distance_kernel import by_loops
-from probes.parts import Batch
+from probes.distance_kernel import errors_of_arrays
+from probes.parts import Batch, Losses
 from probes.products import is_plain, product
-from probes.structural import DistanceProbe, per_sentence
+from probes.structural import DistanceProbe
 
 REPLACED = frozenset({"outputs", "losses", "batch_losses"})
 
@@ -39,15 +40,14 @@ def is_lone_projection(bank: Any, batch: Batch) -> bool:
     )
 
 
-@torch.no_grad()
 def projection_step(bank: Any, batch: Batch) -> Tensor:
-    """`training_step`, and the `backward` of its loss."""
+    """`training_step`, and the `backward` of its loss. On small arrays, numpy is the quicker."""
     [member] = bank.members
     weight, inputs = member.network[0].weight, member.read(batch["features"])
-    points = product(inputs, weight)[None]
-    total, gradient = by_loops(points, batch["distances"], batch["lengths"], with_gradient=True)
-    assert gradient is not None
-    sentences = len(batch["lengths"])
-    weight.grad = product(gradient[0].mul_(1 / sentences).mT, inputs.mT)
-    bank._train_parts.append(per_sentence(total, batch))
-    return total[0] / sentences
+    points = product(inputs, weight.detach()).numpy()[None]
+    total, gradient = errors_of_arrays(points, batch["distances"], batch["lengths"], True)
+    sentences = np.array(batch["lengths"].shape, np.float32)
+    gradient *= 1 / sentences
+    weight.grad = product(torch.from_numpy(gradient[0].T), inputs.mT)
+    bank._train_parts.append(Losses(torch.from_numpy(total), torch.from_numpy(sentences)))
+    return torch.from_numpy((total / sentences).squeeze())

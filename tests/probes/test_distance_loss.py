@@ -59,7 +59,7 @@ def test_the_ways_of_the_cpu_and_of_the_gpu_are_both_the_textbooks(layout, compu
     torch.testing.assert_close(compute(points, *rest, False), (expected[0], None))
 
 
-@pytest.mark.parametrize("lengths", [[4, 2, 2], [4, 2, 4], [4, 5], [5, 1, 3], [4, 2, 3, 0]])
+@pytest.mark.parametrize("lengths", [[4, 2, 2], [4, 2, 4], [4, 5], [5, 1, 3], [4, 2, 3, 0], [4, 2]])
 def test_lengths_that_do_not_fit_the_batch_are_refused(lengths):
     points, blocks, _ = example([[4, 2], [3]])
     with pytest.raises(ValueError, match="lengths do not match"):
