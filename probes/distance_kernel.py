@@ -4,6 +4,8 @@ They visit each pair of words once, with no padding and no tensor of pairs.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numba
 import numpy as np
@@ -39,9 +41,16 @@ def errors_of_arrays(
     return totals.astype(points.dtype), gradient
 
 
-# Sums may be reordered, so that they are vectorised, but NaN and infinity still spread.
-# There is no cache on disk: with one, a read-only installation could not be imported.
-@numba.njit(fastmath={"reassoc", "contract"})
+def _compiled(loops: Any) -> Any:
+    # Sums may be reordered, so that they are vectorised, but NaN and infinity still spread.
+    njit = partial(numba.njit, loops, fastmath={"reassoc", "contract"})
+    try:
+        return njit(cache=True)
+    except RuntimeError:  # Nowhere can be written to, so each process compiles for itself.
+        return njit()
+
+
+@_compiled
 def _add_block(
     points: np.ndarray,
     first: int,
