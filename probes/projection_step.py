@@ -1,7 +1,7 @@
 """The gradient of a single distance probe on a CPU, without autograd.
 
 It is the smallest fit there is, and building its graph would take a sixth of each step. The
-operations are autograd's own, in its order, so the numbers are the same to the bit.
+arithmetic is autograd's, in its order, so the numbers are the same to the bit.
 """
 
 from typing import Any

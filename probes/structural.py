@@ -56,7 +56,7 @@ def blocks(batch: Batch) -> Iterator[tuple[Tensor, Padding]]:
         first_word += int(lengths.sum())
 
 
-def per_sentence(total: Tensor, batch: Batch) -> Losses:
+def _per_sentence(total: Tensor, batch: Batch) -> Losses:
     return Losses(total, total.new_full(total.shape, len(batch["lengths"])))
 
 
@@ -69,7 +69,7 @@ class DistanceProbe(ProbeBank):
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         if suits_closed_form(outputs, batch["distances"]):
             total = distance_errors(outputs, batch["distances"], batch["lengths"])
-            return per_sentence(total, batch)
+            return _per_sentence(total, batch)
         total = outputs.new_zeros(len(outputs))
         for gold, pad in blocks(batch):
             points = outputs.index_select(1, pad.words.flatten()).unflatten(1, pad.words.shape)
@@ -77,7 +77,7 @@ class DistanceProbe(ProbeBank):
             share = real / real.sum(-1, keepdim=True)
             weights = share.unsqueeze(-1) * share.unsqueeze(-2)
             total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
-        return per_sentence(total, batch)
+        return _per_sentence(total, batch)
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         """A tree is sent whole, with its punctuation and without its root or directions."""
@@ -112,7 +112,7 @@ class DepthProbe(ProbeBank):
         sentence_length = batch["lengths"].repeat_interleave(batch["lengths"])
         sentence_length = sentence_length.to(outputs.device, non_blocking=True)
         errors = (outputs.square().sum(-1) - labels).abs()
-        return per_sentence((errors / sentence_length).sum(-1), batch)
+        return _per_sentence((errors / sentence_length).sum(-1), batch)
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         """Each word's depth is sent alone, as one of the n that its sentence allows."""
