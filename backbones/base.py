@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from backbones.errors import UserError
 from backbones.text import Text
+from lightprobe.core.errors import UserError
 
 Init = Literal["pretrained", "random", "random_above_embeddings"]
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 
 Result = TypeVar("Result")
 

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 
 
 def choose_device(accelerator: str = "auto") -> torch.device:
@@ -51,4 +51,4 @@ def has_native_bfloat16(device: torch.device) -> bool:
     """Emulated bfloat16 is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001

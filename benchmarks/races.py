@@ -12,7 +12,7 @@ from unittest.mock import patch
 import baselines
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
@@ -21,7 +21,7 @@ import datamodules
 import probes
 from backbones import HuggingFaceBackbone
 from backbones.lightning_setup import quiet_trainer
-from datamodules.treebank import Treebank
+from datamodules.treebanks.loading import Treebank
 
 MODEL = "distilbert/distilgpt2"
 LAYERS, WIDTH = 6, 768
@@ -60,10 +60,6 @@ class Races:
     def __init__(self, device: torch.device, ranker_batch: int) -> None:
         self.device, self.ranker_batch = device, ranker_batch
         self.trainer = partial(quiet_trainer, device)
-
-    def our_trainer(self, *callbacks: Callback, **options: Any) -> Trainer:
-        """As `lightprobe train` builds it."""
-        return self.trainer(callbacks=[probes.DirectSteps(), *callbacks], **options)
 
     @cached_property
     def treebank(self) -> Treebank:
@@ -121,7 +117,7 @@ class Races:
 
         def ours() -> list[float]:
             bank = probes.ClassifierProbe([probes.Member(network(), *own) for own in members])
-            self.our_trainer(max_epochs=epochs).fit(bank, datamodule=data)
+            self.trainer(max_epochs=epochs).fit(bank, datamodule=data)
             return list(bank.dev_losses.values())
 
         def ordinary() -> list[float]:
@@ -148,7 +144,7 @@ class Races:
 
         def ours() -> list[float]:
             probe = probes.DistanceProbe(probes.projection(WIDTH, rank))
-            trainer = self.our_trainer(Settle(), max_epochs=epochs)
+            trainer = self.trainer(callbacks=[Settle()], max_epochs=epochs)
             trainer.fit(probe, datamodule=data)
             trainer.test(probe, datamodule=data, verbose=False)
             return [np.log(probe.dev_losses[0]), probe.scores[0]["uuas"]]
@@ -172,7 +168,7 @@ class Races:
 
         def ours() -> list[float]:
             recorder = probes.DibsRecorder(every_step=True)
-            trainer = self.our_trainer(recorder, max_epochs=epochs, limit_val_batches=0)
+            trainer = self.trainer(callbacks=[recorder], max_epochs=epochs, limit_val_batches=0)
             trainer.fit(probes.ClassifierProbe(network()), datamodule=data)
             return list(recorder.losses[0].values())
 

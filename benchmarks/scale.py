@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from backbones.lines import read_lines
-from datamodules.named_treebanks import treebank_files
+from datamodules.treebanks.named import treebank_files
+from lightprobe.core.lines import read_lines
 
 # Imports and first calls cost the same at any size, and would flatter the larger run.
 TIMED_RUN = """

@@ -21,7 +21,7 @@ from profiles import shares
 from races import Race, Races
 
 from backbones.lightning_setup import choose_device
-from backbones.progress import console
+from lightprobe.core.progress import console
 
 CPU_NAME = torch.cpu.get_capabilities()["cpu_name"]
 ROWS: dict[str, tuple[str, Callable[[Races], Race]]] = {

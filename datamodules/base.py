@@ -13,10 +13,10 @@ from torch import Tensor
 
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
-from datamodules.batches import EvaluationBatches, TrainingBatches
 from datamodules.control_labels import control_labels
-from datamodules.examples import Examples
-from datamodules.vectors import Statistics, Vectors, statistics_of
+from datamodules.vectors.batches import EvaluationBatches, TrainingBatches
+from datamodules.vectors.examples import Examples
+from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
 
 
 class ProbeDataModule(LightningDataModule, ABC):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from backbones.errors import UserError
-from datamodules.examples import NO_TARGET
+from datamodules.vectors.examples import NO_TARGET
+from lightprobe.core.errors import UserError
 
 MAX_CLASSES = 10_000
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from datamodules.examples import NO_TARGET
+from datamodules.vectors.examples import NO_TARGET
 
 
 def control_labels(

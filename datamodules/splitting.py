@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 
 SPLITS = ("train", "dev", "test")
 HELD_OUT_SHARE = 0.1

@@ -1,5 +1,4 @@
 from .config.cells import load_config as load_config
-from .own_vectors import probe_tensors as probe_tensors
 from .registry import register_backbone as register_backbone
 from .registry import register_probe as register_probe
 from .registry import register_task as register_task
@@ -10,3 +9,4 @@ from .results.store import load_results as load_results
 from .running.study import run as run
 from .saved_probe import load_probe as load_probe
 from .tasks.tagging import TaggingTask as TaggingTask
+from .workflows.own_vectors import probe_tensors as probe_tensors

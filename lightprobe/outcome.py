@@ -11,7 +11,7 @@ import torch
 from torchmetrics import MetricCollection
 
 from lightprobe.saved_probe import SavedProbe
-from probes.bootstrap import resample
+from probes.metrics.bootstrap import resample
 
 Point = dict[str, float]
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from backbones.errors import UserError
+from lightprobe.config.plugins import code_digest
 from lightprobe.config.schema import FIELDS, Config
-from lightprobe.plugins import code_digest
+from lightprobe.core.errors import UserError
 
 Entry = TypeVar("Entry")
 
@@ -122,8 +122,10 @@ TASKS: dict[str, TaskEntry] = {
     ),
 }
 PROBES: dict[str, Factory] = {
-    "linear": Factory("lightprobe.networks:linear", ["bottleneck", "dropout"]),
-    "mlp": Factory("lightprobe.networks:mlp", ["hidden", "layers", "bottleneck", "dropout"]),
+    "linear": Factory("lightprobe.building.networks:linear", ["bottleneck", "dropout"]),
+    "mlp": Factory(
+        "lightprobe.building.networks:mlp", ["hidden", "layers", "bottleneck", "dropout"]
+    ),
 }
 _TWIN = ("name", "init", "init_seed")
 _HF = ("revision", "pooling", "start_token", "dtype", "device_map", "trust_remote_code")

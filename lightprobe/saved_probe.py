@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from backbones.base import Backbone
 from backbones.corpus import word_spans
-from backbones.errors import UserError
 from backbones.lightning_setup import choose_device
-from backbones.storage import atomic_write, check_format
 from backbones.text import Text
-from datamodules.labelled_texts import locate
-from datamodules.tables import MARKS, Row, find_span
+from datamodules.tables.labelled_texts import locate
+from datamodules.tables.loading import MARKS, Row, find_span
 from lightprobe import registry
+from lightprobe.building.backbones import Backbones
 from lightprobe.config.schema import Config, assemble, flatten
-from lightprobe.sources import Backbones
-from probes.networks import fixed_readout
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import atomic_write, check_format
+from probes.networks.layers import fixed_readout
 
 FORMAT = 1
 FILE_NAME = "probe.safetensors"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import transformers
 from torch import nn
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 
 Objective = Literal["causal", "masked", "seq2seq", "other"]
 

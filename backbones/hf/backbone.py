@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
-from backbones.errors import UserError
 from backbones.hf.alignment import align
 from backbones.hf.architectures import HEAD_CLASSES, Architecture
 from backbones.hf.checkpoint import Checkpoint
@@ -25,6 +24,7 @@ from backbones.hf.tokenizing import Frame, PlainTokenizer
 from backbones.hf.vocabulary import build_token_table
 from backbones.ranges import sizes_of
 from backbones.text import Text
+from lightprobe.core.errors import UserError
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")

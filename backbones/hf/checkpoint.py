@@ -13,8 +13,8 @@ import huggingface_hub
 import transformers
 from huggingface_hub import errors as hub_errors
 
-from backbones.errors import UserError
-from backbones.storage import atomic_write, cache_folder, file_digest, value_digest
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import atomic_write, cache_folder, file_digest, value_digest
 
 WEIGHT_FILES = (
     "model.safetensors",

@@ -6,9 +6,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from backbones.errors import UserError
 from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint, quiet_transformers
+from lightprobe.core.errors import UserError
 
 
 def read_embeddings(checkpoint: Checkpoint) -> list[Tensor]:

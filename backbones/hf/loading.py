@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from backbones.base import Init
-from backbones.errors import UserError
 from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint, quiet_transformers
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.embeddings import read_embeddings
+from lightprobe.core.errors import UserError
 
 
 def load_model(
@@ -108,7 +108,7 @@ def _spread(model: Any, device_map: str) -> None:
     """Place a model that was built in memory as `from_pretrained` would have placed it."""
     import accelerate  # Slow to import, and rarely needed.
 
-    blocks = list(model._no_split_modules or [])
+    blocks = list(model._no_split_modules or [])  # noqa: SLF001
     memory = None
     if device_map != "sequential":
         memory = accelerate.utils.get_balanced_memory(

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from backbones.errors import UserError
 from backbones.hf.architectures import Architecture
 from backbones.hf.prompts import (
     Question,
@@ -19,7 +18,8 @@ from backbones.hf.prompts import (
     split_at_slot,
 )
 from backbones.hf.tokenizing import Frame, PlainTokenizer
-from backbones.progress import progress_bars
+from lightprobe.core.errors import UserError
+from lightprobe.core.progress import progress_bars
 
 PROMPTS_PER_PASS = 16
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from backbones.errors import UserError
 from backbones.hf.tokenizing import PlainTokenizer
+from lightprobe.core.errors import UserError
 
 SLOT = "{answer}"
 

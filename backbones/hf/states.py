@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backbones.errors import UserError
 from backbones.hf.architectures import Architecture
+from lightprobe.core.errors import UserError
 
 
 class _DeepEnough(Exception):

@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from backbones.errors import UserError
 from backbones.text import Text
+from lightprobe.core.errors import UserError
 
 Offsets = list[tuple[int, int]]
 

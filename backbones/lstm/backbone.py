@@ -14,7 +14,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.batching import map_batches
-from backbones.errors import UserError
 from backbones.lstm import demo
 from backbones.lstm.convert import gulordava_folder
 from backbones.lstm.vocabulary import Vocabulary
@@ -27,8 +26,9 @@ from backbones.lstm.weights import (
     read_vocabulary,
     read_weights,
 )
-from backbones.storage import file_digest
 from backbones.text import Text
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import file_digest
 
 
 @dataclass

@@ -10,9 +10,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.progress import Progress
 from torch import Tensor
 
-from backbones.errors import UserError
 from backbones.lstm.language_model import LanguageModel
-from backbones.storage import atomic_write
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import atomic_write
 
 
 class Epochs(Callback):

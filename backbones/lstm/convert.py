@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backbones.downloads import fetch
-from backbones.errors import UserError
 from backbones.lstm.weights import (
     VOCAB_FILE,
     WEIGHTS_FILE,
@@ -24,7 +22,9 @@ from backbones.lstm.weights import (
     read_vocabulary,
     write_weights,
 )
-from backbones.storage import atomic_write, cache_folder
+from lightprobe.core.downloads import fetch
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import atomic_write, cache_folder
 
 GULORDAVA_URL = "https://dl.fbaipublicfiles.com/colorless-green-rnns"
 GULORDAVA_MODEL = "hidden650_batch128_dropout0.2_lr20.0.pt"

@@ -11,7 +11,6 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from backbones.corpus import Corpus
-from backbones.errors import UserError
 from backbones.lightning_setup import choose_device, has_native_bfloat16, quiet_trainer
 from backbones.lstm.callbacks import Bar, Epochs
 from backbones.lstm.language_model import LanguageModel
@@ -26,8 +25,9 @@ from backbones.lstm.weights import (
     write_weights,
 )
 from backbones.lstm.windows import TrainingWindows, evaluation_windows, read_stream
-from backbones.progress import console, progress_bars
-from backbones.storage import atomic_write, check_format, file_digest
+from lightprobe.core.errors import UserError
+from lightprobe.core.progress import console, progress_bars
+from lightprobe.core.storage import atomic_write, check_format, file_digest
 
 CHECKPOINT_FILE = "resume.ckpt"
 

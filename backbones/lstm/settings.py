@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from backbones.errors import UserError
-from backbones.lines import read_lines
-from backbones.storage import atomic_write
+from lightprobe.core.errors import UserError
+from lightprobe.core.lines import read_lines
+from lightprobe.core.storage import atomic_write
 
 UNKNOWN = "<unk>"
 END = "<eos>"

@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from backbones.errors import UserError
 from backbones.lstm.vocabulary import Vocabulary
-from backbones.storage import atomic_write, check_format
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import atomic_write, check_format
 
 FORMAT = 1
 RECORD_FILE = "pretraining.json"

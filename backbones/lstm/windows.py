@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from backbones.corpus import Corpus
-from backbones.errors import UserError
 from backbones.lstm.vocabulary import END, Vocabulary
+from lightprobe.core.errors import UserError
 
 PADDING = -100
 WINDOWS_PER_PASSAGE = 4

@@ -13,11 +13,11 @@ from gensim.models import KeyedVectors
 from gensim.models.fasttext import FastTextKeyedVectors
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
-from backbones.errors import UserError
 from backbones.static.formats import VectorFile, inspect_file
 from backbones.static.named import NAMES, fetch_named
-from backbones.storage import file_digest
 from backbones.text import Text
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import file_digest
 
 SPECIAL_TOKENS = frozenset({"<s>", "</s>", "<unk>", "<eos>", "<pad>"})
 TEXTS_PER_BATCH = 256

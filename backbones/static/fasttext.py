@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gensim.models.fasttext import FastTextKeyedVectors, load_facebook_vectors
 
-from backbones.storage import cache_folder
+from lightprobe.core.storage import cache_folder
 
 MAGIC = struct.pack("<i", 793712314)
 # The width, seven settings, the buckets, four more settings, and the number of words.

@@ -12,9 +12,9 @@ from typing import Literal
 import numpy as np
 from gensim.models import KeyedVectors
 
-from backbones.errors import UserError
-from backbones.lines import opened, read_lines
 from backbones.static import fasttext
+from lightprobe.core.errors import UserError
+from lightprobe.core.lines import opened, read_lines
 
 ENCODING_OPTION = "backbone.encoding"
 # `words width` on a line, and then bytes that no text holds.

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from backbones.downloads import fetch
+from lightprobe.core.downloads import fetch
 
 URL = "https://github.com/RaRe-Technologies/gensim-data/releases/download"
 # Each name ends in its width. The values are the MD5 sums in gensim-data's list.json.

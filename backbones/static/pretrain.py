@@ -10,10 +10,10 @@ from gensim.models import FastText, Word2Vec
 from gensim.models.word2vec import MAX_WORDS_IN_BATCH
 
 from backbones.corpus import Corpus
-from backbones.errors import UserError
-from backbones.progress import progress_bars
 from backbones.static.saving import check_target, save_vectors
 from backbones.static.settings import SkipGramSettings
+from lightprobe.core.errors import UserError
+from lightprobe.core.progress import progress_bars
 
 
 def pretrain_skip_gram(

@@ -7,8 +7,8 @@ from gensim.models import FastText, KeyedVectors, Word2Vec
 from gensim.models.fasttext import save_facebook_model
 from gensim.utils import SaveLoad
 
-from backbones.errors import UserError
-from backbones.storage import atomic_write
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import atomic_write
 
 SUFFIXES = (".bin", ".txt", ".vec")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 
 
 @dataclass(frozen=True)

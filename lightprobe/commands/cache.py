@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 
 DAY = 86_400
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datamodules.cache_entries import list_entries, remove_entry, vectors_folder
+    from datamodules.vectors.cache_entries import list_entries, remove_entry, vectors_folder
     from lightprobe.results.terminal import plain_console, table_of
 
     entries, now = list_entries(), time.time()

@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> None:
 
     experiment = load_experiment(args.config, args.overrides)
 
-    from lightprobe.checking import check_experiment
     from lightprobe.results.terminal import plain_console
+    from lightprobe.workflows.checking import check_experiment
 
     check_experiment(experiment, plain_console(), max(args.show, 0))

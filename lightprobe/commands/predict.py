@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from backbones.errors import UserError
-from backbones.lines import read_lines
+from lightprobe.core.errors import UserError
+from lightprobe.core.lines import read_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lightprobe.plugins import load_plugins
+    from lightprobe.config.plugins import load_plugins
     from lightprobe.saved_probe import load_probe
 
     lines = (line.strip() for _, line in read_lines(args.text, args.encoding, "--encoding"))

@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from backbones.errors import UserError
 from backbones.lstm.settings import LstmSettings
 from backbones.static.settings import SkipGramSettings
+from lightprobe.core.errors import UserError
 
 SETTINGS: dict[str, Any] = {
     "lstm": LstmSettings,

@@ -12,12 +12,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from backbones.errors import UserError, each
+from lightprobe.config.plugins import load_plugins
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
 from lightprobe.config.rules import check, ignored_keys, layered_defaults, reads_layer
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
 from lightprobe.config.values import convert
-from lightprobe.plugins import load_plugins
+from lightprobe.core.errors import UserError, each
 
 MAX_CELLS = 200_000
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import yaml
 
-from backbones.errors import UserError, each
-from backbones.lines import read_lines
 from lightprobe.config.schema import FIELDS, SECTIONS
 from lightprobe.config.values import NULLS, takes_text
+from lightprobe.core.errors import UserError, each
+from lightprobe.core.lines import read_lines
 
 MAX_YAML_CHARACTERS = 1_000_000
 MAX_YAML_VALUES = 200_000

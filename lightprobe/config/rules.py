@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from backbones.errors import UserError
 from lightprobe import registry
 from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, STUDY_KEYS, Config
+from lightprobe.core.errors import UserError
 
 ALWAYS_READ = STUDY_KEYS | {
     *("task", "protocol", "seed", "scores", "controls", "data.limit", "trainer.accelerator"),

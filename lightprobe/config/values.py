@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from omegaconf import OmegaConf, ValidationError
 
-from backbones.errors import UserError
 from lightprobe.config.schema import FIELDS
+from lightprobe.core.errors import UserError
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from probes.bootstrap import RESAMPLES
+from probes.metrics.bootstrap import RESAMPLES
 
 MIN_PROBES = 5
 

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from filelock import FileLock
 
-from backbones.storage import atomic_write
+from lightprobe.core.storage import atomic_write
 from lightprobe.report import score_plots
 from lightprobe.report.findings import cautions, findings
 from lightprobe.report.formats import Table, latex_text

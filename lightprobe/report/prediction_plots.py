@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Arc
 from matplotlib.ticker import MaxNLocator
 
-from datamodules.annotations import UNLABELLED
+from datamodules.treebanks.annotations import UNLABELLED
 from lightprobe.report.plot import COLUMN, PAGE, Legend, Plot, panels, short
 from lightprobe.report.study import Study
 from lightprobe.results.style import COLOURS

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from backbones.storage import value_digest
+from lightprobe.core.storage import value_digest
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
 from lightprobe.results.frames import frame_of, over_seeds, telling_keys, varied_keys

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from backbones.errors import UserError
 from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline, CellRun, Outcome, merge
 from lightprobe.results.cautions import warnings_for
 from lightprobe.tasks.base import Task
-from probes.bootstrap import interval, paired_difference
+from probes.metrics.bootstrap import interval, paired_difference
 
 
 def assemble_results(

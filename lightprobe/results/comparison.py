@@ -8,10 +8,10 @@ import pandas as pd
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from backbones.errors import UserError
+from lightprobe.core.errors import UserError
 from lightprobe.results.frames import frame_of, varied_keys
 from lightprobe.results.store import RESAMPLES, load_results, result_folders
-from probes.bootstrap import holm, paired_difference
+from probes.metrics.bootstrap import holm, paired_difference
 
 MAX_CELLS = 300
 

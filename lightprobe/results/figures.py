@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from backbones.storage import atomic_write
+from lightprobe.core.storage import atomic_write
 from lightprobe.results.style import COLOURS, GREY, LOSS_UNITS, MARKERS, house_style, log_axis
 
 PANELS = {

@@ -11,8 +11,8 @@ import pandas as pd
 from filelock import FileLock
 from rich.console import Console
 
-from backbones.storage import value_digest
 from lightprobe.config.schema import NEUTRAL_KEYS
+from lightprobe.core.storage import value_digest
 from lightprobe.results.cautions import warnings_by_code
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import load_results, result_folders, write_text

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from backbones.lightning_setup import precision_of
-from backbones.storage import value_digest
-from datamodules.sources import Source
+from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
+from lightprobe.core.storage import value_digest
 from lightprobe.outcome import CellRun
 from lightprobe.registry import plugin_digests
 from lightprobe.tasks.base import Task

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from backbones.errors import UserError
-from backbones.storage import atomic_write, check_format
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config, flatten
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import atomic_write, check_format
 
 if TYPE_CHECKING:
     from lightprobe.outcome import CellRun

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Callback
 
-from backbones.progress import progress_bars
-from backbones.storage import value_digest
 from datamodules.base import ProbeDataModule
-from datamodules.sources import Source
+from datamodules.vectors.sources import Source
 from lightprobe import registry
 from lightprobe.config.schema import Config
+from lightprobe.core.progress import progress_bars
+from lightprobe.core.storage import value_digest
 from lightprobe.outcome import CellRun
 from lightprobe.running.fitting import BankFit, Fitted, Spec
 from lightprobe.running.watching import Bar, EpochReport

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from distributed import as_completed
 
-from backbones.progress import console
+from lightprobe.core.progress import console
 from lightprobe.running.job import record_failure, run_bank
 from lightprobe.running.plan import Job, Plan
 from lightprobe.running.workers import EXTRACTOR, extractors, open_cluster

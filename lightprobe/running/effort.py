@@ -8,9 +8,9 @@ from datamodules.base import ProbeDataModule
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline, Outcome
 from probes import DibsRecorder, VariationalCode, online_code_of, surplus
-from probes.effort import PORTIONS, dibs_steps, dibs_terms
-from probes.plateau import Course
-from probes.portions import Portion
+from probes.effort.formulas import PORTIONS, dibs_steps, dibs_terms
+from probes.effort.portions import Portion
+from probes.solvers.plateau import Course
 
 # A probe that ran out of epochs is unfinished if its last ones gained this share of the loss.
 STILL_IMPROVING = 0.01

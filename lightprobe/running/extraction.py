@@ -6,10 +6,10 @@ from typing import Any
 
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
-from datamodules.vector_cache import cached_vectors, entry_folder, join_parts, missing_layers
+from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts, missing_layers
+from lightprobe.building.backbones import Backbones
 from lightprobe.config.schema import Config
 from lightprobe.running.job import make_task
-from lightprobe.sources import Backbones
 
 # A smaller share of the work does not repay loading the model once more.
 MIN_WORDS_IN_PART = 25_000

@@ -11,15 +11,14 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
-from backbones.errors import UserError
 from backbones.lightning_setup import precision_of, quiet_trainer
 from datamodules.base import ProbeDataModule
+from lightprobe.core.errors import UserError
 from lightprobe.outcome import Outcome
 from lightprobe.running import effort
 from lightprobe.tasks.base import TrainedTask
 from probes import (
     DibsRecorder,
-    DirectSteps,
     Member,
     Plateau,
     PortionSchedule,
@@ -28,8 +27,8 @@ from probes import (
     fit_portions,
     make_bayesian,
 )
-from probes.effort import portion_sizes
-from probes.metrics import Ratio
+from probes.effort.formulas import portion_sizes
+from probes.metrics.summed import Ratio
 
 PORTION_SCORES = {"online", "curve", "sdl"}
 
@@ -199,7 +198,7 @@ class BankFit:
         mixed = precision_of(config.trainer.precision, self.data.device) == "bfloat16"
         return quiet_trainer(
             self.data.device,
-            callbacks=[DirectSteps(), *callbacks, *self.watch(name, portion)],
+            callbacks=[*callbacks, *self.watch(name, portion)],
             precision="bf16-mixed" if mixed else "32-true",
             **{"max_epochs": config.trainer.max_epochs} | options,
         )

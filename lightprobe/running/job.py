@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from backbones.errors import UserError
 from backbones.lightning_setup import choose_device
-from backbones.storage import value_digest
 from lightprobe import registry
+from lightprobe.building.backbones import Backbones, source_key
+from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import value_digest
 from lightprobe.outcome import CellRun
-from lightprobe.plugins import load_plugins
 from lightprobe.results.assembly import assemble_results
 from lightprobe.results.provenance import provenance
 from lightprobe.results.store import Cell, is_finished, write_cell, write_failure
 from lightprobe.running.banking import Bank, Log, Reading
-from lightprobe.sources import Backbones, source_key
 from lightprobe.tasks.base import TrainedTask
-from lightprobe.tracking import Tracker
+from lightprobe.tracking.runs import Tracker
 
 
 def make_task(config: Config) -> Any:

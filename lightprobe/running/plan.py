@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from backbones.errors import UserError, each
 from backbones.lightning_setup import choose_device
-from backbones.storage import value_digest
 from backbones.text import Text
-from datamodules.sources import Source
-from datamodules.vector_cache import entry_folder, missing_layers
+from datamodules.vectors.cache import entry_folder, missing_layers
+from datamodules.vectors.sources import Source
 from lightprobe import registry
+from lightprobe.building.backbones import Backbones, source_key
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, Config, flatten
+from lightprobe.core.errors import UserError, each
+from lightprobe.core.storage import value_digest
 from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
 from lightprobe.running.extraction import Extraction
 from lightprobe.running.job import make_task
-from lightprobe.sources import Backbones, source_key
 
 VARY_WITHIN_BANK = {"backbone.layer", "backbone.init", "backbone.init_seed", "controls"}
 VARY_WITHIN_BANK |= {"trainer.lr", "probe.weight_decay"}

@@ -7,14 +7,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from backbones.errors import UserError
-from backbones.progress import console
 from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.reading import Overrides
+from lightprobe.core.errors import UserError
+from lightprobe.core.progress import console
 from lightprobe.results.store import is_finished, load_results, write_failure, write_plan
 from lightprobe.running.job import record_failure, run_bank
 from lightprobe.running.plan import Job, Plan, make_plan, runs_here
-from lightprobe.tracking import check_sweep, publish_stored, publish_study
+from lightprobe.tracking.runs import check_sweep, publish_stored, publish_study
 
 Ended = Iterator[tuple[Job, dict[str, str]]]
 """Each job as it ends, with its errors by cell."""

@@ -10,8 +10,8 @@ import torch
 from dask.system import CPU_COUNT
 from distributed import Client, Nanny, Scheduler, SpecCluster
 
-from backbones.errors import UserError
 from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
 
 EXTRACTOR = "extractor"
 """A Dask resource that one worker on each GPU has, so that a GPU holds one model at a time."""

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
-from backbones.errors import UserError
 from backbones.text import Text
 from datamodules.base import ProbeDataModule
-from datamodules.sources import Source
+from datamodules.vectors.sources import Source
+from lightprobe.building.networks import make_network
 from lightprobe.config.schema import Config
-from lightprobe.networks import make_network
+from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline
-from probes.bank import ProbeBank
+from probes.modules.bank import ProbeBank
 from probes.parts import Member
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ import torch
 from torchmetrics import MetricCollection
 
 from datamodules.base import ProbeDataModule
-from datamodules.examples import NO_TARGET
+from datamodules.vectors.examples import NO_TARGET
 from lightprobe.outcome import Baseline
 from lightprobe.tasks.base import real_labels
-from probes.metrics import Ratio, WeightedF1
+from probes.metrics.summed import Ratio, WeightedF1
 
 
 def commonest(labels: np.ndarray) -> int:

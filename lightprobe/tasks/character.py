@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from backbones.base import Backbone
-from datamodules.folds import Fold
-from datamodules.lexicon import Lexicon
-from datamodules.spelling import CharacterDataModule
+from datamodules.spelling.folds import Fold
+from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.tokens import CharacterDataModule
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
@@ -19,7 +19,7 @@ from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.baselines import majority
 from lightprobe.tasks.surface import SurfaceTask
 from probes import ClassifierProbe, Member
-from probes.networks import fixed_readout
+from probes.networks.layers import fixed_readout
 
 MIN_COVERAGE = 0.9
 """Below this share of the lexicon's characters, a model's own vectors are too few to score with."""

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
-from backbones.errors import UserError
-from datamodules.labelled_texts import TableDataModule
-from datamodules.sources import Source
-from datamodules.tables import load_table
+from datamodules.tables.labelled_texts import TableDataModule
+from datamodules.tables.loading import load_table
+from datamodules.vectors.sources import Source
 from lightprobe import registry
 from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import Predictions, Preview, TrainedTask
@@ -26,7 +26,7 @@ from lightprobe.tasks.baselines import (
     seen_and_unseen,
 )
 from probes import ClassifierProbe, Levels, Member, ProbeBank, RegressionProbe
-from probes.networks import fixed_readout
+from probes.networks.layers import fixed_readout
 
 
 class LabelTask(TrainedTask):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from datamodules.folds import Fold
-from datamodules.lexicon import Lexicon
-from datamodules.spelling import LengthDataModule
+from datamodules.spelling.folds import Fold
+from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.tokens import LengthDataModule
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import Predictions, real_labels

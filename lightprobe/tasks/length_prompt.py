@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torchmetrics import MetricCollection
 
-from backbones.errors import UserError
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
-from datamodules.sources import Source
+from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.tasks.base import Preview, Task
 from lightprobe.tasks.baselines import constant_numbers
 from lightprobe.tasks.surface import read_word_list
-from probes.metrics import Ratio, WeightedF1
+from probes.metrics.summed import Ratio, WeightedF1
 
 ANSWERS = range(1, 21)
 

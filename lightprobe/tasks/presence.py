@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from datamodules.folds import Fold
-from datamodules.lexicon import Lexicon
-from datamodules.spelling import PresenceDataModule
+from datamodules.spelling.folds import Fold
+from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.tokens import PresenceDataModule
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import Predictions

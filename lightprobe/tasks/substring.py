@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.folds import Fold
-from datamodules.lexicon import Lexicon
-from datamodules.substrings import SubstringDataModule
+from datamodules.spelling.folds import Fold
+from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.substrings import SubstringDataModule
 from lightprobe.outcome import Baseline
 from lightprobe.tasks.base import Predictions, real_labels
 from lightprobe.tasks.baselines import constant_answers

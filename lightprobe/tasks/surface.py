@@ -7,11 +7,11 @@ from typing import Any
 
 from backbones.base import Backbone
 from backbones.text import Text
-from datamodules.folds import Fold, make_folds
-from datamodules.lexicon import Lexicon, require_encoder, sample_texts
-from datamodules.sources import Source
-from datamodules.spelling import FoldDataModule
-from datamodules.word_lists import WordList, load_word_list
+from datamodules.formats.word_lists import WordList, load_word_list
+from datamodules.spelling.folds import Fold, make_folds
+from datamodules.spelling.lexicon import Lexicon, require_encoder, sample_texts
+from datamodules.spelling.tokens import FoldDataModule
+from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
 from lightprobe.tasks.base import Preview, TrainedTask
 

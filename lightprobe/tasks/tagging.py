@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from backbones.errors import UserError
 from backbones.text import Text
-from datamodules.annotations import UNLABELLED, feature, features_of, relations
-from datamodules.conllu import Sentence
-from datamodules.sentences import RelationDataModule, TaggingDataModule
-from datamodules.sources import Source
+from datamodules.formats.conllu import Sentence
+from datamodules.treebanks.annotations import UNLABELLED, feature, features_of, relations
+from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModule
+from datamodules.vectors.sources import Source
+from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import Predictions, Preview

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from datamodules.conllu import Sentence
-from datamodules.treebank import load_treebank
+from datamodules.formats.conllu import Sentence
+from datamodules.treebanks.loading import load_treebank
 from lightprobe.config.schema import Config
 from lightprobe.tasks.base import TrainedTask
 

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from datamodules.batches import EvaluationBatches
-from datamodules.sentences import TreeDataModule
-from datamodules.sources import Source
+from datamodules.treebanks.sentences import TreeDataModule
+from datamodules.vectors.batches import EvaluationBatches
+from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import Predictions, Preview
 from lightprobe.tasks.treebank import TreebankTask
-from probes import DepthProbe, DistanceProbe, Member, projection, structural
-from probes.trees import spanning_trees, squared_distances
+from probes import DepthProbe, DistanceProbe, Member, projection
+from probes.modules import structural
+from probes.modules.trees import spanning_trees, squared_distances
 
 
 class TreeTask(TreebankTask):

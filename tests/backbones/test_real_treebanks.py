@@ -11,8 +11,8 @@ from backbones import HuggingFaceBackbone
 from backbones.hf.alignment import align
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.tokenizing import PlainTokenizer
-from datamodules.conllu import read_conllu
-from datamodules.vector_cache import cached_vectors
+from datamodules.formats.conllu import read_conllu
+from datamodules.vectors.cache import cached_vectors
 
 pytestmark = pytest.mark.hub
 FAMILIES = {

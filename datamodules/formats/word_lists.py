@@ -1,0 +1,101 @@
+"""Word lists: the user's own file, or the paper's two by name."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from datamodules.formats.conllu import MAX_WORD_CHARACTERS
+from lightprobe.core.downloads import fetch, find_local
+from lightprobe.core.errors import UserError
+from lightprobe.core.lines import content_digest, read_lines
+from lightprobe.core.storage import atomic_write, cache_folder
+
+WIKTIONARY_URL = (
+    "https://gist.githubusercontent.com/h3xx/1976236/raw/"
+    "bbabb412261386673eff521dddbe1dc815373b1d/wiki-100k.txt"
+)
+WIKTIONARY_SHA256 = "fe3eb881276e07c2f9ace9cca127e3046df4b6b488156ff375f346b98eab3b6e"
+SUDACHI_FILE = "words/sudachi-core-a-units.txt"
+
+_COUNT = re.compile(r"[\d.,\s]+([eE][-+]?\d+)?")
+_COUNT_WITHOUT_TAB = re.compile(r".*\D[,; ]\d+|\d+[,; ]\D.*")
+
+
+@dataclass(frozen=True)
+class WordList:
+    words: list[str]
+    """Distinct, in the file's order."""
+    counts: Counter[str]
+    """The lines dropped, by cause."""
+    path: Path
+    digest: str
+
+
+def load_word_list(
+    name: str | None = None, *, path: str | Path | None = None, encoding: str = "utf-8"
+) -> WordList:
+    """Read `wiktionary`, `sudachi`, or a file with one word, or word<TAB>count, on each line."""
+    if path is not None:
+        return _read(Path(path).expanduser(), encoding)
+    if name == "wiktionary":
+        return _read(fetch("words/wiki-100k.txt", WIKTIONARY_URL, WIKTIONARY_SHA256), "utf-8")
+    if name == "sudachi":
+        return _read(find_local(SUDACHI_FILE) or _list_sudachi(), "utf-8")
+    raise UserError(
+        f"data.name: no word list is known as {name!r}. Give wiktionary or sudachi, "
+        "or set data.words to a file of your own."
+    )
+
+
+def _read(path: Path, encoding: str) -> WordList:
+    digest = content_digest(path)
+    words: dict[str, None] = {}
+    counts: Counter[str] = Counter()
+    for number, line in read_lines(path, encoding):
+        word, *rest = (column.strip() for column in line.strip().split("\t"))
+        if not word:
+            counts["blank_lines"] += 1
+        elif word.startswith("#!"):
+            counts["comment_lines"] += 1
+        elif rest and not _COUNT.fullmatch(rest[0]):
+            if words or counts["header_lines"]:
+                raise UserError(
+                    f"{path}, line {number}: expected a word, or a word, a tab and a count."
+                )
+            counts["header_lines"] += 1
+        elif len(word) > MAX_WORD_CHARACTERS:
+            raise UserError(
+                f"{path}, line {number}: over the limit of {MAX_WORD_CHARACTERS:,} characters."
+            )
+        elif word in words:
+            counts["repeated_words"] += 1
+        else:
+            words[word] = None
+    if not words:
+        raise UserError(f"The word list {path} is empty.")
+    joined = [word for word in words if _COUNT_WITHOUT_TAB.fullmatch(word)]
+    if len(joined) > len(words) / 2:
+        raise UserError(
+            f"{path}: lines such as {joined[0]!r} seem to hold a count. Give the word first and "
+            "a tab before its count, or leave the counts out."
+        )
+    return WordList(list(words), counts, path, digest)
+
+
+def _list_sudachi() -> Path:
+    """Write out the entries of SudachiDict core that split mode A leaves whole."""
+    try:
+        import sudachipy
+
+        entries = sudachipy.Dictionary(dict="core").entries()
+    except ImportError:
+        raise UserError(
+            "The sudachi list is made from SudachiDict. Install it with "
+            "`pip install 'sudachipy>=0.7' sudachidict-core`."
+        ) from None
+    forms = {entry.surface() for entry in entries if len(entry.split(sudachipy.SplitMode.A)) <= 1}
+    path = cache_folder() / "downloads" / SUDACHI_FILE
+    with atomic_write(path) as partial:
+        partial.write_text("".join(f"{form}\n" for form in sorted(forms)), encoding="utf-8")
+    return path

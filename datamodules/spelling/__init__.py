@@ -1,0 +1,1 @@
+"""Tokens and words out of context, labelled by their spelling."""

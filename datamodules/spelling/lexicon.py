@@ -1,0 +1,86 @@
+"""Tokens or words out of context, each with its spelling and its vectors."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from backbones.base import Backbone
+from backbones.lightning_setup import choose_device
+from backbones.text import Text
+from datamodules.formats.word_lists import WordList
+from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
+from lightprobe.core.errors import UserError
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    tokens: list[str]
+    surfaces: list[str]
+    """The text of each token, without markers such as `##`."""
+    sources: list[Source]
+    matrices: list[Tensor]
+    """One per source, [tokens, dim]."""
+    source_counts: list[Counter[str]]
+
+    @classmethod
+    def of_subwords(cls, sources: Sources, *, limit: int | None = None, seed: int = 0) -> Self:
+        """A model's vocabulary and input embeddings, or a seeded sample of `limit` of them."""
+        resolved = [Source(backbone, 0) for backbone, _ in resolve_sources(sources)]
+        tables = [backbone.token_table() for backbone, _ in resolved]
+        if any(table.tokens != tables[0].tokens for table in tables):
+            raise UserError("The sources of one lexicon must share a vocabulary.")
+        for backbone, _ in resolved:
+            backbone.release()
+        chosen = seeded_sample(len(tables[0].tokens), limit, seed)
+        return cls(
+            [tables[0].tokens[index] for index in chosen],
+            [tables[0].surfaces[index] for index in chosen],
+            resolved,
+            [table.vectors if limit is None else table.vectors[chosen] for table in tables],
+            [table.counts for table in tables],
+        )
+
+    @classmethod
+    def of_words(
+        cls,
+        word_list: WordList,
+        sources: Sources,
+        *,
+        limit: int | None = None,
+        seed: int = 0,
+        max_unknown: float = 0.5,
+        accelerator: str = "auto",
+    ) -> Self:
+        """Encode each word, or a seeded sample of `limit`, as a text of its own."""
+        resolved = resolve_sources(sources)
+        for backbone, _ in resolved:
+            require_encoder(backbone)
+        texts = {"list": sample_texts(word_list, limit, seed)}
+        words = [text.string for text in texts["list"]]
+        found = extract_sources(resolved, texts, choose_device(accelerator), max_unknown)
+        matrices = [source.matrices["list"] for source in found]
+        counts = [
+            source.counts + word_list.counts + Counter(list_words=len(words)) for source in found
+        ]
+        return cls(words, words, resolved, matrices, counts)
+
+
+def require_encoder(backbone: Backbone) -> None:
+    if not backbone.contextual:
+        raise UserError(
+            f"{backbone.name} is a table of vectors with no encoder, so it has no word level. "
+            "Set data.level=subword to probe its vocabulary."
+        )
+
+
+def sample_texts(word_list: WordList, limit: int | None, seed: int) -> list[Text]:
+    chosen = seeded_sample(len(word_list.words), limit, seed)
+    return [Text.from_words([word_list.words[index]]) for index in chosen]
+
+
+def seeded_sample(count: int, limit: int | None, seed: int) -> np.ndarray:
+    """At most `limit` indices below `count`, in order."""
+    return np.sort(np.random.default_rng(seed).permutation(count)[:limit])

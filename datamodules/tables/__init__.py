@@ -1,0 +1,1 @@
+"""Texts or ready vectors with one label each."""

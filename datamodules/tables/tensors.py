@@ -1,0 +1,76 @@
+"""The DataModule for vectors that are already at hand, each with a class or a number."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from datamodules.base import ProbeDataModule
+from datamodules.classes import number_classes
+from datamodules.vectors.examples import Examples
+from lightprobe.core.errors import UserError
+
+Labels = Mapping[str, Sequence[Any]]
+"""By split: names of classes, or floats to predict."""
+
+
+def label_array(labels: Any) -> np.ndarray:
+    """[examples], from a list, an array, or a tensor on any device."""
+    return np.asarray(labels.tolist() if isinstance(labels, Tensor) else labels)
+
+
+class ItemDataModule(ProbeDataModule):
+    """One vector and one label per example. A subclass says where the vectors come from."""
+
+    def __init__(self, labels: Labels, origin: object, **options: Any) -> None:
+        super().__init__(**options)
+        self.names = labels
+        if isinstance(labels["train"][0], float):
+            self.labels = {split: np.array(part, np.float32) for split, part in labels.items()}
+        else:
+            self.classes, self.labels, self.counts = number_classes(labels, origin)
+        self.counts.update({f"{split}_examples": len(part) for split, part in labels.items()})
+
+    def gold(self, split: str) -> Sequence[Any]:
+        return self.names[split]
+
+    def examples_of(
+        self, matrices: Mapping[str, Sequence[Tensor]], groups: Mapping[str, np.ndarray]
+    ) -> dict[str, Examples]:
+        """matrices: by split, one [examples, dim] per source. groups: by split, [examples]."""
+        rows = {split: np.arange(len(labels)) for split, labels in self.labels.items()}
+        self.fit_statistics(matrices["train"], rows["train"])
+        return {
+            split: Examples(
+                self.vectors_of(matrices[split]),
+                rows[split],
+                labels[np.newaxis],
+                np.ones_like(rows[split]),
+                groups=groups.get(split),
+            )
+            for split, labels in self.labels.items()
+        }
+
+
+class TensorDataModule(ItemDataModule):
+    """`vectors` [examples, dim] and `labels`, each by split: `train`, `dev` and `test`.
+
+    Floats are predicted as quantities, and other labels as classes. The other options are those of
+    `ProbeDataModule`.
+    """
+
+    def __init__(
+        self, vectors: Mapping[str, Tensor], labels: Mapping[str, Any], **options: Any
+    ) -> None:
+        arrays = {split: label_array(part) for split, part in labels.items()}
+        for split, part in arrays.items():
+            if (count := len(vectors.get(split, ()))) != len(part):
+                raise UserError(f"{split}: {count:,} vectors for {len(part):,} labels.")
+        kind = float if arrays["train"].dtype.kind == "f" else str
+        names = {split: list(map(kind, part.tolist())) for split, part in arrays.items()}
+        super().__init__(names, "the tensors", **options)
+        self.vectors = {split: part.detach().cpu() for split, part in vectors.items()}
+
+    def build(self) -> dict[str, Examples]:
+        return self.examples_of({split: [part] for split, part in self.vectors.items()}, {})

@@ -1,0 +1,1 @@
+"""Sentences with tags and trees."""

@@ -1,0 +1,181 @@
+"""DataModules over a treebank: tags and trees. Vectors are extracted on first use."""
+
+from abc import abstractmethod
+from operator import attrgetter
+from typing import Any, Literal
+
+import numpy as np
+
+from backbones.ranges import ranges_of
+from backbones.text import Text
+from datamodules.base import ProbeDataModule
+from datamodules.classes import number_classes
+from datamodules.treebanks.annotations import UNLABELLED, Annotation, relations
+from datamodules.treebanks.loading import Treebank
+from datamodules.treebanks.trees import Tree, read_tree
+from datamodules.vectors.examples import Examples, TreeExamples
+from datamodules.vectors.gathering import Vectors
+from datamodules.vectors.sources import Sources, extract_sources, resolve_sources
+from lightprobe.core.errors import UserError, each
+
+
+class SentenceDataModule(ProbeDataModule):
+    """One example per sentence. Labels are checked at once, before any model loads.
+
+    `spacing` is `spaces` or `treebank`. A share of unknown words above `max_unknown` is an error.
+    The other options are those of `ProbeDataModule`.
+    """
+
+    def __init__(
+        self,
+        treebank: Treebank,
+        sources: Sources,
+        *,
+        spacing: Literal["spaces", "treebank"] = "spaces",
+        max_unknown: float = 0.5,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.treebank = treebank
+        self.sources = resolve_sources(sources)
+        self.spacing = spacing
+        self.max_unknown = max_unknown
+        for split, sentences in treebank.splits.items():
+            self.counts[f"{split}_sentences"] = len(sentences)
+            self.counts[f"{split}_words"] = sum(len(sentence.words) for sentence in sentences)
+
+    @abstractmethod
+    def examples(
+        self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
+    ) -> Examples:
+        """Join a split's vectors to its labels."""
+
+    def column(self, split: str, name: str) -> list[str]:
+        """One attribute of `Sentence`, for all the words of a split."""
+        return [x for sentence in self.treebank.splits[split] for x in getattr(sentence, name)]
+
+    def forms(self, split: str) -> list[str]:
+        return self.column(split, "words")
+
+    def texts(self) -> dict[str, list[Text]]:
+        return {
+            split: [sentence.text(self.spacing) for sentence in sentences]
+            for split, sentences in self.treebank.splits.items()
+        }
+
+    def build(self) -> dict[str, Examples]:
+        texts = self.texts()
+        found = extract_sources(self.sources, texts, self.device, self.max_unknown)
+        self.source_counts = [source.counts for source in found]
+        rows = {split: np.arange(self.counts[f"{split}_words"]) for split in texts}
+        self.fit_statistics([source.matrices["train"] for source in found], rows["train"])
+        return {
+            split: self.examples(
+                split,
+                self.vectors_of([source.matrices[split] for source in found]),
+                rows[split],
+                np.array([len(text.words) for text in texts[split]]),
+            )
+            for split in texts
+        }
+
+
+class TaggingDataModule(SentenceDataModule):
+    """A tag for each word. The classes are the training split's, and `_` is no target.
+
+    `tags` is `upos`, `xpos`, or a function from a `Sentence` to the tags of its words.
+    """
+
+    def __init__(
+        self,
+        treebank: Treebank,
+        sources: Sources,
+        tags: Literal["upos", "xpos"] | Annotation = "upos",
+        **options: Any,
+    ) -> None:
+        super().__init__(treebank, sources, **options)
+        annotate: Annotation = attrgetter(tags) if isinstance(tags, str) else tags
+        self.names: dict[str, list[str]] = {}
+        for split, sentences in treebank.splits.items():
+            tagged = [annotate(sentence) for sentence in sentences]
+            for sentence, own in zip(sentences, tagged, strict=True):
+                if len(own) != len(sentence.words):
+                    raise UserError(
+                        f"{sentence.where()}: {len(own)} tags for {len(sentence.words)} words."
+                    )
+            self.names[split] = [tag for own in tagged for tag in own]
+            if set(self.names[split]) == {UNLABELLED}:
+                raise UserError(
+                    f"No word in the {split} sentences of {sentences[0].path} has a label for "
+                    "this task: all are '_'."
+                )
+        origin = treebank.splits["train"][0].path
+        self.classes, self.labels, counts = number_classes(self.names, origin, UNLABELLED)
+        self.counts += counts
+
+    def gold(self, split: str) -> list[str]:
+        return self.names[split]
+
+    def examples(
+        self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
+    ) -> Examples:
+        return Examples(vectors, rows, self.labels[split][np.newaxis], lengths)
+
+
+class RelationDataModule(TaggingDataModule):
+    """The relation of each word to its head, from the head's vector joined with its own."""
+
+    def __init__(self, treebank: Treebank, sources: Sources, **options: Any) -> None:
+        self.trees = _read_trees(treebank)
+        super().__init__(treebank, sources, relations, **options)
+
+    def examples(
+        self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
+    ) -> Examples:
+        heads = np.concatenate([tree.heads for tree in self.trees[split]])
+        first_rows = ranges_of(lengths)[:, 0].repeat(lengths)
+        pairs = np.stack([np.where(heads < 0, rows, first_rows + heads), rows], axis=1)
+        return super().examples(split, vectors, pairs, lengths)
+
+
+class TreeDataModule(SentenceDataModule):
+    """Each word's depth and, for `distance`, the distances between all words of a sentence."""
+
+    def __init__(
+        self,
+        treebank: Treebank,
+        sources: Sources,
+        target: Literal["distance", "depth"] = "distance",
+        **options: Any,
+    ) -> None:
+        super().__init__(treebank, sources, **options)
+        if self.controls and target == "distance":
+            raise UserError("controls change a word's label, and distances belong to no one word.")
+        self.target = target
+        self.trees = _read_trees(treebank)
+        self.counts["test_edges"] = sum(
+            head >= 0 and "PUNCT" not in (sentence.upos[word], sentence.upos[head])
+            for sentence, tree in zip(treebank.splits["test"], self.trees["test"], strict=True)
+            for word, head in enumerate(tree.heads)
+        )
+
+    def gold(self, split: str) -> list[list[int]]:
+        return [tree.heads for tree in self.trees[split]]
+
+    def examples(
+        self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
+    ) -> Examples:
+        trees = self.trees[split]
+        return TreeExamples(
+            vectors,
+            rows,
+            np.concatenate([tree.depths for tree in trees])[np.newaxis],
+            lengths,
+            np.array([tag == "PUNCT" for tag in self.column(split, "upos")]),
+            trees if self.target == "distance" else None,
+        )
+
+
+def _read_trees(treebank: Treebank) -> dict[str, list[Tree]]:
+    trees = each(lambda part: each(read_tree, part), treebank.splits.values())
+    return dict(zip(treebank.splits, trees, strict=True))

@@ -1,0 +1,1 @@
+"""The cache of extracted vectors, and batches from it."""

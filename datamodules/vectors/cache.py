@@ -1,0 +1,173 @@
+"""Extract once: one flat, memory-mapped matrix per backbone, list of texts and layer."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from backbones.base import Backbone, Encoded
+from backbones.text import Text
+from datamodules.vectors.cache_entries import vectors_folder
+from lightprobe.core.errors import UserError
+from lightprobe.core.progress import progress_bars
+from lightprobe.core.storage import atomic_write, value_digest
+
+# Part of every key: raise it when a change to any backbone changes its vectors.
+CACHE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Extraction:
+    matrices: dict[int, Tensor]
+    """For each layer, [words, dim] in float32: the words of all the texts, in order."""
+    counts: Counter[str]
+
+
+def cached_vectors(
+    backbone: Backbone,
+    texts: Sequence[Text],
+    layers: Sequence[int],
+    device: torch.device,
+    label: str = "",
+) -> Extraction:
+    """Map the layers' vectors from the cache, after extracting any that it lacks in one pass."""
+    folder = entry_folder(backbone, texts)
+    folder.mkdir(parents=True, exist_ok=True)
+    offsets = np.cumsum([0, *(len(text.words) for text in texts)])
+    shapes = {layer: (int(offsets[-1]), backbone.widths[layer]) for layer in sorted(set(layers))}
+    with FileLock(folder / "lock"):
+        missing = {layer: shapes[layer] for layer in missing_layers(folder, shapes)}
+        if missing:
+            for leftover in folder.glob(".*.partial"):
+                leftover.unlink()
+            _extract(backbone, texts, offsets, missing, device, folder, label)
+        (folder / "entry.json").touch()  # `lightprobe cache prune` goes by the time of last use.
+        matrices = {
+            layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))
+            for layer, shape in shapes.items()
+        }
+        return Extraction(matrices, Counter(_read_counts(folder)))
+
+
+def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
+    """Where these vectors are kept. The name covers everything that could change them."""
+    content = [
+        (text.string, text.spans) if backbone.reads_running_text else text.words for text in texts
+    ]
+    key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
+    return vectors_folder() / key[:32]
+
+
+def missing_layers(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> list[int]:
+    """The layers that an entry lacks, or holds only part of."""
+    intact = _read_counts(folder) is not None
+    return [
+        layer
+        for layer, shape in shapes.items()
+        if not (intact and _is_whole(_layer_file(folder, layer), shape))
+    ]
+
+
+def join_parts(
+    backbone: Backbone, parts: Sequence[Sequence[Text]], layers: Sequence[int], label: str
+) -> None:
+    """Merge the entries of consecutive `parts`, extracted apart, into the entry of the whole."""
+    whole = entry_folder(backbone, [text for part in parts for text in part])
+    folders = [entry_folder(backbone, part) for part in parts]
+    whole.mkdir(parents=True, exist_ok=True)
+    with FileLock(whole / "lock"):
+        files = {n: [_layer_file(folder, n) for folder in folders] for n in layers}
+        if not all(file.is_file() for pieces in files.values() for file in pieces):
+            return  # Another process has merged them.
+        counts = sum((Counter(_read_counts(folder)) for folder in folders), Counter[str]())
+        _write_entry(whole, backbone, label, counts)
+        for layer, pieces in files.items():
+            with atomic_write(_layer_file(whole, layer)) as partial, partial.open("wb") as joined:
+                for piece in pieces:
+                    with piece.open("rb") as file:
+                        shutil.copyfileobj(file, joined)
+        for folder in set(folders) - {whole}:
+            shutil.rmtree(folder)
+
+
+def _write_entry(folder: Path, backbone: Backbone, label: str, counts: Counter[str]) -> None:
+    with atomic_write(folder / "entry.json") as partial:
+        partial.write_text(json.dumps({"backbone": backbone.name, "data": label, "counts": counts}))
+
+
+def _layer_file(folder: Path, layer: int) -> Path:
+    return folder / f"layer-{layer}.f32"
+
+
+def _is_whole(path: Path, shape: tuple[int, int]) -> bool:
+    return path.is_file() and path.stat().st_size == 4 * shape[0] * shape[1]
+
+
+def _read_counts(folder: Path) -> dict[str, int] | None:
+    try:
+        return json.loads((folder / "entry.json").read_bytes())["counts"]
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _extract(
+    backbone: Backbone,
+    texts: Sequence[Text],
+    offsets: np.ndarray,
+    shapes: dict[int, tuple[int, int]],
+    device: torch.device,
+    folder: Path,
+    label: str,
+) -> None:
+    counts: Counter[str] = Counter()
+    written = np.zeros(len(texts), dtype=int)
+    with ExitStack() as stack:
+        # Plain writes, not a writable map: on a full disk they raise an error instead of SIGBUS.
+        files = {}
+        for layer in shapes:
+            partial = stack.enter_context(atomic_write(_layer_file(folder, layer)))
+            files[layer] = stack.enter_context(partial.open("wb"))
+        bars = stack.enter_context(progress_bars())
+        bar = bars.add_task(f"Extracting {label}", total=int(offsets[-1]))
+        for encoded in backbone.encode(texts, list(shapes), device):
+            starts = offsets[list(encoded.indices)]
+            lengths = offsets[1:][list(encoded.indices)] - starts
+            for layer, (_, width) in shapes.items():
+                vectors = _checked(encoded, layer, width, lengths, texts, backbone.name)
+                for start, rows in zip(
+                    starts, np.split(vectors, lengths.cumsum()[:-1]), strict=True
+                ):
+                    files[layer].seek(4 * width * int(start))
+                    files[layer].write(rows.data)
+            counts += encoded.counts
+            np.add.at(written, list(encoded.indices), 1)
+            bars.advance(bar, int(lengths.sum()))
+        if (written != 1).any():
+            raise UserError(f"{backbone.name} did not encode every text exactly once.")
+        _write_entry(folder, backbone, label, counts)
+
+
+def _checked(
+    encoded: Encoded, layer: int, width: int, lengths: np.ndarray, texts: Sequence[Text], name: str
+) -> np.ndarray:
+    vectors = encoded.vectors[layer].float().contiguous().numpy(force=True)
+    if vectors.shape != (lengths.sum(), width):
+        raise UserError(
+            f"{name} gave vectors of shape {vectors.shape} for {lengths.sum()} words of "
+            f"width {width}."
+        )
+    if not (finite := np.isfinite(vectors).all(-1)).all():
+        text = texts[np.repeat(encoded.indices, lengths)[finite.argmin()]]
+        raise UserError(
+            f"{name} gave NaN or infinity at layer {layer} for the sentence {text.string[:200]!r}. "
+            "If backbone.dtype is float16, use bfloat16 or float32."
+        )
+    return vectors

@@ -1,0 +1,108 @@
+"""One split's examples, and the batches made of them."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from backbones.ranges import members_of, ranges_of
+from datamodules.treebanks.trees import Tree
+from datamodules.vectors.gathering import Vectors
+
+NO_TARGET = -1
+# Gold distances are padded in blocks of at most this many cells, or one sentence.
+MAX_BLOCK_CELLS = 16_384
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Each example is a run of items: a sentence of words, or a single word or pair."""
+
+    vectors: Vectors
+    rows: np.ndarray
+    """[items], or [items, 2] for pairs: where each item's vectors are."""
+    labels: np.ndarray
+    """[label sets, items]."""
+    lengths: np.ndarray
+    """[examples]: how many items each has."""
+    _: KW_ONLY
+    groups: np.ndarray | None = None
+    """[examples]: what the bootstrap draws, if that is not each example alone."""
+    weights: np.ndarray | None = None
+    """[examples]: how many each stands for if it is a negative, where those are a sample."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def group_count(self) -> int:
+        return len(self) if self.groups is None else int(self.groups.max()) + 1
+
+    @cached_property
+    def ranges(self) -> np.ndarray:
+        """[examples, 2]: each one's items."""
+        return ranges_of(self.lengths)
+
+    def items(self, ids: np.ndarray) -> np.ndarray:
+        """The items of these examples, end to end."""
+        return members_of(self.ranges[ids])
+
+    def batch(self, ids: np.ndarray) -> dict[str, Any]:
+        return self._batch_of(ids, self.items(ids))
+
+    def _batch_of(self, ids: np.ndarray, items: np.ndarray) -> dict[str, Any]:
+        extras = {"groups": self.groups, "weights": self.weights}
+        return {
+            **self.features(self.rows[items]),
+            **{key: torch.from_numpy(x[ids]) for key, x in extras.items() if x is not None},
+            "labels": torch.from_numpy(self.labels.take(items, axis=1)),
+            "lengths": torch.from_numpy(self.lengths[ids]),
+            "ids": torch.from_numpy(ids),
+        }
+
+    def features(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
+        return {"features": self.vectors.gather(rows)}
+
+
+class SharedPairs(Examples):
+    """Pairs in which the same few words recur. A batch holds each word's vector once."""
+
+    def features(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
+        words, pairs = np.unique(rows, return_inverse=True)
+        return {"features": self.vectors.gather(words), "pairs": torch.from_numpy(pairs)}
+
+
+@dataclass(frozen=True)
+class TreeExamples(Examples):
+    """Sentences labelled with depths."""
+
+    punctuation: np.ndarray
+    """[items], boolean."""
+    trees: Sequence[Tree] | None
+    """Given when batches should hold gold distances."""
+
+    def batch(self, ids: np.ndarray) -> dict[str, Any]:
+        ids = ids[np.argsort(-self.lengths[ids], kind="stable")]
+        items = self.items(ids)
+        batch = self._batch_of(ids, items)
+        batch["punctuation"] = torch.from_numpy(self.punctuation[items])
+        if self.trees is not None:
+            batch["distances"] = _blocks([self.trees[index].distances for index in ids])
+        return batch
+
+
+def _blocks(distances: list[np.ndarray]) -> list[torch.Tensor]:
+    """Pad matrices, longest first, so that one long sentence does not inflate the others."""
+    blocks = []
+    while distances:
+        longest = len(distances[0])
+        count = max(MAX_BLOCK_CELLS // longest**2, 1)
+        chosen, distances = distances[:count], distances[count:]
+        block = np.zeros((len(chosen), longest, longest), dtype=np.float32)
+        for padded, matrix in zip(block, chosen, strict=True):
+            padded[: len(matrix), : len(matrix)] = matrix
+        blocks.append(torch.from_numpy(block))
+    return blocks

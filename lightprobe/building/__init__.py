@@ -1,0 +1,1 @@
+"""From config keys to the backbones and networks that they name."""

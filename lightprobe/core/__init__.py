@@ -1,0 +1,1 @@
+"""What every package needs: errors, lines, files, downloads and progress. It is free of torch."""

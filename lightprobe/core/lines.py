@@ -1,0 +1,67 @@
+"""Reading text files line by line."""
+
+import codecs
+import gzip
+import hashlib
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightprobe.core.errors import UserError
+
+MAX_LINE_CHARACTERS = 10_000_000
+MAX_DATA_BYTES = 1_000_000_000
+"""Of a treebank, table or word list, which is held in memory. Corpora and vectors have none."""
+
+
+def read_lines(
+    path: Path, encoding: str = "utf-8", encoding_option: str = "data.encoding"
+) -> Iterator[tuple[int, str]]:
+    """Yield the number and text of each line of a plain or `.gz` file, without its line end."""
+    try:
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    except LookupError:
+        raise UserError(f"{encoding_option}: {encoding!r} is not an encoding.") from None
+    try:
+        with opened(path, "rt", codec) as file:
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, start=1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise UserError(
+                        f"{path}, line {number}: longer than the limit of "
+                        f"{MAX_LINE_CHARACTERS:,} characters."
+                    )
+                yield number, line.removesuffix("\n")
+    except UnicodeError:
+        raise UserError(
+            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding with "
+            f"{encoding_option} (for example cp1252 or utf-16)."
+        ) from None
+
+
+def content_digest(path: Path) -> str:
+    """The SHA-256 of a data file, after gzip is undone. Call it first: it refuses a huge one."""
+    digest = hashlib.sha256()
+    with opened(path, "rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+            check_unpacked_size(path, file.tell())
+    return digest.hexdigest()
+
+
+def check_unpacked_size(path: Path, size: int) -> None:
+    if size > MAX_DATA_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_DATA_BYTES / 1e9:g} GB, unpacked.")
+
+
+@contextmanager
+def opened(path: Path, mode: str, codec: str | None = None) -> Iterator[Any]:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, mode, encoding=codec) as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from None

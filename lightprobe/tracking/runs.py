@@ -1,0 +1,156 @@
+"""Weights & Biases: one run for each cell. Local files are the record, and W&B a view of them."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from lightprobe.config.schema import STUDY_KEYS, Config, flatten
+from lightprobe.core.errors import UserError
+from lightprobe.results.rows import score_columns
+from lightprobe.results.store import Cell, load_results
+
+AXES = {"dibs": "step", "steps": "step", "curve": "examples", "online": "examples"}
+"""Each curve is logged under its name, against an axis of its own."""
+INIT_SECONDS = 30
+
+
+class Tracker:
+    """A context in which a cell's run is open. No fault of W&B's ends a run."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.failed = False
+        self.notes: list[str] = []
+        self._epochs = 0
+
+    def __enter__(self) -> Self:
+        cell = self.cell
+        settings = {k: v for k, v in flatten(cell.config).items() if k not in STUDY_KEYS}
+        self.run = _start(
+            cell.config,
+            cell.study,
+            cell.study or cell.folder,
+            self.notes,
+            name=cell.folder.name,
+            job_type="cell",
+            config=settings | {"cell": cell.id},
+        )
+        if self.run is not None:
+            for name, axis in (AXES | {"train": "epoch"}).items():
+                self.run.define_metric(f"{name}/*", step_metric=f"{name}/{axis}", summary="none")
+        return self
+
+    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+        if self.run is not None:
+            with suppress(Exception):
+                self.run.finish(exit_code=int(self.failed or kind is not None))
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """One epoch's values. Epochs are counted on through portions and folds."""
+        self._epochs += 1
+        if self.run is not None:
+            with suppress(Exception):
+                self.run.log({**values, "train/epoch": self._epochs})
+
+    def publish(self, results: Mapping[str, Any]) -> None:
+        if self.run is None:
+            return
+        lines = {"": results["curves"]}
+        lines |= {f"{name}/": own["curves"] for name, own in results["controls"].items()}
+        with suppress(Exception):
+            for name, axis in AXES.items():
+                rows: dict[float, dict[str, float]] = {}
+                for prefix, curves in lines.items():
+                    for point in curves.get(name, []):
+                        row = rows.setdefault(point[axis], {f"{name}/{axis}": point[axis]})
+                        row |= {f"{name}/{prefix}{k}": x for k, x in point.items() if k != axis}
+                for place in sorted(rows):
+                    self.run.log(rows[place])
+            # A sweep's search reads its metric from the history, not only from the summary.
+            scores = {name.replace(".", "/"): x for name, x in score_columns(results).items()}
+            self.run.log(scores)
+            warnings = [warning["message"] for warning in results["warnings"]]
+            self.run.summary.update(scores | {"warnings": warnings})
+
+
+def check_sweep(is_study: bool, config: Config) -> None:
+    if _in_sweep() and (is_study or config.workers != 1):
+        raise UserError("Under a W&B agent, one call is one run. Set grid=null and workers=1.")
+
+
+def publish_stored(cell: Cell) -> None:
+    """An agent waits for a run even when the cell has finished before."""
+    if _in_sweep():
+        with Tracker(cell) as tracker:
+            tracker.publish(load_results(cell.folder))
+
+
+def publish_study(config: Config, output: Path, table: Any) -> None:
+    """One more run in the study's group, holding a table with a row for each cell."""
+    run = _start(config, output, output, [], name=f"{output.name} summary", job_type="summary")
+    if run is not None:
+        import wandb
+
+        with suppress(Exception), run:
+            texts = table.select_dtypes(exclude=["number", "bool"]).columns
+            run.log({"cells": wandb.Table(dataframe=table.astype(dict.fromkeys(texts, str)))})
+
+
+def _in_sweep() -> bool:
+    return bool(os.environ.get("WANDB_SWEEP_ID"))
+
+
+def _start(
+    config: Config, study: Path | None, folder: Path, notes: list[str], /, **run: Any
+) -> Any:
+    chosen: Any = config.wandb.mode
+    if chosen == "auto":
+        chosen = os.environ.get("WANDB_MODE", "auto")
+    if chosen == "disabled":
+        return None
+    import wandb
+
+    if chosen != "offline" and not is_logged_in():
+        if chosen != "auto":
+            notes.append("You are not logged in to W&B, so the run was kept offline.")
+        chosen = "offline"
+    folder.mkdir(parents=True, exist_ok=True)
+    modes: list[Any] = ["online" if chosen == "auto" else chosen, "offline"]
+    for mode in dict.fromkeys(modes):
+        try:
+            return wandb.init(
+                mode=mode,
+                dir=folder,
+                project=config.wandb.project or os.environ.get("WANDB_PROJECT", "lightprobe"),
+                entity=config.wandb.entity,
+                group=config.wandb.group or (study.resolve().name if study else None),
+                tags=config.wandb.tags or None,
+                reinit="create_new",
+                # A bank's runs share a process, so its output and load belong to none of them.
+                settings=wandb.Settings(
+                    silent=mode == "offline",
+                    console="off",
+                    x_disable_stats=True,
+                    x_disable_meta=True,
+                    x_save_requirements=False,
+                    init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", INIT_SECONDS)),
+                ),
+                **run,
+            )
+        except Exception as error:
+            notes.append(f"W&B did not start in {mode} mode ({str(error)[:200]}).")
+    return None
+
+
+def is_logged_in() -> bool:
+    """Whether `wandb.init` would find a key. It would prompt for one otherwise."""
+    from requests.utils import get_netrc_auth
+
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    import wandb
+
+    return get_netrc_auth(wandb.setup().settings.base_url) is not None

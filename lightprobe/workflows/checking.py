@@ -1,0 +1,160 @@
+"""Looking at data and tokenisation before anything is extracted or trained."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+
+from backbones.base import Pieces
+from datamodules.vectors.sources import Source, check_unknown
+from lightprobe.building.backbones import Backbones
+from lightprobe.config.cells import Experiment
+from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError, each
+from lightprobe.core.storage import cache_folder
+from lightprobe.results.cautions import (
+    FEW_TEST_ITEMS,
+    MANY_UNKNOWN,
+    MUCH_REPEATED,
+    skipped_or_replaced,
+)
+from lightprobe.results.terminal import table_of
+from lightprobe.running.job import make_task
+from lightprobe.running.plan import describe_plan, make_plan
+from lightprobe.tasks.base import Preview
+
+MAX_SHOWN_WORDS = 40
+MAX_SHOWN_CHARACTERS = 30
+MAX_SHOWN_LABELS = 20
+
+
+def check_experiment(experiment: Experiment, console: Console, sentences: int = 3) -> None:
+    """Show each pairing of data and model once. Raises one error that names every problem."""
+    backbones, distinct = Backbones(), dict[str, Config]()
+    for config in experiment.configs:
+        model = config.backbone
+        reading = [config.task, config.data, model.kind, model.name, model.spacing, model.lowercase]
+        distinct.setdefault(repr(reading), config)
+
+    def show(config: Config) -> None:
+        # The layer has no bearing on what is shown, so a wrong one must not hide the data's faults.
+        task, backbone = each(lambda make: make(config), [make_task, backbones.backbone])
+        console.print(f"{config.task} from {backbone.name}\n", style="bold")
+        _show(config, task, Source(backbone), console, sentences)
+
+    def plan(_: object) -> None:
+        made = make_plan(experiment)
+        console.print(describe_plan(made), soft_wrap=True)
+        cache = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
+        if made.disk_bytes > (free := shutil.disk_usage(cache).free):
+            raise UserError(
+                f"The vectors need {made.disk_bytes / 1e9:,.1f} GB, and {cache} has "
+                f"{free / 1e9:,.1f} GB free. Set LIGHTPROBE_CACHE, or run lightprobe cache prune."
+            )
+
+    steps: list[Any] = [*((show, config) for config in distinct.values()), (plan, None)]
+    each(lambda step: step[0](step[1]), steps)
+    console.print("Nothing stands in the way of training.")
+
+
+def _show(config: Config, task: Any, source: Source, console: Console, sentences: int) -> None:
+    backbone, preview = source.backbone, task.preview([source])
+    texts = preview.texts
+    if preview.tokens is None:
+        pieces = {split: backbone.pieces(own) for split, own in texts.items()}
+    else:
+        pieces = {"train": Pieces([[token] for token in preview.tokens], Counter())}
+    backbone.release()
+    for block in _lined_up(preview, pieces, sentences, min(console.width, 100)):
+        console.print(block, "\n", sep="", soft_wrap=True)
+    rows = [_split_row(split, preview, pieces.get(split)) for split in texts]
+    console.print(table_of(list(rows[0]), [list(row.values()) for row in rows]), "")
+
+    total, names = preview.frequencies.total(), preview.frequencies
+    shares = [f"{name} {n:,} ({n / total:.1%})" for name, n in names.most_common(MAX_SHOWN_LABELS)]
+    if shares:
+        console.print(
+            f"{len(names):,} labels: {', '.join(shares)}{', …' * (len(names) > len(shares))}"
+        )
+    for note in task.notes:
+        console.print(note, soft_wrap=True)
+    counts = preview.counts + Counter(
+        {f"{split}_{cause}": n for split, own in pieces.items() for cause, n in own.counts.items()}
+    )
+    warnings = [
+        *_warnings(preview, pieces),
+        skipped_or_replaced(counts, texts, task.expected_counts),
+    ]
+    for warning in filter(None, warnings):
+        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+    console.print()
+    most = config.data.max_unknown
+    each(lambda name: check_unknown(backbone, texts[name], pieces[name].counts, name, most), pieces)
+
+
+def _lined_up(
+    preview: Preview, pieces: Mapping[str, Pieces], sentences: int, width: int
+) -> Iterator[str]:
+    """Rows of words, their subwords and their labels, wrapped together."""
+    split = "train" if "train" in pieces else next(iter(pieces))
+    subwords, labels = iter(pieces[split].of_words), iter(preview.labels)
+    texts = [
+        [*zip(text.words, map(" ".join, islice(subwords, n)), next(labels, [""] * n), strict=True)]
+        for text in preview.texts[split]
+        for n in [len(text.words)]
+    ]
+    if all(len(text) == 1 for text in texts):  # A word list: a spread of its words, in one row.
+        texts = [list(chain(*texts[:: max(len(texts) // (4 * sentences or 1), 1)]))]
+    for text in texts[:sentences]:
+        titles = ["word    ", "subwords", "label   "]
+        lines = titles.copy()
+        for column in text[:MAX_SHOWN_WORDS]:
+            shown = [repr(x)[1:-1] if not x.isprintable() else x for x in column]
+            size = min(max(map(cell_len, shown)), MAX_SHOWN_CHARACTERS)
+            if cell_len(lines[0]) + size + 2 > width:
+                yield "\n".join(map(str.rstrip, lines))
+                lines = [" " * len(title) for title in titles]
+            lines = [f"{a}  {set_cell_size(b, size)}" for a, b in zip(lines, shown, strict=True)]
+        yield "\n".join(map(str.rstrip, lines))
+
+
+def _split_row(split: str, preview: Preview, pieces: Pieces | None) -> dict[str, Any]:
+    sizes = [len(text.words) for text in preview.texts[split]]
+    read = pieces if preview.tokens is None else None
+    compared = split != "train" and "train" in preview.texts
+    return {
+        "split": split,
+        "texts": len(sizes),
+        "words": sum(sizes),
+        "longest": max(sizes),
+        "subwords per word": f"{sum(map(len, read.of_words)) / sum(sizes):.2f}" if read else "",
+        "unknown": f"{read.counts['unknown_words'] / sum(sizes):.1%}" if read else "",
+        "past the window": read.counts["windowed_texts"] if read else "",
+        "also in train": f"{_overlap(preview, split):.1%}" if compared else "",
+    }
+
+
+def _overlap(preview: Preview, split: str) -> float:
+    """The share of a split's words that lie in texts which training holds too."""
+    spell = str.casefold if preview.ignores_case else str
+    train, own = (
+        [(*map(spell, text.words),) for text in preview.texts[s]] for s in ("train", split)
+    )
+    known = set(train)
+    return sum(len(words) for words in own if words in known) / sum(map(len, own))
+
+
+def _warnings(preview: Preview, pieces: Mapping[str, Pieces]) -> Iterator[str]:
+    for split, own in pieces.items():
+        if (unknown := own.counts["unknown_words"] / len(own.of_words)) > MANY_UNKNOWN:
+            yield f"The model does not know {unknown:.0%} of the words in {split}."
+    for split in preview.texts:
+        if split != "train" and "train" in preview.texts:  # noqa: SIM102
+            if (share := _overlap(preview, split)) > MUCH_REPEATED:
+                yield f"{share:.0%} of {split} also occurs in train."
+    if len(preview.texts.get("test", ())) in range(1, FEW_TEST_ITEMS):
+        yield f"The test set has only {len(preview.texts['test'])} texts, so scores will be rough."

@@ -1,0 +1,81 @@
+"""Probing vectors that came from anywhere, with the same scores and controls."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.splitting import fill_missing_splits
+from datamodules.tables.tensors import TensorDataModule, label_array
+from datamodules.vectors.sources import Source
+from lightprobe.config.cells import load_config
+from lightprobe.config.reading import Overrides
+from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
+from lightprobe.results.assembly import assemble_results
+from lightprobe.results.provenance import provenance
+from lightprobe.running.banking import Bank, Reading
+from lightprobe.tasks.label import LabelTask
+
+
+def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> dict[str, Any]:
+    """Fit and score a probe, and return what `results.json` would hold. Nothing is written.
+
+    `vectors` is [examples, dim], and is split with `data.seed`. Both arguments may instead be
+    mappings with the keys `train`, `dev` and `test`. Floats are predicted as quantities, and any
+    other labels as classes. `overrides` sets `probe.*`, `trainer.*`, `scores` and `controls`.
+    """
+    own = {"task": "label", "data.train": "tensors", "backbone.name": "tensors"}
+    config = load_config(own | {"trainer.save_probe": False}, overrides)
+    if set(config.controls) - {"shuffle"} or "conditional" in config.scores:
+        raise UserError(
+            "With no model and no words, the only control is shuffle, and no score is conditional."
+        )
+    if not isinstance(vectors, Mapping):
+        vectors, labels = {"train": vectors}, {"train": labels}
+    task = _TensorTask(config, vectors, labels)
+    [run] = Bank(task, [config], [], [{None: Reading(0)}]).run()
+    return assemble_results(config, task, run, provenance(config, task, None, run))[0]
+
+
+class _TensorTask(LabelTask):
+    def __init__(
+        self, config: Config, vectors: Mapping[str, Any], labels: Mapping[str, Any]
+    ) -> None:
+        super().__init__(config)
+        if "train" not in vectors or not isinstance(labels, Mapping) or {*labels} != {*vectors}:
+            raise UserError("vectors and labels must have the same splits, one of them train.")
+        names = {split: label_array(part) for split, part in labels.items()}
+        quantities = all(part.dtype.kind == "f" for part in names.values())
+        if config.data.label_type == "numbers" or (config.data.label_type == "auto" and quantities):
+            self.use_numbers()
+        items = {split: self._items(split, vectors[split], names[split]) for split in vectors}
+        self.notes = fill_missing_splits(
+            items, lambda item: item[0].numpy().tobytes(), Path("The data"), config.data.seed
+        )
+        items = {split: part[: config.data.limit] for split, part in items.items()}
+        self.vectors = {split: torch.stack([x for x, _ in part]) for split, part in items.items()}
+        self.labels = {split: [label for _, label in part] for split, part in items.items()}
+
+    def _items(self, split: str, vectors: Any, names: np.ndarray) -> list[tuple[torch.Tensor, Any]]:
+        matrix = torch.as_tensor(vectors).detach().float().cpu()
+        if matrix.ndim != 2 or names.shape != matrix.shape[:1] or not len(matrix):
+            raise UserError(
+                f"{split}: expected vectors [examples, dim] and labels [examples], and got "
+                f"{list(matrix.shape)} and {list(names.shape)}."
+            )
+        if not matrix.isfinite().all() or (
+            names.dtype.kind == "f" and not np.isfinite(names).all()
+        ):
+            raise UserError(f"{split}: the vectors or labels hold NaN or infinity.")
+        convert = float if self.headline == "mse" else str
+        return list(zip(matrix, map(convert, names.tolist()), strict=True))
+
+    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
+        yield TensorDataModule(self.vectors, self.labels, **self.data_options(controls))
+
+    def repeated(self, data: Any) -> float:
+        known = {row.tobytes() for row in self.vectors["train"].numpy()}
+        return float(np.mean([row.tobytes() in known for row in self.vectors["test"].numpy()]))

@@ -1,0 +1,1 @@
+"""The callbacks behind DIBS and MDL, and the formulas of their scores."""

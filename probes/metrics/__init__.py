@@ -1,0 +1,1 @@
+"""The torchmetrics of a test, and their bootstrap."""

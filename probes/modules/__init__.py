@@ -1,0 +1,1 @@
+"""The LightningModules, one for each family of probes, with their losses."""

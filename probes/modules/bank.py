@@ -1,0 +1,250 @@
+"""The base of every probe: one or more networks that train on the same batches."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import MetricCollection
+
+from probes.codes import mixture_bits
+from probes.metrics.bootstrap import resample
+from probes.networks.pairs import run_on_pairs
+from probes.networks.products import run_network
+from probes.networks.stacking import can_stack, run_stacked
+from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, groups_of_words
+from probes.solvers.optimiser import BankAdam
+
+
+class ProbeBank(LightningModule, ABC):
+    """Networks that share nothing but their batches, so each trains as it would alone.
+
+    A single probe is a bank of one. After `Trainer.test`, `scores` holds each member's metrics,
+    `resampled` their bootstrap distributions, and `predictions` its outputs.
+    """
+
+    skips_negative_labels = False
+    """Whether a negative label means that a word has no target, and so need not be computed."""
+    fold = 0
+    """Seeds the draws of `resampled`."""
+
+    def __init__(self, members: nn.Module | Sequence[Member]) -> None:
+        super().__init__()
+        self.members = [Member(members)] if isinstance(members, nn.Module) else list(members)
+        networks = [member.network for member in self.members]
+        self.networks = nn.ModuleList(networks)
+        single_sources = all(isinstance(member.source, int) for member in self.members)
+        self._stackable = len(networks) > 1 and single_sources and can_stack(networks)
+        self.everyone = list(range(len(networks)))
+        self.active = self.everyone.copy()
+        """The members still training. One that is taken out costs nothing more."""
+        self.train_losses: dict[int, float] = {}
+        self.dev_losses: dict[int, float] = {}
+        """The last epoch's mean losses, by member."""
+        self.scores: list[dict[str, float]] = []
+        self.test_metrics: list[MetricCollection] = []
+        self.test_groups = 0
+        """Each member's metrics as the last test left them, and the groups that they cover."""
+        self.predictions: list[dict[str, Tensor]] = []
+        """By member, what `predict` gave, in the order of the test split."""
+
+    @cached_property
+    def resampled(self) -> list[dict[str, np.ndarray]]:
+        return resample(self.test_metrics, self.test_groups, self.fold)
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
+        """outputs: [members, words, size]. labels: [members, words]."""
+
+    @abstractmethod
+    def make_metrics(self) -> MetricCollection:
+        """The test metrics of one member."""
+
+    @abstractmethod
+    def predict(
+        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
+    ) -> dict[str, Tensor]:
+        """Update one member's metrics, and return its predictions, each [words].
+
+        outputs: [words, size]. labels: [words].
+        """
+
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
+        """One member's bits for a batch under each of some codes, [codes], if it has any.
+
+        outputs: [words, size]. labels: [words].
+        """
+        return None
+
+    def forward(self, features: Tensor, members: Sequence[int] | None = None) -> Tensor:
+        """[sources, words, dim] to [members, words, size]."""
+        chosen = [self.members[index] for index in (self.everyone if members is None else members)]
+        if self._stackable:
+            sources: list[Any] = [member.source for member in chosen]
+            outputs = run_stacked([member.network for member in chosen], features, sources)
+        else:
+            outputs = torch.stack([run_network(m.network, m.read(features)) for m in chosen])
+        return outputs.to(self.dtype)
+
+    def outputs(self, batch: Batch, members: Sequence[int]) -> Tensor:
+        """[members, words, size]."""
+        if "pairs" not in batch:
+            return self(batch["features"], members)
+        chosen = [self.members[index] for index in members]
+        parts = [run_on_pairs(m.network, m.read(batch["features"]), batch["pairs"]) for m in chosen]
+        return torch.stack(parts).to(self.dtype)
+
+    def batch_losses(self, batch: Batch, members: Sequence[int]) -> Losses:
+        labels = torch.stack([batch["labels"][self.members[index].labels] for index in members])
+        # On a GPU, picking the rows would cost a sync, which is dearer than computing them all.
+        skip = self.skips_negative_labels and not (self._stackable or labels.is_cuda)
+        if not (skip and (labels < 0).any()):
+            return self.losses(self.outputs(batch, members), labels, batch)
+        parts = [
+            self.losses(self(batch["features"][:, words], [index]), own[None, words], batch)
+            for index, own, words in zip(members, labels, map(_with_targets, labels), strict=True)
+        ]
+        return Losses(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+    def measure(self, batches: Iterable[Batch], members: Sequence[int] | None = None) -> Losses:
+        """The losses on any batches, without the overhead of a Lightning loop."""
+        members = self.everyone if members is None else members
+        with self._evaluating(batches) as moved:
+            return Losses.sum(self.batch_losses(batch, members) for batch in moved)
+
+    def measure_words(self, batches: Iterable[Batch]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each word's group [words], and its loss and whether it is scored [members, words].
+
+        Only for a loss that takes each word alone, as a classifier's does.
+        """
+        groups, parts = [], []
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                labels = torch.stack([batch["labels"][member.labels] for member in self.members])
+                outputs = self.outputs(batch, self.everyone).flatten(0, 1)
+                losses = self.losses(outputs[:, None], labels.view(-1, 1), batch)
+                groups.append(groups_of_words(batch))
+                parts.append([part.view_as(labels) for part in losses])
+        totals, scored = (torch.cat(column, 1) for column in zip(*parts, strict=True))
+        return torch.cat(groups), totals, scored
+
+    def measure_code(self, batches: Iterable[Batch]) -> Code | None:
+        """What it costs each member to send the batches' targets. Both parts are [members]."""
+        codes: list[list[Code]] = [[] for _ in self.members]
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                for index, outputs in enumerate(self.outputs(batch, self.everyone)):
+                    code = self.code(outputs, batch["labels"][self.members[index].labels], batch)
+                    if code is None:
+                        return None
+                    codes[index].append(code)
+        bits = [mixture_bits(torch.stack([code.bits for code in own]).sum(0)) for own in codes]
+        uniform = [torch.stack([code.uniform_bits for code in own]).sum() for own in codes]
+        return Code(torch.stack(bits), torch.stack(uniform))
+
+    @contextmanager
+    def _evaluating(self, batches: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
+        was_training = self.training
+        self.eval()
+        with torch.no_grad(), self.trainer.precision_plugin.forward_context():
+            yield (self.transfer_batch_to_device(batch, self.device, 0) for batch in batches)
+        self.train(was_training)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        groups = [
+            {
+                "params": [p for p in member.network.parameters() if p.requires_grad],
+                "lr": member.lr,
+                "weight_decay": member.weight_decay,
+            }
+            for member in self.members
+        ]
+        return BankAdam(groups, fused=True)
+
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, dataloader_idx: int
+    ) -> Batch:
+        if device.type == "cpu" and batch["features"].is_cpu:
+            return batch
+        # These steer Python code, so on the device they would force a sync.
+        on_host = {key: batch[key] for key in HOST_KEYS if key in batch}
+        rest = {key: value for key, value in batch.items() if key not in on_host}
+        return on_host | super().transfer_batch_to_device(rest, device, dataloader_idx)
+
+    def on_fit_start(self) -> None:
+        self.active = self.everyone.copy()
+        self._train_parts: list[Losses] = []  # A resumed fit may begin inside an epoch.
+
+    def on_train_epoch_start(self) -> None:
+        self._train_parts = []
+        self.dev_losses = {}  # An epoch without validation must not be judged by an earlier one's.
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        losses = self.batch_losses(batch, self.active)
+        self._train_parts.append(Losses(losses.total.detach(), losses.targets))
+        return self._loss_to_minimise(losses)
+
+    def _loss_to_minimise(self, losses: Losses) -> Tensor:
+        return losses.mean.sum()
+
+    def on_validation_epoch_start(self) -> None:
+        self._dev_parts: list[Losses] = []
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._dev_parts.append(self.batch_losses(batch, self.active or self.everyone))
+
+    def on_validation_epoch_end(self) -> None:
+        self.dev_losses = self._by_member(self._dev_parts)
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.train_losses = self._by_member(self._train_parts)
+        for index, loss in self.dev_losses.items():
+            self._log_member(index, {"dev_loss": loss})
+
+    def on_test_epoch_start(self) -> None:
+        self.test_metrics = [self.make_metrics().to(self.device) for _ in self.members]
+        self._test_parts: list[list[dict[str, Tensor]]] = [[] for _ in self.members]
+        self._example_of_word: list[Tensor] = []
+        self.test_groups = 0
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._example_of_word.append(batch["ids"].repeat_interleave(batch["lengths"]))
+        self.test_groups = max(self.test_groups, int(groups_of_words(batch).max()) + 1)
+        for index, outputs in enumerate(self.outputs(batch, self.everyone)):
+            labels = batch["labels"][self.members[index].labels]
+            predicted = self.predict(outputs, labels, batch, self.test_metrics[index])
+            self._test_parts[index].append({name: x.cpu() for name, x in predicted.items()})
+
+    def on_test_epoch_end(self) -> None:
+        order = torch.cat(self._example_of_word).argsort(stable=True)
+        self.predictions = [
+            {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+            for parts in self._test_parts
+        ]
+        # A metric with nothing to score, such as Spearman on short sentences, is NaN.
+        self.scores = [
+            {name: float(value) for name, value in metrics.compute().items() if not value.isnan()}
+            for metrics in self.test_metrics
+        ]
+        vars(self).pop("resampled", None)
+        for index, scores in enumerate(self.scores):
+            self._log_member(index, scores)
+        del self._test_parts, self._example_of_word
+
+    def _by_member(self, parts: list[Losses]) -> dict[int, float]:
+        members = self.active or self.everyone
+        return dict(zip(members, Losses.sum(parts).mean.tolist(), strict=True))
+
+    def _log_member(self, index: int, values: dict[str, float]) -> None:
+        suffix = f"/{index}" if len(self.members) > 1 else ""
+        self.log_dict({name + suffix: value for name, value in values.items()})
+
+
+def _with_targets(labels: Tensor) -> Tensor:
+    """The words that have a target, and a few more: oneDNN keeps memory for every size it meets."""
+    return (labels < 0).argsort(stable=True)[: 32 * math.ceil((labels >= 0).sum() / 32)]

@@ -1,0 +1,85 @@
+"""Probes that predict a number, such as a length."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import MetricCollection
+
+from probes.codes import level_log_probabilities, with_uniform
+from probes.metrics.summed import Ratio, WeightedF1
+from probes.modules.bank import ProbeBank
+from probes.parts import Batch, Code, Losses, Member, groups_of_words
+
+MAX_LEVELS = 128
+
+
+class Levels(NamedTuple):
+    """The evenly spaced values that a code can send. A target counts as the nearest."""
+
+    lowest: float
+    step: float
+    size: int
+
+    @classmethod
+    def spanning(cls, targets: Tensor) -> Self:
+        """Every whole number in the range of whole targets, if they are few; else `MAX_LEVELS`."""
+        lowest, extent = float(targets.min()), float(targets.max() - targets.min())
+        if not extent or (extent < MAX_LEVELS and (targets == targets.round()).all()):
+            return cls(lowest, 1, max(int(extent) + 1, 2))
+        return cls(lowest, extent / (MAX_LEVELS - 1), MAX_LEVELS)
+
+
+class RegressionProbe(ProbeBank):
+    """Networks map [words, dim] to [words, 1]. The loss is the squared error per word.
+
+    The online code needs `levels`. Targets that are `whole` also get the F1 of the rounded value.
+    Training measures errors in `unit`s, so that Adam and weight decay act alike on any scale.
+    """
+
+    def __init__(
+        self,
+        members: nn.Module | Sequence[Member],
+        levels: Levels | None = None,
+        whole: bool = True,
+        unit: float = 1,
+    ) -> None:
+        super().__init__(members)
+        self.levels = levels
+        self.whole = whole
+        self.unit = unit
+
+    def _loss_to_minimise(self, losses: Losses) -> Tensor:
+        return super()._loss_to_minimise(losses) / self.unit**2
+
+    def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
+        errors = (outputs.squeeze(-1) - labels).square()
+        return Losses(errors.sum(-1), errors.new_full(errors.shape[:1], errors.shape[1]))
+
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
+        if self.levels is None:
+            return None
+        lowest, step, size = self.levels
+        gold = ((labels - lowest) / step).round().clamp(0, size - 1)
+        log_probabilities = level_log_probabilities(
+            (outputs.squeeze(-1) - lowest) / step, gold, torch.full_like(gold, size)
+        )
+        uniform = torch.full_like(gold, math.log2(size), dtype=torch.float64)
+        return Code(with_uniform(log_probabilities, uniform).sum(-1), uniform.sum())
+
+    def make_metrics(self) -> MetricCollection:
+        metrics = MetricCollection({"mse": Ratio()}, compute_groups=False)
+        if self.whole:
+            metrics.add_metrics({"f1_weighted": WeightedF1()})
+        return metrics
+
+    def predict(
+        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
+    ) -> dict[str, Tensor]:
+        values, groups = outputs.squeeze(-1), groups_of_words(batch)
+        metrics["mse"].update(groups, (values - labels).square(), torch.ones_like(values))
+        if self.whole:
+            metrics["f1_weighted"].update(groups, values.round().long(), labels.long())
+        return {"value": values}

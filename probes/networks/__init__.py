@@ -1,0 +1,1 @@
+"""The networks inside probes, and fast ways to run them."""
