@@ -95,7 +95,7 @@ class Backbone(ABC):
         """The input embeddings and the text that each stands for."""
         raise UserError(f"{self.name} has no vocabulary of subwords. Set data.level=word.")
 
-    def release(self) -> None:  # noqa: B027 (optional)
+    def release(self) -> None:
         """Free the weights. A later call may load them again."""
 
     def resolve_layer(self, layer: int) -> int:

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Self, TypedDict
 
 import numpy as np
 import torch
@@ -14,9 +15,24 @@ from torch import Tensor
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
 from datamodules.control_labels import control_labels
+from datamodules.splitting import SPLITS
 from datamodules.vectors.batches import EvaluationBatches, TrainingBatches
 from datamodules.vectors.examples import Examples
 from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
+
+
+class DataOptions(TypedDict, total=False):
+    """The arguments that every `ProbeDataModule` takes, apart from `batch_size`."""
+
+    min_steps: int
+    standardise: bool
+    seed: int
+    controls: Sequence[str]
+    accelerator: str
+
+
+class BatchOptions(DataOptions, total=False):
+    batch_size: int
 
 
 class ProbeDataModule(LightningDataModule, ABC):
@@ -72,7 +88,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         """The text of each item, where a control or a baseline can look it up."""
         return ()
 
-    def gold(self, split: str) -> Any:
+    def gold(self, split: str) -> object:
         """The right answers as JSON. With `forms`, they tell one test set from another."""
         return self.splits[split].labels[: len(self.heads)].tolist()
 
@@ -117,6 +133,21 @@ class ProbeDataModule(LightningDataModule, ABC):
     def label_set(self, head: int = 0, control: str | None = None) -> int:
         """The row of a batch's `labels` that holds one head's real or control labels."""
         return [None, *self.controls].index(control) * len(self.heads) + head
+
+    def real_labels(self, split: str, head: int = 0) -> np.ndarray:
+        """[items]."""
+        return self.splits[split].labels[self.label_set(head)]
+
+    @property
+    def tests(self) -> list[str]:
+        """The splits that are scored, with `test` last."""
+        return [*(name for name in self.splits if name not in SPLITS), "test"]
+
+    def tested_on(self, split: str) -> Self:
+        """The same data, for a `Trainer.test` of another split."""
+        other = copy(self)
+        other.test_split = split
+        return other
 
     def train_dataloader(self) -> TrainingBatches:
         ids = self._order[: self.portion]

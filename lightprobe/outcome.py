@@ -1,17 +1,15 @@
-"""What is known of one probe after training, and how several probes merge into one result."""
+"""What is known of one probe after training."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-import torch
-from torchmetrics import MetricCollection
-
-from lightprobe.saved_probe import SavedProbe
-from probes.metrics.bootstrap import resample
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor, nn
+    from torchmetrics import MetricCollection
 
 Point = dict[str, float]
 
@@ -26,81 +24,37 @@ class Baseline(NamedTuple):
 
 @dataclass
 class Outcome:
+    """A test, a solver and each score make one, and they add up to the probe's."""
+
     metrics: dict[str, float] = field(default_factory=dict)
     resampled: dict[str, np.ndarray] = field(default_factory=dict)
     baselines: list[Baseline] = field(default_factory=list)
     curves: dict[str, list[Point]] = field(default_factory=dict)
     """A point's first entry is its place on the curve."""
     training: Point = field(default_factory=dict)
+    lower_bounds: list[str] = field(default_factory=list)
+    """The metrics whose true values may be higher."""
     flags: set[str] = field(default_factory=set)
-    other_tests: dict[str, "Outcome"] = field(default_factory=dict)
+    other_tests: dict[str, Outcome] = field(default_factory=dict)
+    predictions: Mapping[str, Tensor] = field(default_factory=dict)
+    network: nn.Module | None = None
 
-    def add_scores(self, metrics: MetricCollection, groups: int, fold: int = 0) -> Self:
+    def add(self, other: Outcome) -> None:
+        self.metrics |= other.metrics
+        self.resampled |= other.resampled
+        self.baselines += other.baselines
+        self.curves |= other.curves
+        self.training |= other.training
+        self.lower_bounds += other.lower_bounds
+        self.flags |= other.flags
+
+
+def outcomes_of(tests: Sequence[MetricCollection], groups: int, fold: int = 0) -> list[Outcome]:
+    """The scores of several probes on one test set of `groups`, with their bootstrap resamples."""
+    from probes.metrics.bootstrap import resample  # Configs are checked before torch loads.
+
+    outcomes = []
+    for metrics, resampled in zip(tests, resample(tests, groups, fold), strict=True):
         scores = {name: float(x) for name, x in metrics.compute().items() if not x.isnan()}
-        [resampled] = resample([metrics], groups, fold)
-        self.metrics |= scores
-        self.resampled |= {name: x for name, x in resampled.items() if name in scores}
-        return self
-
-
-@dataclass
-class CellRun:
-    """Everything that running a cell produced."""
-
-    outcomes: dict[str | None, list[dict[str, Outcome]]] = field(default_factory=dict)
-    """By control, None being the real thing; then by fold; then by head."""
-    counts: Counter[str] = field(default_factory=Counter)
-    test_sets: list[str] = field(default_factory=list)
-    """A digest for each fold. Two cells with the same can be compared in pairs."""
-    predictions: list[dict[str, Any]] = field(default_factory=list)
-    repeated: list[float] = field(default_factory=list)
-    """For each fold, the share of the test data that also occurs in training."""
-    probe: SavedProbe | None = None
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-
-
-def merge(outcomes: Sequence[Outcome], add_bits: bool = False) -> Outcome:
-    """The mean over folds or heads. The heads of one task share a message, so their bits add."""
-
-    def combine(name: str, values: list[Any]) -> Any:
-        return sum(values) / (1 if add_bits and name.endswith("bits") else len(values))
-
-    def merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-        return {name: combine(name, values) for name, values in _gather(parts).items()}
-
-    def curve(lines: list[list[Point]]) -> list[Point]:
-        places = _gather({next(iter(point.values())): point for point in line} for line in lines)
-        return [
-            merged(points) | {next(iter(points[0])): place}
-            for place, points in sorted(places.items())
-        ]
-
-    if len(outcomes) == 1:
-        return outcomes[0]
-    baselines = _gather({(b.name, b.metric): b.value for b in o.baselines} for o in outcomes)
-    tests = _gather(outcome.other_tests for outcome in outcomes)
-    result = Outcome(
-        merged(outcome.metrics for outcome in outcomes),
-        merged(outcome.resampled for outcome in outcomes),
-        [Baseline(name, metric, combine(name, x)) for (name, metric), x in baselines.items()],
-        {name: curve(lines) for name, lines in _gather(o.curves for o in outcomes).items()},
-        {name: fmean(values) for name, values in _gather(o.training for o in outcomes).items()},
-        set().union(*(outcome.flags for outcome in outcomes)),
-        {name: merge(parts, add_bits) for name, parts in tests.items()},
-    )
-    uniform = next((b.value for b in result.baselines if b.name == "uniform_bits"), 0)
-    for ratio, bits in (
-        ("compression", "online_bits"),
-        ("variational_compression", "variational_bits"),
-    ):
-        if result.metrics.get(bits):
-            result.metrics[ratio] = uniform / result.metrics[bits]
-    return result
-
-
-def _gather(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
-    gathered: dict[Any, list[Any]] = {}
-    for part in parts:
-        for key, value in part.items():
-            gathered.setdefault(key, []).append(value)
-    return gathered
+        outcomes.append(Outcome(scores, {k: x for k, x in resampled.items() if k in scores}))
+    return outcomes

@@ -1,17 +1,25 @@
-"""The tasks, probes and backbones that a config can name.
+"""The pieces that a config can name: tasks, probes, backbones, solvers, scores; and the warnings.
 
 The built-in ones are listed by import path, so that a config is checked before torch loads.
 """
 
+from __future__ import annotations
+
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightprobe.config.plugins import code_digest
 from lightprobe.config.schema import FIELDS, Config
 from lightprobe.core.errors import UserError
+from lightprobe.metrics import TEST_METRICS, Metric
+
+if TYPE_CHECKING:
+    from lightprobe.results.cautions import Rule
+    from lightprobe.scores.base import Score
+    from lightprobe.solvers.base import Solver
 
 Entry = TypeVar("Entry")
 
@@ -20,14 +28,17 @@ Entry = TypeVar("Entry")
 class TaskEntry:
     target: Any
     """The `Task` class, or its import path."""
+    description: str
+    """Completes "We probed the model for ..."."""
     keys: frozenset[str]
     """The config keys that it reads, beyond those that all tasks do."""
-    scores: Sequence[str]
     controls: Sequence[str]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     required: Sequence[str] = ()
     """The keys of `data` that have to be set."""
     trains: bool = True
+    has_classes: bool = True
+    """Whether its labels can be classes, as some scores need."""
     code: str | None = None
     """A plugin's digest, taken when it registers."""
 
@@ -47,10 +58,10 @@ class TaskEntry:
 
 @dataclass(frozen=True)
 class Factory:
-    """A backbone's class, or the function that makes a probe's network."""
+    """A class or a function, or its import path."""
 
     target: Any
-    options: Sequence[str]
+    options: Sequence[str] = ()
     """The keys of its config section that it takes as arguments."""
     reads_running_text: bool = False
     code: str | None = None
@@ -70,8 +81,6 @@ _LEXICON = _WORDS | NETWORK_KEYS | _keys("data", "level folds run_folds group_fo
 _LEXICON |= {"backbone.layer"}
 
 TWINS = ("random", "random_above_embeddings")
-ANY_LOSS = ("dibs", "online", "curve")
-_CROSS_ENTROPY = (*ANY_LOSS, "variational", "sdl", "conditional")
 _ALL_CONTROLS = ("word_type", "shuffle", *TWINS)
 _SURFACE = {
     "scores": ["dibs"],
@@ -80,43 +89,61 @@ _SURFACE = {
     "trainer.batch_size": 256,
     "trainer.precision": "auto",
 }
+_HIRAOKA = "as in Hiraoka and Okazaki (2024)"
 
 
-def _tagging(target: str, *required: str) -> TaskEntry:
+def _tagging(target: str, description: str, *required: str) -> TaskEntry:
     keys = _TREEBANK | _keys("data", " ".join(required))
-    return TaskEntry(
-        f"lightprobe.tasks.{target}", keys, _CROSS_ENTROPY, _ALL_CONTROLS, {}, required
-    )
+    path = f"lightprobe.tasks.tagging:{target}"
+    return TaskEntry(path, description, keys, _ALL_CONTROLS, required=required)
 
 
-def _surface(target: str, own_keys: str, scores: Sequence[str] = _CROSS_ENTROPY) -> TaskEntry:
+def _trees(target: str, what: str) -> TaskEntry:
+    description = f"tree {what}, with the structural probe of Hewitt and Manning (2019)"
+    path = f"lightprobe.tasks.trees:{target}"
+    return TaskEntry(path, description, _TREES, TWINS, has_classes=False)
+
+
+def _surface(target: str, description: str, own_keys: str = "") -> TaskEntry:
     keys = _LEXICON | _keys("data", own_keys)
-    return TaskEntry(f"lightprobe.tasks.{target}", keys, scores, ("shuffle", *TWINS), _SURFACE)
+    return TaskEntry(f"lightprobe.tasks.{target}", description, keys, ("shuffle", *TWINS), _SURFACE)
 
 
 TASKS: dict[str, TaskEntry] = {
-    "upos": _tagging("tagging:UposTask"),
-    "xpos": _tagging("tagging:XposTask"),
-    "deprel": _tagging("tagging:RelationTask"),
-    "feature": _tagging("tagging:FeatureTask", "feature"),
-    "distance": TaskEntry("lightprobe.tasks.trees:DistanceTask", _TREES, ANY_LOSS, TWINS),
-    "depth": TaskEntry("lightprobe.tasks.trees:DepthTask", _TREES, ANY_LOSS, TWINS),
+    "upos": _tagging("UposTask", "universal part-of-speech tags"),
+    "xpos": _tagging("XposTask", "the treebank's own part-of-speech tags"),
+    "deprel": _tagging("RelationTask", "dependency relations"),
+    "feature": _tagging("FeatureTask", "a morphological feature", "feature"),
+    "distance": _trees("DistanceTask", "distances"),
+    "depth": _trees("DepthTask", "depths"),
     "label": TaskEntry(
         "lightprobe.tasks.label:TableTask",
+        "the labels of a table",
         _TABLE | {"backbone.pooling"},
-        _CROSS_ENTROPY,
         _ALL_CONTROLS,
         required=["train"],
     ),
-    "length": _surface("length:LengthTask", "", ANY_LOSS),
-    "substring": _surface("substring:SubstringTask", "negatives max_train_pairs max_test_pairs"),
-    "character": _surface("character:CharacterTask", "positions"),
-    "presence": _surface("presence:PresenceTask", "letters"),
+    "length": replace(
+        _surface("length:LengthTask", f"token length, {_HIRAOKA}"), has_classes=False
+    ),
+    "substring": _surface(
+        "substring:SubstringTask",
+        f"substrings, {_HIRAOKA}",
+        "negatives max_train_pairs max_test_pairs",
+    ),
+    "character": _surface(
+        "character:CharacterTask", f"the character at each position, {_HIRAOKA}", "positions"
+    ),
+    "presence": _surface(
+        "presence:PresenceTask",
+        "the presence of each letter, as in Kaushal and Mahowald (2022)",
+        "letters",
+    ),
     "length_prompt": TaskEntry(
         "lightprobe.tasks.length_prompt:LengthPromptTask",
+        f"word length by prompting, {_HIRAOKA}",
         _WORDS | {"prompt"},
-        scores=(),
-        controls=TWINS,
+        TWINS,
         defaults={"scores": [], "data.limit": 1000},
         trains=False,
     ),
@@ -134,11 +161,29 @@ BACKBONES: dict[str, Factory] = {
     "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
     "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),
 }
+SOLVERS = {"adam": Factory("lightprobe.solvers.adam:Adam")}
+SCORES = {
+    "dibs": Factory("lightprobe.scores.dibs:Dibs"),
+    "curve": Factory("lightprobe.scores.curve:LossCurve"),
+    "online": Factory("lightprobe.scores.online:OnlineCode"),
+    "sdl": Factory("lightprobe.scores.sdl:SurplusLength"),
+    "variational": Factory("lightprobe.scores.variational:VariationalLength"),
+    "conditional": Factory("lightprobe.scores.conditional:ConditionalInformation"),
+}
+METRICS = {metric.name: metric for metric in TEST_METRICS}
+"""Apart from those that the scores declare."""
+WARNINGS = {
+    code: Factory(f"lightprobe.results.cautions:{code}")
+    for code in (
+        *("not_above_baseline", "not_above_random", "low_selectivity", "small_test_set"),
+        *("unknown_words", "skipped_or_replaced", "not_converged", "test_in_training"),
+    )
+}
 
 
 def register_task(name: str, task: type, *, like: str = "upos") -> None:
     """Let `task: name` run a `Task` class, with the keys, scores and controls of another task."""
-    TASKS[name] = replace(task_entry(like), target=task, code=code_digest(task))
+    TASKS[name] = replace(task_entry(like), target=task, description=name, code=code_digest(task))
 
 
 def register_probe(kind: str, make_network: Callable[..., Any]) -> None:
@@ -155,6 +200,21 @@ def register_backbone(kind: str, backbone: Any) -> None:
     """Let `backbone.kind` name a `Backbone` class. Its arguments are named after config keys."""
     options = _options_of(backbone, "backbone")
     BACKBONES[kind] = Factory(backbone, options, backbone.reads_running_text, code_digest(backbone))
+
+
+def register_score(name: str, score: type[Score]) -> None:
+    """Let `scores` name a `Score` class."""
+    SCORES[name] = Factory(score, code=code_digest(score))
+
+
+def register_metric(metric: Metric) -> None:
+    """Describe a metric that a plugin's task gives. A score declares its own."""
+    METRICS[metric.name] = metric
+
+
+def register_warning(code: str, rule: Rule) -> None:
+    """Have `rule(evidence)` judge every test of every run. Each message it yields is a warning."""
+    WARNINGS[code] = Factory(rule)
 
 
 def _options_of(target: Callable[..., Any], section: str) -> list[str]:
@@ -177,6 +237,15 @@ def backbone_entry(kind: str) -> Factory:
     return _look_up(BACKBONES, "backbone.kind", kind)
 
 
+def solver_of(name: str) -> type[Solver]:
+    return load_target(_look_up(SOLVERS, "probe.solver", name))
+
+
+def scores_of(names: Collection[str]) -> dict[str, type[Score]]:
+    """Those of these names that are scores, in the order in which results list them."""
+    return {name: load_target(entry) for name, entry in SCORES.items() if name in names}
+
+
 def _look_up(entries: dict[str, Entry], key: str, name: str) -> Entry:
     if name not in entries:
         raise UserError(
@@ -196,5 +265,6 @@ def plugin_digests(config: Config) -> list[str]:
         task_entry(config.task),
         probe_entry(config.probe.kind),
         backbone_entry(config.backbone.kind),
+        *(SCORES[name] for name in sorted(config.scores)),
     ]
     return [entry.code for entry in entries if entry.code]

@@ -18,7 +18,7 @@ from backbones.text import Text
 from datamodules.tables.labelled_texts import locate
 from datamodules.tables.loading import MARKS, Row, find_span
 from lightprobe import registry
-from lightprobe.building.backbones import Backbones
+from lightprobe.building.backbones import source_of
 from lightprobe.config.schema import Config, assemble, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
@@ -99,7 +99,7 @@ class SavedProbe(nn.Module):
         if backbone is None:
             if self.config.backbone.trust_remote_code:
                 raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
-            backbone = Backbones().source(self.config).backbone
+            backbone = source_of(self.config).backbone
         own, given = self.record.fingerprint, json.loads(json.dumps(backbone.fingerprint))
         if changed := sorted(key for key in own | given if own.get(key) != given.get(key)):
             raise UserError(

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import numpy as np
 
 from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.substring_pairs import Pairs
-from datamodules.spelling.tokens import FoldDataModule
+from datamodules.spelling.tokens import FoldDataModule, FoldOptions
 from datamodules.vectors.examples import Examples, SharedPairs
 from lightprobe.core.errors import UserError
 
@@ -33,7 +33,7 @@ class SubstringDataModule(FoldDataModule):
         negatives: Literal["random", "length_matched"] = "random",
         max_train_pairs: int = 2_000_000,
         max_test_pairs: int = 5_000_000,
-        **options: Any,
+        **options: Unpack[FoldOptions],
     ) -> None:
         super().__init__(lexicon, fold, **options)
         self.negatives = negatives

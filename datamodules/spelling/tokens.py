@@ -4,17 +4,21 @@ import hashlib
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
-from datamodules.base import ProbeDataModule
+from datamodules.base import BatchOptions, DataOptions, ProbeDataModule
 from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.vectors.examples import NO_TARGET, Examples
 from lightprobe.core.errors import UserError
 
 DEFAULT_LETTER_COUNT = 26
+
+
+class FoldOptions(BatchOptions, total=False):
+    sample_seed: int
 
 
 class FoldDataModule(ProbeDataModule):
@@ -30,7 +34,7 @@ class FoldDataModule(ProbeDataModule):
         *,
         batch_size: int = 256,
         sample_seed: int = 0,
-        **options: Any,
+        **options: Unpack[DataOptions],
     ) -> None:
         super().__init__(batch_size=batch_size, **options)
         self.sample_seed = sample_seed
@@ -100,10 +104,11 @@ class CharacterDataModule(FoldDataModule):
         *,
         positions: int = 10,
         classes: Sequence[str] | None = None,
-        **options: Any,
+        **options: Unpack[FoldOptions],
     ) -> None:
         super().__init__(lexicon, fold, **options)
         self.positions = [sign * n for sign in (1, -1) for n in range(1, positions + 1)]
+        self.has_given_classes = bool(classes)
         self.classes = classes or sorted(set("".join(self.surfaces["train"])))
 
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -131,7 +136,12 @@ class PresenceDataModule(FoldDataModule):
     """
 
     def __init__(
-        self, lexicon: Lexicon, fold: Fold, *, letters: str | None = None, **options: Any
+        self,
+        lexicon: Lexicon,
+        fold: Fold,
+        *,
+        letters: str | None = None,
+        **options: Unpack[FoldOptions],
     ) -> None:
         super().__init__(lexicon, fold, **options)
         if letters is None:

@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import numpy as np
 
 from backbones.ranges import ranges_of
 from backbones.text import Text
-from datamodules.base import ProbeDataModule
+from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.classes import number_classes
 from datamodules.treebanks.annotations import UNLABELLED, Annotation, relations
 from datamodules.treebanks.loading import Treebank
@@ -17,6 +17,11 @@ from datamodules.vectors.examples import Examples, TreeExamples
 from datamodules.vectors.gathering import Vectors
 from datamodules.vectors.sources import Sources, extract_sources, resolve_sources
 from lightprobe.core.errors import UserError, each
+
+
+class SentenceOptions(BatchOptions, total=False):
+    spacing: Literal["spaces", "treebank"]
+    max_unknown: float
 
 
 class SentenceDataModule(ProbeDataModule):
@@ -33,7 +38,7 @@ class SentenceDataModule(ProbeDataModule):
         *,
         spacing: Literal["spaces", "treebank"] = "spaces",
         max_unknown: float = 0.5,
-        **options: Any,
+        **options: Unpack[BatchOptions],
     ) -> None:
         super().__init__(**options)
         self.treebank = treebank
@@ -91,7 +96,7 @@ class TaggingDataModule(SentenceDataModule):
         treebank: Treebank,
         sources: Sources,
         tags: Literal["upos", "xpos"] | Annotation = "upos",
-        **options: Any,
+        **options: Unpack[SentenceOptions],
     ) -> None:
         super().__init__(treebank, sources, **options)
         annotate: Annotation = attrgetter(tags) if isinstance(tags, str) else tags
@@ -125,7 +130,9 @@ class TaggingDataModule(SentenceDataModule):
 class RelationDataModule(TaggingDataModule):
     """The relation of each word to its head, from the head's vector joined with its own."""
 
-    def __init__(self, treebank: Treebank, sources: Sources, **options: Any) -> None:
+    def __init__(
+        self, treebank: Treebank, sources: Sources, **options: Unpack[SentenceOptions]
+    ) -> None:
         self.trees = _read_trees(treebank)
         super().__init__(treebank, sources, relations, **options)
 
@@ -146,7 +153,7 @@ class TreeDataModule(SentenceDataModule):
         treebank: Treebank,
         sources: Sources,
         target: Literal["distance", "depth"] = "distance",
-        **options: Any,
+        **options: Unpack[SentenceOptions],
     ) -> None:
         super().__init__(treebank, sources, **options)
         if self.controls and target == "distance":

@@ -1,52 +1,58 @@
 """From `backbone.*` keys to backbones and their layers."""
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, cast
 
-from backbones.base import Backbone
+from backbones.base import Backbone, Init
 from datamodules.vectors.sources import Source
 from lightprobe import registry
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 
 
-class Backbones:
+class Recipe(NamedTuple):
+    """A backbone's kind and arguments, which can be hashed and sent to a worker."""
+
+    kind: str
+    options: tuple[tuple[str, object], ...]
+
+
+class Layer(NamedTuple):
+    """A `Source`, by its backbone's recipe."""
+
+    recipe: Recipe
+    number: int
+
+
+def recipe_of(config: Config, twin: str | None = None) -> Recipe:
+    """Of a cell's backbone, or of a random twin of it."""
+    settings = config.backbone
+    entry, init = registry.backbone_entry(settings.kind), cast(Init, twin or settings.init)
+    if init != "pretrained" and "init" not in entry.options:
+        raise UserError(f"backbone.kind={settings.kind} takes no init, so it has no {init} twin.")
+    seed = config.seed if settings.init_seed is None else settings.init_seed
+    settings = replace(settings, init=init, init_seed=0 if init == "pretrained" else seed)
+    return Recipe(settings.kind, tuple((name, getattr(settings, name)) for name in entry.options))
+
+
+class Backbones(dict[Recipe, Backbone]):
     """Builds each distinct backbone once, so that its layers share one pass."""
 
-    def __init__(self) -> None:
-        self._built: dict[tuple[Any, ...], Backbone] = {}
+    def __missing__(self, recipe: Recipe) -> Backbone:
+        make = registry.load_target(registry.backbone_entry(recipe.kind))
+        return self.setdefault(recipe, make(**dict(recipe.options)))
 
-    def backbone(self, config: Config, twin: str | None = None) -> Backbone:
-        settings = config.backbone
-        entry = registry.backbone_entry(settings.kind)
-        init: Any = twin or settings.init
-        if init != "pretrained" and "init" not in entry.options:
-            raise UserError(
-                f"backbone.kind={settings.kind} takes no init, so it has no {init} twin."
-            )
-        seed = config.seed if settings.init_seed is None else settings.init_seed
-        settings = replace(settings, init=init, init_seed=0 if init == "pretrained" else seed)
-        options = {name: getattr(settings, name) for name in entry.options}
-        key = (settings.kind, *options.values())
-        if key not in self._built:
-            self._built[key] = registry.load_target(entry)(**options)
-        return self._built[key]
-
-    def source(self, config: Config, twin: str | None = None) -> Source:
+    def layer(self, config: Config, twin: str | None = None) -> Layer:
         """The layer that a cell probes, or the same layer of a random twin."""
-        backbone = self.backbone(config, twin)
+        recipe = recipe_of(config, twin)
         if registry.task_entry(config.task).reads_embeddings(config.data.level):
-            return Source(backbone, 0)
-        return Source(backbone, backbone.resolve_layer(config.backbone.layer))
+            return Layer(recipe, 0)
+        return Layer(recipe, self[recipe].resolve_layer(config.backbone.layer))
 
-    def sources(self, config: Config) -> list[Source]:
-        """Everything that a cell reads: its layer, its twins', and layer 0 for `conditional`."""
-        sources = [self.source(config, twin) for twin in (None, *registry.twins_of(config))]
-        if "conditional" in config.scores:
-            sources += [Source(backbone, 0) for backbone, _ in sources]
-        return sources
+    def source(self, layer: Layer) -> Source:
+        return Source(self[layer.recipe], layer.number)
 
 
-def source_key(source: Source) -> tuple[int, int]:
-    """A backbone need not be hashable, and `Backbones` makes equal ones the same object."""
-    return id(source.backbone), source.layer
+def source_of(config: Config) -> Source:
+    backbones = Backbones()
+    return backbones.source(backbones.layer(config))

@@ -2,9 +2,14 @@
 
 import argparse
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightprobe.commands import add_config_arguments
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from lightprobe.running.plan import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +27,12 @@ def run(args: argparse.Namespace) -> int:
     experiment = load_experiment(args.config, args.overrides)
 
     from lightprobe.results.terminal import plain_console, show_results
-    from lightprobe.running.plan import describe_plan, make_plan
+    from lightprobe.running.plan import make_plan
     from lightprobe.running.study import run_plan
 
     console, plan = plain_console(), make_plan(experiment)
     if plan.is_study or args.dry_run:
-        console.print(describe_plan(plan), soft_wrap=True)
+        console.print(str(plan), soft_wrap=True)
     if args.dry_run:
         _show_jobs(plan, console)
     if args.extract_only:
@@ -52,11 +57,11 @@ def run(args: argparse.Namespace) -> int:
     return 1 if done.failures else 0
 
 
-def _show_jobs(plan: Any, console: Any) -> None:
+def _show_jobs(plan: "Plan", console: "Console") -> None:
     for extraction in plan.extractions:
-        backbone = extraction.config.backbone
+        init = dict(extraction.recipe.options).get("init", "pretrained")
         console.print(
-            f"Extract {backbone.name} ({extraction.twin or backbone.init}), layers "
+            f"Extract {extraction.config.backbone.name} ({init}), layers "
             f"{sorted(extraction.layers)}, {extraction.words:,} words",
             soft_wrap=True,
         )

@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
-from lightprobe.config.rules import check, ignored_keys, layered_defaults, reads_layer
+from lightprobe.config.rules import check, check_inputs, ignored_keys, layered_defaults, reads_layer
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
 from lightprobe.config.values import convert
 from lightprobe.core.errors import UserError, each
@@ -36,9 +36,20 @@ class Experiment:
     """Whether each config stands for every layer of its backbone, which takes torch to count."""
     overridden: bool
 
+    @property
+    def only_config(self) -> Config:
+        if len(self.configs) > 1 or self.all_layers:
+            raise UserError("This needs a single run, and the config has a grid. Add grid=null.")
+        return self.configs[0]
 
-def load_experiment(source: ConfigSource, overrides: Overrides = ()) -> Experiment:
-    """Read a file, a shipped config by name, or a mapping, and check every cell."""
+
+def load_experiment(
+    source: ConfigSource, overrides: Overrides = (), *, names_inputs: bool = True
+) -> Experiment:
+    """Read a file, a shipped config by name, or a mapping, and check every cell.
+
+    Without `names_inputs`, the caller holds the data and vectors, so no file or model is asked for.
+    """
     if isinstance(source, Mapping):
         name, written = "experiment", dotted(source)
     else:
@@ -56,6 +67,8 @@ def load_experiment(source: ConfigSource, overrides: Overrides = ()) -> Experime
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
     varied = list(dict.fromkeys(key for point in points for key in point))
     configs = _complete(cells)
+    each(check_inputs, configs if names_inputs else ())
+    each(check, configs)
     if "backbone.layer" in axes and not any(map(reads_layer, configs)):
         raise UserError(
             "grid.backbone.layer has no effect: prompts use the whole model, and "
@@ -68,10 +81,7 @@ def load_experiment(source: ConfigSource, overrides: Overrides = ()) -> Experime
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """The checked config of a single run."""
-    experiment = load_experiment(source, overrides)
-    if len(experiment.configs) > 1 or experiment.all_layers:
-        raise UserError("This needs a single run, and the config has a grid. Add grid=null.")
-    return experiment.configs[0]
+    return load_experiment(source, overrides).only_config
 
 
 def _points(axes: dict[str, Any], pinned: set[str]) -> list[dict[str, Any]]:
@@ -134,5 +144,4 @@ def _complete(cells: list[dict[str, Any]]) -> list[Config]:
         configs.append(assemble(flat))
     if unused := sorted(refusals.keys() - used):
         raise UserError(*(f"{name} has no effect {refusals[name]}. Remove it." for name in unused))
-    each(check, configs)
     return configs

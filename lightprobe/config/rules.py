@@ -12,17 +12,12 @@ ALWAYS_READ = STUDY_KEYS | {
     *("backbone.kind", "backbone.name", "backbone.init", "backbone.init_seed"),
 }
 READ_IN_TRAINING = {name for name in FIELDS if name.startswith("trainer.")} | {
-    *("data.standardise", "data.seed", "probe.kind", "probe.weight_decay"),
+    *("data.standardise", "data.seed", "probe.kind", "probe.solver", "probe.weight_decay"),
 }
 # Without a text to read, a backbone is only a table of embeddings.
 ENCODING_KEYS = {"data.name", "data.words", "data.encoding", "data.max_unknown"} | {
     f"backbone.{name}"
     for name in ("layer", "pooling", "start_token", "start", "dtype", "device_map", "max_tokens")
-}
-KEYS_OF_SCORES = {
-    "trainer.dibs_every_step": "dibs",
-    "trainer.variational_epochs": "variational",
-    "trainer.sdl_threshold": "sdl",
 }
 
 
@@ -44,6 +39,9 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
     backbone_keys = {f"backbone.{name}" for name in backbone.options}
     probe_keys = {f"probe.{name}" for name in probe.options}
     read = ALWAYS_READ | backbone_keys | task.keys | (READ_IN_TRAINING if task.trains else set())
+    scores = registry.scores_of(registry.SCORES)
+    score_of = {key: name for name, score in scores.items() for key in score.keys}
+    read_by_scores = {key for name in scores if name in flat["scores"] for key in scores[name].keys}
     ignored = {}
     for name in FIELDS:
         if name not in read:
@@ -52,8 +50,8 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
             ignored[name] = f"with {setting}={flat[setting]}"
         elif name in registry.NETWORK_KEYS and name not in probe_keys:
             ignored[name] = f"with probe.kind={flat['probe.kind']}"
-        elif name in KEYS_OF_SCORES and KEYS_OF_SCORES[name] not in flat["scores"]:
-            ignored[name] = f"unless scores holds {KEYS_OF_SCORES[name]}"
+        elif name in score_of and name not in read_by_scores:
+            ignored[name] = f"unless scores holds {score_of[name]}"
     if not backbone.reads_running_text:
         ignored["backbone.spacing"] = f"with backbone.kind={flat['backbone.kind']}"
     if task.reads_embeddings(flat["data.level"]):
@@ -70,13 +68,21 @@ def reads_layer(config: Config) -> bool:
     return "backbone.layer" in task.keys and not task.reads_embeddings(config.data.level)
 
 
-def check(config: Config) -> None:
-    """Refuse what no single key shows to be wrong."""
-    task, data, trainer = registry.task_entry(config.task), config.data, config.trainer
+def check_inputs(config: Config) -> None:
     if config.backbone.name is None:
         raise UserError("backbone.name is missing: give a hub id, a folder or a file.")
+    for key in registry.task_entry(config.task).required:
+        if getattr(config.data, key) is None:
+            raise UserError(f"task={config.task} needs data.{key}.")
+
+
+def check(config: Config) -> None:
+    """Refuse what no single key shows to be wrong."""
+    task, data = registry.task_entry(config.task), config.data
+    scores = registry.scores_of(registry.SCORES if task.trains else ())
+    suited = [name for name, score in scores.items() if task.has_classes or not score.needs_classes]
     for key, chosen, valid in (
-        ("scores", config.scores, task.scores),
+        ("scores", config.scores, suited),
         ("controls", config.controls, task.controls),
     ):
         for name in chosen:
@@ -85,24 +91,19 @@ def check(config: Config) -> None:
                     f"{key}: task={config.task} has no {name!r}. "
                     f"It has: {', '.join(valid) or 'none'}."
                 )
-    for key in task.required:
-        if getattr(data, key) is None:
-            raise UserError(f"task={config.task} needs data.{key}.")
-    if task.reads_embeddings(data.level):
-        if "random_above_embeddings" in (config.backbone.init, *config.controls):
-            raise UserError(
-                "random_above_embeddings changes nothing at data.level=subword, which reads only "
-                "the embeddings. Use random."
-            )
-        if "conditional" in config.scores:
-            raise UserError("scores: conditional needs a layer above 0, and so data.level=word.")
+    registry.solver_of(config.probe.solver).check(config)
+    for name in config.scores:
+        scores[name].check(config)
+        if scores[name].needs_embeddings and task.reads_embeddings(data.level):
+            raise UserError(f"scores: {name} needs a layer above 0, and so data.level=word.")
+    inits = (config.backbone.init, *config.controls)
+    if task.reads_embeddings(data.level) and "random_above_embeddings" in inits:
+        raise UserError(
+            "random_above_embeddings changes nothing at data.level=subword, which reads only "
+            "the embeddings. Use random."
+        )
     if data.run_folds and data.run_folds > data.folds:
         raise UserError(f"data.run_folds is {data.run_folds}, but data.folds is {data.folds}.")
-    if "dibs" in config.scores and trainer.max_epochs > 1000 * trainer.patience:
-        raise UserError(
-            "trainer.max_epochs may be at most 1,000 times trainer.patience, or training could "
-            "stop before the first point of DIBS."
-        )
     if config.cluster.address and config.cluster.slurm:
         raise UserError("Set cluster.address or cluster.slurm, not both.")
     shard_of(config)

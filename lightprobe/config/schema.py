@@ -75,6 +75,7 @@ class BackboneConfig:
 @dataclass(frozen=True)
 class ProbeConfig:
     kind: str = key("linear", "`linear`, `mlp`, or a plugin's.")
+    solver: str = key("adam", "How the weights are found.")
     hidden: int | None = key(None, "An MLP's width: by default 256, or the task's own.", least=1)
     layers: int = key(1, "An MLP's hidden layers.", least=1, below=101)
     rank: int = key(64, "Of a structural probe.", least=1)
@@ -137,7 +138,7 @@ class Config:
     workers: int | Literal["auto"] = key(1, "Processes or SLURM jobs. `auto` is one per GPU.")
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     shard: str | None = key(None, "`i/n` runs part i of n, counted from 0.")
-    plugins: list[str] = key([], "Modules or `.py` files that register tasks, probes, backbones.")
+    plugins: list[str] = key([], "Modules or `.py` files that register pieces of your own.")
     seed: int = seed_key(0, "Of the probe's first weights, batches, portions and controls.")
     output: str | None = key(None, "A folder. By default, `runs/` and the config's name.")
     wandb: WandbConfig = field(default_factory=WandbConfig)

@@ -21,7 +21,6 @@ from lightprobe.report.study import Study, value_name
 from lightprobe.report.tables import all_tables, text_table
 from lightprobe.results.frames import varied_keys
 from lightprobe.results.style import house_style
-from lightprobe.results.terminal import TITLES
 
 PLOTTERS = (
     score_plots.by_layer,
@@ -33,7 +32,6 @@ PLOTTERS = (
 )
 MAX_QUESTIONS_DRAWN = 12
 DPI = 200
-EFFORT = ("selectivity", "dibs", "online_bits", "compression", "curve_sum", "variational_bits")
 MANIFEST = ".written"
 
 
@@ -100,11 +98,11 @@ def _cell_table(study: Study) -> Table:
         | {"metric": row["headline"]}
         | {key: row[key] for key in ("score", "low", "high", "baseline")}
         | {"random": cell.get(f"control.random.{row['headline']}")}
-        | {TITLES.get(key, key): row.get(key) for key in EFFORT}
+        | {metric.title: row.get(metric.name) for metric in study.shown}
         | {"dev loss": row["dev_loss"], "warnings": cell["warnings"]}
         for row, cell in zip(own, study.frame.to_dict("records"), strict=True)
     ]
-    return next(text_table("cells", "", rows))
+    return next(text_table("cells", study.direction, rows))
 
 
 def _replace(folder: Path, contents: dict[str, bytes]) -> None:

@@ -46,8 +46,10 @@ def _on_model(study: Study, row: Any) -> str:
     for twin in own(study.chosen).itertuples():
         if twin.init != row.init:
             text += f" The {twin.init} twin gets {number(twin.score)}"
-            if pd.notna(bits := getattr(twin, "online_bits", None)):
-                text += f", and takes {number(bits)} online bits against {number(row.online_bits)}"
+            for metric in study.defined.shown("everywhere"):
+                ours, theirs = (study.means.at[one.place, metric.name] for one in (row, twin))
+                if pd.notna(theirs) and pd.notna(ours):
+                    text += f"; {metric.title} {number(theirs)} against {number(ours)}"
             text += "."
     return text
 

@@ -6,31 +6,6 @@ from typing import Any
 from lightprobe.report.study import Study, value_name
 
 MAX_LISTED = 8
-SURFACE = "Hiraoka and Okazaki (2024)"
-STRUCTURAL = "Hewitt and Manning (2019)"
-TASKS = {
-    "upos": "universal part-of-speech tags",
-    "xpos": "the treebank's own part-of-speech tags",
-    "deprel": "dependency relations",
-    "feature": "a morphological feature",
-    "label": "the labels of a table",
-    "distance": f"tree distances, with the structural probe of {STRUCTURAL}",
-    "depth": f"tree depths, with the structural probe of {STRUCTURAL}",
-    "length": f"token length, as in {SURFACE}",
-    "substring": f"substrings, as in {SURFACE}",
-    "character": f"the character at each position, as in {SURFACE}",
-    "presence": "the presence of each letter, as in Kaushal and Mahowald (2022)",
-    "length_prompt": f"word length by prompting, as in {SURFACE}",
-}
-SCORES = {
-    "dibs": "DIBS, the summed test loss at 11 portions of one fit (from the report 'LSTMs "
-    "challenge Transformers' DIBS', University of Amsterdam)",
-    "online": "the online codelength in bits (Voita and Titov 2020)",
-    "curve": "the summed test loss of fits to growing portions of the data",
-    "variational": "the variational codelength (Voita and Titov 2020)",
-    "sdl": "surplus description length and sample complexity (Whitney et al. 2020)",
-    "conditional": "information conditional on layer 0 (Hewitt et al. 2021)",
-}
 CONTROLS = {
     "word_type": "arbitrary labels for word types (Hewitt and Liang 2019)",
     "shuffle": "shuffled labels",
@@ -53,7 +28,7 @@ def _sentences(study: Study) -> Iterator[str]:
     def described(key: str, names: dict[str, str]) -> str:
         return _listed(names.get(name, name) for cell in cells for name in cell["config"][key])
 
-    tasks = "; ".join(TASKS.get(task, task) for task in dict.fromkeys(frame["task"]))
+    tasks = "; ".join(study.defined.tasks[task] for task in dict.fromkeys(frame["task"]))
     yield f"We probed {_listed(map(_model, cells))}, with frozen weights, for {tasks}."
     yield f"The data were {_listed(map(_data, cells))}."
     if limit := values("data.limit", frame):
@@ -85,7 +60,7 @@ def _sentences(study: Study) -> Iterator[str]:
     ]
     if folds:
         yield f"Spelling probes were scored on {_listed(folds, 'or')} folds."
-    if scores := described("scores", SCORES):
+    if scores := described("scores", study.defined.scores):
         yield f"Effort was measured by {scores}."
     if controls := described("controls", CONTROLS):
         yield f"The controls were {controls}."

@@ -10,11 +10,11 @@ from matplotlib.ticker import MaxNLocator
 from lightprobe.report.agreement import agreements
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study, value_name
-from lightprobe.results.style import DASHES, GREY, LOSS_UNITS, line_style, log_axis
+from lightprobe.results.definitions import Definitions
+from lightprobe.results.style import DASHES, GREY, line_style, log_axis
 
 MAX_PANELS = 12
 CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
-CURVES = {"dibs": ("DIBS", "step", "training steps"), "curve": ("MDL", "examples", "examples")}
 
 
 def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
@@ -53,30 +53,29 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     """Figure 1 of the DIBS report."""
     chosen = study.chosen[study.chosen["question"] == question]
     rows = list(chosen.itertuples())
-    shown = [name for name in CURVES if any(name in study.record(row)["curves"] for row in rows)]
+    defined = Definitions.stored_in(*(study.cells[row.cell] for row in rows))
+    shown = [own for own in defined.curves.values() if not (own.y_label or own.detail_of)]
     if not shown:
         return
     models = list(dict.fromkeys(chosen["model"]))
     figure, all_axes = panels(len(shown), sharey=True)
     legend = Legend()
-    for axes, name in zip(all_axes, shown, strict=True):
-        title, key, label = CURVES[name]
+    for axes, curve in zip(all_axes, shown, strict=True):
         for row in rows:
-            points, index = study.record(row)["curves"].get(name), models.index(row.model)
+            points, index = study.record(row)["curves"].get(curve.name), models.index(row.model)
             if points and index < MAX_LINES:
                 style = line_style(index, row.init)
-                axes.plot([p[key] for p in points], [p["test_loss"] for p in points], **style)
+                axes.plot(*curve.line(points), **style)
                 legend.add(f"{short(row.model)}, layer {row.layer}", **line_style(index))
-        axes.set(title=title, xlabel=label)
+        axes.set(title=curve.title.partition(":")[0], xlabel=curve.x_label)
         log_axis(axes, "x")
     if (limits := all_axes[0].dataLim).y1 > 20 * limits.y0 > 0:
         log_axis(all_axes[0], "y")
     for init in sorted(set(chosen["init"]) - {"pretrained"}):
         legend.add(f"hollow: {init}", **line_style(0, init) | {"color": "0.3"})
-    figure.supylabel(f"test loss ({LOSS_UNITS.get(rows[0].headline, 'bits')})")
+    figure.supylabel(f"test loss ({study.cells[rows[0].cell]['definitions']['loss_unit']})")
     legend.draw(figure)
-    caption = f"{question}: test loss during one fit (DIBS)"
-    caption += ", and of a fresh fit to each portion of the data (MDL)" * ("curve" in shown)
+    caption = f"{question}. {'. '.join(curve.title for curve in shown)}"
     caption += ". Each model is at its best layer on dev, with its first seed."
     yield Plot("curves", caption + left_out(len(models), MAX_LINES), figure)
 

@@ -9,8 +9,10 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.core.storage import value_digest
+from lightprobe.metrics import Metric
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
+from lightprobe.results.definitions import Definitions
 from lightprobe.results.frames import frame_of, over_seeds, telling_keys, varied_keys
 from lightprobe.results.rows import config_columns
 from lightprobe.results.store import ERROR, PREDICTIONS, load_results, planned_ids, result_folders
@@ -49,6 +51,7 @@ class Study:
         kept = [n for n, is_old in enumerate(_outdated(cells, planned)) if not is_old]
         self.folders, self.cells = [folders[n] for n in kept], [cells[n] for n in kept]
         self.outdated = len(cells) - len(kept)
+        self.defined = Definitions.stored_in(*self.cells)
         self.frame = frame_of(self.cells)
         self.unfinished = len(planned - {cell["id"] for cell in self.cells})
         self.failures = {
@@ -72,13 +75,25 @@ class Study:
         """Each model at the layer and setting of its lowest dev loss, and its twins there."""
         ranked = self.means.sort_values(["is_random", "dev_loss"], kind="stable")
         best = ranked.drop_duplicates(["question", "model"])
-        return self.means.merge(best[["question", "model", "setting", "layer"]])
+        # `place` leads back to `means`.
+        return self.means.reset_index(names="place").merge(
+            best[["question", "model", "setting", "layer"]]
+        )
 
     @cached_property
     def leading(self) -> pd.DataFrame:
         """One row for each question and model: `chosen` without the twins."""
         ranked = self.chosen.sort_values("is_random", kind="stable")
         return ranked.drop_duplicates(["question", "model"]).sort_values(["question", "model"])
+
+    @cached_property
+    def shown(self) -> list[Metric]:
+        """The metrics that tables set beside the headline."""
+        return self.defined.shown("everywhere", "in_report")
+
+    @property
+    def direction(self) -> str:
+        return self.defined.direction([*self.frame["headline"], *(own.name for own in self.shown)])
 
     def record(self, row: Any) -> Mapping[str, Any]:
         """The part of a `results.json` that a row stands for."""
@@ -94,7 +109,7 @@ class Study:
         for index, place in enumerate(self.places.to_dict("records")):
             cell = self.cells[index]
             config, headline = cell["config"], cell["headline"]
-            name, value = best_baseline(cell) or ("", None)
+            name, value = best_baseline(cell, self.defined.metric(headline)) or ("", None)
             shared = place | {
                 "cell": index,
                 "task": config["task"],

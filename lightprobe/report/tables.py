@@ -10,10 +10,9 @@ from lightprobe.report.agreement import agreements
 from lightprobe.report.formats import Table
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import best_baseline
-from lightprobe.results.terminal import TITLES, number, with_deviation
+from lightprobe.results.terminal import number, with_deviation
 
 FAMILIES = {"hf": "Transformer", "lstm": "LSTM", "static": "Static vectors"}
-EFFORT = ("curve_sum", "online_bits", "dibs")
 SURFACE_COLUMNS = {
     "Length MSE": ("length", "mse"),
     "Length F1": ("length", "f1_weighted"),
@@ -69,10 +68,11 @@ def families(study: Study) -> Iterator[Table]:
     for (question, kind, init), own in scored.groupby(["question", "kind", "init"]):
         family = FAMILIES.get(kind, kind) + f", {init}" * (init != "pretrained")
         row = {"Task": question, "Family": family, "Models": len(own)}
-        for name in ("score", *(name for name in EFFORT if name in own)):
-            row[TITLES.get(name, "Score")] = with_deviation(own[name].mean(), own[name].std())
+        for name, title in {"score": "Score", **{m.name: m.title for m in study.shown}}.items():
+            row[title] = with_deviation(own[name].mean(), own[name].std())
         rows.append(row)
     caption = "Mean and deviation over the models of each family, each at its best layer on dev."
+    caption = f"{caption} {study.direction}".strip()
     return text_table(
         "families", caption, rows if len(scored) > scored["question"].nunique() else []
     )
@@ -150,7 +150,8 @@ def surface(study: Study) -> Iterator[Table]:
             if task == row.task and metric in cell["metrics"]:
                 scores, baselines = found.setdefault((level, row.label, ", ".join(data)), ({}, {}))
                 scores[title] = _percent(metric, getattr(row, metric))
-                baselines[title] = _percent(metric, (best_baseline(cell, metric) or ("", None))[1])
+                best = best_baseline(cell, study.defined.metric(metric))
+                baselines[title] = _percent(metric, best[1] if best else None)
     rows = [
         {"Level": level, "Model": name, "Data": data} | dict.fromkeys(SURFACE_COLUMNS) | values
         for (level, model, data), parts in sorted(found.items())

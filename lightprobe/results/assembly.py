@@ -9,23 +9,30 @@ import numpy as np
 
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
-from lightprobe.outcome import Baseline, CellRun, Outcome, merge
+from lightprobe.outcome import Baseline, Outcome
 from lightprobe.results.cautions import warnings_for
-from lightprobe.tasks.base import Task
+from lightprobe.results.cell_run import CellRun
+from lightprobe.results.definitions import Definitions
+from lightprobe.results.merging import merge
+from lightprobe.tasks.base import AnyTask
 from probes.metrics.bootstrap import interval, paired_difference
 
 
 def assemble_results(
-    config: Config, task: Task, run: CellRun, provenance: dict[str, Any]
+    config: Config, task: AnyTask, run: CellRun, provenance: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The results, and the bootstrap's resamples of each metric."""
-    folds = {name: [_of_fold(task, heads) for heads in own] for name, own in run.outcomes.items()}
-    merged = {name: merge(own) for name, own in folds.items()}
+    defined, target = Definitions.registered(config.task, config.scores), task.probe_target
+    folds = {
+        name: [_of_fold(task, heads, defined) for heads in own]
+        for name, own in run.outcomes.items()
+    }
+    merged = {name: merge(own, defined) for name, own in folds.items()}
     if any("diverged" in outcome.flags for outcome in merged.values()):
         raise UserError(
             f"Training diverged: a loss is not finite. Lower trainer.lr from {config.trainer.lr:g}."
         )
-    real, headline = merged.pop(None), task.headline
+    real, headline = merged.pop(None), target.headline
     if headline not in real.metrics:
         raise UserError(f"The test split has nothing to score {headline} on.")
     if "word_type" in merged and headline == "accuracy":
@@ -37,7 +44,7 @@ def assemble_results(
             resampled=real.resampled
             | {"selectivity": real.resampled[headline] - control.resampled[headline]},
         )
-    results = {
+    results: dict[str, Any] = {
         "config": asdict(config),
         "provenance": provenance,
         "headline": headline,
@@ -59,26 +66,27 @@ def assemble_results(
             }
             for split, test in real.other_tests.items()
         },
-        "heads": _by_head(run.outcomes[None]),
+        "heads": _by_head(run.outcomes[None], defined),
         "folds": [_scores(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
         "curves": real.curves,
         "notes": list(task.notes),
     }
+    results["definitions"] = defined.to_store(results, target.loss_unit)
     results["warnings"] = warnings_for(results, real.flags, run.repeated, task.expected_counts)
     return results, real.resampled
 
 
-def _of_fold(task: Task, heads: Mapping[str, Outcome]) -> Outcome:
-    outcome = merge(list(heads.values()), add_bits=True)
-    for group, chosen in task.head_groups(list(heads)).items():
+def _of_fold(task: AnyTask, heads: Mapping[str, Outcome], defined: Definitions) -> Outcome:
+    outcome, headline = merge([*heads.values()], defined, of_heads=True), task.probe_target.headline
+    for group, chosen in task.probe_target.head_groups(list(heads)).items():
         if chosen:
-            part, name = merge([heads[head] for head in chosen]), f"{task.headline}_{group}"
-            outcome.metrics[name] = part.metrics[task.headline]
-            outcome.resampled[name] = part.resampled[task.headline]
+            part, name = merge([heads[head] for head in chosen], defined), f"{headline}_{group}"
+            outcome.metrics[name] = part.metrics[headline]
+            outcome.resampled[name] = part.resampled[headline]
             outcome.baselines += [
                 Baseline(f"{baseline.name}_{group}", name, baseline.value)
                 for baseline in part.baselines
-                if baseline.metric == task.headline
+                if baseline.metric == headline
             ]
     return outcome
 
@@ -92,7 +100,7 @@ def _scores(outcome: Outcome) -> dict[str, Any]:
         "intervals": {name: interval(values) for name, values in outcome.resampled.items()},
         "baselines": {baseline.name: baseline.value for baseline in outcome.baselines},
         "baselines_of": baselines_of,
-        "lower_bounds": ["sdl_bits", "sample_complexity"] * ("sdl_is_bound" in outcome.flags),
+        "lower_bounds": outcome.lower_bounds,
     }
 
 
@@ -112,6 +120,9 @@ def _against(real: Outcome, control: Outcome, metric: str) -> dict[str, Any]:
     return _scores(control) | {"difference": difference}
 
 
-def _by_head(folds: Sequence[Mapping[str, Outcome]]) -> dict[str, Any]:
+def _by_head(folds: Sequence[Mapping[str, Outcome]], defined: Definitions) -> dict[str, Any]:
     names = dict.fromkeys(head for fold in folds for head in fold if head)
-    return {head: _scores(merge([fold[head] for fold in folds if head in fold])) for head in names}
+    return {
+        head: _scores(merge([fold[head] for fold in folds if head in fold], defined))
+        for head in names
+    }

@@ -14,12 +14,12 @@ from rich.console import Console
 from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.core.storage import value_digest
 from lightprobe.results.cautions import warnings_by_code
+from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import load_results, result_folders, write_text
-from lightprobe.results.terminal import TITLES, table_of, with_deviation
+from lightprobe.results.terminal import table_of, with_deviation
 
 SEEDS = ("seed", "backbone.init_seed")
-SHOWN = ("selectivity", "dibs", "online_bits")
 MAX_SHOWN_ROWS = 60
 
 
@@ -107,9 +107,11 @@ def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
     summary = summarise(frame_of(cells))
     keys = [*summary.columns[: list(summary.columns).index("headline")]]
     keys = telling_keys(summary, keys, [])
-    names = [*summary["headline"], *SHOWN]
-    names += [f"control.random.{name}" for name in (*summary["headline"], "online_bits")]
-    scores = [name for name in dict.fromkeys(names) if name in summary]
+    defined = Definitions.stored_in(*cells)
+    names = [*summary["headline"], *(metric.name for metric in defined.shown("everywhere"))]
+    scores = {name: defined.metric(name).title for name in names}
+    scores |= {f"control.random.{name}": f"random {title}" for name, title in scores.items()}
+    scores = {column: title for column, title in scores.items() if column in summary}
     baselines = {
         f"baseline.{name}": name
         for results in cells
@@ -127,13 +129,9 @@ def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
         ]
         for row in summary.head(MAX_SHOWN_ROWS).to_dict("records")
     ]
-    titles = [
-        *keys,
-        *(TITLES.get(name, name.replace("control.random.", "random ")) for name in scores),
-        *baselines.values(),
-        "",
-    ]
-    console.print("", table_of(titles, rows), "")
+    console.print("", table_of([*keys, *scores.values(), *baselines.values(), ""], rows), "")
+    if direction := defined.direction(names):
+        console.print(direction, soft_wrap=True)
     if summary["seeds"].max() > 1:
         console.print("± is the standard deviation over seeds.")
     if len(summary) > MAX_SHOWN_ROWS:

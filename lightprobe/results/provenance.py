@@ -1,6 +1,7 @@
 """What produced a result."""
 
 import platform
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -11,9 +12,8 @@ from backbones.lightning_setup import precision_of
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.core.storage import value_digest
-from lightprobe.outcome import CellRun
 from lightprobe.registry import plugin_digests
-from lightprobe.tasks.base import Task
+from lightprobe.results.cell_run import CellRun
 
 PACKAGES = (
     "lightprobe",
@@ -27,7 +27,9 @@ PACKAGES = (
 )
 
 
-def provenance(config: Config, task: Task, source: Source | None, run: CellRun) -> dict[str, Any]:
+def provenance(
+    config: Config, files: Mapping[str, str], source: Source | None, run: CellRun
+) -> dict[str, Any]:
     fingerprint = source.backbone.fingerprint if source else {}
     on_gpu = run.device.type == "cuda"
     return {
@@ -36,7 +38,7 @@ def provenance(config: Config, task: Task, source: Source | None, run: CellRun) 
         "model_revision": fingerprint.get("revision"),
         "backbone": fingerprint,
         "layer": source.layer if source else None,
-        "data_hashes": task.files,
+        "data_hashes": files,
         "plugins": plugin_digests(config),
         "test_set": value_digest([config.task, config.data.feature, run.test_sets]),
         "device": torch.cuda.get_device_name(run.device) if on_gpu else "cpu",

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightprobe.config.schema import SECTIONS, STUDY_KEYS
+from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS
 
 
 def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
-    flat: dict[str, Any] = {}
+    flat = dict(DEFAULTS)  # An earlier release had fewer keys.
     for name, value in results["config"].items():
         flat |= {f"{name}.{k}": x for k, x in value.items()} if name in SECTIONS else {name: value}
     flat["backbone.layer"] = results["provenance"]["layer"]

@@ -14,9 +14,10 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
+from lightprobe.results.definitions import Definitions
 
 if TYPE_CHECKING:
-    from lightprobe.outcome import CellRun
+    from lightprobe.results.cell_run import CellRun
 
 FORMAT = 1
 RESULTS = "results.json"
@@ -25,6 +26,15 @@ ERROR = "error.txt"
 PREDICTIONS = "predictions.jsonl"
 CELLS = "cells"
 PLANNED = "study.json"
+# Results that were stored without their definitions show their loss by their headline.
+FIRST_LOSS_UNITS = {
+    "mse": "squared error",
+    "uuas": "absolute error",
+    "root_accuracy": "absolute error",
+}
+
+Results = dict[str, Any]
+"""The content of a `results.json`."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ def _taken(output: Path) -> UserError:
     )
 
 
-def write_cell(cell: Cell, results: dict[str, Any], resampled: Any, run: "CellRun") -> None:
+def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> None:
     """`results.json` comes last, so a folder that has it has everything."""
     from safetensors.numpy import save
 
@@ -133,7 +143,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def load_results(path: str | Path) -> dict[str, Any]:
+def load_results(path: str | Path) -> Results:
     """A `results.json`, or the one in a run's folder."""
     path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
     try:
@@ -144,6 +154,10 @@ def load_results(path: str | Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is not a result of lightprobe, or is damaged.") from None
     check_format(path, version, FORMAT)
+    if "metrics" in results and "definitions" not in results:
+        defined = Definitions.registered(results["config"]["task"], results["config"]["scores"])
+        unit = FIRST_LOSS_UNITS.get(results["headline"], "bits")
+        results["definitions"] = defined.to_store(results, unit)
     return results
 
 

@@ -14,7 +14,6 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = "os^DvPX"
 DASHES = {"pretrained": "-", "random": "--", "random_above_embeddings": "-."}
 GREY: dict[str, Any] = {"color": "0.4", "linestyle": ":", "linewidth": 1}
-LOSS_UNITS = {"mse": "squared error", "uuas": "absolute error", "root_accuracy": "absolute error"}
 CJK_FONTS = ("Noto Sans CJK JP", "IPAexGothic", "IPAGothic", "Hiragino Sans", "Yu Gothic")
 FONT_ADVICE = (
     "Some characters in the figures have no font here. For Japanese, Chinese or Korean, install "

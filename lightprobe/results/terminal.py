@@ -8,12 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-TITLES = {
-    "dibs": "DIBS",
-    "curve_sum": "MDL curve sum",
-    "online_bits": "MDL online bits",
-    "compression": "MDL compression",
-}
+from lightprobe.results.definitions import Definitions
 
 
 def plain_console() -> Console:
@@ -55,23 +50,25 @@ def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
 
 
 def show_results(results: Mapping[str, Any], console: Console) -> None:
-    config = results["config"]
+    config, defined = results["config"], Definitions.stored_in(results)
     console.print(
         f"\n{config['task']} from {config['backbone']['name']}, layer "
         f"{results['provenance']['layer']}, {config['protocol']} protocol\n"
     )
-    console.print(_scores_table(results))
+    console.print(_scores_table(results, defined))
     for name, scores in results["other_tests"].items():
         console.print(f"\nTested on {name.removeprefix('transfer:')}\n")
-        console.print(_scores_table(scores | {"headline": results["headline"]}))
+        console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
     console.print()
+    if direction := defined.direction(results["metrics"]):
+        console.print(direction, soft_wrap=True)
     for warning in results["warnings"]:
         console.print(f"Warning: {warning['message']}", style="yellow", soft_wrap=True)
     for note in results["notes"]:
         console.print(note, soft_wrap=True)
 
 
-def _scores_table(scores: Mapping[str, Any]) -> Table:
+def _scores_table(scores: Mapping[str, Any], defined: Definitions) -> Table:
     controls = scores.get("controls", {})
 
     def shown(own: Mapping[str, Any], name: str) -> str:
@@ -84,7 +81,7 @@ def _scores_table(scores: Mapping[str, Any]) -> Table:
     )
     rows = [
         [
-            TITLES.get(name, name),
+            defined.metric(name).title,
             shown(scores, name),
             " to ".join(map(number, scores["intervals"].get(name, []))),
             scores.get("spread", {}).get(name, ""),

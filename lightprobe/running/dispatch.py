@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from distributed import as_completed
 
+from lightprobe.config.plugins import load_plugins
 from lightprobe.core.progress import console
-from lightprobe.running.job import record_failure, run_bank
-from lightprobe.running.plan import Job, Plan
+from lightprobe.running.job import Job
+from lightprobe.running.plan import Plan
 from lightprobe.running.workers import EXTRACTOR, extractors, open_cluster
 
 FORWARDED = ("LIGHTPROBE_DATA", "LIGHTPROBE_CACHE", "WANDB_MODE", "WANDB_PROJECT")
@@ -31,11 +32,13 @@ class Setting:
     folder: Path
     environment: dict[str, str]
     threads: int | None
+    plugins: list[str]
 
     def call(self, work: Callable[..., Any], arguments: tuple[Any, ...], *after: Any) -> Any:
         """`after` holds the results of other jobs, which is how Dask learns to wait for them."""
         with _ONE_JOB, chdir(self.folder):
             os.environ.update(self.environment)
+            load_plugins(self.plugins)
             console.quiet = True
             _reuse_freed_memory()
             if self.threads:
@@ -60,7 +63,7 @@ def on_cluster(plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
     pin = not any(cell.config.backbone.device_map for cell in plan.cells)
     with open_cluster(config, len(plan.jobs), pin) as (client, gpus, threads):
         environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
-        setting = Setting(Path.cwd(), environment, threads)
+        setting = Setting(Path.cwd(), environment, threads, config.plugins)
         on_gpu = {"resources": {EXTRACTOR: 1}} if extractors(client) else {}
 
         def submit(work: Any, arguments: tuple[Any, ...], after: Any = (), **options: Any) -> Any:
@@ -76,13 +79,12 @@ def on_cluster(plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
             parts = [submit(extraction.run, (n, count), priority=1, **on_gpu) for n in range(count)]
             extracted.append(submit(extraction.join, (count,), parts) if count > 1 else parts[0])
         jobs = {
-            submit(run_bank, (job.cells,), [extracted[need] for need in job.needs]): job
-            for job in plan.jobs
+            submit(job.run, (), [extracted[need] for need in job.needs]): job for job in plan.jobs
         }
         for future in as_completed(jobs, loop=client.loop):
             job = jobs[future]
             try:
                 errors = future.result()
             except Exception as error:
-                errors = record_failure(job.cells, error)
+                errors = job.record_failure(error)
             yield job, errors

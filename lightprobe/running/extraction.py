@@ -1,15 +1,14 @@
 """Filling the vector cache ahead of the probes: once per backbone and data set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
 from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts, missing_layers
-from lightprobe.building.backbones import Backbones
+from lightprobe.building.backbones import Recipe
 from lightprobe.config.schema import Config
-from lightprobe.running.job import make_task
+from lightprobe.running.inputs import Inputs
 
 # A smaller share of the work does not repay loading the model once more.
 MIN_WORDS_IN_PART = 25_000
@@ -17,41 +16,56 @@ MIN_WORDS_IN_PART = 25_000
 
 @dataclass
 class Extraction:
-    """The layers that a study wants of one backbone on one data set."""
+    """The layers that a study wants of one backbone, on the data of a config."""
 
+    inputs: Inputs
+    recipe: Recipe
     config: Config
-    twin: str | None
-    words: int
     layers: set[int] = field(default_factory=set)
-    missing_bytes: int = 0
+
+    @property
+    def words(self) -> int:
+        return sum(map(_count_words, self.inputs.reading(self.config).texts.values()))
+
+    @property
+    def missing_bytes(self) -> int:
+        widths = self.inputs.backbones[self.recipe].widths
+        return sum(
+            4 * _count_words(texts) * widths[n] for _, texts, own in self._missing() for n in own
+        )
 
     def part_count(self, gpus: int) -> int:
         return max(min(gpus, self.words // MIN_WORDS_IN_PART), 1)
 
     def run(self, part: int = 0, parts: int = 1) -> None:
         """Extract one part of each split. With several parts, `join` must follow them all."""
-        device = choose_device(self.config.trainer.accelerator)
-        backbone, splits = self._unfinished()
-        for split, (texts, layers) in splits.items():
-            if own := _cut(texts, parts)[part]:
-                cached_vectors(backbone, own, layers, device, split)
-        backbone.release()
+        device, backbone = (
+            choose_device(self.config.trainer.accelerator),
+            self.inputs.backbones[self.recipe],
+        )
+        try:
+            for split, texts, layers in self._missing():
+                if own := _cut(texts, parts)[part]:
+                    cached_vectors(backbone, own, layers, device, split)
+        finally:
+            backbone.release()
 
     def join(self, parts: int) -> None:
-        backbone, splits = self._unfinished()
-        for split, (texts, layers) in splits.items():
-            join_parts(backbone, [part for part in _cut(texts, parts) if part], layers, split)
+        for split, texts, layers in self._missing():
+            cut = [part for part in _cut(texts, parts) if part]
+            join_parts(self.inputs.backbones[self.recipe], cut, layers, split)
 
-    def _unfinished(self) -> tuple[Any, Mapping[str, tuple[Sequence[Text], list[int]]]]:
-        task = make_task(self.config)
-        source = Backbones().source(self.config, self.twin)
-        splits = {}
-        for split, texts in task.prepare([source]).items():
-            words = sum(len(text.words) for text in texts)
-            shapes = {layer: (words, source.backbone.widths[layer]) for layer in self.layers}
-            if layers := missing_layers(entry_folder(source.backbone, texts), shapes):
-                splits[split] = texts, layers
-        return source.backbone, splits
+    def _missing(self) -> Iterator[tuple[str, Sequence[Text], list[int]]]:
+        """Each split of which the cache lacks some layers, with its texts and those layers."""
+        backbone = self.inputs.backbones[self.recipe]
+        for split, texts in self.inputs.reading(self.config).texts.items():
+            shapes = {layer: (_count_words(texts), backbone.widths[layer]) for layer in self.layers}
+            if layers := missing_layers(entry_folder(backbone, texts), shapes):
+                yield split, texts, layers
+
+
+def _count_words(texts: Sequence[Text]) -> int:
+    return sum(len(text.words) for text in texts)
 
 
 def _cut(texts: Sequence[Text], parts: int) -> list[Sequence[Text]]:

@@ -1,18 +1,16 @@
-"""Working out a whole study before any of it runs: cells, banks and extractions."""
+"""Working out a whole study, once, before any of it runs: cells, banks and extractions."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from backbones.lightning_setup import choose_device
-from backbones.text import Text
-from datamodules.vectors.cache import entry_folder, missing_layers
-from datamodules.vectors.sources import Source
+from datamodules.vectors.cache import entry_folder
 from lightprobe import registry
-from lightprobe.building.backbones import Backbones, source_key
+from lightprobe.building.backbones import Layer, Recipe
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, Config, flatten
@@ -20,7 +18,9 @@ from lightprobe.core.errors import UserError, each
 from lightprobe.core.storage import value_digest
 from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
 from lightprobe.running.extraction import Extraction
-from lightprobe.running.job import make_task
+from lightprobe.running.inputs import Inputs, Reading
+from lightprobe.running.job import Job
+from lightprobe.running.training import CellProbes
 
 VARY_WITHIN_BANK = {"backbone.layer", "backbone.init", "backbone.init_seed", "controls"}
 VARY_WITHIN_BANK |= {"trainer.lr", "probe.weight_decay"}
@@ -29,37 +29,40 @@ MAX_SOURCES_IN_BANK = 16
 MAX_CELLS_IN_BANK = 32
 
 
-@dataclass
-class Job:
-    """A bank's unfinished cells, and the places in `Plan.extractions` that they wait for."""
-
-    cells: list[Cell]
-    needs: list[int]
-
-
-@dataclass
+@dataclass(frozen=True)
 class Plan:
     output: Path
     is_study: bool
     cells: list[Cell]
     """All of them, finished or not, in every shard."""
     finished: int
-    jobs: list[Job] = field(default_factory=list)
-    extractions: list[Extraction] = field(default_factory=list)
+    jobs: list[Job]
+    extractions: list[Extraction]
     """Only those that the cache does not hold yet."""
+    disk_bytes: int
+
+    def __str__(self) -> str:
+        to_run = sum(len(job.cells) for job in self.jobs)
+        return (
+            f"Cells: {len(self.cells):,}, of which {self.finished:,} finished and {to_run:,} to "
+            f"run here. Banks: {len(self.jobs):,}. Extractions: {len(self.extractions):,}, which "
+            f"need {self.disk_bytes / 1e9:,.2f} GB of disk."
+        )
+
+
+@dataclass(frozen=True)
+class _Reads:
+    """All that one cell reads. The mappings are by twin, None being the cell's own backbone."""
+
+    config: Config
+    data: Reading
+    probed: Mapping[str | None, Layer]
+    embeddings: Mapping[str | None, Layer]
+    width: int
 
     @property
-    def disk_bytes(self) -> int:
-        return sum(extraction.missing_bytes for extraction in self.extractions)
-
-
-@dataclass
-class _Data:
-    """What the plan needs of a task. Cells with the same data share one."""
-
-    files: Mapping[str, str]
-    texts: Mapping[str, Sequence[Text]]
-    code: list[str]
+    def layers(self) -> list[Layer]:
+        return [*self.probed.values(), *self.embeddings.values()]
 
 
 def runs_here(config: Config) -> bool:
@@ -70,122 +73,110 @@ def runs_here(config: Config) -> bool:
 
 def make_plan(experiment: Experiment) -> Plan:
     """Every mistake that shows without loading a model is raised here."""
-    planner = _Planner()
-    first = experiment.configs[0]
+    first, inputs = experiment.configs[0], Inputs()
     if runs_here(first):
         choose_device(first.trainer.accelerator)
-    by_id = dict(each(lambda own: (planner.identify(own), own), planner.expand(experiment)))
+    fingerprint = cache(lambda recipe: value_digest(inputs.backbones[recipe].fingerprint))
+
+    def identified(config: Config) -> tuple[str, _Reads]:
+        own = _reads_of(config, inputs)
+        return _cell_id(own, fingerprint(own.probed[None].recipe)), own
+
+    reads = dict(each(identified, _expand(experiment, inputs)))
     is_study = bool(experiment.axes)
-    output = choose_output(experiment, next(iter(by_id)), is_study)
-    cells = place_cells(by_id, output, experiment.axes)
+    output = choose_output(experiment, next(iter(reads)), is_study)
+    cells = place_cells({id_: own.config for id_, own in reads.items()}, output, experiment.axes)
     done = {cell.id for cell in cells if is_finished(cell)}
-    plan = Plan(output, is_study, cells, len(done))
     # Banks are dealt out before the finished are dropped, so that shards never trade cells.
     shard, shards = shard_of(first)
-    banks = [[c for c in bank if c.id not in done] for bank in planner.banks(cells)[shard::shards]]
-    planner.schedule([bank for bank in banks if bank], plan)
-    return plan
+    banks = [[c for c in bank if c.id not in done] for bank in _banks(cells, reads)[shard::shards]]
+    banks = [bank for bank in banks if bank]
+    wanted, needs = _extractions([[reads[cell.id] for cell in bank] for bank in banks], inputs)
+    missing = {key: size for key, own in wanted.items() if (size := own.missing_bytes)}
+    places = {key: place for place, key in enumerate(missing)}
+    jobs = [
+        _job(bank, reads, inputs, sorted(places[key] for key in own & places.keys()))
+        for bank, own in zip(banks, needs, strict=True)
+    ]
+    extractions = [wanted[key] for key in missing]
+    return Plan(output, is_study, cells, len(done), jobs, extractions, sum(missing.values()))
 
 
-def describe_plan(plan: Plan) -> str:
-    to_run = sum(len(job.cells) for job in plan.jobs)
-    return (
-        f"Cells: {len(plan.cells):,}, of which {plan.finished:,} finished and {to_run:,} to run "
-        f"here. Banks: {len(plan.jobs):,}. Extractions: {len(plan.extractions):,}, which need "
-        f"{plan.disk_bytes / 1e9:,.2f} GB of disk."
-    )
+def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:
+    for config in experiment.configs:
+        if not (experiment.all_layers and reads_layer(config)):
+            yield config
+            continue
+        for layer in range(len(inputs.backbones[inputs.backbones.layer(config).recipe].widths)):
+            yield replace(config, backbone=replace(config.backbone, layer=layer))
 
 
-class _Planner:
-    def __init__(self) -> None:
-        self.backbones = Backbones()
-        self._data: dict[str, _Data] = {}
-        self._mistakes: dict[str, tuple[str, ...]] = {}
-        self._fingerprints: dict[int, str] = {}
+def _reads_of(config: Config, inputs: Inputs) -> _Reads:
+    backbones = inputs.backbones
+    probed = {twin: backbones.layer(config, twin) for twin in (None, *registry.twins_of(config))}
+    needy = [name for name, s in registry.scores_of(config.scores).items() if s.needs_embeddings]
+    embeddings = {twin: Layer(layer.recipe, 0) for twin, layer in probed.items() if needy}
+    widths = backbones[probed[None].recipe].widths
+    if needy and widths[0] != widths[probed[None].number]:
+        raise UserError(f"scores: {needy[0]} needs layer 0 to be as wide as backbone.layer.")
+    return _Reads(config, inputs.reading(config), probed, embeddings, widths[probed[None].number])
 
-    def expand(self, experiment: Experiment) -> Iterator[Config]:
-        for config in experiment.configs:
-            if not (experiment.all_layers and reads_layer(config)):
-                yield config
-                continue
-            for layer in range(len(self.backbones.source(config).backbone.widths)):
-                yield replace(config, backbone=replace(config.backbone, layer=layer))
 
-    def identify(self, config: Config) -> str:
-        """A digest of all that decides a cell's numbers: its settings, data, model and plugins."""
-        sources = self.backbones.sources(config)
-        if len({backbone.widths[layer] for backbone, layer in sources}) > 1:
-            raise UserError("scores: conditional needs layer 0 to be as wide as backbone.layer.")
-        data, (backbone, layer) = self.data(config, sources[0]), sources[0]
-        if id(backbone) not in self._fingerprints:
-            self._fingerprints[id(backbone)] = value_digest(backbone.fingerprint)
-        # Only what differs from the defaults counts, so that a later release's new keys do not.
-        settings = {
-            name: sorted(value) if name in ("scores", "controls") else value
-            for name, value in flatten(config).items()
-            if name not in NEUTRAL_KEYS and value != DEFAULTS[name]
-        }
-        inputs = [data.files, data.code, self._fingerprints[id(backbone)]]
-        return value_digest([settings | {"backbone.layer": layer}, inputs])[:12]
+def _cell_id(reads: _Reads, fingerprint: str) -> str:
+    """A digest of all that decides a cell's numbers: its settings, data, model and plugins."""
+    # Only what differs from the defaults counts, so that a later release's new keys do not.
+    settings = {
+        name: sorted(value) if name in ("scores", "controls") else value
+        for name, value in flatten(reads.config).items()
+        if name not in NEUTRAL_KEYS and value != DEFAULTS[name]
+    }
+    inputs = [reads.data.task.files, registry.plugin_digests(reads.config), fingerprint]
+    return value_digest([settings | {"backbone.layer": reads.probed[None].number}, inputs])[:12]
 
-    def data(self, config: Config, source: Source) -> _Data:
-        backbone = config.backbone
-        read = [config.task, config.data, config.prompt, config.scores, config.probe.kind]
-        key = repr([*read, backbone.kind, backbone.name, backbone.spacing])
-        if key in self._mistakes:  # So that a bad file is read once, however many cells name it.
-            raise UserError(*self._mistakes[key])
-        if key not in self._data:
-            try:
-                task = make_task(config)
-                texts = task.prepare([source])
-            except UserError as error:
-                self._mistakes[key] = error.args
-                raise
-            # Tasks on one treebank read the same texts, which are then held and digested once.
-            texts = next((seen.texts for seen in self._data.values() if seen.texts == texts), texts)
-            self._data[key] = _Data(task.files, texts, registry.plugin_digests(config))
-        return self._data[key]
 
-    def banks(self, cells: Sequence[Cell]) -> list[list[Cell]]:
-        groups: dict[str, list[list[Cell]]] = {}
-        sources_of: dict[str, set[tuple[int, int]]] = {}
-        for cell in cells:
-            sources = self.backbones.sources(cell.config)
-            shared = [v for k, v in flatten(cell.config).items() if k not in VARY_WITHIN_BANK]
-            key = repr([shared, sources[0].backbone.widths[sources[0].layer]])
-            banks, own = groups.setdefault(key, [[]]), set(map(source_key, sources))
-            sources_of[key] = sources_of.get(key, set()) | own
-            if len(banks[-1]) == MAX_CELLS_IN_BANK or len(sources_of[key]) > MAX_SOURCES_IN_BANK:
-                banks.append([])
-                sources_of[key] = own
-            banks[-1].append(cell)
-        return [bank for banks in groups.values() for bank in banks]
+def _banks(cells: Sequence[Cell], reads: Mapping[str, _Reads]) -> list[list[Cell]]:
+    groups: dict[str, list[list[Cell]]] = {}
+    layers_of: dict[str, set[Layer]] = {}
+    for cell in cells:
+        shared = [v for k, v in flatten(cell.config).items() if k not in VARY_WITHIN_BANK]
+        key, own = repr([shared, reads[cell.id].width]), set(reads[cell.id].layers)
+        banks, layers_of[key] = groups.setdefault(key, [[]]), layers_of.get(key, set()) | own
+        if len(banks[-1]) == MAX_CELLS_IN_BANK or len(layers_of[key]) > MAX_SOURCES_IN_BANK:
+            banks.append([])
+            layers_of[key] = own
+        banks[-1].append(cell)
+    return [bank for banks in groups.values() for bank in banks]
 
-    def schedule(self, banks: Sequence[list[Cell]], plan: Plan) -> None:
-        found: dict[tuple[int, int], tuple[Path, ...]] = {}
-        wanted: dict[tuple[Path, ...], tuple[Extraction, Any, list[int]]] = {}
-        needs: list[set[tuple[Path, ...]]] = [set() for _ in banks]
-        for bank, own in zip(banks, needs, strict=True):
-            for config in (cell.config for cell in bank):
-                for twin in (None, *registry.twins_of(config)):
-                    backbone, layer = source = self.backbones.source(config, twin)
-                    texts = self.data(config, source).texts
-                    key = id(backbone), id(texts)
-                    if key not in found:
-                        found[key] = tuple(entry_folder(backbone, part) for part in texts.values())
-                    if found[key] not in wanted:
-                        words = [sum(len(text.words) for text in part) for part in texts.values()]
-                        wanted[found[key]] = Extraction(config, twin, sum(words)), backbone, words
-                    wanted[found[key]][0].layers |= {layer, *[0] * ("conditional" in config.scores)}
-                    own.add(found[key])
-        places = {}
-        for folders, (extraction, backbone, words) in wanted.items():
-            for folder, count in zip(folders, words, strict=True):
-                shapes = {layer: (count, backbone.widths[layer]) for layer in extraction.layers}
-                for layer in missing_layers(folder, shapes):
-                    extraction.missing_bytes += 4 * count * backbone.widths[layer]
-            if extraction.missing_bytes:
-                places[folders] = len(plan.extractions)
-                plan.extractions.append(extraction)
-        for bank, own in zip(banks, needs, strict=True):
-            plan.jobs.append(Job(bank, sorted(places[key] for key in own if key in places)))
+
+def _extractions(
+    banks: Sequence[Sequence[_Reads]], inputs: Inputs
+) -> tuple[dict[tuple[Path, ...], Extraction], list[set[tuple[Path, ...]]]]:
+    """By its folders in the cache, each extraction; and for each bank, those that it needs."""
+    folders: dict[tuple[Recipe, int], tuple[Path, ...]] = {}
+    wanted: dict[tuple[Path, ...], Extraction] = {}
+    needs: list[set[tuple[Path, ...]]] = [set() for _ in banks]
+    for bank, needed in zip(banks, needs, strict=True):
+        for cell, (recipe, layer) in ((own, layer) for own in bank for layer in own.layers):
+            if (key := (recipe, id(texts := cell.data.texts))) not in folders:
+                folders[key] = tuple(
+                    entry_folder(inputs.backbones[recipe], x) for x in texts.values()
+                )
+            wanted.setdefault(folders[key], Extraction(inputs, recipe, cell.config)).layers.add(
+                layer
+            )
+            needed.add(folders[key])
+    return wanted, needs
+
+
+def _job(cells: list[Cell], reads: Mapping[str, _Reads], inputs: Inputs, needs: list[int]) -> Job:
+    bank = [reads[cell.id] for cell in cells]
+    layers = list(dict.fromkeys(layer for own in bank for layer in own.layers))
+    probes = [
+        CellProbes.reading(
+            own.config,
+            {twin: layers.index(layer) for twin, layer in own.probed.items()},
+            {twin: layers.index(layer) for twin, layer in own.embeddings.items()},
+        )
+        for own in bank
+    ]
+    return Job(inputs, cells, probes, layers, bank[0].data.task.files, needs)

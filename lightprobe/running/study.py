@@ -1,19 +1,18 @@
 """Running a plan to its end, here or on a cluster."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.reading import Overrides
 from lightprobe.core.errors import UserError
 from lightprobe.core.progress import console
-from lightprobe.results.store import is_finished, load_results, write_failure, write_plan
-from lightprobe.running.job import record_failure, run_bank
-from lightprobe.running.plan import Job, Plan, make_plan, runs_here
+from lightprobe.results.store import Results, is_finished, load_results, write_failure, write_plan
+from lightprobe.running.job import Job
+from lightprobe.running.plan import Plan, make_plan, runs_here
 from lightprobe.tracking.runs import check_sweep, publish_stored, publish_study
 
 Ended = Iterator[tuple[Job, dict[str, str]]]
@@ -23,7 +22,7 @@ Ended = Iterator[tuple[Job, dict[str, str]]]
 @dataclass(frozen=True)
 class Run:
     output: Path
-    results: list[dict[str, Any]]
+    results: list[Results]
     """The `results.json` of each cell that has finished, in the order of the grid."""
     failures: dict[Path, str]
     """The error of each cell that failed, by its folder."""
@@ -75,15 +74,15 @@ def _in_this_process(plan: Plan) -> Ended:
                     extracted[need] = _attempt(plan.extractions[need].run)
                 if error := extracted[need]:
                     raise error
-            errors = run_bank(job.cells)
+            errors = job.run()
         except Exception as error:
             if not plan.is_study:
                 raise
-            errors = record_failure(job.cells, error)
+            errors = job.record_failure(error)
         yield job, errors
 
 
-def _attempt(work: Any) -> Exception | None:
+def _attempt(work: Callable[[], None]) -> Exception | None:
     try:
         work()
     except Exception as error:

@@ -1,29 +1,30 @@
-"""What a task is: its data, its probe, its baselines and the form of its predictions."""
+"""What a task is: its data, its target, and the form of its predictions."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Generic, TypeVar
 
 from torch import Tensor, nn
-from torchmetrics import MetricCollection
 
+from backbones.base import Backbone
 from backbones.text import Text
-from datamodules.base import ProbeDataModule
+from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.vectors.sources import Source
-from lightprobe.building.networks import make_network
+from lightprobe import registry
+from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
-from lightprobe.outcome import Baseline
-from probes.modules.bank import ProbeBank
-from probes.parts import Member
+from lightprobe.outcome import Outcome
+from lightprobe.saved_probe import SavedProbe
+from lightprobe.targets.base import Target
 
-if TYPE_CHECKING:
-    from lightprobe.saved_probe import SavedProbe
-
+Data = TypeVar("Data", bound=ProbeDataModule)
 Predictions = Mapping[str, Mapping[str, Tensor]]
 """By head, what the probe's `predict` gave for the test split."""
+Record = dict[str, object]
+"""A line of `predictions.jsonl`."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,11 @@ class Preview:
     """Whether texts that differ only in case count as the same one."""
 
 
-class Task(ABC):
+class Task(ABC, Generic[Data]):
     """The constructor reads the data. It loads no model."""
 
-    headline = "accuracy"
-    """The metric that leads the results, and that warnings and controls are judged by."""
+    probe_target: Target[Data]
+    """An instance may refine its class's, which serves saved probes."""
     expected_counts: Sequence[str] = ()
     """Causes of skipping that are part of the task, and so deserve no warning."""
 
@@ -64,70 +65,44 @@ class Task(ABC):
         """Extracts no vector."""
         return Preview(self.prepare(sources))
 
-    def head_groups(self, heads: Sequence[str]) -> dict[str, list[str]]:
-        """Sets of heads whose mean headline is reported too."""
-        return {}
 
-
-class TrainedTask(Task):
-    """A task that fits probes. `data` is always one of the DataModules that `folds` made."""
+class TrainedTask(Task[Data]):
+    """A task that fits probes to the DataModules that its `folds` makes."""
 
     default_hidden = 256
+    has_folds = False
     marks_spans = False
     """Whether labels are about marked parts of texts, which a saved probe must then be given."""
 
     @abstractmethod
-    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
-        """One `ProbeDataModule` for each fold. Most tasks have just one."""
+    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Data]:
+        """One DataModule for each fold. Most tasks have just one."""
 
     @abstractmethod
-    def outputs(self, data: Any) -> int:
-        """The size of the network's output."""
+    def records(self, data: Data, predictions: Predictions) -> Iterator[Record]:
+        """One for each test example."""
 
     @abstractmethod
-    def probe(self, members: Sequence[Member], data: Any) -> ProbeBank: ...
-
-    @abstractmethod
-    def baselines(self, data: Any, head: int, split: str) -> list[Baseline]: ...
-
-    @abstractmethod
-    def trivial_loss(self, data: Any, head: int) -> float:
-        """The test loss of a guess that ignores the vectors."""
-
-    @abstractmethod
-    def records(self, data: Any, predictions: Predictions) -> Iterator[dict[str, Any]]:
-        """One line of `predictions.jsonl` for each test example."""
-
-    @abstractmethod
-    def repeated(self, data: Any) -> float:
+    def repeated(self, data: Data) -> float:
         """The share of the test split that also occurs in training."""
 
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
         return next(self.folds(sources, ())).texts()
 
-    def readout(self, data: Any, source: int) -> nn.Linear | None:
-        """A fixed last layer, which the trained network feeds."""
-        return None
-
-    def breakdown(
-        self, data: Any, split: str, predicted: Mapping[str, Tensor]
-    ) -> MetricCollection | None:
-        """Further scores, on one test split, of a probe on the real labels."""
-        return None
-
     @classmethod
     def network(cls, config: Config, inputs: int, outputs: int) -> nn.Module:
-        return make_network(config.probe, inputs, outputs, config.seed, cls.default_hidden)
+        return cls.probe_target.build_network(config, inputs, outputs, cls.default_hidden)
 
     @classmethod
-    def read(cls, saved: "SavedProbe", vectors: Tensor) -> Any:
+    def read(cls, saved: SavedProbe, vectors: Tensor) -> object:
         """A saved probe's answer for one new text, whose words have `vectors` [words, dim]."""
-        raise UserError(
-            f"A {saved.config.task} probe needs more than a text. Call it on vectors instead."
-        )
+        if saved.record.inputs > vectors.shape[-1]:  # It reads pairs, which a text does not name.
+            raise UserError(
+                f"A {saved.config.task} probe needs more than a text. Call it on vectors instead."
+            )
+        return cls.probe_target.decode(saved(vectors), saved.classes)
 
-    def data_options(self, controls: Sequence[str]) -> dict[str, Any]:
-        """The arguments that every `ProbeDataModule` takes."""
+    def data_options(self, controls: Sequence[str]) -> BatchOptions:
         trainer = self.config.trainer
         return {
             "batch_size": trainer.batch_size,
@@ -139,6 +114,20 @@ class TrainedTask(Task):
         }
 
 
-def real_labels(data: ProbeDataModule, split: str, head: int = 0) -> Any:
-    """[items], as a numpy array."""
-    return data.splits[split].labels[data.label_set(head)]
+class PromptedTask(Task[ProbeDataModule]):
+    """A task that asks the model itself, with no probe in between."""
+
+    words: Sequence[str]
+    counts: Counter[str]
+
+    @abstractmethod
+    def ask(self, backbone: Backbone) -> tuple[Outcome, list[Record]]:
+        """The scores of a model's answers, and a record of each."""
+
+
+AnyTask = TrainedTask[ProbeDataModule] | PromptedTask
+
+
+def make_task(config: Config) -> AnyTask:
+    load_plugins(config.plugins)
+    return registry.load_target(registry.task_entry(config.task))(config)

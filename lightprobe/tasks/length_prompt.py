@@ -2,27 +2,36 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import torch
+from torch import Tensor
 from torchmetrics import MetricCollection
 
+from backbones.base import Backbone
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
-from lightprobe.outcome import Baseline, Outcome
-from lightprobe.tasks.base import Preview, Task
-from lightprobe.tasks.baselines import constant_numbers
+from lightprobe.outcome import Baseline, Outcome, outcomes_of
+from lightprobe.targets.quantities import Quantities, constant_numbers
+from lightprobe.tasks.base import Preview, PromptedTask, Record
 from lightprobe.tasks.surface import read_word_list
 from probes.metrics.summed import Ratio, WeightedF1
 
 ANSWERS = range(1, 21)
 
 
-class LengthPromptTask(Task):
-    headline = "f1_weighted"
+@runtime_checkable
+class Answers(Protocol):
+    def score_answers(
+        self, prompts: Sequence[str], answers: Sequence[str], device: torch.device
+    ) -> Tensor: ...
+
+
+class LengthPromptTask(PromptedTask):
+    probe_target = Quantities("f1_weighted")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -34,7 +43,7 @@ class LengthPromptTask(Task):
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
         if "{word}" not in self.config.prompt or "{answer}" not in self.config.prompt:
             raise UserError("prompt must hold {word} and, where the number goes, {answer}.")
-        if not hasattr(backbone := sources[0].backbone, "score_answers"):
+        if not isinstance(backbone := sources[0].backbone, Answers):
             raise UserError(f"backbone.kind={self.config.backbone.kind} cannot answer a prompt.")
         backbone.score_answers([], [], torch.device("cpu"))  # Refuses a model with no head.
         return {}
@@ -45,8 +54,8 @@ class LengthPromptTask(Task):
         texts = {"test": [Text.from_words([word]) for word in self.words]}
         return Preview(texts, ([name] for name in lengths), Counter(lengths), self.counts)
 
-    def ask(self, backbone: Any) -> tuple[Outcome, list[dict[str, Any]]]:
-        """The scores of a model's answers, and a record of each."""
+    def ask(self, backbone: Backbone) -> tuple[Outcome, list[Record]]:
+        assert isinstance(backbone, Answers)
         device = choose_device(self.config.trainer.accelerator)
         prompts = [self.config.prompt.replace("{word}", word) for word in self.words]
         scores = backbone.score_answers(prompts, [*map(str, ANSWERS)], device)
@@ -61,12 +70,12 @@ class LengthPromptTask(Task):
         metrics["f1_weighted"].update(groups, said, gold)
         metrics["accuracy"].update(groups, said == gold, ones)
         metrics["mse"].update(groups, (said - gold).square(), ones)
-        outcome = Outcome(baselines=constant_numbers(gold.numpy(), gold.numpy()))
+        [outcome] = outcomes_of([metrics], len(gold))
+        outcome.baselines = constant_numbers(gold.numpy(), gold.numpy())
         outcome.baselines.append(
             Baseline("majority", "accuracy", int(gold.bincount().max()) / len(gold))
         )
-        records = [
+        return outcome, [
             {"surface": word, "gold": len(word), "predicted": answer}
             for word, answer in zip(self.words, said.tolist(), strict=True)
         ]
-        return outcome.add_scores(metrics, len(gold)), records

@@ -3,19 +3,21 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 from backbones.base import Backbone
 from backbones.text import Text
 from datamodules.formats.word_lists import WordList, load_word_list
 from datamodules.spelling.folds import Fold, make_folds
 from datamodules.spelling.lexicon import Lexicon, require_encoder, sample_texts
-from datamodules.spelling.tokens import FoldDataModule
+from datamodules.spelling.tokens import FoldDataModule, FoldOptions
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.tasks.base import Preview, TrainedTask
+from lightprobe.tasks.base import Preview, Record, TrainedTask
 
 PAPER_WIDTH = 2096
+
+FoldData = TypeVar("FoldData", bound=FoldDataModule)
 
 
 def read_word_list(data: DataConfig) -> tuple[WordList, dict[str, str]]:
@@ -24,7 +26,8 @@ def read_word_list(data: DataConfig) -> tuple[WordList, dict[str, str]]:
     return words, {words.path.name: words.digest}
 
 
-class SurfaceTask(TrainedTask):
+class SurfaceTask(TrainedTask[FoldData]):
+    has_folds = True
     default_hidden = PAPER_WIDTH
 
     def __init__(self, config: Config) -> None:
@@ -34,9 +37,7 @@ class SurfaceTask(TrainedTask):
             self.word_list, self.files = read_word_list(config.data)
 
     @abstractmethod
-    def fold_data(
-        self, lexicon: Lexicon, fold: Fold, options: dict[str, Any]
-    ) -> FoldDataModule: ...
+    def fold_data(self, lexicon: Lexicon, fold: Fold, options: FoldOptions) -> FoldData: ...
 
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
         backbone, data = sources[0].backbone, self.config.data
@@ -69,7 +70,7 @@ class SurfaceTask(TrainedTask):
         """For `lightprobe check`. Empty if a word has no one label."""
         return []
 
-    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
+    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[FoldData]:
         data = self.config.data
         if self.word_list is None:
             lexicon = Lexicon.of_subwords(sources, limit=data.limit, seed=data.seed)
@@ -83,18 +84,20 @@ class SurfaceTask(TrainedTask):
                 accelerator=self.config.trainer.accelerator,
             )
         for fold in self._cut(lexicon.surfaces)[: data.run_folds]:
-            options = self.data_options(controls) | {"sample_seed": data.seed}
-            yield self.fold_data(lexicon, fold, options)
+            yield self.fold_data(lexicon, fold, self.data_options(controls))
 
-    def repeated(self, data: Any) -> float:
+    def data_options(self, controls: Sequence[str]) -> FoldOptions:
+        return {**super().data_options(controls), "sample_seed": self.config.data.seed}
+
+    def repeated(self, data: FoldData) -> float:
         known = {surface.casefold() for surface in data.surfaces["train"]}
         test = data.surfaces["test"]
         return sum(surface.casefold() in known for surface in test) / len(test)
 
-    def test_tokens(self, data: Any) -> Iterator[dict[str, Any]]:
-        """How each line of the predictions begins."""
-        for row in data.fold["test"]:
-            yield {"token": data.lexicon.tokens[row], "surface": data.lexicon.surfaces[row]}
+    def test_tokens(self, data: FoldData) -> Iterator[tuple[Record, str]]:
+        """How each line of the predictions begins, and its surface."""
+        for row, surface in zip(data.fold["test"], data.surfaces["test"], strict=True):
+            yield {"token": data.lexicon.tokens[row], "surface": surface}, surface
 
     def _cut(self, surfaces: Sequence[str]) -> list[Fold]:
         data = self.config.data

@@ -1,38 +1,42 @@
 """A class for each word of a treebank: its tag, its relation, or a morphological feature."""
 
-import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
-from torch import Tensor
-from torchmetrics import MetricCollection
 
 from backbones.text import Text
 from datamodules.formats.conllu import Sentence
 from datamodules.treebanks.annotations import UNLABELLED, feature, features_of, relations
 from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModule
 from datamodules.vectors.sources import Source
+from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
-from lightprobe.outcome import Baseline
-from lightprobe.saved_probe import SavedProbe
-from lightprobe.tasks.base import Predictions, Preview
-from lightprobe.tasks.baselines import majority, most_frequent_tag, seen_and_unseen
+from lightprobe.targets.base import Target
+from lightprobe.targets.tags import Tags
+from lightprobe.tasks.base import Predictions, Preview, Record
 from lightprobe.tasks.treebank import TreebankTask
-from probes import ClassifierProbe, Member
 
 
-class TaggingTask(TreebankTask):
-    """Subclass this and write `tags` to ask a question of your own about each word."""
+class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
+    """Subclass this and write `tags` to ask a question of your own about each word.
 
+    It is its own target, so a subclass may override `headline`, `baselines` and the like too.
+    """
+
+    probe_target: Target[TaggingDataModule] = Tags()
     expected_counts: Sequence[str] = ("unlabelled_words",)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.probe_target = self
 
     @abstractmethod
     def tags(self, sentence: Sentence) -> Sequence[str]:
         """One label for each word. `_` leaves a word out."""
 
-    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
+    def folds(
+        self, sources: Sequence[Source], controls: Sequence[str]
+    ) -> Iterator[TaggingDataModule]:
         yield TaggingDataModule(self.treebank, sources, self.tags, **self.data_options(controls))
 
     def preview(self, sources: Sequence[Source]) -> Preview:
@@ -42,22 +46,7 @@ class TaggingTask(TreebankTask):
             texts, map(self.tags, self.treebank.splits["train"]), frequencies, data.counts
         )
 
-    def outputs(self, data: Any) -> int:
-        return len(data.classes)
-
-    def probe(self, members: Sequence[Member], data: Any) -> ClassifierProbe:
-        return ClassifierProbe(members)
-
-    def baselines(self, data: Any, head: int, split: str) -> list[Baseline]:
-        return [majority(data, split), most_frequent_tag(data, split)]
-
-    def trivial_loss(self, data: Any, head: int) -> float:
-        return math.log2(len(data.classes))
-
-    def breakdown(self, data: Any, split: str, predicted: Mapping[str, Tensor]) -> MetricCollection:
-        return seen_and_unseen(data, split, predicted["label"])
-
-    def records(self, data: Any, predictions: Predictions) -> Iterator[dict[str, Any]]:
+    def records(self, data: TaggingDataModule, predictions: Predictions) -> Iterator[Record]:
         for sentence, ids in self.by_sentence(predictions[""]["label"]):
             gold, predicted = self.tags(sentence), [data.classes[index] for index in ids]
             right = [a == b for a, b in zip(gold, predicted, strict=True) if a != UNLABELLED]
@@ -68,10 +57,6 @@ class TaggingTask(TreebankTask):
                 "predicted": predicted,
                 "accuracy": sum(right) / len(right) if right else None,
             }
-
-    @classmethod
-    def read(cls, saved: SavedProbe, vectors: Tensor) -> list[str]:
-        return [saved.classes[index] for index in saved(vectors).argmax(-1)]
 
 
 class UposTask(TaggingTask):
@@ -107,9 +92,7 @@ class RelationTask(TaggingTask):
     def tags(self, sentence: Sentence) -> Sequence[str]:
         return relations(sentence)
 
-    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
+    def folds(
+        self, sources: Sequence[Source], controls: Sequence[str]
+    ) -> Iterator[TaggingDataModule]:
         yield RelationDataModule(self.treebank, sources, **self.data_options(controls))
-
-    @classmethod
-    def read(cls, saved: SavedProbe, vectors: Tensor) -> Any:
-        return TreebankTask.read(saved, vectors)  # A new text has no heads to pair words with.

@@ -1,17 +1,17 @@
 """What the tasks on a treebank share."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from datamodules.formats.conllu import Sentence
 from datamodules.treebanks.loading import load_treebank
+from datamodules.treebanks.sentences import SentenceOptions
 from lightprobe.config.schema import Config
-from lightprobe.tasks.base import TrainedTask
+from lightprobe.tasks.base import Data, TrainedTask
 
 
-class TreebankTask(TrainedTask):
+class TreebankTask(TrainedTask[Data]):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         data = config.data
@@ -27,16 +27,19 @@ class TreebankTask(TrainedTask):
         )
         self.files, self.notes = self.treebank.files, self.treebank.notes
 
-    def data_options(self, controls: Sequence[str]) -> dict[str, Any]:
-        own = {"spacing": self.config.backbone.spacing, "max_unknown": self.config.data.max_unknown}
-        return super().data_options(controls) | own
+    def data_options(self, controls: Sequence[str]) -> SentenceOptions:
+        return {
+            **super().data_options(controls),
+            "spacing": self.config.backbone.spacing,
+            "max_unknown": self.config.data.max_unknown,
+        }
 
-    def repeated(self, data: Any) -> float:
+    def repeated(self, data: Data) -> float:
         known = {sentence.words for sentence in self.treebank.splits["train"]}
         test = [sentence.words for sentence in self.treebank.splits["test"]]
         return sum(len(words) for words in test if words in known) / sum(map(len, test))
 
-    def by_sentence(self, values: Tensor) -> Iterator[tuple[Sentence, list[Any]]]:
+    def by_sentence(self, values: Tensor) -> Iterator[tuple[Sentence, list[int]]]:
         """Deal one value per test word out to the sentences."""
         sentences = self.treebank.splits["test"]
         parts = values.split([len(sentence.words) for sentence in sentences])

@@ -1,1 +1,1 @@
-"""Weights & Biases, as a view of the local files."""
+"""Views of a run as it goes: progress bars, and Weights & Biases."""

@@ -9,11 +9,10 @@ from typing import Any, Self
 
 from lightprobe.config.schema import STUDY_KEYS, Config, flatten
 from lightprobe.core.errors import UserError
+from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import score_columns
 from lightprobe.results.store import Cell, load_results
 
-AXES = {"dibs": "step", "steps": "step", "curve": "examples", "online": "examples"}
-"""Each curve is logged under its name, against an axis of its own."""
 INIT_SECONDS = 30
 
 
@@ -39,8 +38,7 @@ class Tracker:
             config=settings | {"cell": cell.id},
         )
         if self.run is not None:
-            for name, axis in (AXES | {"train": "epoch"}).items():
-                self.run.define_metric(f"{name}/*", step_metric=f"{name}/{axis}", summary="none")
+            self._own_axis("train", "epoch")
         return self
 
     def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
@@ -58,10 +56,11 @@ class Tracker:
     def publish(self, results: Mapping[str, Any]) -> None:
         if self.run is None:
             return
-        lines = {"": results["curves"]}
+        lines, defined = {"": results["curves"]}, Definitions.stored_in(results)
         lines |= {f"{name}/": own["curves"] for name, own in results["controls"].items()}
         with suppress(Exception):
-            for name, axis in AXES.items():
+            for name, axis in ((curve.name, curve.x) for curve in defined.curves.values()):
+                self._own_axis(name, axis)
                 rows: dict[float, dict[str, float]] = {}
                 for prefix, curves in lines.items():
                     for point in curves.get(name, []):
@@ -73,7 +72,11 @@ class Tracker:
             scores = {name.replace(".", "/"): x for name, x in score_columns(results).items()}
             self.run.log(scores)
             warnings = [warning["message"] for warning in results["warnings"]]
-            self.run.summary.update(scores | {"warnings": warnings})
+            lower = [name for name, metric in defined.metrics.items() if metric.lower_is_better]
+            self.run.summary.update(scores | {"warnings": warnings, "lower_is_better": lower})
+
+    def _own_axis(self, name: str, axis: str) -> None:
+        self.run.define_metric(f"{name}/*", step_metric=f"{name}/{axis}", summary="none")
 
 
 def check_sweep(is_study: bool, config: Config) -> None:

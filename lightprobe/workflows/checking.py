@@ -11,7 +11,7 @@ from rich.console import Console
 
 from backbones.base import Pieces
 from datamodules.vectors.sources import Source, check_unknown
-from lightprobe.building.backbones import Backbones
+from lightprobe.building.backbones import Backbones, recipe_of
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError, each
@@ -20,12 +20,11 @@ from lightprobe.results.cautions import (
     FEW_TEST_ITEMS,
     MANY_UNKNOWN,
     MUCH_REPEATED,
-    skipped_or_replaced,
+    describe_lost,
 )
 from lightprobe.results.terminal import table_of
-from lightprobe.running.job import make_task
-from lightprobe.running.plan import describe_plan, make_plan
-from lightprobe.tasks.base import Preview
+from lightprobe.running.plan import make_plan
+from lightprobe.tasks.base import AnyTask, Preview, make_task
 
 MAX_SHOWN_WORDS = 40
 MAX_SHOWN_CHARACTERS = 30
@@ -42,13 +41,14 @@ def check_experiment(experiment: Experiment, console: Console, sentences: int = 
 
     def show(config: Config) -> None:
         # The layer has no bearing on what is shown, so a wrong one must not hide the data's faults.
-        task, backbone = each(lambda make: make(config), [make_task, backbones.backbone])
+        makers: list[Any] = [make_task, lambda own: backbones[recipe_of(own)]]
+        task, backbone = each(lambda make: make(config), makers)
         console.print(f"{config.task} from {backbone.name}\n", style="bold")
         _show(config, task, Source(backbone), console, sentences)
 
     def plan(_: object) -> None:
         made = make_plan(experiment)
-        console.print(describe_plan(made), soft_wrap=True)
+        console.print(str(made), soft_wrap=True)
         cache = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
         if made.disk_bytes > (free := shutil.disk_usage(cache).free):
             raise UserError(
@@ -61,7 +61,7 @@ def check_experiment(experiment: Experiment, console: Console, sentences: int = 
     console.print("Nothing stands in the way of training.")
 
 
-def _show(config: Config, task: Any, source: Source, console: Console, sentences: int) -> None:
+def _show(config: Config, task: AnyTask, source: Source, console: Console, sentences: int) -> None:
     backbone, preview = source.backbone, task.preview([source])
     texts = preview.texts
     if preview.tokens is None:
@@ -87,7 +87,7 @@ def _show(config: Config, task: Any, source: Source, console: Console, sentences
     )
     warnings = [
         *_warnings(preview, pieces),
-        skipped_or_replaced(counts, texts, task.expected_counts),
+        describe_lost(counts, texts, task.expected_counts),
     ]
     for warning in filter(None, warnings):
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)

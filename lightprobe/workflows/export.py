@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +11,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from datamodules.base import ProbeDataModule
+from datamodules.spelling.tokens import FoldDataModule
 from datamodules.splitting import SPLITS
-from datamodules.vectors.sources import extract_sources
-from lightprobe.building.backbones import Backbones
+from datamodules.vectors.sources import Source, extract_sources
+from lightprobe.building.backbones import source_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, value_digest
-from lightprobe.running.job import make_task
-from lightprobe.tasks.base import TrainedTask
+from lightprobe.tasks.base import TrainedTask, make_task
 
 FORMAT = 1
 
@@ -29,12 +29,12 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
 
     A surface task gives the splits of its first fold. Other vectors in `out` are never replaced.
     """
-    task, source = make_task(config), Backbones().source(config)
+    task, source = make_task(config), source_of(config)
     if not isinstance(task, TrainedTask):
         raise UserError(f"task={config.task} uses no vectors.")
     task.prepare([source])
     files = {}
-    for split, vectors, words in _splits(next(task.folds([source], ())), config):
+    for split, vectors, words in _splits(next(task.folds([source], ())), source, config):
         origin = value_digest(
             [source.backbone.fingerprint, source.layer, config.backbone.spacing, words]
         )
@@ -54,15 +54,17 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
     return {path: vectors.shape for path, (vectors, _, _) in files.items()}
 
 
-def _splits(data: Any, config: Config) -> Iterator[tuple[str, Tensor, list[Any]]]:
-    if texts := data.texts():
-        own = {split: texts[split] for split in SPLITS}
-        [found] = extract_sources(data.sources, own, data.device, config.data.max_unknown)
-        for split in SPLITS:
-            yield split, found.matrices[split], [text.words for text in texts[split]]
+def _splits(
+    data: ProbeDataModule, source: Source, config: Config
+) -> Iterator[tuple[str, Tensor, list[tuple[str, ...]]]]:
+    if isinstance(data, FoldDataModule):
+        for split, rows in data.fold.items():
+            yield split, data.lexicon.matrices[0][rows], [(data.lexicon.tokens[n],) for n in rows]
         return
-    for split, rows in data.fold.items():
-        yield split, data.lexicon.matrices[0][rows], [[data.lexicon.tokens[row]] for row in rows]
+    texts = {split: own for split, own in data.texts().items() if split in SPLITS}
+    [found] = extract_sources([source], texts, data.device, config.data.max_unknown)
+    for split, own in texts.items():
+        yield split, found.matrices[split], [text.words for text in own]
 
 
 def _origin(path: Path) -> str | None:

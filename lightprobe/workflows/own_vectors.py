@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from datamodules.base import ProbeDataModule
 from datamodules.splitting import fill_missing_splits
 from datamodules.tables.tensors import TensorDataModule, label_array
 from datamodules.vectors.sources import Source
-from lightprobe.config.cells import load_config
+from lightprobe import registry
+from lightprobe.config.cells import load_experiment
 from lightprobe.config.reading import Overrides
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.results.assembly import assemble_results
 from lightprobe.results.provenance import provenance
-from lightprobe.running.banking import Bank, Reading
+from lightprobe.running.training import CellProbes, train_cells
+from lightprobe.targets.quantities import Quantities
+from lightprobe.tasks.base import TrainedTask
 from lightprobe.tasks.label import LabelTask
 
 
@@ -27,20 +31,21 @@ def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> dict[
     mappings with the keys `train`, `dev` and `test`. Floats are predicted as quantities, and any
     other labels as classes. `overrides` sets `probe.*`, `trainer.*`, `scores` and `controls`.
     """
-    own = {"task": "label", "data.train": "tensors", "backbone.name": "tensors"}
-    config = load_config(own | {"trainer.save_probe": False}, overrides)
-    if set(config.controls) - {"shuffle"} or "conditional" in config.scores:
+    own = {"task": "label", "trainer.save_probe": False}
+    config = load_experiment(own, overrides, names_inputs=False).only_config
+    scores = registry.scores_of(config.scores).values()
+    if set(config.controls) - {"shuffle"} or any(score.needs_embeddings for score in scores):
         raise UserError(
             "With no model and no words, the only control is shuffle, and no score is conditional."
         )
     if not isinstance(vectors, Mapping):
         vectors, labels = {"train": vectors}, {"train": labels}
-    task = _TensorTask(config, vectors, labels)
-    [run] = Bank(task, [config], [], [{None: Reading(0)}]).run()
-    return assemble_results(config, task, run, provenance(config, task, None, run))[0]
+    task = cast(TrainedTask[ProbeDataModule], _TensorTask(config, vectors, labels))
+    [run] = train_cells(task, [], [CellProbes.reading(config, {None: 0}, {})])
+    return assemble_results(config, task, run, provenance(config, {}, None, run))[0]
 
 
-class _TensorTask(LabelTask):
+class _TensorTask(LabelTask[TensorDataModule]):
     def __init__(
         self, config: Config, vectors: Mapping[str, Any], labels: Mapping[str, Any]
     ) -> None:
@@ -70,12 +75,14 @@ class _TensorTask(LabelTask):
             names.dtype.kind == "f" and not np.isfinite(names).all()
         ):
             raise UserError(f"{split}: the vectors or labels hold NaN or infinity.")
-        convert = float if self.headline == "mse" else str
+        convert = float if isinstance(self.probe_target, Quantities) else str
         return list(zip(matrix, map(convert, names.tolist()), strict=True))
 
-    def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Any]:
+    def folds(
+        self, sources: Sequence[Source], controls: Sequence[str]
+    ) -> Iterator[TensorDataModule]:
         yield TensorDataModule(self.vectors, self.labels, **self.data_options(controls))
 
-    def repeated(self, data: Any) -> float:
+    def repeated(self, data: TensorDataModule) -> float:
         known = {row.tobytes() for row in self.vectors["train"].numpy()}
         return float(np.mean([row.tobytes() in known for row in self.vectors["test"].numpy()]))

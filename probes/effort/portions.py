@@ -42,6 +42,10 @@ class Portion:
     """The cost of what this portion adds to the one before, under the probe fitted to that one."""
     test_loss: list[float]
 
+    def place(self, member: int) -> dict[str, float]:
+        """Where it stands on a curve."""
+        return {"portion": self.share, "examples": self.examples, "targets": self.targets[member]}
+
 
 class PortionSchedule(Callback):
     """Give each successive fit the next portion, and record how its probe did on unseen data."""

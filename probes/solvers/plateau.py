@@ -29,9 +29,11 @@ class Plateau(Callback):
         self.patience = patience
         self.factor = factor
         self.courses: list[Course] = []
+        self.steps_per_epoch = 0.0
 
     def on_train_start(self, trainer: Trainer, bank: Any) -> None:
         self.courses = [Course() for _ in bank.members]
+        self.steps_per_epoch = trainer.num_training_batches
 
     def on_train_epoch_end(self, trainer: Trainer, bank: Any) -> None:
         for index, loss in bank.dev_losses.items():

@@ -190,3 +190,26 @@ def test_several_twins_of_one_model_are_not_several_seeds_of_it():
     assert row["seeds"] == 1
     assert pd.isna(row["accuracy_seed_sd"])
     assert row["control.random.accuracy_seed_sd"] > 0
+
+
+def test_a_run_reads_its_data_once(quick, monkeypatch):
+    from lightprobe.tasks import treebank
+
+    calls, load = [], treebank.load_treebank
+    monkeypatch.setattr(treebank, "load_treebank", lambda *a, **k: calls.append(1) or load(*a, **k))
+    quick("controls=[random]")
+    assert len(calls) == 1
+
+
+def test_a_file_that_changes_after_planning_is_never_stored_under_its_old_id():
+    from lightprobe.running.study import run_plan
+
+    Path("test.conllu").write_text(text := (SAMPLE / "test.conllu").read_text())
+    own = "data.test=test.conllu grid.seed=[0,1] data.limit=30"
+    unbroken, plan = study(f"{own} output=unbroken"), plan_of(f"{own} output=out")
+    Path("test.conllu").write_text(text.replace("\tNOUN\t", "\tVERB\t"))
+    done = run_plan(plan)
+    assert [r["metrics"] for r in done.results] == [unbroken.results[0]["metrics"]]
+    assert [*done.failures.values()] == [
+        "The data has changed since this study began: test/test.conllu."
+    ]

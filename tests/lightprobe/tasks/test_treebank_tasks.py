@@ -125,8 +125,8 @@ def test_tagging_needs_no_heads_and_every_score_is_finite_with_labels_that_train
 
 def test_the_counts_and_baselines_of_ewt(real_data):
     from datamodules import TaggingDataModule, TreeDataModule
-    from lightprobe.building.backbones import Backbones
-    from lightprobe.running.job import make_task
+    from lightprobe.building.backbones import source_of
+    from lightprobe.tasks.base import make_task
 
     vectors = real_data / "vectors" / "glove.6B.50d.top25k.txt.gz"
     found = {}
@@ -134,9 +134,10 @@ def test_the_counts_and_baselines_of_ewt(real_data):
         own = {"task": name, "backbone.kind": "static", "backbone.name": vectors}
         config = lightprobe.load_config("pos_distilgpt2", own)
         task = make_task(config)
-        data = kind(task.treebank, [Backbones().source(config)])
+        data = kind(task.treebank, [source_of(config)])
         data.setup()
-        found |= data.counts | {b.name: round(b.value, 4) for b in task.baselines(data, 0, "test")}
+        baselines = task.probe_target.baselines(data, 0, "test")
+        found |= data.counts | {b.name: round(b.value, 4) for b in baselines}
         found.setdefault(
             "uniform", round(data.counts["train_words"] * math.log2(len(data.classes) or 1))
         )

@@ -1,0 +1,64 @@
+"""What is known of a metric or a curve, so that every table, figure and warning treats it alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One number of a result. Over folds and heads it is a mean, unless a field says otherwise."""
+
+    name: str
+    label: str = ""
+    """How tables name it. By default, by `name`."""
+    lower_is_better: bool = False
+    unit: str = ""
+    adds_over_heads: bool = False
+    """As a codelength does, since the heads of one task share a message. So do its baselines."""
+    ratio_of: tuple[str, str] | None = None
+    """A baseline and a metric. Once those are merged, this is again the one over the other."""
+    shown: Literal["everywhere", "in_report", "in_run"] = "everywhere"
+    """Beyond a run's own table: in the report's tables, or also in a study's short table."""
+
+    @property
+    def title(self) -> str:
+        label = self.label or self.name
+        return label if self.unit in label else f"{label} ({self.unit})"
+
+    @property
+    def sign(self) -> int:
+        """Times this, the higher of two values is the better."""
+        return -1 if self.lower_is_better else 1
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A list of points in a result. `x` and `y` are keys of a point."""
+
+    name: str
+    title: str
+    x: str
+    x_label: str
+    y: str = "test_loss"
+    y_label: str = ""
+    """By default, the test loss in its unit."""
+    trivial: str = ""
+    """What a trivial guess gets: a key of each point, or a baseline that sums over the points."""
+    adds_over_heads: tuple[str, ...] = ()
+    detail_of: str = ""
+    """The curve in whose panel this one is a thin line."""
+
+    def line(self, points: Sequence[Mapping[str, float]]) -> tuple[list[float], list[float]]:
+        return [point[self.x] for point in points], [point[self.y] for point in points]
+
+
+TEST_METRICS = (
+    *(
+        Metric(name, shown="in_run")
+        for name in ("accuracy", "uuas", "root_accuracy", "f1_positive", "f1_macro", "f1_weighted")
+    ),
+    Metric("mse", lower_is_better=True, shown="in_run"),
+    Metric("selectivity"),
+)
+"""Of those that a test gives, the ones that may lead, or for which more is not simply better."""

@@ -1,0 +1,112 @@
+"""Training the probes of several cells together, fold by fold."""
+
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from datamodules.base import ProbeDataModule
+from datamodules.vectors.sources import Source
+from lightprobe.config.schema import Config
+from lightprobe.outcome import Outcome
+from lightprobe.results.cell_run import CellRun
+from lightprobe.scores.measuring import fit_and_score, fit_count
+from lightprobe.solvers.fitting import Fitter, Probe
+from lightprobe.tasks.base import TrainedTask
+from lightprobe.tracking.watching import Log, watching
+
+# A member's weights, their gradients, Adam's two moments and the best weights so far.
+COPIES_OF_WEIGHTS = 5
+
+
+class CellProbes(NamedTuple):
+    config: Config
+    probes: Mapping[str | None, Probe]
+    """By control, None being the real thing. Each stands for one probe for every head."""
+
+    @classmethod
+    def reading(
+        cls, config: Config, sources: Mapping[str | None, int], embeddings: Mapping[str | None, int]
+    ) -> "CellProbes":
+        """The mappings are by twin. Any other control changes the labels instead."""
+        probes = {
+            control: Probe(
+                source=sources[twin],
+                labels="" if control == twin else str(control),
+                lr=config.trainer.lr,
+                weight_decay=config.probe.weight_decay,
+                embeddings=embeddings.get(twin),
+            )
+            for control in (None, *config.controls)
+            for twin in [control if control in sources else None]
+        }
+        return cls(config, probes)
+
+
+def train_cells(
+    task: TrainedTask[ProbeDataModule],
+    sources: Sequence[Source],
+    cells: Sequence[CellProbes],
+    logs: Sequence[Log] = (),
+) -> list[CellRun]:
+    """The cells differ only in what a `Probe` holds, and so share their batches."""
+    controls = sorted({probe.labels for cell in cells for probe in cell.probes.values()} - {""})
+    runs = [CellRun() for _ in cells]
+    for fold, data in enumerate(task.folds(sources, controls)):
+        data.setup()
+        by_cell = [
+            {
+                (control, head): replace(probe, head=index)
+                for control, probe in cell.probes.items()
+                for index, head in enumerate(data.heads)
+            }
+            for cell in cells
+        ]
+        saves = task.config.trainer.save_probe and fold == 0
+        saved = {own[None, head] for own in by_cell for head in data.heads if saves}
+        fitter, outcomes = Fitter(task, data, fold), dict[Probe, Outcome]()
+        for bank in _banks(fitter, sorted({probe for own in by_cell for probe in own.values()})):
+            fits = fit_count(task.config, data.train_size)
+            with (
+                watching(fitter, bank, fits, zip(by_cell, logs, strict=False)) as watch,
+                _signals(),
+            ):
+                measured = fit_and_score(replace(fitter, watch=watch), bank)
+            for probe, outcome in zip(bank, measured, strict=True):
+                outcomes[probe] = outcome if probe in saved else replace(outcome, network=None)
+        for run, cell, own in zip(runs, cells, by_cell, strict=True):
+            source = cell.probes[None].source
+            run.add_fold(task, data, source, {key: outcomes[probe] for key, probe in own.items()})
+            if saves:
+                run.keep_probe(
+                    cell.config, task, data, source, sources[source] if sources else None
+                )
+    return runs
+
+
+def _banks(fitter: Fitter, probes: list[Probe]) -> Iterator[list[Probe]]:
+    """As few equal banks as fit the memory budget."""
+    weights = fitter.member(probes[0]).network.parameters()
+    needed = COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in weights if weight.requires_grad)
+    most = max(int(fitter.task.config.trainer.bank_memory_gb * 1e9 // max(needed, 1)), 1)
+    count = -(-len(probes) // most)
+    for index in range(count):
+        yield probes[index * len(probes) // count : (index + 1) * len(probes) // count]
+
+
+@contextmanager
+def _signals() -> Iterator[None]:
+    """Let SIGTERM and Ctrl-C end a fit as they end any other code."""
+    try:
+        yield
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success.
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            # Lightning exits instead, and leaves Ctrl-C ignored: a notebook could not go on.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            raise stop.__context__ from None
+        raise

@@ -1,0 +1,50 @@
+"""What a score is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from lightprobe.config.schema import Config
+from lightprobe.metrics import Curve, Metric
+from lightprobe.outcome import Outcome
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from lightprobe.solvers.fitting import Fit
+
+
+class Score(ABC):
+    """Numbers about a probe, beyond those of its test. One is made for each bank."""
+
+    description = ""
+    """For a report's methods paragraph. It completes "Effort was measured by ..."."""
+    metrics: Sequence[Metric] = ()
+    curves: Sequence[Curve] = ()
+    """All that `measure` may give."""
+    keys: Sequence[str] = ()
+    """The config keys that mean nothing without it."""
+    needs_classes = False
+    needs_portions = False
+    """Whether a fresh probe must be fitted to each portion of the training data."""
+    needs_embeddings = False
+    """Whether layer 0 must be at hand beside the probed layer."""
+    further_fits = 0
+    """How many `measure` runs, for the progress bar."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Refuse a config under which it would mean nothing."""
+
+    def callbacks(self) -> list[Callback]:
+        """These record the fit to all the training data."""
+        return []
+
+    @abstractmethod
+    def measure(self, fit: Fit) -> Iterable[Outcome]:
+        """One outcome for each member of the bank, controls included."""

@@ -1,0 +1,52 @@
+"""Adam, with a rate that halves and an early stop, as in the DIBS report."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import probes
+from lightprobe.config.schema import Config
+from lightprobe.outcome import Outcome
+from lightprobe.solvers.base import Solver
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+# A probe that ran out of epochs is unfinished if its last ones gained this share of the loss.
+STILL_IMPROVING = 0.01
+# A task that is solved gains such a share for ever. Its loss is under this share of a guess's.
+SOLVED = 0.01
+
+
+class Adam(Solver):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.epochs = config.trainer.max_epochs
+        self.plateau = probes.Plateau(config.trainer.patience)
+
+    def callbacks(self) -> list[Callback]:
+        return [self.plateau]
+
+    def outcome(self, member: int, trivial_loss: float) -> Outcome:
+        course = self.plateau.courses[member]
+        losses = zip(course.train_losses, course.dev_losses, strict=True)
+        points = [
+            {"epoch": epoch, "train_loss": train, "dev_loss": dev}
+            for epoch, (train, dev) in enumerate(losses, start=1)
+        ]
+        window = max(min(self.plateau.patience, course.epochs - 1), 1)
+        earlier = min(course.dev_losses[:-window], default=math.inf)
+        improving = SOLVED * trivial_loss < course.best_loss < (1 - STILL_IMPROVING) * earlier
+        return Outcome(
+            training={
+                "epochs": course.epochs,
+                "best_epoch": course.best_epoch,
+                "dev_loss": course.best_loss,
+                "steps_per_epoch": self.plateau.steps_per_epoch,
+            },
+            curves={"training": points},
+            flags={"unconverged"}
+            if improving and course.best_epoch + 1 >= course.epochs
+            else set(),
+        )

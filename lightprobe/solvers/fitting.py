@@ -1,0 +1,151 @@
+"""Fitting one bank of probes with the config's solver, and testing it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lightning.pytorch import Callback, Trainer
+from torch import nn
+
+from backbones.lightning_setup import precision_of, quiet_trainer
+from datamodules.base import ProbeDataModule
+from lightprobe import registry
+from lightprobe.outcome import Outcome, outcomes_of
+from lightprobe.solvers.base import Solver
+from lightprobe.tasks.base import TrainedTask
+from probes import Member, PortionSchedule, ProbeBank, fit_portions
+from probes.effort.portions import Portion
+
+Watcher = Callable[[str, int | None], Sequence[Callback]]
+"""Gives the callbacks that show one fit, from its name and, if only a portion, its size."""
+
+
+@dataclass(frozen=True, order=True, kw_only=True)
+class Probe:
+    """What sets one member of a bank apart from the others."""
+
+    source: int
+    labels: str = ""
+    """The control whose labels it learns, in place of the real ones."""
+    head: int = 0
+    lr: float
+    weight_decay: float
+    embeddings: int | None = None
+    """The source that is layer 0 of the same model, where a score needs it."""
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """Makes and trains banks on one fold of a task's data."""
+
+    task: TrainedTask[ProbeDataModule]
+    data: ProbeDataModule
+    fold: int = 0
+    watch: Watcher = lambda name, portion: ()
+
+    def member(self, probe: Probe, joined: tuple[int, ...] = ()) -> Member:
+        """With fresh weights. Any `joined` sources take the place of the probe's own."""
+        task, data = self.task, self.data
+        readout = task.probe_target.readout(data, probe.source)
+        outputs = readout.in_features if readout else task.probe_target.outputs(data)
+        network = task.network(task.config, data.dim * max(len(joined), 1), outputs)
+        return Member(
+            nn.Sequential(network, readout) if readout else network,
+            joined or probe.source,
+            data.label_set(probe.head, probe.labels or None),
+            probe.lr,
+            probe.weight_decay,
+        )
+
+    def bank(self, members: Sequence[Member]) -> ProbeBank:
+        return self.task.probe_target.probe(members, self.data)
+
+    def trainer(
+        self,
+        name: str,
+        callbacks: Sequence[Callback] = (),
+        epochs: int = 0,
+        *,
+        portion: int | None = None,
+        validates: bool = True,
+    ) -> Trainer:
+        mixed = precision_of(self.task.config.trainer.precision, self.data.device) == "bfloat16"
+        return quiet_trainer(
+            self.data.device,
+            callbacks=[*callbacks, *self.watch(name, portion)],
+            precision="bf16-mixed" if mixed else "32-true",
+            max_epochs=epochs,
+            limit_val_batches=None if validates else 0,
+        )
+
+    def solve(self, members: Sequence[Member], name: str) -> ProbeBank:
+        """A further fit to all the training data, for a score that needs one."""
+        bank, solver = self.bank(members), self._solver()
+        self.trainer(name, solver.callbacks(), solver.epochs).fit(bank, datamodule=self.data)
+        return bank
+
+    def fit(self, probes: Sequence[Probe], callbacks: list[Callback], in_portions: bool) -> "Fit":
+        """`callbacks` join the fit to all the data, which is also the last of the portions."""
+        last, data = self._solver(), self.data
+
+        def make_bank() -> ProbeBank:
+            return self.bank([self.member(probe) for probe in probes])
+
+        def make_trainer(*schedule: PortionSchedule) -> Trainer:
+            if schedule and (left := schedule[0].remaining) > 1:
+                solver, size = self._solver(), schedule[0].sizes[-left]
+                return self.trainer(
+                    "fit", [*solver.callbacks(), *schedule], solver.epochs, portion=size
+                )
+            return self.trainer("fit", [*last.callbacks(), *callbacks, *schedule], last.epochs)
+
+        if in_portions:
+            bank, portions = fit_portions(make_bank, make_trainer, data)
+        else:
+            bank, portions = make_bank(), []
+            make_trainer().fit(bank, datamodule=data)
+        tests = {split: self._test(bank, probes, split) for split in data.tests}
+        outcomes = tests.pop("test")
+        heads = {probe.head for probe in probes}
+        trivial = {head: self.task.probe_target.trivial_loss(data, head) for head in heads}
+        trivial_losses = [trivial[probe.head] for probe in probes]
+        for index, outcome in enumerate(outcomes):
+            outcome.other_tests = {split: own[index] for split, own in tests.items()}
+            outcome.network = bank.networks[index]
+            outcome.add(last.outcome(index, trivial_losses[index]))
+        return Fit(self, probes, bank, portions, outcomes, trivial_losses)
+
+    def _solver(self) -> Solver:
+        return registry.solver_of(self.task.config.probe.solver)(self.task.config)
+
+    def _test(self, bank: ProbeBank, probes: Sequence[Probe], split: str) -> list[Outcome]:
+        target, data = self.task.probe_target, self.data
+        self.trainer(f"test on {split}").test(bank, datamodule=data.tested_on(split), verbose=False)
+        outcomes = outcomes_of(bank.test_metrics, bank.test_groups, self.fold)
+        heads = {probe.head for probe in probes if not probe.labels}
+        baselines = {head: target.baselines(data, head, split) for head in heads}
+        for probe, outcome, predicted in zip(probes, outcomes, bank.predictions, strict=True):
+            outcome.predictions = predicted
+            if not probe.labels:
+                outcome.baselines += baselines[probe.head]
+                if more := target.breakdown(data, split, predicted):
+                    outcome.add(*outcomes_of([more], data.splits[split].group_count, self.fold))
+        return outcomes
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A trained and tested bank, as scores see it. Its members are in the order of `probes`."""
+
+    fitter: Fitter
+    probes: Sequence[Probe]
+    bank: ProbeBank
+    portions: Sequence[Portion]
+    """Empty unless a score `needs_portions`."""
+    outcomes: Sequence[Outcome]
+    """Each member's test scores and predictions, and how its training went."""
+    trivial_losses: Sequence[float]
+    """For each member, the test loss of a guess that ignores the vectors."""
+
+    @property
+    def data(self) -> ProbeDataModule:
+        return self.fitter.data

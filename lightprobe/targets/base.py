@@ -1,0 +1,62 @@
+"""What a target is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+from torchmetrics import MetricCollection
+
+from datamodules.base import ProbeDataModule
+from lightprobe.building.networks import make_network
+from lightprobe.config.schema import Config
+from lightprobe.outcome import Baseline
+from probes import Member, ProbeBank
+
+Data = TypeVar("Data", bound=ProbeDataModule, contravariant=True)
+
+
+class Target(ABC, Generic[Data]):
+    """A kind of label, on the DataModules of type `Data` that hold it."""
+
+    headline = "accuracy"
+    """The metric that leads the results, and that warnings and controls are judged by."""
+    loss_unit = "bits"
+
+    @abstractmethod
+    def outputs(self, data: Data) -> int:
+        """The size of the probe's output."""
+
+    @abstractmethod
+    def probe(self, members: Sequence[Member], data: Data) -> ProbeBank:
+        """The LightningModule, which owns the loss and the test's metrics."""
+
+    @abstractmethod
+    def baselines(self, data: Data, head: int, split: str) -> list[Baseline]:
+        """What guesses that need no vectors score."""
+
+    @abstractmethod
+    def trivial_loss(self, data: Data, head: int) -> float:
+        """The test loss of such a guess."""
+
+    @abstractmethod
+    def decode(self, outputs: Tensor, classes: Sequence[str]) -> Sequence[object]:
+        """The answers that the outputs [words, size] for one text stand for."""
+
+    def build_network(self, config: Config, inputs: int, outputs: int, hidden: int) -> nn.Module:
+        """`hidden` is an MLP's width, unless the config sets one."""
+        return make_network(config.probe, inputs, outputs, config.seed, hidden)
+
+    def readout(self, data: Data, source: int) -> nn.Linear | None:
+        """A fixed last layer, which the trained network feeds."""
+        return None
+
+    def breakdown(
+        self, data: Data, split: str, predicted: Mapping[str, Tensor]
+    ) -> MetricCollection | None:
+        """Further scores, on one test split, of a probe on the real labels."""
+        return None
+
+    def head_groups(self, heads: Sequence[str]) -> dict[str, list[str]]:
+        """Sets of heads whose mean headline is reported too."""
+        return {}
