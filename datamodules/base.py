@@ -138,6 +138,11 @@ class ProbeDataModule(LightningDataModule, ABC):
         """[items]."""
         return self.splits[split].labels[self.label_set(head)]
 
+    def training_labels(self) -> np.ndarray:
+        """[label sets, items], of the portion that a fit now trains on."""
+        train = self.splits["train"]
+        return train.labels[:, train.items(self._order[: self.portion])]
+
     @property
     def tests(self) -> list[str]:
         """The splits that are scored, with `test` last."""

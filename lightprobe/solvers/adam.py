@@ -26,7 +26,7 @@ class Adam(Solver):
         self.plateau = probes.Plateau(config.trainer.patience)
 
     def callbacks(self) -> list[Callback]:
-        return [self.plateau]
+        return [self.plateau, *[probes.FrequencyStart()] * (self.config.protocol == "sound")]
 
     def outcome(self, member: int, trivial_loss: float) -> Outcome:
         course = self.plateau.courses[member]
