@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from datamodules.tables.stratifying import hold_out, numbered
 from lightprobe.core.errors import UserError
 
 SPLITS = ("train", "dev", "test")
@@ -15,25 +16,34 @@ Item = TypeVar("Item")
 
 
 def fill_missing_splits(
-    splits: dict[str, list[Item]], key: Callable[[Item], Hashable], origin: Path, seed: int
+    splits: dict[str, list[Item]],
+    key: Callable[[Item], Hashable],
+    origin: Path,
+    seed: int,
+    label: Callable[[Item], Hashable] | None = None,
+    unit: str = "distinct texts",
 ) -> list[str]:
     """Complete `splits` in place from the first that exists, and return a note if any was cut.
 
-    Items with one `key`, such as rows about the same text, stay in one split.
+    Items with one `key`, such as rows about the same text, stay in one split. `unit` names such
+    groups in a message. With `label`, which gives a class, a float or a tuple of floats, the splits
+    are stratified, and their shares count items instead of keys.
     """
     if splits.keys() >= set(SPLITS):
         return []
     pool = splits.pop(next(split for split in SPLITS if split in splits))
     missing = [split for split in SPLITS[1:] if split not in splits]
-    keys = list(dict.fromkeys(map(key, pool)))
-    size = max(round(len(keys) * HELD_OUT_SHARE), 1)
-    if len(keys) <= size * len(missing):
-        raise UserError(
-            f"{origin} has too few distinct texts ({len(keys)}) to split into train, dev and test."
-        )
-    ranks = dict(zip(keys, np.random.default_rng(seed).permutation(len(keys)), strict=True))
-    names = [*missing, "train"]
-    for item in pool:
-        splits.setdefault(names[min(ranks[key(item)] // size, len(missing))], []).append(item)
+    groups = numbered(map(key, pool))
+    if (count := len(set(groups))) <= len(missing):
+        raise UserError(f"{origin} has too few {unit} ({count}) to split into train, dev and test.")
+    random, names = np.random.default_rng(seed), [*missing, "train"]
+    if label is None:
+        size = max(round(count * HELD_OUT_SHARE), 1)
+        parts = np.minimum(random.permutation(count)[groups] // size, len(missing))
+    else:
+        parts = hold_out(groups, list(map(label, pool)), [HELD_OUT_SHARE] * len(missing), random)
+    for item, part in zip(pool, parts, strict=True):
+        splits.setdefault(names[part], []).append(item)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in ["train", *missing])
-    return [f"{origin.name} was split at random (data.seed={seed}): {sizes}."]
+    how = "" if label is None else ", stratified by label"
+    return [f"{origin.name} was split at random{how} (data.seed={seed}): {sizes}."]

@@ -1,5 +1,6 @@
 """The DataModule for vectors that are already at hand, each with a class or a number."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from datamodules.vectors.examples import Examples
 from lightprobe.core.errors import UserError
 
 Labels = Mapping[str, Sequence[Any]]
-"""By split: names of classes, or floats to predict."""
+"""By split: names of classes, floats to predict, or tuples of a float for each head."""
 
 
 def label_array(labels: Any) -> np.ndarray:
@@ -21,15 +22,32 @@ def label_array(labels: Any) -> np.ndarray:
 
 
 class ItemDataModule(ProbeDataModule):
-    """One vector and one label per example. A subclass says where the vectors come from."""
+    """One vector and one label per example. A subclass says where the vectors come from.
 
-    def __init__(self, labels: Labels, origin: object, **options: Any) -> None:
+    `labels` holds [examples] by split, or [heads, examples] for several quantities. `also_known`
+    are classes that get a number even if training lacks them.
+    """
+
+    def __init__(
+        self, labels: Labels, origin: object, also_known: Sequence[str] = (), **options: Any
+    ) -> None:
         super().__init__(**options)
         self.names = labels
-        if isinstance(labels["train"][0], float):
-            self.labels = {split: np.array(part, np.float32) for split, part in labels.items()}
+        if isinstance(labels["train"][0], float | tuple):
+            self.labels = {
+                split: np.array(part, np.float32).T.copy() for split, part in labels.items()
+            }
         else:
-            self.classes, self.labels, self.counts = number_classes(labels, origin)
+            train, seen = labels["train"], set(labels["train"])
+            padded = {**labels, "train": [*train, *also_known]}
+            self.classes, self.labels, _ = number_classes(padded, origin)
+            self.labels["train"] = self.labels["train"][: len(train)]
+            self.counts += Counter(
+                f"{split}_unseen_labels"
+                for split, part in labels.items()
+                for name in part
+                if name not in seen
+            )
         self.counts.update({f"{split}_examples": len(part) for split, part in labels.items()})
 
     def gold(self, split: str) -> Sequence[Any]:
@@ -39,13 +57,13 @@ class ItemDataModule(ProbeDataModule):
         self, matrices: Mapping[str, Sequence[Tensor]], groups: Mapping[str, np.ndarray]
     ) -> dict[str, Examples]:
         """matrices: by split, one [examples, dim] per source. groups: by split, [examples]."""
-        rows = {split: np.arange(len(labels)) for split, labels in self.labels.items()}
+        rows = {split: np.arange(len(names)) for split, names in self.names.items()}
         self.fit_statistics(matrices["train"], rows["train"])
         return {
             split: Examples(
                 self.vectors_of(matrices[split]),
                 rows[split],
-                labels[np.newaxis],
+                np.atleast_2d(labels),
                 np.ones_like(rows[split]),
                 groups=groups.get(split),
             )

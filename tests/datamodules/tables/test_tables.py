@@ -7,8 +7,9 @@ import torch
 
 from backbones import UserError
 from datamodules import load_table
-from datamodules.tables.labelled_texts import locate
-from datamodules.tables.loading import Row
+from datamodules.tables.groups import group_numbers
+from datamodules.tables.pooling import locate
+from datamodules.tables.rows import Row
 
 ROWS = [
     ("null", "NA"),
@@ -109,7 +110,7 @@ def test_a_span_pools_exactly_its_own_words():
         ("Cats", "do", "n't", "purr", "."),
         ("Cat", "s", "do", "n't", "purr", "."),
     ]
-    assert located.text_of_row.tolist() == [0, 0, 0]  # So the bootstrap draws them together.
+    assert group_numbers(rows).tolist() == [0, 0, 0]  # So the bootstrap draws them together.
     vectors = torch.arange(11.0)[:, None]
     pooled = [located.pool(vectors, how).flatten().tolist() for how in ("mean", "first", "last")]
     assert pooled == [[2, 1.5, 5], [0, 1, 5], [4, 2, 5]]

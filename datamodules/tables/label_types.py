@@ -1,0 +1,99 @@
+"""Telling classes from quantities, and reading the quantities."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+from unicodedata import normalize
+
+from datamodules.tables.rows import Row
+from lightprobe.core.errors import UserError
+
+# Whole numbers with more distinct values than this are taken as quantities, not as classes.
+MAX_NUMBERED_CLASSES = 20
+
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+LabelType = Literal["auto", "classes", "numbers"]
+
+
+def convert_labels(
+    splits: dict[str, list[Row]], columns: Sequence[str], label_type: LabelType
+) -> list[str]:
+    """Turn the labels into floats in place if they are quantities, and say which they were."""
+    places: list[dict[str, str]] = [{} for _ in columns]
+    for row in (row for rows in splits.values() for row in rows):
+        for own, label in zip(places, _fields(row), strict=True):
+            own.setdefault(label, row.where)
+    if len(columns) > 1:
+        advice = "is not a number. Several label columns must all hold numbers."
+        pairs = zip(places, columns, strict=True)
+        _convert(splits, [_numbers(own, f"in the column {name!r} {advice}") for own, name in pairs])
+        return []
+    [labels] = places
+    values = _parse(labels)
+    quantities = len(values) > MAX_NUMBERED_CLASSES or any(value % 1 for value in values.values())
+    if label_type == "auto" and len(values) == len(labels) and not quantities:
+        hint = "The labels are read as classes. For quantities, set data.label_type=numbers."
+        return [hint, *_lookalike_classes(labels)]
+    mostly_quantities = quantities and 2 * len(values) > len(labels)
+    if label_type == "classes" or (label_type == "auto" and not mostly_quantities):
+        return _lookalike_classes(labels)
+    advice = "is not a number, as the others are. Correct it, or set data.label_type=classes."
+    _convert(splits, [_numbers(labels, advice)])
+    hint = "The labels are read as quantities. For classes, set data.label_type=classes."
+    return [hint] if label_type == "auto" else []
+
+
+def _fields(row: Row) -> list[str]:
+    return list(map(str, row.label if isinstance(row.label, tuple) else [row.label]))
+
+
+def _parse(places: Mapping[str, str]) -> dict[str, float]:
+    values = {label: float(label.replace(",", ".")) for label in places if _NUMBER.fullmatch(label)}
+    return {label: value for label, value in values.items() if abs(value) < 1e18}
+
+
+def _numbers(places: Mapping[str, str], complaint: str) -> dict[str, float]:
+    """The value of every label of a column. `places` says where each first occurs."""
+    values = _parse(places)
+    if others := [label for label in places if label not in values]:
+        raise UserError(f"{places[others[0]]}: the label {others[0]!r} {complaint}")
+    commas = [label for label in values if "," in label]
+    if commas and all(map(_THOUSANDS.fullmatch, commas)):
+        raise UserError(
+            f"{places[commas[0]]}: the comma in {commas[0]!r} may mark thousands or decimals. "
+            "Write the labels with a decimal point and no thousands separator."
+        )
+    return values
+
+
+def _convert(splits: dict[str, list[Row]], values: Sequence[Mapping[str, float]]) -> None:
+    for rows in splits.values():
+        labels = [
+            tuple(own[field] for own, field in zip(values, _fields(row), strict=True))
+            for row in rows
+        ]
+        if "total" in rows[-1].text.casefold().split() and any(
+            math.isclose(last, math.fsum(above)) for *above, last in zip(*labels, strict=True)
+        ):
+            raise UserError(f"{rows[-1].where}: this row is the total of those above. Remove it.")
+        rows[:] = [
+            replace(row, label=label if len(values) > 1 else label[0])
+            for row, label in zip(rows, labels, strict=True)
+        ]
+
+
+def _lookalike_classes(places: Mapping[str, str]) -> list[str]:
+    """They may be slips, or may be meant, as in a probe for letter case. So none are merged."""
+    first: dict[str, str] = {}
+    for label, where in places.items():
+        key = normalize("NFKC", label).casefold().removesuffix(".")
+        if first.setdefault(key, label) != label:
+            return [
+                f"{where}: the label {label!r} is a different class from {first[key]!r}. "
+                "If they are one, spell them alike."
+            ]
+    return []

@@ -1,0 +1,126 @@
+"""Dealing whole groups into parts that each hold their share of every label.
+
+scikit-learn's grouped splitter makes only equal parts, and promises nothing to a rare class.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+
+QUANTILES = 10
+ROWS_PER_QUANTILE = 20
+# A row too many costs more in a rare stratum, up to a limit, so that a long tail of rare classes
+# cannot outweigh the parts' sizes.
+MAX_STRATUM_WEIGHT = 20
+SIZE_WEIGHT = 4
+# A held-out part must still resemble the whole, so rare strata get only so many reserved places.
+RESERVED_SHARE = 0.25
+MIN_RESERVED = 5
+
+ALL = 0
+"""The stratum that every row is in, which keeps count of the parts' sizes."""
+
+
+def numbered(keys: Iterable[Hashable]) -> np.ndarray:
+    """[keys]: equal keys share a number, counted from 0 in order of appearance."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def equal_parts(
+    groups: np.ndarray, labels: Sequence[Hashable], count: int, random: np.random.Generator
+) -> np.ndarray:
+    """[rows]: each row's part, from `groups` [rows] that are `numbered`."""
+    return _Deal(groups, labels, [1 / count] * count, random).finish()[groups]
+
+
+def hold_out(
+    groups: np.ndarray,
+    labels: Sequence[Hashable],
+    shares: Sequence[float],
+    random: np.random.Generator,
+) -> np.ndarray:
+    """[rows]: each row's place in `shares`, or one past the last for training. No part is empty."""
+    deal = _Deal(groups, labels, [*shares, 1 - sum(shares)], random)
+    deal.reserve()
+    return deal.finish()[groups]
+
+
+def _strata(labels: Sequence[Hashable]) -> np.ndarray:
+    """[rows, 1 + heads]: `ALL`, and then the row's class, or its quantile of each quantity."""
+    if isinstance(labels[0], float | tuple):
+        count = min(max(len(labels) // ROWS_PER_QUANTILE, 2), QUANTILES)
+        columns = []
+        for values in np.array(labels).reshape(len(labels), -1).T:
+            edges = np.quantile(values, np.arange(1, count) / count)
+            # Searching from both sides gives a much repeated value a stratum to itself.
+            columns.append(edges.searchsorted(values) + edges.searchsorted(values, "right"))
+    else:
+        columns = [numbered(labels)]
+    rows = zip(np.zeros(len(labels), int), *columns, strict=True)
+    return numbered(cell for row in rows for cell in enumerate(row)).reshape(len(labels), -1)
+
+
+class _Deal:
+    def __init__(
+        self,
+        groups: np.ndarray,
+        labels: Sequence[Hashable],
+        shares: Sequence[float],
+        random: np.random.Generator,
+    ) -> None:
+        strata, sizes = _strata(labels), np.bincount(groups)
+        self.shares = np.array(shares)
+        self.totals = np.bincount(strata.ravel())
+        self.contents = [Counter[int]() for _ in sizes]
+        for group, own in zip(groups.tolist(), strata.tolist(), strict=True):
+            self.contents[group].update(own)
+        # Large groups tend to go first, so that small ones can even out what they leave.
+        self.order = np.argsort(-sizes * random.random(len(sizes))).tolist()
+        self.held = np.zeros((len(self.totals), len(shares)))
+        self.parts = np.full(len(sizes), -1)
+
+    def place(self, group: int, part: int) -> None:
+        self.parts[group] = part
+        for stratum, count in self.contents[group].items():
+            self.held[stratum, part] += count
+
+    def reserve(self) -> None:
+        """Give the parts, from the last, a group of each stratum that they might well miss."""
+        holders: list[list[int]] = [[] for _ in self.totals]
+        for group in self.order:
+            for stratum in self.contents[group]:
+                holders[stratum].append(group)
+        commonest_first = sorted(range(1, len(holders)), key=lambda s: -len(holders[s]))
+        spare = len(self.order) - len(self.shares)
+        for part, share in reversed(list(enumerate(self.shares))):
+            is_training, size = part == len(self.shares) - 1, share * self.totals[ALL]
+            places = size if is_training else max(RESERVED_SHARE * size, MIN_RESERVED)
+            rare = [stratum for stratum in commonest_first if share * len(holders[stratum]) < 2]
+            taken = 0
+            for stratum in [*rare, ALL]:
+                free = [group for group in holders[stratum] if self.parts[group] < 0]
+                if self.held[stratum, part] or not free or taken >= min(places, spare + 1):
+                    continue
+                group = free[0 if is_training else -1]
+                # A part with one class can't be scored, so a second may overfill it a little.
+                room = max(size, self.totals[ALL] / 4) if taken < 2 else size
+                if stratum == ALL or self.held[ALL, part] + self.contents[group][ALL] <= room:
+                    self.place(group, part)
+                    taken += 1
+            spare -= taken - 1
+
+    def finish(self) -> np.ndarray:
+        """[groups]: their parts. Each goes where it adds least to the sum of count^2 / share.
+
+        For single rows of one stratum, that is how Sainte-Laguë apportions seats.
+        """
+        weights = np.minimum(self.totals[ALL] / self.totals, MAX_STRATUM_WEIGHT)
+        weights[ALL] = SIZE_WEIGHT
+        for group in self.order:
+            if self.parts[group] < 0:
+                strata, counts = np.array(list(self.contents[group].items())).T
+                growth = (weights[strata] * counts) @ (2 * self.held[strata] + counts[:, None])
+                self.place(group, int((growth / self.shares).argmin()))
+        return self.parts

@@ -1,0 +1,49 @@
+"""A table that has been read and split."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from datamodules.tables.folds import Fold
+from datamodules.tables.rows import Row
+
+WHOLE = "table"
+"""The name of the part that holds all the rows of a cross-validation."""
+
+
+@dataclass(frozen=True)
+class Table:
+    splits: dict[str, list[Row]]
+    """Under cross-validation, those of one fold."""
+    files: dict[str, str]
+    """The SHA-256 of each file read, uncompressed."""
+    notes: list[str]
+    counts: Counter[str]
+    heads: tuple[str, ...] = ("",)
+    """The label columns, if there are several."""
+    rows: Sequence[Row] = ()
+    """All that `folds` index."""
+    folds: Sequence[Fold] = ()
+    fold_number: int = 0
+
+    @property
+    def fold(self) -> Fold:
+        """Where this fold's splits lie in `rows`. Empty without cross-validation."""
+        return self.folds[self.fold_number] if self.folds else {}
+
+    @property
+    def parts(self) -> dict[str, Sequence[Row]]:
+        """What a model reads: the rows of all the folds as one, and each other split apart."""
+        apart = {split: rows for split, rows in self.splits.items() if split not in self.fold}
+        return {WHOLE: self.rows, **apart} if self.folds else {**apart}
+
+    def later_folds(self) -> list["Table"]:
+        """Transfer files and the counts of skipped rows belong to the first fold alone."""
+        return [
+            replace(self, splits=rows_of(fold, self.rows), counts=Counter(), fold_number=number)
+            for number, fold in enumerate(self.folds[1:], start=1)
+        ]
+
+
+def rows_of(fold: Fold, rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return {split: [rows[index] for index in indices] for split, indices in fold.items()}
