@@ -30,6 +30,7 @@ def stratified_folds(rows: Sequence[Row], count: int, origin: Path, seed: int) -
         test, others = np.flatnonzero(tested_in == fold), np.flatnonzero(tested_in != fold)
         if not (own := numbered(groups[others])).any():
             raise too_few
-        parts = hold_out(own, [rows[index].label for index in others], [HELD_OUT_SHARE], random)
+        labels = [rows[index].label for index in others.tolist()]
+        parts = hold_out(own, labels, [HELD_OUT_SHARE], random)
         folds.append({"train": others[parts == 1], "dev": others[parts == 0], "test": test})
     return folds

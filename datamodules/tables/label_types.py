@@ -60,6 +60,8 @@ def _numbers(places: Mapping[str, str], complaint: str) -> dict[str, float]:
     """The value of every label of a column. `places` says where each first occurs."""
     values = _parse(places)
     if others := [label for label in places if label not in values]:
+        if any(map(str.isdigit, others[0])):
+            complaint += " Write numbers in plain digits, with no unit or thousands separator."
         raise UserError(f"{places[others[0]]}: the label {others[0]!r} {complaint}")
     commas = [label for label in values if "," in label]
     if commas and all(map(_THOUSANDS.fullmatch, commas)):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from unicodedata import normalize
 
 from datamodules.splitting import SPLITS
 from datamodules.tables.rows import Row
@@ -52,9 +53,9 @@ def split_by_default_column(splits: dict[str, list[Row]]) -> list[str]:
     """Nobody asked for this column, so it yields to given files, and may hold something else."""
     rows = splits["train"]
     named = [_SPLIT_OF[value] for row in rows if (value := _plain(row.split)) in _SPLIT_OF]
-    if 2 * len(named) <= len(rows):
+    if 2 * len(named) <= len(rows) and len(set(named)) < 2:
         return [f"The column {DEFAULT!r} is not used, as most of its values name no split."]
-    if "train" not in named:
+    if "train" not in named and len(named) == len(rows):
         return [f"The column {DEFAULT!r} is not used, as it puts no row in train."]
     if given := [split for split in SPLITS[1:] if split in splits and split in named]:
         return [
@@ -81,4 +82,5 @@ def _meanings(rows: Collection[Row], column: str) -> dict[str, str]:
 
 
 def _plain(value: str) -> str:
-    return re.sub(r"(?<=[a-z])[-_ ]", "", value.casefold()).removesuffix("set")
+    folded = normalize("NFKC", value).casefold()
+    return re.sub(r"(?<=[a-z])[-_. ]", "", folded).removesuffix("set")

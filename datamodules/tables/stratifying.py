@@ -51,7 +51,7 @@ def _strata(labels: Sequence[Hashable]) -> np.ndarray:
     """[rows, 1 + heads]: `ALL`, and then the row's class, or its quantile of each quantity."""
     if isinstance(labels[0], float | tuple):
         count = min(max(len(labels) // ROWS_PER_QUANTILE, 2), QUANTILES)
-        columns = []
+        columns: list[np.ndarray] = []
         for values in np.array(labels).reshape(len(labels), -1).T:
             edges = np.quantile(values, np.arange(1, count) / count)
             # Searching from both sides gives a much repeated value a stratum to itself.

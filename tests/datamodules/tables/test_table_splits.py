@@ -69,7 +69,9 @@ def test_given_splits_that_cut_a_group_are_pointed_out(save):
 
 
 def test_a_split_column_is_read_in_its_usual_spellings(save):
-    path = save("text,label,Split", numbered_rows("Training", "VAL", "test set", "valid", "train"))
+    path = save(
+        "text,label,Split", numbered_rows("Training", "VAL", "test set", "valid.", "ｔｒａｉｎ")
+    )
     wanted = {"train": ["t0", "t4"], "dev": ["t1", "t3"], "test": ["t2"]}
     assert texts(load_table(path, split_column="split")) == wanted
     assert texts(table := load_table(path, sound=True)) == wanted
@@ -95,6 +97,7 @@ def test_a_true_or_false_column_is_read_by_its_name_and_dev_is_cut(save, name, t
         ("s", ["train", "tset", "", "dev"], {}, "line 3: 'tset' .* 2 of 4"),
         ("s", ["test", "dev"], {}, "line 2: .* nor any other in train"),
         ("split", ["train", "train", "tset"], {"split_column": None}, "line 4: 'tset'"),
+        ("split", ["dev", "test", "fit", "fit"], {"split_column": None}, "line 4: 'fit'"),
         ("s", ["train"], {"split_column": "z"}, "data.split_column: .* no column named 'z'"),
         ("s", ["train"], {"group_column": "Label"}, "group_column and data.label_column"),
         ("s", ["train"] * 5, {"group_column": "s"}, r"too few groups by data.group_column \(1\)"),

@@ -62,6 +62,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         ('{"text": "a", "label": ["b"]}', "line 1: 'label' must be one"),
         ('{"text": "a", "label": 1}\n[1]', "line 2: expected one JSON object"),
         ("text,label\na,0.5\nb,1.5\nc,n/a\n", "line 4: the label 'n/a' is not a number"),
+        ("text;label\na;0.5\nb;2\nc;1,250.5\n", "line 4: .* no unit or thousands separator"),
         ("text;label\na;1,250\nb;3\n", "thousands or decimals"),
         ("text,label,span\nto be or to,a,to\n", "line 2: the span 'to' occurs 2 times"),
         ("text,label,start,end\nshort,a,2,9\n", "line 2: start '2' and end '9'"),
