@@ -51,11 +51,11 @@ def _strata(labels: Sequence[Hashable]) -> np.ndarray:
     """[rows, 1 + heads]: `ALL`, and then the row's class, or its quantile of each quantity."""
     if isinstance(labels[0], float | tuple):
         count = min(max(len(labels) // ROWS_PER_QUANTILE, 2), QUANTILES)
-        columns: list[np.ndarray] = []
+        columns = []
         for values in np.array(labels).reshape(len(labels), -1).T:
             edges = np.quantile(values, np.arange(1, count) / count)
-            # Searching from both sides gives a much repeated value a stratum to itself.
-            columns.append(edges.searchsorted(values) + edges.searchsorted(values, "right"))
+            # Binning from both sides gives a much repeated value a stratum to itself.
+            columns.append(np.digitize(values, edges) + np.digitize(values, edges, right=True))
     else:
         columns = [numbered(labels)]
     rows = zip(np.zeros(len(labels), int), *columns, strict=True)
