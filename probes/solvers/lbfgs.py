@@ -1,0 +1,120 @@
+"""L-BFGS on several convex problems at once, so that they share each pass over the data."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+HISTORY = 10
+MAX_PASSES = 1000
+# A problem is solved when it expects to gain less than this share of its objective,
+TOLERANCE = 1e-5
+# or less than float32 can show.
+RESOLUTION = 1e-9
+
+
+class Evaluation(NamedTuple):
+    """Each is [problems, ...]."""
+
+    value: Tensor
+    gradient: Tensor
+    curvature: Tensor
+    """Whatever `precondition` needs to know of the point."""
+
+
+class Problems(Protocol):
+    """`which` [problems] says which problems the rows of the other arguments belong to."""
+
+    def evaluate(self, points: Tensor, which: Tensor) -> Evaluation: ...
+
+    def precondition(self, vectors: Tensor, curvature: Tensor, which: Tensor) -> Tensor:
+        """A guess at the inverse Hessian, times `vectors` [problems, size]."""
+
+
+class Minima(NamedTuple):
+    points: Tensor
+    values: Tensor
+    converged: Tensor
+
+
+def minimise(problems: Problems, start: Tensor) -> Minima:
+    """start: [problems, size]. A problem that is solved costs nothing more."""
+    which = torch.arange(len(start), device=start.device)
+    points, here = start, problems.evaluate(start, which)
+    minima = Minima(start.clone(), here.value.clone(), torch.zeros_like(which, dtype=torch.bool))
+    history, reach = _History(start), torch.ones_like(start[:, 0])
+
+    def precondition(vectors: Tensor) -> Tensor:
+        return problems.precondition(vectors, here.curvature, which)
+
+    for _ in range(MAX_PASSES):
+        direction = -history.inverse_hessian(here.gradient, precondition)
+        slope = torch.linalg.vecdot(direction, here.gradient)
+        solved = slope.abs() / 2 < TOLERANCE * here.value + RESOLUTION
+        if solved.any():
+            for column, own in zip(minima, (points, here.value, solved), strict=True):
+                column[which[solved]] = own[solved]
+            if solved.all():
+                return minima
+            left = (~solved).nonzero()[:, 0]
+            which, points, direction, slope, reach = (
+                part[left] for part in (which, points, direction, slope, reach)
+            )
+            here = Evaluation(*(part[left] for part in here))
+            history.keep(left)
+
+        step = direction * reach[:, None]
+        trial = points + step
+        there = problems.evaluate(trial, which)
+        history.add(step, there.gradient - here.gradient)  # A step too far still shows curvature.
+        # Ground that still falls proves a gain, even one that rounding hides in the value.
+        better = (there.value <= here.value + 1e-4 * reach * slope) | (
+            torch.linalg.vecdot(step, there.gradient) < 0
+        )
+        if not better.all():
+            for new, old in zip((trial, *there), (points, *here), strict=True):
+                new[~better] = old[~better]
+        points, here, reach = trial, there, torch.where(better, 1, reach / 2)
+    minima.points[which], minima.values[which] = points, here.value
+    return minima
+
+
+class _History:
+    """The latest steps and their changes of gradient, in a ring: [problems, HISTORY, size]."""
+
+    def __init__(self, points: Tensor) -> None:
+        self.steps = points.new_zeros(len(points), HISTORY, points.shape[1])
+        self.changes = torch.zeros_like(self.steps)
+        self.products = points.new_zeros(len(points), HISTORY, HISTORY)
+        """Each step times each change that is no older. The rest are zero."""
+        self.added = 0
+
+    def keep(self, which: Tensor) -> None:
+        self.steps, self.changes = self.steps[which], self.changes[which]
+        self.products = self.products[which]
+
+    def add(self, step: Tensor, change: Tensor) -> None:
+        slot = self.added % HISTORY
+        curved = torch.linalg.vecdot(step, change)[:, None] > 0  # Only rounding makes it false.
+        self.steps[:, slot], self.changes[:, slot] = step * curved, change * curved
+        self.products[:, slot] = 0
+        self.products[:, :, slot] = (self.changes[:, slot, None] @ self.steps.mT)[:, 0]
+        self.added += 1
+
+    def inverse_hessian(self, gradient: Tensor, guess: Callable[[Tensor], Tensor]) -> Tensor:
+        """The two-loop recursion, with each loop as one small solve. gradient: [problems, size]."""
+        own = self.products.diagonal(dim1=1, dim2=2)
+        # Oldest first, the products are triangular. An empty slot gets a 1, and so adds nothing.
+        age = -self.added % HISTORY
+        triangle = (self.products + torch.diag_embed(own == 0)).roll((age, age), (1, 2))
+
+        def solve(matrix: Tensor, row: Tensor, upper: bool) -> Tensor:
+            found = torch.linalg.solve_triangular(matrix, row.roll(age, 2), upper=upper, left=False)
+            return found.roll(-age, 2)
+
+        row = gradient[:, None]
+        first = solve(triangle.mT, row @ self.steps.mT, upper=False)
+        row = guess((row - first @ self.changes)[:, 0])[:, None]
+        second = solve(triangle, first * own[:, None] - row @ self.changes.mT, upper=True)
+        return (row + second @ self.steps)[:, 0]

@@ -1,0 +1,111 @@
+"""From a DataModule's batches to the rows that each member of a bank is fitted to."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from probes.modules.bank import ProbeBank
+from probes.parts import Batch, Member
+from probes.solvers.fits import Solution, Split
+from probes.solvers.rows import DenseRows
+
+HOST_BYTES = 4_000_000_000
+GPU_SHARE = 0.5
+
+
+class Group(NamedTuple):
+    """Members that read the same rows, and so share all work that needs no labels."""
+
+    train: DenseRows
+    dev: DenseRows
+    labels: dict[int, tuple[Tensor, Tensor]]
+    """By member, the labels of both: [rows]."""
+
+    def splits(self, index: int) -> tuple[Split, Split]:
+        train, dev = self.labels[index]
+        return Split(self.train, train), Split(self.dev, dev)
+
+
+def inputs_of(member: Member, batch: Batch) -> Tensor:
+    """[words, dim]: what its network is given."""
+    vectors = member.read(batch["features"])
+    return vectors[batch["pairs"]].flatten(1) if "pairs" in batch else vectors
+
+
+def solve_groups(
+    bank: ProbeBank, data: Any, budget: float | None, solve: Callable[[Group], list[Solution]]
+) -> list[Solution]:
+    """By member. `solve` gives a group's solutions in the order of its `labels`.
+
+    As many groups as fit in `budget` bytes are read together. One that is larger is streamed.
+    """
+    train = _Reader(bank, data.block(0, data.portion or data.train_size))
+    dev = _Reader(bank, data.val_dataloader())
+    members, budget = bank.members, _default_budget(bank.device) if budget is None else budget
+    groups: dict[object, list[int]] = {}
+    for index, member in enumerate(members):
+        masks = (reader.has_target[member.labels].numpy().tobytes() for reader in (train, dev))
+        groups.setdefault((member.source, *masks), []).append(index)
+
+    solutions: dict[int, Solution] = {}
+    waiting = list(groups.values())
+    while waiting:
+        firsts = [members[group[0]] for group in waiting]
+        sizes = accumulate(train.bytes_of(first) + dev.bytes_of(first) for first in firsts)
+        fitting = firsts[: sum(size <= budget for size in sizes)]
+        train_rows, dev_rows = (
+            reader.keep(fitting) if fitting else [reader.stream(firsts[0])]
+            for reader in (train, dev)
+        )
+        while train_rows:  # Popped, so that no rows outlive their solve.
+            group = waiting.pop(0)
+            labels = {i: (train.labels_of(members[i]), dev.labels_of(members[i])) for i in group}
+            found = solve(Group(train_rows.pop(0), dev_rows.pop(0), labels))
+            solutions.update(zip(group, found, strict=True))
+    return [solutions[index] for index in bank.everyone]
+
+
+class _Reader:
+    """One split's batches, which must be the same at every pass."""
+
+    def __init__(self, bank: ProbeBank, batches: Iterable[Batch]) -> None:
+        self.bank, self.batches = bank, batches
+        parts = []
+        for batch in batches:
+            parts.append(batch["labels"].cpu())
+        self.labels = torch.cat(parts, 1)
+        self.has_target = (self.labels >= 0) | (not bank.skips_negative_labels)
+        self._source_width = batch["features"].shape[-1] * (2 if "pairs" in batch else 1)
+
+    def labels_of(self, member: Member) -> Tensor:
+        return self.labels[member.labels, self.has_target[member.labels]].to(self.bank.device)
+
+    def bytes_of(self, member: Member) -> int:
+        sources = 1 if isinstance(member.source, int) else len(member.source)
+        rows = int(self.has_target[member.labels].sum())
+        return rows * sources * self._source_width * self.bank.dtype.itemsize
+
+    def keep(self, members: Sequence[Member]) -> list[DenseRows]:
+        kept: list[list[Tensor]] = [[] for _ in members]
+        for batch in self._moved():
+            for member, matrices in zip(members, kept, strict=True):
+                matrices.append(self._rows(member, batch))
+        return list(map(DenseRows, kept))
+
+    def stream(self, member: Member) -> DenseRows:
+        return DenseRows(lambda: (self._rows(member, batch) for batch in self._moved()))
+
+    def _moved(self) -> Iterator[Batch]:
+        return (self.bank.transfer_batch_to_device(b, self.bank.device, 0) for b in self.batches)
+
+    def _rows(self, member: Member, batch: Batch) -> Tensor:
+        """A copy of the member's inputs that have a target."""
+        wanted = (batch["labels"][member.labels] >= 0) | (not self.bank.skips_negative_labels)
+        return inputs_of(member, batch).index_select(0, wanted.nonzero()[:, 0]).to(self.bank.dtype)
+
+
+def _default_budget(device: torch.device) -> float:
+    return GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else HOST_BYTES
