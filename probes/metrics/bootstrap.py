@@ -1,16 +1,19 @@
 """How much a test score owes to the choice of test examples."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 from torchmetrics import MetricCollection
 
 from probes.metrics.summed import SummedMetric
 
 RESAMPLES = 1000
 RESAMPLES_AT_ONCE = 50
+# How a unit of skew stretches the 97.5% point z of a t statistic: (2z^2 + 1) / 6z (Cornish-Fisher).
+SKEW_REACH = 0.74
 
 
 def resample(
@@ -47,23 +50,55 @@ def _draws(groups: int, fold: int) -> Iterator[np.ndarray]:
         yield np.stack([np.bincount(row, minlength=groups) for row in drawn]).astype(float)
 
 
-def interval(resampled: np.ndarray) -> list[float]:
-    """The central 95%."""
-    return np.percentile(resampled, [2.5, 97.5]).tolist()
+def interval(resampled: np.ndarray, groups: int | None = None) -> list[float]:
+    """The central 95%, or with the test's count of `groups` the expanded percentile interval.
+
+    That reaches further into the tails, since few groups understate their own spread.
+    """
+    tail = 2.5
+    if groups is not None:
+        freedom, stretch = _small_sample(groups)
+        tail = 100 * special.ndtr(stretch * special.stdtrit(freedom, 0.025))
+    return np.percentile(resampled, [tail, 100 - tail]).tolist()
+
+
+def _small_sample(groups: int) -> tuple[int, float]:
+    """The degrees of freedom, and the factor by which the bootstrap's error falls short."""
+    freedom = max(groups - 1, 1)
+    return freedom, math.sqrt(1 + 1 / freedom)
 
 
 class Difference(NamedTuple):
     value: float
     interval: list[float]
     p: float
-    """Two-sided, from the normal distribution with the bootstrap's standard error."""
+    """Two-sided, from the bootstrap's standard error."""
 
 
-def paired_difference(value: float, first: np.ndarray, second: np.ndarray) -> Difference:
-    """Judge the difference `value` of two scores by their resamples of one test set."""
-    error = float(np.std(first - second, ddof=1))
-    p = 2 * stats.norm.sf(abs(value) / error) if error else value == 0
-    return Difference(value, interval(first - second), float(p))
+def paired_difference(
+    value: float, first: np.ndarray, second: np.ndarray, groups: int | None = None
+) -> Difference:
+    """Judge the difference `value` of two scores by their resamples of one test set.
+
+    With the test's count of `groups` this is a t-test that holds on small sets too, and the
+    interval leaves out zero just when p is under 0.05. Without, the test set is taken as large.
+    A score such as AUROC rests on its rarer class: count at most twice that class's groups.
+    """
+    differences = first - second
+    error = float(np.std(differences, ddof=1))
+    if groups is None:
+        p = 2 * stats.norm.sf(abs(value) / error) if error else value == 0
+        return Difference(value, interval(differences), float(p))
+    freedom, stretch = _small_sample(groups)
+    # A small set sees too little of a long tail, as squared errors have, so that side reaches on.
+    skew = np.mean(((differences - differences.mean()) / error) ** 3) if error else 0
+    errors = stretch * error * (1 + SKEW_REACH * np.maximum([-skew, skew], 0))
+    # A few groups can agree by luck and show no spread. So add what one of them would move the
+    # score by changing sides: where all agree, p is then close to the exact sign test's.
+    below, above = np.hypot(errors, 2 * value / groups).tolist()
+    p = 2 * special.stdtr(freedom, -abs(value) / (below if value > 0 else above)) if value else 1
+    reach = float(special.stdtrit(freedom, 0.975))
+    return Difference(value, [value - reach * below, value + reach * above], float(p))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
