@@ -2,6 +2,7 @@
 
 Each code has a scale that says how far to trust the prediction. These functions price a target at
 every scale of a grid, and `mixture_bits` then weighs the scales by the targets already sent.
+The `prior` codes do the same with no prediction at all.
 """
 
 import math
@@ -16,6 +17,9 @@ TREE_SCALES = [2 ** (half / 2) for half in range(-8, 7)]
 LEVEL_SCALES = [2 ** (half / 2) for half in range(-8, 15)]
 # No edge weighs less than exp(-this) of a sentence's heaviest, so that products stay in float64.
 MAX_EDGE_NATS = 200
+# A half, then from nearly all targets in one class to, in effect, the uniform code.
+PSEUDO_COUNTS = [0.5, *(4.0**power for power in range(-3, 7))]
+PRIOR_LOCATIONS = 512
 
 
 def mixture_bits(bits: Tensor) -> Tensor:
@@ -46,6 +50,43 @@ def level_log_probabilities(predicted: Tensor, gold: Tensor, levels: Tensor) -> 
     errors = errors.masked_fill(values >= levels.unsqueeze(-1), torch.inf)
     gold_errors = errors.gather(-1, gold.long().unsqueeze(-1)).squeeze(-1)
     return torch.stack([-gold_errors / b - (-errors / b).logsumexp(-1) for b in LEVEL_SCALES])
+
+
+def class_prior_bits(counts: Tensor) -> Tensor:
+    """The bits for targets with these counts, [classes], each sent by the frequencies before it.
+
+    Every class starts at a pseudo-count, and the code is the mixture over `PSEUDO_COUNTS`. The
+    product of those running frequencies does not depend on the targets' order.
+    """
+    start = torch.tensor(PSEUDO_COUNTS, dtype=torch.float64).unsqueeze(-1)
+    numerators = ((start + counts).lgamma() - start.lgamma()).sum(-1)
+    total = len(counts) * start.squeeze(-1)
+    denominators = (total + counts.sum()).lgamma() - total.lgamma()
+    bits = BITS_PER_NAT * (denominators - numerators)
+    # The first gets half the weight: it is the best for a rare class, where one bit is much.
+    return mixture_bits(torch.stack([bits[0], mixture_bits(bits[1:])]))
+
+
+def level_prior_bits(gold: Tensor, levels: Tensor) -> Tensor:
+    """The bits for targets as in `level_log_probabilities`, with one prediction for them all.
+
+    Both are [targets]. The code is the mixture over a grid of locations and scales, so it learns
+    both as it goes, and ends near the best that a constant prediction could have done.
+    """
+    size = int(levels.max())
+    kinds, counts = ((levels.long() - 1) * size + gold.long()).unique(return_counts=True)
+    last, gold = kinds // size, kinds % size
+    uniform = (last + 1).double().log2()
+    # Every level is a location, with equal steps between them.
+    steps = (size - 1) * math.ceil(PRIOR_LOCATIONS / size)
+    locations = torch.linspace(0, size - 1, steps + 1, dtype=torch.float64)
+    errors = (torch.arange(size) - locations.unsqueeze(-1)).abs()
+    bits = []
+    for scale in LEVEL_SCALES:
+        log_weights = -errors / scale
+        log_probabilities = log_weights[:, gold] - log_weights.logcumsumexp(-1)[:, last]
+        bits.append(with_uniform(log_probabilities, uniform) @ counts.double())
+    return mixture_bits(torch.cat(bits))
 
 
 def tree_log_probabilities(distances: Tensor, edges: Tensor, real: Tensor) -> Tensor:

@@ -39,9 +39,13 @@ class SummedMetric(Metric):
     def score(self, sums: np.ndarray) -> Scores:
         """[samples, sums] to [samples], or to several such scores by name."""
 
-    def table(self, group_count: int | None = None) -> sparse.csr_array:
+    def joined(self, name: str) -> np.ndarray:
+        """One field of all the updates, [items]."""
+        return dim_zero_cat(getattr(self, name)).numpy()
+
+    def table(self, group_count: int | None = None) -> sparse.sparray:
         """[groups, sums]."""
-        groups, *fields = (dim_zero_cat(getattr(self, name)).numpy() for name in self.fields)
+        groups, *fields = map(self.joined, self.fields)
         columns, values, width = self.terms(*fields)
         rows, columns, values = (x.ravel() for x in np.broadcast_arrays(groups, columns, values))
         shape = (group_count or groups.max(initial=0) + 1, width)
@@ -68,6 +72,25 @@ class Ratio(SummedMetric):
         return sums[:, 0] / sums[:, 1]
 
 
+class RSquared(SummedMetric):
+    """One less the squared error over that of the test's own mean. NaN for constant targets."""
+
+    def __init__(self) -> None:
+        super().__init__("predicted", "gold")
+
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        predicted, gold = (field.astype(float) for field in fields)
+        centred = gold - np.median(gold)  # Squares of years would drown their variance.
+        values = np.stack([np.ones_like(gold), centred, centred**2, (predicted - gold) ** 2])
+        return np.arange(4)[:, np.newaxis], values, 4
+
+    def score(self, sums: np.ndarray) -> Scores:
+        count, total, squares, errors = sums.T
+        spread = squares - total**2 / count
+        # A draw of equal targets leaves rounding error, not zero.
+        return np.where(spread > 1e-10 * squares, 1 - errors / spread, np.nan)
+
+
 class WeightedF1(SummedMetric):
     """Each class's F1, weighted by how often the class is the right answer."""
 
@@ -83,7 +106,19 @@ class WeightedF1(SummedMetric):
     def score(self, sums: np.ndarray) -> Scores:
         right, answered, support = sums[:, 0::3], sums[:, 1::3], sums[:, 2::3]
         f1 = np.nan_to_num(2 * right / (answered + support))
-        return (f1 * support).sum(1) / support.sum(1)
+        weights = self.class_weights(support)
+        return (f1 * weights).sum(1) / weights.sum(1)
+
+    def class_weights(self, support: np.ndarray) -> np.ndarray:
+        """Both are [samples, classes]."""
+        return support
+
+
+class MacroF1(WeightedF1):
+    """The plain mean of F1 over the classes that are ever the right answer."""
+
+    def class_weights(self, support: np.ndarray) -> np.ndarray:
+        return support > 0
 
 
 class BinaryScores(SummedMetric):

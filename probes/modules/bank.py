@@ -15,11 +15,15 @@ from torchmetrics import MetricCollection
 
 from probes.codes import mixture_bits
 from probes.metrics.bootstrap import resample
+from probes.metrics.summed import SummedMetric
 from probes.networks.pairs import run_on_pairs
 from probes.networks.products import run_network
 from probes.networks.stacking import can_stack, run_stacked
 from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, groups_of_words
 from probes.solvers.optimiser import BankAdam
+
+Readings = dict[str, tuple[type[SummedMetric], tuple[Tensor, ...]]]
+"""By name, a kind of metric and what one batch updates it with."""
 
 
 class ProbeBank(LightningModule, ABC):
@@ -70,15 +74,32 @@ class ProbeBank(LightningModule, ABC):
     def predict(
         self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
     ) -> dict[str, Tensor]:
-        """Update one member's metrics, and return its predictions, each [words].
+        """Update one member's metrics, and return its predictions, each [words, ...].
 
         outputs: [words, size]. labels: [words].
         """
+
+    def _readings(
+        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
+    ) -> Readings:
+        """Further test metrics, from the arguments of `predict` and what it has `given`.
+
+        They join the member's collection only after the test, because a subclass's `predict` may
+        update that whole collection with one set of fields.
+        """
+        return {}
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
         """One member's bits for a batch under each of some codes, [codes], if it has any.
 
         outputs: [words, size]. labels: [words].
+        """
+        return None
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor | None:
+        """The bits for the targets of `code` with no vectors to help, if there is such a code.
+
+        labels: [words]. lengths: [examples]. size: that of a network's output.
         """
         return None
 
@@ -148,6 +169,11 @@ class ProbeBank(LightningModule, ABC):
         uniform = [torch.stack([code.uniform_bits for code in own]).sum() for own in codes]
         return Code(torch.stack(bits), torch.stack(uniform))
 
+    def output_size(self, batches: Iterable[Batch]) -> int:
+        """How many numbers a network gives for a word, as seen on the first batch."""
+        with self._evaluating(batches) as moved:
+            return self.outputs(next(moved), [0]).shape[-1]
+
     @contextmanager
     def _evaluating(self, batches: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
         was_training = self.training
@@ -209,6 +235,7 @@ class ProbeBank(LightningModule, ABC):
     def on_test_epoch_start(self) -> None:
         self.test_metrics = [self.make_metrics().to(self.device) for _ in self.members]
         self._test_parts: list[list[dict[str, Tensor]]] = [[] for _ in self.members]
+        self._further: list[dict[str, SummedMetric]] = [{} for _ in self.members]
         self._example_of_word: list[Tensor] = []
         self.test_groups = 0
 
@@ -219,6 +246,12 @@ class ProbeBank(LightningModule, ABC):
             labels = batch["labels"][self.members[index].labels]
             predicted = self.predict(outputs, labels, batch, self.test_metrics[index])
             self._test_parts[index].append({name: x.cpu() for name, x in predicted.items()})
+            further = self._further[index]
+            readings = self._readings(index, outputs, labels, batch, predicted)
+            for name, (kind, fields) in readings.items():
+                if name not in further:
+                    further[name] = kind()
+                further[name].update(*fields)
 
     def on_test_epoch_end(self) -> None:
         order = torch.cat(self._example_of_word).argsort(stable=True)
@@ -226,6 +259,9 @@ class ProbeBank(LightningModule, ABC):
             {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
             for parts in self._test_parts
         ]
+        for metrics, further in zip(self.test_metrics, self._further, strict=True):
+            taken = {*metrics.keys(keep_base=True), *metrics.compute()}  # A subclass's own stay.
+            metrics.add_metrics({name: x for name, x in further.items() if name not in taken})
         # A metric with nothing to score, such as Spearman on short sentences, is NaN.
         self.scores = [
             {name: float(value) for name, value in metrics.compute().items() if not value.isnan()}
@@ -234,7 +270,7 @@ class ProbeBank(LightningModule, ABC):
         vars(self).pop("resampled", None)
         for index, scores in enumerate(self.scores):
             self._log_member(index, scores)
-        del self._test_parts, self._example_of_word
+        del self._test_parts, self._further, self._example_of_word
 
     def _by_member(self, parts: list[Losses]) -> dict[int, float]:
         members = self.active or self.everyone

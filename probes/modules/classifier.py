@@ -1,16 +1,21 @@
 """Probes that choose among classes."""
 
 import math
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torchmetrics import MetricCollection
 
-from probes.codes import BITS_PER_NAT
-from probes.metrics.summed import BinaryScores, Ratio
-from probes.modules.bank import ProbeBank
+from probes.codes import BITS_PER_NAT, class_prior_bits
+from probes.metrics.ranking import Auroc, Threshold, log_odds, threshold_at
+from probes.metrics.summed import BinaryScores, MacroF1, Ratio
+from probes.modules.bank import ProbeBank, Readings
 from probes.parts import Batch, Code, Losses, groups_of_words
+
+MAX_RANKED_CLASSES = 32
+"""With more there is no `auroc` and no `probabilities`, whose costs grow with every class."""
 
 
 class ClassifierProbe(ProbeBank):
@@ -21,17 +26,41 @@ class ClassifierProbe(ProbeBank):
     """
 
     skips_negative_labels = True
+    thresholds: Mapping[int, Threshold] = {}
+    """By member, what `set_thresholds` found."""
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
-        classes = outputs.shape[-1]
-        nats = functional.cross_entropy(outputs.mT, labels.clamp(0, classes - 1), reduction="none")
-        bits = torch.where(labels < classes, nats * BITS_PER_NAT, math.log2(classes))
         scored = labels >= 0
-        return Losses((bits * scored).sum(-1), scored.sum(-1))
+        return Losses((_class_bits(outputs, labels) * scored).sum(-1), scored.sum(-1))
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         total, count = self.losses(outputs[None].double(), labels[None], batch)
         return Code(total, count[0].double() * math.log2(outputs.shape[-1]))
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
+        counts = labels[labels >= 0].bincount(minlength=size)
+        return class_prior_bits(counts[:size]) + int(counts[size:].sum()) * math.log2(size)
+
+    def set_thresholds(self, batches: Iterable[Batch], rate: float) -> None:
+        """Set each member's threshold on class 1's log-odds, so tests give `recall_at_fpr`.
+
+        At most the share `rate` of the batches' negatives, the words of any other class, lie above
+        it. A member gets none unless there are two classes and it has some negatives.
+        """
+        if not 0 <= rate < 1:
+            raise ValueError(f"A false-positive rate is at least 0 and under 1, not {rate}.")
+        negatives: dict[int, list[Tensor]] = {}
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                for index, outputs in enumerate(self.outputs(batch, self.everyone)):
+                    labels = batch["labels"][self.members[index].labels]
+                    if outputs.shape[-1] == 2 and (chosen := (labels >= 0) & (labels != 1)).any():
+                        negatives.setdefault(index, []).append(log_odds(outputs[chosen])[:, 1])
+        self.thresholds = {i: threshold_at(torch.cat(own), rate) for i, own in negatives.items()}
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self.thresholds = {}  # They held for the old weights.
 
     def make_metrics(self) -> MetricCollection:
         return MetricCollection({"accuracy": Ratio()})
@@ -41,7 +70,32 @@ class ClassifierProbe(ProbeBank):
     ) -> dict[str, Tensor]:
         predicted = outputs.argmax(-1)
         metrics.update(groups_of_words(batch), predicted == labels, labels >= 0)
-        return {"label": predicted}
+        probabilities = outputs.softmax(-1)
+        given = {"label": predicted, "probability": probabilities.amax(-1)}
+        if outputs.shape[-1] <= MAX_RANKED_CLASSES:
+            given["probabilities"] = probabilities
+        return given
+
+    def _readings(
+        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
+    ) -> Readings:
+        if not given.keys() >= {"label", "probability"}:  # A subclass reads its outputs otherwise.
+            return {}
+        scored = labels >= 0
+        groups, gold = groups_of_words(batch)[scored.cpu()], labels[scored]
+        bits, ones = _class_bits(outputs[None], labels[None])[0, scored], torch.ones_like(gold)
+        readings: Readings = {
+            "f1_macro": (MacroF1, (groups, given["label"][scored], gold)),
+            "log_loss": (Ratio, (groups, bits, ones)),
+        }
+        if outputs.shape[-1] <= MAX_RANKED_CLASSES:
+            odds = log_odds(outputs[scored])
+            readings["auroc"] = Auroc, (groups, odds, gold, ones)
+            if member in self.thresholds:
+                yes = odds[:, 1] > self.thresholds[member].log_odds
+                readings["recall_at_fpr"] = Ratio, (groups, yes & (gold == 1), gold == 1)
+                readings["false_positive_rate"] = Ratio, (groups, yes & (gold != 1), gold != 1)
+        return readings
 
 
 class BinaryProbe(ProbeBank):
@@ -54,15 +108,15 @@ class BinaryProbe(ProbeBank):
     skips_negative_labels = True
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
-        scored = labels >= 0
-        nats = functional.binary_cross_entropy_with_logits(
-            outputs.squeeze(-1), (labels == 1).to(outputs.dtype), reduction="none"
-        )
+        scored, nats = labels >= 0, _binary_nats(outputs.squeeze(-1), labels == 1)
         return Losses((nats * scored).sum(-1) * BITS_PER_NAT, scored.sum(-1))
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         total, count = self.losses(outputs[None].double(), labels[None], batch)
         return Code(total, count[0].double())
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
+        return class_prior_bits((labels[labels >= 0] == 1).long().bincount(minlength=2))
 
     def make_metrics(self) -> MetricCollection:
         return MetricCollection([BinaryScores()])
@@ -70,8 +124,43 @@ class BinaryProbe(ProbeBank):
     def predict(
         self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
     ) -> dict[str, Tensor]:
-        logits, scored = outputs.squeeze(-1), labels >= 0
-        weights = batch.get("weights", torch.ones_like(logits)).masked_fill(labels == 1, 1)
-        fields = (logits[scored], labels[scored] == 1, weights[scored])
-        metrics.update(groups_of_words(batch)[scored.cpu()], *fields)
+        logits = outputs.squeeze(-1)
+        metrics.update(*_scored_answers(logits, labels, batch))
         return {"logit": logits}
+
+    def _readings(
+        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
+    ) -> Readings:
+        if "logit" not in given or given["logit"].shape != labels.shape:
+            return {}
+        groups, logits, truths, weights = _scored_answers(given["logit"], labels, batch)
+        bits = _binary_nats(logits, truths) * BITS_PER_NAT
+        # Summed by group at once, as there can be millions of pairs.
+        distinct, places = groups.unique_consecutive(return_inverse=True)
+        terms = torch.stack([bits * weights, weights]).cpu().double()
+        sums = terms.new_zeros(2, len(distinct)).index_add(1, places, terms)
+        return {
+            # Yes is the one class that is ranked, and so class 0.
+            "auroc": (Auroc, (groups, logits[:, None], ~truths, weights)),
+            "log_loss": (Ratio, (distinct, *sums)),
+        }
+
+
+def _class_bits(outputs: Tensor, labels: Tensor) -> Tensor:
+    """[members, words, classes] and [members, words] to each word's bits, [members, words]."""
+    classes = outputs.shape[-1]
+    nats = functional.cross_entropy(outputs.mT, labels.clamp(0, classes - 1), reduction="none")
+    return torch.where(labels < classes, nats * BITS_PER_NAT, math.log2(classes))
+
+
+def _binary_nats(logits: Tensor, truths: Tensor) -> Tensor:
+    targets = truths.to(logits.dtype)
+    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+
+
+def _scored_answers(logits: Tensor, labels: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+    """The group, logit, truth and weight of each example that has a target."""
+    [scored] = torch.where(labels >= 0)
+    weights = batch.get("weights", torch.ones_like(logits)).masked_fill(labels == 1, 1)
+    fields = (groups_of_words(batch), logits, labels == 1, weights)
+    return tuple(field.index_select(0, scored.to(field.device)) for field in fields)

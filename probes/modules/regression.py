@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
-from probes.codes import level_log_probabilities, with_uniform
-from probes.metrics.summed import Ratio, WeightedF1
-from probes.modules.bank import ProbeBank
+from probes.codes import level_log_probabilities, level_prior_bits, with_uniform
+from probes.metrics.summed import Ratio, RSquared, WeightedF1
+from probes.modules.bank import ProbeBank, Readings
 from probes.parts import Batch, Code, Losses, Member, groups_of_words
 
 MAX_LEVELS = 128
@@ -30,6 +30,10 @@ class Levels(NamedTuple):
         if not extent or (extent < MAX_LEVELS and (targets == targets.round()).all()):
             return cls(lowest, 1, max(int(extent) + 1, 2))
         return cls(lowest, extent / (MAX_LEVELS - 1), MAX_LEVELS)
+
+
+def _nearest_level(targets: Tensor, levels: Levels) -> Tensor:
+    return ((targets - levels.lowest) / levels.step).round().clamp(0, levels.size - 1)
 
 
 class RegressionProbe(ProbeBank):
@@ -62,12 +66,18 @@ class RegressionProbe(ProbeBank):
         if self.levels is None:
             return None
         lowest, step, size = self.levels
-        gold = ((labels - lowest) / step).round().clamp(0, size - 1)
+        gold = _nearest_level(labels, self.levels)
         log_probabilities = level_log_probabilities(
             (outputs.squeeze(-1) - lowest) / step, gold, torch.full_like(gold, size)
         )
         uniform = torch.full_like(gold, math.log2(size), dtype=torch.float64)
         return Code(with_uniform(log_probabilities, uniform).sum(-1), uniform.sum())
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor | None:
+        if self.levels is None:
+            return None
+        gold = _nearest_level(labels, self.levels)
+        return level_prior_bits(gold, torch.full_like(gold, self.levels.size))
 
     def make_metrics(self) -> MetricCollection:
         metrics = MetricCollection({"mse": Ratio()}, compute_groups=False)
@@ -83,3 +93,10 @@ class RegressionProbe(ProbeBank):
         if self.whole:
             metrics["f1_weighted"].update(groups, values.round().long(), labels.long())
         return {"value": values}
+
+    def _readings(
+        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
+    ) -> Readings:
+        if "value" not in given or given["value"].shape != labels.shape:
+            return {}
+        return {"r2": (RSquared, (groups_of_words(batch), given["value"], labels))}

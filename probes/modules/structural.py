@@ -14,7 +14,12 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from probes.codes import level_log_probabilities, tree_log_probabilities, with_uniform
+from probes.codes import (
+    level_log_probabilities,
+    level_prior_bits,
+    tree_log_probabilities,
+    with_uniform,
+)
 from probes.metrics.summed import Ratio
 from probes.metrics.trees import SpearmanByLength, correct_edges, rank_correlations
 from probes.modules.bank import ProbeBank
@@ -60,6 +65,12 @@ def _per_sentence(total: Tensor, batch: Batch) -> Losses:
     return Losses(total, total.new_full(total.shape, len(batch["lengths"])))
 
 
+def _uniform_tree_bits(lengths: Tensor) -> Tensor:
+    """[sentences]: n words have n to the power n - 2 trees."""
+    n = lengths.double()
+    return (n - 2) * n.log2()
+
+
 class DistanceProbe(ProbeBank):
     """Squared distances between projected words should match their distances in the tree.
 
@@ -85,9 +96,11 @@ class DistanceProbe(ProbeBank):
             tree_log_probabilities(squared_distances(outputs[pad.words]), gold == 1, pad.real)
             for gold, pad in blocks(batch)
         ]
-        n = batch["lengths"].to(outputs.device, torch.float64)
-        uniform = (n - 2) * n.log2()
+        uniform = _uniform_tree_bits(batch["lengths"].to(outputs.device))
         return Code(with_uniform(torch.cat(parts, 1), uniform).sum(-1), uniform.sum())
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
+        return _uniform_tree_bits(lengths).sum()
 
     def make_metrics(self) -> MetricCollection:
         return distance_metrics()
@@ -120,6 +133,9 @@ class DepthProbe(ProbeBank):
         log_probabilities = level_log_probabilities(outputs.square().sum(-1), labels, n)
         uniform = n.double().log2()
         return Code(with_uniform(log_probabilities, uniform).sum(-1), uniform.sum())
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
+        return level_prior_bits(labels, lengths.repeat_interleave(lengths))
 
     def make_metrics(self) -> MetricCollection:
         return depth_metrics()

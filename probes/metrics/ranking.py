@@ -1,0 +1,104 @@
+"""How well scores rank the positives above the negatives."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn import functional
+
+from probes.metrics.summed import Scores, SummedMetric
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """[words, classes]: each class against the rest, in nats and float64.
+
+    These keep their order where probabilities would round to 0 or 1.
+    """
+    padded = functional.pad(logits.double(), (1, 1), value=-math.inf)
+    before = padded.logcumsumexp(-1)[:, :-2]
+    after = padded.flip(-1).logcumsumexp(-1).flip(-1)[:, 2:]
+    return logits - torch.logaddexp(before, after)
+
+
+class Threshold(NamedTuple):
+    """A score strictly above `log_odds` answers yes."""
+
+    log_odds: float
+    negatives: int
+    """How many negatives set it. Under 1 / rate, it is simply the highest of them."""
+
+
+def threshold_at(negatives: Tensor, rate: float) -> Threshold:
+    """The lowest threshold that at most the share `rate` of some scores, [negatives], exceed."""
+    count = len(negatives)
+    # Not floor(rate * count), which rounding can put off by one.
+    allowed = np.count_nonzero(np.arange(1, count) / count <= rate)
+    return Threshold(float(negatives.kthvalue(count - int(allowed)).values), count)
+
+
+class Auroc(SummedMetric):
+    """The chance that a positive outscores a negative, a tie counting half.
+
+    `scores` are [items, classes], and an item is a positive of the class that its label names, if
+    any. The mean is over the classes that have both positives and negatives.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("scores", "labels", "weights")
+
+    def joined(self, name: str) -> np.ndarray:
+        if name != "scores":
+            return super().joined(name)
+        # In a pool, one fold may lack the last classes. It gave them no chance.
+        parts = getattr(self, name)
+        width = max(part.shape[1] for part in parts)
+        padded = [functional.pad(x, (0, width - x.shape[1]), value=-math.inf) for x in parts]
+        return torch.cat(padded).numpy()
+
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        scores, labels, weights = fields
+        columns, width = np.empty(scores.T.shape, np.int32), 0
+        self._classes: list[tuple[slice, np.ndarray]] = []
+        for label, own in enumerate(scores.T):
+            truths = labels == label
+            steps, tied = _steps(own, truths)
+            columns[label] = width + 2 * steps + truths
+            self._classes.append((slice(width, width := width + 2 * len(tied)), tied))
+        return columns, np.where(np.isnan(scores.T), np.nan, weights), width
+
+    def table(self, group_count: int | None = None) -> sparse.csc_array:
+        # The sums far outnumber the groups, so a product is quicker one sum at a time.
+        return super().table(group_count).tocsc()
+
+    def score(self, sums: np.ndarray) -> Scores:
+        total, classes = np.zeros((2, len(sums)))
+        for columns, tied in self._classes:
+            negatives, positives = sums[:, columns][:, 0::2], sums[:, columns][:, 1::2]
+            ties = (positives[:, tied] * negatives[:, tied]).sum(1)
+            wins = np.einsum("ij,ij->i", positives, negatives.cumsum(1)) - ties / 2
+            pairs = positives.sum(1) * negatives.sum(1)
+            total += np.where(pairs > 0, wins / pairs, 0)
+            classes += pairs > 0
+        return total / classes
+
+
+def _steps(scores: np.ndarray, truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each item's step of the ROC curve from the lowest score, [items], and which tie, [steps].
+
+    A step is a run of negatives and the run of positives above it, or one score that both hold.
+    The order within a run changes nothing, so a good probe has few steps.
+    """
+    # Only the positives are sorted. Each of their scores is a place, and so is each gap between.
+    cuts = np.unique(scores[truths])
+    below = cuts.searchsorted(scores)
+    places = 2 * below + (np.append(cuts, np.nan)[below] == scores)
+    taken = np.bincount(places) > 0
+    ranks = (taken.cumsum() - 1)[places]
+    negative, positive = np.zeros((2, taken.sum()), bool)
+    negative[ranks[~truths]] = positive[ranks[truths]] = True
+    tied, starts = negative & positive, np.ones_like(positive)
+    starts[1:] = (positive[:-1] & negative[1:]) | tied[:-1] | tied[1:]
+    return (starts.cumsum() - 1)[ranks], tied[starts]

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from probes.metrics.ranking import Auroc, log_odds, threshold_at
+
+
+def auroc_of(scores, labels, weights):
+    metric = Auroc()
+    metric.update(*map(torch.from_numpy, (np.arange(len(labels)) // 3, scores, labels, weights)))
+    return metric
+
+
+@pytest.mark.parametrize(("signal", "decimals"), [(0, 0), (1, 1), (1, 8), (5, 0), (-2, 1)])
+def test_auroc_matches_scikit_learn_with_ties_weights_and_any_draw_of_groups(signal, decimals):
+    random = np.random.default_rng(0)
+    labels, weights = random.choice([0, 1, 3, 4], 90), random.uniform(1, 3, 90)
+    # Class 2 has no positive, and label 4 has no column.
+    scores = (random.normal(size=(90, 4)) + signal * np.eye(5)[labels, :4]).round(decimals)
+    metric = auroc_of(scores, labels, weights)
+    draws = np.vstack([np.ones(30), random.integers(3, size=(2, 30))])
+    expected = [
+        np.mean([roc_auc_score(labels == c, scores[:, c], sample_weight=own) for c in (0, 1, 3)])
+        for own in weights * draws.repeat(3, 1)
+    ]
+    assert float(metric.compute()) == pytest.approx(expected[0], abs=1e-12)
+    with np.errstate(invalid="ignore"):
+        assert metric.score(draws @ metric.table()) == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize(("score", "labels"), [(0, [1, 1]), (0, []), (np.nan, [0, 1])])
+def test_auroc_is_nan_without_both_sides_or_without_scores(score, labels):
+    scores = np.full((len(labels), 2), score, float)
+    assert auroc_of(scores, np.array(labels, int), np.ones(len(labels))).compute().isnan()
+
+
+def test_log_odds_keep_an_order_that_probabilities_lose():
+    logits = torch.randn(20, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    torch.testing.assert_close(log_odds(logits), logits.softmax(-1).logit())
+    sure = torch.tensor([[0.0, 800], [0, 900]])
+    assert sure.double().softmax(-1)[:, 1].tolist() == [1, 1]
+    assert log_odds(sure).tolist() == [[-800, 800], [-900, 900]]
+
+
+@pytest.mark.parametrize("decimals", [0, 8])
+@pytest.mark.parametrize("count", [1, 7, 100])
+def test_a_threshold_is_the_lowest_that_keeps_the_rate(count, decimals):
+    negatives = np.random.default_rng(0).normal(size=count).round(decimals)
+    for rate in (0, 0.01, 0.29, 0.5, 0.999):
+        lowest = min(x for x in negatives if (negatives > x).mean() <= rate)
+        assert threshold_at(torch.from_numpy(negatives), rate) == (lowest, count)
