@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torchmetrics import MetricCollection
+
+from probes.metrics.bootstrap import resample
+from probes.metrics.pooling import pool
+from probes.metrics.ranking import Auroc
+from probes.metrics.summed import BinaryScores, MacroF1, Ratio, RSquared
+
+
+def collection(groups, scores, labels):
+    ones = torch.ones(len(labels))
+    fields = {
+        Ratio: (scores.argmax(-1) == labels, ones),
+        MacroF1: (scores.argmax(-1), labels),
+        RSquared: (scores[:, 0], labels),
+        Auroc: (scores, labels, ones),
+        BinaryScores: (scores[:, 1], labels == 1, ones),
+    }
+    metrics = MetricCollection([kind() for kind in fields], compute_groups=False)
+    for kind, own in fields.items():
+        metrics[kind.__name__].update(groups, *own)
+    return metrics
+
+
+def items(count):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(3, (count,), generator=generator)
+    return torch.randn(count, 3, generator=generator) + torch.eye(3)[labels], labels
+
+
+def test_pooled_folds_score_and_resample_as_one_test_set_and_stay_as_they_were():
+    groups, (scores, labels) = torch.arange(60) // 2, items(60)
+    parts = zip(*(x.split([10, 30, 20]) for x in (groups, scores, labels)), strict=True)
+    folds = [(collection(own - own[0], *rest), len(own) // 2) for own, *rest in parts]
+    before = [metrics.compute() for metrics, _ in folds]
+    (pooled, count), whole = pool(folds), collection(groups, scores, labels)
+    assert (pooled.compute(), count) == (whole.compute(), 30)
+    np.testing.assert_equal(*resample([pooled, whole], count))
+    assert pooled.compute()["Auroc"] != pytest.approx(np.mean([own["Auroc"] for own in before]))
+    assert [metrics["Ratio"].table().sum(0)[1] for metrics, _ in folds] == [10, 30, 20]
+
+
+def test_a_metric_covers_the_folds_that_have_it_even_with_fewer_classes():
+    groups, (scores, labels) = torch.arange(20), items(40)
+    first = collection(groups, scores[:20, :2], labels[:20])
+    last = collection(groups, scores[20:], labels[20:])
+    pooled, count = pool([(MetricCollection({}), 5), (first, 20), (last, 20)])
+    assert pooled["Ratio"].table(count).toarray()[:, 1].tolist() == [0] * 5 + [1] * 40
+    scores[:20, 2] = -100
+    expected = np.mean([roc_auc_score(labels == c, scores[:, c]) for c in range(3)])
+    assert float(pooled.compute()["Auroc"]) == pytest.approx(expected)
