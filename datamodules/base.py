@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Self, TypedDict
@@ -103,11 +103,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         real = self.build()
         self.splits = {split: self._with_controls(split, real) for split in real}
         self._order = np.random.default_rng(self.seed).permutation(len(self.splits["train"]))
-        self._evaluation = {
-            split: EvaluationBatches(examples)
-            for split, examples in self.splits.items()
-            if split != "train"
-        }
+        self.evaluation = _evaluation_of(self.splits)
 
     def _with_controls(self, split: str, real: dict[str, Examples]) -> Examples:
         label_sets = [
@@ -154,6 +150,20 @@ class ProbeDataModule(LightningDataModule, ABC):
         other.test_split = split
         return other
 
+    def with_vectors(self, matrices: Mapping[str, Tensor]) -> Self:
+        """The same labels, with these [items, dim] by split as the one source, not standardised."""
+        other = copy(self)
+        other.splits = {
+            split: replace(
+                own,
+                vectors=Vectors([matrices[split]], None, self.device),
+                rows=np.arange(len(own.rows)),
+            )
+            for split, own in self.splits.items()
+        }
+        other.evaluation = _evaluation_of(other.splits)
+        return other
+
     def train_dataloader(self) -> TrainingBatches:
         ids = self._order[: self.portion]
         return TrainingBatches(
@@ -161,14 +171,14 @@ class ProbeDataModule(LightningDataModule, ABC):
         )
 
     def val_dataloader(self) -> EvaluationBatches:
-        return self._evaluation["dev"]
+        return self.evaluation["dev"]
 
     def test_dataloader(self) -> EvaluationBatches:
-        return self._evaluation[self.test_split]
+        return self.evaluation[self.test_split]
 
     def test_loss_batches(self) -> EvaluationBatches:
         """What DIBS and the learning curve take their test losses on."""
-        return self._evaluation.get("balanced", self._evaluation["test"])
+        return self.evaluation.get("balanced", self.evaluation["test"])
 
     def block(self, start: int, stop: int) -> EvaluationBatches:
         """The training examples that a portion of `stop` adds to one of `start`."""
@@ -180,3 +190,7 @@ class ProbeDataModule(LightningDataModule, ABC):
 
     def vectors_of(self, matrices: Sequence[Tensor]) -> Vectors:
         return Vectors(matrices, self.statistics, self.device)
+
+
+def _evaluation_of(splits: Mapping[str, Examples]) -> dict[str, EvaluationBatches]:
+    return {split: EvaluationBatches(own) for split, own in splits.items() if split != "train"}

@@ -10,6 +10,8 @@ from datamodules.tables.stratifying import hold_out, numbered
 from lightprobe.core.errors import UserError
 
 SPLITS = ("train", "dev", "test")
+TRANSFER = "transfer:"
+"""Opens the name of a split that is a further test on other data."""
 HELD_OUT_SHARE = 0.1
 
 Item = TypeVar("Item")

@@ -20,7 +20,7 @@ class Overfit(Score):
 
 
 def memorises(test: Evidence) -> Iterator[str]:
-    if (gap := test.scores["metrics"].get("loss_gap", 0)) > 0.5:
+    if (gap := test.scores["metrics"].get("loss_gap", 0)) > 0.1:
         yield f"The test loss is {gap:.2f} above the training loss."
 
 

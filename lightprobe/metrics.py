@@ -53,12 +53,13 @@ class Curve:
         return [point[self.x] for point in points], [point[self.y] for point in points]
 
 
+_HIGHER = "accuracy auroc uuas root_accuracy spearman average_precision recall_at_fpr r2"
 TEST_METRICS = (
-    *(
-        Metric(name, shown="in_run")
-        for name in ("accuracy", "uuas", "root_accuracy", "f1_positive", "f1_macro", "f1_weighted")
-    ),
+    *(Metric(name, shown="in_run") for name in _HIGHER.split()),
+    *(Metric(f"f1_{kind}", shown="in_run") for kind in ("positive", "macro", "weighted")),
     Metric("mse", lower_is_better=True, shown="in_run"),
+    Metric("log_loss", lower_is_better=True, unit="bits", shown="in_run"),
+    Metric("false_positive_rate", lower_is_better=True, shown="in_run"),
     Metric("selectivity"),
 )
-"""Of those that a test gives, the ones that may lead, or for which more is not simply better."""
+"""Of those that a test gives, the ones that may lead."""

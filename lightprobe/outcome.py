@@ -38,6 +38,10 @@ class Outcome:
     other_tests: dict[str, Outcome] = field(default_factory=dict)
     predictions: Mapping[str, Tensor] = field(default_factory=dict)
     network: nn.Module | None = None
+    units: dict[str, int] = field(default_factory=dict)
+    """By metric, how many independent parts of the test set it rests on."""
+    states: list[tuple[MetricCollection, int]] = field(default_factory=list)
+    """The torchmetrics behind `resampled`, each with its count of groups, for pooling folds."""
 
     def add(self, other: Outcome) -> None:
         self.metrics |= other.metrics
@@ -47,14 +51,30 @@ class Outcome:
         self.training |= other.training
         self.lower_bounds += other.lower_bounds
         self.flags |= other.flags
+        self.units |= other.units
+        self.states += other.states
+
+    def trim(self, keep_network: bool, keep_states: bool) -> None:
+        """Let go of what is large, and would otherwise be held until the last fold ends."""
+        self.network = self.network if keep_network else None
+        self.states = self.states if keep_states else []
+        for other in self.other_tests.values():
+            other.states = []
 
 
 def outcomes_of(tests: Sequence[MetricCollection], groups: int, fold: int = 0) -> list[Outcome]:
     """The scores of several probes on one test set of `groups`, with their bootstrap resamples."""
-    from probes.metrics.bootstrap import resample  # Configs are checked before torch loads.
+    # Configs are checked before torch loads.
+    from probes.metrics.bootstrap import resample
+    from probes.metrics.summed import SummedMetric
 
     outcomes = []
     for metrics, resampled in zip(tests, resample(tests, groups, fold), strict=True):
         scores = {name: float(x) for name, x in metrics.compute().items() if not x.isnan()}
-        outcomes.append(Outcome(scores, {k: x for k, x in resampled.items() if k in scores}))
+        kept = {name: values for name, values in resampled.items() if name in scores}
+        units = {
+            k: own.units(groups) for k, own in metrics.items() if isinstance(own, SummedMetric)
+        }
+        units = {name: units.get(name, groups) for name in kept}
+        outcomes.append(Outcome(scores, kept, units=units, states=[(metrics, groups)]))
     return outcomes

@@ -52,6 +52,10 @@ class TaskEntry:
         return self.reads_lexicon and level == "subword"
 
     @property
+    def is_structural(self) -> bool:
+        return "probe.rank" in self.keys
+
+    @property
     def reads_table(self) -> bool:
         return "data.label_column" in self.keys
 
@@ -73,9 +77,10 @@ def _keys(section: str, names: str) -> frozenset[str]:
 
 NETWORK_KEYS = _keys("probe", "hidden layers bottleneck dropout")
 _FILES = _keys("data", "name train dev test transfer encoding max_unknown") | {"backbone.layer"}
-_TREEBANK = _FILES | NETWORK_KEYS | {"backbone.spacing"}
-_TREES = _TREEBANK - {"probe.bottleneck"} | {"probe.rank"}
+_TREEBANK = _FILES | NETWORK_KEYS | {"backbone.spacing", "data.false_positive_rate"}
+_TREES = _TREEBANK - {"probe.bottleneck", "data.false_positive_rate"} | {"probe.rank"}
 _TABLE = _FILES | NETWORK_KEYS | _keys("data", "text_column label_column span_column label_type")
+_TABLE |= _keys("data", "group_column split_column cross_validate folds false_positive_rate")
 _WORDS = _keys("data", "name words encoding")
 _LEXICON = _WORDS | NETWORK_KEYS | _keys("data", "level folds run_folds group_folds max_unknown")
 _LEXICON |= {"backbone.layer"}
@@ -117,9 +122,9 @@ TASKS: dict[str, TaskEntry] = {
     "distance": _trees("DistanceTask", "distances"),
     "depth": _trees("DepthTask", "depths"),
     "label": TaskEntry(
-        "lightprobe.tasks.label:TableTask",
+        "lightprobe.tasks.table:TableTask",
         "the labels of a table",
-        _TABLE | {"backbone.pooling"},
+        _TABLE | {"backbone.pooling", "text_only"},
         _ALL_CONTROLS,
         required=["train"],
     ),
@@ -161,7 +166,11 @@ BACKBONES: dict[str, Factory] = {
     "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
     "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),
 }
-SOLVERS = {"adam": Factory("lightprobe.solvers.adam:Adam")}
+SOLVERS = {
+    "adam": Factory("lightprobe.solvers.adam:Adam"),
+    "exact": Factory("lightprobe.solvers.exact:Exact"),
+    "means": Factory("lightprobe.solvers.means:Means"),
+}
 SCORES = {
     "dibs": Factory("lightprobe.scores.dibs:Dibs"),
     "curve": Factory("lightprobe.scores.curve:LossCurve"),
@@ -172,12 +181,17 @@ SCORES = {
 }
 METRICS = {metric.name: metric for metric in TEST_METRICS}
 """Apart from those that the scores declare."""
+_RULES = {
+    "on_scores": "reversed_ranking not_above_baseline not_above_text not_above_random "
+    "low_selectivity",
+    "on_data": "small_test_set few_negatives unknown_words skipped_or_replaced test_in_training "
+    "near_twins",
+    "on_training": "not_converged best_after_one_epoch",
+}
 WARNINGS = {
-    code: Factory(f"lightprobe.results.cautions:{code}")
-    for code in (
-        *("not_above_baseline", "not_above_random", "low_selectivity", "small_test_set"),
-        *("unknown_words", "skipped_or_replaced", "not_converged", "test_in_training"),
-    )
+    code: Factory(f"lightprobe.results.rules.{module}:{code}")
+    for module, codes in _RULES.items()
+    for code in codes.split()
 }
 
 

@@ -67,7 +67,7 @@ class SavedProbe(nn.Module):
         self.eval()
 
     def forward(self, vectors: Tensor, head: str | None = None) -> Tensor:
-        """A probe of pairs takes two vectors joined. `head` picks a position or a letter."""
+        """A probe of pairs takes two vectors joined. `head` is a position, letter or quantity."""
         if head not in self.heads and (head is not None or len(self.heads) > 1):
             raise UserError(f"head must be one of {self.heads}, not {head!r}.")
         if vectors.shape[-1] != self.record.inputs:
@@ -76,7 +76,10 @@ class SavedProbe(nn.Module):
             )
         parts = vectors.to(self.mean).unflatten(-1, (-1, len(self.mean)))
         network = self.networks[self.heads.index(head) if head else 0]
-        return self.readout(network(((parts - self.mean) / self.deviation).flatten(-2)))
+        outputs = self.readout(network(((parts - self.mean) / self.deviation).flatten(-2)))
+        if head and not self.classes and isinstance(self.readout, nn.Linear):
+            return outputs[..., [self.heads.index(head)]]  # A row of the readout for each quantity.
+        return outputs
 
     @torch.no_grad()
     def label(

@@ -18,5 +18,7 @@ from .networks.layers import feed_forward as feed_forward
 from .networks.layers import projection as projection
 from .parts import Member as Member
 from .solvers.direct_steps import DirectSteps as DirectSteps
+from .solvers.exact import ExactFit as ExactFit
 from .solvers.frequency_start import FrequencyStart as FrequencyStart
+from .solvers.means import ClassMeans as ClassMeans
 from .solvers.plateau import Plateau as Plateau

@@ -1,15 +1,21 @@
 """The DataModule over a table: one pooled vector for each labelled text or span."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Unpack
 
 from backbones.text import Text
+from datamodules.base import BatchOptions
 from datamodules.tables.groups import group_numbers
 from datamodules.tables.pooling import Pooler, locate
 from datamodules.tables.table import WHOLE, Table
 from datamodules.tables.tensors import ItemDataModule
 from datamodules.vectors.examples import Examples
 from datamodules.vectors.sources import Sources, resolve_sources
+
+
+class TableOptions(BatchOptions, total=False):
+    pooling: str
+    max_unknown: float
 
 
 class TableDataModule(ItemDataModule):
@@ -27,15 +33,13 @@ class TableDataModule(ItemDataModule):
         pooling: str = "mean",
         max_unknown: float = 0.5,
         pooler: Pooler | None = None,
-        **options: Any,
+        **options: Unpack[BatchOptions],
     ) -> None:
         labels = {split: [row.label for row in rows] for split, rows in table.splits.items()}
         classes = [row.label for row in table.rows if isinstance(row.label, str)]
         origin = table.splits["train"][0].where.rpartition(",")[0]
         super().__init__(labels, origin, classes, **options)
         self.table, self.heads = table, table.heads
-        if table.folds:
-            self.fold = table.fold
         self.sources = resolve_sources(sources)
         self.pooling, self.max_unknown = pooling, max_unknown
         self.counts += table.counts
@@ -63,7 +67,9 @@ class TableDataModule(ItemDataModule):
         return self.examples_of(matrices, groups)
 
 
-def table_folds(table: Table, sources: Sources, **options: Any) -> Iterator[TableDataModule]:
+def table_folds(
+    table: Table, sources: Sources, **options: Unpack[TableOptions]
+) -> Iterator[TableDataModule]:
     """A DataModule for each fold, or just one without cross-validation. Texts are read once."""
     pooler = None
     for fold in [table, *table.later_folds()]:

@@ -1,18 +1,19 @@
 """The DataModule for vectors that are already at hand, each with a class or a number."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 from torch import Tensor
 
-from datamodules.base import ProbeDataModule
+from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.classes import number_classes
+from datamodules.tables.rows import Label
 from datamodules.vectors.examples import Examples
 from lightprobe.core.errors import UserError
 
-Labels = Mapping[str, Sequence[Any]]
+Labels = Mapping[str, Sequence[Label]]
 """By split: names of classes, floats to predict, or tuples of a float for each head."""
 
 
@@ -29,7 +30,11 @@ class ItemDataModule(ProbeDataModule):
     """
 
     def __init__(
-        self, labels: Labels, origin: object, also_known: Sequence[str] = (), **options: Any
+        self,
+        labels: Labels,
+        origin: object,
+        also_known: Sequence[str] = (),
+        **options: Unpack[BatchOptions],
     ) -> None:
         super().__init__(**options)
         self.names = labels
@@ -38,8 +43,9 @@ class ItemDataModule(ProbeDataModule):
                 split: np.array(part, np.float32).T.copy() for split, part in labels.items()
             }
         else:
-            train, seen = labels["train"], set(labels["train"])
-            padded = {**labels, "train": [*train, *also_known]}
+            names = {split: [*map(str, part)] for split, part in labels.items()}
+            train, seen = names["train"], set(names["train"])
+            padded = {**names, "train": [*train, *also_known]}
             self.classes, self.labels, _ = number_classes(padded, origin)
             self.labels["train"] = self.labels["train"][: len(train)]
             self.counts += Counter(
@@ -50,7 +56,7 @@ class ItemDataModule(ProbeDataModule):
             )
         self.counts.update({f"{split}_examples": len(part) for split, part in labels.items()})
 
-    def gold(self, split: str) -> Sequence[Any]:
+    def gold(self, split: str) -> Sequence[Label]:
         return self.names[split]
 
     def examples_of(
@@ -79,13 +85,16 @@ class TensorDataModule(ItemDataModule):
     """
 
     def __init__(
-        self, vectors: Mapping[str, Tensor], labels: Mapping[str, Any], **options: Any
+        self,
+        vectors: Mapping[str, Tensor],
+        labels: Mapping[str, Any],
+        **options: Unpack[BatchOptions],
     ) -> None:
         arrays = {split: label_array(part) for split, part in labels.items()}
         for split, part in arrays.items():
             if (count := len(vectors.get(split, ()))) != len(part):
                 raise UserError(f"{split}: {count:,} vectors for {len(part):,} labels.")
-        kind = float if arrays["train"].dtype.kind == "f" else str
+        kind: Callable[[Any], Label] = float if arrays["train"].dtype.kind == "f" else str
         names = {split: list(map(kind, part.tolist())) for split, part in arrays.items()}
         super().__init__(names, "the tensors", **options)
         self.vectors = {split: part.detach().cpu() for split, part in vectors.items()}

@@ -153,7 +153,7 @@ def _split(override: str) -> tuple[str, Any]:
     name, equals, text = override.removeprefix("--").partition("=")
     if not equals:
         raise UserError(f"{override!r} is not an override. Write key=value, with no spaces.")
-    if takes_text(name):
+    if takes_text(name, text):
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return name, text[1:-1] if quoted else None if text in NULLS else text
     return name, parse_yaml(text, name)

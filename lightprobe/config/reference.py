@@ -5,14 +5,14 @@ from typing import Any
 
 from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, SECTIONS
 from lightprobe.config.values import describe_type
-from lightprobe.registry import TASKS
+from lightprobe.registry import SOLVERS, TASKS, solver_of
 
 INTRODUCTION = """\
 # Config reference
 
 A config is a YAML file, or the name of a shipped one. Any key can be overridden after it as
 `key=value` or `--key=value`. Later layers win: the defaults below, the protocol's, the task's, the
-file, then the overrides.
+solver's, the file, then the overrides.
 
 - Paths are relative to the working folder.
 - `${backbone.name}` and `${oc.env:HOME}` are interpolated, as in OmegaConf.
@@ -43,6 +43,12 @@ def reference_page() -> str:
         f"- With {', '.join(names)}, the task sets {settings}."
         for settings, names in groups.items()
     ]
+    for name in SOLVERS:
+        if defaults := solver_of(name).defaults:
+            lines.append(
+                f"- `probe.solver: {name}` sets {_settings(defaults)}, where the task reads them. "
+                "It also takes `dibs` out of the default `scores`."
+            )
     lines.append('- `data.level: word` sets `backbone.pooling` to `"summary"`.')
     return "\n".join(lines) + "\n"
 

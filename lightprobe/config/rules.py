@@ -12,7 +12,8 @@ ALWAYS_READ = STUDY_KEYS | {
     *("backbone.kind", "backbone.name", "backbone.init", "backbone.init_seed"),
 }
 READ_IN_TRAINING = {name for name in FIELDS if name.startswith("trainer.")} | {
-    *("data.standardise", "data.seed", "probe.kind", "probe.solver", "probe.weight_decay"),
+    *("data.standardise", "data.seed", "probe.kind", "probe.solver", "probe.penalty"),
+    *("probe.weight_decay", "headline"),
 }
 # Without a text to read, a backbone is only a table of embeddings.
 ENCODING_KEYS = {"data.name", "data.words", "data.encoding", "data.max_unknown"} | {
@@ -22,12 +23,20 @@ ENCODING_KEYS = {"data.name", "data.words", "data.encoding", "data.max_unknown"}
 
 
 def layered_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """The schema's defaults, then the protocol's, then the task's."""
+    """The schema's defaults, then the protocol's, the task's and the solver's."""
     task = registry.task_entry(given.get("task", DEFAULTS["task"]))
-    defaults = DEFAULTS | (PAPER_PROTOCOL if given.get("protocol") == "paper" else {})
+    defaults: dict[str, Any] = DEFAULTS | (
+        PAPER_PROTOCOL if given.get("protocol") == "paper" else {}
+    )
     defaults |= task.defaults
     if given.get("data.level") == "word" and task.reads_lexicon:
         defaults["backbone.pooling"] = "summary"
+    if task.trains:
+        solver = registry.solver_of(given.get("probe.solver", DEFAULTS["probe.solver"]))
+        defaults |= {k: x for k, x in solver.defaults.items() if k in task.keys | READ_IN_TRAINING}
+        scores = registry.scores_of(defaults["scores"])
+        suited = [name for name in scores if solver.takes_steps or not scores[name].needs_steps]
+        defaults["scores"] = [name for name in defaults["scores"] if name in suited]
     return defaults
 
 
@@ -42,12 +51,16 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
     scores = registry.scores_of(registry.SCORES)
     score_of = {key: name for name, score in scores.items() for key in score.keys}
     read_by_scores = {key for name in scores if name in flat["scores"] for key in scores[name].keys}
+    of_solvers = {key for name in registry.SOLVERS for key in registry.solver_of(name).keys}
+    of_other_solvers = of_solvers - set(registry.solver_of(flat["probe.solver"]).keys)
     ignored = {}
     for name in FIELDS:
         if name not in read:
             by_kind = name.startswith("backbone.") and name[9:] not in ("layer", "spacing")
             setting = "backbone.kind" if by_kind else "task"
             ignored[name] = f"with {setting}={flat[setting]}"
+        elif name in of_other_solvers:
+            ignored[name] = f"with probe.solver={flat['probe.solver']}"
         elif name in registry.NETWORK_KEYS and name not in probe_keys:
             ignored[name] = f"with probe.kind={flat['probe.kind']}"
         elif name in score_of and name not in read_by_scores:
@@ -60,6 +73,8 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
         ignored |= dict.fromkeys(unread, "unless data.level=word")
     if task.reads_table:
         ignored.pop("data.name", None)  # A table sets a config's treebank aside.
+        if not flat["data.cross_validate"]:
+            ignored["data.folds"] = "unless data.cross_validate=true"
     return ignored
 
 
@@ -91,8 +106,19 @@ def check(config: Config) -> None:
                     f"{key}: task={config.task} has no {name!r}. "
                     f"It has: {', '.join(valid) or 'none'}."
                 )
-    registry.solver_of(config.probe.solver).check(config)
+    solver = registry.solver_of(config.probe.solver)
+    solver.check(config)
+    metrics = [*registry.METRICS, *(m.name for name in config.scores for m in scores[name].metrics)]
+    if config.headline not in (None, "auto", *metrics):
+        raise UserError(
+            f"headline must be auto or one of {', '.join(metrics)}, not {config.headline!r}."
+        )
     for name in config.scores:
+        if scores[name].needs_steps and not solver.takes_steps:
+            raise UserError(
+                f"scores: {name} needs the training steps of Adam, and probe.solver="
+                f"{config.probe.solver} takes none. Set probe.solver=adam, or use scores=[online]."
+            )
         scores[name].check(config)
         if scores[name].needs_embeddings and task.reads_embeddings(data.level):
             raise UserError(f"scores: {name} needs a layer above 0, and so data.level=word.")

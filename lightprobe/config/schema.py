@@ -32,7 +32,11 @@ class DataConfig:
     max_unknown: float = key(0.5, "A larger share of unknown words is an error.", least=0)
     feature: str | None = key(None, "The morphological feature to probe, such as `Number`.")
     text_column: str = key("text", "The column of a table that holds the text.")
-    label_column: str = key("label", "The column that holds the label.")
+    label_column: str | list[str] = key("label", "The label's column, or several of quantities.")
+    group_column: str | None = key(None, "Rows that share its value stay in one split.")
+    split_column: str | None = key(None, "Holds each row's split. By default `split`, if there.")
+    cross_validate: bool = key(False, "Test every row of a table, over `data.folds` folds.")
+    false_positive_rate: float = key(0.01, "At which `recall_at_fpr` is taken.", least=0, below=1)
     span_column: str = key("span", "The column that holds the marked word or phrase, if any.")
     label_type: Literal["auto", "classes", "numbers"] = key("auto", "How to read the labels.")
     level: Literal["subword", "word"] = key("subword", "A model's vocabulary, or a word list.")
@@ -75,7 +79,10 @@ class BackboneConfig:
 @dataclass(frozen=True)
 class ProbeConfig:
     kind: str = key("linear", "`linear`, `mlp`, or a plugin's.")
-    solver: str = key("adam", "How the weights are found.")
+    solver: str = key("adam", "`adam`; `exact` for linear probes; `means` for two classes.")
+    penalty: Literal["auto"] | float | list[float] = key(
+        "auto", "The L2 penalty of `exact`, or several to choose from on dev.", least=1e-12
+    )
     hidden: int | None = key(None, "An MLP's width: by default 256, or the task's own.", least=1)
     layers: int = key(1, "An MLP's hidden layers.", least=1, below=101)
     rank: int = key(64, "Of a structural probe.", least=1)
@@ -124,7 +131,9 @@ class Config:
     """One cell of an experiment, with every default filled in."""
 
     task: str = key("upos", "What to predict.")
-    protocol: Literal["sound", "paper"] = key("sound", "Sets the defaults of four other keys.")
+    protocol: Literal["sound", "paper"] = key(
+        "sound", "`paper` follows the papers where they mislead."
+    )
     data: DataConfig = field(default_factory=DataConfig)
     backbone: BackboneConfig = field(default_factory=BackboneConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
@@ -134,13 +143,20 @@ class Config:
         ["dibs", "online", "curve"], "Of effort. Also `variational`, `sdl`, `conditional`."
     )
     controls: list[str] = key([], "`word_type`, `shuffle`, `random`, `random_above_embeddings`.")
+    headline: str | None = key(
+        None, "The metric that leads. `auto` is `auroc` for two classes, and `r2` for quantities."
+    )
+    text_only: bool = key(False, "Fit a baseline to the words and characters of a table's texts.")
     grid: dict[str, Any] = key({}, "Keys with lists of values. Each combination is a cell.")
-    workers: int | Literal["auto"] = key(1, "Processes or SLURM jobs. `auto` is one per GPU.")
+    workers: int | Literal["auto"] = key(
+        1, "Processes or SLURM jobs. `auto` is one per GPU.", least=1
+    )
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     shard: str | None = key(None, "`i/n` runs part i of n, counted from 0.")
     plugins: list[str] = key([], "Modules or `.py` files that register pieces of your own.")
     seed: int = seed_key(0, "Of the probe's first weights, batches, portions and controls.")
     output: str | None = key(None, "A folder. By default, `runs/` and the config's name.")
+    rerun_older: bool = key(False, "Replace stored cells whose method has since been corrected.")
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
 
@@ -180,7 +196,8 @@ PAPER_PROTOCOL = {
 STUDY_KEYS = frozenset(
     name
     for name in FIELDS
-    if name.split(".")[0] in ("grid", "workers", "cluster", "shard", "plugins", "output", "wandb")
+    if name.split(".")[0]
+    in ("grid", "workers", "cluster", "shard", "plugins", "output", "rerun_older", "wandb")
 )
 """These hold for a whole study, so a grid cannot vary them."""
 NEUTRAL_KEYS = STUDY_KEYS | {

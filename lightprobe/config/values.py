@@ -4,7 +4,8 @@ import json
 import math
 from dataclasses import make_dataclass
 from functools import cache
-from typing import Any, Literal, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from omegaconf import OmegaConf, ValidationError
 
@@ -15,8 +16,11 @@ NULLS = ("", "~", "null", "Null", "NULL", "None")
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def takes_text(name: str) -> bool:
-    return name in FIELDS and FIELDS[name].type in (str, str | None)
+def takes_text(name: str, text: str) -> bool:
+    """Whether an override's value is meant as it is written, and not as YAML."""
+    kind = FIELDS[name].type if name in FIELDS else None
+    is_list = text.startswith("[") and text.endswith("]")
+    return kind in (str, str | None) or (kind == str | list[str] and not is_list)
 
 
 def describe_type(kind: Any) -> str:
@@ -36,12 +40,21 @@ def convert(name: str, value: Any) -> Any:
 def _convert(name: str, serialised: str) -> Any:
     # Cached, because a large grid repeats a few values and OmegaConf takes a millisecond for each.
     value, kind = json.loads(serialised), FIELDS[name].type
-    least, below = FIELDS[name].metadata["least"], FIELDS[name].metadata["below"]
     error = UserError(f"{name} must be {describe_type(kind)}, not {value!r}.")
-    if name == "workers":
-        if value == "auto":
+    options = get_args(kind) if get_origin(kind) in (Union, UnionType) else ()
+    if any(get_origin(option) in (Literal, list) for option in options):
+        if any(value in get_args(option) for option in options if get_origin(option) is Literal):
             return value
-        kind, least = int, 1
+        # One value, or a list of them. A list of one is that value, and so the same cell.
+        [kind] = [option for option in options if get_origin(option) is None]
+        if isinstance(value, list) and value and list[kind] in options:  # type: ignore[valid-type]
+            items = list(dict.fromkeys(_typed(name, kind, item, error) for item in value))
+            return items if len(items) > 1 else items[0]
+    return _typed(name, kind, value, error)
+
+
+def _typed(name: str, kind: Any, value: Any, error: UserError) -> Any:
+    least, below = FIELDS[name].metadata["least"], FIELDS[name].metadata["below"]
     if get_origin(kind) is list and not isinstance(value, list | dict):
         value = [] if value is None else [value]
     items = value if isinstance(value, list) and get_origin(kind) is list else [value]

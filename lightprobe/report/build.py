@@ -17,13 +17,18 @@ from lightprobe.report.formats import Table, latex_text
 from lightprobe.report.methods import methods_paragraph
 from lightprobe.report.plot import Plot
 from lightprobe.report.prediction_plots import from_predictions
+from lightprobe.report.probability_plots import calibration, roc
 from lightprobe.report.study import Study, value_name
 from lightprobe.report.tables import all_tables, text_table
+from lightprobe.report.transfer_plots import transfer_by_layer, transfer_matrices
 from lightprobe.results.frames import varied_keys
 from lightprobe.results.style import house_style
 
 PLOTTERS = (
     score_plots.by_layer,
+    transfer_by_layer,
+    roc,
+    calibration,
     score_plots.curves,
     score_plots.dibs_against_mdl,
     score_plots.selectivity,
@@ -75,6 +80,7 @@ def write_report(output: str | Path) -> Path:
 def _plots(study: Study) -> Iterator[Plot]:
     groups = list(study.means.groupby("question"))[:MAX_QUESTIONS_DRAWN]
     taken: set[str] = set()
+    yield from transfer_matrices(study)
     for question, means in groups:
         stem = re.sub(r"[^a-z0-9]+", "-", question.lower()).strip("-")[:60]
         stem += f"-{len(taken)}" * (stem in taken)
@@ -97,9 +103,15 @@ def _cell_table(study: Study) -> Table:
         | {key: value_name(cell[key]) for key in keys}
         | {"metric": row["headline"]}
         | {key: row[key] for key in ("score", "low", "high", "baseline")}
+        | {"text only": row["text_only"]}
+        | {f"on {name}": row.get(test) for test, name in study.transfers.items()}
         | {"random": cell.get(f"control.random.{row['headline']}")}
         | {metric.title: row.get(metric.name) for metric in study.shown}
-        | {"dev loss": row["dev_loss"], "warnings": cell["warnings"]}
+        | {
+            "dev loss": row["dev_loss"],
+            "penalty": cell.get("penalty"),
+            "warnings": cell["warnings"],
+        }
         for row, cell in zip(own, study.frame.to_dict("records"), strict=True)
     ]
     return next(text_table("cells", study.direction, rows))

@@ -6,7 +6,8 @@ import pandas as pd
 
 from lightprobe.report.agreement import agreements
 from lightprobe.report.study import Study
-from lightprobe.results.cautions import warnings_by_code
+from lightprobe.results.cautions import warnings_by_kind
+from lightprobe.results.corrections import describe_older
 from lightprobe.results.terminal import number
 
 MAX_MODELS = 8
@@ -43,6 +44,11 @@ def _on_model(study: Study, row: Any) -> str:
         text += f" That is the mean of {row.seeds} seeds, which deviate by {deviation}."
     if row.baseline_name:
         text += f" The {row.baseline_name} baseline gets {number(row.baseline)}."
+    if pd.notna(row.text_only):
+        text += f" Words and characters alone get {number(row.text_only)}."
+    for name, score, low, high, _ in study.transfer_scores(row.place):
+        verdict = ", so it is reversed there" * bool(row.headline == "auroc" and high < 0.5)
+        text += f" On {name} it gets {number(score)} ({number(low)} to {number(high)}){verdict}."
     for twin in own(study.chosen).itertuples():
         if twin.init != row.init:
             text += f" The {twin.init} twin gets {number(twin.score)}"
@@ -61,12 +67,15 @@ def cautions(study: Study) -> list[str]:
         lines.append(f"The study is partly done: {study.unfinished:,} cells have no result yet.")
     if study.outdated:
         lines.append(f"{study.outdated:,} cells are left out: their data or model has changed.")
+    lines += filter(None, [describe_older(*study.cells)])
     by_error: dict[str, list[str]] = {}
     for name, error in study.failures.items():
         by_error.setdefault(error, []).append(name)
     lines += [f"{len(names):,} failed, such as {names[0]}: {e}" for e, names in by_error.items()]
-    for messages in warnings_by_code(study.cells):
-        index, message = next(iter(messages.items()))
+    for messages in warnings_by_kind(study.cells).values():
+        # A cell that the findings speak of is the most telling example.
+        index = next((n for n in study.leading["cell"] if n in messages), min(messages))
+        message = messages[index]
         model, question = study.places.loc[index, ["model", "question"]]
         where = f"{question} from {model}, layer {study.cells[index]['provenance']['layer']}"
         scope = f"In {len(messages):,} of {len(study.cells):,} cells, such as {where}: "

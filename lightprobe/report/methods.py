@@ -1,8 +1,10 @@
 """A methods paragraph, from the stored configs."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lightprobe import registry
 from lightprobe.report.study import Study, value_name
 
 MAX_LISTED = 8
@@ -34,19 +36,15 @@ def _sentences(study: Study) -> Iterator[str]:
     if limit := values("data.limit", frame):
         yield f"Each split or word list was cut to at most {limit} items."
     if len(trained):
-        yield (
-            f"Probes ({values('probe.kind')}) read layer {values('backbone.layer')} under the "
-            f"{values('protocol')} protocol. They were trained with Adam (Kingma and Ba 2015) in "
-            f"batches of {values('trainer.batch_size')} from a rate of {values('trainer.lr')}, "
-            "halved after each epoch without a new best dev loss. Training stopped after "
-            f"{values('trainer.patience')} such epochs in a row or at epoch "
-            f"{values('trainer.max_epochs')}, and the weights with the best dev loss were scored."
-        )
+        kinds, layers = values("probe.kind"), _layers(trained["backbone.layer"])
+        yield f"Probes ({kinds}) read layer {layers} under the {values('protocol')} protocol."
+        for name, own in trained.groupby("probe.solver"):
+            parts = re.split(r"[{}]", registry.solver_of(name).description)
+            parts[1::2] = [values(key, own) for key in parts[1::2]]
+            yield f"They were {''.join(parts)}."
         if hidden := values("probe.hidden"):
             yield f"Hidden layers had {hidden} units."
-        if rank := values(
-            "probe.rank", trained[trained["headline"].isin(["uuas", "root_accuracy"])]
-        ):
+        if rank := values("probe.rank", trained[trained["task"].isin(["distance", "depth"])]):
             yield f"Structural probes had rank {rank}."
         if any(cell["provenance"]["precision"] == "bfloat16" for cell in cells):
             yield "Probes were trained in mixed precision (bfloat16)."
@@ -59,7 +57,14 @@ def _sentences(study: Study) -> Iterator[str]:
         for total in [cell["config"]["data"]["folds"]]
     ]
     if folds:
-        yield f"Spelling probes were scored on {_listed(folds, 'or')} folds."
+        yield f"Cross-validated probes were scored on {_listed(folds, 'or')} folds."
+    if groups := values("data.group_column"):
+        yield f"Rows that share a value of {groups} were split and resampled together."
+    if any("text_only" in cell for cell in cells):
+        yield (
+            "The text-only baseline was an exact linear model of TF-IDF over word and character "
+            "n-grams, on the same splits."
+        )
     if scores := described("scores", study.defined.scores):
         yield f"Effort was measured by {scores}."
     if controls := described("controls", CONTROLS):
@@ -72,6 +77,12 @@ def _sentences(study: Study) -> Iterator[str]:
     versions = [f"{k} {x}" for cell in cells for k, x in cell["provenance"]["versions"].items()]
     devices = _listed(cell["provenance"]["device"] for cell in cells)
     yield f"The software was {_listed(versions, most=None)}, run on: {devices}."
+
+
+def _layers(layers: Iterable[int]) -> str:
+    first, *others = sorted(set(layers))
+    is_run = len(others) > 1 and others[-1] - first == len(others)
+    return f"{first} to {others[-1]}" if is_run else _listed(map(str, [first, *others]), "or")
 
 
 def _model(cell: dict[str, Any]) -> str:

@@ -20,11 +20,11 @@ class Plot(NamedTuple):
     figure: Figure
 
 
-def panels(count: int, **options: Any) -> tuple[Figure, list[Any]]:
+def panels(count: int, height: float = 1.7, **options: Any) -> tuple[Figure, list[Any]]:
     """One panel takes a column, and more take the page."""
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
-    size = (PAGE if count > 1 else COLUMN, 1.7 * rows + 0.4)
+    size = (PAGE if count > 1 else COLUMN, height * rows + 0.4)
     figure = Figure(figsize=size, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for spare in axes[count:]:

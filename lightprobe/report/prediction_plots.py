@@ -17,14 +17,13 @@ from lightprobe.results.style import COLOURS
 
 MAX_CLASSES = 18
 MAX_LENGTH = 20
+MAX_QUANTITIES = 6
 TREE_WORDS = 10
 TREES = 3
 
 
 def from_predictions(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    ranked = study.leading[study.leading["question"] == question]
-    row = next(ranked.sort_values(["is_random", "dev_loss"]).itertuples())
-    subject = f"{question} from {row.label}, layer {row.layer}"
+    row, subject = study.best_of(question)
     if not (lines := study.predictions(row.cell)):
         return
     # By what the records hold, so that a plugin's task gets the plot that suits it, or none.
@@ -35,7 +34,9 @@ def from_predictions(study: Study, question: str, means: pd.DataFrame) -> Iterat
         yield _lengths(lines, subject)
     elif "predicted_with_punctuation" in first:
         yield _trees(lines, subject)
-    elif row.headline == "accuracy" and not study.cells[row.cell]["heads"]:
+    elif "r2" in study.cells[row.cell]["metrics"]:
+        yield _quantities(lines, subject)
+    elif "accuracy" in study.cells[row.cell]["metrics"] and not study.cells[row.cell]["heads"]:
         yield _confusion(lines, subject)
 
 
@@ -109,6 +110,18 @@ def _trees(lines: list[dict[str, Any]], subject: str) -> Plot:
         caption + f"at the quartiles of UUAS among those of {len(near[0]['words'])} words.",
         figure,
     )
+
+
+def _quantities(lines: list[dict[str, Any]], subject: str) -> Plot:
+    gold, predicted = (pd.DataFrame([line[key] for line in lines]) for key in ("gold", "predicted"))
+    names = gold.columns[:MAX_QUANTITIES]
+    figure, all_axes = panels(len(names), height=2.4)
+    for axes, name in zip(all_axes, names, strict=True):
+        axes.plot(gold[name], predicted[name], ".", c=COLOURS[0], ms=2, alpha=0.5, rasterized=True)
+        axes.axline((gold[name].mean(),) * 2, slope=1, color=COLOURS[1], linewidth=0.8)
+        axes.set(title=short(name or ""), xlabel="true", ylabel="predicted")
+    caption = f"{subject}: predicted against true values. A perfect answer lies on the line."
+    return Plot("quantities", caption, figure)
 
 
 def _lengths(lines: list[dict[str, Any]], subject: str) -> Plot:

@@ -11,6 +11,7 @@ from lightprobe.report.agreement import agreements
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study, value_name
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.store import natural_order
 from lightprobe.results.style import DASHES, GREY, line_style, log_axis
 
 MAX_PANELS = 12
@@ -29,7 +30,7 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
         own = means[means["model"] == model]
         # Where settings are few each gets a colour. Where they are many, only the best is legible.
         best = study.leading.query("question == @question and model == @model")["setting"]
-        shown = sorted(settings) if len(settings) <= 3 else list(best)
+        shown = sorted(settings, key=natural_order) if len(settings) <= 3 else list(best)
         for (setting, init), line in own[own["setting"].isin(shown)].groupby(["setting", "init"]):
             index = shown.index(setting) if len(shown) > 1 else list(DASHES).index(init)
             style = line_style(index, init)
@@ -40,6 +41,14 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
         if name := own["baseline_name"].iloc[0]:
             axes.axhline(own["baseline"].mean(), **GREY)
             legend.add(f"{name} baseline", **GREY)
+        if own["text_only"].notna().any():
+            style = GREY | {"color": "k", "linestyle": "--", "linewidth": 0.8}
+            axes.axhline(own["text_only"].mean(), **style)
+            legend.add("text only", **style)
+        chosen = study.leading.query("question == @question and model == @model")
+        ring: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "none", "color": "k", "ls": "none"}
+        axes.plot(chosen["layer"], chosen["score"], **ring)
+        legend.add("best on dev", **ring)
         axes.set(title=short(model), xlabel="layer")
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
     figure.supylabel(means["headline"].iloc[0])

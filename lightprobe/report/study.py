@@ -1,6 +1,7 @@
 """Stored results, arranged as a report reads them."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,14 +9,22 @@ from typing import Any
 
 import pandas as pd
 
+from datamodules.splitting import TRANSFER
 from lightprobe.core.storage import value_digest
 from lightprobe.metrics import Metric
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
 from lightprobe.results.definitions import Definitions
-from lightprobe.results.frames import frame_of, over_seeds, telling_keys, varied_keys
+from lightprobe.results.frames import frame_of, over_seeds, short_names, telling_keys, varied_keys
 from lightprobe.results.rows import config_columns
-from lightprobe.results.store import ERROR, PREDICTIONS, load_results, planned_ids, result_folders
+from lightprobe.results.store import (
+    ERROR,
+    PREDICTIONS,
+    TRANSFER_PREDICTIONS,
+    load_results,
+    planned_ids,
+    result_folders,
+)
 
 PLACE = ["question", "model", "init", "setting", "layer"]
 """What tells probes apart, once seeds are averaged."""
@@ -30,7 +39,7 @@ FROM_FIRST_SEED = [
     "label",
     "training",
 ]
-ASKED = ("protocol", "data.", "prompt")
+ASKED = ("protocol", "method", "headline", "data.", "prompt")
 """These keys change the question, so that dev losses on either side of them do not compare."""
 NOT_SETTINGS = {"task", "seed", "scores", "controls"}
 NOT_SETTINGS |= {f"backbone.{key}" for key in ("kind", "name", "layer", "init", "init_seed")}
@@ -87,6 +96,17 @@ class Study:
         return ranked.drop_duplicates(["question", "model"]).sort_values(["question", "model"])
 
     @cached_property
+    def best_of_questions(self) -> list[Any]:
+        """For each question, the row of `leading` with the lowest dev loss."""
+        ranked = self.leading.sort_values(["is_random", "dev_loss"]).drop_duplicates("question")
+        return list(ranked.sort_values("question").itertuples())
+
+    def best_of(self, question: str) -> tuple[Any, str]:
+        """That row, and how a caption names it."""
+        [row] = [row for row in self.best_of_questions if row.question == question]
+        return row, f"{question} from {row.label}, layer {row.layer}"
+
+    @cached_property
     def shown(self) -> list[Metric]:
         """The metrics that tables set beside the headline."""
         return self.defined.shown("everywhere", "in_report")
@@ -95,14 +115,35 @@ class Study:
     def direction(self) -> str:
         return self.defined.direction([*self.frame["headline"], *(own.name for own in self.shown)])
 
+    @cached_property
+    def transfers(self) -> dict[str, str]:
+        """The column of `means` for each transfer test, with its short name."""
+        tests = dict.fromkeys(test for cell in self.cells for test in cell["other_tests"])
+        found = [test for test in tests if test.startswith(TRANSFER) and test in self.means]
+        names = pd.Series([test.removeprefix(TRANSFER) for test in found], dtype=object)
+        return dict(zip(found, short_names(names), strict=True))
+
+    def transfer_scores(self, place: int) -> Iterator[tuple[str, float, float, float, float]]:
+        """For a row of `means`, each test's name, score, interval and text-only baseline."""
+        row = self.means.loc[place]
+        for test, name in self.transfers.items():
+            if pd.notna(row[test]):
+                yield (
+                    name,
+                    row[test],
+                    row[f"{test}.low"],
+                    row[f"{test}.high"],
+                    row[f"{test}.text_only"],
+                )
+
     def record(self, row: Any) -> Mapping[str, Any]:
         """The part of a `results.json` that a row stands for."""
         cell = self.cells[row.cell]
         return cell["controls"][row.control] if row.control else cell
 
-    def predictions(self, cell: int) -> list[dict[str, Any]]:
+    def predictions(self, cell: int, transfer: bool = False) -> list[dict[str, Any]]:
         """Empty if the file was left behind, as it may be when results are copied."""
-        path = self.folders[cell] / PREDICTIONS
+        path = self.folders[cell] / (TRANSFER_PREDICTIONS if transfer else PREDICTIONS)
         return [*map(json.loads, path.read_bytes().splitlines())] if path.is_file() else []
 
     def _rows(self) -> Iterator[dict[str, Any]]:
@@ -119,6 +160,7 @@ class Study:
                 "headline": headline,
                 "baseline_name": name,
                 "baseline": value,
+                "text_only": cell["baselines"].get("text_only", math.nan),
             }
             twins = {twin: cell["controls"][twin] for twin in TWINS if twin in cell["controls"]}
             for control, own in {"": cell, **twins}.items():
@@ -127,12 +169,24 @@ class Study:
                 yield (
                     shared
                     | own["metrics"]
+                    | dict(_transfer_columns(cell, control))
                     | {"control": control, "init": init, "is_random": init != "pretrained"}
                     | {"init_seed": str(config["backbone"]["init_seed"]) * (init != "pretrained")}
                     | {"label": place["model"] + f" ({init})" * (init != "pretrained")}
                     | {"score": score, "low": low, "high": high}
                     | {"dev_loss": own.get("training", {}).get("dev_loss", float("nan"))}
                 )
+
+
+def _transfer_columns(cell: Mapping[str, Any], control: str) -> Iterator[tuple[str, float]]:
+    """`transfer:NAME`, `transfer:NAME.low` and so on: a cell's or a twin's headline on each."""
+    for split, test in cell["other_tests"].items():
+        own, name = test["controls"][control] if control else test, cell["headline"]
+        if split.startswith(TRANSFER) and name in own["metrics"]:
+            score = own["metrics"][name]
+            low, high = own["intervals"].get(name, (score, score))
+            yield from {split: score, f"{split}.low": low, f"{split}.high": high}.items()
+            yield f"{split}.text_only", test["baselines"].get("text_only", math.nan)
 
 
 def _outdated(cells: Sequence[Mapping[str, Any]], planned: set[str]) -> list[bool]:
@@ -145,12 +199,11 @@ def _outdated(cells: Sequence[Mapping[str, Any]], planned: set[str]) -> list[boo
 def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
     """Each cell's `model`, `question` and `setting`, named by the fewest keys that will do."""
     names, kinds = frame["backbone.name"], frame["backbone.kind"]
-    short = names.map(lambda name: Path(name).name)
-    short = short.mask(names.groupby(short).transform("nunique") > 1, names)
+    short = short_names(names)
     short = short.mask(kinds.groupby(short).transform("nunique") > 1, short + " (" + kinds + ")")
     places = pd.DataFrame({"model": short, "question": "", "setting": "", "training": ""})
     for task, cells in frame.assign(data=data, model=short).groupby("task"):
-        keys = [key for key in varied_keys(cells) if key not in NOT_SETTINGS]
+        keys = [key for key in [*varied_keys(cells), "headline"] if key not in NOT_SETTINGS]
         asked = telling_keys(cells, [*(k for k in keys if k.startswith(ASKED)), "data"], ["task"])
         others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
         trainer_keys = [key for key in keys if key.startswith("trainer.")]
@@ -162,6 +215,7 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
 
 
 def _named(cells: pd.DataFrame, keys: Sequence[str]) -> list[list[str]]:
+    cells = cells.assign(**{key: short_names(cells[key]) for key in keys})
     return [
         [f"{key}={value_name(row[key])}" for key in keys]
         for row in cells[["task", *keys]].to_dict("records")

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lightprobe.report.agreement import agreements
+from lightprobe.report.answers import answers_of
 from lightprobe.report.formats import Table
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import best_baseline
@@ -22,12 +23,23 @@ SURFACE_COLUMNS = {
     "Backward": ("character", "accuracy_backward"),
 }
 QUARTILES = ["0-25", "26-50", "51-75", "76-100"]
-MAX_QUARTILE_TABLES = 8
+MAX_TABLES_OF_A_KIND = 8
+MAX_ERRORS = 10
 EXAMPLES = 3
 
 
 def all_tables(study: Study) -> list[Table]:
-    makers = (models, families, dibs_against_online, quartiles, surface, prompts)
+    makers = (
+        models,
+        transfer,
+        by_quantity,
+        confident_errors,
+        families,
+        dibs_against_online,
+        quartiles,
+        surface,
+        prompts,
+    )
     return [table for make in makers for table in make(study)]
 
 
@@ -52,6 +64,7 @@ def models(study: Study) -> Iterator[Table]:
             "Score": with_deviation(row.score, row.score_seed_sd),
             "95% interval": f"{number(row.low)} to {number(row.high)}",
             "Baseline": row.baseline,
+            "Text only": row.text_only,
             "Random": None if row.is_random else twins.get((row.question, row.model, "random")),
         }
         for row in study.leading.itertuples()
@@ -59,6 +72,54 @@ def models(study: Study) -> Iterator[Table]:
     over_seeds = " ± is the deviation over seeds." * bool(study.leading["seeds"].max() > 1)
     caption = "Each model at the layer and setting of its lowest dev loss, with the best trivial "
     return text_table("models", caption + "baseline." + over_seeds, rows)
+
+
+def transfer(study: Study) -> Iterator[Table]:
+    """With several training files, this is the matrix of those against the test files."""
+    rows = [
+        {"Task": row.question, "Model": row.label, "Layer": row.layer, "Metric": row.headline}
+        | {"Own test": row.score}
+        | {
+            f"On {name}": f"{number(score)} ({number(low)} to {number(high)})"
+            for name, score, low, high, _ in found
+        }
+        for row in study.leading.itertuples()
+        if (found := list(study.transfer_scores(row.place)))
+    ]
+    caption = "Transfer: each probe, at its best layer on its own dev split, on each further test."
+    return text_table("transfer", caption, rows)
+
+
+def by_quantity(study: Study) -> Iterator[Table]:
+    rows = [
+        {"Task": row.question, "Model": row.label, "Layer": row.layer, "Quantity": name}
+        | {
+            "R2": own["metrics"]["r2"],
+            "95% interval": " to ".join(map(number, own["intervals"]["r2"])),
+        }
+        | {"Text only": own.get("text_only", {}).get("metrics", {}).get("r2")}
+        for row in study.leading.itertuples()
+        for name, own in study.cells[row.cell]["heads"].items()
+        if "r2" in own["metrics"]
+    ]
+    return text_table("quantities", "Each quantity apart, with the first seed.", rows)
+
+
+def confident_errors(study: Study) -> Iterator[Table]:
+    for count, row in enumerate(study.best_of_questions[:MAX_TABLES_OF_A_KIND], start=1):
+        wrong = [own for own in answers_of(study.predictions(row.cell)) if not own.is_right]
+        wrong.sort(key=lambda own: -own.probability)
+        rows = [
+            {
+                "Text": own.text,
+                "Gold": own.gold,
+                "Predicted": own.predicted,
+                "Probability": own.probability,
+            }
+            for own in wrong[:MAX_ERRORS]
+        ]
+        caption = f"{row.question} from {row.label}, layer {row.layer}: the most confident errors."
+        yield from text_table(f"errors-{count}", caption, rows)
 
 
 def families(study: Study) -> Iterator[Table]:
@@ -101,7 +162,7 @@ def quartiles(study: Study) -> Iterator[Table]:
     both = both[both["question"].str.removeprefix("upos").eq(
         both["question_tree"].str.removeprefix("distance")
     )]  # fmt: skip
-    for count, row in enumerate(both.head(MAX_QUARTILE_TABLES).itertuples(), start=1):
+    for count, row in enumerate(both.head(MAX_TABLES_OF_A_KIND).itertuples(), start=1):
         tagged, parsed = study.predictions(row.cell), study.predictions(row.cell_tree)
         if [line["words"] for line in tagged] != [line["words"] for line in parsed]:
             continue

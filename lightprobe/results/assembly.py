@@ -1,7 +1,7 @@
 """From the outcomes of a cell's probes to the content of `results.json`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from statistics import stdev
 from typing import Any
 
@@ -11,72 +11,78 @@ from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.results.cautions import warnings_for
-from lightprobe.results.cell_run import CellRun
+from lightprobe.results.cell_run import TEXT_ONLY, CellRun
 from lightprobe.results.definitions import Definitions
-from lightprobe.results.merging import merge
+from lightprobe.results.merging import merge, pooled
+from lightprobe.results.store import Results
 from lightprobe.tasks.base import AnyTask
 from probes.metrics.bootstrap import interval, paired_difference
+
+ByHead = Mapping[str, Outcome]
 
 
 def assemble_results(
     config: Config, task: AnyTask, run: CellRun, provenance: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+) -> tuple[Results, dict[str, np.ndarray]]:
     """The results, and the bootstrap's resamples of each metric."""
     defined, target = Definitions.registered(config.task, config.scores), task.probe_target
-    folds = {
-        name: [_of_fold(task, heads, defined) for heads in own]
-        for name, own in run.outcomes.items()
-    }
-    merged = {name: merge(own, defined) for name, own in folds.items()}
-    if any("diverged" in outcome.flags for outcome in merged.values()):
+    folds = {name: [_of_heads(task, x, defined) for x in own] for name, own in run.outcomes.items()}
+    if any("diverged" in fold.flags for own in folds.values() for fold in own):
         raise UserError(
             f"Training diverged: a loss is not finite. Lower trainer.lr from {config.trainer.lr:g}."
         )
-    real, headline = merged.pop(None), target.headline
-    if headline not in real.metrics:
-        raise UserError(f"The test split has nothing to score {headline} on.")
-    if "word_type" in merged and headline == "accuracy":
-        control = merged["word_type"]
-        real = replace(
-            real,
-            metrics=real.metrics
-            | {"selectivity": real.metrics[headline] - control.metrics[headline]},
-            resampled=real.resampled
-            | {"selectivity": real.resampled[headline] - control.resampled[headline]},
-        )
-    results: dict[str, Any] = {
+    heads = {name: _by_head(task, own, defined) for name, own in run.outcomes.items()}
+    merged = {
+        name: _of_heads(task, heads[name], defined) if task.pools_folds else merge(own, defined)
+        for name, own in folds.items()
+    }
+    real = merged.pop(None)
+    if "word_type" in merged and target.headline == "accuracy":
+        real = _with_selectivity(real, merged["word_type"])
+    headline = _headline(config, task, run, real)
+    writer = _Writer(headline, task.allows_for_few_tests)
+    results: Results = {
         "config": asdict(config),
         "provenance": provenance,
         "headline": headline,
-        **_scores(real),
+        "classes": list(run.classes),
+        **writer.beside_rivals(real, merged),
         "spread": _spread(folds[None]),
         "counts": dict(sorted(run.counts.items())),
         "training": real.training,
-        "controls": {
-            str(name): _against(real, control, headline) | {"curves": control.curves}
-            for name, control in merged.items()
-        },
         "other_tests": {
-            split: _scores(test)
-            | {
-                "controls": {
-                    str(name): _against(test, control.other_tests[split], headline)
-                    for name, control in merged.items()
-                }
-            }
+            split: writer.beside_rivals(test, {k: x.other_tests[split] for k, x in merged.items()})
             for split, test in real.other_tests.items()
         },
-        "heads": _by_head(run.outcomes[None], defined),
-        "folds": [_scores(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
+        "heads": {head: writer.scores(own) for head, own in heads[None].items() if head},
+        "folds": [writer.scores(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
         "curves": real.curves,
         "notes": list(task.notes),
     }
+    for name, control in results["controls"].items():
+        control["curves"] = merged[name].curves
+    for head, own in results["heads"].items():
+        if TEXT_ONLY in heads:
+            own |= writer.beside_rivals(heads[None][head], {TEXT_ONLY: heads[TEXT_ONLY][head]})
     results["definitions"] = defined.to_store(results, target.loss_unit)
-    results["warnings"] = warnings_for(results, real.flags, run.repeated, task.expected_counts)
+    results["warnings"] = warnings_for(results, real.flags, run.leaks, task.expected_counts)
     return results, real.resampled
 
 
-def _of_fold(task: AnyTask, heads: Mapping[str, Outcome], defined: Definitions) -> Outcome:
+def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str:
+    own = task.probe_target.headline
+    if config.headline == "auto":
+        best = task.probe_target.best_headline(run.classes)
+        own = best if best in real.metrics else own  # A test of one class has no AUROC.
+    elif config.headline:
+        own = config.headline
+    if own not in real.metrics:
+        others = f" It has: {', '.join(real.metrics)}." * bool(real.metrics)
+        raise UserError(f"The test split has nothing to score {own} on.{others}")
+    return own
+
+
+def _of_heads(task: AnyTask, heads: ByHead, defined: Definitions) -> Outcome:
     outcome, headline = merge([*heads.values()], defined, of_heads=True), task.probe_target.headline
     for group, chosen in task.probe_target.head_groups(list(heads)).items():
         if chosen:
@@ -91,17 +97,21 @@ def _of_fold(task: AnyTask, heads: Mapping[str, Outcome], defined: Definitions) 
     return outcome
 
 
-def _scores(outcome: Outcome) -> dict[str, Any]:
-    baselines_of: dict[str, list[str]] = {}
-    for baseline in outcome.baselines:
-        baselines_of.setdefault(baseline.metric, []).append(baseline.name)
-    return {
-        "metrics": outcome.metrics,
-        "intervals": {name: interval(values) for name, values in outcome.resampled.items()},
-        "baselines": {baseline.name: baseline.value for baseline in outcome.baselines},
-        "baselines_of": baselines_of,
-        "lower_bounds": outcome.lower_bounds,
-    }
+def _by_head(task: AnyTask, folds: Sequence[ByHead], defined: Definitions) -> ByHead:
+    join = pooled if task.pools_folds else merge
+    names = dict.fromkeys(head for fold in folds for head in fold)
+    return {head: join([fold[head] for fold in folds if head in fold], defined) for head in names}
+
+
+def _with_selectivity(real: Outcome, control: Outcome) -> Outcome:
+    value = real.metrics["accuracy"] - control.metrics["accuracy"]
+    resampled = real.resampled["accuracy"] - control.resampled["accuracy"]
+    return replace(
+        real,
+        metrics=real.metrics | {"selectivity": value},
+        resampled=real.resampled | {"selectivity": resampled},
+        units=real.units | {"selectivity": real.units["accuracy"]},
+    )
 
 
 def _spread(folds: Sequence[Outcome]) -> dict[str, float]:
@@ -110,19 +120,49 @@ def _spread(folds: Sequence[Outcome]) -> dict[str, float]:
     return {name: stdev(fold.metrics[name] for fold in folds) for name in shared if len(folds) > 1}
 
 
-def _against(real: Outcome, control: Outcome, metric: str) -> dict[str, Any]:
-    """A control's scores, and the paired difference of the real probe from it."""
-    difference = None
-    if metric in real.resampled:
-        value = real.metrics[metric] - control.metrics[metric]
-        paired = paired_difference(value, real.resampled[metric], control.resampled[metric])
-        difference = paired._asdict()
-    return _scores(control) | {"difference": difference}
+@dataclass(frozen=True)
+class _Writer:
+    """Outcomes as JSON."""
 
+    headline: str
+    allows_for_few: bool
 
-def _by_head(folds: Sequence[Mapping[str, Outcome]], defined: Definitions) -> dict[str, Any]:
-    names = dict.fromkeys(head for fold in folds for head in fold if head)
-    return {
-        head: _scores(merge([fold[head] for fold in folds if head in fold], defined))
-        for head in names
-    }
+    def scores(self, outcome: Outcome) -> Results:
+        baselines_of: dict[str, list[str]] = {}
+        for baseline in outcome.baselines:
+            baselines_of.setdefault(baseline.metric, []).append(baseline.name)
+        resampled = outcome.resampled.items()
+        return {
+            "metrics": outcome.metrics,
+            "intervals": {name: interval(x, self._units(outcome, name)) for name, x in resampled},
+            "units": outcome.units,
+            "baselines": {baseline.name: baseline.value for baseline in outcome.baselines},
+            "baselines_of": baselines_of,
+            "lower_bounds": outcome.lower_bounds,
+        }
+
+    def beside_rivals(self, real: Outcome, rivals: Mapping[str | None, Outcome]) -> Results:
+        """With each control's scores, and those of the text-only baseline."""
+        controls = {str(name): self._against(real, rival) for name, rival in rivals.items()}
+        text_only = controls.pop(TEXT_ONLY, None)
+        if text_only and (value := text_only["metrics"].get(self.headline)) is not None:
+            real = replace(
+                real, baselines=[*real.baselines, Baseline(TEXT_ONLY, self.headline, value)]
+            )
+        return (
+            self.scores(real)
+            | {"controls": controls}
+            | ({TEXT_ONLY: text_only} if text_only else {})
+        )
+
+    def _against(self, real: Outcome, rival: Outcome) -> Results:
+        """A rival's scores, and the paired difference of the real probe from it."""
+        name, difference = self.headline, None
+        if name in real.resampled and name in rival.resampled:
+            value, units = real.metrics[name] - rival.metrics[name], self._units(real, name)
+            paired = paired_difference(value, real.resampled[name], rival.resampled[name], units)
+            difference = paired._asdict()
+        return self.scores(rival) | {"difference": difference}
+
+    def _units(self, outcome: Outcome, metric: str) -> int | None:
+        return outcome.units.get(metric) if self.allows_for_few else None

@@ -1,19 +1,24 @@
 """Everything that running one cell produced, gathered fold by fold."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
 import torch
 
 from datamodules.base import ProbeDataModule
+from datamodules.splitting import TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.core.storage import value_digest
 from lightprobe.outcome import Outcome
 from lightprobe.saved_probe import SavedProbe, describe_probe
-from lightprobe.tasks.base import Record, TrainedTask
+from lightprobe.tasks.base import Leak, Record, TrainedTask
+from probes.networks.layers import fixed_readout
+
+TEXT_ONLY = "text_only"
+"""This baseline's outcomes are gathered as a control's are."""
 
 
 @dataclass
@@ -24,8 +29,10 @@ class CellRun:
     test_sets: list[str] = field(default_factory=list)
     """A digest for each fold. Two cells with the same can be compared in pairs."""
     predictions: list[Record] = field(default_factory=list)
-    repeated: list[float] = field(default_factory=list)
-    """For each fold, the share of the test data that also occurs in training."""
+    transfer_predictions: list[Record] = field(default_factory=list)
+    leaks: list[Mapping[str, Leak]] = field(default_factory=list)
+    """By fold, then by test split."""
+    classes: Sequence[str] = ()
     probe: SavedProbe | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -35,6 +42,7 @@ class CellRun:
         data: ProbeDataModule,
         source: int,
         outcomes: Mapping[tuple[str | None, str], Outcome],
+        leaks: Mapping[str, Leak],
     ) -> None:
         """`outcomes` are by control and head."""
         fold = len(self.test_sets)
@@ -45,12 +53,16 @@ class CellRun:
         if not any("diverged" in outcome.flags for outcome in real.values()):
             lines = task.records(data, {head: own.predictions for head, own in real.items()})
             self.predictions += [{"fold": fold, **x} if task.has_folds else x for x in lines]
+            for split in (split for split in data.tests if split.startswith(TRANSFER)):
+                given = {head: own.other_tests[split].predictions for head, own in real.items()}
+                lines = task.records_of(data, split, given)
+                self.transfer_predictions += [{"test": split, **line} for line in lines]
         self.test_sets.append(value_digest([data.forms("test"), data.heads, data.gold("test")]))
-        self.repeated.append(task.repeated(data))
+        self.leaks.append(leaks)
         self.counts.update(data.counts)
         if fold == 0:
             self.counts += data.source_counts[source] if data.source_counts else Counter()
-            self.device = data.device
+            self.device, self.classes = data.device, data.classes
 
     def keep_probe(
         self,
@@ -61,7 +73,13 @@ class CellRun:
         source: Source | None,
     ) -> None:
         """That of the first fold, which read `data`'s source at `index`."""
-        readout = task.probe_target.readout(data, index)
+        targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
+        readout = targets[0].readout(data, index)
+        if readout and targets[-1] != targets[0]:  # Each quantity has its own scale and offset.
+            layers = [layer for own in targets if (layer := own.readout(data, index))]
+            readout = fixed_readout(
+                *(torch.cat(x) for x in zip(*(own.parameters() for own in layers), strict=True))
+            )
         record = describe_probe(
             config,
             source.backbone.fingerprint if source else {},

@@ -40,7 +40,8 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
         if name not in shared:
             continue
         value = cells[a]["metrics"][name] - cells[b]["metrics"][name]
-        _, (low, high), p = paired_difference(value, resampled[a][name], resampled[b][name])
+        units = min(_units(cells[a], name), _units(cells[b], name))
+        _, (low, high), p = paired_difference(value, resampled[a][name], resampled[b][name], units)
         pair = {"first": names[a], "second": names[b], "metric": name}
         rows.append(pair | {"difference": value, "low": low, "high": high, "p": p})
     if offered and not rows:
@@ -50,6 +51,13 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     if not rows:
         raise UserError("No two of these cells share a task and a test set, so none can be paired.")
     return pd.DataFrame(rows).assign(p_corrected=holm([row["p"] for row in rows]))
+
+
+def _units(results: dict[str, Any], metric: str) -> int:
+    """The first release stored no `units`, so its test set's size stands in for them."""
+    counts = results["counts"]
+    size = counts.get("test_sentences") or counts.get("test_examples") or counts["test_words"]
+    return results.get("units", {}).get(metric, size)
 
 
 def _resamples(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A study as tables: a row for each cell, and a summary over seeds."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,18 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from filelock import FileLock
-from rich.console import Console
 
 from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.core.storage import value_digest
-from lightprobe.results.cautions import warnings_by_code
-from lightprobe.results.definitions import Definitions
+from lightprobe.results.cautions import warning_kind
+from lightprobe.results.corrections import corrections_since
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import load_results, result_folders, write_text
-from lightprobe.results.terminal import table_of, with_deviation
 
 SEEDS = ("seed", "backbone.init_seed")
-MAX_SHOWN_ROWS = 60
 
 
 def load_study(output: str | Path) -> pd.DataFrame:
@@ -33,10 +29,11 @@ def load_study(output: str | Path) -> pd.DataFrame:
 
 def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(
-        config_columns(results)
+        {key: x for key, x in config_columns(results).items() if key != "headline"}
+        | {"method": "older" if corrections_since(results) else "current"}
         | {"inputs": _inputs(results), "headline": results["headline"]}
         | score_columns(results)
-        | {"warnings": " ".join(w["code"] for w in results["warnings"]), "cell": results["id"]}
+        | {"warnings": " ".join(map(warning_kind, results["warnings"])), "cell": results["id"]}
         for results in cells
     )
 
@@ -103,44 +100,10 @@ def csv_text(table: pd.DataFrame) -> str:
     return table.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
 
 
-def show_study(cells: Sequence[Mapping[str, Any]], console: Console) -> None:
-    summary = summarise(frame_of(cells))
-    keys = [*summary.columns[: list(summary.columns).index("headline")]]
-    keys = telling_keys(summary, keys, [])
-    defined = Definitions.stored_in(*cells)
-    names = [*summary["headline"], *(metric.name for metric in defined.shown("everywhere"))]
-    scores = {name: defined.metric(name).title for name in names}
-    scores |= {f"control.random.{name}": f"random {title}" for name, title in scores.items()}
-    scores = {column: title for column, title in scores.items() if column in summary}
-    baselines = {
-        f"baseline.{name}": name
-        for results in cells
-        for name in results["baselines_of"].get(results["headline"], [])
-    }
-
-    def shown(row: Mapping[Any, Any], name: str) -> str:
-        return with_deviation(row[name], math.nan if name in baselines else row[f"{name}_seed_sd"])
-
-    rows = [
-        [
-            *(str(row[key]) for key in keys),
-            *(shown(row, name) for name in [*scores, *baselines]),
-            "best on dev" if "backbone.layer" in keys and row.get("best_layer") else "",
-        ]
-        for row in summary.head(MAX_SHOWN_ROWS).to_dict("records")
-    ]
-    console.print("", table_of([*keys, *scores.values(), *baselines.values(), ""], rows), "")
-    if direction := defined.direction(names):
-        console.print(direction, soft_wrap=True)
-    if summary["seeds"].max() > 1:
-        console.print("± is the standard deviation over seeds.")
-    if len(summary) > MAX_SHOWN_ROWS:
-        console.print(f"summary.csv has {len(summary) - MAX_SHOWN_ROWS:,} more rows.")
-    for messages in warnings_by_code(cells):
-        scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
-        console.print(f"Warning {scope}: {messages[min(messages)]}", style="yellow", soft_wrap=True)
-    for note in dict.fromkeys(note for results in cells for note in results["notes"]):
-        console.print(note, soft_wrap=True)
+def short_names(values: pd.Series) -> pd.Series:
+    """Paths without their folders, where that leaves them distinct. A prompt stays whole."""
+    short = values.map(lambda x: Path(x).name if isinstance(x, str) and "{" not in x else x)
+    return short.mask(values.groupby(short, dropna=False).transform("nunique") > 1, values)
 
 
 def _inputs(results: Mapping[str, Any]) -> str:

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from lightprobe.outcome import Baseline, Outcome, Point
+from lightprobe.outcome import Baseline, Outcome, Point, outcomes_of
 from lightprobe.results.definitions import Definitions
+from probes.metrics.pooling import pool
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -45,10 +46,22 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
         set().union(*(outcome.flags for outcome in outcomes)),
         {name: merge(parts, defined, of_heads) for name, parts in tests.items()},
     )
+    units = _gather(outcome.units for outcome in outcomes).items()
+    result.units = {name: max(own) if of_heads else sum(own) for name, own in units}
     for name in result.metrics:
         if (ratio := defined.metric(name).ratio_of) and (below := result.metrics[ratio[1]]):
             above = next(own.value for own in result.baselines if own.name == ratio[0])
             result.metrics[name] = above / below
+    return result
+
+
+def pooled(folds: Sequence[Outcome], defined: Definitions) -> Outcome:
+    """One head's folds, with their tests scored as one: a fold may be too small for an AUROC."""
+    result = merge(folds, defined)
+    for states in zip(*(fold.states for fold in folds), strict=True):
+        metrics, groups = pool(states)
+        [whole] = outcomes_of([metrics], groups)
+        result.add(whole)
     return result
 
 

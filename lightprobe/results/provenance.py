@@ -14,6 +14,7 @@ from lightprobe.config.schema import Config
 from lightprobe.core.storage import value_digest
 from lightprobe.registry import plugin_digests
 from lightprobe.results.cell_run import CellRun
+from lightprobe.results.corrections import METHOD
 
 PACKAGES = (
     "lightprobe",
@@ -34,6 +35,7 @@ def provenance(
     on_gpu = run.device.type == "cuda"
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "method": METHOD,
         "versions": {"python": platform.python_version()} | {p: version(p) for p in PACKAGES},
         "model_revision": fingerprint.get("revision"),
         "backbone": fingerprint,

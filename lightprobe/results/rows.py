@@ -13,7 +13,7 @@ def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
         flat |= {f"{name}.{k}": x for k, x in value.items()} if name in SECTIONS else {name: value}
     flat["backbone.layer"] = results["provenance"]["layer"]
     return {
-        name: " ".join(value) if isinstance(value, list) else value
+        name: " ".join(map(str, value)) if isinstance(value, list) else value
         for name, value in flat.items()
         if name not in STUDY_KEYS
     }
@@ -30,4 +30,6 @@ def score_columns(results: Mapping[str, Any]) -> dict[str, Any]:
         for name, own in results[group].items():
             row |= {f"{prefix}{name}.{metric}": x for metric, x in own["metrics"].items()}
     row["layer"] = results["provenance"]["layer"]
-    return row | {key: results["training"].get(key) for key in ("dev_loss", "epochs")}
+    training = results["training"]
+    row |= {key: training.get(key) for key in ("dev_loss", "epochs")}
+    return row | {key: training[key] for key in ("penalty",) if key in training}

@@ -14,6 +14,7 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
+from lightprobe.results.corrections import corrections_since
 from lightprobe.results.definitions import Definitions
 
 if TYPE_CHECKING:
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 RESULTS = "results.json"
+OLDER_RESULTS = "results.older.json"
 RESAMPLES = "resamples.safetensors"
 ERROR = "error.txt"
 PREDICTIONS = "predictions.jsonl"
+TRANSFER_PREDICTIONS = "transfer_predictions.jsonl"
 CELLS = "cells"
 PLANNED = "study.json"
 # Results that were stored without their definitions show their loss by their headline.
@@ -81,7 +84,10 @@ def place_cells(configs: Mapping[str, Config], output: Path, axes: Sequence[str]
 
 
 def is_finished(cell: Cell) -> bool:
-    return _stored_id(cell.folder) == cell.id
+    is_stored = _stored_id(cell.folder) == cell.id
+    if is_stored and cell.config.rerun_older:
+        return not corrections_since(load_results(cell.folder))
+    return is_stored
 
 
 def _stored_id(folder: Path) -> str | None:
@@ -111,8 +117,12 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
             raise _taken(folder)
         for leftover in [*folder.glob(".*.partial"), folder / ERROR]:
             leftover.unlink(missing_ok=True)
-        lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in run.predictions)
-        write_text(folder / PREDICTIONS, "".join(lines))
+        # An older result is set aside first, since it would vouch for files that are not its own.
+        if cell.config.rerun_older and (folder / RESULTS).exists():
+            (folder / RESULTS).replace(folder / OLDER_RESULTS)
+        write_text(folder / PREDICTIONS, _json_lines(run.predictions))
+        if run.transfer_predictions:
+            write_text(folder / TRANSFER_PREDICTIONS, _json_lines(run.transfer_predictions))
         with atomic_write(folder / RESAMPLES) as partial:
             partial.write_bytes(save(resampled, {"format": str(FORMAT)}))
         if run.probe is not None:
@@ -120,6 +130,10 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
         draw_curves(results, folder / "curves.png")
         stored = {"format": FORMAT, "id": cell.id, **results}
         write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+
+
+def _json_lines(records: Sequence[object]) -> str:
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 def write_plan(output: Path, cells: Sequence[Cell]) -> None:
@@ -163,7 +177,13 @@ def load_results(path: str | Path) -> Results:
 
 def result_folders(output: str | Path) -> list[Path]:
     """Every finished cell in a run's or a study's folder."""
-    folders = sorted(path.parent for path in Path(output).rglob(RESULTS))
+    folders = sorted((path.parent for path in Path(output).rglob(RESULTS)), key=natural_order)
     if not folders:
         raise UserError(f"{output} holds no finished run.")
     return folders
+
+
+def natural_order(name: object) -> list[str | float]:
+    """A key that puts `layer=2` before `layer=10`, and `lr=1e-05` before `lr=0.1`."""
+    parts = re.split(r"(?<==)(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)", str(name))
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 
 
@@ -56,12 +57,25 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         f"{results['provenance']['layer']}, {config['protocol']} protocol\n"
     )
     console.print(_scores_table(results, defined))
+    if results["definitions"]["loss_unit"] != "bits":  # Each quantity is a result of its own.
+        for name, scores in results["heads"].items():
+            console.print(f"\n{name}\n")
+            console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
     for name, scores in results["other_tests"].items():
         console.print(f"\nTested on {name.removeprefix('transfer:')}\n")
         console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
     console.print()
     if direction := defined.direction(results["metrics"]):
         console.print(direction, soft_wrap=True)
+    if "recall_at_fpr" in results["metrics"]:
+        rate = config["data"]["false_positive_rate"]
+        console.print(
+            f"recall_at_fpr is that of {results['classes'][1]!r}, at a threshold that passes at "
+            f"most {rate * 100:g}% of dev's other labels.",
+            soft_wrap=True,
+        )
+    if older := describe_older(results):
+        console.print(older, style="yellow", soft_wrap=True)
     for warning in results["warnings"]:
         console.print(f"Warning: {warning['message']}", style="yellow", soft_wrap=True)
     for note in results["notes"]:

@@ -1,7 +1,7 @@
 """Training the probes of several cells together, fold by fold."""
 
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Outcome
-from lightprobe.results.cell_run import CellRun
+from lightprobe.results.cell_run import TEXT_ONLY, CellRun
 from lightprobe.scores.measuring import fit_and_score, fit_count
 from lightprobe.solvers.fitting import Fitter, Probe
 from lightprobe.tasks.base import TrainedTask
@@ -67,19 +67,21 @@ def train_cells(
         ]
         saves = task.config.trainer.save_probe and fold == 0
         saved = {own[None, head] for own in by_cell for head in data.heads if saves}
-        fitter, outcomes = Fitter(task, data, fold), dict[Probe, Outcome]()
-        for bank in _banks(fitter, sorted({probe for own in by_cell for probe in own.values()})):
-            fits = fit_count(task.config, data.train_size)
+        outcomes, fits = dict[Probe, Outcome](), fit_count(task.config, data.train_size)
+        for fitter, bank in _banks(task, data, fold, {p for own in by_cell for p in own.values()}):
             with (
                 watching(fitter, bank, fits, zip(by_cell, logs, strict=False)) as watch,
                 _signals(),
             ):
                 measured = fit_and_score(replace(fitter, watch=watch), bank)
             for probe, outcome in zip(bank, measured, strict=True):
-                outcomes[probe] = outcome if probe in saved else replace(outcome, network=None)
+                outcome.trim(keep_network=probe in saved, keep_states=task.pools_folds)
+                outcomes[probe] = outcome
+        leaks, rivals = task.leaks(data), _text_only(task, data, fold)
         for run, cell, own in zip(runs, cells, by_cell, strict=True):
             source = cell.probes[None].source
-            run.add_fold(task, data, source, {key: outcomes[probe] for key, probe in own.items()})
+            found = {key: outcomes[probe] for key, probe in own.items()}
+            run.add_fold(task, data, source, found | rivals, leaks)
             if saves:
                 run.keep_probe(
                     cell.config, task, data, source, sources[source] if sources else None
@@ -87,14 +89,32 @@ def train_cells(
     return runs
 
 
-def _banks(fitter: Fitter, probes: list[Probe]) -> Iterator[list[Probe]]:
-    """As few equal banks as fit the memory budget."""
-    weights = fitter.member(probes[0]).network.parameters()
-    needed = COPIES_OF_WEIGHTS * sum(weight.nbytes for weight in weights if weight.requires_grad)
-    most = max(int(fitter.task.config.trainer.bank_memory_gb * 1e9 // max(needed, 1)), 1)
-    count = -(-len(probes) // most)
-    for index in range(count):
-        yield probes[index * len(probes) // count : (index + 1) * len(probes) // count]
+def _banks(
+    task: TrainedTask[ProbeDataModule], data: ProbeDataModule, fold: int, wanted: Iterable[Probe]
+) -> Iterator[tuple[Fitter, list[Probe]]]:
+    """For the heads that share a target, as few equal banks as fit the memory budget."""
+    targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
+    for target in (own for head, own in enumerate(targets) if own not in targets[:head]):
+        fitter = Fitter(task, target, data, fold)
+        probes = sorted(probe for probe in wanted if targets[probe.head] == target)
+        weights = fitter.member(probes[0]).network.parameters()
+        needed = COPIES_OF_WEIGHTS * sum(own.nbytes for own in weights if own.requires_grad)
+        most = max(int(task.config.trainer.bank_memory_gb * 1e9 // max(needed, 1)), 1)
+        count = -(-len(probes) // most)
+        for n in range(count):
+            yield fitter, probes[n * len(probes) // count : (n + 1) * len(probes) // count]
+
+
+def _text_only(
+    task: TrainedTask[ProbeDataModule], data: ProbeDataModule, fold: int
+) -> dict[tuple[str | None, str], Outcome]:
+    """One for each head serves all the cells."""
+    found = task.text_only_outputs(data) if task.config.text_only else ()
+    return {
+        (TEXT_ONLY, data.heads[head]): fitter.test_rival(outputs, head)
+        for head, outputs in enumerate(found)
+        for fitter in [Fitter(task, task.probe_target.of_head(head), data, fold)]
+    }
 
 
 @contextmanager

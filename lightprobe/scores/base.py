@@ -27,6 +27,8 @@ class Score(ABC):
     keys: Sequence[str] = ()
     """The config keys that mean nothing without it."""
     needs_classes = False
+    needs_steps = False
+    """Whether it watches or changes the steps of training, which only Adam takes."""
     needs_portions = False
     """Whether a fresh probe must be fitted to each portion of the training data."""
     needs_embeddings = False

@@ -33,6 +33,7 @@ class Dibs(Score):
         Curve("steps", "DIBS: loss at every step", "step", "training steps", detail_of="dibs"),
     )
     keys = ("trainer.dibs_every_step",)
+    needs_steps = True
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -25,6 +25,12 @@ class OnlineCode(Score):
             ratio_of=("uniform_bits", "online_bits"),
             shown="in_report",
         ),
+        Metric(
+            "compression_over_prior",
+            "MDL compression over the prior",
+            ratio_of=("prior_bits", "online_bits"),
+            shown="in_report",
+        ),
     )
     curves = (
         Curve(
@@ -38,6 +44,9 @@ class OnlineCode(Score):
     needs_portions = True
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
+        from probes.effort.prior import prior_bits
+
+        priors = prior_bits(fit.bank, fit.data)
         for member in range(len(fit.probes)):
             code = probes.online_code_of(fit.portions, member)
             sums = accumulate(code.block_bits), accumulate(code.uniform_block_bits)
@@ -48,8 +57,13 @@ class OnlineCode(Score):
                     fit.portions, code.block_bits, *sums, strict=True
                 )
             ]
-            yield Outcome(
+            outcome = Outcome(
                 {"online_bits": code.bits, "compression": code.compression},
                 baselines=[Baseline("uniform_bits", "online_bits", code.uniform_bits)],
                 curves={"online": points},
             )
+            if priors:
+                ratio = priors[member] / code.bits if code.bits else 1.0
+                outcome.metrics["compression_over_prior"] = ratio
+                outcome.baselines.append(Baseline("prior_bits", "online_bits", priors[member]))
+            yield outcome

@@ -26,7 +26,7 @@ class VariationalLength(Score):
         ),
     )
     keys = ("trainer.variational_epochs",)
-    needs_classes = True
+    needs_classes = needs_steps = True
     further_fits = 1
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:

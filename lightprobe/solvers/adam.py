@@ -20,9 +20,21 @@ SOLVED = 0.01
 
 
 class Adam(Solver):
+    description = (
+        "trained with Adam (Kingma and Ba 2015) in batches of {trainer.batch_size} from a rate of "
+        "{trainer.lr}, halved after each epoch without a new best dev loss. Training stopped after "
+        "{trainer.patience} such epochs in a row or at epoch {trainer.max_epochs}, and the weights "
+        "with the best dev loss were scored"
+    )
+    keys = (
+        *("trainer.max_epochs", "trainer.batch_size", "trainer.lr", "trainer.patience"),
+        *("trainer.min_steps", "trainer.precision"),
+        *("probe.weight_decay", "probe.dropout", "probe.bottleneck"),
+    )
+    takes_steps = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.epochs = config.trainer.max_epochs
         self.plateau = probes.Plateau(config.trainer.patience)
 
     def callbacks(self) -> list[Callback]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from lightprobe.config.schema import Config
@@ -11,12 +12,19 @@ from lightprobe.outcome import Outcome
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
+    from lightprobe.targets.base import Data, Target
+
 
 class Solver(ABC):
     """Finds the weights of one bank, in one `Trainer.fit`."""
 
-    epochs = 0
-    """How many the Trainer may run. A solver that takes no steps works in its callbacks."""
+    description = ""
+    """For a report's methods paragraph, after "They were". `{key}` stands for a key's values."""
+    keys: Sequence[str] = ()
+    """The config keys that mean nothing without it."""
+    defaults: Mapping[str, object] = {}
+    takes_steps = False
+    """If not, the Trainer runs no epoch, and the callbacks do the work."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -24,6 +32,14 @@ class Solver(ABC):
     @classmethod
     def check(cls, config: Config) -> None:
         """Refuse a config that it cannot serve."""
+
+    @classmethod
+    def check_target(cls, target: Target[Data], data: Data) -> None:
+        """Refuse labels that it cannot serve."""
+
+    @property
+    def epochs(self) -> int:
+        return self.config.trainer.max_epochs if self.takes_steps else 0
 
     @abstractmethod
     def callbacks(self) -> list[Callback]: ...

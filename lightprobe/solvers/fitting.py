@@ -1,16 +1,17 @@
 """Fitting one bank of probes with the config's solver, and testing it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from lightning.pytorch import Callback, Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from backbones.lightning_setup import precision_of, quiet_trainer
 from datamodules.base import ProbeDataModule
 from lightprobe import registry
 from lightprobe.outcome import Outcome, outcomes_of
 from lightprobe.solvers.base import Solver
+from lightprobe.targets.base import Target
 from lightprobe.tasks.base import TrainedTask
 from probes import Member, PortionSchedule, ProbeBank, fit_portions
 from probes.effort.portions import Portion
@@ -27,17 +28,18 @@ class Probe:
     labels: str = ""
     """The control whose labels it learns, in place of the real ones."""
     head: int = 0
-    lr: float
-    weight_decay: float
+    lr: float = 0
+    weight_decay: float = 0
     embeddings: int | None = None
     """The source that is layer 0 of the same model, where a score needs it."""
 
 
 @dataclass(frozen=True)
 class Fitter:
-    """Makes and trains banks on one fold of a task's data."""
+    """Makes and trains banks on one fold of a task's data, for the heads that share a target."""
 
     task: TrainedTask[ProbeDataModule]
+    target: Target[ProbeDataModule]
     data: ProbeDataModule
     fold: int = 0
     watch: Watcher = lambda name, portion: ()
@@ -45,8 +47,8 @@ class Fitter:
     def member(self, probe: Probe, joined: tuple[int, ...] = ()) -> Member:
         """With fresh weights. Any `joined` sources take the place of the probe's own."""
         task, data = self.task, self.data
-        readout = task.probe_target.readout(data, probe.source)
-        outputs = readout.in_features if readout else task.probe_target.outputs(data)
+        readout = self.target.readout(data, probe.source)
+        outputs = readout.in_features if readout else self.target.outputs(data)
         network = task.network(task.config, data.dim * max(len(joined), 1), outputs)
         return Member(
             nn.Sequential(network, readout) if readout else network,
@@ -57,7 +59,7 @@ class Fitter:
         )
 
     def bank(self, members: Sequence[Member]) -> ProbeBank:
-        return self.task.probe_target.probe(members, self.data)
+        return self.target.probe(members, self.data)
 
     def trainer(
         self,
@@ -86,6 +88,7 @@ class Fitter:
     def fit(self, probes: Sequence[Probe], callbacks: list[Callback], in_portions: bool) -> "Fit":
         """`callbacks` join the fit to all the data, which is also the last of the portions."""
         last, data = self._solver(), self.data
+        last.check_target(self.target, data)
 
         def make_bank() -> ProbeBank:
             return self.bank([self.member(probe) for probe in probes])
@@ -103,22 +106,38 @@ class Fitter:
         else:
             bank, portions = make_bank(), []
             make_trainer().fit(bank, datamodule=data)
-        tests = {split: self._test(bank, probes, split) for split in data.tests}
-        outcomes = tests.pop("test")
+        outcomes = self.test(bank, probes)
         heads = {probe.head for probe in probes}
-        trivial = {head: self.task.probe_target.trivial_loss(data, head) for head in heads}
+        trivial = {head: self.target.trivial_loss(data, head) for head in heads}
         trivial_losses = [trivial[probe.head] for probe in probes]
         for index, outcome in enumerate(outcomes):
-            outcome.other_tests = {split: own[index] for split, own in tests.items()}
             outcome.network = bank.networks[index]
             outcome.add(last.outcome(index, trivial_losses[index]))
+            outcome.training["dev_loss"] /= self.target.loss_scale(data)
         return Fit(self, probes, bank, portions, outcomes, trivial_losses)
+
+    def test_rival(self, outputs: Mapping[str, Tensor], head: int) -> Outcome:
+        """Score some other model's outputs, by split [items, size], just as a probe's are."""
+        own = replace(self, data=self.data.with_vectors(outputs), watch=Fitter.watch)
+        bank = own.bank([Member(nn.Identity(), labels=self.data.label_set(head))])
+        bank.trainer = own.trainer("rival")
+        [outcome] = own.test(bank, [Probe(source=0, head=head)])
+        return outcome
+
+    def test(self, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
+        settings = self.target.calibrate(bank, self.data, self.task.config)
+        tests = {split: self._test(bank, probes, split) for split in self.data.tests}
+        outcomes = tests.pop("test")
+        for index, outcome in enumerate(outcomes):
+            outcome.other_tests = {split: own[index] for split, own in tests.items()}
+            outcome.training |= settings.get(index, {})
+        return outcomes
 
     def _solver(self) -> Solver:
         return registry.solver_of(self.task.config.probe.solver)(self.task.config)
 
     def _test(self, bank: ProbeBank, probes: Sequence[Probe], split: str) -> list[Outcome]:
-        target, data = self.task.probe_target, self.data
+        target, data = self.target, self.data
         self.trainer(f"test on {split}").test(bank, datamodule=data.tested_on(split), verbose=False)
         outcomes = outcomes_of(bank.test_metrics, bank.test_groups, self.fold)
         heads = {probe.head for probe in probes if not probe.labels}

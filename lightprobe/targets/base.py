@@ -10,7 +10,7 @@ from torchmetrics import MetricCollection
 from datamodules.base import ProbeDataModule
 from lightprobe.building.networks import make_network
 from lightprobe.config.schema import Config
-from lightprobe.outcome import Baseline
+from lightprobe.outcome import Baseline, Point
 from probes import Member, ProbeBank
 
 Data = TypeVar("Data", bound=ProbeDataModule, contravariant=True)
@@ -56,6 +56,22 @@ class Target(ABC, Generic[Data]):
     ) -> MetricCollection | None:
         """Further scores, on one test split, of a probe on the real labels."""
         return None
+
+    def best_headline(self, classes: Sequence[str]) -> str:
+        """What `headline: auto` stands for."""
+        return self.headline
+
+    def calibrate(self, bank: ProbeBank, data: Data, config: Config) -> dict[int, Point]:
+        """Set what a test needs from the dev split. Returns that, by member."""
+        return {}
+
+    def of_head(self, head: int) -> "Target[Data]":
+        """Heads whose targets differ are trained in different banks."""
+        return self
+
+    def loss_scale(self, data: Data) -> float:
+        """Divides the dev loss, so that each head has an equal say in the choice of a layer."""
+        return 1
 
     def head_groups(self, heads: Sequence[str]) -> dict[str, list[str]]:
         """Sets of heads whose mean headline is reported too."""

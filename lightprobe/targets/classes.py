@@ -7,9 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from datamodules.vectors.examples import NO_TARGET
-from lightprobe.outcome import Baseline
+from lightprobe.config.schema import Config
+from lightprobe.outcome import Baseline, Point
 from lightprobe.targets.base import Data, Target
 from probes import ClassifierProbe, Member, ProbeBank
+from probes.modules.classifier import MAX_RANKED_CLASSES
 
 
 class Classes(Target[Data]):
@@ -21,8 +23,29 @@ class Classes(Target[Data]):
 
     def baselines(self, data: Data, head: int, split: str) -> list[Baseline]:
         train, test = (data.real_labels(name, head) for name in ("train", split))
-        guess = commonest(train[(train != NO_TARGET) & (train < len(data.classes))])
-        return [Baseline("majority", "accuracy", float((test[test != NO_TARGET] == guess).mean()))]
+        size, test = len(data.classes), test[test != NO_TARGET]
+        counts = np.bincount(train[train != NO_TARGET], minlength=size)[:size]
+        share = float((test == counts.argmax()).mean())
+        # A label that training never saw costs a probe what the uniform code would.
+        bits = -np.log2(np.append((counts + 0.5) / (counts + 0.5).sum(), 1 / size))
+        return [
+            Baseline("majority", "accuracy", share),
+            Baseline("majority_f1", "f1_macro", 2 * share / (1 + share) / len(np.unique(test))),
+            Baseline("frequencies", "log_loss", float(bits[test].mean())),
+            *[Baseline("chance", "auroc", 0.5)] * (size <= MAX_RANKED_CLASSES),
+        ]
+
+    def best_headline(self, classes: Sequence[str]) -> str:
+        return "auroc" if len(classes) == 2 else self.headline
+
+    def calibrate(self, bank: ProbeBank, data: Data, config: Config) -> dict[int, Point]:
+        if not (len(data.classes) == 2 and isinstance(bank, ClassifierProbe)):
+            return {}
+        bank.set_thresholds(data.val_dataloader(), config.data.false_positive_rate)
+        return {
+            member: {"threshold": own.log_odds, "threshold_negatives": own.negatives}
+            for member, own in bank.thresholds.items()
+        }
 
     def trivial_loss(self, data: Data, head: int) -> float:
         return math.log2(len(data.classes))

@@ -1,6 +1,7 @@
 """A number."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,13 +17,21 @@ from probes.metrics.summed import WeightedF1
 from probes.networks.layers import fixed_readout
 
 
+@dataclass(frozen=True)
 class Quantities(Target[ProbeDataModule]):
     """If `scaled`, the network works on a unit scale, and learns years as fast as grades."""
 
+    headline: str = "mse"
+    scaled: bool = False
+    head: int = 0
+    """Each of several quantities has its own scale and levels."""
     loss_unit = "squared error"
 
-    def __init__(self, headline: str = "mse", scaled: bool = False) -> None:
-        self.headline, self.scaled = headline, scaled
+    def of_head(self, head: int) -> "Quantities":
+        return replace(self, head=head)
+
+    def best_headline(self, classes: Sequence[str]) -> str:
+        return "r2"
 
     def outputs(self, data: ProbeDataModule) -> int:
         return 1
@@ -30,19 +39,29 @@ class Quantities(Target[ProbeDataModule]):
     def readout(self, data: ProbeDataModule, source: int) -> nn.Linear | None:
         if not self.scaled:
             return None
-        train = torch.from_numpy(data.real_labels("train"))
+        train = self._training(data)
         return fixed_readout(train.std(correction=0).view(1, 1), train.mean().view(1))
 
     def probe(self, members: Sequence[Member], data: ProbeDataModule) -> RegressionProbe:
-        train = torch.from_numpy(data.real_labels("train")).float()
+        train = self._training(data)
         unit = float(train.std(correction=0)) if self.scaled else 1
         return RegressionProbe(members, Levels.spanning(train), _is_whole(data), unit or 1)
 
     def baselines(self, data: ProbeDataModule, head: int, split: str) -> list[Baseline]:
-        return constant_numbers(data.real_labels("train"), data.real_labels(split), _is_whole(data))
+        train, test = data.real_labels("train", head), data.real_labels(split, head)
+        return [
+            *constant_numbers(train, test, _is_whole(data)),
+            Baseline("best_constant", "r2", 0.0),
+        ]
 
     def trivial_loss(self, data: ProbeDataModule, head: int) -> float:
         return self.baselines(data, head, "test")[0].value
+
+    def loss_scale(self, data: ProbeDataModule) -> float:
+        return (float(self._training(data).var(correction=0)) or 1) if len(data.heads) > 1 else 1
+
+    def _training(self, data: ProbeDataModule) -> Tensor:
+        return torch.from_numpy(data.real_labels("train", self.head)).float()
 
     def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
         return outputs.squeeze(-1).tolist()
@@ -59,4 +78,4 @@ def constant_numbers(train: np.ndarray, test: np.ndarray, whole: bool = True) ->
 
 
 def _is_whole(data: ProbeDataModule) -> bool:
-    return not any((data.real_labels(split) % 1).any() for split in data.splits)
+    return not any((own.labels[: len(data.heads)] % 1).any() for own in data.splits.values())

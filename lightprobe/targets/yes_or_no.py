@@ -33,6 +33,7 @@ class YesOrNo(Target[ProbeDataModule]):
             Baseline("always_no", "f1_weighted", no * 2 * no / (1 + no)),
             Baseline("coin", "f1_macro", yes / (2 * yes + 1) + no / (2 * no + 1)),
             Baseline("majority", "accuracy", max(yes, no)),
+            Baseline("chance_auroc", "auroc", 0.5),
         ]
 
     def trivial_loss(self, data: ProbeDataModule, head: int) -> float:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -22,7 +22,7 @@ from lightprobe.targets.base import Target
 
 Data = TypeVar("Data", bound=ProbeDataModule)
 Predictions = Mapping[str, Mapping[str, Tensor]]
-"""By head, what the probe's `predict` gave for the test split."""
+"""By head, what the probe's `predict` gave for a test split."""
 Record = dict[str, object]
 """A line of `predictions.jsonl`."""
 
@@ -43,6 +43,15 @@ class Preview:
     """Whether texts that differ only in case count as the same one."""
 
 
+class Leak(NamedTuple):
+    """How much of a test split training holds too, as shares of it."""
+
+    copies: float = 0
+    twins: float = 0
+    """Texts that differ from a training text by a word or two, such as the `example`."""
+    example: str = ""
+
+
 class Task(ABC, Generic[Data]):
     """The constructor reads the data. It loads no model."""
 
@@ -50,6 +59,10 @@ class Task(ABC, Generic[Data]):
     """An instance may refine its class's, which serves saved probes."""
     expected_counts: Sequence[str] = ()
     """Causes of skipping that are part of the task, and so deserve no warning."""
+    allows_for_few_tests = False
+    """Whether intervals are widened where the test set is small."""
+    pools_folds = False
+    """Whether the folds' tests are scored as one test set, rather than averaged."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -79,15 +92,28 @@ class TrainedTask(Task[Data]):
         """One DataModule for each fold. Most tasks have just one."""
 
     @abstractmethod
-    def records(self, data: Data, predictions: Predictions) -> Iterator[Record]:
-        """One for each test example."""
+    def records_of(self, data: Data, split: str, predictions: Predictions) -> Iterator[Record]:
+        """One for each example of the test split, or of a transfer test."""
 
     @abstractmethod
     def repeated(self, data: Data) -> float:
         """The share of the test split that also occurs in training."""
 
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
-        return next(self.folds(sources, ())).texts()
+        data = next(self.folds(sources, ()))
+        registry.solver_of(self.config.probe.solver).check_target(self.probe_target, data)
+        return data.texts()
+
+    def records(self, data: Data, predictions: Predictions) -> Iterator[Record]:
+        return self.records_of(data, "test", predictions)
+
+    def leaks(self, data: Data) -> dict[str, Leak]:
+        """By test split."""
+        return {"test": Leak(self.repeated(data))}
+
+    def text_only_outputs(self, data: Data) -> Iterator[dict[str, Tensor]]:
+        """For each head and by split, the outputs [items, size] of a model of the bare texts."""
+        return iter(())
 
     @classmethod
     def network(cls, config: Config, inputs: int, outputs: int) -> nn.Module:
@@ -131,3 +157,8 @@ AnyTask = TrainedTask[ProbeDataModule] | PromptedTask
 def make_task(config: Config) -> AnyTask:
     load_plugins(config.plugins)
     return registry.load_target(registry.task_entry(config.task))(config)
+
+
+def rounded(probabilities: Tensor) -> list[float]:
+    """[n], for a record. Significant digits, since the smallest still rank the surest answers."""
+    return [float(f"{value:.5g}") for value in probabilities.tolist()]

@@ -13,7 +13,7 @@ from datamodules.spelling.tokens import (
 from lightprobe.config.schema import Config
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.characters import Characters
-from lightprobe.tasks.base import Predictions, Record
+from lightprobe.tasks.base import Predictions, Record, rounded
 from lightprobe.tasks.surface import SurfaceTask
 
 MIN_COVERAGE = 0.9
@@ -39,13 +39,17 @@ class CharacterTask(SurfaceTask[CharacterDataModule]):
         positions, classes = self.config.data.positions, sorted(known) if covered else None
         return CharacterDataModule(lexicon, fold, positions=positions, classes=classes, **options)
 
-    def records(self, data: CharacterDataModule, predictions: Predictions) -> Iterator[Record]:
+    def records_of(
+        self, data: CharacterDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
         guesses = {head: own["label"].tolist() for head, own in predictions.items()}
+        sure = {head: rounded(own["probability"]) for head, own in predictions.items()}
         for index, (line, surface) in enumerate(self.test_tokens(data)):
             asked = [head for head in guesses if abs(int(head)) <= len(surface)]
             yield line | {
                 "gold": {h: surface[int(h) - (int(h) > 0)] for h in asked},
                 "predicted": {h: data.classes[guesses[h][index]] for h in asked},
+                "probability": {h: sure[h][index] for h in asked},
             }
 
     @classmethod

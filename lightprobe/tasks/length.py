@@ -25,7 +25,9 @@ class LengthTask(SurfaceTask[LengthDataModule]):
     def shown_labels(self, surfaces: Sequence[str]) -> list[str]:
         return [f"length {len(surface)}" for surface in surfaces]
 
-    def records(self, data: LengthDataModule, predictions: Predictions) -> Iterator[Record]:
+    def records_of(
+        self, data: LengthDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
         values = predictions[""]["value"].tolist()
         for (line, surface), value in zip(self.test_tokens(data), values, strict=True):
             yield line | {"gold": len(surface), "predicted": round(value, 4)}

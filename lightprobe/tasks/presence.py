@@ -12,7 +12,7 @@ from datamodules.spelling.tokens import (
 )
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.yes_or_no import YesOrNo
-from lightprobe.tasks.base import Predictions, Record
+from lightprobe.tasks.base import Predictions, Record, rounded
 from lightprobe.tasks.surface import SurfaceTask
 
 
@@ -23,12 +23,16 @@ class PresenceTask(SurfaceTask[PresenceDataModule]):
     def fold_data(self, lexicon: Lexicon, fold: Fold, options: FoldOptions) -> PresenceDataModule:
         return PresenceDataModule(lexicon, fold, letters=self.config.data.letters, **options)
 
-    def records(self, data: PresenceDataModule, predictions: Predictions) -> Iterator[Record]:
+    def records_of(
+        self, data: PresenceDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
         answers = {letter: (own["logit"] > 0).tolist() for letter, own in predictions.items()}
+        chances = {letter: rounded(own["logit"].sigmoid()) for letter, own in predictions.items()}
         for index, (line, surface) in enumerate(self.test_tokens(data)):
             yield line | {
                 "gold": [letter for letter in answers if letter in surface.lower()],
                 "predicted": [letter for letter in answers if answers[letter][index]],
+                "probabilities": {letter: own[index] for letter, own in chances.items()},
             }
 
     @classmethod

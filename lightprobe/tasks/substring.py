@@ -27,7 +27,9 @@ class SubstringTask(SurfaceTask[SubstringDataModule]):
             **options,
         )
 
-    def records(self, data: SubstringDataModule, predictions: Predictions) -> Iterator[Record]:
+    def records_of(
+        self, data: SubstringDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
         """A line for each word, since there are millions of pairs."""
         test, said_yes = data.splits["test"], predictions[""]["logit"].numpy() > 0
         assert test.groups is not None

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import SupportsIndex
 
 from backbones.text import Text
 from datamodules.formats.conllu import Sentence
@@ -13,7 +14,7 @@ from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.targets.base import Target
 from lightprobe.targets.tags import Tags
-from lightprobe.tasks.base import Predictions, Preview, Record
+from lightprobe.tasks.base import Predictions, Preview, Record, rounded
 from lightprobe.tasks.treebank import TreebankTask
 
 
@@ -46,8 +47,16 @@ class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
             texts, map(self.tags, self.treebank.splits["train"]), frequencies, data.counts
         )
 
-    def records(self, data: TaggingDataModule, predictions: Predictions) -> Iterator[Record]:
-        for sentence, ids in self.by_sentence(predictions[""]["label"]):
+    def records_of(
+        self, data: TaggingDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
+        labels, sure = predictions[""]["label"], predictions[""].get("probability")
+        dealt: Iterable[tuple[Sentence, Iterable[SupportsIndex]]]
+        dealt = self.by_sentence(labels) if split == "test" else self._deal(labels, split)
+        # A subclass's own probe may give no probabilities.
+        chances = iter(() if sure is None else self._deal(sure, split))
+        for sentence, ids in dealt:
+            probability = next((rounded(part) for _, part in chances), None)
             gold, predicted = self.tags(sentence), [data.classes[index] for index in ids]
             right = [a == b for a, b in zip(gold, predicted, strict=True) if a != UNLABELLED]
             yield {
@@ -55,6 +64,7 @@ class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
                 "words": sentence.words,
                 "gold": gold,
                 "predicted": predicted,
+                "probability": probability,
                 "accuracy": sum(right) / len(right) if right else None,
             }
 

@@ -41,6 +41,8 @@ class TreebankTask(TrainedTask[Data]):
 
     def by_sentence(self, values: Tensor) -> Iterator[tuple[Sentence, list[int]]]:
         """Deal one value per test word out to the sentences."""
-        sentences = self.treebank.splits["test"]
-        parts = values.split([len(sentence.words) for sentence in sentences])
-        return zip(sentences, (part.tolist() for part in parts), strict=True)
+        return ((sentence, part.tolist()) for sentence, part in self._deal(values, "test"))
+
+    def _deal(self, values: Tensor, split: str) -> Iterator[tuple[Sentence, Tensor]]:
+        sentences = self.treebank.splits[split]
+        return zip(sentences, values.split([len(own.words) for own in sentences]), strict=True)

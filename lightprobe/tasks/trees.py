@@ -39,12 +39,14 @@ class TreeTask(TreebankTask[TreeDataModule]):
 class DistanceTask(TreeTask):
     probe_target = Distances()
 
-    def records(self, data: TreeDataModule, predictions: Predictions) -> Iterator[Record]:
+    def records_of(
+        self, data: TreeDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
         links = torch.stack([predictions[""][key] for key in ("link", "link_with_punctuation")], 1)
-        for (sentence, both), tree in zip(self.by_sentence(links), data.trees["test"], strict=True):
+        for (sentence, both), tree in zip(self._deal(links, split), data.trees[split], strict=True):
             gold = edges_of(tree.heads)
             content = [e for e in gold if all(sentence.upos[word] != "PUNCT" for word in e)]
-            found, found_with_punctuation = map(edges_of, zip(*both, strict=True))
+            found, found_with_punctuation = map(edges_of, zip(*both.tolist(), strict=True))
             yield {
                 "id": sentence.id,
                 "words": sentence.words,
@@ -61,9 +63,13 @@ class DistanceTask(TreeTask):
 class DepthTask(TreeTask):
     probe_target = Depths()
 
-    def records(self, data: TreeDataModule, predictions: Predictions) -> Iterator[Record]:
-        predicted = self.by_sentence(predictions[""]["depth"])
-        for (sentence, depths), tree in zip(predicted, data.trees["test"], strict=True):
+    def records_of(
+        self, data: TreeDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
+        predicted = (
+            (own, part.tolist()) for own, part in self._deal(predictions[""]["depth"], split)
+        )
+        for (sentence, depths), tree in zip(predicted, data.trees[split], strict=True):
             content = [word for word, tag in enumerate(sentence.upos) if tag != "PUNCT"]
             yield {
                 "id": sentence.id,

@@ -16,7 +16,7 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError, each
 from lightprobe.core.storage import cache_folder
-from lightprobe.results.cautions import (
+from lightprobe.results.rules.on_data import (
     FEW_TEST_ITEMS,
     MANY_UNKNOWN,
     MUCH_REPEATED,

@@ -20,7 +20,7 @@ from lightprobe.results.assembly import assemble_results
 from lightprobe.results.provenance import provenance
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.targets.quantities import Quantities
-from lightprobe.tasks.base import TrainedTask
+from lightprobe.tasks.base import Predictions, Record, TrainedTask
 from lightprobe.tasks.label import LabelTask
 
 
@@ -38,9 +38,12 @@ def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> dict[
         raise UserError(
             "With no model and no words, the only control is shuffle, and no score is conditional."
         )
+    if (data := config.data).cross_validate or data.group_column or data.split_column:
+        raise UserError("Tensors have no columns or folds. To choose the splits, pass mappings.")
     if not isinstance(vectors, Mapping):
         vectors, labels = {"train": vectors}, {"train": labels}
     task = cast(TrainedTask[ProbeDataModule], _TensorTask(config, vectors, labels))
+    task.prepare([])
     [run] = train_cells(task, [], [CellProbes.reading(config, {None: 0}, {})])
     return assemble_results(config, task, run, provenance(config, {}, None, run))[0]
 
@@ -58,7 +61,11 @@ class _TensorTask(LabelTask[TensorDataModule]):
             self.use_numbers()
         items = {split: self._items(split, vectors[split], names[split]) for split in vectors}
         self.notes = fill_missing_splits(
-            items, lambda item: item[0].numpy().tobytes(), Path("The data"), config.data.seed
+            items,
+            lambda item: item[0].numpy().tobytes(),
+            Path("The data"),
+            config.data.seed,
+            (lambda item: item[1]) if config.protocol == "sound" else None,
         )
         items = {split: part[: config.data.limit] for split, part in items.items()}
         self.vectors = {split: torch.stack([x for x, _ in part]) for split, part in items.items()}
@@ -77,6 +84,11 @@ class _TensorTask(LabelTask[TensorDataModule]):
             raise UserError(f"{split}: the vectors or labels hold NaN or infinity.")
         convert = float if isinstance(self.probe_target, Quantities) else str
         return list(zip(matrix, map(convert, names.tolist()), strict=True))
+
+    def records_of(
+        self, data: TensorDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
+        return iter(())  # Nothing is written.
 
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]

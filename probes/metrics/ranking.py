@@ -49,6 +49,13 @@ class Auroc(SummedMetric):
     def __init__(self) -> None:
         super().__init__("scores", "labels", "weights")
 
+    def units(self, group_count: int) -> int:
+        """However large the commonest class is, the score is no surer than the others allow."""
+        groups, labels = self.joined("groups"), self.joined("labels")
+        values, counts = np.unique(labels, return_counts=True)
+        others = groups[labels != values[counts.argmax()]] if len(labels) else groups
+        return min(group_count, 2 * len(np.unique(others)))
+
     def joined(self, name: str) -> np.ndarray:
         if name != "scores":
             return super().joined(name)

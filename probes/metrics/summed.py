@@ -43,6 +43,10 @@ class SummedMetric(Metric):
         """One field of all the updates, [items]."""
         return dim_zero_cat(getattr(self, name)).numpy()
 
+    def units(self, group_count: int) -> int:
+        """How many independent groups the score rests on, which bounds a small set's certainty."""
+        return group_count
+
     def table(self, group_count: int | None = None) -> sparse.sparray:
         """[groups, sums]."""
         groups, *fields = map(self.joined, self.fields)
@@ -64,6 +68,9 @@ class Ratio(SummedMetric):
 
     def __init__(self) -> None:
         super().__init__("amounts", "chances")
+
+    def units(self, group_count: int) -> int:
+        return int(np.count_nonzero(self.table(group_count).toarray()[:, 1]))
 
     def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         return np.array([[0], [1]]), np.stack(fields), 2

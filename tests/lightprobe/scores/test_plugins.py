@@ -38,7 +38,7 @@ def test_the_example_score_shows_in_the_terminal_the_csv_wandb_and_the_report(ca
     assert main(["train", "--config", "own.yaml", "grid.backbone.layer=[0,2]"]) == 0
     printed, table = capsys.readouterr().out, pd.read_csv("out/results.csv")
     gaps = table["loss_gap"].tolist()
-    assert gaps[0] < 0.5 < gaps[1]  # Layer 0 has too few distinct vectors to memorise words by.
+    assert gaps[0] < 0.1 < gaps[1]  # Layer 0 has too few distinct vectors to memorise words by.
     assert table["warnings"].fillna("").str.contains("memorises").tolist() == [False, True]
     cells = [run["summary"] for run in offline_runs("out") if run["job_type"] == "cell"]
     assert sorted(run["loss_gap"] for run in cells) == pytest.approx(gaps)
@@ -61,7 +61,11 @@ class Errors(TaggingTask):
 
     def baselines(self, data, head, split):
         found = super().baselines(data, head, split)
-        return [Baseline(own.name, "error_rate", 1 - own.value) for own in found]
+        return [
+            Baseline(own.name, "error_rate", 1 - own.value)
+            for own in found
+            if own.metric == "accuracy"
+        ]
 
     def breakdown(self, data, split, predicted):
         test, metrics = data.splits[split], MetricCollection({"error_rate": Ratio()})
@@ -95,9 +99,9 @@ class Counting(Score):
 def test_heads_and_folds_combine_as_a_metric_says(quick):
     lightprobe.register_score("counting", Counting)
     own = "task=presence backbone.kind=spelling data.name=null data.limit=100 data.folds=2"
-    results = quick(own, "probe.kind=linear scores=[counting] output=out")
-    assert (results["metrics"]["sent"], results["metrics"]["each"]) == (12, 3)
-    assert results["curves"]["count"] == [{"n": 1, "sent": 12, "each": 3}]
+    results = quick(own, "probe.kind=linear data.letters=abc scores=[counting] output=out")
+    assert (results["metrics"]["sent"], results["metrics"]["each"]) == (9, 3)
+    assert results["curves"]["count"] == [{"n": 1, "sent": 9, "each": 3}]
     assert Path("out/curves.png").is_file()
 
 

@@ -1,0 +1,81 @@
+"""How probes do on other data than their own."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from lightprobe.report.plot import COLUMN, MAX_LINES, PAGE, Legend, Plot, panels, short
+from lightprobe.report.study import Study
+from lightprobe.results.style import GREY, line_style
+
+MAX_ROWS = 20
+
+
+def transfer_by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    best, _ = study.best_of(question)
+    own = means[
+        (means[["model", "init", "setting"]] == [best.model, best.init, best.setting]).all(axis=1)
+    ]
+    tests = {test: name for test, name in study.transfers.items() if own[test].notna().any()}
+    if len(own) < 2 or not tests:
+        return
+    figure, [axes] = panels(1)
+    legend = Legend()
+    for index, (test, name) in enumerate([("score", "own test"), *tests.items()][:MAX_LINES]):
+        style, ends = (
+            line_style(index),
+            [f"{test}.{end}" if index else end for end in ("low", "high")],
+        )
+        axes.plot(own["layer"], own[test], **style)
+        axes.fill_between(
+            own["layer"], *own[ends].to_numpy().T, color=style["color"], alpha=0.2, lw=0
+        )
+        legend.add(short(name), **style)
+    if best.headline == "auroc":
+        axes.axhline(0.5, **GREY)
+        legend.add("chance", **GREY)
+    axes.set(title=short(best.label), xlabel="layer", ylabel=best.headline)
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    legend.draw(figure)
+    caption = f"{question}: each layer's probe on further tests. Bands are 95% intervals."
+    yield Plot("transfer", caption, figure)
+
+
+def transfer_matrices(study: Study) -> Iterator[Plot]:
+    """For each model that was trained on several data sets and tested on several."""
+    for count, ((label, headline), rows) in enumerate(
+        study.leading.groupby(["label", "headline"]), 1
+    ):
+        scores = study.means.loc[rows["place"], list(study.transfers)].set_axis(rows["question"])
+        scores = scores.dropna(how="all").dropna(axis=1, how="all").iloc[:MAX_ROWS, :MAX_ROWS]
+        if min(scores.shape) < 2:
+            continue
+        names = [
+            short(own.rpartition("=")[2] if own.count("=") == 1 else own) for own in scores.index
+        ]
+        order = list(study.transfers.values())
+        scores = scores.set_axis(names).iloc[
+            np.argsort([[*order, x].index(x) for x in names], kind="stable")
+        ]
+        width = COLUMN if scores.shape[1] <= 4 else PAGE
+        figure = Figure(figsize=(width, 1.2 + 0.4 * len(scores)), layout="constrained")
+        axes = figure.subplots()
+        # An AUROC's colours turn at chance, so that a reversed probe stands out.
+        colours, least = ("RdBu", 0) if headline == "auroc" else ("Blues", None)
+        image = axes.imshow(
+            scores, cmap=colours, vmin=least, vmax=None if least is None else 1, aspect="auto"
+        )
+        for (y, x), value in np.ndenumerate(scores.to_numpy()):
+            if np.isfinite(value):
+                is_dark = sum(image.cmap(image.norm(value))[:3]) < 1.5
+                axes.text(x, y, f"{value:.2f}", ha="center", va="center", c="w" if is_dark else "k")
+        tests = [short(study.transfers[test]) for test in scores.columns]
+        axes.set_xticks(range(len(tests)), tests, rotation=30, ha="right")
+        axes.set_yticks(range(len(scores)), list(scores.index))
+        axes.set(xlabel="tested on", ylabel="trained on")
+        axes.grid(False)
+        caption = f"Transfer of {label}: the {headline} of each probe at its best layer on dev."
+        yield Plot(f"transfer-matrix-{count}", caption, figure)

@@ -1,0 +1,1 @@
+"""The built-in warnings. Each function is named after its code, and listed in the registry."""

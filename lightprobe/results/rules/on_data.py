@@ -1,0 +1,81 @@
+"""Data that is too scarce, partly lost, or on both sides of a split."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from datamodules.tables.twins import MANY_TWINS
+from lightprobe.results.cautions import Evidence
+
+MANY_UNKNOWN = 0.05
+MUCH_REPEATED = 0.02
+FEW_TEST_ITEMS = 30
+SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
+"""A split's name and one of these make a count of size. Every other count is of something lost."""
+
+
+def small_test_set(test: Evidence) -> Iterator[str]:
+    counts, split = test.results["counts"], test.split
+    unit = next(unit for unit in ("sentences", "examples", "words") if f"{split}_{unit}" in counts)
+    if (size := counts[f"{split}_{unit}"]) < FEW_TEST_ITEMS:
+        yield (
+            f"The test set has only {size} {unit}, so the score is rough and its interval too "
+            "narrow. Bring more data, or a larger data.test of your own."
+        )
+
+
+def few_negatives(test: Evidence) -> Iterator[str]:
+    count = test.results["training"].get("threshold_negatives", math.inf)
+    rate = test.results["config"]["data"]["false_positive_rate"]
+    if test.split == "test" and rate and count * rate < 1:
+        yield (
+            f"recall_at_fpr is rough: a false-positive rate of {rate:g} takes "
+            f"{math.ceil(1 / rate):,} negatives to set, and dev has {count:,.0f}. No other score "
+            "depends on that."
+        )
+
+
+def unknown_words(test: Evidence) -> Iterator[str]:
+    counts = test.results["counts"]
+    # A word list, or a cross-validated table, is read as a whole.
+    whole = [name for name in ("list", "table") if f"{name}_words" in counts]
+    read = whole[0] if whole and test.split == "test" else test.split
+    unknown = counts.get(f"{read}_unknown_words", 0) / max(counts.get(f"{read}_words", 0), 1)
+    if unknown > MANY_UNKNOWN:
+        yield f"The model does not know {unknown:.0%} of the words, and cannot tell them apart."
+
+
+def skipped_or_replaced(test: Evidence) -> Iterator[str]:
+    lost = describe_lost(test.results["counts"], test.results["other_tests"], test.expected_counts)
+    if lost and test.split == "test":
+        yield lost
+
+
+def test_in_training(test: Evidence) -> Iterator[str]:
+    if test.leak.copies > MUCH_REPEATED:
+        yield (
+            f"{test.leak.copies:.0%} of the test data also occurs in training, so memory alone earns "
+            "part of the score."
+        )
+
+
+def near_twins(test: Evidence) -> Iterator[str]:
+    if test.leak.twins > MANY_TWINS:
+        yield (
+            f"{test.leak.twins:.0%} of the test rows have a near twin in training, such as "
+            f"{test.leak.example}. That can raise or lower the score. Name a column that such rows "
+            "share as data.group_column."
+        )
+
+
+def describe_lost(
+    counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str]
+) -> str:
+    """Empty if nothing was."""
+    splits = ("train", "dev", "test", "list", "table", *other_splits)
+    ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
+    lost = [
+        f"{name.replace('_', ' ')} {count:,}"
+        for name, count in counts.items()
+        if count and name not in ordinary
+    ]
+    return f"Skipped or replaced: {'; '.join(lost)}." if lost else ""

@@ -1,0 +1,28 @@
+"""Fits that ended too early, or went wrong from the start."""
+
+from collections.abc import Iterator
+
+from lightprobe import registry
+from lightprobe.results.cautions import Evidence
+
+
+def not_converged(test: Evidence) -> Iterator[str]:
+    if "unconverged" in test.flags:
+        epochs = test.results["config"]["trainer"]["max_epochs"]
+        yield (
+            f"The probe was still improving at epoch {epochs}, so the score may be too low. "
+            "Raise trainer.max_epochs."
+        )
+    if "unsolved" in test.flags:
+        yield "The solver stopped short of its optimum. Try a larger probe.penalty."
+
+
+def best_after_one_epoch(test: Evidence) -> Iterator[str]:
+    training, config = test.results["training"], test.results["config"]
+    if test.split == "test" and training.get("best_epoch", 2) < 1.5 < training["epochs"]:
+        has_exact = not registry.task_entry(config["task"]).is_structural
+        advice = "For a linear probe, set probe.solver=exact." if has_exact else "Lower trainer.lr."
+        yield (
+            "The probe was at its best after one epoch, so it overfits at once and the score may "
+            f"be too low. {advice}"
+        )

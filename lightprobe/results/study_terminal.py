@@ -1,0 +1,98 @@
+"""A study on standard output: a row for each setting, then what matters most."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from rich.console import Console
+
+from datamodules.splitting import TRANSFER
+from lightprobe.results.cautions import warning_kind, warnings_by_kind
+from lightprobe.results.corrections import describe_older
+from lightprobe.results.definitions import Definitions
+from lightprobe.results.frames import frame_of, short_names, summarise, telling_keys
+from lightprobe.results.terminal import show_results, table_of, with_deviation
+
+MAX_SHOWN_ROWS = 60
+
+Cells = Sequence[Mapping[str, Any]]
+
+
+def show_study(cells: Cells, console: Console) -> None:
+    frame = frame_of(cells)
+    summary, defined = summarise(frame), Definitions.stored_in(*cells)
+    keys = telling_keys(summary, summary.columns[: list(summary.columns).index("headline")], [])
+    names = [*summary["headline"], *(metric.name for metric in defined.shown("everywhere"))]
+    columns = {name: defined.metric(name).title for name in names}
+    columns |= {f"control.random.{name}": f"random {title}" for name, title in columns.items()}
+    columns |= {
+        f"baseline.{name}": name
+        for results in cells
+        for name in results["baselines_of"].get(results["headline"], [])
+    }
+    is_best = summary.get("best_layer", pd.Series(False, summary.index))
+    marks = ["best on dev" * bool(own) for own in is_best]
+    _show_rows(summary.assign(mark=marks), keys, columns | {"mark": ""}, console)
+    if direction := defined.direction(names):
+        console.print(direction, soft_wrap=True)
+    if summary["seeds"].max() > 1:
+        console.print("± is the standard deviation over seeds.")
+
+    best = summary[is_best] if is_best.any() else summary
+    if is_best.sum() == 1 and summary["seeds"].max() == 1:
+        layers = frame["backbone.layer"].tolist()
+        _show_best(cells, layers.index(best["backbone.layer"].item()), console)
+    else:
+        _show_transfer(cells, best, keys, console)
+        for messages in warnings_by_kind(cells).values():
+            scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
+            message = f"Warning {scope}: {messages[min(messages)]}"
+            console.print(message, style="yellow", soft_wrap=True)
+        for note in dict.fromkeys(note for results in cells for note in results["notes"]):
+            console.print(note, soft_wrap=True)
+        if older := describe_older(*cells):
+            console.print(older, style="yellow", soft_wrap=True)
+
+
+def _show_rows(
+    summary: pd.DataFrame, keys: Sequence[str], columns: Mapping[str, str], console: Console
+) -> None:
+    def shown(row: Mapping[Any, Any], name: str) -> str:
+        if isinstance(row[name], str):
+            return row[name]
+        deviation = math.nan if name.startswith("baseline.") else row[f"{name}_seed_sd"]
+        return with_deviation(row[name], deviation)
+
+    columns = {name: title for name, title in columns.items() if name in summary}
+    named = summary.assign(**{key: short_names(summary[key]) for key in keys})
+    rows = [
+        [*(str(row[key]) for key in keys), *(shown(row, name) for name in columns)]
+        for row in named.head(MAX_SHOWN_ROWS).to_dict("records")
+    ]
+    console.print("", table_of([*keys, *columns.values()], rows), "")
+    if len(summary) > MAX_SHOWN_ROWS:
+        console.print(f"summary.csv has {len(summary) - MAX_SHOWN_ROWS:,} more rows.")
+
+
+def _show_transfer(cells: Cells, best: pd.DataFrame, keys: Sequence[str], console: Console) -> None:
+    """With several training files, this is the matrix of those against the test files."""
+    tests = list(
+        dict.fromkeys(x for cell in cells for x in cell["other_tests"] if x.startswith(TRANSFER))
+    )
+    titles = short_names(pd.Series([test.removeprefix(TRANSFER) for test in tests], dtype=object))
+    for headline, rows in best.groupby("headline") if tests else ():
+        console.print(f"\nTransfer: the {headline} of each probe on each test")
+        columns = {f"{test}.{headline}": x for test, x in zip(tests, titles, strict=True)}
+        _show_rows(rows, keys, {str(headline): "own test"} | columns, console)
+
+
+def _show_best(cells: Cells, best: int, console: Console) -> None:
+    """Where only the layer varies, one cell is the answer."""
+    show_results(cells[best], console)
+    shown = set(map(warning_kind, cells[best]["warnings"]))
+    others = [f"{k} ({len(own)})" for k, own in warnings_by_kind(cells).items() if k not in shown]
+    if others:
+        console.print(
+            f"Other layers also have these warnings: {', '.join(others)}.", soft_wrap=True
+        )

@@ -1,0 +1,109 @@
+"""Labelled texts in a table."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from datamodules.tables.labelled_texts import TableDataModule, table_folds
+from datamodules.tables.loading import load_table
+from datamodules.tables.text_features import text_features
+from datamodules.tables.twins import near_twins
+from datamodules.vectors.sources import Source
+from lightprobe.config.schema import Config
+from lightprobe.targets.tags import Tags
+from lightprobe.tasks.base import Leak, Predictions, Preview, Record
+from lightprobe.tasks.label import LabelTask
+from probes.solvers.sparse import fit_sparse
+
+
+class TableTask(LabelTask[TableDataModule]):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        data = config.data
+        self.table = load_table(
+            str(data.train),
+            data.dev,
+            data.test,
+            transfer=data.transfer,
+            text_column=data.text_column,
+            label_column=data.label_column,
+            span_column=data.span_column,
+            group_column=data.group_column,
+            split_column=data.split_column,
+            folds=data.folds if data.cross_validate else None,
+            sound=config.protocol == "sound",
+            label_type=data.label_type,
+            limit=data.limit,
+            seed=data.seed,
+            encoding=data.encoding,
+        )
+        self.files, self.notes = self.table.files, self.table.notes
+        self.has_folds = self.pools_folds = data.cross_validate
+        self.marks_spans = any(row.marked != row.text for row in self.table.splits["train"])
+        if self.marks_spans:
+            self.probe_target = Tags()
+            first = next(row for row in self.table.splits["train"] if row.marked != row.text)
+            self.notes.append(
+                f"Each label is about a marked part of its text, such as {first.marked[:60]!r} at "
+                f"{first.where}."
+            )
+        else:
+            self.notes.append("Each label is about a whole text. data.span_column marks a part.")
+        if not isinstance(self.table.splits["train"][0].label, str):
+            self.use_numbers(several=len(self.table.heads) > 1)
+
+    def folds(
+        self, sources: Sequence[Source], controls: Sequence[str]
+    ) -> Iterator[TableDataModule]:
+        return table_folds(
+            self.table,
+            sources,
+            pooling=self.config.backbone.pooling,
+            max_unknown=self.config.data.max_unknown,
+            **self.data_options(controls),
+        )
+
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        data = next(self.folds(sources, ()))
+        part = next(iter(data.located))  # The training rows, or all under cross-validation.
+        located, names = data.located[part], [str(row.label) for row in self.table.parts[part]]
+        ends = np.cumsum([len(text.words) for text in located.texts])
+        labels = np.full(ends[-1], "", object)
+        for (start, stop), name in zip(located.words, names, strict=True):
+            labels[start:stop] = name if self.marks_spans else "…"
+            labels[start] = name
+        by_text = (part.tolist() for part in np.split(labels, ends[:-1]))
+        return Preview(data.texts(), by_text, Counter(names), data.counts)
+
+    def repeated(self, data: TableDataModule) -> float:
+        return _copies(data, "test")
+
+    def leaks(self, data: TableDataModule) -> dict[str, Leak]:
+        """A transfer file is often made of twins on purpose, such as negations."""
+        leaks = {split: Leak(_copies(data, split)) for split in data.tests}
+        share, pair = near_twins(data.table.splits["train"], data.table.splits["test"])
+        example = " and ".join(repr(row.text[:80]) for row in pair or ())
+        return leaks | {"test": Leak(self.repeated(data), share, example)}
+
+    def text_only_outputs(self, data: TableDataModule) -> Iterator[dict[str, Tensor]]:
+        features = text_features(data.table.splits)
+        for head in range(len(data.heads)):
+            train, dev = (data.real_labels(split, head) for split in ("train", "dev"))
+            model = fit_sparse(
+                features["train"], train, features["dev"], dev, len(data.classes) or None
+            )
+            yield {split: model(matrix) for split, matrix in features.items()}
+
+    def records_of(
+        self, data: TableDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
+        answers = super().records_of(data, split, predictions)
+        for row, answer in zip(data.table.splits[split], answers, strict=True):
+            yield {"text": row.text, "span": row.span, **answer}
+
+
+def _copies(data: TableDataModule, split: str) -> float:
+    known, test = {row.text for row in data.table.splits["train"]}, data.table.splits[split]
+    return sum(row.text in known for row in test) / len(test)
