@@ -29,7 +29,7 @@ class Problems(Protocol):
     def evaluate(self, points: Tensor, which: Tensor) -> Evaluation: ...
 
     def precondition(self, vectors: Tensor, curvature: Tensor, which: Tensor) -> Tensor:
-        """A guess at the inverse Hessian, times `vectors` [problems, size]."""
+        """A guess at the inverse Hessian, times `vectors` [problems, count, size]."""
 
 
 class Minima(NamedTuple):
@@ -115,6 +115,10 @@ class _History:
 
         row = gradient[:, None]
         first = solve(triangle.mT, row @ self.steps.mT, upper=False)
-        row = guess((row - first @ self.changes)[:, 0])[:, None]
+        latest = (self.added - 1) % HISTORY
+        change = self.changes[:, latest, None]
+        row, guessed = guess(torch.cat([row - first @ self.changes, change], 1)).split(1, 1)
+        # The guess is scaled to match the curvature that the latest step met.
+        row = row * (own[:, latest, None, None] / (guessed @ change.mT)).nan_to_num(1)
         second = solve(triangle, first * own[:, None] - row @ self.changes.mT, upper=True)
         return (row + second @ self.steps)[:, 0]

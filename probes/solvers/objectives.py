@@ -17,7 +17,7 @@ class Terms(NamedTuple):
     slopes: Tensor
     """[fits, size, rows]: its derivative by each output."""
     curvature: Tensor
-    """[fits, size]: its second derivative by each output, summed over rows."""
+    """[fits, size, rows]: its second derivative by each output."""
 
 
 class Loss(ABC):
@@ -47,7 +47,7 @@ class SquaredError(Loss):
     def terms(self, outputs: Tensor, labels: Tensor) -> Terms:
         errors = outputs - labels
         total = errors.square().sum((1, 2), dtype=torch.float64) / 2
-        return Terms(total, errors, errors.new_full(errors.shape[:2], len(labels)))
+        return Terms(total, errors, torch.ones_like(errors))
 
     def reported(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return 2 * self.terms(outputs, labels).total
@@ -75,7 +75,7 @@ class Logistic(CrossEntropy):
         against = outputs * signs
         wrong = against.sigmoid()
         total = functional.softplus(against).sum((1, 2), dtype=torch.float64)
-        return Terms(total, wrong * signs, (wrong * (1 - wrong)).sum(2))
+        return Terms(total, wrong * signs, _variance(wrong))
 
 
 class Softmax(CrossEntropy):
@@ -88,7 +88,7 @@ class Softmax(CrossEntropy):
 
     def terms(self, outputs: Tensor, labels: Tensor) -> Terms:
         total, chances = _softmax(outputs, labels)
-        curvature = (chances * (1 - chances)).sum(2)
+        curvature = _variance(chances)
         return Terms(total, _less_gold(chances, labels), curvature)
 
 
@@ -103,7 +103,7 @@ class ReadoutSoftmax(CrossEntropy):
     def terms(self, outputs: Tensor, labels: Tensor) -> Terms:
         total, chances = _softmax(self.readout @ outputs, labels)
         expected = self.readout.T @ chances
-        curvature = chances.sum(2) @ self.readout.square() - expected.square().sum(2)
+        curvature = self.readout.T.square() @ chances - expected.square()
         return Terms(total, expected - self.readout[labels].T, curvature.clamp(min=0))
 
 
@@ -116,7 +116,11 @@ def _softmax(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     logs = logits.log_softmax(1)
     gold = logs.gather(1, labels.expand(len(logs), 1, -1))
     # Smaller probabilities would lead to subnormal numbers, which a CPU multiplies very slowly.
-    return -gold.sum((1, 2), dtype=torch.float64), logs.clamp_(min=-40).exp_()
+    return -gold.sum((1, 2), dtype=torch.float64), logs.clamp_(min=-30).exp_()
+
+
+def _variance(chances: Tensor) -> Tensor:
+    return torch.addcmul(chances, chances, chances, value=-1)
 
 
 def _less_gold(chances: Tensor, labels: Tensor) -> Tensor:

@@ -46,7 +46,9 @@ class Ridge:
         moments = torch.stack([own @ block.matrix.double() for block, own in parts]).sum(0)
         self.covariances = moments @ self.vectors / rows.count
 
-    def solve(self, penalties: Sequence[float], near: Fit | None = None) -> list[Fit]:
+    def solve(
+        self, penalties: Sequence[float], earlier: Sequence[tuple[float, Fit]] = ()
+    ) -> list[Fit]:
         along = self.covariances / (self.values + self.values.new_tensor(penalties)[:, None])
         objectives = (self.variance - along @ self.covariances) / 2
         weights = (along @ self.vectors.T).to(self.mean.dtype)

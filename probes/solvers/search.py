@@ -20,8 +20,10 @@ class Solver(Protocol):
     at_once: int
     """How many penalties are best solved together."""
 
-    def solve(self, penalties: Sequence[float], near: Fit | None = None) -> list[Fit]:
-        """`near` is a fit to start from."""
+    def solve(
+        self, penalties: Sequence[float], earlier: Sequence[tuple[float, Fit]] = ()
+    ) -> list[Fit]:
+        """`earlier`: up to two fits to start from, with their penalties, from the stronger."""
 
 
 def checked(penalties: Sequence[float] | None) -> list[float] | None:
@@ -59,26 +61,27 @@ def search(
 
 
 class _Path:
-    """The dev loss of each penalty solved so far. Only the best fit is kept."""
+    """The dev loss of each penalty solved so far. Only the best fit and the latest two are kept."""
 
     def __init__(self, solver: Solver, dev: Split, loss: Loss) -> None:
         self.solver, self.dev, self.loss = solver, dev, loss
         self.losses: dict[float, float] = {}
         self.best_fit: Fit | None = None
+        self.latest: list[tuple[float, Fit]] = []
 
     @property
     def best(self) -> float:
         return min(self.losses, key=self.losses.__getitem__)
 
     def descend(self, penalties: Sequence[float]) -> None:
-        """Solve from the strongest penalty on, each time starting from the fit before."""
-        near, width = self.best_fit, self.solver.at_once
+        """Solve from the strongest penalty on, until the rest are hopeless."""
+        width = self.solver.at_once
         for start in range(0, len(penalties), width):
             some = penalties[start : start + width]
-            fits = self.solver.solve(some, near)
+            fits = self.solver.solve(some, [own for own in self.latest if own[0] > some[0]])
+            self.latest = [*self.latest, *zip(some, fits, strict=True)][-2:]
             self.losses.update(zip(some, self.dev.mean_losses(fits, self.loss), strict=True))
             if self.best in some:
                 self.best_fit = fits[some.index(self.best)]
             if self.best >= some[-1] and self.losses[some[-1]] > HOPELESS * self.losses[self.best]:
                 return
-            near = fits[-1]

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 SAMPLE_ROWS = 16_384
-ROWS_PER_VECTOR = 8
-MAX_RANK = 1024
-POWER = 1
+ROWS_PER_VECTOR = 4
+MIN_RANK, MAX_RANK = 64, 1024
 # Eigenvalues below this share of the largest are lost in float32.
 FLOOR = 1e-6
 
@@ -29,16 +28,23 @@ class Spectrum(NamedTuple):
 
 
 def leading_spectrum(sample: Tensor, count: int) -> Spectrum:
-    """From centred rows [rows, dim] that stand for `count`, by one step of subspace iteration.
+    """From centred rows [rows, dim] that stand for `count`.
 
     More rows make each pass of a solver dearer, and so pay for more eigenvectors.
     """
-    rank = min(max(count // ROWS_PER_VECTOR, 64), MAX_RANK, *sample.shape)
-    draws = torch.randn(len(sample), rank, generator=torch.Generator().manual_seed(0))
-    basis = torch.linalg.qr(sample.T @ draws.to(sample)).Q
-    for _ in range(POWER):
-        basis = torch.linalg.qr(sample.T @ (sample @ basis)).Q
-    reduced = sample @ basis
-    values, rotation = torch.linalg.eigh((reduced.T @ reduced).double() / max(len(sample), 1))
-    values = values.maximum(FLOOR * values[-1:]).to(sample)
-    return Spectrum(rotation.T.to(sample) @ basis.T, values, float(values[0]) if rank else 0)
+    rank, (rows, dim) = min(max(count // ROWS_PER_VECTOR, MIN_RANK), MAX_RANK), sample.shape
+    if not sample.any():
+        return Spectrum(sample[:0], sample.new_zeros(0), 0)
+    if rank >= dim:
+        squares, columns = torch.linalg.eigh((sample.T @ sample).double())
+        squares, vectors = squares.clamp(min=FLOOR * squares[-1]), columns.T
+    else:
+        if rank < rows:  # Nystrom's sketch: fewer rows, with nearly the same leading directions.
+            draws = torch.randn(rank, rows, generator=torch.Generator().manual_seed(0))
+            sample = torch.linalg.qr(sample @ (draws.to(sample) @ sample).T).Q.T @ sample
+        wide = sample.double()
+        squares, rotation = torch.linalg.eigh(wide @ wide.T)
+        squares = squares.clamp(min=FLOOR * squares[-1])
+        vectors = (rotation / squares.sqrt()).T @ wide
+    values = squares.to(sample) / rows
+    return Spectrum(vectors.to(sample), values, float(values[0]))

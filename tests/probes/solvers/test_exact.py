@@ -13,7 +13,7 @@ from datamodules.vectors.examples import Examples, SharedPairs
 from probes import BinaryProbe, ClassifierProbe, Member, ProbeBank, RegressionProbe, fit_portions
 from probes.effort.portions import online_code_of
 from probes.networks.layers import feed_forward, fixed_readout
-from probes.solvers import lbfgs, ridge
+from probes.solvers import descent, lbfgs
 from probes.solvers.exact import ExactFit
 
 
@@ -104,6 +104,20 @@ def test_logistic_reaches_the_optimum(kind, outputs, count, dim, change, penalty
     assert solution.dev_loss == pytest.approx(measured, rel=1e-3)
 
 
+@pytest.mark.parametrize("change", [torch.clone, awkward])
+@pytest.mark.parametrize("classes", [2, 4])
+def test_many_rows_reach_the_optimum_through_their_hessians(classes, change, monkeypatch):
+    made, make = [], descent.hessian_factors
+    monkeypatch.setattr(descent, "hessian_factors", lambda *own: made.append(1) or make(*own))
+    features, labels = problem(4200, 12, classes, noise=0.2)
+    features, network = change(features), feed_forward([12, classes])
+    data = Data(features[None], labels[None], 4200)
+    [solution] = solve(ClassifierProbe(network), data, [100, 10, 1e-4])
+    train = (features[:4200], labels[:4200], 1e-4)
+    assert (len(made), solution.converged) == (2, True)
+    assert reached(network[0], *train) == pytest.approx(logistic_optimum(*train), abs=1e-4)
+
+
 def test_a_wide_model():
     features, labels = problem(80, 4096, 2)
     network = feed_forward([4096, 2])
@@ -123,7 +137,7 @@ def test_ridge_is_scikit_learns_with_one_decomposition(count, dim, change, monke
     )
     bank = RegressionProbe([Member(scaled), Member(feed_forward([dim, 1]), labels=1)])
     calls, eigh = [], torch.linalg.eigh
-    monkeypatch.setattr(ridge.torch.linalg, "eigh", lambda gram: calls.append(gram) or eigh(gram))
+    monkeypatch.setattr(torch.linalg, "eigh", lambda gram: calls.append(gram) or eigh(gram))
     data = Data(features[None], targets, count)
     solutions = solve(bank, data, [10, 0.1, 0.001])
     assert [len(gram) for gram in calls] == [min(count, dim)]
@@ -219,14 +233,18 @@ def test_streaming_changes_no_bit(make, monkeypatch):
     reads, batch = [], Examples.batch
     monkeypatch.setattr(Examples, "batch", lambda *given: reads.append(1) or batch(*given))
     results, counts = [], []
-    for memory in (None, 100_000, 0):  # Room for all members, for one at a time, and for none.
+    for memory in (
+        None,
+        300_000,
+        0,
+    ):  # Room for all members, for one or two at a time, and for none.
         reads.clear()
-        bank, data = make(2200)
+        bank, data = make(4200)
         solutions = solve(bank, data, [0.1, 0.001], memory=memory)
         results.append((solutions, [weights.tolist() for weights in bank.parameters()]))
         counts.append(len(reads))
     assert results[0] == results[1] == results[2]
-    assert counts[0] == 5 < counts[2]
+    assert counts[0] == 7 < counts[2]
 
 
 def test_the_search_widens_only_at_an_end_and_stops():
@@ -341,8 +359,8 @@ def test_features_that_are_not_finite_are_refused():
 @pytest.mark.parametrize("memory", [None, 0])
 @pytest.mark.parametrize("make", [mixed_bank, regression_bank])
 def test_a_gpu_agrees_with_the_cpu(make, memory):
-    expected = solve(*make(2200), [0.1, 0.001])
-    on_gpu = make(2200, accelerator="cuda")
+    expected = solve(*make(4200), [0.1, 0.001])
+    on_gpu = make(4200, accelerator="cuda")
     found = solve(*on_gpu, [0.1, 0.001], torch.device("cuda"), memory=memory)
     for own, other in zip(found, expected, strict=True):
         assert own.objective == pytest.approx(other.objective, abs=1e-4)
