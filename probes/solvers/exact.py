@@ -18,7 +18,8 @@ class ExactFit(Callback):
     """Give each linear member the weights that minimise mean loss + penalty / 2 x |W|^2.
 
     Use it with `Trainer(max_epochs=0)`. Each member takes the one of `penalties` with the best dev
-    loss. Without any, it tries ten, and more while the best is at an end.
+    loss. Without any, it tries ten, and more while the best is at an end. They are solved from the
+    strongest, and the rest are left out once dev loss has risen 5% above its best.
 
     Features are kept on the bank's device up to `memory` bytes: by default 4 GB, or half of what is
     free on a GPU. Beyond that they are read again for each pass, with the same result.

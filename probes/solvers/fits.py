@@ -19,7 +19,10 @@ class Solution:
     dev_loss: float
     """In the probe's own unit: bits, or squared error."""
     objective: float
-    """Mean training loss + penalty / 2 x |W|^2. The loss is in nats, or half the squared error."""
+    """Mean training loss + penalty / 2 x |W|^2. The loss is in nats, or half the squared error.
+
+    It includes the half example that stands in for each class that training lacks.
+    """
     converged: bool
     path: tuple[tuple[float, float], ...] = ()
     """Each penalty that was solved, from the largest, with its dev loss."""

@@ -103,22 +103,19 @@ class _History:
         self.added += 1
 
     def inverse_hessian(self, gradient: Tensor, guess: Callable[[Tensor], Tensor]) -> Tensor:
-        """The two-loop recursion, with each loop as one small solve. gradient: [problems, size]."""
-        own = self.products.diagonal(dim1=1, dim2=2)
-        # Oldest first, the products are triangular. An empty slot gets a 1, and so adds nothing.
-        age = -self.added % HISTORY
-        triangle = (self.products + torch.diag_embed(own == 0)).roll((age, age), (1, 2))
-
-        def solve(matrix: Tensor, row: Tensor, upper: bool) -> Tensor:
-            found = torch.linalg.solve_triangular(matrix, row.roll(age, 2), upper=upper, left=False)
-            return found.roll(-age, 2)
-
+        """Times `gradient` [problems, size]: the two-loop recursion, each loop as a product."""
         row = gradient[:, None]
-        first = solve(triangle.mT, row @ self.steps.mT, upper=False)
+        if not self.added:
+            return guess(row)[:, 0]
+        own = self.products.diagonal(dim1=1, dim2=2)[:, None]
+        # Oldest first, the products are triangular. An empty slot gets a 1, and so adds nothing.
+        triangle = self.products + torch.diag_embed(own[:, 0] == 0)
+        inverse = torch.linalg.inv_ex(triangle.double()).inverse.to(row.dtype)
+        first = row @ self.steps.mT @ inverse.mT
         latest = (self.added - 1) % HISTORY
         change = self.changes[:, latest, None]
-        row, guessed = guess(torch.cat([row - first @ self.changes, change], 1)).split(1, 1)
+        row, guessed = guess(torch.cat([row - first @ self.changes, change], 1)).chunk(2, 1)
         # The guess is scaled to match the curvature that the latest step met.
-        row = row * (own[:, latest, None, None] / (guessed @ change.mT)).nan_to_num(1)
-        second = solve(triangle, first * own[:, None] - row @ self.changes.mT, upper=True)
-        return (row + second @ self.steps)[:, 0]
+        row = row * (own[..., latest, None] / (guessed @ change.mT)).nan_to_num(1)
+        second = (first * own - row @ self.changes.mT) @ inverse
+        return torch.baddbmm(row, second, self.steps)[:, 0]

@@ -78,6 +78,7 @@ class _Reader:
             parts.append(batch["labels"].cpu())
         self.labels = torch.cat(parts, 1)
         self.has_target = (self.labels >= 0) | (not bank.skips_negative_labels)
+        self._dtype = next(bank.parameters()).dtype
         self._source_width = batch["features"].shape[-1] * (2 if "pairs" in batch else 1)
 
     def labels_of(self, member: Member) -> Tensor:
@@ -86,7 +87,7 @@ class _Reader:
     def bytes_of(self, member: Member) -> int:
         sources = 1 if isinstance(member.source, int) else len(member.source)
         rows = int(self.has_target[member.labels].sum())
-        return rows * sources * self._source_width * self.bank.dtype.itemsize
+        return rows * sources * self._source_width * self._dtype.itemsize
 
     def keep(self, members: Sequence[Member]) -> list[DenseRows]:
         kept: list[list[Tensor]] = [[] for _ in members]
@@ -104,7 +105,7 @@ class _Reader:
     def _rows(self, member: Member, batch: Batch) -> Tensor:
         """A copy of the member's inputs that have a target."""
         wanted = (batch["labels"][member.labels] >= 0) | (not self.bank.skips_negative_labels)
-        return inputs_of(member, batch).index_select(0, wanted.nonzero()[:, 0]).to(self.bank.dtype)
+        return inputs_of(member, batch).index_select(0, wanted.nonzero()[:, 0]).to(self._dtype)
 
 
 def _default_budget(device: torch.device) -> float:
