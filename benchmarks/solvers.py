@@ -1,0 +1,333 @@
+"""The exact solver against a scikit-learn loop, on the same splits. Run it on an idle machine.
+
+pip install -e ".[dev]"
+LIGHTPROBE_DATA=folder python benchmarks/solvers.py
+
+The folder holds truth/cities.csv and places/world_place.csv.gz. Both sides start from vectors in
+memory, and end with the penalty that is best on dev. Extraction is not timed.
+"""
+
+import argparse
+import gc
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import accuracy_score, log_loss, mean_squared_error, r2_score
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+
+import datamodules
+import probes
+from backbones import HuggingFaceBackbone
+from backbones.corpus import word_spans
+from backbones.lightning_setup import quiet_trainer
+from backbones.text import Text
+from datamodules.vectors.cache import cached_vectors
+from datamodules.vectors.examples import Examples
+from lightprobe.core.progress import console
+from probes.solvers.exact import ExactFit
+
+CPU = torch.device("cpu")
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPLITS = ("train", "dev", "test")
+OBJECTIVE_TOLERANCE = 0.001
+# In bits. scikit-learn's default tolerance stops far enough from the optimum to move dev loss.
+DEV_TOLERANCE = 0.01
+SCORE_TOLERANCE = 0.001
+
+
+def half_decades(exponent: float, count: int) -> list[float]:
+    return [10 ** (exponent - step / 2) for step in range(count)]
+
+
+class Arrays(datamodules.ProbeDataModule):
+    """By split, vectors [sources, rows, dim] and labels [rows]: class numbers, or floats."""
+
+    def __init__(self, vectors: Mapping[str, Tensor], labels: Mapping[str, np.ndarray]) -> None:
+        super().__init__(accelerator="cpu")
+        self.vectors, self.labels = vectors, labels
+        self.is_quantity = labels["train"].dtype.kind == "f"
+        self.setup()
+
+    def build(self) -> dict[str, Examples]:
+        rows = {split: np.arange(len(own)) for split, own in self.labels.items()}
+        self.fit_statistics(list(self.vectors["train"]), rows["train"])
+        return {
+            split: Examples(
+                self.vectors_of(list(self.vectors[split])),
+                own,
+                self.labels[split][None],
+                np.ones_like(own),
+            )
+            for split, own in rows.items()
+        }
+
+    def standardised(self, split: str, source: int) -> np.ndarray:
+        mean, deviation = (part[source] for part in self.statistics)
+        return (self.vectors[split][source] - mean).div_(deviation).numpy()
+
+
+def cut(vectors: Tensor, labels: np.ndarray, split_of_row: np.ndarray) -> Arrays:
+    masks = {split: split_of_row == split for split in SPLITS}
+    return Arrays(
+        {split: vectors[:, mask] for split, mask in masks.items()},
+        {split: labels[mask] for split, mask in masks.items()},
+    )
+
+
+def read_table(name: str) -> pd.DataFrame:
+    path = Path(os.environ.get("LIGHTPROBE_DATA", ""), name)
+    if not path.is_file():
+        raise SystemExit(f"Point LIGHTPROBE_DATA at a folder that holds {name}.")
+    return pd.read_csv(path, keep_default_na=False)
+
+
+def last_tokens(model: str, strings: Sequence[str], layers: Sequence[int]) -> Tensor:
+    """[layers, strings, dim]."""
+    spans = [tuple(word_spans(string)) for string in strings]
+    texts = [
+        Text(tuple(string[start:end] for start, end in own), string, own)
+        for string, own in zip(strings, spans, strict=True)
+    ]
+    found = cached_vectors(HuggingFaceBackbone(model, pooling="last"), texts, layers, CPU)
+    ends = np.cumsum([len(own) for own in spans]) - 1
+    return torch.stack([found.matrices[layer][ends] for layer in layers])
+
+
+def cities() -> Arrays:
+    """A fifth of the cities are for test, and a tenth for dev."""
+    table = read_table("truth/cities.csv")
+    city, names = pd.factorize(table.city)
+    tenth = np.random.default_rng(0).permutation(len(names))[city] % 10
+    split = np.select([tenth < 2, tenth == 2], ["test", "dev"], "train")
+    return cut(last_tokens(SMOL, list(table.statement), range(31)), table.label.to_numpy(), split)
+
+
+def ewt(layer: int, sentences: int | None = None) -> tuple[dict[str, Tensor], Any]:
+    """By split, vectors [1, words, dim] of all sentences or a sample; and their DataModule."""
+    treebank = datamodules.load_treebank("en_ewt")
+    if sentences:
+        random = np.random.default_rng(0)
+        for split, part in treebank.splits.items():
+            treebank.splits[split] = [part[n] for n in random.permutation(len(part))[:sentences]]
+    source = datamodules.Source(HuggingFaceBackbone(GPT2), layer)
+    data = datamodules.TaggingDataModule(treebank, [source], standardise=False, accelerator="cpu")
+    data.setup()
+    return {split: own.vectors.matrices[0][None] for split, own in data.splits.items()}, data
+
+
+def upos() -> Arrays:
+    vectors, data = ewt(3)
+    return Arrays(vectors, data.labels)
+
+
+class Answer(NamedTuple):
+    """For one source. Dev loss is in bits, or is the squared error."""
+
+    penalty: float
+    dev_losses: dict[float, float]
+    models: dict[float, tuple[np.ndarray, np.ndarray]]
+    """By penalty, weights [outputs, dim] and bias [outputs]. Two classes have one output."""
+
+    @property
+    def dev_loss(self) -> float:
+        return self.dev_losses[self.penalty]
+
+    def outputs(self, rows: np.ndarray, penalty: float) -> np.ndarray:
+        weights, bias = self.models[penalty]
+        return rows @ weights.T + bias
+
+    def objective(self, rows: np.ndarray, labels: np.ndarray, penalty: float) -> float:
+        """A classifier's, from its weights alone."""
+        nats = cross_entropy(logits_of(self.outputs(rows, penalty)), torch.from_numpy(labels))
+        return float(nats + penalty / 2 * np.square(self.models[penalty][0]).sum())
+
+
+def logits_of(outputs: np.ndarray) -> Tensor:
+    return pad(torch.from_numpy(outputs).double(), (int(outputs.shape[1] == 1), 0))
+
+
+def ours(data: Arrays, penalties: Sequence[float] | None) -> list[Answer]:
+    sources, _, dim = data.vectors["train"].shape
+    outputs = 1 if data.is_quantity else int(data.labels["train"].max()) + 1
+    members = [probes.Member(probes.feed_forward([dim, outputs]), n) for n in range(sources)]
+    bank = (probes.RegressionProbe if data.is_quantity else probes.ClassifierProbe)(members)
+    exact = ExactFit(penalties)
+    quiet_trainer(CPU, max_epochs=0, callbacks=[exact]).fit(bank, datamodule=data)
+    answers = []
+    for network, own in zip(bank.networks, exact.solutions, strict=True):
+        weights, bias = (part.detach().numpy() for part in network.parameters())
+        model = (np.diff(weights, axis=0), np.diff(bias)) if outputs == 2 else (weights, bias)
+        answers.append(Answer(own.penalty, dict(own.path), {own.penalty: model}))
+    return answers
+
+
+def loop(
+    data: Arrays,
+    source: int,
+    penalties: Sequence[float],
+    *,
+    warm: bool = False,
+    strict: bool = False,
+) -> Answer:
+    """What a user would write: every penalty, in float32, to the default tolerance.
+
+    `strict` goes on to the optimum, in float64: the default can misjudge two close penalties.
+    """
+    dtype, tolerance = (np.float64, 1e-8) if strict else (np.float32, 1e-4)
+    train, dev = (np.asarray(data.standardised(split, source), dtype) for split in ("train", "dev"))
+    labels, dev_labels = data.labels["train"], data.labels["dev"]
+    models, losses = {}, {}
+    logistic = LogisticRegression(tol=tolerance, max_iter=5000, warm_start=warm)
+    for penalty in penalties:
+        if data.is_quantity:
+            model = Ridge(alpha=penalty * len(train)).fit(train, labels)
+            losses[penalty] = mean_squared_error(dev_labels, model.predict(dev))
+        else:
+            model = logistic.set_params(C=1 / (penalty * len(train))).fit(train, labels)
+            losses[penalty] = log_loss(dev_labels, model.predict_proba(dev)) / np.log(2)
+        models[penalty] = (np.array(model.coef_, ndmin=2), np.array(model.intercept_, ndmin=1))
+    return Answer(min(losses, key=losses.__getitem__), losses, models)
+
+
+def gaps(data: Arrays, source: int, own: Answer, other: Answer) -> tuple[float, float]:
+    """Ours less theirs: the objective at our penalty, and the best dev loss."""
+    train = (data.standardised("train", source), data.labels["train"], own.penalty)
+    return own.objective(*train) - other.objective(*train), own.dev_loss - other.dev_loss
+
+
+class Row(NamedTuple):
+    title: str
+    data: Callable[[], Arrays]
+    penalties: list[float]
+    target: float
+
+
+ROWS = {
+    "cities": Row("cities.csv: 31 layers × 10 penalties", cities, half_decades(1, 10), 8),
+    "upos": Row("UPOS on all of EWT, 8 penalties", upos, half_decades(-1.5, 8), 5),
+}
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    gc.collect()
+    started = time.perf_counter()
+    answer = work()
+    return time.perf_counter() - started, answer
+
+
+def race(row: Row, repeats: int, warm: bool) -> list[str]:
+    """Print one row, and return what failed. The sides take turns, each turn giving one ratio."""
+    data, seconds, ratios = row.data(), [], []
+    sources = range(len(data.vectors["train"]))
+    for _ in range(repeats):
+        took, own = timed(lambda: ours(data, row.penalties))
+        rival, others = timed(lambda: [loop(data, n, row.penalties, warm=warm) for n in sources])
+        seconds.append(took)
+        ratios.append(rival / took)
+    objective, dev = np.abs([gaps(data, n, own[n], others[n]) for n in sources]).max(0)
+    solved = sum(len(answer.dev_losses) for answer in own)
+    print(
+        f"| {row.title} | {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) "
+        f"| {row.target} | {median(seconds):.2f} | {solved} of {len(own) * len(row.penalties)} "
+        f"| {objective:.0e} | {dev:.0e} |",
+        flush=True,
+    )
+    agree = objective <= OBJECTIVE_TOLERANCE and dev <= DEV_TOLERANCE
+    return [] if agree else [f"{row.title}: the answers differ."]
+
+
+def quality_cases() -> Iterator[tuple[str, Arrays]]:
+    """Each has one source."""
+    table = read_table("places/world_place.csv.gz").nlargest(5000, "page_views")
+    is_dev = np.random.default_rng(0).random(len(table)) < 0.1
+    split = np.select([table.is_test, is_dev], ["test", "dev"], "train")
+    for layer, vectors in zip((0, 6), last_tokens(GPT2, list(table.name), (0, 6)), strict=True):
+        for column in ("latitude", "longitude"):
+            targets = table[column].to_numpy(np.float32)
+            yield f"Places, {column}, layer {layer}", cut(vectors[None], targets, split)
+
+    vectors, tagged = ewt(1, sentences=300)
+    nouns = {
+        s: (own == tagged.classes.index("NOUN")).astype(int) for s, own in tagged.labels.items()
+    }
+    for words in (100, 1000):
+        few = vectors | {"train": vectors["train"][:, :words]}
+        labels = nouns | {"train": nouns["train"][:words]}
+        yield f"NOUN against the rest, {words:,} words", Arrays(few, labels)
+
+    generator = torch.Generator().manual_seed(0)
+    hidden = torch.randn(2000, 32, generator=generator)
+    vectors = hidden @ torch.randn(32, 4096, generator=generator) / 20
+    vectors += torch.randn(2000, 4096, generator=generator)
+    labels = (hidden[:, 0] > 0).long().numpy()
+    split = np.repeat(SPLITS, [500, 500, 1000])
+    yield "Synthetic, 500 rows of 4,096", cut(vectors[None], labels, split)
+
+
+def quality() -> list[str]:
+    """Print test scores after the automatic search, and scikit-learn's on the same penalties."""
+    print("\n| Case | Score | exact | scikit-learn | Penalties | Objective, ours less theirs |")
+    print("| --- " * 6 + "|")
+    failures = []
+    for title, data in quality_cases():
+        [own] = ours(data, None)
+        # The loop also gets the weaker penalties that the search may have left out.
+        weakest = np.log10(min(own.dev_losses))
+        other = loop(data, 0, [*own.dev_losses, *half_decades(weakest - 0.5, 4)], strict=True)
+        rows, gold = data.standardised("test", 0), data.labels["test"]
+        outputs = [answer.outputs(rows, answer.penalty) for answer in (own, other)]
+        if data.is_quantity:
+            name, scores, gap = "R2", [r2_score(gold, part) for part in outputs], 0.0
+        else:
+            scores = [accuracy_score(gold, logits_of(part).argmax(1)) for part in outputs]
+            name, gap = "Accuracy", gaps(data, 0, own, other)[0]
+        print(
+            f"| {title} | {name} | {scores[0]:.4f} | {scores[1]:.4f} "
+            f"| {own.penalty:.1g}; {other.penalty:.1g} "
+            f"| {'-' if data.is_quantity else format(gap, '.0e')} |",
+            flush=True,
+        )
+        if not (scores[0] >= scores[1] - SCORE_TOLERANCE and gap <= OBJECTIVE_TOLERANCE):
+            failures.append(f"{title}: worse than scikit-learn.")
+    return failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = [*ROWS, "quality"]
+    parser.add_argument("--rows", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--warm-start", action="store_true", help="for scikit-learn's loop too")
+    args = parser.parse_args()
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    console.quiet = True
+
+    threads, failures = torch.get_num_threads(), []
+    print(f"{torch.cpu.get_capabilities()['cpu_name']}, {threads} threads")
+    print(", ".join(f"{name} {version(name)}" for name in ("torch", "scikit-learn")))
+    with threadpool_limits(threads):
+        if rows := [ROWS[name] for name in args.rows if name in ROWS]:
+            print("\n| Work | Speed-up | Target | Seconds | Solved | Objective gap | Dev gap |")
+            print("| --- " * 7 + "|")
+        for row in rows:
+            failures += race(row, args.repeats, args.warm_start)
+        if "quality" in args.rows:
+            failures += quality()
+    if failures:
+        raise SystemExit("\n".join(failures))
+
+
+if __name__ == "__main__":
+    main()
