@@ -51,3 +51,17 @@ def quick(tmp_path, monkeypatch):
         return results
 
     return run
+
+
+@pytest.fixture
+def solved(quick):
+    """As `quick`, with the exact solver."""
+    from synthetic import SOLVED
+
+    import lightprobe
+
+    def run(*overrides):
+        [results] = lightprobe.run(SOLVED, " ".join(overrides).split()).results
+        return results
+
+    return run

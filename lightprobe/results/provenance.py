@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -25,7 +26,13 @@ PACKAGES = (
     "gensim",
     "numpy",
     "numba",
+    "scikit-learn",
 )
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
 
 
 def provenance(
@@ -36,7 +43,7 @@ def provenance(
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "method": METHOD,
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in PACKAGES},
+        "versions": dict(_versions()),
         "model_revision": fingerprint.get("revision"),
         "backbone": fingerprint,
         "layer": source.layer if source else None,

@@ -141,11 +141,18 @@ def _banks(cells: Sequence[Cell], reads: Mapping[str, _Reads]) -> list[list[Cell
         shared = [v for k, v in flatten(cell.config).items() if k not in VARY_WITHIN_BANK]
         key, own = repr([shared, reads[cell.id].width]), set(reads[cell.id].layers)
         banks, layers_of[key] = groups.setdefault(key, [[]]), layers_of.get(key, set()) | own
-        if len(banks[-1]) == MAX_CELLS_IN_BANK or len(layers_of[key]) > MAX_SOURCES_IN_BANK:
+        if len(banks[-1]) == MAX_CELLS_IN_BANK or len(layers_of[key]) > _most_layers(cell):
             banks.append([])
             layers_of[key] = own
         banks[-1].append(cell)
     return [bank for banks in groups.values() for bank in banks]
+
+
+def _most_layers(cell: Cell) -> int:
+    """A table's few rows, solved without steps, bear more. Its baseline is then fitted once."""
+    is_light = registry.task_entry(cell.config.task).reads_table
+    is_light &= not registry.solver_of(cell.config.probe.solver).takes_steps
+    return MAX_SOURCES_IN_BANK * (2 if is_light else 1)
 
 
 def _extractions(

@@ -25,6 +25,9 @@ QUICK = {
 }
 
 
+SOLVED = QUICK | {"trainer": None, "probe": {"solver": "exact"}}
+
+
 def trainer(*callbacks, epochs=3, device=CPU, **options):
     return quiet_trainer(device, max_epochs=epochs, callbacks=list(callbacks), **options)
 

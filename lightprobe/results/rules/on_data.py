@@ -53,8 +53,8 @@ def skipped_or_replaced(test: Evidence) -> Iterator[str]:
 def test_in_training(test: Evidence) -> Iterator[str]:
     if test.leak.copies > MUCH_REPEATED:
         yield (
-            f"{test.leak.copies:.0%} of the test data also occurs in training, so memory alone earns "
-            "part of the score."
+            f"{test.leak.copies:.0%} of the test data also occurs in training, so memory alone "
+            "earns part of the score."
         )
 
 

@@ -1,0 +1,141 @@
+"""The solvers as a config chooses them. tests/probes/solvers has their mathematics."""
+
+import math
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+from synthetic import blobs, trainer
+
+import lightprobe
+from backbones import UserError
+from probes import ClassifierProbe, FrequencyStart, feed_forward
+
+SPELLED = "backbone.kind=spelling data.name=null data.folds=4 data.run_folds=1 data.limit=600"
+
+
+def splits(values, sizes):
+    return dict(zip(("train", "dev", "test"), np.split(values, np.cumsum(sizes)), strict=True))
+
+
+def test_a_given_penalty_gives_scikit_learns_scores():
+    random = np.random.default_rng(0)
+    vectors = random.normal(5, 3, size=(600, 40))
+    labels = vectors[:, 0] + 3 * random.normal(size=600) > 6
+    x, y = splits(vectors, [100, 100]), splits(labels, [100, 100])
+    results = lightprobe.probe_tensors(x, y, ["probe.solver=exact", "probe.penalty=0.1"])
+    train, test = ((x[own] - x["train"].mean(0)) / x["train"].std(0) for own in ("train", "test"))
+
+    def oracle(penalty):
+        model = LogisticRegression(C=1 / (penalty * 100), tol=1e-8).fit(train, y["train"])
+        said = model.predict_proba(test)[:, 1]
+        return [roc_auc_score(y["test"], said), log_loss(y["test"], said) / math.log(2)]
+
+    ours = [results["metrics"][name] for name in ("auroc", "log_loss")]
+    assert ours == pytest.approx(oracle(0.1), abs=0.002)
+    assert ours != pytest.approx(oracle(0.01), abs=0.002)
+    assert (results["headline"], results["training"]["penalty"]) == ("auroc", 0.1)
+    assert results["config"]["scores"] == ["online", "curve"]
+
+
+def test_exact_tags_with_controls_and_codes_and_its_probe_is_saved(solved):
+    results = solved("scores=[online,conditional] controls=[word_type] data.limit=100 output=out")
+    assert results["intervals"]["accuracy"][0] > results["baselines"]["majority"] + 0.3
+    assert results["metrics"]["compression"] > results["metrics"]["compression_over_prior"] > 1.2
+    assert results["metrics"]["selectivity"] > 0
+    best = min(results["curves"]["penalty"], key=lambda point: point["dev_loss"])
+    assert (best["penalty"], best["dev_loss"]) == tuple(
+        results["training"][key] for key in ("penalty", "dev_loss")
+    )
+    assert lightprobe.load_probe("out").label(["the"]) == [["DET"]]
+
+
+@pytest.mark.parametrize(
+    ("own", "least"),
+    [
+        ("task=length", {"r2": 0.99}),
+        ("task=character data.positions=1", {"accuracy": 0.99}),
+        ("task=presence data.letters=a", {"auroc": 0.9}),
+        ("task=presence data.letters=a probe.solver=means", {"auroc": 0.9}),
+        ("task=substring backbone.name=runs data.max_train_pairs=999", {"auroc": 0.7}),
+    ],
+)
+def test_spelling_is_solved_where_it_was_planted_and_not_in_noise(solved, own, least):
+    results, [(name, bound)] = solved(SPELLED, own, "controls=[random]"), least.items()
+    assert results["metrics"][name] > bound > 0.68 > results["controls"]["random"]["metrics"][name]
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        ("scores=[dibs]", "dibs needs the training steps of Adam.*probe.solver=adam"),
+        ("scores=[variational]", "variational needs the training steps"),
+        ("task=distance", "With task=distance, set probe.solver=adam"),
+        ("probe.kind=mlp", "With probe.kind=mlp"),
+        ("trainer.lr=0.1", "trainer.lr has no effect with probe.solver=exact"),
+        ("probe.solver=adam probe.penalty=1", "probe.penalty has no effect"),
+        ("probe.penalty=[1,0]", "probe.penalty must be at least"),
+        ("probe.penalty=strong", "probe.penalty must be auto or a number"),
+        ("probe.solver=means", "needs two classes, and the labels are 17 classes"),
+        ("probe.solver=lbfgs", "must be one of adam, exact, means"),
+        ("headline=precision", "headline must be auto or one of"),
+    ],
+)
+def test_what_a_solver_cannot_do_is_refused_before_extraction(solved, cache, own, cause):
+    with pytest.raises(UserError, match=cause):
+        solved(own)
+    assert not (cache / "vectors").exists()
+
+
+@pytest.mark.parametrize("solver", ["adam", "exact", "means"])
+def test_skewed_noise_compresses_against_the_uniform_code_but_not_over_the_prior(solver):
+    random = np.random.default_rng(0)
+    vectors, own = random.normal(size=(1500, 8)), {"probe.solver": solver, "scores": ["online"]}
+    own |= {"trainer.max_epochs": 2, "trainer.min_steps": 5} if solver == "adam" else {}
+    noise = lightprobe.probe_tensors(vectors, random.random(1500) < 0.05, own)["metrics"]
+    assert noise["compression"] > 2
+    assert noise["compression_over_prior"] < 1.02
+    if solver != "adam":
+        signal = lightprobe.probe_tensors(vectors, vectors[:, 0] > 1.64, own)["metrics"]
+        assert signal["compression_over_prior"] > 2
+
+
+def test_the_bias_starts_at_the_frequencies_of_the_portion_alone():
+    data, probe = blobs(0, count=200), ClassifierProbe(feed_forward([8, 4]))
+    data.setup()
+    data.portion = 12
+    trainer(FrequencyStart(), epochs=0).fit(probe, datamodule=data)
+    seen = np.concatenate([batch["labels"][0] for batch in data.block(0, 12)])
+    wanted = (np.bincount(seen, minlength=4) + 0.5) / 14
+    assert probe.networks[0][0].bias.softmax(0).tolist() == pytest.approx(wanted, abs=1e-6)
+
+
+def test_under_sound_a_rare_class_no_longer_takes_adam_under_the_majority():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(1200, 200))
+    x, y = splits(vectors, [100, 100]), splits(vectors[:, :20].sum(1) > 4.8, [100, 100])
+    own = ["scores=[]", "data.standardise=true", "trainer.min_steps=50", "trainer.max_epochs=3"]
+    sound, paper = (
+        lightprobe.probe_tensors(x, y, [*own, f"protocol={name}"]) for name in ("sound", "paper")
+    )
+    majority = sound["baselines"]["majority"]
+    assert sound["metrics"]["accuracy"] > majority - 0.01 > paper["metrics"]["accuracy"] + 0.05
+
+
+def test_a_probe_that_is_best_after_one_epoch_is_pointed_to_exact():
+    random = np.random.default_rng(0)
+    own = ["scores=[]", "trainer.lr=0.05"]
+    noise = lightprobe.probe_tensors(random.normal(size=(300, 200)), np.arange(300) % 2, own)
+    [message] = [w["message"] for w in noise["warnings"] if w["code"] == "best_after_one_epoch"]
+    assert noise["training"]["best_epoch"] == 1
+    assert "probe.solver=exact" in message
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("own", ["scores=[online]", "task=label data.train=endings.csv"])
+def test_a_gpu_solves_as_the_cpu_does(solved, tmp_path, own):
+    rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
+    (tmp_path / "endings.csv").write_text("text,label\n" + "".join(rows))
+    cpu, gpu = (solved(own, f"trainer.accelerator={x} output={x}") for x in ("cpu", "cuda"))
+    assert gpu["metrics"] == pytest.approx(cpu["metrics"], rel=0.02, abs=0.02)

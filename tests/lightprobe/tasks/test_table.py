@@ -1,0 +1,173 @@
+"""The shipped config `table`, from a file to its scores, warnings and report."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import f1_score, r2_score, roc_auc_score
+from synthetic import QUICK
+
+import lightprobe
+from backbones import UserError
+from lightprobe.cli import main
+from lightprobe.report.probability_plots import roc_curve
+
+STEMS = ["".join(letters) for letters in itertools.product("bcdfghjk", "aeiou", "lmnpr")]
+MODEL = f"plugins={QUICK['plugins'][0]} backbone.kind=suffix backbone.name=s wandb.mode=disabled"
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+def write_tenses(name, flipped=False, seed=0):
+    """The ending tells the class, but for one label in seven."""
+    wrong = iter(np.random.default_rng(seed).random(2 * len(STEMS)) < 1 / 7)
+    rows = [
+        (f"{name[0]} {stem}{end}", ["no", "yes"][int((end == "ted") ^ flipped ^ next(wrong))], stem)
+        for stem in STEMS
+        for end in ("ted", "ing")
+    ]
+    pd.DataFrame(rows, columns=["text", "label", "stem"]).to_csv(name, index=False)
+
+
+def table(overrides):
+    [results] = lightprobe.run("table", f"{MODEL} backbone.layer=2 {overrides}".split()).results
+    return results
+
+
+def lines(name="out/predictions.jsonl"):
+    return list(map(json.loads, Path(name).read_text().splitlines()))
+
+
+def auroc(own):
+    said = [line["probabilities"]["yes"] for line in own]
+    return roc_auc_score([line["gold"] == "yes" for line in own], said)
+
+
+def codes(results):
+    return {(warning["code"], warning.get("test")) for warning in results["warnings"]}
+
+
+def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
+    write_tenses("a.csv")
+    write_tenses("b.csv", flipped=True)
+    results = table("data.train=a.csv data.group_column=stem data.transfer=[b.csv] output=out")
+    own, other = lines(), lines("out/transfer_predictions.jsonl")
+    assert results["headline"] == "auroc"
+    assert results["metrics"]["auroc"] == pytest.approx(auroc(own), abs=0.01)
+    assert np.trapezoid(*roc_curve(own, "yes")[::-1]) == pytest.approx(auroc(own), abs=0.01)
+    gold, said = ([line[key] for line in own] for key in ("gold", "predicted"))
+    assert results["metrics"]["f1_macro"] == pytest.approx(f1_score(gold, said, average="macro"))
+    bits = [-np.log2(line["probabilities"][line["gold"]]) for line in own]
+    assert results["metrics"]["log_loss"] == pytest.approx(np.mean(bits), abs=1e-3)
+    transfer = results["other_tests"]["transfer:b.csv"]
+    assert transfer["metrics"]["auroc"] == pytest.approx(auroc(other), abs=0.01)
+    assert transfer["metrics"]["auroc"] < 0.3 < 0.7 < results["metrics"]["auroc"]
+    # The ending is in the text, so the model adds nothing to it.
+    assert codes(results) == {
+        ("reversed_ranking", "transfer:b.csv"),
+        ("not_above_text", None),
+        ("few_negatives", None),
+    }
+    assert results["baselines"]["text_only"] == results["text_only"]["metrics"]["auroc"] > 0.7
+    assert lightprobe.load_probe("out").label([line["text"] for line in own]) == said
+
+
+def test_the_threshold_is_set_on_dev_alone():
+    write_tenses("a.csv")
+    write_tenses("b.csv", seed=1)
+    own = "data.train=a.csv data.dev=b.csv data.false_positive_rate=0.2"
+    on_dev, other = table(f"{own} data.test=b.csv"), table(f"{own} data.test=a.csv")
+    assert 0.19 < on_dev["metrics"]["false_positive_rate"] <= 0.2
+    assert on_dev["training"]["threshold"] == other["training"]["threshold"]
+    assert ("few_negatives", None) not in codes(on_dev)
+
+
+def test_cross_validation_tests_every_row_once_as_one_test_set():
+    write_tenses("a.csv")
+    own = "data.cross_validate=true data.folds=4 data.group_column=stem controls=[shuffle]"
+    results = table(f"data.train=a.csv {own} data.transfer=[a.csv] output=out")
+    assert sorted(line["text"] for line in lines()) == sorted(pd.read_csv("a.csv")["text"])
+    assert results["metrics"]["auroc"] == pytest.approx(auroc(lines()), abs=0.002)
+    assert results["units"]["accuracy"] == len(STEMS)
+    low, high = results["intervals"]["auroc"]
+    assert high - low < 0.7 * np.ptp(results["folds"][0]["intervals"]["auroc"])
+    assert results["controls"]["shuffle"]["difference"]["interval"][0] > 0.1
+    with pytest.raises(UserError, match=r"data.folds has no effect unless data.cross_validate"):
+        table("data.train=a.csv data.folds=4")
+
+
+@pytest.mark.parametrize("solver", ["exact", "adam trainer.lr=0.05 trainer.max_epochs=3"])
+def test_several_quantities_each_keep_their_own_scale(solver):
+    endings = {"ted": (1900, 0.001), "ing": (2000, 0.004), "est": (1950, 0.002)}
+    rows = [(stem + end, *values) for stem in STEMS for end, values in endings.items()]
+    pd.DataFrame(rows, columns=["text", "year", "dose"]).to_csv("a.csv", index=False)
+    own = f"data.train=a.csv data.label_column=[year,dose] probe.solver={solver} output=out"
+    results = table(own)
+    by_head = [results["heads"][name]["metrics"]["r2"] for name in ("year", "dose")]
+    gold, said = (pd.DataFrame(line[key] for line in lines()) for key in ("gold", "predicted"))
+    assert by_head == pytest.approx(r2_score(gold, said, multioutput="raw_values"), abs=1e-3)
+    assert results["metrics"][results["headline"]] == pytest.approx(np.mean(by_head))
+    assert min(by_head) > 0.95
+    assert results["training"]["dev_loss"] < 0.05  # In units of each one's variance.
+    [answer] = lightprobe.load_probe("out").label(["sing"])
+    assert answer == pytest.approx({"year": 2000, "dose": 0.004}, rel=0.1)
+    assert answer["year"] == pytest.approx(2000, abs=15)
+    assert "Each quantity apart" in lightprobe.write_report("out").read_text()
+
+
+def test_near_twins_are_a_warning_until_they_are_grouped():
+    rows = [
+        (f"the town of {stem}a {stem}o lies in the {side}", side, stem)
+        for stem in STEMS
+        for side in ("north", "south")
+    ]
+    pd.DataFrame(rows, columns=["text", "label", "town"]).to_csv("a.csv", index=False)
+    assert ("near_twins", None) in codes(table("data.train=a.csv"))
+    assert ("near_twins", None) not in codes(table("data.train=a.csv data.group_column=town"))
+
+
+@pytest.mark.slow
+def test_several_files_give_a_matrix_in_the_terminal_and_the_report(capsys):
+    write_tenses("a.csv")
+    write_tenses("b.csv", flipped=True)
+    own = f"{MODEL} grid.data.train=[a.csv,b.csv] data.transfer=[a.csv,b.csv] output=out"
+    assert main(["train", "--config", "table", *own.split()]) == 0
+    printed = capsys.readouterr().out.partition("Transfer:")[2]
+    first, second = ([*map(float, row.split()[2:])] for row in printed.splitlines()[4:6])
+    assert first[0] == first[1] > 0.7 > 0.3 > first[2]  # The diagonal is the held-out test.
+    assert second[0] == second[2] > 0.7 > 0.3 > second[1]
+    assert "On a.csv: The probe is reversed" in printed
+    assert "On b.csv: The probe is reversed" in printed
+    page = Path("out/report/index.html").read_text()
+    assert page.index('id="figures"') < page.index('id="findings"')
+    assert "so it is reversed there" in page
+    drawn = {path.stem.removeprefix("label-data-train-a-csv-") for path in Path().rglob("*.pdf")}
+    assert {"transfer-matrix-1", "layers", "transfer", "roc", "calibration", "confusion"} < drawn
+    errors = pd.read_csv("out/report/tables/errors-1.csv")
+    assert (errors["Gold"] != errors["Predicted"]).all()
+    assert errors["Probability"].is_monotonic_decreasing
+    assert set(errors["Text"]) < set(pd.read_csv("a.csv")["text"])
+
+
+@pytest.mark.parametrize("command", ["check", "extract backbone.layer=0 --out vectors"])
+def test_a_cross_validated_table_is_checked_and_exported(command):
+    write_tenses("a.csv")
+    name, *own = f"{command} {MODEL} data.train=a.csv data.cross_validate=true".split()
+    assert main([name, "--config", "table", *own]) == 0
+    assert name == "check" or Path("vectors/table.safetensors").is_file()
+
+
+def test_compare_does_not_call_a_few_lucky_rows_a_difference():
+    write_tenses("a.csv")
+    rows = [
+        f"{stem}{end},{x}\n" for stem in STEMS[:2] for end, x in (("ted", "yes"), ("ing", "no"))
+    ]
+    Path("few.csv").write_text("text,label\n" + "".join(rows))
+    write_tenses("b.csv", flipped=True)
+    for name in "ab":
+        table(f"data.train={name}.csv data.test=few.csv output=out/{name}")
+    [row] = lightprobe.compare("out", metric="accuracy").to_dict("records")
+    assert row["difference"] == 1
+    assert row["p"] > 0.05  # All four rows differ, as a coin's would once in eight times.
