@@ -182,8 +182,8 @@ SCORES = {
 METRICS = {metric.name: metric for metric in TEST_METRICS}
 """Apart from those that the scores declare."""
 _RULES = {
-    "on_scores": "reversed_ranking not_above_baseline not_above_text not_above_random "
-    "low_selectivity",
+    "on_scores": "reversed_ranking no_headline not_above_baseline not_above_text "
+    "not_above_random low_selectivity",
     "on_data": "small_test_set few_negatives unknown_words skipped_or_replaced test_in_training "
     "near_twins",
     "on_training": "not_converged best_after_one_epoch",

@@ -15,8 +15,8 @@ from backbones.base import Backbone
 from backbones.corpus import word_spans
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
-from datamodules.tables.labelled_texts import locate
-from datamodules.tables.loading import MARKS, Row, find_span
+from datamodules.tables.pooling import locate
+from datamodules.tables.rows import MARKS, Row, find_span
 from lightprobe import registry
 from lightprobe.building.backbones import source_of
 from lightprobe.config.schema import Config, assemble, flatten

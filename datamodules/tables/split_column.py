@@ -28,8 +28,7 @@ def split_by_column(splits: dict[str, list[Row]], column: str) -> list[str]:
     if unknown := [row for row in rows if _plain(row.split) not in meanings]:
         raise UserError(
             f"{unknown[0].where}: {unknown[0].split[:60]!r} in the column {column!r} names no "
-            f"split (rows like it: {len(unknown):,} of {len(rows):,}). Write train, dev or test, "
-            "or set data.split_column='' to use no column."
+            f"split (rows like it: {len(unknown):,} of {len(rows):,}). Write train, dev or test."
         )
     found: dict[str, list[Row]] = {}
     for row in rows:
@@ -61,6 +60,11 @@ def split_by_default_column(splits: dict[str, list[Row]]) -> list[str]:
         return [
             f"The column {DEFAULT!r} is not used, as data.{given[0]} is given. So the rows that it "
             f"puts in {given[0]} count as training data."
+        ]
+    if odd := next((row for row in rows if _plain(row.split) not in _SPLIT_OF), None):
+        return [
+            f"The column {DEFAULT!r} is not used, as {odd.split!r} at {odd.where} names no split. "
+            "Correct or remove such rows to use it."
         ]
     return split_by_column(splits, DEFAULT)
 

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if done.results and plan.is_study:
         from lightprobe.results.study_terminal import show_study
 
-        show_study(done.results, console)
+        show_study(done.results, {cell.id: cell.folder for cell in plan.cells}, console)
         if len(done.results) == len(plan.cells) or not plan.cells[0].config.shard:
             from lightprobe.report.build import write_report
 

@@ -39,7 +39,8 @@ class Experiment:
     @property
     def only_config(self) -> Config:
         if len(self.configs) > 1 or self.all_layers:
-            raise UserError("This needs a single run, and the config has a grid. Add grid=null.")
+            advice = "backbone.layer=N" if self.axes == ["backbone.layer"] else "grid=null"
+            raise UserError(f"This needs a single run, and the config has a grid. Add {advice}.")
         return self.configs[0]
 
 

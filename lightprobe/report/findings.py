@@ -8,6 +8,7 @@ from lightprobe.report.agreement import agreements
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import warnings_by_kind
 from lightprobe.results.corrections import describe_older
+from lightprobe.results.nested import describe_nested
 from lightprobe.results.terminal import number
 
 MAX_MODELS = 8
@@ -57,6 +58,13 @@ def _on_model(study: Study, row: Any) -> str:
                 if pd.notna(theirs) and pd.notna(ours):
                     text += f"; {metric.title} {number(theirs)} against {number(ours)}"
             text += "."
+    best, probes = study.cells[row.cell], own(study.probes)
+    seed = best["config"]["seed"]
+    rivals = probes[
+        (probes["init"] == row.init) & (probes["seed"] == seed) & (probes["control"] == "")
+    ]
+    if nested := describe_nested(best, [study.cells[index] for index in rivals["cell"]]):
+        text += f" {nested}" + " It is from the first seed." * bool(row.seeds > 1)
     return text
 
 

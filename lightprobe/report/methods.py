@@ -6,6 +6,7 @@ from typing import Any
 
 from lightprobe import registry
 from lightprobe.report.study import Study, value_name
+from lightprobe.results.store import natural_order
 
 MAX_LISTED = 8
 CONTROLS = {
@@ -25,7 +26,9 @@ def _sentences(study: Study) -> Iterator[str]:
     trained = frame[frame["dev_loss"].notna()]
 
     def values(key: str, rows: Any = trained) -> str:
-        return _listed(map(value_name, rows[key].dropna().sort_values()), "or")
+        return _listed(
+            map(value_name, sorted(rows[key].dropna(), key=lambda x: natural_order(f"={x}"))), "or"
+        )
 
     def described(key: str, names: dict[str, str]) -> str:
         return _listed(names.get(name, name) for cell in cells for name in cell["config"][key])
@@ -72,6 +75,8 @@ def _sentences(study: Study) -> Iterator[str]:
     seeds = _listed(map(str, sorted(study.means["seeds"])), "or")
     yield "Scores are from one seed." if seeds == "1" else f"Scores are means over {seeds} seeds."
     yield "Intervals are 95% percentile intervals from 1,000 bootstrap resamples of the test set."
+    if any("test_examples" in c["counts"] and c["config"]["protocol"] == "sound" for c in cells):
+        yield "For tables they were widened to allow for the number of groups that were resampled."
     if len(study.means.drop_duplicates(["question", "model", "init"])) < len(study.means):
         yield "Where one layer or setting is reported, it was chosen by dev loss."
     versions = [f"{k} {x}" for cell in cells for k, x in cell["provenance"]["versions"].items()]

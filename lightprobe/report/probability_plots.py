@@ -25,7 +25,7 @@ def roc(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     lines = study.predictions(row.cell)
     if not lines or not {"text", "probabilities"} <= lines[0].keys():
         return
-    classes = list(lines[0]["probabilities"])
+    classes, has_folds = list(lines[0]["probabilities"]), "fold" in lines[0]
     if len(classes) == 2:
         tests = _tests(study, row.cell, lines)
         curves = {name: roc_curve(own, classes[1]) for name, own in tests.items()}
@@ -40,12 +40,14 @@ def roc(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
         if curve:
             style: dict[str, Any] = {"color": COLOURS[index], "linestyle": DASHES[index]}
             axes.plot(*curve, **style)
-            legend.add(f"{short(name)} ({np.trapezoid(curve[1], curve[0]):.3f})", **style)
+            area = f" ({np.trapezoid(curve[1], curve[0]):.3f})" * (not has_folds)
+            legend.add(short(name) + area, **style)
     axes.plot([0, 1], [0, 1], **GREY)
     legend.add("chance", **GREY)
     axes.set(xlabel="false-positive rate", ylabel="recall", **SQUARE)
     legend.draw(figure)
-    caption = f"{subject}: ROC {what}, with the area. A curve under the diagonal is reversed."
+    what += ", over all folds together" if has_folds else ", with the area"
+    caption = f"{subject}: ROC {what}. A curve under the diagonal is reversed."
     yield Plot("roc", caption, figure)
 
 

@@ -14,9 +14,11 @@ from lightprobe.results.cautions import warnings_for
 from lightprobe.results.cell_run import TEXT_ONLY, CellRun
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.merging import merge, pooled
+from lightprobe.results.rules.on_data import FEW_TEST_ITEMS
 from lightprobe.results.store import Results
 from lightprobe.tasks.base import AnyTask
 from probes.metrics.bootstrap import interval, paired_difference
+from probes.metrics.ranking import auroc_interval
 
 ByHead = Mapping[str, Outcome]
 
@@ -54,8 +56,8 @@ def assemble_results(
             split: writer.beside_rivals(test, {k: x.other_tests[split] for k, x in merged.items()})
             for split, test in real.other_tests.items()
         },
-        "heads": {head: writer.scores(own) for head, own in heads[None].items() if head},
-        "folds": [writer.scores(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
+        "heads": {head: writer.of_part(own) for head, own in heads[None].items() if head},
+        "folds": [writer.of_part(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
         "curves": real.curves,
         "notes": list(task.notes),
     }
@@ -131,15 +133,18 @@ class _Writer:
         baselines_of: dict[str, list[str]] = {}
         for baseline in outcome.baselines:
             baselines_of.setdefault(baseline.metric, []).append(baseline.name)
-        resampled = outcome.resampled.items()
         return {
             "metrics": outcome.metrics,
-            "intervals": {name: interval(x, self._units(outcome, name)) for name, x in resampled},
+            "intervals": {name: self._interval(outcome, name) for name in outcome.resampled},
             "units": outcome.units,
             "baselines": {baseline.name: baseline.value for baseline in outcome.baselines},
             "baselines_of": baselines_of,
             "lower_bounds": outcome.lower_bounds,
         }
+
+    def of_part(self, outcome: Outcome) -> Results:
+        """Of one head or fold."""
+        return self.scores(outcome) | {"training": outcome.training}
 
     def beside_rivals(self, real: Outcome, rivals: Mapping[str | None, Outcome]) -> Results:
         """With each control's scores, and those of the text-only baseline."""
@@ -163,6 +168,15 @@ class _Writer:
             paired = paired_difference(value, real.resampled[name], rival.resampled[name], units)
             difference = paired._asdict()
         return self.scores(rival) | {"difference": difference}
+
+    def _interval(self, outcome: Outcome, metric: str) -> list[float]:
+        units = self._units(outcome, metric)
+        low, high = interval(outcome.resampled[metric], units)
+        if metric == "auroc" and units and units < FEW_TEST_ITEMS:
+            rare, rows = units / 2, outcome.units["accuracy"]
+            lowest, highest = auroc_interval(outcome.metrics[metric], rare, max(rows - rare, rare))
+            return [min(low, lowest), max(high, highest)]
+        return [low, high]
 
     def _units(self, outcome: Outcome, metric: str) -> int | None:
         return outcome.units.get(metric) if self.allows_for_few else None

@@ -48,12 +48,19 @@ def warnings_for(
         example = max(found, key=lambda own: own.twins).example
         return Leak(fmean(own.copies for own in found), fmean(own.twins for own in found), example)
 
-    headline = Definitions.stored_in(results).metric(results["headline"])
+    defined = Definitions.stored_in(results)
+    headline = defined.metric(results["headline"])
     tests = [Evidence(results, "test", results, headline, frozenset(flags), leak("test"), expected)]
     tests += [
-        Evidence(results, split, scores, headline, leak=leak(split))
+        Evidence(results, split, scores, own, leak=leak(split))
         for split, scores in results["other_tests"].items()
-        if split.startswith(TRANSFER) and headline.name in scores["metrics"]
+        if split.startswith(TRANSFER) and scores["metrics"]
+        # A file of one class has no AUROC, so its first score stands in.
+        for own in [
+            headline
+            if headline.name in scores["metrics"]
+            else defined.metric(next(iter(scores["metrics"])))
+        ]
     ]
     return [
         {"code": code, "message": message}

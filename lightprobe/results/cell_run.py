@@ -53,7 +53,8 @@ class CellRun:
         if not any("diverged" in outcome.flags for outcome in real.values()):
             lines = task.records(data, {head: own.predictions for head, own in real.items()})
             self.predictions += [{"fold": fold, **x} if task.has_folds else x for x in lines]
-            for split in (split for split in data.tests if split.startswith(TRANSFER)):
+            transfers = [split for split in data.tests if split.startswith(TRANSFER)]
+            for split in transfers if task.records_transfers else ():
                 given = {head: own.other_tests[split].predictions for head, own in real.items()}
                 lines = task.records_of(data, split, given)
                 self.transfer_predictions += [{"test": split, **line} for line in lines]

@@ -34,8 +34,9 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     for a, b in combinations(range(len(cells)), 2):
         if cells[a]["provenance"]["test_set"] != cells[b]["provenance"]["test_set"]:
             continue
-        name = metric or cells[a]["headline"]
         shared = resampled[a].keys() & resampled[b].keys()
+        headlines = cells[a]["headline"], cells[b]["headline"]
+        name = metric or headlines[headlines[0] not in shared]  # An older cell has fewer metrics.
         offered |= shared
         if name not in shared:
             continue
@@ -46,7 +47,8 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
         rows.append(pair | {"difference": value, "low": low, "high": high, "p": p})
     if offered and not rows:
         raise UserError(
-            f"{metric} is not a test score of these cells. They have: {', '.join(sorted(offered))}."
+            f"{metric or name} is not a test score of these cells. "
+            f"They have: {', '.join(sorted(offered))}."
         )
     if not rows:
         raise UserError("No two of these cells share a task and a test set, so none can be paired.")

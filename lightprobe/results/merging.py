@@ -10,6 +10,9 @@ from lightprobe.outcome import Baseline, Outcome, Point, outcomes_of
 from lightprobe.results.definitions import Definitions
 from probes.metrics.pooling import pool
 
+CHOICES = ("penalty", "threshold")
+"""A mean of these is none that any probe has, so they are the first fold's and head's."""
+
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 Number = TypeVar("Number", float, np.ndarray)
@@ -46,6 +49,8 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
         set().union(*(outcome.flags for outcome in outcomes)),
         {name: merge(parts, defined, of_heads) for name, parts in tests.items()},
     )
+    first = outcomes[0].training
+    result.training |= {name: first[name] for name in CHOICES if name in first}
     units = _gather(outcome.units for outcome in outcomes).items()
     result.units = {name: max(own) if of_heads else sum(own) for name, own in units}
     for name in result.metrics:
@@ -56,8 +61,19 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
 
 
 def pooled(folds: Sequence[Outcome], defined: Definitions) -> Outcome:
-    """One head's folds, with their tests scored as one: a fold may be too small for an AUROC."""
+    """One head's folds, with their tests scored as one: a fold may be too small to stand alone."""
     result = merge(folds, defined)
+    rows = [len(next(iter(fold.predictions.values()))) for fold in folds]
+    weighted = _gather(
+        {(own.name, own.metric): (own.value, size) for own in fold.baselines}
+        for fold, size in zip(folds, rows, strict=True)
+    )
+    result.baselines = [
+        own._replace(value=fmean(*zip(*weighted[own.name, own.metric], strict=True)))
+        if any(own.metric in fold.resampled for fold in folds)
+        else own
+        for own in result.baselines
+    ]
     for states in zip(*(fold.states for fold in folds), strict=True):
         metrics, groups = pool(states)
         [whole] = outcomes_of([metrics], groups)

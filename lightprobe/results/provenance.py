@@ -39,6 +39,7 @@ def provenance(
     config: Config, files: Mapping[str, str], source: Source | None, run: CellRun
 ) -> dict[str, Any]:
     fingerprint = source.backbone.fingerprint if source else {}
+    groups = filter(None, [config.data.group_column])  # They decide what the bootstrap draws.
     on_gpu = run.device.type == "cuda"
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -49,7 +50,7 @@ def provenance(
         "layer": source.layer if source else None,
         "data_hashes": files,
         "plugins": plugin_digests(config),
-        "test_set": value_digest([config.task, config.data.feature, run.test_sets]),
+        "test_set": value_digest([config.task, config.data.feature, run.test_sets, *groups]),
         "device": torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
         "threads": torch.get_num_threads(),
         "precision": precision_of(config.trainer.precision, run.device),

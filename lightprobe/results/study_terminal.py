@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from lightprobe.results.cautions import warning_kind, warnings_by_kind
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.frames import frame_of, short_names, summarise, telling_keys
+from lightprobe.results.nested import describe_nested
 from lightprobe.results.terminal import show_results, table_of, with_deviation
 
 MAX_SHOWN_ROWS = 60
@@ -19,10 +21,12 @@ MAX_SHOWN_ROWS = 60
 Cells = Sequence[Mapping[str, Any]]
 
 
-def show_study(cells: Cells, console: Console) -> None:
+def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> None:
+    """`folders` are by the cells' ids."""
     frame = frame_of(cells)
     summary, defined = summarise(frame), Definitions.stored_in(*cells)
     keys = telling_keys(summary, summary.columns[: list(summary.columns).index("headline")], [])
+    keys += ["method"] * ("method" in summary and "method" not in keys)
     names = [*summary["headline"], *(metric.name for metric in defined.shown("everywhere"))]
     columns = {name: defined.metric(name).title for name in names}
     columns |= {f"control.random.{name}": f"random {title}" for name, title in columns.items()}
@@ -42,7 +46,9 @@ def show_study(cells: Cells, console: Console) -> None:
     best = summary[is_best] if is_best.any() else summary
     if is_best.sum() == 1 and summary["seeds"].max() == 1:
         layers = frame["backbone.layer"].tolist()
-        _show_best(cells, layers.index(best["backbone.layer"].item()), console)
+        chosen = cells[layers.index(best["backbone.layer"].item())]
+        _show_best(cells, chosen, console)
+        console.print(f"The best layer's probe is in {folders[chosen['id']]}", soft_wrap=True)
     else:
         _show_transfer(cells, best, keys, console)
         for messages in warnings_by_kind(cells).values():
@@ -51,6 +57,13 @@ def show_study(cells: Cells, console: Console) -> None:
             console.print(message, style="yellow", soft_wrap=True)
         for note in dict.fromkeys(note for results in cells for note in results["notes"]):
             console.print(note, soft_wrap=True)
+        if is_best.any() and any(cell["folds"] for cell in cells):
+            console.print(
+                "Under cross-validation, a best layer's score can flatter it. The report's "
+                "findings give the score without that.",
+                style="yellow",
+                soft_wrap=True,
+            )
         if older := describe_older(*cells):
             console.print(older, style="yellow", soft_wrap=True)
 
@@ -87,10 +100,12 @@ def _show_transfer(cells: Cells, best: pd.DataFrame, keys: Sequence[str], consol
         _show_rows(rows, keys, {str(headline): "own test"} | columns, console)
 
 
-def _show_best(cells: Cells, best: int, console: Console) -> None:
+def _show_best(cells: Cells, best: Mapping[str, Any], console: Console) -> None:
     """Where only the layer varies, one cell is the answer."""
-    show_results(cells[best], console)
-    shown = set(map(warning_kind, cells[best]["warnings"]))
+    show_results(best, console)
+    if nested := describe_nested(best, cells):
+        console.print(nested, style="yellow", soft_wrap=True)
+    shown = set(map(warning_kind, best["warnings"]))
     others = [f"{k} ({len(own)})" for k, own in warnings_by_kind(cells).items() if k not in shown]
     if others:
         console.print(

@@ -53,5 +53,12 @@ class Inputs:
 
 def _data_key(config: Config) -> str:
     backbone = config.backbone
-    read = [config.task, config.protocol, config.data, config.prompt, config.scores]
+    read = [
+        config.task,
+        config.protocol,
+        config.data,
+        config.prompt,
+        config.scores,
+        config.probe.solver,
+    ]
     return repr([*read, backbone.kind, backbone.name, backbone.spacing])

@@ -107,6 +107,11 @@ class TrainedTask(Task[Data]):
     def records(self, data: Data, predictions: Predictions) -> Iterator[Record]:
         return self.records_of(data, "test", predictions)
 
+    @property
+    def records_transfers(self) -> bool:
+        """Not if a subclass writes its `records` itself, which know only the test split."""
+        return type(self).records is TrainedTask.records
+
     def leaks(self, data: Data) -> dict[str, Leak]:
         """By test split."""
         return {"test": Leak(self.repeated(data))}

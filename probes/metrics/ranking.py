@@ -56,15 +56,6 @@ class Auroc(SummedMetric):
         others = groups[labels != values[counts.argmax()]] if len(labels) else groups
         return min(group_count, 2 * len(np.unique(others)))
 
-    def joined(self, name: str) -> np.ndarray:
-        if name != "scores":
-            return super().joined(name)
-        # In a pool, one fold may lack the last classes. It gave them no chance.
-        parts = getattr(self, name)
-        width = max(part.shape[1] for part in parts)
-        padded = [functional.pad(x, (0, width - x.shape[1]), value=-math.inf) for x in parts]
-        return torch.cat(padded).numpy()
-
     def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         scores, labels, weights = fields
         columns, width = np.empty(scores.T.shape, np.int32), 0
@@ -90,6 +81,18 @@ class Auroc(SummedMetric):
             total += np.where(pairs > 0, wins / pairs, 0)
             classes += pairs > 0
         return total / classes
+
+
+def auroc_interval(value: float, rare: float, common: float) -> tuple[float, float]:
+    """The 95% score interval from the sizes of the two classes alone (Newcombe 2006).
+
+    The bootstrap can only redraw the few members that a rare class has, and so is too sure.
+    """
+    truths, others = np.linspace(0, 1, 10_001), (rare + common) / 2 - 1
+    spread = 1 + others * ((1 - truths) / (2 - truths) + truths / (1 + truths))
+    variances = truths * (1 - truths) * spread / (rare * common)
+    inside = np.append(truths[(value - truths) ** 2 <= 1.96**2 * variances], value)
+    return float(inside.min()), float(inside.max())
 
 
 def _steps(scores: np.ndarray, truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -37,7 +37,7 @@ class SummedMetric(Metric):
 
     @abstractmethod
     def score(self, sums: np.ndarray) -> Scores:
-        """[samples, sums] to [samples], or to several such scores by name."""
+        """[samples, sums] to [samples], or to several by name. Sample 0 is the whole test set."""
 
     def joined(self, name: str) -> np.ndarray:
         """One field of all the updates, [items]."""
@@ -111,21 +111,23 @@ class WeightedF1(SummedMetric):
         return columns, values, 3 * len(classes)
 
     def score(self, sums: np.ndarray) -> Scores:
-        right, answered, support = sums[:, 0::3], sums[:, 1::3], sums[:, 2::3]
-        f1 = np.nan_to_num(2 * right / (answered + support))
-        weights = self.class_weights(support)
-        return (f1 * weights).sum(1) / weights.sum(1)
+        f1, support = self.by_class(sums)
+        return (f1 * support).sum(1) / support.sum(1)
 
-    def class_weights(self, support: np.ndarray) -> np.ndarray:
-        """Both are [samples, classes]."""
-        return support
+    def by_class(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's F1, and how often it is the right answer. Both are [samples, classes]."""
+        right, answered, support = sums[:, 0::3], sums[:, 1::3], sums[:, 2::3]
+        return np.nan_to_num(2 * right / (answered + support)), support
 
 
 class MacroF1(WeightedF1):
     """The plain mean of F1 over the classes that are ever the right answer."""
 
-    def class_weights(self, support: np.ndarray) -> np.ndarray:
-        return support > 0
+    def score(self, sums: np.ndarray) -> Scores:
+        # A draw that misses a rare class, which tends to score low, must not gain by that.
+        f1, support = self.by_class(sums)
+        present = support[0] > 0
+        return np.where(support > 0, f1, f1[0])[:, present].sum(1) / present.sum()
 
 
 class BinaryScores(SummedMetric):

@@ -69,6 +69,19 @@ def noise(key, width):
     return torch.randn(width, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
 
 
+class NoiseLayers(Backbone):
+    widths = (4,) * 12
+    fingerprint = None
+
+    def __init__(self, name):
+        self.name, self.fingerprint = name, {"name": name}
+
+    def encode(self, texts, layers, device):
+        for index, text in enumerate(texts):
+            vectors = noise(self.name + text.string, 48 * len(text.words)).view(12, -1, 4)
+            yield Encoded([index], {layer: vectors[layer] for layer in layers})
+
+
 class TreeOracle(Backbone):
     """Vectors whose squared distances and norms are exactly those of the sample's gold trees."""
 

@@ -21,6 +21,13 @@ def small_test_set(test: Evidence) -> Iterator[str]:
             f"The test set has only {size} {unit}, so the score is rough and its interval too "
             "narrow. Bring more data, or a larger data.test of your own."
         )
+    elif (
+        units := test.scores["units"].get(test.headline.name, size)
+    ) < FEW_TEST_ITEMS and test.headline.name == "auroc":
+        yield (
+            f"The auroc rests on only about {units // 2} independent rows of the rarer class, so "
+            "it is rough. Bring more, or test them all with data.cross_validate=true."
+        )
 
 
 def few_negatives(test: Evidence) -> Iterator[str]:

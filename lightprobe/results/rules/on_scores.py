@@ -12,14 +12,25 @@ def reversed_ranking(test: Evidence) -> Iterator[str]:
     if _is_reversed(test):
         cause = "Its direction does not mean there what it meant in training."
         if test.split == "test":
-            cause = "Rows that belong together may lie in different splits: set data.group_column."
+            cause = "Rows that belong together may lie in different splits: see data.group_column."
         yield (
             f"The probe is reversed: an auroc of {test.scores['metrics']['auroc']:.3f} ranks the "
             f"classes the wrong way round. {cause}"
         )
 
 
+def no_headline(test: Evidence) -> Iterator[str]:
+    if (name := test.headline.name) != test.results["headline"]:
+        yield (
+            f"There is no {test.results['headline']}, as when all rows have one label, so tables "
+            f"and figures of it leave this test out. Its {name} is "
+            f"{test.scores['metrics'][name]:.3f}."
+        )
+
+
 def not_above_baseline(test: Evidence) -> Iterator[str]:
+    if test.headline.name != test.results["headline"]:
+        return
     name, best = test.headline.name, best_baseline(test.scores, test.headline)
     value = test.scores["metrics"][name]
     interval = test.scores["intervals"].get(name, [value])

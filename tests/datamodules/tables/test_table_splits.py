@@ -96,8 +96,6 @@ def test_a_true_or_false_column_is_read_by_its_name_and_dev_is_cut(save, name, t
         ("not_test", [1, 0, 0], {}, "line 2: the name 'not_test' does not say which"),
         ("s", ["train", "tset", "", "dev"], {}, "line 3: 'tset' .* 2 of 4"),
         ("s", ["test", "dev"], {}, "line 2: .* nor any other in train"),
-        ("split", ["train", "train", "tset"], {"split_column": None}, "line 4: 'tset'"),
-        ("split", ["dev", "test", "fit", "fit"], {"split_column": None}, "line 4: 'fit'"),
         ("s", ["train"], {"split_column": "z"}, "data.split_column: .* no column named 'z'"),
         ("s", ["train"], {"group_column": "Label"}, "group_column and data.label_column"),
         ("s", ["train"] * 5, {"group_column": "s"}, r"too few groups by data.group_column \(1\)"),
@@ -165,3 +163,10 @@ def test_the_training_file_as_a_transfer_file_holds_only_the_test_rows(save):
     assert table.splits[f"transfer:{copy}"] == table.splits["test"]
     assert "copy.csv is the training file" in table.notes[-1]
     assert len(load_table(path, transfer=[copy]).splits[f"transfer:{copy}"]) == 30
+
+
+def test_a_split_column_that_nobody_asked_for_never_stops_a_run(save):
+    path = save("text,label,split", numbered_rows(*["train", "test", "unsupervised"] * 10))
+    table = load_table(path, sound=True)
+    assert sum(sizes(table)) == 30
+    assert any("'unsupervised' at" in note and "line 4" in note for note in table.notes)

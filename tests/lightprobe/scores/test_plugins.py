@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from synthetic import QUICK, REPOSITORY
+from synthetic import QUICK, REPOSITORY, SAMPLE
 from torchmetrics import MetricCollection
 from wandb_files import offline_runs
 
@@ -42,7 +42,7 @@ def test_the_example_score_shows_in_the_terminal_the_csv_wandb_and_the_report(ca
     assert table["warnings"].fillna("").str.contains("memorises").tolist() == [False, True]
     cells = [run["summary"] for run in offline_runs("out") if run["job_type"] == "cell"]
     assert sorted(run["loss_gap"] for run in cells) == pytest.approx(gaps)
-    assert [run["lower_is_better"] for run in cells] == [["loss_gap"]] * 2
+    assert [run["lower_is_better"] for run in cells] == [["log_loss", "loss_gap"]] * 2
 
     del registry.SCORES["overfit"]  # A report needs no plugin.
     page = lightprobe.write_report("out").read_text()
@@ -98,7 +98,7 @@ class Counting(Score):
 
 def test_heads_and_folds_combine_as_a_metric_says(quick):
     lightprobe.register_score("counting", Counting)
-    own = "task=presence backbone.kind=spelling data.name=null data.limit=100 data.folds=2"
+    own = "task=presence backbone.kind=spelling data.name=null data.limit=400 data.folds=2"
     results = quick(own, "probe.kind=linear data.letters=abc scores=[counting] output=out")
     assert (results["metrics"]["sent"], results["metrics"]["each"]) == (9, 3)
     assert results["curves"]["count"] == [{"n": 1, "sent": 9, "each": 3}]
@@ -126,3 +126,17 @@ def test_checking_a_config_with_every_score_loads_no_torch():
     code += "sys.exit('torch' in sys.modules)"
     scores = f"scores=[{','.join(registry.SCORES)}]"
     assert subprocess.run([sys.executable, "-c", code, scores], check=False).returncode == 0
+
+
+def test_a_task_that_writes_its_own_records_still_transfers(quick):
+    class Own(TaggingTask):
+        def tags(self, sentence):
+            return sentence.upos
+
+        def records(self, data, predictions):
+            return ({"id": own.id} for own, _ in self.by_sentence(predictions[""]["label"]))
+
+    lightprobe.register_task("own", Own)
+    results = quick(f"task=own data.limit=20 data.transfer=[{SAMPLE}/dev.conllu] output=out")
+    assert len(results["other_tests"]) == 1
+    assert [path.name for path in Path("out").glob("*.jsonl")] == ["predictions.jsonl"]

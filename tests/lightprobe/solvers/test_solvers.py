@@ -9,7 +9,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from synthetic import blobs, trainer
 
 import lightprobe
-from backbones import UserError
+from backbones import HuggingFaceBackbone, UserError
+from datamodules import Source, TaggingDataModule, load_treebank
 from probes import ClassifierProbe, FrequencyStart, feed_forward
 
 SPELLED = "backbone.kind=spelling data.name=null data.folds=4 data.run_folds=1 data.limit=600"
@@ -111,16 +112,26 @@ def test_the_bias_starts_at_the_frequencies_of_the_portion_alone():
     assert probe.networks[0][0].bias.softmax(0).tolist() == pytest.approx(wanted, abs=1e-6)
 
 
-def test_under_sound_a_rare_class_no_longer_takes_adam_under_the_majority():
-    random = np.random.default_rng(0)
-    vectors = random.normal(size=(1200, 200))
-    x, y = splits(vectors, [100, 100]), splits(vectors[:, :20].sum(1) > 4.8, [100, 100])
-    own = ["scores=[]", "data.standardise=true", "trainer.min_steps=50", "trainer.max_epochs=3"]
+@pytest.mark.hub
+@pytest.mark.slow
+def test_with_100_words_adam_is_under_the_majority_only_without_that_start(real_data):
+    treebank = load_treebank("en_ewt", limit=60)
+    model = [Source(HuggingFaceBackbone("distilbert/distilgpt2"), 1)]
+    data = TaggingDataModule(treebank, model, standardise=False)
+    data.setup()
+    x = {split: own.vectors.matrices[0] for split, own in data.splits.items()}
+    y = {split: np.array(names) == "NOUN" for split, names in data.names.items()}
+    chosen = np.random.default_rng(0).permutation(len(y["train"]))[:100]
+    x["train"], y["train"] = x["train"][chosen], y["train"][chosen]
+    own = ["scores=[]", "data.standardise=true", "trainer.min_steps=50"]
     sound, paper = (
         lightprobe.probe_tensors(x, y, [*own, f"protocol={name}"]) for name in ("sound", "paper")
     )
-    majority = sound["baselines"]["majority"]
-    assert sound["metrics"]["accuracy"] > majority - 0.01 > paper["metrics"]["accuracy"] + 0.05
+    assert (
+        sound["metrics"]["accuracy"]
+        >= sound["baselines"]["majority"]
+        > paper["metrics"]["accuracy"]
+    )
 
 
 def test_a_probe_that_is_best_after_one_epoch_is_pointed_to_exact():
@@ -139,3 +150,16 @@ def test_a_gpu_solves_as_the_cpu_does(solved, tmp_path, own):
     (tmp_path / "endings.csv").write_text("text,label\n" + "".join(rows))
     cpu, gpu = (solved(own, f"trainer.accelerator={x} output={x}") for x in ("cpu", "cuda"))
     assert gpu["metrics"] == pytest.approx(cpu["metrics"], rel=0.02, abs=0.02)
+
+
+def test_an_auroc_from_a_few_positives_is_not_taken_for_a_finding():
+    missed = 0
+    for seed in range(8):
+        vectors = np.random.default_rng(seed).normal(size=(600, 4))
+        results = lightprobe.probe_tensors(
+            vectors, np.arange(600) < 12, ["probe.solver=exact", "scores=[]"]
+        )
+        low, high = results["intervals"]["auroc"]
+        missed += not low < 0.5 < high
+        assert "small_test_set" in {warning["code"] for warning in results["warnings"]}
+    assert missed <= 1

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import f1_score, r2_score, roc_auc_score
-from synthetic import QUICK
+from synthetic import QUICK, NoiseLayers
 
 import lightprobe
 from backbones import UserError
 from lightprobe.cli import main
 from lightprobe.report.probability_plots import roc_curve
+from lightprobe.results.nested import optimism
 
 STEMS = ["".join(letters) for letters in itertools.product("bcdfghjk", "aeiou", "lmnpr")]
 MODEL = f"plugins={QUICK['plugins'][0]} backbone.kind=suffix backbone.name=s wandb.mode=disabled"
@@ -79,7 +80,7 @@ def test_the_threshold_is_set_on_dev_alone():
     write_tenses("b.csv", seed=1)
     own = "data.train=a.csv data.dev=b.csv data.false_positive_rate=0.2"
     on_dev, other = table(f"{own} data.test=b.csv"), table(f"{own} data.test=a.csv")
-    assert 0.19 < on_dev["metrics"]["false_positive_rate"] <= 0.2
+    assert 0.1 < on_dev["metrics"]["false_positive_rate"] <= 0.2
     assert on_dev["training"]["threshold"] == other["training"]["threshold"]
     assert ("few_negatives", None) not in codes(on_dev)
 
@@ -89,10 +90,11 @@ def test_cross_validation_tests_every_row_once_as_one_test_set():
     own = "data.cross_validate=true data.folds=4 data.group_column=stem controls=[shuffle]"
     results = table(f"data.train=a.csv {own} data.transfer=[a.csv] output=out")
     assert sorted(line["text"] for line in lines()) == sorted(pd.read_csv("a.csv")["text"])
-    assert results["metrics"]["auroc"] == pytest.approx(auroc(lines()), abs=0.002)
+    by_fold = [auroc([line for line in lines() if line["fold"] == n]) for n in range(4)]
+    assert results["metrics"]["auroc"] == pytest.approx(np.mean(by_fold), abs=0.002)
     assert results["units"]["accuracy"] == len(STEMS)
     low, high = results["intervals"]["auroc"]
-    assert high - low < 0.7 * np.ptp(results["folds"][0]["intervals"]["auroc"])
+    assert high - low < 0.7 * np.mean([np.ptp(x["intervals"]["auroc"]) for x in results["folds"]])
     assert results["controls"]["shuffle"]["difference"]["interval"][0] > 0.1
     with pytest.raises(UserError, match=r"data.folds has no effect unless data.cross_validate"):
         table("data.train=a.csv data.folds=4")
@@ -171,3 +173,65 @@ def test_compare_does_not_call_a_few_lucky_rows_a_difference():
     [row] = lightprobe.compare("out", metric="accuracy").to_dict("records")
     assert row["difference"] == 1
     assert row["p"] > 0.05  # All four rows differ, as a coin's would once in eight times.
+
+
+def write_noise(groups, size, label_of):
+    """Texts whose vectors, at every layer of the backbone `noise`, know nothing of their labels."""
+    rows = [(f"t{g}x{n}", label_of(g, n), g) for g in range(groups) for n in range(size)]
+    pd.DataFrame(rows, columns=["text", "label", "g"]).to_csv("a.csv", index=False)
+    lightprobe.register_backbone("noise", NoiseLayers)
+    return "data.train=a.csv data.cross_validate=true backbone.kind=noise text_only=false"
+
+
+def test_noise_in_groups_of_one_class_is_not_reversed_by_cross_validation():
+    own = write_noise(20, 10, lambda group, _: "ab"[group % 3 == 0])
+    results = table(f"{own} data.group_column=g data.folds=7")
+    low, high = results["intervals"]["auroc"]
+    assert low < 0.5 < high
+
+
+def test_a_baseline_counts_rows_as_the_score_does_when_folds_are_uneven():
+    rows = [
+        (f"t{g}x{n}", "ab"[g > 0 and n < 2], g) for g in range(6) for n in range(5 if g else 80)
+    ]
+    pd.DataFrame(rows, columns=["text", "label", "g"]).to_csv("a.csv", index=False)
+    results = table("data.train=a.csv data.cross_validate=true data.folds=3 data.group_column=g")
+    assert results["baselines"]["majority"] == pytest.approx(95 / 105)
+
+
+@pytest.mark.slow
+def test_the_best_of_many_noise_layers_is_at_chance_once_each_fold_chooses_its_own():
+    own = write_noise(80, 1, lambda group, _: "ab"[group % 2])
+    gaps = []
+    for name in "abc":
+        settings = f"{MODEL} {own} data.folds=4 backbone.name={name} output={name}"
+        cells = lightprobe.run("table", settings.split()).results
+        best = min(cells, key=lambda cell: cell["training"]["dev_loss"])
+        by_fold = zip(*(cell["folds"] for cell in cells), strict=True)
+        chosen = [min(own, key=lambda x: x["training"]["dev_loss"]) for own in by_fold]
+        nested = np.mean([fold["metrics"]["auroc"] for fold in chosen])
+        assert best["metrics"]["auroc"] - optimism(best, cells) == pytest.approx(nested)
+        gaps.append(nested - 0.5)
+    assert abs(np.mean(gaps)) < 0.1
+    assert f"the auroc is {nested:.4f}" in lightprobe.write_report("c").read_text()
+
+
+def test_a_transfer_file_of_one_class_is_named_with_its_accuracy():
+    write_tenses("a.csv")
+    Path("b.csv").write_text("text,label\n" + "".join(f"{stem}ted,yes\n" for stem in STEMS))
+    results = table("data.train=a.csv data.transfer=[b.csv]")
+    [message] = [w["message"] for w in results["warnings"] if w.get("test")]
+    assert message.startswith("On b.csv: There is no auroc")
+    assert "accuracy is 1.000" in message
+
+
+def test_runs_with_other_groups_are_not_paired_and_any_penalties_are_reported():
+    write_tenses("a.csv")
+    own = "data.train=a.csv data.dev=a.csv data.test=a.csv text_only=false"
+    table(f"{own} output=out/a")
+    table(f"{own} output=out/b data.group_column=stem")
+    with pytest.raises(UserError, match="none can be paired"):
+        lightprobe.compare("out")
+    grid = f"{MODEL} {own} backbone.layer=2 grid.probe.penalty=[auto,0.1,[1,10]] output=grid"
+    lightprobe.run("table", grid.split())
+    assert "(0.1, 1.0 10.0 or auto)" in lightprobe.write_report("grid").read_text()

@@ -6,7 +6,7 @@ from sklearn import metrics as oracle
 from torchmetrics import MetricCollection
 
 from probes.metrics.bootstrap import holm, interval, paired_difference, resample
-from probes.metrics.summed import BinaryScores, Ratio, WeightedF1
+from probes.metrics.summed import BinaryScores, MacroF1, Ratio, WeightedF1
 from probes.metrics.trees import SpearmanByLength, rank_correlations
 
 
@@ -112,3 +112,11 @@ def test_folds_are_resampled_apart_and_a_rare_target_never_gives_nan():
     assert np.array_equal(first["all"], again["all"])
     assert abs(np.corrcoef(first["all"], second["all"])[0, 1]) < 0.1
     assert np.isfinite(first["rare"]).all()
+
+
+def test_the_interval_of_macro_f1_holds_its_value_when_most_classes_are_rare():
+    gold = torch.cat([torch.arange(4).repeat(50), torch.arange(4, 64)])
+    metrics = MetricCollection({"f1": MacroF1()})
+    metrics.update(torch.arange(len(gold)), gold % 4, gold)
+    low, high = interval(resample([metrics], len(gold))[0]["f1"])
+    assert low < metrics.compute()["f1"] < high

@@ -37,9 +37,11 @@ def test_pooled_folds_score_and_resample_as_one_test_set_and_stay_as_they_were()
     folds = [(collection(own - own[0], *rest), len(own) // 2) for own, *rest in parts]
     before = [metrics.compute() for metrics, _ in folds]
     (pooled, count), whole = pool(folds), collection(groups, scores, labels)
+    ranked = float(pooled.pop("Auroc").compute())
+    assert ranked == pytest.approx(np.average([own["Auroc"] for own in before], weights=[1, 3, 2]))
+    assert ranked != pytest.approx(whole.pop("Auroc").compute())
     assert (pooled.compute(), count) == (whole.compute(), 30)
     np.testing.assert_equal(*resample([pooled, whole], count))
-    assert pooled.compute()["Auroc"] != pytest.approx(np.mean([own["Auroc"] for own in before]))
     assert [metrics["Ratio"].table().sum(0)[1] for metrics, _ in folds] == [10, 30, 20]
 
 
@@ -49,6 +51,16 @@ def test_a_metric_covers_the_folds_that_have_it_even_with_fewer_classes():
     last = collection(groups, scores[20:], labels[20:])
     pooled, count = pool([(MetricCollection({}), 5), (first, 20), (last, 20)])
     assert pooled["Ratio"].table(count).toarray()[:, 1].tolist() == [0] * 5 + [1] * 40
-    scores[:20, 2] = -100
-    expected = np.mean([roc_auc_score(labels == c, scores[:, c]) for c in range(3)])
-    assert float(pooled.compute()["Auroc"]) == pytest.approx(expected)
+    expected = [
+        np.mean([roc_auc_score(labels[rows] == c, scores[rows, c]) for c in range(classes)])
+        for rows, classes in ((slice(20), 2), (slice(20, 40), 3))
+    ]
+    assert float(pooled.compute()["Auroc"]) == pytest.approx(np.mean(expected))
+
+
+def test_folds_that_differ_only_in_their_offsets_rank_at_chance():
+    groups, folds = torch.arange(10), []
+    for positives in (2, 8):  # The fold with more positives trained on fewer, and so says no.
+        scores = torch.tensor([[0.0, -positives]]).expand(10, 2)
+        folds.append((collection(groups, scores, (groups < positives).long()), 10))
+    assert float(pool(folds)[0].compute()["Auroc"]) == 0.5
