@@ -6,12 +6,12 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from probes.modules.regression import RegressionProbe
-from probes.solvers.descent import Descent
-from probes.solvers.fits import Solution
-from probes.solvers.linear_maps import linear_map
-from probes.solvers.reading import Group, solve_groups
-from probes.solvers.ridge import Ridge, eigenbasis
-from probes.solvers.search import checked, search
+from probes.solvers.linear.descent import Descent
+from probes.solvers.linear.fits import Solution
+from probes.solvers.linear.linear_maps import linear_map
+from probes.solvers.linear.reading import Group, solve_groups
+from probes.solvers.linear.ridge import Ridge, eigenbasis
+from probes.solvers.linear.search import checked, search
 
 
 class ExactFit(Callback):

@@ -7,12 +7,12 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from probes.parts import Batch, Member
-from probes.solvers.descent import Descent
-from probes.solvers.fits import Fit, Solution, Split
-from probes.solvers.linear_maps import linear_map
-from probes.solvers.objectives import Logistic
-from probes.solvers.reading import Group, inputs_of, solve_groups
-from probes.solvers.rows import DenseRows
+from probes.solvers.linear.descent import Descent
+from probes.solvers.linear.fits import Fit, Solution, Split
+from probes.solvers.linear.linear_maps import linear_map
+from probes.solvers.linear.objectives import Logistic
+from probes.solvers.linear.reading import Group, inputs_of, solve_groups
+from probes.solvers.linear.rows import DenseRows
 
 
 class ClassMeans(Callback):

@@ -9,11 +9,11 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from probes.solvers.descent import Descent
-from probes.solvers.fits import Solution, Split
-from probes.solvers.objectives import SquaredError, cross_entropy
-from probes.solvers.search import checked, search
-from probes.solvers.spectrum import Spectrum
+from probes.solvers.linear.descent import Descent
+from probes.solvers.linear.fits import Solution, Split
+from probes.solvers.linear.objectives import SquaredError, cross_entropy
+from probes.solvers.linear.search import checked, search
+from probes.solvers.linear.spectrum import Spectrum
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from datamodules.vectors.examples import Examples, SharedPairs
 from probes import BinaryProbe, ClassifierProbe, Member, ProbeBank, RegressionProbe, fit_portions
 from probes.effort.portions import online_code_of
 from probes.networks.layers import feed_forward, fixed_readout
-from probes.solvers import descent, lbfgs
 from probes.solvers.exact import ExactFit
+from probes.solvers.linear import descent, lbfgs
 
 
 class Data(ProbeDataModule):

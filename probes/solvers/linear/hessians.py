@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from probes.solvers.objectives import Loss
-from probes.solvers.rows import DenseRows
+from probes.solvers.linear.objectives import Loss
+from probes.solvers.linear.rows import DenseRows
 
 SAMPLES_PER_FEATURE = 4
 MIN_ROWS = 4096

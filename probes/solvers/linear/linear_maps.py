@@ -9,8 +9,8 @@ from probes.modules.bank import ProbeBank
 from probes.modules.classifier import BinaryProbe, ClassifierProbe
 from probes.modules.regression import RegressionProbe
 from probes.networks.layers import Dropout, Readout
-from probes.solvers.fits import Fit
-from probes.solvers.objectives import (
+from probes.solvers.linear.fits import Fit
+from probes.solvers.linear.objectives import (
     Logistic,
     Loss,
     ReadoutSoftmax,

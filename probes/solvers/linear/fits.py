@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from probes.solvers.objectives import Loss
-from probes.solvers.rows import Rows
+from probes.solvers.linear.objectives import Loss
+from probes.solvers.linear.rows import Rows
 
 
 @dataclass(frozen=True)

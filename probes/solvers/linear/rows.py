@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from probes.solvers.spectrum import SAMPLE_ROWS, Spectrum, leading_spectrum
+from probes.solvers.linear.spectrum import SAMPLE_ROWS, Spectrum, leading_spectrum
 
 
 class Block(Protocol):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from probes.modules.bank import ProbeBank
 from probes.parts import Batch, Member
-from probes.solvers.fits import Solution, Split
-from probes.solvers.rows import DenseRows
+from probes.solvers.linear.fits import Solution, Split
+from probes.solvers.linear.rows import DenseRows
 
 HOST_BYTES = 4_000_000_000
 GPU_SHARE = 0.5

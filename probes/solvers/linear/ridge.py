@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from probes.solvers.fits import Fit
-from probes.solvers.rows import DenseRows
+from probes.solvers.linear.fits import Fit
+from probes.solvers.linear.rows import DenseRows
 
 # Eigenvalues below this share of the largest are rounding.
 FLOOR = 1e-14

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from probes.solvers.fits import Fit, Split
-from probes.solvers.hessians import hessian_factors, hessians_pay
-from probes.solvers.lbfgs import Evaluation, minimise
-from probes.solvers.objectives import Loss
-from probes.solvers.rows import DenseRows
+from probes.solvers.linear.fits import Fit, Split
+from probes.solvers.linear.hessians import hessian_factors, hessians_pay
+from probes.solvers.linear.lbfgs import Evaluation, minimise
+from probes.solvers.linear.objectives import Loss
+from probes.solvers.linear.rows import DenseRows
 
 # A free bias would give a class that training lacks no probability at all. So such a class counts
 # as this much of an example, placed at the mean row.

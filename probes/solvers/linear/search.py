@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from probes.solvers.fits import Fit, Solution, Split
-from probes.solvers.objectives import Loss
-from probes.solvers.rows import Rows
+from probes.solvers.linear.fits import Fit, Solution, Split
+from probes.solvers.linear.objectives import Loss
+from probes.solvers.linear.rows import Rows
 
 # Automatic penalties, in half decades from the features' scale: the first ten, and each widening.
 FIRST = range(2, -8, -1)

@@ -1,0 +1,1 @@
+"""What the exact, means and sparse solvers are made of."""
