@@ -8,7 +8,7 @@ from torch import Tensor
 
 from probes.parts import Batch, Member
 from probes.solvers.linear.descent import Descent
-from probes.solvers.linear.fits import Fit, Solution, Split
+from probes.solvers.linear.fits import Fit, Request, Solution, Split
 from probes.solvers.linear.linear_maps import linear_map
 from probes.solvers.linear.objectives import Logistic
 from probes.solvers.linear.reading import Group, inputs_of, solve_groups
@@ -34,9 +34,10 @@ class ClassMeans(Callback):
         data = trainer.datamodule  # type: ignore[attr-defined]
         example = next(iter(data.block(0, 1)))
 
-        def solve(group: Group) -> list[Solution]:
-            solutions = []
-            for index in group.labels:
+        def solve(groups: list[Group]) -> dict[int, Solution]:
+            solutions = {}
+            by_member = {index: group for group in groups for index in group.labels}
+            for index, group in by_member.items():
                 train, dev = group.splits(index)
                 direction = _difference(train)
                 if data.statistics is not None:
@@ -46,7 +47,7 @@ class ClassMeans(Callback):
                 fit = _calibrated(direction, train)
                 maps[index].fill(fit)
                 [dev_loss] = dev.mean_losses([fit], Logistic())
-                solutions.append(Solution(None, dev_loss, fit.objective, fit.converged))
+                solutions[index] = Solution(None, dev_loss, fit.objective, fit.converged)
             return solutions
 
         self.solutions = solve_groups(bank, data, self.memory, solve)
@@ -71,8 +72,8 @@ def _calibrated(direction: Tensor, train: Split) -> Fit:
     count, blocks = max(train.rows.count, 1), train.rows.labelled(train.labels)
     places = torch.cat([block.outputs(direction) for block, _ in blocks], 1).T
     spread = float(places.norm()) / count**0.5 or 1
-    line = Split(DenseRows([places / spread]), train.labels)
+    line = DenseRows([places / spread])
     # A standard normal prior on the slope keeps it finite where the classes do not overlap.
-    [fit] = Descent(line, Logistic()).solve([1 / count])
+    [fit] = Descent([line], train.labels, Logistic()).solve([Request(0, 1 / count)])
     weights = fit.weights / spread * direction
     return Fit.through(train.rows.mean, fit.bias, weights, fit.objective, fit.converged)

@@ -53,10 +53,9 @@ def fit_sparse(
             return Split(_SparseRows(matrix), (labels.double() - centre).float())
         return Split(_SparseRows(matrix[(labels >= 0).numpy()]), labels[labels >= 0].long())
 
-    own = split(train, train_labels)
-    fit, solution = search(
-        Descent(own, loss), own.rows, split(dev, dev_labels), loss, checked(penalties)
-    )
+    rows, labels = split(train, train_labels)
+    solver, splits = Descent([rows], labels, loss), [(rows, split(dev, dev_labels))]
+    [(fit, solution)] = search(solver, splits, loss, checked(penalties))
     weights, bias = fit.weights, (fit.bias + centre).float()
     if classes == 2:
         weights, bias = (torch.cat([-part, part]) / 2 for part in (weights, bias))

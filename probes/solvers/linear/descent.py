@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from probes.solvers.linear.fits import Fit, Split
+from probes.solvers.linear.fits import Fit, Request
 from probes.solvers.linear.hessians import hessian_factors, hessians_pay
 from probes.solvers.linear.lbfgs import Evaluation, minimise
 from probes.solvers.linear.objectives import Loss
-from probes.solvers.linear.rows import DenseRows
+from probes.solvers.linear.rows import DenseRows, Rows
 
 # A free bias would give a class that training lacks no probability at all. So such a class counts
 # as this much of an example, placed at the mean row.
@@ -19,37 +20,55 @@ ABSENT_WEIGHT = 0.5
 COLUMNS = 3
 # How far a start may be extrapolated, in multiples of the gap between the two penalties before.
 MAX_AHEAD = 3
+# Hessians serve any penalty within this factor of their own.
+NEAR = 4
 MIN_CURVATURE = 1e-7
+# The share of its objective that a fit may still expect to gain.
+TOLERANCE, ROUGH_TOLERANCE = 1e-5, 1e-3
 
 
 class Descent:
-    """Minimises mean loss + penalty / 2 x |W|^2, with the bias free."""
+    """Minimises mean loss + penalty / 2 x |W|^2, with the bias free.
 
-    def __init__(self, train: Split, loss: Loss) -> None:
-        self.train, self.loss = train, loss
-        rows = train.rows
-        self._tall = rows if isinstance(rows, DenseRows) and hessians_pay(rows, loss) else None
+    `sources` have one shape and the same `labels` [rows]. On small ones, most of a pass is the
+    overhead of each operation, which they share.
+    """
+
+    def __init__(self, sources: Sequence[Rows], labels: Tensor, loss: Loss) -> None:
+        self.sources, self.labels, self.loss = sources, labels, loss
+        rows = sources[0]
+        tall = rows if isinstance(rows, DenseRows) and hessians_pay(rows, loss) else None
+        self._tall = tall if len(sources) == 1 else None
+        self._kept: tuple[float, Tensor] | None = None
         self.at_once = 1 if self._tall else max(COLUMNS // loss.size, 1)
 
-    def solve(
-        self, penalties: Sequence[float], earlier: Sequence[tuple[float, Fit]] = ()
-    ) -> list[Fit]:
-        mean, factors = self.train.rows.mean, None
-        start = torch.stack([self._start(penalty, earlier) for penalty in penalties])
-        if self._tall and earlier:
-            factors = hessian_factors(
-                self._tall, self.train.labels, self.loss, start[0], penalties[0]
-            )
-        problems = _Objectives(self.train, self.loss, mean.new_tensor(penalties), factors)
-        points, values, converged = minimise(problems, start.flatten(1))
+    @torch.inference_mode()
+    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
+        start, factors = torch.stack([self._start(request) for request in requests]), None
+        if self._tall and requests[0].earlier:
+            factors = self._factors(self._tall, start[0], requests[0].penalty)
+        sources = [self.sources[request.source] for request in requests]
+        penalties = start.new_tensor([request.penalty for request in requests])
+        problems = _Objectives(sources, self.labels, self.loss, penalties, factors)
+        tolerance = ROUGH_TOLERANCE if rough else TOLERANCE
+        points, values, converged = minimise(problems, start.flatten(1), tolerance)
         return [
-            Fit.through(mean, point[:, -1], point[:, :-1], float(value), bool(done))
-            for point, value, done in zip(points.view_as(start), values, converged, strict=True)
+            Fit.through(rows.mean, point[:, -1], point[:, :-1], value, done)
+            for rows, point, value, done in zip(
+                sources, points.view_as(start), values.tolist(), converged.tolist(), strict=True
+            )
         ]
 
-    def _start(self, penalty: float, earlier: Sequence[tuple[float, Fit]]) -> Tensor:
+    def _factors(self, rows: DenseRows, point: Tensor, penalty: float) -> Tensor:
+        """The Hessians' factors at `point` [size, dim + 1], or the last ones if they are near."""
+        if self._kept is None or not 1 / NEAR < self._kept[0] / penalty < NEAR:
+            self._kept = penalty, hessian_factors(rows, self.labels, self.loss, point, penalty)
+        return self._kept[1]
+
+    def _start(self, request: Request) -> Tensor:
         """[size, dim + 1]. Weights grow about evenly with the log of the penalty."""
-        mean = self.train.rows.mean
+        source, penalty, earlier = request
+        mean = self.sources[source].mean
         points = [torch.column_stack([fit.weights, fit.outputs_at(mean)]) for _, fit in earlier]
         if len(points) < 2:
             return points[0] if points else mean.new_zeros(self.loss.size, len(mean) + 1)
@@ -59,23 +78,36 @@ class Descent:
 
 
 class _Objectives:
-    """One for each penalty. A point is [size, dim + 1], flattened: weights, and then the bias."""
+    """One for each source and penalty. A point is [size, dim + 1], flattened: weights, and bias."""
 
-    def __init__(self, train: Split, loss: Loss, penalties: Tensor, factors: Tensor | None) -> None:
-        self.rows, self.labels, self.loss = train.rows, train.labels, loss
+    def __init__(
+        self,
+        sources: Sequence[Rows],
+        labels: Tensor,
+        loss: Loss,
+        penalties: Tensor,
+        factors: Tensor | None,
+    ) -> None:
+        self.sources, self.labels, self.loss = sources, labels, loss
         self.penalties, self.factors = penalties.view(-1, 1, 1), factors
-        self.absent = loss.absent(train.labels)
+        self.absent = loss.absent(labels)
 
     def evaluate(self, points: Tensor, which: Tensor) -> Evaluation:
         weights, bias = self._parts(points)
-        flat, count = weights.flatten(0, 1).contiguous(), max(self.rows.count, 1)
+        flat, count = weights.flatten(0, 1).contiguous(), max(len(self.labels), 1)
+        sources, sizes = self._runs(which)
+        columns = [size * self.loss.size for size in sizes]
         total = torch.zeros_like(which, dtype=torch.float64)
         by_weights, by_bias = torch.zeros_like(flat), torch.zeros_like(bias[..., 0])
         curvature = torch.zeros_like(by_bias)
-        for block, labels in self.rows.labelled(self.labels):
-            terms = self.loss.terms(block.outputs(flat).unflatten(0, bias.shape[:2]) + bias, labels)
+        for parts in zip(*(rows.labelled(self.labels) for rows in sources), strict=True):
+            blocks, (labels, *_) = zip(*parts, strict=True)
+            pairs = zip(blocks, flat.split_with_sizes(columns), strict=True)
+            outputs = torch.cat([block.outputs(own) for block, own in pairs])
+            terms = self.loss.terms(outputs.unflatten(0, bias.shape[:2]).add_(bias), labels)
             total += terms.total
-            by_weights += block.weighted_sums(terms.slopes.flatten(0, 1))
+            pairs = zip(blocks, terms.slopes.flatten(0, 1).split_with_sizes(columns), strict=True)
+            by_weights += torch.cat([block.weighted_sums(own) for block, own in pairs])
             by_bias += terms.slopes.sum(2)
             curvature += terms.curvature.sum(2)
         if len(self.absent):
@@ -96,7 +128,10 @@ class _Objectives:
         if self.factors is None:  # And as if all rows had the mean curvature.
             weights, bias = self._parts(vectors)
             curvature, penalties = curvature[:, None], self.penalties[which, None]
-            weights = self.rows.spectrum.solve(weights.contiguous(), curvature, penalties)
+            sources, sizes = self._runs(which)
+            given = (weights.contiguous(), curvature, penalties)
+            runs = zip(sources, *(part.split_with_sizes(sizes) for part in given), strict=True)
+            weights = torch.cat([rows.spectrum.solve(*own) for rows, *own in runs])
             scaled = torch.cat([weights, bias / curvature], 3)
         else:
             columns = vectors.unflatten(2, (self.loss.size, -1)).permute(0, 2, 3, 1)
@@ -106,6 +141,12 @@ class _Objectives:
         if self.loss.ignores_shifts:  # The best outputs sum to 0, and the way back there is slow.
             scaled -= scaled.mean(2, keepdim=True)
         return scaled.flatten(2)
+
+    def _runs(self, which: Tensor) -> tuple[list[Rows], list[int]]:
+        """The sources of these problems, and how many in a row each has."""
+        sources = (self.sources[index] for index in which.tolist())
+        runs = [(rows, len(list(run))) for rows, run in groupby(sources)]
+        return [rows for rows, _ in runs], [size for _, size in runs]
 
     def _parts(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Weights [..., size, dim] and bias [..., size, 1]."""

@@ -50,6 +50,16 @@ class Fit(NamedTuple):
         return cls(weights, outputs - weights.double() @ row.double(), objective, converged)
 
 
+class Request(NamedTuple):
+    """One fit that is asked of a solver."""
+
+    source: int
+    """Which of the solver's sets of rows it is for."""
+    penalty: float
+    earlier: Sequence[tuple[float, Fit]] = ()
+    """Up to two fits to start from, with their penalties, from the stronger."""
+
+
 class Split(NamedTuple):
     rows: Rows
     labels: Tensor

@@ -8,9 +8,7 @@ from torch import Tensor
 
 HISTORY = 10
 MAX_PASSES = 1000
-# A problem is solved when it expects to gain less than this share of its objective,
-TOLERANCE = 1e-5
-# or less than float32 can show.
+# A smaller gain than this is lost in float32.
 RESOLUTION = 1e-9
 
 
@@ -38,8 +36,12 @@ class Minima(NamedTuple):
     converged: Tensor
 
 
-def minimise(problems: Problems, start: Tensor) -> Minima:
-    """start: [problems, size]. A problem that is solved costs nothing more."""
+def minimise(problems: Problems, start: Tensor, tolerance: float) -> Minima:
+    """start: [problems, size].
+
+    A problem is solved, and costs nothing more, once it expects to gain less than `tolerance` times
+    its objective.
+    """
     which = torch.arange(len(start), device=start.device)
     points, here = start, problems.evaluate(start, which)
     minima = Minima(start.clone(), here.value.clone(), torch.zeros_like(which, dtype=torch.bool))
@@ -51,7 +53,7 @@ def minimise(problems: Problems, start: Tensor) -> Minima:
     for _ in range(MAX_PASSES):
         direction = -history.inverse_hessian(here.gradient, precondition)
         slope = torch.linalg.vecdot(direction, here.gradient)
-        solved = slope.abs() / 2 < TOLERANCE * here.value + RESOLUTION
+        solved = slope.abs() / 2 < tolerance * here.value + RESOLUTION
         if solved.any():
             for column, own in zip(minima, (points, here.value, solved), strict=True):
                 column[which[solved]] = own[solved]

@@ -14,6 +14,8 @@ from probes.solvers.linear.rows import DenseRows
 
 HOST_BYTES = 4_000_000_000
 GPU_SHARE = 0.5
+# Groups are solved side by side up to this size. Beyond it, little overhead is left to share.
+TOGETHER_BYTES = 128_000_000
 
 
 class Group(NamedTuple):
@@ -36,9 +38,12 @@ def inputs_of(member: Member, batch: Batch) -> Tensor:
 
 
 def solve_groups(
-    bank: ProbeBank, data: Any, budget: float | None, solve: Callable[[Group], list[Solution]]
+    bank: ProbeBank,
+    data: Any,
+    budget: float | None,
+    solve: Callable[[list[Group]], dict[int, Solution]],
 ) -> list[Solution]:
-    """By member. `solve` gives a group's solutions in the order of its `labels`.
+    """By member. `solve` is given one group or a few small ones, and also answers by member.
 
     As many groups as fit in `budget` bytes are read together. One that is larger is streamed.
     """
@@ -50,22 +55,33 @@ def solve_groups(
         masks = (reader.has_target[member.labels].numpy().tobytes() for reader in (train, dev))
         groups.setdefault((member.source, *masks), []).append(index)
 
+    def labels_of(group: list[int]) -> dict[int, tuple[Tensor, Tensor]]:
+        return {i: (train.labels_of(members[i]), dev.labels_of(members[i])) for i in group}
+
     solutions: dict[int, Solution] = {}
     waiting = list(groups.values())
     while waiting:
         firsts = [members[group[0]] for group in waiting]
-        sizes = accumulate(train.bytes_of(first) + dev.bytes_of(first) for first in firsts)
-        fitting = firsts[: sum(size <= budget for size in sizes)]
+        sizes = [train.bytes_of(first) + dev.bytes_of(first) for first in firsts]
+        fitting = firsts[: _how_many(sizes, budget)]
         train_rows, dev_rows = (
             reader.keep(fitting) if fitting else [reader.stream(firsts[0])]
             for reader in (train, dev)
         )
         while train_rows:  # Popped, so that no rows outlive their solve.
-            group = waiting.pop(0)
-            labels = {i: (train.labels_of(members[i]), dev.labels_of(members[i])) for i in group}
-            found = solve(Group(train_rows.pop(0), dev_rows.pop(0), labels))
-            solutions.update(zip(group, found, strict=True))
+            count = max(_how_many(sizes[: len(train_rows)], TOGETHER_BYTES), 1)
+            solutions |= solve(
+                [
+                    Group(train_rows.pop(0), dev_rows.pop(0), labels_of(group))
+                    for group in waiting[:count]
+                ]
+            )
+            del waiting[:count], sizes[:count]
     return [solutions[index] for index in bank.everyone]
+
+
+def _how_many(sizes: Iterable[int], room: float) -> int:
+    return sum(total <= room for total in accumulate(sizes))
 
 
 class _Reader:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from probes.solvers.linear.fits import Fit
+from probes.solvers.linear.fits import Fit, Request
 from probes.solvers.linear.rows import DenseRows
 
 # Eigenvalues below this share of the largest are rounding.
@@ -46,10 +46,9 @@ class Ridge:
         moments = torch.stack([own @ block.matrix.double() for block, own in parts]).sum(0)
         self.covariances = moments @ self.vectors / rows.count
 
-    def solve(
-        self, penalties: Sequence[float], earlier: Sequence[tuple[float, Fit]] = ()
-    ) -> list[Fit]:
-        along = self.covariances / (self.values + self.values.new_tensor(penalties)[:, None])
+    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
+        penalties = self.values.new_tensor([request.penalty for request in requests])
+        along = self.covariances / (self.values + penalties[:, None])
         objectives = (self.variance - along @ self.covariances) / 2
         weights = (along @ self.vectors.T).to(self.mean.dtype)
         return [

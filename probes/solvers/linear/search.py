@@ -1,10 +1,10 @@
 """Choosing the penalty on dev data."""
 
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from probes.solvers.linear.fits import Fit, Solution, Split
+from probes.solvers.linear.fits import Fit, Request, Solution, Split
 from probes.solvers.linear.objectives import Loss
 from probes.solvers.linear.rows import Rows
 
@@ -12,18 +12,28 @@ from probes.solvers.linear.rows import Rows
 FIRST = range(2, -8, -1)
 STRONGER = (range(5, 2, -1), range(8, 5, -1))
 WEAKER = (range(-8, -11, -1), range(-11, -14, -1))
-# Once dev loss is this many times the best, weaker penalties only overfit more, and cost the most.
-HOPELESS = 1.05
+
+
+class Margin(NamedTuple):
+    """A share of the best dev loss. It is wider on few rows, where chance moves that loss more."""
+
+    least: float
+    chance: float
+    """Divided by the root of the number of rows."""
+
+
+# Beyond this, weaker penalties only overfit more, and cost the most.
+HOPELESS = Margin(0.05, 3)
+# Within this, a rough fit may yet win.
+CLOSE = Margin(0.02, 1)
 
 
 class Solver(Protocol):
     at_once: int
-    """How many penalties are best solved together."""
+    """How many penalties of a source are best solved together."""
 
-    def solve(
-        self, penalties: Sequence[float], earlier: Sequence[tuple[float, Fit]] = ()
-    ) -> list[Fit]:
-        """`earlier`: up to two fits to start from, with their penalties, from the stronger."""
+    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
+        """`rough` fits may stop short of the optimum."""
 
 
 def checked(penalties: Sequence[float] | None) -> list[float] | None:
@@ -36,52 +46,98 @@ def checked(penalties: Sequence[float] | None) -> list[float] | None:
 
 
 def search(
-    solver: Solver, train: Rows, dev: Split, loss: Loss, penalties: Sequence[float] | None
-) -> tuple[Fit, Solution]:
-    """The fit with the best dev loss, among `checked` penalties or else automatic ones."""
-    path = _Path(solver, dev, loss)
-    if penalties is not None:
-        path.descend(penalties)
-    else:
-        # The mean eigenvalue that is not 0. For many rows of standardised features, it is 1.
-        scale = loss.gain * train.variance / max(min(train.count, len(train.mean)), 1)
-        middle = round(2 * math.log10(scale or 1))
+    solver: Solver,
+    splits: Sequence[tuple[Rows, Split]],
+    loss: Loss,
+    penalties: Sequence[float] | None,
+) -> list[tuple[Fit, Solution]]:
+    """The fit with the best dev loss, among `checked` penalties or else automatic ones.
 
-        def at(steps: range) -> list[float]:
-            return [10 ** ((middle + step) / 2) for step in steps]
-
-        path.descend(at(FIRST))
+    `splits` are the training rows and the dev split of each of the solver's sources.
+    """
+    paths = [_Path(source, *own, loss) for source, own in enumerate(splits)]
+    _descend(solver, {path: penalties or path.automatic(FIRST) for path in paths})
+    if penalties is None:
         for end, widenings in ((max, STRONGER), (min, WEAKER)):
             for steps in widenings:
-                if path.best == end(path.losses):
-                    path.descend(at(steps))
-    fit, pairs = path.best_fit, tuple(sorted(path.losses.items(), reverse=True))
-    assert fit is not None
-    return fit, Solution(path.best, path.losses[path.best], fit.objective, fit.converged, pairs)
+                at_end = [path for path in paths if path.best == end(path.losses)]
+                _descend(solver, {path: path.automatic(steps) for path in at_end})
+    return [path.result() for path in paths]
 
 
 class _Path:
-    """The dev loss of each penalty solved so far. Only the best fit and the latest two are kept."""
+    """One source's dev loss at each penalty so far, and its fits."""
 
-    def __init__(self, solver: Solver, dev: Split, loss: Loss) -> None:
-        self.solver, self.dev, self.loss = solver, dev, loss
+    def __init__(self, source: int, train: Rows, dev: Split, loss: Loss) -> None:
+        self.source, self.train, self.dev, self.loss = source, train, dev, loss
         self.losses: dict[float, float] = {}
-        self.best_fit: Fit | None = None
+        self.rough: dict[float, Fit] = {}
+        self.finished: dict[float, Fit] = {}
         self.latest: list[tuple[float, Fit]] = []
 
     @property
     def best(self) -> float:
         return min(self.losses, key=self.losses.__getitem__)
 
-    def descend(self, penalties: Sequence[float]) -> None:
-        """Solve from the strongest penalty on, until the rest are hopeless."""
-        width = self.solver.at_once
-        for start in range(0, len(penalties), width):
-            some = penalties[start : start + width]
-            fits = self.solver.solve(some, [own for own in self.latest if own[0] > some[0]])
-            self.latest = [*self.latest, *zip(some, fits, strict=True)][-2:]
-            self.losses.update(zip(some, self.dev.mean_losses(fits, self.loss), strict=True))
-            if self.best in some:
-                self.best_fit = fits[some.index(self.best)]
-            if self.best >= some[-1] and self.losses[some[-1]] > HOPELESS * self.losses[self.best]:
-                return
+    def automatic(self, steps: range) -> list[float]:
+        # The mean eigenvalue that is not 0. For many rows of standardised features, it is 1.
+        rank = max(min(self.train.count, len(self.train.mean)), 1)
+        middle = round(2 * math.log10(self.loss.gain * self.train.variance / rank or 1))
+        return [10 ** ((middle + step) / 2) for step in steps]
+
+    def is_hopeless(self, penalty: float) -> bool:
+        """Whether all that are weaker than this one can be left out."""
+        return penalty < self.best and self._exceeds(penalty, HOPELESS)
+
+    def requests(self, penalties: Sequence[float]) -> list[Request]:
+        earlier = [own for own in self.latest if own[0] > penalties[0]]
+        return [Request(self.source, penalty, earlier) for penalty in penalties]
+
+    def unfinished(self) -> list[Request]:
+        """For the rough fits that may yet win."""
+        return [
+            Request(self.source, penalty, [(penalty, fit)])
+            for penalty, fit in self.rough.items()
+            if not self._exceeds(penalty, CLOSE)
+        ]
+
+    def record(self, fits: dict[float, Fit], *, rough: bool) -> None:
+        losses = self.dev.mean_losses(list(fits.values()), self.loss)
+        self.losses.update(zip(fits, losses, strict=True))
+        if rough:
+            self.rough |= fits
+            self.latest = [*self.latest, *fits.items()][-2:]
+        else:
+            self.finished |= fits
+            self.rough = {key: fit for key, fit in self.rough.items() if key not in fits}
+
+    def result(self) -> tuple[Fit, Solution]:
+        fit, pairs = self.finished[self.best], tuple(sorted(self.losses.items(), reverse=True))
+        return fit, Solution(self.best, self.losses[self.best], fit.objective, fit.converged, pairs)
+
+    def _exceeds(self, penalty: float, margin: Margin) -> bool:
+        rows = max(min(self.train.count, self.dev.rows.count), 1)
+        share = max(margin.least, margin.chance / math.sqrt(rows))
+        return self.losses[penalty] > (1 + share) * self.losses[self.best]
+
+
+def _descend(solver: Solver, waiting: Mapping[_Path, Sequence[float]]) -> None:
+    """Solve roughly from the strongest penalty until the rest are hopeless, and finish the best."""
+    paths, width = list(waiting), solver.at_once
+    while waiting:
+        asked = {path: path.requests(own[:width]) for path, own in waiting.items()}
+        _solve(solver, asked, rough=True)
+        waiting = {
+            path: own[width:]
+            for path, own in waiting.items()
+            if own[width:] and not path.is_hopeless(own[width - 1])
+        }
+    # Finishing a fit moves its dev loss, which may bring others close to the best.
+    while asked := {path: own[:width] for path in paths if (own := path.unfinished())}:
+        _solve(solver, asked, rough=False)
+
+
+def _solve(solver: Solver, asked: Mapping[_Path, list[Request]], *, rough: bool) -> None:
+    fits = iter(solver.solve([request for own in asked.values() for request in own], rough=rough))
+    for path, own in asked.items():
+        path.record({request.penalty: next(fits) for request in own}, rough=rough)

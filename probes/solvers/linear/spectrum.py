@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 SAMPLE_ROWS = 16_384
-ROWS_PER_VECTOR = 4
+ROWS_PER_VECTOR = 8
 MIN_RANK, MAX_RANK = 64, 1024
 # Eigenvalues below this share of the largest are lost in float32.
 FLOOR = 1e-6
@@ -33,15 +33,17 @@ def leading_spectrum(sample: Tensor, count: int) -> Spectrum:
     More rows make each pass of a solver dearer, and so pay for more eigenvectors.
     """
     rank, (rows, dim) = min(max(count // ROWS_PER_VECTOR, MIN_RANK), MAX_RANK), sample.shape
-    if not sample.any():
+    lengths = sample.norm(dim=1)
+    if not lengths.any():
         return Spectrum(sample[:0], sample.new_zeros(0), 0)
     if rank >= dim:
         squares, columns = torch.linalg.eigh((sample.T @ sample).double())
         squares, vectors = squares.clamp(min=FLOOR * squares[-1]), columns.T
     else:
         if rank < rows:  # Nystrom's sketch: fewer rows, with nearly the same leading directions.
-            draws = torch.randn(rank, rows, generator=torch.Generator().manual_seed(0))
-            sample = torch.linalg.qr(sample @ (draws.to(sample) @ sample).T).Q.T @ sample
+            luck = torch.rand(rows, generator=torch.Generator().manual_seed(0)).to(sample)
+            drawn = (luck * lengths).topk(rank).indices  # Rows of zeros would show nothing.
+            sample = torch.linalg.qr(sample @ sample[drawn].T).Q.T @ sample
         wide = sample.double()
         squares, rotation = torch.linalg.eigh(wide @ wide.T)
         squares = squares.clamp(min=FLOOR * squares[-1])

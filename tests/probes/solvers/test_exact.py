@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss
 from synthetic import CPU, blobs, trainer
 from torch import nn
 from torch.nn import functional
@@ -285,6 +286,48 @@ def test_hopeless_penalties_are_left_out():
     together, alone = search(penalties), [search([penalty]) for penalty in penalties]
     assert len(together.path) < len(penalties)
     assert together.penalty == min(alone, key=lambda own: own.dev_loss).penalty
+
+
+def dev_bits(features, labels, count, penalties):
+    """By penalty, at scikit-learn's optimum."""
+    features, found = features.double().numpy(), {}
+    for penalty in penalties:
+        model = LogisticRegression(C=1 / (penalty * count), solver="newton-cg", tol=1e-8)
+        chances = model.fit(features[:count], labels[:count]).predict_proba(features[count:])
+        found[penalty] = log_loss(labels[count:], chances) / math.log(2)
+    return found
+
+
+def test_a_dev_loss_that_rises_and_falls_again_is_followed():
+    random, penalties = np.random.default_rng(0), np.logspace(1, -6, 15).tolist()
+    labels = torch.arange(240) % 2
+    # A loud feature that misleads on dev is learnt first, and a faint one that holds only later.
+    sides = labels.numpy() - 0.5
+    loud = sides * np.where(np.arange(240) < 200, 1, -0.1) + 1.2 * random.normal(size=240)
+    features = torch.from_numpy(np.column_stack([loud, sides / 100])).float()
+    expected = dev_bits(features, labels, 200, penalties)
+    assert max(expected.values()) > 1.05 * expected[10] > 2 * min(expected.values())
+    data = Data(features[None], labels[None], 200)
+    [solution] = solve(BinaryProbe(feed_forward([2, 1])), data, penalties)
+    assert solution.penalty == min(expected, key=expected.get)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("dev", [20, 150])
+def test_layers_that_are_solved_together_each_find_their_own_best(dev, classes):
+    features, labels = (part[: 150 + dev] for part in problem(150, 90, classes))
+    noise = torch.randn(4, *features.shape, generator=torch.Generator().manual_seed(1))
+    layers = torch.tensor([0, 0.1, 1, 10]).view(-1, 1, 1) * (features + noise / 2)
+    bank = ClassifierProbe([Member(feed_forward([90, classes]), n) for n in (0, 1, 2, 2, 3)])
+    penalties = np.logspace(2, -4, 7).tolist()
+    solutions = solve(bank, Data(layers, labels[None], 150), penalties)
+    assert len({solution.penalty for solution in solutions[1:]}) == 3
+    for member, solution in zip(bank.members, solutions, strict=True):
+        expected = dev_bits(layers[member.source], labels, 150, penalties)
+        assert expected[solution.penalty] == pytest.approx(min(expected.values()), abs=1e-4)
+        train = (layers[member.source, :150], labels[:150], solution.penalty)
+        optimum = logistic_optimum(*train)
+        assert reached(member.network[0], *train) == pytest.approx(optimum, abs=1e-4)
 
 
 def test_a_fit_that_is_cut_short_says_so(monkeypatch):
