@@ -22,7 +22,7 @@ import pandas as pd
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import accuracy_score, log_loss, mean_squared_error, r2_score
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
@@ -32,6 +32,8 @@ from backbones import HuggingFaceBackbone
 from backbones.corpus import word_spans
 from backbones.lightning_setup import quiet_trainer
 from backbones.text import Text
+from datamodules.tables.labelled_texts import TableDataModule
+from datamodules.tables.loading import load_table
 from datamodules.vectors.cache import cached_vectors
 from datamodules.vectors.examples import Examples
 from lightprobe.core.progress import console
@@ -73,6 +75,7 @@ class Arrays(datamodules.ProbeDataModule):
         }
 
     def standardised(self, split: str, source: int) -> np.ndarray:
+        assert self.statistics is not None
         mean, deviation = (part[source] for part in self.statistics)
         return (self.vectors[split][source] - mean).div_(deviation).numpy()
 
@@ -85,11 +88,11 @@ def cut(vectors: Tensor, labels: np.ndarray, split_of_row: np.ndarray) -> Arrays
     )
 
 
-def read_table(name: str) -> pd.DataFrame:
+def data_file(name: str) -> Path:
     path = Path(os.environ.get("LIGHTPROBE_DATA", ""), name)
     if not path.is_file():
         raise SystemExit(f"Point LIGHTPROBE_DATA at a folder that holds {name}.")
-    return pd.read_csv(path, keep_default_na=False)
+    return path
 
 
 def last_tokens(model: str, strings: Sequence[str], layers: Sequence[int]) -> Tensor:
@@ -105,12 +108,15 @@ def last_tokens(model: str, strings: Sequence[str], layers: Sequence[int]) -> Te
 
 
 def cities() -> Arrays:
-    """A fifth of the cities are for test, and a tenth for dev."""
-    table = read_table("truth/cities.csv")
-    city, names = pd.factorize(table.city)
-    tenth = np.random.default_rng(0).permutation(len(names))[city] % 10
-    split = np.select([tenth < 2, tenth == 2], ["test", "dev"], "train")
-    return cut(last_tokens(SMOL, list(table.statement), range(31)), table.label.to_numpy(), split)
+    """Pooled by mean and split by city, as the config `table` would."""
+    path = data_file("truth/cities.csv")
+    table = load_table(path, text_column="statement", group_column="city", sound=True)
+    backbone = HuggingFaceBackbone(SMOL)
+    sources = [datamodules.Source(backbone, layer) for layer in range(31)]
+    data = TableDataModule(table, sources, standardise=False, accelerator="cpu")
+    data.setup()
+    vectors = {split: torch.stack(own.vectors.matrices) for split, own in data.splits.items()}
+    return Arrays(vectors, data.labels)
 
 
 def ewt(layer: int, sentences: int | None = None) -> tuple[dict[str, Tensor], Any]:
@@ -166,6 +172,7 @@ def ours(data: Arrays, penalties: Sequence[float] | None) -> list[Answer]:
     quiet_trainer(CPU, max_epochs=0, callbacks=[exact]).fit(bank, datamodule=data)
     answers = []
     for network, own in zip(bank.networks, exact.solutions, strict=True):
+        assert own.penalty is not None
         weights, bias = (part.detach().numpy() for part in network.parameters())
         model = (np.diff(weights, axis=0), np.diff(bias)) if outputs == 2 else (weights, bias)
         answers.append(Answer(own.penalty, dict(own.path), {own.penalty: model}))
@@ -249,7 +256,8 @@ def race(row: Row, repeats: int, warm: bool) -> list[str]:
 
 def quality_cases() -> Iterator[tuple[str, Arrays]]:
     """Each has one source."""
-    table = read_table("places/world_place.csv.gz").nlargest(5000, "page_views")
+    places = pd.read_csv(data_file("places/world_place.csv.gz"), keep_default_na=False)
+    table = places.nlargest(5000, "page_views")
     is_dev = np.random.default_rng(0).random(len(table)) < 0.1
     split = np.select([table.is_test, is_dev], ["test", "dev"], "train")
     for layer, vectors in zip((0, 6), last_tokens(GPT2, list(table.name), (0, 6)), strict=True):
@@ -270,9 +278,9 @@ def quality_cases() -> Iterator[tuple[str, Arrays]]:
     hidden = torch.randn(2000, 32, generator=generator)
     vectors = hidden @ torch.randn(32, 4096, generator=generator) / 20
     vectors += torch.randn(2000, 4096, generator=generator)
-    labels = (hidden[:, 0] > 0).long().numpy()
+    signs = (hidden[:, 0] > 0).long().numpy()
     split = np.repeat(SPLITS, [500, 500, 1000])
-    yield "Synthetic, 500 rows of 4,096", cut(vectors[None], labels, split)
+    yield "Synthetic, 500 rows of 4,096", cut(vectors[None], signs, split)
 
 
 def quality() -> list[str]:
