@@ -12,6 +12,7 @@ from torch.nn.functional import embedding_bag
 from backbones.base import Encoded
 from backbones.batching import map_batches
 from backbones.hf.alignment import Alignment
+from backbones.hf.sharing import Pack, hardest_texts, make_packs, pack_inputs
 from backbones.hf.states import StateReader
 from backbones.hf.tokenizing import Frame
 from backbones.hf.windows import cut_windows
@@ -21,6 +22,12 @@ Pooling = Literal["mean", "first", "last", "summary"]
 
 BAND_RATIO = 1.25
 """Texts share a batch only if their lengths are within this ratio, which bounds the padding."""
+WORTH_SHARING = 0.7
+"""Texts share their openings if that leaves at most this share of their tokens to compute."""
+MIN_SHARING_TOKENS = 1000
+"""Fewer do not repay the two trials."""
+ROUNDING = 1e-4
+"""Of a vector's largest entry."""
 
 
 @dataclass
@@ -38,14 +45,63 @@ class Extraction:
     def __iter__(self) -> Iterator[Encoded]:
         lengths = sizes_of(self.alignment.text_tokens) + len(self.frame)
         short = np.flatnonzero(lengths <= self.window)
-        bands = lengths[short]
-        if not self._trailing_pads:
-            bands = np.floor(np.log1p(bands) / np.log(BAND_RATIO))
-        for band in np.unique(bands)[::-1]:
-            texts = short[bands == band]
-            yield from self._encode_band(texts, lengths[texts] + self._trailing_pads)
+        if packs := self._packs(short):
+            yield from map_batches(
+                lambda batch: self._encode_packs(short, [packs[index] for index in batch]),
+                [len(pack.ids) for pack in packs],
+                self.max_tokens,
+            )
+        else:
+            yield from self._encode_in_bands(short, lengths[short])
         for text in np.flatnonzero(lengths > self.window):
             yield self._encode_long(int(text))
+
+    def _encode_in_bands(self, texts: Integers, lengths: Integers) -> Iterator[Encoded]:
+        bands = lengths if self._trailing_pads else np.floor(np.log1p(lengths) / np.log(BAND_RATIO))
+        for band in np.unique(bands)[::-1]:
+            own = bands == band
+            yield from self._encode_band(texts[own], lengths[own] + self._trailing_pads)
+
+    def _packs(self, texts: Integers) -> list[Pack]:
+        """Empty unless sharing openings saves much, and this model is seen to read packs rightly."""
+        is_exact = self.read_states.model.dtype == torch.float32
+        if not (len(texts) and self._causal and is_exact) or self.pooling == "summary":
+            return []
+        ranges = self.alignment.text_tokens[texts].tolist()
+        ids = [[*self.frame.prefix, *self.alignment.ids[a:b].tolist()] for a, b in ranges]
+        packs, tokens = make_packs(ids, self.window), sum(map(len, ids))
+        if (
+            tokens < MIN_SHARING_TOKENS
+            or sum(len(pack.ids) for pack in packs) > WORTH_SHARING * tokens
+        ):
+            return []
+        try:
+            return packs * all(self._reads_rightly(texts, *own) for own in hardest_texts(packs))
+        except Exception:  # A model may refuse such a mask, or positions, in any way.
+            return []
+
+    def _reads_rightly(self, texts: Integers, pack: Pack, index: int) -> bool:
+        packed = self._encode_packs(texts, [pack], only=index).vectors
+        alone = self._encode_short(texts[[index]]).vectors
+        return all(
+            (packed[n] - alone[n]).abs().le(ROUNDING * alone[n].abs().amax(1, True)).all()
+            for n in alone
+        )
+
+    def _encode_packs(
+        self, texts: Integers, packs: Sequence[Pack], only: int | None = None
+    ) -> Encoded:
+        """The packs number their texts by their places in `texts`."""
+        device, start = self.read_states.model.device, len(self.frame.prefix)
+        ids, positions, mask = (part.to(device) for part in pack_inputs(packs))
+        states = self.read_states(ids, mask, self.layers, position_ids=positions)
+        places = {
+            index: row * ids.shape[1] + np.array(path[start:], np.int64)
+            for row, pack in enumerate(packs)
+            for index, path in pack.paths.items()
+            if only in (None, index)
+        }
+        return self._pool(texts[list(places)], _select(states, np.concatenate([*places.values()])))
 
     @property
     def _causal(self) -> bool:
@@ -97,11 +153,7 @@ class Extraction:
             columns = sizes_of(read)[rows] + len(self.frame) - 1
         device = self.read_states.model.device
         states = self.read_states(ids.to(device), mask.to(device), self.layers)
-        positions = torch.from_numpy(rows * ids.shape[1] + columns).to(device)
-        return {
-            layer: state.flatten(0, 1).index_select(0, positions.to(state.device)).float()
-            for layer, state in states.items()
-        }
+        return _select(states, rows * ids.shape[1] + columns)
 
     def _pad(self, ranges: Integers) -> tuple[Tensor, Tensor]:
         """Ids and a mask [batch, tokens], padded on the right, where it shifts no position."""
@@ -134,3 +186,12 @@ class Extraction:
             for layer, state in states.items()
         }
         return Encoded(texts.tolist(), vectors, self.alignment.count(words))
+
+
+def _select(states: dict[int, Tensor], places: Integers) -> dict[int, Tensor]:
+    """[batch, tokens, dim] to [places, dim], where the rows of the batch are laid end to end."""
+    chosen = torch.from_numpy(places)
+    return {
+        layer: state.flatten(0, 1).index_select(0, chosen.to(state.device)).float()
+        for layer, state in states.items()
+    }

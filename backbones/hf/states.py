@@ -24,13 +24,15 @@ class StateReader:
         self.architecture = architecture
 
     @torch.no_grad()
-    def __call__(self, ids: Tensor, mask: Tensor, layers: Sequence[int]) -> dict[int, Tensor]:
-        """From ids and a mask [batch, tokens] to [batch, tokens, dim] for each layer."""
+    def __call__(
+        self, ids: Tensor, mask: Tensor, layers: Sequence[int], **inputs: Tensor
+    ) -> dict[int, Tensor]:
+        """From ids [batch, tokens] and their mask to [batch, tokens, dim] for each layer."""
         states: Sequence[Tensor]
         if max(layers) < len(self.architecture.widths) - 1 and self._blocks:
-            states = self._block_inputs(self._blocks[: max(layers) + 1], ids, mask)
+            states = self._block_inputs(self._blocks[: max(layers) + 1], ids, mask, **inputs)
         else:
-            states = self._all_states(ids, mask)
+            states = self._all_states(ids, mask, **inputs)
         return {layer: states[layer] for layer in layers}
 
     @cached_property
@@ -46,8 +48,8 @@ class StateReader:
                     return list(module)
         return []
 
-    def _all_states(self, ids: Tensor, mask: Tensor) -> Sequence[Tensor]:
-        states = self._forward(ids, mask, output_hidden_states=True).hidden_states
+    def _all_states(self, ids: Tensor, mask: Tensor, **inputs: Tensor) -> Sequence[Tensor]:
+        states = self._forward(ids, mask, output_hidden_states=True, **inputs).hidden_states
         if kept := self.architecture.quirks.states:
             states = [states[index] for index in kept]
         # Some models pad their input further, which does no harm.
@@ -59,7 +61,9 @@ class StateReader:
             )
         return states
 
-    def _block_inputs(self, blocks: list[nn.Module], ids: Tensor, mask: Tensor) -> list[Tensor]:
+    def _block_inputs(
+        self, blocks: list[nn.Module], ids: Tensor, mask: Tensor, **inputs: Tensor
+    ) -> list[Tensor]:
         """The input of each block. The last of them does not run, nor does anything above it."""
         states: list[Any] = []
 
@@ -71,10 +75,10 @@ class StateReader:
         with ExitStack() as hooks, suppress(_DeepEnough):
             for block in blocks:
                 hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
-            self._forward(ids, mask)
+            self._forward(ids, mask, **inputs)
         return states
 
-    def _forward(self, ids: Tensor, mask: Tensor, **options: bool) -> Any:
+    def _forward(self, ids: Tensor, mask: Tensor, **options: bool | Tensor) -> Any:
         return self.model(input_ids=ids, attention_mask=mask, return_dict=True, **options)
 
 
