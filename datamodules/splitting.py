@@ -12,6 +12,8 @@ from lightprobe.core.errors import UserError
 SPLITS = ("train", "dev", "test")
 TRANSFER = "transfer:"
 """Opens the name of a split that is a further test on other data."""
+UNSEEN = "unseen:"
+"""Opens the name of the part of a transfer test whose groups training lacks."""
 HELD_OUT_SHARE = 0.1
 
 Item = TypeVar("Item")

@@ -63,7 +63,7 @@ class Extraction:
             yield from self._encode_band(texts[own], lengths[own] + self._trailing_pads)
 
     def _packs(self, texts: Integers) -> list[Pack]:
-        """Empty unless sharing openings saves much, and this model is seen to read packs rightly."""
+        """Empty unless sharing openings saves much, and the model is seen to read packs rightly."""
         is_exact = self.read_states.model.dtype == torch.float32
         if not (len(texts) and self._causal and is_exact) or self.pooling == "summary":
             return []

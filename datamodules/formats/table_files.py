@@ -54,7 +54,7 @@ def _find_columns(names: Sequence[str], wanted: Wanted, where: str) -> dict[str,
 
 def _no_columns(where: object, required: Sequence[str], seen: str) -> UserError:
     return UserError(
-        f"{where}: found no columns named {' and '.join(map(repr, required))}, only "
+        f"{where}: the columns {' and '.join(map(repr, required))} are not all among "
         f"{seen[:200]!r}. Name yours with data.text_column, data.label_column or data.span_column."
     )
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from datamodules.formats.table_files import Record, read_sheet
-from datamodules.splitting import SPLITS, fill_missing_splits
+from datamodules.splitting import SPLITS, TRANSFER, UNSEEN, fill_missing_splits
 from datamodules.tables.columns import Columns
 from datamodules.tables.folds import stratified_folds
 from datamodules.tables.groups import group_numbers, straddling_groups
@@ -60,7 +60,7 @@ def load_table(
         text_column, heads, span_column, group_column or "", split_column or "", guess
     )
     given = dict(zip(SPLITS, (train, dev, test), strict=True))
-    given |= {f"transfer:{name}": name for name in transfer}
+    given |= {TRANSFER + name: name for name in transfer}
     paths = {split: Path(path).expanduser() for split, path in given.items() if path is not None}
     table = Table({}, {}, [], Counter(), heads if len(heads) > 1 else ("",))
     splits, notes, digests, copies = table.splits, table.notes, {}, []
@@ -86,10 +86,22 @@ def load_table(
         splits |= dict.fromkeys(copies, splits["test"])
     notes += [
         f"The transfer file {paths[split].name} is the training file, so the held-out test rows "
-        "stand for it."
+        f"{'of the first fold ' * bool(folds)}stand for it."
         for split in copies
     ]
-    return replace(table, splits={split: table.splits[split][:limit] for split in given})
+    kept = {split: table.splits[split][:limit] for split in given}
+    return replace(table, splits=kept | _unseen_groups(kept))
+
+
+def _unseen_groups(splits: dict[str, list[Row]]) -> dict[str, list[Row]]:
+    """A transfer file may be about the very groups that the probe has learned by heart."""
+    seen = {row.group for split in ("train", "dev") for row in splits[split]} - {""}
+    return {
+        split.replace(TRANSFER, UNSEEN, 1): unseen
+        for split, rows in splits.items()
+        if split.startswith(TRANSFER)
+        and 0 < len(unseen := [row for row in rows if row.group not in seen]) < len(rows)
+    }
 
 
 def _check_folds(folds: int, **given: str | Path | None) -> None:
@@ -149,9 +161,9 @@ def _cut(
     groups = dict(zip((row.text for row in pool), group_numbers(pool).tolist(), strict=True))
     label = attrgetter("label") if sound else None
     unit = "groups by data.group_column" if columns.group else "distinct texts"
-    return notes + fill_missing_splits(
-        splits, lambda row: groups[row.text], origin, seed, label, unit
-    )
+    cut = fill_missing_splits(splits, lambda row: groups[row.text], origin, seed, label, unit)
+    together = f" Rows that share a value of {columns.group!r} stay together." * bool(columns.group)
+    return notes + [note + together for note in cut]
 
 
 def _cross_validate(

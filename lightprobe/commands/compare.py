@@ -17,3 +17,4 @@ def run(args: argparse.Namespace) -> None:
         frame[name] = [f"{p:.4f}" if p >= 0.0001 else "< 0.0001" for p in frame[name]]
     rows = [list(row.values()) for row in frame.to_dict("records")]
     plain_console().print(table_of(list(frame.columns), rows))
+    print("Each difference is the first less the second. Only cells on one test set are paired.")

@@ -58,12 +58,7 @@ def _on_model(study: Study, row: Any) -> str:
                 if pd.notna(theirs) and pd.notna(ours):
                     text += f"; {metric.title} {number(theirs)} against {number(ours)}"
             text += "."
-    best, probes = study.cells[row.cell], own(study.probes)
-    seed = best["config"]["seed"]
-    rivals = probes[
-        (probes["init"] == row.init) & (probes["seed"] == seed) & (probes["control"] == "")
-    ]
-    if nested := describe_nested(best, [study.cells[index] for index in rivals["cell"]]):
+    if nested := describe_nested(study.cells[row.cell], study.candidates(row)):
         text += f" {nested}" + " It is from the first seed." * bool(row.seeds > 1)
     return text
 

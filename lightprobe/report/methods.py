@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+from datamodules.splitting import TRANSFER
 from lightprobe import registry
 from lightprobe.report.study import Study, value_name
 from lightprobe.results.store import natural_order
@@ -35,12 +37,18 @@ def _sentences(study: Study) -> Iterator[str]:
 
     tasks = "; ".join(study.defined.tasks[task] for task in dict.fromkeys(frame["task"]))
     yield f"We probed {_listed(map(_model, cells))}, with frozen weights, for {tasks}."
-    yield f"The data were {_listed(map(_data, cells))}."
+    yield f"The data were {_listed(name for cell in cells for name in _data(cell))}."
+    if others := _listed(
+        Path(name).name for cell in cells for name in cell["config"]["data"]["transfer"]
+    ):
+        yield f"The probes were also tested on {others}."
+    if pooling := values("backbone.pooling", frame[frame["backbone.pooling"] != "mean"]):
+        yield f"Vectors were pooled by the rule '{pooling}' in place of the mean."
     if limit := values("data.limit", frame):
         yield f"Each split or word list was cut to at most {limit} items."
     if len(trained):
         kinds, layers = values("probe.kind"), _layers(trained["backbone.layer"])
-        yield f"Probes ({kinds}) read layer {layers} under the {values('protocol')} protocol."
+        yield f"Probes ({kinds}) read {layers} under the {values('protocol')} protocol."
         for name, own in trained.groupby("probe.solver"):
             parts = re.split(r"[{}]", registry.solver_of(name).description)
             parts[1::2] = [values(key, own) for key in parts[1::2]]
@@ -69,7 +77,7 @@ def _sentences(study: Study) -> Iterator[str]:
             "n-grams, on the same splits."
         )
     if scores := described("scores", study.defined.scores):
-        yield f"Effort was measured by {scores}."
+        yield f"We also measured {scores}."
     if controls := described("controls", CONTROLS):
         yield f"The controls were {controls}."
     seeds = _listed(map(str, sorted(study.means["seeds"])), "or")
@@ -87,7 +95,8 @@ def _sentences(study: Study) -> Iterator[str]:
 def _layers(layers: Iterable[int]) -> str:
     first, *others = sorted(set(layers))
     is_run = len(others) > 1 and others[-1] - first == len(others)
-    return f"{first} to {others[-1]}" if is_run else _listed(map(str, [first, *others]), "or")
+    which = f"{first} to {others[-1]}" if is_run else _listed(map(str, [first, *others]))
+    return f"layer{'s' * bool(others)} {which}"
 
 
 def _model(cell: dict[str, Any]) -> str:
@@ -97,16 +106,16 @@ def _model(cell: dict[str, Any]) -> str:
     return name if backbone["init"] == "pretrained" else f"a {backbone['init']} twin of {name}"
 
 
-def _data(cell: dict[str, Any]) -> str:
-    files = [
-        name.rpartition("/")[2].removesuffix(".gz") for name in cell["provenance"]["data_hashes"]
-    ]
-    data = cell["config"]["data"]
+def _data(cell: dict[str, Any]) -> list[str]:
+    data, hashes = cell["config"]["data"], cell["provenance"]["data_hashes"]
     if data["name"] == "sample" and not data["train"]:
-        return "lightprobe's model-labelled sample"
+        return ["lightprobe's model-labelled sample"]
     if data["name"] and not (data["train"] or data["words"]):
-        return data["name"]
-    return _listed(files) or "each model's own vocabulary"
+        return [data["name"]]
+    files = [
+        Path(name).name.removesuffix(".gz") for name in hashes if not name.startswith(TRANSFER)
+    ]
+    return files or ["each model's own vocabulary"]
 
 
 def _listed(items: Iterable[str], word: str = "and", most: int | None = MAX_LISTED) -> str:

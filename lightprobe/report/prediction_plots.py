@@ -16,6 +16,7 @@ from lightprobe.report.study import Study
 from lightprobe.results.style import COLOURS
 
 MAX_CLASSES = 18
+FEW_CLASSES = 6
 MAX_LENGTH = 20
 MAX_QUANTITIES = 6
 TREE_WORDS = 10
@@ -60,15 +61,16 @@ def _confusion(lines: list[dict[str, Any]], subject: str) -> Plot:
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     size = 5 if len(names) > 10 else 7
     for (y, x), share in np.ndenumerate(shares):
-        if share >= 0.02:
+        if share >= 0.02 or len(names) <= FEW_CLASSES:
             colour = "white" if share > 0.6 else "black"
             axes.text(x, y, f"{share * 100:.0f}", ha="center", va="center", size=size, c=colour)
-    labels = [short(name, 12) for name in names]
+    labels = [short(name, 16) for name in names]
     axes.set_xticks(range(len(names)), labels, rotation=90 * (len(names) > 4), size=size + 1)
     axes.set_yticks(range(len(names)), labels, size=size + 1)
     axes.set(xlabel="predicted (% of the row)", ylabel="gold")
     axes.grid(False)
-    caption = f"{subject}: the % of each gold class that got each answer, from 2% up."
+    caption = f"{subject}: the % of each gold class that got each answer"
+    caption += ", from 2% up." if len(names) > FEW_CLASSES else "."
     caption += f" These are the {MAX_CLASSES} commonest classes." * (len(totals) > MAX_CLASSES)
     return Plot("confusion", caption, figure)
 

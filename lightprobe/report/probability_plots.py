@@ -46,7 +46,7 @@ def roc(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     legend.add("chance", **GREY)
     axes.set(xlabel="false-positive rate", ylabel="recall", **SQUARE)
     legend.draw(figure)
-    what += ", over all folds together" if has_folds else ", with the area"
+    what += ", over all folds together, unlike the AUROC" if has_folds else ", with the area"
     caption = f"{subject}: ROC {what}. A curve under the diagonal is reversed."
     yield Plot("roc", caption, figure)
 
@@ -80,7 +80,7 @@ def calibration(study: Study, question: str, means: pd.DataFrame) -> Iterator[Pl
             said, gold = classes[1] == np.array([(x.predicted, x.gold) for x in own]).T
             points = np.stack([np.where(said, points[:, 0], 1 - points[:, 0]), gold], 1)
         bins = np.array_split(
-            points[points[:, 0].argsort()], np.clip(len(own) // MIN_IN_BIN, 1, BINS)
+            points[points[:, 0].argsort()], np.clip(len(own) // MIN_IN_BIN, min(3, len(own)), BINS)
         )
         axes.plot(*np.array([part.mean(0) for part in bins]).T, **line_style(index))
         legend.add(short(name), **line_style(index))
@@ -97,6 +97,6 @@ def _tests(study: Study, cell: int, lines: Lines) -> dict[str, Lines]:
     """The test split's lines and each transfer test's, by name."""
     tests = {"own test": lines}
     for line in study.predictions(cell, transfer=True):
-        if line["test"] in study.transfers:
+        if line["test"] in study.transfers and not study.is_own_test(cell, line["test"]):
             tests.setdefault(study.transfers[line["test"]], []).append(line)
     return dict(list(tests.items())[:MAX_LINES])

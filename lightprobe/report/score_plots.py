@@ -51,7 +51,7 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
         legend.add("best on dev", **ring)
         axes.set(title=short(model), xlabel="layer")
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
-    figure.supylabel(means["headline"].iloc[0])
+    all_axes[0].set_ylabel(means["headline"].iloc[0])
     legend.draw(figure)
     caption = f"{question} by layer. Bands are 95% intervals, averaged over any seeds."
     caption += " Each model is at its best setting on dev." * (len(settings) > 3)
@@ -63,11 +63,12 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     chosen = study.chosen[study.chosen["question"] == question]
     rows = list(chosen.itertuples())
     defined = Definitions.stored_in(*(study.cells[row.cell] for row in rows))
-    shown = [own for own in defined.curves.values() if not (own.y_label or own.detail_of)]
+    shown = [own for own in defined.curves.values() if not own.detail_of]
     if not shown:
         return
     models = list(dict.fromkeys(chosen["model"]))
-    figure, all_axes = panels(len(shown), sharey=True)
+    figure, all_axes = panels(len(shown))
+    loss = f"test loss ({study.cells[rows[0].cell]['definitions']['loss_unit']})"
     legend = Legend()
     for axes, curve in zip(all_axes, shown, strict=True):
         for row in rows:
@@ -76,13 +77,14 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
                 style = line_style(index, row.init)
                 axes.plot(*curve.line(points), **style)
                 legend.add(f"{short(row.model)}, layer {row.layer}", **line_style(index))
-        axes.set(title=curve.title.partition(":")[0], xlabel=curve.x_label)
+        axes.set(
+            title=curve.title.partition(":")[0], xlabel=curve.x_label, ylabel=curve.y_label or loss
+        )
         log_axis(axes, "x")
-    if (limits := all_axes[0].dataLim).y1 > 20 * limits.y0 > 0:
-        log_axis(all_axes[0], "y")
+        if axes.dataLim.y1 > 20 * axes.dataLim.y0 > 0:
+            log_axis(axes, "y")
     for init in sorted(set(chosen["init"]) - {"pretrained"}):
         legend.add(f"hollow: {init}", **line_style(0, init) | {"color": "0.3"})
-    figure.supylabel(f"test loss ({study.cells[rows[0].cell]['definitions']['loss_unit']})")
     legend.draw(figure)
     caption = f"{question}. {'. '.join(curve.title for curve in shown)}"
     caption += ". Each model is at its best layer on dev, with its first seed."

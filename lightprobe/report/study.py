@@ -123,6 +123,11 @@ class Study:
         names = pd.Series([test.removeprefix(TRANSFER) for test in found], dtype=object)
         return dict(zip(found, short_names(names), strict=True))
 
+    def is_own_test(self, cell: int, test: str) -> bool:
+        """Whether this transfer test is the training file, for which the test split stands."""
+        own = self.cells[cell]
+        return test == f"{TRANSFER}{own['config']['data']['train']}"
+
     def transfer_scores(self, place: int) -> Iterator[tuple[str, float, float, float, float]]:
         """For a row of `means`, each test's name, score, interval and text-only baseline."""
         row = self.means.loc[place]
@@ -135,6 +140,14 @@ class Study:
                     row[f"{test}.high"],
                     row[f"{test}.text_only"],
                 )
+
+    def candidates(self, row: Any) -> list[Mapping[str, Any]]:
+        """The cells among which a row of `leading` was chosen, with its first seed."""
+        own = [row.question, row.model, row.init, self.cells[row.cell]["config"]["seed"], ""]
+        is_rival = (self.probes[["question", "model", "init", "seed", "control"]] == own).all(
+            axis=1
+        )
+        return [self.cells[index] for index in self.probes.loc[is_rival, "cell"]]
 
     def record(self, row: Any) -> Mapping[str, Any]:
         """The part of a `results.json` that a row stands for."""

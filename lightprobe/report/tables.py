@@ -11,6 +11,7 @@ from lightprobe.report.answers import answers_of
 from lightprobe.report.formats import Table
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import best_baseline
+from lightprobe.results.nested import optimism
 from lightprobe.results.terminal import number, with_deviation
 
 FAMILIES = {"hf": "Transformer", "lstm": "LSTM", "static": "Static vectors"}
@@ -63,6 +64,7 @@ def models(study: Study) -> Iterator[Table]:
             "Metric": row.headline,
             "Score": with_deviation(row.score, row.score_seed_sd),
             "95% interval": f"{number(row.low)} to {number(row.high)}",
+            "Each fold's own layer": _without_optimism(study, row),
             "Baseline": row.baseline,
             "Text only": row.text_only,
             "Random": None if row.is_random else twins.get((row.question, row.model, "random")),
@@ -72,6 +74,12 @@ def models(study: Study) -> Iterator[Table]:
     over_seeds = " ± is the deviation over seeds." * bool(study.leading["seeds"].max() > 1)
     caption = "Each model at the layer and setting of its lowest dev loss, with the best trivial "
     return text_table("models", caption + "baseline." + over_seeds, rows)
+
+
+def _without_optimism(study: Study, row: Any) -> float | None:
+    best = study.cells[row.cell]
+    gap = optimism(best, study.candidates(row))
+    return None if gap is None else best["metrics"][row.headline] - gap
 
 
 def transfer(study: Study) -> Iterator[Table]:

@@ -19,7 +19,11 @@ def transfer_by_layer(study: Study, question: str, means: pd.DataFrame) -> Itera
     own = means[
         (means[["model", "init", "setting"]] == [best.model, best.init, best.setting]).all(axis=1)
     ]
-    tests = {test: name for test, name in study.transfers.items() if own[test].notna().any()}
+    tests = {
+        test: name
+        for test, name in study.transfers.items()
+        if own[test].notna().any() and not study.is_own_test(best.cell, test)
+    }
     if len(own) < 2 or not tests:
         return
     figure, [axes] = panels(1)
@@ -61,7 +65,7 @@ def transfer_matrices(study: Study) -> Iterator[Plot]:
             np.argsort([[*order, x].index(x) for x in names], kind="stable")
         ]
         width = COLUMN if scores.shape[1] <= 4 else PAGE
-        figure = Figure(figsize=(width, 1.2 + 0.4 * len(scores)), layout="constrained")
+        figure = Figure(figsize=(width, 1.5 + 0.5 * len(scores)), layout="constrained")
         axes = figure.subplots()
         # An AUROC's colours turn at chance, so that a reversed probe stands out.
         colours, least = ("RdBu", 0) if headline == "auroc" else ("Blues", None)
@@ -77,5 +81,6 @@ def transfer_matrices(study: Study) -> Iterator[Plot]:
         axes.set_yticks(range(len(scores)), list(scores.index))
         axes.set(xlabel="tested on", ylabel="trained on")
         axes.grid(False)
+        axes.set_title(headline)
         caption = f"Transfer of {label}: the {headline} of each probe at its best layer on dev."
         yield Plot(f"transfer-matrix-{count}", caption, figure)

@@ -55,6 +55,7 @@ def warnings_for(
         Evidence(results, split, scores, own, leak=leak(split))
         for split, scores in results["other_tests"].items()
         if split.startswith(TRANSFER) and scores["metrics"]
+        if not _repeats_the_test(scores, results)
         # A file of one class has no AUROC, so its first score stands in.
         for own in [
             headline
@@ -74,6 +75,11 @@ def warnings_for(
         for code, rule in registry.WARNINGS.items()
         for message in registry.load_target(rule)(test)
     ]
+
+
+def _repeats_the_test(scores: Mapping[str, Any], results: Mapping[str, Any]) -> bool:
+    """As the training file does among the transfer files. It would repeat the warnings too."""
+    return bool(scores["intervals"] == results["intervals"])
 
 
 def warning_kind(warning: Mapping[str, str]) -> str:

@@ -34,10 +34,14 @@ def describe_nested(best: Cell, candidates: Sequence[Cell]) -> str:
     if (gap := optimism(best, candidates)) is None:
         return ""
     name = best["headline"]
-    low, high = (end - gap for end in best["intervals"].get(name, [best["metrics"][name]] * 2))
+    value = best["metrics"][name] - gap
+    # Having no resamples, it borrows the interval of the cell that scores most like it.
+    like = min(candidates, key=lambda cell: abs(cell["metrics"][name] - value))
+    low, high = like["intervals"].get(name, [value] * 2)
+    low, high = min(low, value), max(high, value)
     return (
         "Under cross-validation, test rows have a say in which layer is best, which can flatter "
         f"it. With each fold choosing by its own dev split, the {name} is "
-        f"{number(best['metrics'][name] - gap)} (about {number(low)} to {number(high)}). "
+        f"{number(value)} (about {number(low)} to {number(high)}). "
         "Report that."
     )

@@ -51,9 +51,12 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
         console.print(f"The best layer's probe is in {folders[chosen['id']]}", soft_wrap=True)
     else:
         _show_transfer(cells, best, keys, console)
+        chosen = set(frame.merge(best[keys], on=keys)["cell"]) if keys else set()
         for messages in warnings_by_kind(cells).values():
+            # A best layer's message is the one that the tables above bear out.
+            index = min(messages, key=lambda n: cells[n]["id"] not in chosen)
             scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
-            message = f"Warning {scope}: {messages[min(messages)]}"
+            message = f"Warning {scope} {folders[cells[index]['id']].name}: {messages[index]}"
             console.print(message, style="yellow", soft_wrap=True)
         for note in dict.fromkeys(note for results in cells for note in results["notes"]):
             console.print(note, soft_wrap=True)

@@ -62,7 +62,10 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
             console.print(f"\n{name}\n")
             console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
     for name, scores in results["other_tests"].items():
-        console.print(f"\nTested on {name.removeprefix('transfer:')}\n")
+        title = name.removeprefix("transfer:").replace(
+            "unseen:", "the groups unseen in training of ", 1
+        )
+        console.print(f"\nTested on {title}\n")
         console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
     console.print()
     if direction := defined.direction(results["metrics"]):
@@ -70,8 +73,8 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
     if "recall_at_fpr" in results["metrics"]:
         rate = config["data"]["false_positive_rate"]
         console.print(
-            f"recall_at_fpr is that of {results['classes'][1]!r}, at a threshold that passes at "
-            f"most {rate * 100:g}% of dev's other labels.",
+            f"recall_at_fpr and false_positive_rate take {results['classes'][1]!r} as positive, at "
+            f"a threshold that at most {rate * 100:g}% of dev's negatives pass.",
             soft_wrap=True,
         )
     if older := describe_older(results):

@@ -20,7 +20,7 @@ class Score(ABC):
     """Numbers about a probe, beyond those of its test. One is made for each bank."""
 
     description = ""
-    """For a report's methods paragraph. It completes "Effort was measured by ..."."""
+    """For a report's methods paragraph. It completes "We also measured ..."."""
     metrics: Sequence[Metric] = ()
     curves: Sequence[Curve] = ()
     """All that `measure` may give."""

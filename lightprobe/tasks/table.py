@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
+from datamodules.splitting import UNSEEN
 from datamodules.tables.labelled_texts import TableDataModule, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.text_features import text_features
@@ -75,17 +76,18 @@ class TableTask(LabelTask[TableDataModule]):
             labels[start:stop] = name if self.marks_spans else "…"
             labels[start] = name
         by_text = (part.tolist() for part in np.split(labels, ends[:-1]))
-        return Preview(data.texts(), by_text, Counter(names), data.counts)
+        return Preview(data.texts(), by_text, Counter(names if data.classes else ()), data.counts)
 
     def repeated(self, data: TableDataModule) -> float:
         return _copies(data, "test")
 
     def leaks(self, data: TableDataModule) -> dict[str, Leak]:
-        """A transfer file is often made of twins on purpose, such as negations."""
-        leaks = {split: Leak(_copies(data, split)) for split in data.tests}
-        share, pair = near_twins(data.table.splits["train"], data.table.splits["test"])
-        example = " and ".join(repr(row.text[:80]) for row in pair or ())
-        return leaks | {"test": Leak(self.repeated(data), share, example)}
+        leaks = {}
+        for split in (split for split in data.tests if not split.startswith(UNSEEN)):
+            share, pair = near_twins(data.table.splits["train"], data.table.splits[split])
+            example = " and ".join(repr(row.text[:80]) for row in pair or ())
+            leaks[split] = Leak(_copies(data, split), share, example)
+        return leaks
 
     def text_only_outputs(self, data: TableDataModule) -> Iterator[dict[str, Tensor]]:
         features = text_features(data.table.splits)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from datamodules.base import ProbeDataModule
 from datamodules.spelling.tokens import FoldDataModule
-from datamodules.splitting import TRANSFER
+from datamodules.splitting import TRANSFER, UNSEEN
 from datamodules.vectors.sources import Source, extract_sources
 from lightprobe.building.backbones import source_of
 from lightprobe.config.schema import Config
@@ -61,7 +61,11 @@ def _splits(
         for split, rows in data.fold.items():
             yield split, data.lexicon.matrices[0][rows], [(data.lexicon.tokens[n],) for n in rows]
         return
-    texts = {split: own for split, own in data.texts().items() if not split.startswith(TRANSFER)}
+    texts = {
+        split: own
+        for split, own in data.texts().items()
+        if not split.startswith((TRANSFER, UNSEEN))
+    }
     [found] = extract_sources([source], texts, data.device, config.data.max_unknown)
     for split, own in texts.items():
         yield split, found.matrices[split], [text.words for text in own]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from datamodules.splitting import TRANSFER, UNSEEN
 from datamodules.tables.twins import MANY_TWINS
 from lightprobe.results.cautions import Evidence
 
@@ -35,9 +36,8 @@ def few_negatives(test: Evidence) -> Iterator[str]:
     rate = test.results["config"]["data"]["false_positive_rate"]
     if test.split == "test" and rate and count * rate < 1:
         yield (
-            f"recall_at_fpr is rough: a false-positive rate of {rate:g} takes "
-            f"{math.ceil(1 / rate):,} negatives to set, and dev has {count:,.0f}. No other score "
-            "depends on that."
+            f"The threshold of recall_at_fpr is rough: a rate of {rate:g} takes "
+            f"{math.ceil(1 / rate):,} negatives to set, and dev has {count:,.0f}."
         )
 
 
@@ -66,7 +66,18 @@ def test_in_training(test: Evidence) -> Iterator[str]:
 
 
 def near_twins(test: Evidence) -> Iterator[str]:
-    if test.leak.twins > MANY_TWINS:
+    unseen = test.split.replace(TRANSFER, UNSEEN, 1)
+    if unseen != test.split and (scores := test.results["other_tests"].get(unseen)):
+        name, counts = test.headline.name, test.results["counts"]
+        rows, whole = counts[f"{unseen}_examples"], counts[f"{test.split}_examples"]
+        if name in scores["intervals"] and 1 - rows / whole > MUCH_REPEATED:
+            low, high = scores["intervals"][name]
+            yield (
+                f"{1 - rows / whole:.0%} of the rows share a group with training, and memory of "
+                f"those can raise or reverse the score. On the other {rows:,}, the {name} is "
+                f"{scores['metrics'][name]:.3f} ({low:.3f} to {high:.3f})."
+            )
+    elif test.leak.twins > MANY_TWINS:
         yield (
             f"{test.leak.twins:.0%} of the test rows have a near twin in training, such as "
             f"{test.leak.example}. That can raise or lower the score. Name a column that such rows "

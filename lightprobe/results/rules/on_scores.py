@@ -10,12 +10,12 @@ LOW_SELECTIVITY = 0.1
 
 def reversed_ranking(test: Evidence) -> Iterator[str]:
     if _is_reversed(test):
-        cause = "Its direction does not mean there what it meant in training."
+        cause = ""
         if test.split == "test":
-            cause = "Rows that belong together may lie in different splits: see data.group_column."
+            cause = " Rows that belong together may lie in different splits: see data.group_column."
         yield (
             f"The probe is reversed: an auroc of {test.scores['metrics']['auroc']:.3f} ranks the "
-            f"classes the wrong way round. {cause}"
+            f"classes the wrong way round.{cause}"
         )
 
 
@@ -44,7 +44,8 @@ def not_above_baseline(test: Evidence) -> Iterator[str]:
 def not_above_text(test: Evidence) -> Iterator[str]:
     name, rival = test.headline.name, test.scores.get("text_only", {})
     gap = rival.get("difference")
-    if gap and not (test.is_clearly_better(gap["interval"], than=0) or _is_reversed(test)):
+    has_score_to_explain = not (_is_reversed(test) or any(not_above_baseline(test)))
+    if gap and has_score_to_explain and not test.is_clearly_better(gap["interval"], than=0):
         yield (
             f"The {name} of {test.scores['metrics'][name]:.3f} is not clearly better than the "
             f"text-only baseline's {rival['metrics'][name]:.3f}, so words and characters alone "

@@ -68,6 +68,7 @@ def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
     # The ending is in the text, so the model adds nothing to it.
     assert codes(results) == {
         ("reversed_ranking", "transfer:b.csv"),
+        ("near_twins", "transfer:b.csv"),
         ("not_above_text", None),
         ("few_negatives", None),
     }
@@ -235,3 +236,18 @@ def test_runs_with_other_groups_are_not_paired_and_any_penalties_are_reported():
     grid = f"{MODEL} {own} backbone.layer=2 grid.probe.penalty=[auto,0.1,[1,10]] output=grid"
     lightprobe.run("table", grid.split())
     assert "(0.1, 1.0 10.0 or auto)" in lightprobe.write_report("grid").read_text()
+
+
+def test_a_transfer_that_only_memory_reverses_is_at_chance_on_unseen_groups():
+    labels = np.random.default_rng(0).integers(2, size=len(STEMS))
+    for name, own in (("a", labels), ("b", 1 - labels)):
+        rows = {"text": [f"{name} {stem}" for stem in STEMS], "label": own, "stem": STEMS}
+        pd.DataFrame(rows).to_csv(f"{name}.csv", index=False)
+    own = "data.train=a.csv data.group_column=stem data.transfer=[b.csv] probe.penalty=0.01"
+    results = table(own)
+    whole, unseen = (results["other_tests"][f"{kind}:b.csv"] for kind in ("transfer", "unseen"))
+    assert whole["intervals"]["auroc"][1] < 0.5
+    assert unseen["intervals"]["auroc"][0] < 0.5 < unseen["intervals"]["auroc"][1]
+    [message] = [w["message"] for w in results["warnings"] if w["code"] == "near_twins"]
+    assert "90% of the rows share a group with training" in message
+    assert f"On the other 20, the auroc is {unseen['metrics']['auroc']:.3f}" in message
