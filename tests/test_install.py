@@ -9,7 +9,10 @@ import sys
 import pytest
 from synthetic import REPOSITORY
 
-pytestmark = pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="needs a git checkout")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="needs a git checkout"),
+]
 
 
 def python(*arguments, **options):

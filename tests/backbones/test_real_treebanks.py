@@ -14,7 +14,7 @@ from backbones.hf.tokenizing import PlainTokenizer
 from datamodules.formats.conllu import read_conllu
 from datamodules.vectors.cache import cached_vectors
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
 FAMILIES = {
     "wordpiece": "google-bert/bert-base-multilingual-cased",
     "byte-level": "distilbert/distilgpt2",

@@ -19,6 +19,7 @@ def _stored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "stored")
 
 
+@pytest.mark.slow
 def test_they_are_marked_and_kept_apart_from_a_new_seed(capsys):
     assert main(["train", "--config", "study.yaml", "grid.seed=[0,1]"]) == 0
     assert "2 of 4 cells are from an older method" in capsys.readouterr().out
@@ -29,6 +30,7 @@ def test_they_are_marked_and_kept_apart_from_a_new_seed(capsys):
     assert "rerun_older=true" in Path("study/report/index.html").read_text()
 
 
+@pytest.mark.slow
 def test_they_run_again_once_when_asked_and_their_old_scores_are_kept():
     before = {path: path.read_bytes() for path in Path().rglob("results.json")}
     first = lightprobe.run("study.yaml", ["rerun_older=true"]).results

@@ -14,7 +14,7 @@ from backbones.hf.tokenizing import PlainTokenizer
 from backbones.text import Text
 from datamodules.formats.conllu import read_conllu
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 DISTILGPT2, BERT = "distilbert/distilgpt2", "google-bert/bert-base-cased"
 

@@ -67,6 +67,7 @@ def tagging_data(backbone, sentences):
     return torch.cat([batch.vectors[2] for batch in batches]).numpy(), tags, unknown / len(tags)
 
 
+@pytest.mark.slow
 def test_the_demo_knows_the_sample_and_beats_its_twin(sample, cache, monkeypatch):
     assert LstmBackbone("demo").resolve_layer(-1) == 2
     assert not cache.exists()

@@ -59,6 +59,7 @@ def contents(folder):
         pytest.param(True, "cuda", "auto", marks=pytest.mark.cuda),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_pattern_is_learnt_and_noise_is_not(tmp_path, planted, device, precision):
     texts = write_texts(tmp_path, 300, planted)
     found = train(texts, tmp_path / "out", device, precision, layers=1, dropout=0.0)["test"]
@@ -109,6 +110,7 @@ def stop_at_step(patch, step):
 
 
 @pytest.mark.parametrize("stop", ["first epoch", "second epoch", "saving"])
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(texts, tmp_path, monkeypatch, capsys, stop):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     expected = train(texts, unbroken)

@@ -27,6 +27,7 @@ def call(quick, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_demonstration_prints_accuracy_baseline_mdl_and_dibs(call):
     status, printed = call(
         f"train --config {REPOSITORY}/configs/pos_lstm.yaml "

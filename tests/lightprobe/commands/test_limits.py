@@ -57,6 +57,7 @@ def test_past_a_limit_comes_a_refusal_that_names_it(content, arguments, limit):
         "task=length data.name=null data.level=word data.words=big.gz",
     ],
 )
+@pytest.mark.slow
 def test_a_small_file_that_unpacks_to_50_gb_is_refused(own):
     Path("big.gz").write_bytes(gzip.compress(b"\n" * 10_000_000) * 5000)
     status, printed = Command(f"train --config own.yaml {own}", cap_memory_and_time).wait()

@@ -53,6 +53,7 @@ def study(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_page_sorts_and_filters_with_no_error_and_no_request(study):
     from playwright.sync_api import sync_playwright
 
@@ -84,6 +85,7 @@ def test_the_page_sorts_and_filters_with_no_error_and_no_request(study):
     assert [url for url in requests if not url.startswith("data:")] == [address]
 
 
+@pytest.mark.slow
 def test_the_tables_compile_and_names_stay_text(study, tmp_path):
     files = [*sorted((study / "report").glob("tables/*.tex")), study / "report" / "methods.tex"]
     rows = [[name, "\\input{x}~|*"] for name in [*ODD, "[1pt]", "*"]]
@@ -98,6 +100,7 @@ def test_the_tables_compile_and_names_stay_text(study, tmp_path):
     assert all(name in text for name in [*ODD[:2], "[1pt]", "b% $x", "input{x}"])
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_csv_and_markdown(study):
     tables = study / "report" / "tables"
     models = {
@@ -108,13 +111,18 @@ def test_names_stay_text_in_csv_and_markdown(study):
     assert "'=1+1" in (study / "results.csv").read_text()
 
 
+@pytest.mark.slow
 def test_each_figure_is_drawn_where_its_results_exist(study):
-    wanted = {f"upos-{name}" for name in ("layers", "curves", "dibs-against-mdl", "confusion")}
+    wanted = {
+        f"upos-{name}"
+        for name in ("layers", "curves", "dibs-against-mdl", "confusion", "calibration")
+    }
     wanted |= {"distance-curves", "distance-trees", "length-lengths", "character-positions"}
     for suffix in ("pdf", "png"):
         assert {path.stem for path in study.glob(f"report/figures/*.{suffix}")} == wanted
 
 
+@pytest.mark.slow
 def test_the_tables_agree_with_the_stored_results(study):
     tables = {t.name: pd.DataFrame(t.rows, columns=t.columns) for t in all_tables(Study(study))}
     cells = lightprobe.load_study(study).query("task == 'upos'")
@@ -132,6 +140,7 @@ def test_the_tables_agree_with_the_stored_results(study):
     assert np.ptp([*counts.sum(0), *counts.sum(1)]) <= 1
 
 
+@pytest.mark.slow
 def test_a_partly_done_study_says_so_and_a_new_report_keeps_the_users_files(study, tmp_path):
     shutil.copytree(study, copy := tmp_path / "copy")
     for path in copy.glob("cells/*/results.json"):
@@ -147,6 +156,7 @@ def test_a_partly_done_study_says_so_and_a_new_report_keeps_the_users_files(stud
     assert main(["report", str(tmp_path / "nothing")]) == 2
 
 
+@pytest.mark.slow
 def test_labels_with_no_font_get_advice_and_capacity_gets_its_figure(quick, monkeypatch):
     monkeypatch.setattr(style, "CJK_FONTS", ())
     rows = [
@@ -194,6 +204,7 @@ def test_changed_data_is_never_mixed_with_old(quick):
     assert {cell["id"] for cell in Study(Path("out")).cells} == first
 
 
+@pytest.mark.slow
 def test_kinds_inits_seeds_and_rates_are_told_apart(quick):
     lightprobe.register_backbone("trees", TreeOracle)
     own = {"output": "out", "controls": ["random"], "scores": ["dibs", "online"], "data.limit": 30}

@@ -13,6 +13,7 @@ def codes(results):
     return {warning["code"] for warning in results["warnings"]}
 
 
+@pytest.mark.slow
 def test_a_sound_run_has_no_warning(quick):
     assert codes(quick(SOUND, "controls=[random]")) == set()
 
@@ -26,6 +27,7 @@ def test_a_sound_run_has_no_warning(quick):
         (f"data.test={SAMPLE}/train.conllu", {"test_in_training"}),
     ],
 )
+@pytest.mark.slow
 def test_one_fault_in_that_run_is_named(quick, own, wanted):
     assert wanted <= codes(quick(SOUND, own)) <= wanted | {"not_above_baseline"}
 

@@ -37,6 +37,7 @@ def rerun():
 
 
 @pytest.mark.parametrize("name", [store.PREDICTIONS, store.RESULTS])
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_file_leaves_nothing_that_is_trusted(unbroken, name):
     def die_halfway():
         write = Path.write_text
@@ -55,6 +56,7 @@ def test_a_kill_in_the_middle_of_a_file_leaves_nothing_that_is_trusted(unbroken,
     assert rerun() == unbroken
 
 
+@pytest.mark.slow
 def test_of_two_processes_that_want_the_same_vectors_one_extracts(unbroken):
     def slowly():  # So that the other arrives while this one is at work.
         backbone = lightprobe.registry.BACKBONES["pausing"].target
@@ -68,6 +70,7 @@ def test_of_two_processes_that_want_the_same_vectors_one_extracts(unbroken):
 
 
 @pytest.mark.parametrize("pattern", ["layer-*", "entry.json"])
+@pytest.mark.slow
 def test_a_truncated_cache_file_is_rebuilt(unbroken, pattern):
     assert Command(f"{TRAIN} --extract-only").wait()[0] == 0
     assert not Path("out").exists()
@@ -78,6 +81,7 @@ def test_a_truncated_cache_file_is_rebuilt(unbroken, pattern):
 
 
 @pytest.mark.parametrize(("cached", "named"), [(False, "layer-1.f32"), (True, store.PREDICTIONS)])
+@pytest.mark.slow
 def test_a_disk_with_no_room_is_named_and_harms_no_earlier_result(unbroken, cached, named):
     """The kernel's limit on file size stands in for a full disk, which takes root to make."""
     earlier = {path: path.read_bytes() for path in Path("unbroken").iterdir()}

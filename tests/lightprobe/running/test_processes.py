@@ -24,6 +24,7 @@ STUDY = QUICK | {
     "probe": {"kind": "pausing"},
     "grid": {"backbone.name": ["a", "b"], "seed": [0, 1], "backbone.layer": "all"},
 }
+pytestmark = pytest.mark.slow
 
 
 def numbers(folder):

@@ -28,6 +28,7 @@ def stamps():
     return {path: path.stat().st_mtime_ns for path in Path("out").rglob("results.json")}
 
 
+@pytest.mark.slow
 def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick, capsys, monkeypatch):
     monkeypatch.setattr("lightprobe.core.progress.console.quiet", False)
     grid = "grid.backbone.layer=[0,2] grid.trainer.lr=[0.01,0.1] "
@@ -73,6 +74,7 @@ def test_every_cell_is_checked_before_any_runs():
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_widened_grid_runs_only_its_new_cells():
     study(GRID)
     before = stamps()

@@ -62,6 +62,7 @@ def test_exact_tags_with_controls_and_codes_and_its_probe_is_saved(solved):
         ("task=substring backbone.name=runs data.max_train_pairs=999", {"auroc": 0.7}),
     ],
 )
+@pytest.mark.slow
 def test_spelling_is_solved_where_it_was_planted_and_not_in_noise(solved, own, least):
     results, [(name, bound)] = solved(SPELLED, own, "controls=[random]"), least.items()
     assert results["metrics"][name] > bound > 0.68 > results["controls"]["random"]["metrics"][name]
@@ -90,6 +91,7 @@ def test_what_a_solver_cannot_do_is_refused_before_extraction(solved, cache, own
 
 
 @pytest.mark.parametrize("solver", ["adam", "exact", "means"])
+@pytest.mark.slow
 def test_skewed_noise_compresses_against_the_uniform_code_but_not_over_the_prior(solver):
     random = np.random.default_rng(0)
     vectors, own = random.normal(size=(1500, 8)), {"probe.solver": solver, "scores": ["online"]}

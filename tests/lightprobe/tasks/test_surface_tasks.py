@@ -27,6 +27,7 @@ def predictions():
     return list(map(json.loads, Path("out/predictions.jsonl").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_length_is_read_from_vectors_that_spell_and_not_from_noise(quick):
     results = quick(SPELLED, "task=length data.run_folds=2 scores=[dibs,online,curve]")
     spelled, noise, baselines = scores(results)
@@ -44,6 +45,7 @@ def test_length_is_read_from_vectors_that_spell_and_not_from_noise(quick):
     )
 
 
+@pytest.mark.slow
 def test_so_are_characters_scored_against_the_models_own(quick):
     results = quick(
         SPELLED, "task=character data.positions=3 trainer.max_epochs=5 scores=[dibs,online]"

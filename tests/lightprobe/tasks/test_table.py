@@ -71,6 +71,7 @@ def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
         ("near_twins", "transfer:b.csv"),
         ("not_above_text", None),
         ("few_negatives", None),
+        ("small_test_set", None),
     }
     assert results["baselines"]["text_only"] == results["text_only"]["metrics"]["auroc"] > 0.7
     assert lightprobe.load_probe("out").label([line["text"] for line in own]) == said
@@ -86,6 +87,7 @@ def test_the_threshold_is_set_on_dev_alone():
     assert ("few_negatives", None) not in codes(on_dev)
 
 
+@pytest.mark.slow
 def test_cross_validation_tests_every_row_once_as_one_test_set():
     write_tenses("a.csv")
     own = "data.cross_validate=true data.folds=4 data.group_column=stem controls=[shuffle]"
@@ -102,6 +104,7 @@ def test_cross_validation_tests_every_row_once_as_one_test_set():
 
 
 @pytest.mark.parametrize("solver", ["exact", "adam trainer.lr=0.05 trainer.max_epochs=3"])
+@pytest.mark.slow
 def test_several_quantities_each_keep_their_own_scale(solver):
     endings = {"ted": (1900, 0.001), "ing": (2000, 0.004), "est": (1950, 0.002)}
     rows = [(stem + end, *values) for stem in STEMS for end, values in endings.items()]
@@ -226,6 +229,7 @@ def test_a_transfer_file_of_one_class_is_named_with_its_accuracy():
     assert "accuracy is 1.000" in message
 
 
+@pytest.mark.slow
 def test_runs_with_other_groups_are_not_paired_and_any_penalties_are_reported():
     write_tenses("a.csv")
     own = "data.train=a.csv data.dev=a.csv data.test=a.csv text_only=false"

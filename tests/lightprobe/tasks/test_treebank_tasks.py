@@ -48,6 +48,7 @@ def test_a_run_leaves_results_predictions_a_figure_and_a_probe_that_agree(quick)
 
 
 @pytest.mark.parametrize(("task", "metric"), [("distance", "uuas"), ("depth", "root_accuracy")])
+@pytest.mark.slow
 def test_trees_are_found_where_they_were_planted_and_not_in_noise(quick, task, metric):
     results = quick(TREES, f"task={task} controls=[random] output=out")
     assert results["metrics"][metric] > 0.97
@@ -62,6 +63,7 @@ def test_trees_are_found_where_they_were_planted_and_not_in_noise(quick, task, m
 
 
 @pytest.mark.parametrize("task", ["distance", "depth"])
+@pytest.mark.slow
 def test_the_structural_codes_compress_planted_trees_and_not_noise(quick, task):
     results = quick(TREES, f"task={task} controls=[random] scores=[online] trainer.max_epochs=6")
     without_vectors = results["baselines"]["uniform_bits"]
@@ -89,6 +91,7 @@ def test_uuas_leaves_out_punctuation_by_its_upos_and_its_twin_does_not(quick):
     assert second["uuas"] is None
 
 
+@pytest.mark.slow
 def test_changing_test_labels_changes_no_trained_weight_and_changing_dev_labels_does(quick):
     def weights(name, split=None):
         shutil.copytree(SAMPLE, name)
@@ -123,6 +126,7 @@ def test_tagging_needs_no_heads_and_every_score_is_finite_with_labels_that_train
         quick("data.train=train task=depth")
 
 
+@pytest.mark.slow
 def test_the_counts_and_baselines_of_ewt(real_data):
     from datamodules import TaggingDataModule, TreeDataModule
     from lightprobe.building.backbones import source_of
@@ -174,6 +178,7 @@ def test_the_other_tagging_tasks_beat_the_majority(quick, task):
     assert results["intervals"]["accuracy"][0] > results["baselines"]["majority"] + 0.2
 
 
+@pytest.mark.slow
 def test_conditional_probing_credits_a_layer_only_with_what_layer_0_lacks(quick):
     own = "scores=[conditional,sdl,variational] trainer.variational_epochs=10 trainer.max_epochs=8"
     first, top = (quick(own, f"backbone.layer={layer}") for layer in (0, 2))
@@ -209,6 +214,7 @@ def test_a_second_run_loads_no_model_and_a_probe_refuses_another(
         ("suffix_backbone", ""),
     ],
 )
+@pytest.mark.slow
 def test_each_example_plugin_is_short_and_gets_every_score_and_control(quick, example, setting):
     path, backbone = (
         REPOSITORY / "examples" / f"{name}.py" for name in (example, "suffix_backbone")

@@ -26,6 +26,7 @@ def logged_out(quick, tmp_path, monkeypatch):
         wandb.teardown()
 
 
+@pytest.mark.slow
 def test_a_study_leaves_one_offline_run_per_cell_and_a_table():
     own = "grid.backbone.layer=[0,2] scores=[dibs,online,curve] controls=[random] data.limit=40"
     done = lightprobe.run(QUICK, [*own.split(), "wandb.mode=auto", "output=study"])
@@ -85,6 +86,7 @@ def test_online_without_a_login_never_prompts(quick):
     assert [run["exit_code"] for run in offline_runs("out")] == [0]
 
 
+@pytest.mark.slow
 def test_with_the_server_down_training_ends_and_the_run_is_kept_offline(quick, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")

@@ -92,6 +92,7 @@ def test_the_online_code_finds_planted_signal_and_nothing_in_noise(signal, least
 
 
 @pytest.mark.parametrize(("signal", "least", "most"), [(3, 1.5, 100), (0, 0.95, 1.01)])
+@pytest.mark.slow
 def test_so_does_the_code_for_numbers(signal, least, most):
     classes = blobs(0, classes=8)
     numbers = {split: torch.from_numpy(ids).float() for split, ids in classes.labels.items()}
@@ -132,6 +133,7 @@ def test_the_divergence_matches_torchs_normal_and_a_sampled_log_uniform():
 
 
 @pytest.mark.parametrize(("signal", "least", "most"), [(4, 3, 100), (0, 0.7, 1)])
+@pytest.mark.slow
 def test_the_variational_code_finds_planted_signal_and_nothing_in_noise(signal, least, most):
     code, member = VariationalCode(), Member(make_bayesian(feed_forward([8, 4])), lr=0.05)
     fit = trainer(code, epochs=25, limit_val_batches=0)

@@ -70,6 +70,7 @@ def accuracy_resamples(hits, words):
     return resample([metrics], len(hits))[0]["accuracy"]
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100_where_resampling_tokens_would_not():
     random, covered, covered_by_tokens = np.random.default_rng(0), [], []
     for _ in range(400):
@@ -86,6 +87,7 @@ def test_intervals_cover_the_truth_95_times_in_100_where_resampling_tokens_would
 @pytest.mark.parametrize(
     ("gain", "trials", "least", "most"), [(0, 400, 0.025, 0.08), (0.04, 40, 0.8, 1)]
 )
+@pytest.mark.slow
 def test_the_paired_test_keeps_its_false_alarm_rate_and_finds_a_real_gain(
     gain, trials, least, most
 ):

@@ -61,6 +61,7 @@ GAPS = [accuracy_gap, rare_accuracy_gap, auroc_gap, mse_gap]
 
 @pytest.mark.parametrize("gap", GAPS)
 @pytest.mark.parametrize("rows", [10, 20, 50])
+@pytest.mark.slow
 def test_false_alarms_stay_near_5_in_100_on_small_tests(gap, rows):
     trials = 500
     assert alarm_rate(gap, rows, rows, trials) <= stats.binom.ppf(0.99, trials, 0.05) / trials
@@ -92,6 +93,7 @@ def test_equal_scores_do_not_differ():
     assert paired_difference(0, np.ones(1000), np.ones(1000), 10) == (0, [0, 0], 1)
 
 
+@pytest.mark.slow
 def test_intervals_cover_correlated_rows_only_when_their_groups_are_drawn():
     random, covered = np.random.default_rng(0), []
     groups, truth = np.arange(80) // 4, special.ndtr([0.6, 1.2 / 2**0.5])

@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from probes.modules import distance_kernel
 
 SCRIPT = """
@@ -23,12 +25,14 @@ def loss_and_cache_hits(folder):
     return subprocess.check_output(command, cwd=folder, env=os.environ | home, text=True).split()
 
 
+@pytest.mark.slow
 def test_a_second_process_does_not_compile_again(tmp_path):
     shutil.copy(distance_kernel.__file__, tmp_path)
     assert loss_and_cache_hits(tmp_path) == ["4.0", "0"]
     assert loss_and_cache_hits(tmp_path) == ["4.0", "1"]
 
 
+@pytest.mark.slow
 def test_a_read_only_installation_works(tmp_path):
     shutil.copy(distance_kernel.__file__, tmp_path)
     (tmp_path / "__pycache__").touch()  # Unlike permissions, a file in the way stops root too.

@@ -116,6 +116,7 @@ def test_a_long_sentence_overflows_neither_half_precision_nor_small_integers():
         torch.testing.assert_close(found, expected.float(), rtol=0.01, atol=0)
 
 
+@pytest.mark.slow
 def test_torch_can_compile_the_loss_before_numba_has(monkeypatch):
     fresh = numba.njit(distance_kernel._add_block.py_func)
     monkeypatch.setattr(distance_kernel, "_add_block", fresh)

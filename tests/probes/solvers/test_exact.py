@@ -314,6 +314,7 @@ def test_a_dev_loss_that_rises_and_falls_again_is_followed():
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("dev", [20, 150])
+@pytest.mark.slow
 def test_layers_that_are_solved_together_each_find_their_own_best(dev, classes):
     features, labels = (part[: 150 + dev] for part in problem(150, 90, classes))
     noise = torch.randn(4, *features.shape, generator=torch.Generator().manual_seed(1))
