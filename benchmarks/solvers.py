@@ -317,12 +317,15 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=parts, default=parts)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--warm-start", action="store_true", help="for scikit-learn's loop too")
+    # numpy and scipy each bring a pool of BLAS threads. With two, they can slow the loop tenfold.
+    parser.add_argument("--threads", type=int, default=1, help="for both sides (default: 1)")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
     console.quiet = True
 
-    threads, failures = torch.get_num_threads(), []
+    threads, failures = args.threads, []
+    torch.set_num_threads(threads)
     print(f"{torch.cpu.get_capabilities()['cpu_name']}, {threads} threads")
     print(", ".join(f"{name} {version(name)}" for name in ("torch", "scikit-learn")))
     with threadpool_limits(threads):

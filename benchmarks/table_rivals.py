@@ -11,6 +11,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 from transformers import AutoModel, AutoTokenizer
 
 BATCH = 64
@@ -57,4 +58,6 @@ def lmprobe(table: pd.DataFrame, name: str) -> float:
 
 if __name__ == "__main__":
     side, path, model = sys.argv[1:]
+    # numpy's and scipy's pools of threads can slow scikit-learn tenfold. torch keeps its own.
+    threadpool_limits(1, user_api="blas")
     print(float({"script": script, "lmprobe": lmprobe}[side](pd.read_csv(path), model)))
