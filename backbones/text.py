@@ -2,7 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
+
+Message = dict[str, Any]
+"""A turn of a chat: its `role`, its `content`, and whatever else the model's template reads."""
+
+
+class Tokens(NamedTuple):
+    """Exactly what a model is given for a text, special tokens and all."""
+
+    ids: tuple[int, ...]
+    of_words: tuple[tuple[int, int], ...]
+    """Each word's half-open range in `ids`. Tokens outside them are context, and are not read."""
+    second: int | None = None
+    """Where the second text of a pair begins, if the model tells the two apart by type."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +29,8 @@ class Text:
     words: tuple[str, ...]
     string: str
     spans: tuple[tuple[int, int], ...]
+    tokens: Tokens | None = None
+    """If given, a backbone neither tokenises `string` nor adds a token."""
 
     @classmethod
     def from_words(cls, words: Iterable[str]) -> Self:

@@ -22,6 +22,14 @@ class Row:
     """What the group column holds."""
     split: str = ""
     """What the split column holds."""
+    chat: str = ""
+    """A chat's messages, as a JSON list. `text` is then their contents, one on each line."""
+    pair: tuple[str, str] | None = None
+    """The two texts of a pair. `text` is then both, one on each line."""
+    second_span: tuple[int, int] | None = None
+    """Where the label is about how `span` relates to another part."""
+    closing_space: str = ""
+    """What was stripped from the end of `text`. It is read where the last token is."""
 
     @property
     def marked(self) -> str:
