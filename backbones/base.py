@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from backbones.text import Text
+from backbones.tokens import TokenReader
 from lightprobe.core.errors import UserError
 
 Init = Literal["pretrained", "random", "random_above_embeddings"]
@@ -85,6 +86,11 @@ class Backbone(ABC):
     def pieces(self, texts: Sequence[Text]) -> Pieces:
         """What `encode` would read, found without running the model. By default, whole words."""
         return Pieces([[word] for text in texts for word in text.words], Counter())
+
+    @property
+    def token_reader(self) -> TokenReader | None:
+        """None for a model whose tokens are words. Otherwise `encode` honours `Text.tokens`."""
+        return None
 
     @property
     def has_token_table(self) -> bool:

@@ -14,8 +14,8 @@ class Tokens(NamedTuple):
     ids: tuple[int, ...]
     of_words: tuple[tuple[int, int], ...]
     """Each word's half-open range in `ids`. Tokens outside them are context, and are not read."""
-    second: int | None = None
-    """Where the second text of a pair begins, if the model tells the two apart by type."""
+    types: tuple[int, ...] = ()
+    """For each token of a pair, if the model tells the two texts apart by type."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -154,10 +154,13 @@ class ProbeDataModule(LightningDataModule, ABC):
         """The same labels, with these [items, dim] by split as the one source, not standardised."""
         other = copy(self)
         other.splits = {
-            split: replace(
-                own,
-                vectors=Vectors([matrices[split]], None, self.device),
-                rows=np.arange(len(own.rows)),
+            split: Examples(
+                Vectors([matrices[split]], None, self.device),
+                np.arange(len(own.rows)),
+                own.labels,
+                own.lengths,
+                groups=own.groups,
+                weights=own.weights,
             )
             for split, own in self.splits.items()
         }

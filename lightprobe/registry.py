@@ -69,6 +69,8 @@ class Factory:
     """The keys of its config section that it takes as arguments."""
     reads_running_text: bool = False
     code: str | None = None
+    pools_tokens: bool = False
+    """Of a probe: whether it is given all the tokens of a text, in place of one pooled vector."""
 
 
 def _keys(section: str, names: str) -> frozenset[str]:
@@ -124,7 +126,7 @@ TASKS: dict[str, TaskEntry] = {
     "label": TaskEntry(
         "lightprobe.tasks.table:TableTask",
         "the labels of a table",
-        _TABLE | {"backbone.pooling", "text_only"},
+        _TABLE | {"backbone.pooling", "text_only", "data.tokens", "data.generation_prompt"},
         _ALL_CONTROLS,
         required=["train"],
     ),
@@ -157,6 +159,9 @@ PROBES: dict[str, Factory] = {
     "linear": Factory("lightprobe.building.networks:linear", ["bottleneck", "dropout"]),
     "mlp": Factory(
         "lightprobe.building.networks:mlp", ["hidden", "layers", "bottleneck", "dropout"]
+    ),
+    "attention": Factory(
+        "lightprobe.building.networks:attention", ["bottleneck", "dropout"], pools_tokens=True
     ),
 }
 _TWIN = ("name", "init", "init_seed")

@@ -14,6 +14,7 @@ from .modules.regression import Levels as Levels
 from .modules.regression import RegressionProbe as RegressionProbe
 from .modules.structural import DepthProbe as DepthProbe
 from .modules.structural import DistanceProbe as DistanceProbe
+from .networks.attention import AttentionPooling as AttentionPooling
 from .networks.layers import feed_forward as feed_forward
 from .networks.layers import projection as projection
 from .parts import Member as Member

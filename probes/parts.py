@@ -15,6 +15,7 @@ labels: [label sets, words].
 lengths: the words in each example, and ids: its position in the split; both [examples], on the CPU.
 groups, optional: examples that are not independent share one, and are resampled together.
 pairs, optional: [examples, 2]. Each example is then two rows of `features`, joined.
+bags, optional: [examples]. Each example is then this many rows of `features`, with one label.
 """
 HOST_KEYS = ("lengths", "ids", "groups")
 

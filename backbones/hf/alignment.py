@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backbones.hf.tokenizing import PlainTokenizer
-from backbones.ranges import Integers, ranges_of
-from backbones.text import Text
+from backbones.ranges import Integers, ranges_of, sizes_of
+from backbones.text import Text, Tokens
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Alignment:
     """[words, 2]: each word's range of tokens, which is never empty."""
     flags: dict[str, NDArray[np.bool_]]
     """[words] for each cause that is counted."""
+    is_framed: bool = False
+    """Whether `ids` hold the model's special tokens already."""
+    types: Integers | None = None
+    """[tokens], if the texts are pairs and the model tells their parts apart."""
 
     def count(self, words: Integers) -> Counter[str]:
         """How many of these words each cause applies to. Causes that never do are left out."""
@@ -34,7 +38,12 @@ class Alignment:
 
 
 def align(texts: Sequence[Text], tokenizer: PlainTokenizer) -> Alignment:
-    """Give each word the tokens whose characters overlap its own, or else a stand-in token."""
+    """Give each word the tokens whose characters overlap its own, or else a stand-in token.
+
+    Either all the texts bring their own `tokens`, or none does.
+    """
+    if given := [text.tokens for text in texts if text.tokens]:
+        return _as_given(given, tokenizer.unknown_id)
     text_ids, text_offsets = tokenizer.ids_and_offsets(texts)
     ids = np.fromiter(chain.from_iterable(text_ids), np.int64)
     token_counts = np.array([len(each) for each in text_ids])
@@ -69,6 +78,20 @@ def align(texts: Sequence[Text], tokenizer: PlainTokenizer) -> Alignment:
         np.stack([first, stop], axis=1),
         {"unknown_words": unknown, "stand_in_words": empty, "shared_subword_words": shared},
     )
+
+
+def _as_given(texts: Sequence[Tokens], unknown_id: int | None) -> Alignment:
+    ids = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64)
+    tokens = ranges_of(np.array([len(text.ids) for text in texts]))
+    word_counts = np.array([len(text.of_words) for text in texts])
+    words = _pairs(text.of_words for text in texts) + tokens[:, :1].repeat(word_counts, axis=0)
+    # A word here can be a whole message, which one unknown token does not make unknown.
+    unknowns = sizes_of(np.concatenate([[0], np.cumsum(ids == unknown_id)])[words])
+    flags = {"unknown_words": 2 * unknowns > sizes_of(words)}
+    types = None
+    if any(text.types for text in texts):
+        types = np.concatenate([text.types or (0,) * len(text.ids) for text in texts])
+    return Alignment(ids, tokens, ranges_of(word_counts), words, flags, True, types)
 
 
 def _pairs(groups: Iterable[Iterable[tuple[int, int]]]) -> Integers:

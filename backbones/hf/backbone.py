@@ -20,6 +20,7 @@ from backbones.hf.extraction import Extraction, Pooling
 from backbones.hf.loading import load_model
 from backbones.hf.prompting import AnswerScorer
 from backbones.hf.states import StateReader
+from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.hf.tokenizing import Frame, PlainTokenizer
 from backbones.hf.vocabulary import build_token_table
 from backbones.ranges import sizes_of
@@ -112,8 +113,9 @@ class HuggingFaceBackbone(Backbone):
                 yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
 
     def pieces(self, texts: Sequence[Text]) -> Pieces:
-        tokenizer, found, counts = self._checkpoint.tokenizer, [], Counter[str]()
-        room = self._architecture.window(None, tokenizer) - len(self._frame)
+        tokenizer, counts = self._checkpoint.tokenizer, Counter[str]()
+        found: dict[int, list[list[str]]] = {}
+        room = self._architecture.window(None, tokenizer) 
         for chunk in _chunks(texts):
             alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
             self._architecture.check_ids(int(alignment.ids.max(initial=0)))
@@ -121,10 +123,18 @@ class HuggingFaceBackbone(Backbone):
             tokens = np.array(tokenizer.convert_ids_to_tokens(ids.tolist()), object)[
                 places
             ].tolist()
-            found += [tokens[start:stop] for start, stop in alignment.word_tokens.tolist()]
+            words = [tokens[start:stop] for start, stop in alignment.word_tokens.tolist()]
+            for index, (start, stop) in zip(chunk, alignment.text_words.tolist(), strict=True):
+                found[index] = words[start:stop]
             counts += alignment.count(np.arange(len(alignment.word_tokens)))
-            counts += Counter(windowed_texts=int((sizes_of(alignment.text_tokens) > room).sum()))
-        return Pieces(found, counts)
+            sizes = sizes_of(alignment.text_tokens) + len(self._frame) * (not alignment.is_framed)
+            counts += Counter(windowed_texts=int((sizes > room).sum()))
+        return Pieces([word for index in range(len(texts)) for word in found[index]], counts)
+
+    @cached_property
+    def token_reader(self) -> HuggingFaceTokenReader:
+        is_causal = self._architecture.objective == "causal"
+        return HuggingFaceTokenReader(self._plain_tokenizer, self._frame, is_causal)
 
     @property
     def has_token_table(self) -> bool:
@@ -203,7 +213,12 @@ class HuggingFaceBackbone(Backbone):
 
 
 def _chunks(texts: Sequence[Text]) -> Iterator[list[int]]:
-    """Runs of indices into `texts`, each of about `CHUNK_CHARACTERS`."""
+    """Runs of indices into `texts`, each of about `CHUNK_CHARACTERS`.
+
+    Texts that bring their own tokens are kept apart from the others.
+    """
     ends = list(accumulate(len(text.string) for text in texts))
     for _, run in groupby(range(len(texts)), key=lambda index: ends[index] // CHUNK_CHARACTERS):
-        yield list(run)
+        indices = sorted(run, key=lambda index: texts[index].tokens is None)
+        for _, own in groupby(indices, key=lambda index: texts[index].tokens is None):
+            yield list(own)

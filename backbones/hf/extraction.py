@@ -12,13 +12,13 @@ from torch.nn.functional import embedding_bag
 from backbones.base import Encoded
 from backbones.batching import map_batches
 from backbones.hf.alignment import Alignment
-from backbones.hf.sharing import Pack, hardest_texts, make_packs, pack_inputs
+from backbones.hf.sharing import Opening, Pack, hardest_texts, make_packs, shared_length
 from backbones.hf.states import StateReader
 from backbones.hf.tokenizing import Frame
 from backbones.hf.windows import cut_windows
 from backbones.ranges import Integers, members_of, ranges_of, sizes_of
 
-Pooling = Literal["mean", "first", "last", "summary"]
+Pooling = Literal["mean", "max", "first", "last", "summary"]
 
 BAND_RATIO = 1.25
 """Texts share a batch only if their lengths are within this ratio, which bounds the padding."""
@@ -43,12 +43,13 @@ class Extraction:
     max_tokens: int
 
     def __iter__(self) -> Iterator[Encoded]:
-        lengths = sizes_of(self.alignment.text_tokens) + len(self.frame)
+        lengths = sizes_of(self.alignment.text_tokens) + len(self._added)
         short = np.flatnonzero(lengths <= self.window)
-        if packs := self._packs(short):
+        if shared := self._shared(short):
+            opening, packs = shared
             yield from map_batches(
-                lambda batch: self._encode_packs(short, [packs[index] for index in batch]),
-                [len(pack.ids) for pack in packs],
+                lambda batch: self._encode_packs(short, opening, [packs[n] for n in batch]),
+                [len(opening.ids) + len(pack.ids) for pack in packs],
                 self.max_tokens,
             )
         else:
@@ -62,46 +63,45 @@ class Extraction:
             own = bands == band
             yield from self._encode_band(texts[own], lengths[own] + self._trailing_pads)
 
-    def _packs(self, texts: Integers) -> list[Pack]:
-        """Empty unless sharing openings saves much, and the model is seen to read packs rightly."""
+    def _shared(self, texts: Integers) -> tuple[Opening, list[Pack]] | None:
+        """None unless sharing openings saves much, and the model is seen to read packs rightly."""
         is_exact = self.read_states.model.dtype == torch.float32
         if not (len(texts) and self._causal and is_exact) or self.pooling == "summary":
-            return []
+            return None
         ranges = self.alignment.text_tokens[texts].tolist()
-        ids = [[*self.frame.prefix, *self.alignment.ids[a:b].tolist()] for a, b in ranges]
-        packs, tokens = make_packs(ids, self.window), sum(map(len, ids))
-        if (
-            tokens < MIN_SHARING_TOKENS
-            or sum(len(pack.ids) for pack in packs) > WORTH_SHARING * tokens
-        ):
-            return []
+        ids = [[*self._added.prefix, *self.alignment.ids[a:b].tolist()] for a, b in ranges]
+        size, tokens = shared_length(ids), sum(map(len, ids))
+        packs = make_packs([own[size:] for own in ids], self.window - size)
+        left = size + sum(len(pack.ids) for pack in packs)
+        if tokens < MIN_SHARING_TOKENS or left > WORTH_SHARING * tokens:
+            return None
         try:
-            return packs * all(self._reads_rightly(texts, *own) for own in hardest_texts(packs))
-        except Exception:  # A model may refuse such a mask, or positions, in any way.
-            return []
+            opening = Opening(ids[0][:size], self.read_states, self.layers)
+            is_right = all(self._reads_rightly(texts, opening, *x) for x in hardest_texts(packs))
+        except Exception:  # A model may refuse such a mask, positions or cache in any way.
+            return None
+        return (opening, packs) if is_right else None
 
-    def _reads_rightly(self, texts: Integers, pack: Pack, index: int) -> bool:
-        packed = self._encode_packs(texts, [pack], only=index).vectors
-        alone = self._encode_short(texts[[index]]).vectors
+    def _reads_rightly(self, texts: Integers, opening: Opening, pack: Pack, index: int) -> bool:
+        """Every token is compared, since a misreading may spare the few that are pooled."""
+        states, places = opening.run([pack])
+        tokens = self.alignment.text_tokens[texts[[index]]]
+        alone = self._token_states(tokens, tokens, self._added)
+        packed = places[index][len(self._added.prefix) :]
         return all(
-            (packed[n] - alone[n]).abs().le(ROUNDING * alone[n].abs().amax(1, True)).all()
-            for n in alone
+            (states[n][packed] - own).abs().le(ROUNDING * own.abs().amax(1, True)).all()
+            for n, own in alone.items()
         )
 
-    def _encode_packs(
-        self, texts: Integers, packs: Sequence[Pack], only: int | None = None
-    ) -> Encoded:
+    def _encode_packs(self, texts: Integers, opening: Opening, packs: Sequence[Pack]) -> Encoded:
         """The packs number their texts by their places in `texts`."""
-        device, start = self.read_states.model.device, len(self.frame.prefix)
-        ids, positions, mask = (part.to(device) for part in pack_inputs(packs))
-        states = self.read_states(ids, mask, self.layers, position_ids=positions)
-        places = {
-            index: row * ids.shape[1] + np.array(path[start:], np.int64)
-            for row, pack in enumerate(packs)
-            for index, path in pack.paths.items()
-            if only in (None, index)
-        }
-        return self._pool(texts[list(places)], _select(states, np.concatenate([*places.values()])))
+        states, places = opening.run(packs)
+        rows = np.concatenate([own[len(self._added.prefix) :] for own in places.values()])
+        return self._pool(texts[list(places)], states, rows)
+
+    @property
+    def _added(self) -> Frame:
+        return Frame([], []) if self.alignment.is_framed else self.frame
 
     @property
     def _causal(self) -> bool:
@@ -123,66 +123,79 @@ class Extraction:
 
     def _encode_short(self, texts: Integers) -> Encoded:
         tokens = self.alignment.text_tokens[texts]
-        return self._pool(texts, self._token_states(tokens, tokens))
+        return self._pool(texts, self._token_states(tokens, tokens, self._added))
 
     def _encode_long(self, text: int) -> Encoded:
         start, stop = self.alignment.text_tokens[text]
         read, kept = cut_windows(start, stop, self.window - len(self.frame), self._causal)
-        # The windows are of one length, so their batches come back in order.
-        parts = list(
-            map_batches(
-                lambda batch: self._token_states(read[batch], kept[batch]),
-                [self.window] * len(read),
-                self.max_tokens,
+        if self.alignment.is_framed:  # Only the windows at its ends have their special tokens.
+            prefix, suffix = self.frame.prefix, self.frame.suffix
+            parts = [
+                self._token_states(read[[n]], kept[[n]], Frame(prefix * a, suffix * b))
+                for n, (a, b) in enumerate((read != (start, stop)).tolist())
+            ]
+        else:  # The windows are of one length, so their batches come back in order.
+            parts = list(
+                map_batches(
+                    lambda batch: self._token_states(read[batch], kept[batch], self.frame),
+                    [self.window] * len(read),
+                    self.max_tokens,
+                )
             )
-        )
         states = {layer: torch.cat([part.pop(layer) for part in parts]) for layer in {*self.layers}}
         encoded = self._pool(np.array([text]), states)
         encoded.counts["windowed_texts"] += 1
         return encoded
 
-    def _token_states(self, read: Integers, kept: Integers) -> dict[int, Tensor]:
+    def _token_states(self, read: Integers, kept: Integers, frame: Frame) -> dict[int, Tensor]:
         """Run the ranges `read` as a batch. Returns [tokens, dim] for the ranges `kept` in them."""
-        ids, mask = self._pad(read)
+        ids, mask = self._pad(read, self.alignment.ids, frame)
         rows = np.arange(len(read)).repeat(sizes_of(kept))
         if self.pooling != "summary":
-            columns = members_of(kept - read[:, :1]) + len(self.frame.prefix)
+            columns = members_of(kept - read[:, :1]) + len(frame.prefix)
         elif self._summary_leads:
             columns = np.zeros_like(rows)
         else:
-            columns = sizes_of(read)[rows] + len(self.frame) - 1
-        device = self.read_states.model.device
-        states = self.read_states(ids.to(device), mask.to(device), self.layers)
+            columns = sizes_of(read)[rows] + len(frame) - 1
+        device, inputs = self.read_states.model.device, {}
+        if (types := self.alignment.types) is not None:
+            untyped = Frame([0] * len(frame.prefix), [0] * len(frame.suffix))
+            inputs["token_type_ids"] = self._pad(read, types, untyped)[0].to(device)
+        states = self.read_states(ids.to(device), mask.to(device), self.layers, **inputs)
         return _select(states, rows * ids.shape[1] + columns)
 
-    def _pad(self, ranges: Integers) -> tuple[Tensor, Tensor]:
-        """Ids and a mask [batch, tokens], padded on the right, where it shifts no position."""
-        prefix, suffix = self.frame.prefix, self.frame.suffix
+    def _pad(self, ranges: Integers, values: Integers, frame: Frame) -> tuple[Tensor, Tensor]:
+        """Values and a mask [batch, tokens], padded on the right, where it shifts no position."""
+        prefix, suffix = frame.prefix, frame.suffix
         ends = sizes_of(ranges)[:, None] + len(prefix)
         columns = np.arange(max(ends.max() + len(suffix) + self._trailing_pads, 1))
         mask = columns < ends + len(suffix)
         ids = np.zeros(mask.shape, np.int64)  # Only CANINE sees its pads, and its own is 0.
         ids[:, : len(prefix)] = prefix
-        ids[(columns >= len(prefix)) & (columns < ends)] = self.alignment.ids[members_of(ranges)]
+        ids[(columns >= len(prefix)) & (columns < ends)] = values[members_of(ranges)]
         ids[mask & (columns >= ends)] = suffix * len(ranges)
         return torch.from_numpy(ids), torch.from_numpy(mask).long()
 
-    def _pool(self, texts: Integers, states: dict[int, Tensor]) -> Encoded:
-        """Pool the states [tokens, dim] of these texts into [words, dim]."""
+    def _pool(
+        self, texts: Integers, states: dict[int, Tensor], rows: Integers | None = None
+    ) -> Encoded:
+        """Pool the states [tokens, dim] of these texts into [words, dim].
+
+        `rows` [tokens] says where each token's state is, if they are not in order.
+        """
         tokens, word_ranges = self.alignment.text_tokens[texts], self.alignment.text_words[texts]
         words = members_of(word_ranges)
         shifts = (ranges_of(sizes_of(tokens)) - tokens).repeat(sizes_of(word_ranges), axis=0)
         bags = self.alignment.word_tokens[words] + shifts
         if self.pooling == "first" or (self.pooling == "summary" and self._summary_leads):
             bags[:, 1] = bags[:, 0] + 1
-        elif self.pooling != "mean":
+        elif self.pooling in ("last", "summary"):
             bags[:, 0] = bags[:, 1] - 1
-        members = torch.from_numpy(members_of(bags))
+        members = torch.from_numpy(members_of(bags) if rows is None else rows[members_of(bags)])
+        mode = "max" if self.pooling == "max" else "mean"
         offsets = torch.from_numpy(ranges_of(sizes_of(bags))[:, 0].copy())
         vectors = {
-            layer: embedding_bag(
-                members.to(state.device), state, offsets.to(state.device), mode="mean"
-            )
+            layer: embedding_bag(members.to(state.device), state, offsets.to(state.device), mode=mode)
             for layer, state in states.items()
         }
         return Encoded(texts.tolist(), vectors, self.alignment.count(words))

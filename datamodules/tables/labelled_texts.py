@@ -1,26 +1,35 @@
 """The DataModule over a table: one pooled vector for each labelled text or span."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Unpack
 
+import numpy as np
+from torch import Tensor
+
+from backbones.ranges import members_of
 from backbones.text import Text
 from datamodules.base import BatchOptions
 from datamodules.tables.groups import group_numbers
-from datamodules.tables.pooling import Pooler, locate
+from datamodules.tables.locating import Locator
+from datamodules.tables.pooling import ATTENTION, Pooler
 from datamodules.tables.table import WHOLE, Table
 from datamodules.tables.tensors import ItemDataModule
-from datamodules.vectors.examples import Examples
-from datamodules.vectors.sources import Sources, resolve_sources
+from datamodules.vectors.examples import Bags, Examples
+from datamodules.vectors.sources import Source, Sources, resolve_sources
 
 
 class TableOptions(BatchOptions, total=False):
     pooling: str
+    tokens: str | None
+    generation_prompt: bool
     max_unknown: float
 
 
 class TableDataModule(ItemDataModule):
-    """`pooling` joins the vectors of a span's words: `mean`, `first` or `last`.
+    """`pooling` joins the vectors of a span's words: `mean`, `max`, `first` or `last`.
 
+    With `attention`, batches hold every token. `tokens` is `all` or a role, and has the backbone's
+    tokens pooled in place of words. `generation_prompt` ends each chat as the model's turn begins.
     Of a cross-validated table it serves one fold: `table_folds` makes them all, with one `pooler`.
     The other options are those of `ProbeDataModule`.
     """
@@ -31,6 +40,8 @@ class TableDataModule(ItemDataModule):
         sources: Sources,
         *,
         pooling: str = "mean",
+        tokens: str | None = None,
+        generation_prompt: bool = False,
         max_unknown: float = 0.5,
         pooler: Pooler | None = None,
         **options: Unpack[BatchOptions],
@@ -44,10 +55,11 @@ class TableDataModule(ItemDataModule):
         self.pooling, self.max_unknown = pooling, max_unknown
         self.counts += table.counts
         if pooler is None:
-            located = {part: locate(rows) for part, rows in table.parts.items()}
-            pooler = Pooler(located, self.sources, pooling, max_unknown)
-            for part, texts in pooler.texts().items():
-                self.counts[f"{part}_words"] = sum(len(text.words) for text in texts)
+            locator = Locator(self.sources[0].backbone, pooling, tokens, generation_prompt)
+            located = {part: locator.locate(rows) for part, rows in table.parts.items()}
+            pooler = Pooler(located, self.sources, pooling, max_unknown, locator.notes())
+            self.counts.update({f"{k}_words": int(x.weights().sum()) for k, x in located.items()})
+            _check_tokenizers(self.sources, pooler)
         self.pooler, self.located = pooler, pooler.located
 
     def texts(self) -> dict[str, list[Text]]:
@@ -56,15 +68,48 @@ class TableDataModule(ItemDataModule):
     def forms(self, split: str) -> list[str]:
         return [row.marked for row in self.table.splits[split]]
 
+    def words_of(self, split: str) -> tuple[str, np.ndarray]:
+        """The part that holds a split's texts, and each row's range of words there: [rows, 2]."""
+        if split in self.table.fold:
+            return WHOLE, self.located[WHOLE].words[self.table.fold[split]]
+        return split, self.located[split].words
+
     def build(self) -> dict[str, Examples]:
         pooled = self.pooler.matrices(self.device)
         self.source_counts = self.pooler.counts
+        groups = {split: group_numbers(rows) for split, rows in self.table.splits.items()}
+        if self.pooling == ATTENTION:
+            return self._bags(pooled, groups)
         matrices = pooled | {
             split: [matrix[indices] for matrix in pooled[WHOLE]]
             for split, indices in self.table.fold.items()
         }
-        groups = {split: group_numbers(rows) for split, rows in self.table.splits.items()}
         return self.examples_of(matrices, groups)
+
+    def _bags(
+        self, matrices: Mapping[str, Sequence[Tensor]], groups: Mapping[str, np.ndarray]
+    ) -> dict[str, Examples]:
+        part, words = self.words_of("train")
+        self.fit_statistics(matrices[part], members_of(words))
+        vectors = {part: self.vectors_of(own) for part, own in matrices.items()}
+        return {
+            split: Bags(
+                vectors[part],
+                np.arange(len(words)),
+                np.atleast_2d(labels),
+                np.ones(len(words), np.int64),
+                words,
+                groups=groups[split],
+            )
+            for split, labels in self.labels.items()
+            for part, words in [self.words_of(split)]
+        }
+
+
+def _check_tokenizers(sources: Sequence[Source], pooler: Pooler) -> None:
+    has_ids = any(text.tokens for texts in pooler.texts().values() for text in texts)
+    if has_ids and len({source.backbone.name for source in sources}) > 1:
+        raise UserError("Texts that are read token by token need sources of one model.")
 
 
 def table_folds(

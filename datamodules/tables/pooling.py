@@ -1,9 +1,8 @@
-"""From the rows of a table to one vector each."""
+"""From the vectors of words to one vector for each row of a table."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from backbones.corpus import word_spans
-from backbones.ranges import members_of
+from backbones.ranges import members_of, ranges_of, sizes_of
 from backbones.text import Text
-from datamodules.formats.conllu import MAX_SENTENCE_WORDS
-from datamodules.tables.rows import Row
 from datamodules.vectors.sources import Source, extract_sources
-from lightprobe.core.errors import UserError
+
+ATTENTION = "attention"
+"""In place of a pooling, it leaves a vector for each token, for the probe to weigh."""
 
 
 class Located(NamedTuple):
@@ -26,35 +24,37 @@ class Located(NamedTuple):
     texts: list[Text]
     words: np.ndarray
     """[rows, 2]: a half-open range among the words of all the texts."""
+    second_words: np.ndarray | None = None
+    """The same, where the rows have second spans."""
 
     def pool(self, vectors: Tensor, pooling: str) -> Tensor:
-        """[words, dim] to [rows, dim]."""
-        starts, stops = torch.from_numpy(self.words).T
+        """[words, dim] to [rows, dim]. The vectors of two spans are joined."""
+        if pooling == ATTENTION:
+            return vectors
+        if self.second_words is None:
+            return self._pool(vectors, self.words, pooling)
+        parts = [self._pool(vectors, own, pooling) for own in (self.words, self.second_words)]
+        return torch.cat(parts, dim=1)
+
+    def weights(self) -> np.ndarray:
+        """[words]: each one's weight in a mean. A run of tokens counts as its tokens do."""
+        return np.concatenate(
+            [
+                sizes_of(np.array(text.tokens.of_words)) if text.tokens else [1] * len(text.words)
+                for text in self.texts
+            ]
+        )
+
+    def _pool(self, vectors: Tensor, words: np.ndarray, pooling: str) -> Tensor:
         if pooling in ("first", "last"):
-            return vectors[starts if pooling == "first" else stops - 1]
-        members = torch.from_numpy(members_of(self.words))
-        sizes = stops - starts
-        return embedding_bag(members, vectors, sizes.cumsum(0) - sizes, mode="mean")
-
-
-def locate(rows: Sequence[Row]) -> Located:
-    """Cut each text into words, and a word further where a span begins or ends inside it."""
-    first_words: dict[Text, int] = {}
-    words, total = [], 0
-    for row in rows:
-        spans = [
-            piece
-            for start, end in word_spans(row.text)
-            for piece in pairwise([start, *(at for at in row.span if start < at < end), end])
-        ]
-        if len(spans) > MAX_SENTENCE_WORDS:
-            raise UserError(f"{row.where}: a text may have at most {MAX_SENTENCE_WORDS:,} words.")
-        text = Text(tuple(row.text[start:end] for start, end in spans), row.text, tuple(spans))
-        if text not in first_words:
-            first_words[text] = total
-            total += len(spans)
-        words.append(first_words[text] + np.searchsorted([start for start, _ in spans], row.span))
-    return Located(list(first_words), np.array(words))
+            return vectors[words[:, 0] if pooling == "first" else words[:, 1] - 1]
+        members, starts = members_of(words), ranges_of(sizes_of(words))[:, 0].copy()
+        bags = torch.from_numpy(members), vectors, torch.from_numpy(starts)
+        if pooling == "max" or not any(text.tokens for text in self.texts):
+            return embedding_bag(*bags, mode="max" if pooling == "max" else "mean")
+        weights = self.weights()[members]
+        shares = weights / np.add.reduceat(weights, starts).repeat(sizes_of(words))
+        return embedding_bag(*bags, mode="sum", per_sample_weights=torch.from_numpy(shares).float())
 
 
 @dataclass
@@ -66,6 +66,8 @@ class Pooler:
     sources: Sequence[Source]
     pooling: str
     max_unknown: float
+    notes: Sequence[str] = ()
+    """On how the rows were read."""
     counts: list[Counter[str]] = field(default_factory=list, init=False)
     """For each source, what it replaced or cut."""
     _matrices: dict[str, list[Tensor]] = field(default_factory=dict, init=False)
@@ -74,7 +76,7 @@ class Pooler:
         return {part: located.texts for part, located in self.located.items()}
 
     def matrices(self, device: torch.device) -> dict[str, list[Tensor]]:
-        """By part, one [rows, dim] for each source."""
+        """By part, one [rows, dim] for each source, or the cache's [tokens, dim] for attention."""
         if not self._matrices:
             found = extract_sources(self.sources, self.texts(), device, self.max_unknown)
             self.counts = [source.counts for source in found]

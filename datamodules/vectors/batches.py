@@ -45,11 +45,12 @@ class EvaluationBatches:
         self, examples: Examples, ids: np.ndarray | None = None, keep: bool = True
     ) -> None:
         ids = np.arange(len(examples)) if ids is None else ids
-        ids = ids[np.argsort(examples.lengths[ids], kind="stable")]
-        batch_of = (examples.lengths[ids].cumsum() - 1) // EVALUATION_WORDS
+        ids = ids[np.argsort(examples.sizes[ids], kind="stable")]
+        batch_of = (examples.sizes[ids].cumsum() - 1) // EVALUATION_WORDS
         self.examples = examples
         self.groups = np.split(ids, np.flatnonzero(np.diff(batch_of)) + 1)
-        self._keep = keep and examples.rows.size * examples.vectors.bytes_per_row <= MAX_KEPT_BYTES
+        size = examples.vectors_read * examples.vectors.bytes_per_row
+        self._keep = keep and size <= MAX_KEPT_BYTES
         self._kept: list[dict[str, Any]] = []
 
     def __len__(self) -> int:

@@ -60,7 +60,8 @@ def cached_vectors(
 def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
     """Where these vectors are kept. The name covers everything that could change them."""
     content = [
-        (text.string, text.spans) if backbone.reads_running_text else text.words for text in texts
+        text.tokens or ((text.string, text.spans) if backbone.reads_running_text else text.words)
+        for text in texts
     ]
     key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
     return vectors_folder() / key[:32]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from backbones.ranges import members_of, ranges_of
+from backbones.ranges import members_of, ranges_of, sizes_of
 from datamodules.treebanks.trees import Tree
 from datamodules.vectors.gathering import Vectors
 
@@ -40,6 +40,15 @@ class Examples:
     @property
     def group_count(self) -> int:
         return len(self) if self.groups is None else int(self.groups.max()) + 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """[examples]: how much of a batch each takes up."""
+        return self.lengths
+
+    @property
+    def vectors_read(self) -> int:
+        return self.rows.size
 
     @cached_property
     def ranges(self) -> np.ndarray:
@@ -73,6 +82,26 @@ class SharedPairs(Examples):
     def features(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
         words, pairs = np.unique(rows, return_inverse=True)
         return {"features": self.vectors.gather(words), "pairs": torch.from_numpy(pairs)}
+
+
+@dataclass(frozen=True)
+class Bags(Examples):
+    """Each example has one label and many vectors, which the probe pools."""
+
+    bags: np.ndarray
+    """[examples, 2]: each one's range of vectors."""
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return sizes_of(self.bags)
+
+    @property
+    def vectors_read(self) -> int:
+        return int(self.sizes.sum())
+
+    def features(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
+        features = self.vectors.gather(members_of(self.bags[rows]))
+        return {"features": features, "bags": torch.from_numpy(sizes_of(self.bags[rows]))}
 
 
 @dataclass(frozen=True)

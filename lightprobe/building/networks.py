@@ -8,6 +8,7 @@ from torch import nn
 
 from lightprobe import registry
 from lightprobe.config.schema import ProbeConfig
+from probes.networks.attention import AttentionPooling
 from probes.networks.layers import feed_forward
 
 
@@ -17,6 +18,10 @@ def linear(inputs: int, outputs: int, **options: Any) -> nn.Module:
 
 def mlp(inputs: int, outputs: int, hidden: int, layers: int, **options: Any) -> nn.Module:
     return feed_forward([inputs, *[hidden] * layers, outputs], **options)
+
+
+def attention(inputs: int, outputs: int, **options: Any) -> nn.Module:
+    return nn.Sequential(AttentionPooling(inputs), *feed_forward([inputs, outputs], **options))
 
 
 def make_network(

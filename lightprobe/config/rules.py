@@ -65,6 +65,8 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
             ignored[name] = f"with probe.kind={flat['probe.kind']}"
         elif name in score_of and name not in read_by_scores:
             ignored[name] = f"unless scores holds {score_of[name]}"
+    if probe.pools_tokens:
+        ignored["backbone.pooling"] = f"with probe.kind={flat['probe.kind']}"
     if not backbone.reads_running_text:
         ignored["backbone.spacing"] = f"with backbone.kind={flat['backbone.kind']}"
     if task.reads_embeddings(flat["data.level"]):
@@ -106,6 +108,13 @@ def check(config: Config) -> None:
                     f"{key}: task={config.task} has no {name!r}. "
                     f"It has: {', '.join(valid) or 'none'}."
                 )
+    if registry.probe_entry(config.probe.kind).pools_tokens and "data.tokens" not in task.keys:
+        raise UserError(
+            f"probe.kind={config.probe.kind} gives a whole text one label, and task={config.task} "
+            "does not. Use task=label."
+        )
+    if data.tokens and config.backbone.pooling == "summary":
+        raise UserError("backbone.pooling=summary reads one token, so data.tokens has no effect.")
     solver = registry.solver_of(config.probe.solver)
     solver.check(config)
     metrics = [*registry.METRICS, *(m.name for name in config.scores for m in scores[name].metrics)]

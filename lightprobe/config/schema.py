@@ -39,6 +39,8 @@ class DataConfig:
     false_positive_rate: float = key(0.01, "At which `recall_at_fpr` is taken.", least=0, below=1)
     span_column: str = key("span", "The column that holds the marked word or phrase, if any.")
     label_type: Literal["auto", "classes", "numbers"] = key("auto", "How to read the labels.")
+    tokens: str | None = key(None, "Pool `all` tokens or a role's, such as `user`, not words.")
+    generation_prompt: bool = key(False, "End each chat with the opening of the model's reply.")
     level: Literal["subword", "word"] = key("subword", "A model's vocabulary, or a word list.")
     words: str | None = key(None, "A word list of your own.")
     folds: int = key(10, "Of cross-validation.", least=2)
@@ -60,7 +62,7 @@ class BackboneConfig:
         "pretrained", "The model's own weights, or a random twin's."
     )
     init_seed: int | None = seed_key(None, "Of a random twin. By default, `seed`.")
-    pooling: Literal["mean", "first", "last", "summary"] = key(
+    pooling: Literal["mean", "max", "first", "last", "summary"] = key(
         "mean", "How subwords make a word, and words a span."
     )
     spacing: Literal["spaces", "treebank"] = key("spaces", "Between all words, or as written.")
@@ -78,7 +80,7 @@ class BackboneConfig:
 
 @dataclass(frozen=True)
 class ProbeConfig:
-    kind: str = key("linear", "`linear`, `mlp`, or a plugin's.")
+    kind: str = key("linear", "`linear`, `mlp`, `attention` over a text's tokens, or a plugin's.")
     solver: str = key("adam", "`adam`; `exact` for linear probes; `means` for two classes.")
     penalty: Literal["auto"] | float | list[float] = key(
         "auto", "The L2 penalty of `exact`, or several to choose from on dev.", least=1e-12

@@ -60,5 +60,7 @@ def _data_key(config: Config) -> str:
         config.prompt,
         config.scores,
         config.probe.solver,
+        config.probe.kind,
     ]
-    return repr([*read, backbone.kind, backbone.name, backbone.spacing])
+    tokenising = [backbone.spacing, backbone.pooling, backbone.start_token, backbone.revision]
+    return repr([*read, backbone.kind, backbone.name, *tokenising])

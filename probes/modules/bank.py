@@ -16,6 +16,7 @@ from torchmetrics import MetricCollection
 from probes.codes import mixture_bits
 from probes.metrics.bootstrap import resample
 from probes.metrics.summed import SummedMetric
+from probes.networks.attention import by_token, run_on_bags
 from probes.networks.pairs import run_on_pairs
 from probes.networks.products import run_network
 from probes.networks.stacking import can_stack, run_stacked
@@ -24,6 +25,7 @@ from probes.solvers.optimiser import BankAdam
 
 Readings = dict[str, tuple[type[SummedMetric], tuple[Tensor, ...]]]
 """By name, a kind of metric and what one batch updates it with."""
+TOKEN_KEYS = ("token_weights", "token_outputs")
 
 
 class ProbeBank(LightningModule, ABC):
@@ -56,7 +58,10 @@ class ProbeBank(LightningModule, ABC):
         self.test_groups = 0
         """Each member's metrics as the last test left them, and the groups that they cover."""
         self.predictions: list[dict[str, Tensor]] = []
-        """By member, what `predict` gave, in the order of the test split."""
+        """By member, what `predict` gave, in the order of the test split.
+
+        Where examples are bags of tokens, also each token's `token_weights` and `token_outputs`.
+        """
 
     @cached_property
     def resampled(self) -> list[dict[str, np.ndarray]]:
@@ -115,11 +120,12 @@ class ProbeBank(LightningModule, ABC):
 
     def outputs(self, batch: Batch, members: Sequence[int]) -> Tensor:
         """[members, words, size]."""
-        if "pairs" not in batch:
-            return self(batch["features"], members)
-        chosen = [self.members[index] for index in members]
-        parts = [run_on_pairs(m.network, m.read(batch["features"]), batch["pairs"]) for m in chosen]
-        return torch.stack(parts).to(self.dtype)
+        for key, run in (("pairs", run_on_pairs), ("bags", run_on_bags)):
+            if key in batch:
+                chosen = [self.members[index] for index in members]
+                parts = [run(m.network, m.read(batch["features"]), batch[key]) for m in chosen]
+                return torch.stack(parts).to(self.dtype)
+        return self(batch["features"], members)
 
     def batch_losses(self, batch: Batch, members: Sequence[int]) -> Losses:
         labels = torch.stack([batch["labels"][self.members[index].labels] for index in members])
@@ -237,14 +243,21 @@ class ProbeBank(LightningModule, ABC):
         self._test_parts: list[list[dict[str, Tensor]]] = [[] for _ in self.members]
         self._further: list[dict[str, SummedMetric]] = [{} for _ in self.members]
         self._example_of_word: list[Tensor] = []
+        self._example_of_token: list[Tensor] = []
         self.test_groups = 0
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self._example_of_word.append(batch["ids"].repeat_interleave(batch["lengths"]))
+        if "bags" in batch:
+            self._example_of_token.append(batch["ids"].repeat_interleave(batch["bags"].cpu()))
         self.test_groups = max(self.test_groups, int(groups_of_words(batch).max()) + 1)
         for index, outputs in enumerate(self.outputs(batch, self.everyone)):
             labels = batch["labels"][self.members[index].labels]
             predicted = self.predict(outputs, labels, batch, self.test_metrics[index])
+            if "bags" in batch:
+                member = self.members[index]
+                shares = by_token(member.network, member.read(batch["features"]), batch["bags"])
+                predicted |= zip(TOKEN_KEYS, shares, strict=True)
             self._test_parts[index].append({name: x.cpu() for name, x in predicted.items()})
             further = self._further[index]
             readings = self._readings(index, outputs, labels, batch, predicted)
@@ -255,8 +268,12 @@ class ProbeBank(LightningModule, ABC):
 
     def on_test_epoch_end(self) -> None:
         order = torch.cat(self._example_of_word).argsort(stable=True)
+        by_tokens = torch.cat(self._example_of_token or [order]).argsort(stable=True)
         self.predictions = [
-            {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+            {
+                name: torch.cat([x[name] for x in parts])[by_tokens if name in TOKEN_KEYS else order]
+                for name in parts[0]
+            }
             for parts in self._test_parts
         ]
         for metrics, further in zip(self.test_metrics, self._further, strict=True):
@@ -270,7 +287,7 @@ class ProbeBank(LightningModule, ABC):
         vars(self).pop("resampled", None)
         for index, scores in enumerate(self.scores):
             self._log_member(index, scores)
-        del self._test_parts, self._further, self._example_of_word
+        del self._test_parts, self._further, self._example_of_word, self._example_of_token
 
     def _by_member(self, parts: list[Losses]) -> dict[int, float]:
         members = self.active or self.everyone

@@ -1,0 +1,138 @@
+"""From the rows of a table to the texts that a model reads, and the parts that labels are about."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from backbones.base import Backbone
+from backbones.corpus import word_spans
+from backbones.text import Text, Tokens
+from backbones.tokens import ALL, Tokenised, TokenReader
+from datamodules.formats.conllu import MAX_SENTENCE_WORDS
+from datamodules.tables.pooling import ATTENTION, Located
+from datamodules.tables.rows import Row
+from lightprobe.core.errors import UserError, each
+
+Value = TypeVar("Value", bound=Hashable)
+Span = tuple[int, int]
+
+# A tokenizer takes seconds to load, which texts with no such bracket are spared.
+_MAY_HOLD_MARKERS = re.compile(r"[<\[]")
+
+
+@dataclass
+class Locator:
+    """Reads a plain text word by word. A chat, a pair, or a text that holds chat markers is read
+    token by token, as is every text if `tokens` is `all` or a role.
+
+    Without a `backbone`, every row is read word by word.
+    """
+
+    backbone: Backbone | None = None
+    pooling: str = "mean"
+    tokens: str | None = None
+    generation_prompt: bool = False
+    seen: Counter[str] = field(default_factory=Counter, init=False)
+    """How many rows were read in each way that a user may not expect."""
+    _values: dict[Hashable, Hashable] = field(default_factory=dict, init=False)
+
+    def locate(self, rows: Sequence[Row]) -> Located:
+        first_words: dict[Text, int] = {}
+        words, total = [], 0
+        for text, ranges in each(self.read, rows):
+            if text not in first_words:
+                first_words[text] = total
+                total += len(text.words)
+            words.append(first_words[text] + np.array(ranges))
+        first, *second = np.array(words).transpose(1, 0, 2)
+        return Located(list(first_words), first, *second)
+
+    def read(self, row: Row) -> tuple[Text, list[Span]]:
+        """The text, and the range of its words that each of the row's spans covers."""
+        spans = [row.span, *filter(None, [row.second_span])]
+        try:
+            if (tokenised := self._tokenised(row)) is None:
+                return _by_words(row.text, spans)
+            is_whole = row.span == (0, len(row.text)) and len(spans) == 1
+            if not is_whole and row.chat:
+                raise UserError("a chat has no spans. Choose its tokens with data.tokens.")
+            parts = [tokenised] if is_whole else [tokenised.within([span]) for span in spans]
+            return self._by_tokens(tokenised, [np.flatnonzero(own.chosen) for own in parts])
+        except UserError as error:
+            raise UserError(f"{row.where}: {error}") from None
+
+    def notes(self) -> list[str]:
+        return [f"{count:,} {what}" for what, count in self.seen.items()]
+
+    def _tokenised(self, row: Row) -> Tokenised | None:
+        role, string = self.tokens or ALL, row.text + row.closing_space
+        ends_in_space = row.closing_space and self.pooling in ("last", "summary")
+        by_tokens = self.tokens or ends_in_space or self.pooling == ATTENTION
+        is_special = row.chat or row.pair or _MAY_HOLD_MARKERS.search(string)
+        reader = self.backbone.token_reader if self.backbone and (by_tokens or is_special) else None
+        if reader and row.chat:
+            self.seen["chats go through the model's own template."] += 1
+            return reader.of_chat(json.loads(row.chat), role, self.generation_prompt)
+        if self.backbone and row.chat:
+            raise UserError(f"{self.backbone.name} has no chat template, and this is a chat.")
+        if reader and not row.pair and self._holds_markers(reader, string):
+            return reader.of_marked(string, role)
+        if role != ALL:
+            raise UserError(f"data.tokens={role} needs chats, and this is a plain text.")
+        if reader and row.pair:
+            return reader.of_pair(*row.pair)
+        if reader and ends_in_space and row.span[1] == len(row.text):
+            self.seen["texts end in white space, which is read as the model tokenises it."] += 1
+        return reader.of_text(string) if reader and by_tokens else None
+
+    def _holds_markers(self, reader: TokenReader, string: str) -> bool:
+        markers, others = reader.special_tokens(string)
+        if markers:
+            self.seen["texts hold the model's chat markers, which are read as its own tokens."] += 1
+        elif others:
+            self.seen[f"texts hold {others[0]}, which is no chat marker and is read as text."] += 1
+        return bool(markers)
+
+    def _by_tokens(self, own: Tokenised, parts: Sequence[np.ndarray]) -> tuple[Text, list[Span]]:
+        """Each run of chosen tokens is one word, which the backbone pools. So little is cached."""
+        if not all(map(len, parts)):
+            cause = "the span" if self.tokens in (None, ALL) else f"data.tokens={self.tokens}"
+            raise UserError(f"{cause} leaves no token to read.")
+        runs = [self._runs(places) for places in parts]
+        of_words = self._shared(run for part in runs for run in part)
+        offsets = own.offsets.tolist()
+        spans = self._shared((offsets[a][0], offsets[b - 1][1]) for a, b in of_words)
+        words = self._shared(own.string[start:stop] for start, stop in spans)
+        text = Text(words, own.string, spans, Tokens(self._shared(own.ids), of_words, own.types))
+        return text, list(pairwise(np.cumsum([0, *map(len, runs)]).tolist()))
+
+    def _runs(self, places: np.ndarray) -> list[Span]:
+        places = {"first": places[:1], "last": places[-1:]}.get(self.pooling, places)
+        if self.pooling == ATTENTION:
+            return [(place, place + 1) for place in places.tolist()]
+        runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+        return [(int(run[0]), int(run[-1]) + 1) for run in runs]
+
+    def _shared(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        """Millions of tokens have only thousands of ids, places and spellings, each held once."""
+        return tuple(self._values.setdefault(value, value) for value in values)  # type: ignore[misc]
+
+
+def _by_words(string: str, spans: Sequence[Span]) -> tuple[Text, list[Span]]:
+    """Cut a text into words, and a word further where a span begins or ends inside it."""
+    cuts = sorted({at for span in spans for at in span})
+    pieces = [
+        piece
+        for start, end in word_spans(string)
+        for piece in pairwise([start, *(at for at in cuts if start < at < end), end])
+    ]
+    if len(pieces) > MAX_SENTENCE_WORDS:
+        raise UserError(f"a text may have at most {MAX_SENTENCE_WORDS:,} words.")
+    text = Text(tuple(string[start:end] for start, end in pieces), string, tuple(pieces))
+    return text, np.searchsorted([start for start, _ in pieces], spans).tolist()
