@@ -1,8 +1,9 @@
 """What every backbone offers."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -100,6 +101,11 @@ class Backbone(ABC):
     def token_table(self) -> TokenTable:
         """The input embeddings and the text that each stands for."""
         raise UserError(f"{self.name} has no vocabulary of subwords. Set data.level=word.")
+
+    def differences(self, stored: Mapping[str, Any]) -> list[str]:
+        """The keys in which a fingerprint that was kept as JSON differs from this one."""
+        own = json.loads(json.dumps(self.fingerprint))
+        return sorted(key for key in {*own, *stored} if own.get(key) != stored.get(key))
 
     def release(self) -> None:
         """Free the weights. A later call may load them again."""

@@ -56,12 +56,14 @@ class Locator:
     def read(self, row: Row) -> tuple[Text, list[Span]]:
         """The text, and the range of its words that each of the row's spans covers."""
         spans = [row.span, *filter(None, [row.second_span])]
+        is_whole = spans == [(0, len(row.text))]
         try:
-            if (tokenised := self._tokenised(row)) is None:
+            if (tokenised := self._tokenised(row, is_whole)) is None:
                 return _by_words(row.text, spans)
-            is_whole = row.span == (0, len(row.text)) and len(spans) == 1
-            if not is_whole and row.chat:
+            if row.chat and not is_whole:
                 raise UserError("a chat has no spans. Choose its tokens with data.tokens.")
+            if row.second_span and self.pooling == ATTENTION:
+                raise UserError("an attention probe reads one span. For two, use probe.kind=mlp.")
             parts = [tokenised] if is_whole else [tokenised.within([span]) for span in spans]
             return self._by_tokens(tokenised, [np.flatnonzero(own.chosen) for own in parts])
         except UserError as error:
@@ -70,9 +72,9 @@ class Locator:
     def notes(self) -> list[str]:
         return [f"{count:,} {what}" for what, count in self.seen.items()]
 
-    def _tokenised(self, row: Row) -> Tokenised | None:
+    def _tokenised(self, row: Row, is_whole: bool) -> Tokenised | None:
         role, string = self.tokens or ALL, row.text + row.closing_space
-        ends_in_space = row.closing_space and self.pooling in ("last", "summary")
+        ends_in_space = is_whole and row.closing_space and self.pooling in ("last", "summary")
         by_tokens = self.tokens or ends_in_space or self.pooling == ATTENTION
         is_special = row.chat or row.pair or _MAY_HOLD_MARKERS.search(string)
         reader = self.backbone.token_reader if self.backbone and (by_tokens or is_special) else None
@@ -87,7 +89,7 @@ class Locator:
             raise UserError(f"data.tokens={role} needs chats, and this is a plain text.")
         if reader and row.pair:
             return reader.of_pair(*row.pair)
-        if reader and ends_in_space and row.span[1] == len(row.text):
+        if reader and ends_in_space:
             self.seen["texts end in white space, which is read as the model tokenises it."] += 1
         return reader.of_text(string) if reader and by_tokens else None
 

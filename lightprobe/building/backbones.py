@@ -1,8 +1,12 @@
 """From `backbone.*` keys to backbones and their layers."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
+from torch import nn
+
+import backbones
 from backbones.base import Backbone, Init
 from datamodules.vectors.sources import Source
 from lightprobe import registry
@@ -35,11 +39,24 @@ def recipe_of(config: Config, twin: str | None = None) -> Recipe:
     return Recipe(settings.kind, tuple((name, getattr(settings, name)) for name in entry.options))
 
 
+class Loaded(NamedTuple):
+    """A model of transformers that the user holds in memory."""
+
+    model: nn.Module
+    tokenizer: object
+
+
 class Backbones(dict[Recipe, Backbone]):
     """Builds each distinct backbone once, so that its layers share one pass."""
 
+    def __init__(self, loaded: Loaded | None = None) -> None:
+        super().__init__()
+        self.loaded = loaded
+
     def __missing__(self, recipe: Recipe) -> Backbone:
         make = registry.load_target(registry.backbone_entry(recipe.kind))
+        if self.loaded:
+            make = partial(backbones.LoadedBackbone, *self.loaded)
         return self.setdefault(recipe, make(**dict(recipe.options)))
 
     def layer(self, config: Config, twin: str | None = None) -> Layer:
@@ -53,6 +70,6 @@ class Backbones(dict[Recipe, Backbone]):
         return Source(self[layer.recipe], layer.number)
 
 
-def source_of(config: Config) -> Source:
-    backbones = Backbones()
-    return backbones.source(backbones.layer(config))
+def source_of(config: Config, loaded: Loaded | None = None) -> Source:
+    built = Backbones(loaded)
+    return built.source(built.layer(config))

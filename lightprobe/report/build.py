@@ -20,6 +20,7 @@ from lightprobe.report.prediction_plots import from_predictions
 from lightprobe.report.probability_plots import calibration, roc
 from lightprobe.report.study import Study, value_name
 from lightprobe.report.tables import all_tables, text_table
+from lightprobe.report.token_page import study_sections, token_page
 from lightprobe.report.transfer_plots import transfer_by_layer, transfer_matrices
 from lightprobe.results.frames import varied_keys
 from lightprobe.results.style import house_style
@@ -50,9 +51,12 @@ def write_report(output: str | Path) -> Path:
         files |= {f"tables/{table.name}.{suffix}": text for suffix, text in forms.items()}
     contents = {name: text.encode(errors="backslashreplace") for name, text in files.items()}
 
+    if by_token := list(study_sections(study)):
+        contents["tokens.html"] = token_page("What the probe reads", by_token)
+
     figures = []
     with house_style(font_size=7.5) as advice:
-        for plot in _plots(study):
+        for plot in study_plots(study):
             for suffix in ("pdf", "png"):
                 plot.figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=DPI)
                 contents[f"figures/{plot.name}.{suffix}"] = buffer.getvalue()
@@ -72,12 +76,13 @@ def write_report(output: str | Path) -> Path:
         figures=figures,
         tables=tables,
         methods=paragraph,
+        has_tokens=bool(by_token),
     ).encode(errors="backslashreplace")
     _replace(study.output / "report", contents)
     return study.output / "report" / "index.html"
 
 
-def _plots(study: Study) -> Iterator[Plot]:
+def study_plots(study: Study) -> Iterator[Plot]:
     groups = list(study.means.groupby("question"))[:MAX_QUESTIONS_DRAWN]
     taken: set[str] = set()
     yield from transfer_matrices(study)
@@ -123,7 +128,7 @@ def _replace(folder: Path, contents: dict[str, bytes]) -> None:
     with FileLock(folder / ".lock"):
         manifest = folder / MANIFEST
         earlier = set(manifest.read_text().split()) if manifest.exists() else set()
-        for path in folder.glob("*/*"):
+        for path in folder.rglob("*"):
             if path.relative_to(folder).as_posix() in earlier - contents.keys():
                 path.unlink()
         for name, content in (contents | {MANIFEST: "\n".join(contents).encode()}).items():

@@ -60,3 +60,13 @@ def _attending(network: nn.Module) -> tuple[AttentionPooling, nn.Module]:
     if pooling is None:
         raise ValueError("A network that reads every token must begin with an AttentionPooling.")
     return pooling, rest
+
+
+def token_scores(outputs: Tensor, chosen: int) -> Tensor:
+    """[tokens, outputs] to [tokens]: a quantity, or how far one class leads the others' mean.
+
+    Of two classes that is always the second, and so the score is its log-odds.
+    """
+    size = outputs.shape[1]
+    own = outputs[:, size - 1 if size <= 2 else chosen]
+    return own if size == 1 else own - (outputs.sum(1) - own) / (size - 1)

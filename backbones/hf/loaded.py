@@ -1,0 +1,174 @@
+"""A model that the user already holds in memory, as a backbone."""
+
+import copy
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from backbones.base import TokenTable
+from backbones.hf.backbone import HuggingFaceBackbone
+from backbones.hf.checkpoint import Checkpoint
+from backbones.hf.cpu_kernels import use_fast_cpu_kernels
+from backbones.hf.loading import load_model
+from backbones.hf.states import StateReader
+from backbones.hf.vocabulary import build_token_table
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import value_digest
+
+TRIAL_TOKENS = 16
+CHECKSUM_CHUNK = 2**24
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+
+
+class LoadedBackbone(HuggingFaceBackbone):
+    """Runs the model on its own device, with its hooks and adapters, and changes nothing in it.
+
+    The options are those of `HuggingFaceBackbone`.
+    """
+
+    def __init__(self, model: nn.Module, tokenizer: Any, **options: Any) -> None:
+        self.model = transformers_model(model)
+        if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            raise UserError("A model in memory needs its tokenizer: pass tokenizer= as well.")
+        super().__init__(**{"name": name_of(self.model)} | options)
+        for key in ("revision", "device_map", "adapter"):
+            if getattr(self, key, None):
+                raise UserError(f"backbone.{key} has no effect on a model in memory. Remove it.")
+        self._checkpoint = Checkpoint(self.name, trust_remote_code=self.trust_remote_code)
+        # A fast tokenizer keeps the padding and truncation of its last call, so ours is a copy.
+        self._checkpoint.tokenizer = copy.deepcopy(tokenizer)
+        self._checkpoint.config = copy.deepcopy(self.model.config)
+
+    @classmethod
+    def like(cls, backbone: HuggingFaceBackbone, device: torch.device, **options: Any) -> Any:
+        """The model that `backbone` names, fingerprinted as if the user had loaded it."""
+        return cls(backbone._model(device, head=False), backbone._checkpoint.tokenizer, **options)  # noqa: SLF001
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """`trial` tells what the weights do not: a hook, or an adapter that is switched off."""
+        own = {"kind": "hf in memory", "weights": self._weights, "tokenizer": self._tokenizing}
+        own |= {key: getattr(self, key) for key in ("init", "pooling", "start_token", "dtype")}
+        seed = None if self.init == "pretrained" else self.init_seed
+        return own | {"init_seed": seed, "trial": self._trial()}
+
+    def differences(self, stored: Mapping[str, Any]) -> list[str]:
+        rounding = 1e-3 if self.dtype == "float32" else 5e-2
+        pairs = zip(self.fingerprint["trial"], stored.get("trial", ()), strict=False)
+        is_close = all(math.isclose(a, b, rel_tol=rounding, abs_tol=rounding) for a, b in pairs)
+        return [key for key in super().differences(stored) if key != "trial" or not is_close]
+
+    def token_table(self) -> TokenTable:
+        if self.init == "random" or not self.has_token_table:
+            return super().token_table()
+        [embeddings] = self._architecture.input_embeddings(self.model)
+        return build_token_table(self._checkpoint.tokenizer, embeddings.detach().cpu())
+
+    def _model(self, device: torch.device, head: bool) -> Any:
+        if (device, head) not in self._models:
+            self.release()
+            is_own = self.init == "pretrained"
+            self._models[device, head] = self._shadow(head) if is_own else self._twin(device, head)
+        return self._models[device, head]
+
+    def _shadow(self, head: bool) -> Any:
+        """Other modules around the same weights, on which modes, settings and hooks are ours."""
+        if head and self.model.get_output_embeddings() is None:
+            raise UserError(
+                f"This needs the language-model head, and a {type(self.model).__name__} has none. "
+                "Load the model with AutoModelForCausalLM or AutoModelForMaskedLM."
+            )
+        shadow = copy.deepcopy(self.model, dict(_not_copied(self.model))).eval()
+        used = shadow if head else self._architecture.encoder(shadow)
+        self._architecture.forget_past(used)
+        is_plain = not any("forward" in vars(module) for module in used.modules())
+        if is_plain and all(weight.is_cpu for weight in used.parameters()):
+            use_fast_cpu_kernels(used)
+        return used
+
+    def _twin(self, device: torch.device, head: bool) -> Any:
+        options: dict[str, Any] = {"dtype": getattr(torch, self.dtype), "device_map": None}
+        twin = load_model(
+            self._checkpoint, head=head, init="random", seed=self.init_seed, device=device, **options
+        )
+        if self.init == "random_above_embeddings":
+            tables = map(self._architecture.input_embeddings, (twin, self.model))
+            for weight, trained in zip(*tables, strict=True):
+                weight.copy_(trained.detach())
+        return twin
+
+    @property
+    def _weights(self) -> str:
+        """Of the part that reads text, so that the same model has the same under any head."""
+        tensors = self._architecture.encoder(self.model).state_dict().items()
+        return value_digest(
+            {
+                name: _checksum(tensor)
+                for name, tensor in tensors
+                if torch.is_tensor(tensor) and not tensor.is_meta and "pooler" not in name
+            }
+        )
+
+    @property
+    def _tokenizing(self) -> str:
+        tokenizer, frame = self._checkpoint.tokenizer, self._frame
+        backend = self._plain_tokenizer.backend
+        rules = json.loads(backend.to_str()) if backend else type(tokenizer).__name__
+        return value_digest([rules, tokenizer.chat_template, frame.prefix, frame.suffix])
+
+    def _trial(self) -> list[float]:
+        """For each layer, two moments of its states on some fixed tokens."""
+        model, layers = self._shadow(head=False), range(len(self.widths))
+        ids = torch.arange(1, TRIAL_TOKENS + 1, device=model.device)[None]
+        states = StateReader(model, self._architecture)(ids, torch.ones_like(ids), layers)
+        moments = (x for own in states.values() for x in (own.double(), own.double().abs()))
+        return [float(own.mean().nan_to_num()) for own in moments]
+
+
+def transformers_model(model: Any) -> Any:
+    """The model inside any wrapper, such as PEFT's or that of `torch.compile`."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = next((own for own in modules if isinstance(own, transformers.PreTrainedModel)), None)
+    if found is None:
+        raise UserError(
+            f"model must be a model of transformers, not a {type(model).__name__}. For one on "
+            "disk or on the hub, set backbone.name."
+        )
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise UserError("model: an adapter that adds tokens of its own is not supported.")
+    return found
+
+
+def name_of(model: Any) -> str:
+    return model.name_or_path or type(model).__name__
+
+
+def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
+    """By id, what stands for it in a copy: weights, and whatever the user has hung on a module."""
+    copied = (nn.Module, transformers.PreTrainedConfig, dict, set, list, partial)
+    for module in model.modules():
+        values = vars(module).values()
+        for value in chain(values, *(own.values() for own in values if isinstance(own, dict))):
+            if type(value) is nn.Parameter:
+                yield id(value), nn.Parameter(value.detach(), requires_grad=False)
+            elif not (isinstance(value, copied) and _belongs(value, module)):
+                yield id(value), value
+
+
+def _belongs(value: object, module: nn.Module) -> bool:
+    """A partial does if it stands for a method, as accelerate's `forward` does. A hook does not."""
+    return not isinstance(value, partial) or value is vars(module).get("forward")
+
+
+def _checksum(tensor: Tensor) -> list[int]:
+    """Fletcher's sums of its bits, which are the same on any device, and take no copy off it."""
+    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
+    sums = (chunk.cumsum(0, dtype=torch.int64) for chunk in bits.split(CHECKSUM_CHUNK) if len(chunk))
+    return [*tensor.shape, *(int(x) for own in sums for x in (own[-1], own.sum()))]
