@@ -1,11 +1,11 @@
 """Cutting a dev and a test split from data that came without them."""
 
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from datamodules.formats.table_files import Origin
 from datamodules.tables.stratifying import hold_out, numbered
 from lightprobe.core.errors import UserError
 
@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 def fill_missing_splits(
     splits: dict[str, list[Item]],
     key: Callable[[Item], Hashable],
-    origin: Path,
+    origin: Origin,
     seed: int,
     label: Callable[[Item], Hashable] | None = None,
     unit: str = "distinct texts",
@@ -38,7 +38,7 @@ def fill_missing_splits(
     pool = splits.pop(next(split for split in SPLITS if split in splits))
     missing = [split for split in SPLITS[1:] if split not in splits]
     groups = numbered(map(key, pool))
-    if (count := len(set(groups))) <= len(missing):
+    if (count := int(groups.max()) + 1) <= len(missing):
         raise UserError(f"{origin} has too few {unit} ({count}) to split into train, dev and test.")
     random, names = np.random.default_rng(seed), [*missing, "train"]
     if label is None:
@@ -46,7 +46,7 @@ def fill_missing_splits(
         parts = np.minimum(random.permutation(count)[groups] // size, len(missing))
     else:
         parts = hold_out(groups, list(map(label, pool)), [HELD_OUT_SHARE] * len(missing), random)
-    for item, part in zip(pool, parts, strict=True):
+    for item, part in zip(pool, parts.tolist(), strict=True):
         splits.setdefault(names[part], []).append(item)
     sizes = ", ".join(f"{len(splits[split]):,} {split}" for split in ["train", *missing])
     how = "" if label is None else ", stratified by label"

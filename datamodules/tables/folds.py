@@ -1,7 +1,6 @@
 """Cross-validation over a table."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +14,7 @@ Fold = dict[str, np.ndarray]
 """By split, the indices of its rows."""
 
 
-def stratified_folds(rows: Sequence[Row], count: int, origin: Path, seed: int) -> list[Fold]:
+def stratified_folds(rows: Sequence[Row], count: int, origin: object, seed: int) -> list[Fold]:
     """Test on each fold in turn, with a dev share cut from the others. Groups stay whole."""
     groups, random = group_numbers(rows), np.random.default_rng([seed, count])
     too_few = UserError(

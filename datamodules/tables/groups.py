@@ -11,19 +11,22 @@ from datamodules.tables.stratifying import numbered
 
 def group_numbers(rows: Sequence[Row]) -> np.ndarray:
     """[rows]: one number for all that a chain of shared texts and shared groups connects."""
-    parents = {row.text: row.text for row in rows}
+    texts = numbered(row.identity for row in rows)
+    if not any(row.group for row in rows):
+        return texts
+    parents = list(range(len(rows)))
 
-    def root(text: str) -> str:
+    def root(text: int) -> int:
         while parents[text] != text:
             parents[text] = parents[parents[text]]
             text = parents[text]
         return text
 
-    first_texts: dict[str, str] = {}
-    for row in rows:
+    first_texts: dict[str, int] = {}
+    for row, text in zip(rows, texts.tolist(), strict=True):
         if row.group:
-            parents[root(row.text)] = root(first_texts.setdefault(row.group, row.text))
-    return numbered(root(row.text) for row in rows)
+            parents[root(text)] = root(first_texts.setdefault(row.group, text))
+    return numbered(map(root, texts.tolist()))
 
 
 def straddling_groups(splits: Mapping[str, Sequence[Row]]) -> list[str]:
@@ -33,7 +36,9 @@ def straddling_groups(splits: Mapping[str, Sequence[Row]]) -> list[str]:
     for split in SPLITS:
         for row in splits.get(split, ()):
             if row.group and (home := homes.setdefault(row.group, split)) != split:
-                strays.setdefault(row.group, f"{row.group!r} in {home} and {split} ({row.where})")
+                strays.setdefault(
+                    row.group, f"{row.group[:80]!r} in {home} and {split} ({row.where})"
+                )
     if not strays:
         return []
     return [

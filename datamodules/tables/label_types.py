@@ -7,13 +7,18 @@ from dataclasses import replace
 from typing import Literal
 from unicodedata import normalize
 
-from datamodules.tables.rows import Row
+from datamodules.tables.rows import Label, Row
 from lightprobe.core.errors import UserError
 
 # Whole numbers with more distinct values than this are taken as quantities, not as classes.
 MAX_NUMBERED_CLASSES = 20
 
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+# A number with a currency, a unit or a mark between its thousands.
+_DRESSED = re.compile(
+    r"[-+−]?[$€£¥]? ?[-+−]?(\d{1,3}([,.'’\s]\d{3})+|\d+)([.,]\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?"
+)
+_PLAIN_DIGITS = "Write numbers in plain digits, with no unit or thousands separator."
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 LabelType = Literal["auto", "classes", "numbers"]
@@ -24,7 +29,7 @@ def convert_labels(
 ) -> list[str]:
     """Turn the labels into floats in place if they are quantities, and say which they were."""
     places: list[dict[str, str]] = [{} for _ in columns]
-    for row in (row for rows in splits.values() for row in rows):
+    for row in first_of_each_label(splits):
         for own, label in zip(places, _fields(row), strict=True):
             own.setdefault(label, row.where)
     if len(columns) > 1:
@@ -39,12 +44,37 @@ def convert_labels(
         hint = "The labels are read as classes. For quantities, set data.label_type=numbers."
         return [hint, *_lookalike_classes(labels)]
     mostly_quantities = quantities and 2 * len(values) > len(labels)
-    if label_type == "classes" or (label_type == "auto" and not mostly_quantities):
+    if label_type == "classes":
         return _lookalike_classes(labels)
+    if label_type == "auto" and not mostly_quantities:
+        return _dressed_numbers(labels, values) + _lookalike_classes(labels)
     advice = "is not a number, as the others are. Correct it, or set data.label_type=classes."
     _convert(splits, [_numbers(labels, advice)])
     hint = "The labels are read as quantities. For classes, set data.label_type=classes."
     return [hint] if label_type == "auto" else []
+
+
+def first_of_each_label(splits: Mapping[str, Sequence[Row]]) -> list[Row]:
+    first: dict[Label, Row] = {}
+    for rows in splits.values():
+        for row in rows:
+            first.setdefault(row.label, row)
+    return list(first.values())
+
+
+def is_number(label: str) -> bool:
+    return bool(_NUMBER.fullmatch(label))
+
+
+def _dressed_numbers(places: Mapping[str, str], plain: Mapping[str, float]) -> list[str]:
+    """Labels such as `12%` would pass for classes. Many of them surely are not."""
+    dressed = [x for x in places if x not in plain and not x.isdigit() and _DRESSED.fullmatch(x)]
+    if not dressed or 2 * (len(dressed) + len(plain)) <= len(places):
+        return []
+    cause = f"{places[dressed[0]]}: the label {dressed[0]!r} looks like a quantity"
+    if len(places) > MAX_NUMBERED_CLASSES:
+        raise UserError(f"{cause}. {_PLAIN_DIGITS} For classes, set data.label_type=classes.")
+    return [f"{cause}, but is read as a class. {_PLAIN_DIGITS}"]
 
 
 def _fields(row: Row) -> list[str]:
@@ -61,7 +91,7 @@ def _numbers(places: Mapping[str, str], complaint: str) -> dict[str, float]:
     values = _parse(places)
     if others := [label for label in places if label not in values]:
         if any(map(str.isdigit, others[0])):
-            complaint += " Write numbers in plain digits, with no unit or thousands separator."
+            complaint += f" {_PLAIN_DIGITS}"
         raise UserError(f"{places[others[0]]}: the label {others[0]!r} {complaint}")
     commas = [label for label in values if "," in label]
     if commas and all(map(_THOUSANDS.fullmatch, commas)):

@@ -1,38 +1,37 @@
 """The user's own labelled texts: a table with a text and a label in each row."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from pathlib import Path
 
-from datamodules.formats.table_files import Record, read_sheet
+from datamodules.formats.sheets import MissingColumns
+from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import SPLITS, TRANSFER, UNSEEN, fill_missing_splits
-from datamodules.tables.columns import Columns
+from datamodules.tables.columns import Columns, Names
 from datamodules.tables.folds import stratified_folds
 from datamodules.tables.groups import group_numbers, straddling_groups
 from datamodules.tables.label_types import LabelType, convert_labels
-from datamodules.tables.rows import MARKS, Row, find_span
-from datamodules.tables.split_column import DEFAULT, split_by_column, split_by_default_column
+from datamodules.tables.row_reader import RowReader
+from datamodules.tables.rows import Row
+from datamodules.tables.spellings import skip_missing, spell_alike
+from datamodules.tables.split_column import split_by_column, split_by_default_column
 from datamodules.tables.table import Table, rows_of
 from lightprobe.core.errors import UserError, each
-from lightprobe.core.lines import content_digest
-
-# Several labels are always numbers, so none of these can be the name of a class.
-_NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 def load_table(
-    train: str | Path,
-    dev: str | Path | None = None,
-    test: str | Path | None = None,
+    train: Given,
+    dev: Given | None = None,
+    test: Given | None = None,
     *,
     transfer: Sequence[str] = (),
-    text_column: str = "text",
-    label_column: str | Sequence[str] = "label",
-    span_column: str = "span",
-    group_column: str | None = None,
-    split_column: str | None = None,
+    text_column: Names = "text",
+    label_column: Names = "label",
+    span_column: Names = "span",
+    minimal_pair: Names | None = None,
+    group_column: str | int | None = None,
+    split_column: str | int | None = None,
     label_type: LabelType = "auto",
     folds: int | None = None,
     sound: bool = False,
@@ -40,9 +39,12 @@ def load_table(
     seed: int = 0,
     encoding: str = "utf-8",
 ) -> Table:
-    """Read CSV, TSV or JSON Lines. A missing dev or test split is cut from `train` with `seed`.
+    """Read files, or tables in memory. A missing dev or test split is cut from `train` by `seed`.
 
-    A label is about the whole text, unless the columns `span`, or `start` and `end`, mark a part.
+    A column is a name or a position from 1. Two text columns are a pair. The two columns of
+    `minimal_pair` give a row each, labelled 1 and 0. A label is about the whole text, unless the
+    columns `span`, or `start` and `end`, mark a part. A second span column, or `start2` and `end2`,
+    marks another.
     Several label columns are several quantities. Each file of `transfer` is a further test split.
     Rows that share a text, or a value of `group_column`, are never cut apart.
 
@@ -50,39 +52,58 @@ def load_table(
     `sound` stratifies the cuts, uses a column named `split` unless `split_column` is "", and leaves
     only the test rows in a transfer file that is the training file.
     """
-    heads = (label_column,) if isinstance(label_column, str) else tuple(label_column)
+    if folds is not None:
+        _check_folds(folds, dev=dev, test=test, split_column=split_column or None)
+    columns = replace(
+        Columns.of(text_column, label_column, span_column, minimal_pair),
+        group=str(group_column or ""),
+        split=str(split_column or ""),
+        guess_split=sound and split_column is None and not folds,
+    )
+    heads = columns.labels if len(columns.labels) > 1 else ("",)
     if len(heads) > 1 and label_type == "classes":
         raise UserError("data.label_type is classes, but several label columns must be numbers.")
-    if folds is not None:
-        _check_folds(folds, dev=dev, test=test, split_column=split_column)
-    guess = sound and split_column is None and not folds
-    columns = Columns(
-        text_column, heads, span_column, group_column or "", split_column or "", guess
-    )
+    if columns.is_minimal_pair and label_type == "numbers":
+        raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
     given = dict(zip(SPLITS, (train, dev, test), strict=True))
     given |= {TRANSFER + name: name for name in transfer}
-    paths = {split: Path(path).expanduser() for split, path in given.items() if path is not None}
-    table = Table({}, {}, [], Counter(), heads if len(heads) > 1 else ("",))
+    paths = {k: origin_of(own, f"{k} table") for k, own in given.items() if own is not None}
+    table = Table({}, {}, [], Counter(), heads)
     splits, notes, digests, copies = table.splits, table.notes, {}, []
+    split_by, are_classes = "", columns.is_minimal_pair
 
     def read(split: str) -> None:
-        path = paths[split]
-        digests[split] = table.files[f"{split}/{path.name}"] = content_digest(path)
+        nonlocal split_by, are_classes
+        origin = paths[split]
+        digests[split] = table.files[f"{split}/{origin.name}"] = digest_of(origin)
         if sound and split not in SPLITS and digests[split] == digests.get("train"):
             copies.append(split)
-        elif split == "train":
-            splits[split], found = _read_rows(path, columns, encoding, table.counts)
-            notes.extend(columns.unused(found))
-        else:
-            own = replace(columns, split="", guess_split=False)
-            splits[split], _ = _read_rows(path, own, encoding, table.counts, split not in SPLITS)
+            return
+        own = columns if split == "train" else replace(columns, split="", guess_split=False)
+        sheet = read_sheet(origin, own.wanted, encoding)
+        (own if split in SPLITS else replace(own, group="")).check(origin, sheet)
+        reader = RowReader(sheet, own)
+        if not (rows := reader.rows()):
+            raise UserError(f"No row of {origin} has both a text and a label.")
+        splits[split] = rows
+        table.counts.update(reader.counts)
+        notes.extend(reader.notes)
+        if split == "train":
+            notes.extend(own.unused(sheet))
+            split_by = own.split_in(sheet)
+            are_classes |= len(heads) == 1 and any(x in sheet.class_names for x in own.labels)
 
     each(read, paths)
-    notes += convert_labels(splits, heads, label_type)
+    _check_spans(splits)
+    if columns.is_minimal_pair:
+        notes.append("The column {!r} is class 1, and {!r} is class 0.".format(*columns.texts))
+    label_type = "classes" if are_classes and label_type == "auto" else label_type
+    notes += _read_labels(table, columns.labels or ("",), label_type)
     if folds:
         table = _cross_validate(table, folds, copies, paths["train"], limit, seed)
     else:
-        notes += _cut(splits, columns, paths["train"], sound, seed)
+        notes += _cut(splits, columns, split_by, paths["train"], sound, seed)
+        notes += _check_limit({split: splits[split] for split in SPLITS}, limit, paths["train"])
         splits |= dict.fromkeys(copies, splits["test"])
     notes += [
         f"The transfer file {paths[split].name} is the training file, so the held-out test rows "
@@ -91,6 +112,70 @@ def load_table(
     ]
     kept = {split: table.splits[split][:limit] for split in given}
     return replace(table, splits=kept | _unseen_groups(kept))
+
+
+def read_unlabelled(
+    source: Given,
+    *,
+    text_column: Names = "text",
+    label_column: Names = "label",
+    span_column: Names = "span",
+    minimal_pair: Names | None = None,
+    encoding: str = "utf-8",
+) -> list[Row]:
+    """Every row in order, each with an empty label. One without a text is refused.
+
+    The columns are those of `load_table`, and the label's need not be there. A minimal pair gives
+    two rows, unless the table has a column `text` instead. `MissingColumns` says that it has none.
+    """
+    origin = origin_of(source)
+    digest_of(origin)
+    columns = Columns.of(text_column, label_column, span_column, minimal_pair)
+    columns = replace(columns, needs_labels=False)
+    try:
+        sheet = read_sheet(origin, columns.wanted, encoding)
+    except MissingColumns:
+        if not columns.is_minimal_pair:
+            raise
+        return read_unlabelled(origin, span_column=span_column, encoding=encoding)
+    return RowReader(sheet, columns).rows()
+
+
+def _read_labels(table: Table, names: Sequence[str], label_type: LabelType) -> list[str]:
+    if len(names) > 1:
+        return convert_labels(table.splits, names, label_type)
+    notes = [] if label_type == "classes" else skip_missing(table.splits, table.counts)
+    spelt = spell_alike(table.splits)
+    converted = convert_labels(table.splits, names, label_type)
+    return notes + spelt * isinstance(table.splits["train"][0].label, str) + converted
+
+
+def _check_spans(splits: Mapping[str, Sequence[Row]]) -> None:
+    firsts = {rows[0].second_span is None: rows[0] for rows in splits.values()}
+    if len(firsts) > 1:
+        raise UserError(
+            f"{firsts[False].where} marks two spans, and {firsts[True].where} does not. A probe "
+            "reads the same number in every file."
+        )
+
+
+def _check_limit(
+    parts: Mapping[str, Sequence[Row]], limit: int | None, origin: Origin
+) -> list[str]:
+    """The first rows of a sorted table are not like the rest. The first part is trained on."""
+    for number, (name, rows) in enumerate(parts.items()):
+        if limit is None or len(rows) <= limit or not isinstance(rows[0].label, str):
+            continue
+        kept, classes = ({row.label for row in own} for own in (rows[:limit], rows))
+        cause = (
+            f"data.limit={limit} keeps the first rows, and in {name} those have {len(kept):,} of "
+            f"its {len(classes):,} classes."
+        )
+        if number == 0 and len(kept) == 1 < len(classes):
+            raise UserError(f"{cause} Shuffle the rows of {origin}, or raise data.limit.")
+        if len(kept) < len(classes):
+            return [cause]
+    return []
 
 
 def _unseen_groups(splits: dict[str, list[Row]]) -> dict[str, list[Row]]:
@@ -104,72 +189,48 @@ def _unseen_groups(splits: dict[str, list[Row]]) -> dict[str, list[Row]]:
     }
 
 
-def _check_folds(folds: int, **given: str | Path | None) -> None:
+def _check_folds(folds: int, **given: object) -> None:
     if folds < 2:
         raise UserError(f"data.folds must be at least 2, not {folds}.")
-    if keys := [f"data.{key}" for key, value in given.items() if value]:
+    if keys := [f"data.{key}" for key, value in given.items() if value is not None]:
         raise UserError(
             f"data.cross_validate makes its own splits, so it cannot go with {' or '.join(keys)}."
         )
 
 
-def _read_rows(
-    path: Path, columns: Columns, encoding: str, counts: Counter[str], is_transfer: bool = False
-) -> tuple[list[Row], list[str]]:
-    """The rows, and the names of all the file's columns."""
-    wanted, rows = columns.wanted, []
-    sheet = read_sheet(path, wanted, encoding)
-    (replace(columns, group="") if is_transfer else columns).check(path, sheet.columns)
-    split_column = DEFAULT if wanted.guessed else columns.split
-    taken = {columns.text, *columns.labels}
-    mark_columns = {name: name for name in MARKS if name not in taken}
-    if columns.span != "span":
-        mark_columns["span"] = columns.span
-    several = len(columns.labels) > 1
-
-    def add(record: Record) -> None:
-        number, fields = record
-        raw, where = fields[columns.text], f"{path}, line {number}"
-        text, labels = raw.strip(), tuple(fields.get(name, "").strip() for name in columns.labels)
-        lacks = any(label.casefold() in _NO_NUMBER if several else not label for label in labels)
-        if not text or lacks:
-            counts["rows_without_label" if text else "rows_without_text"] += 1
-            return
-        marks = {mark: fields.get(name, "") for mark, name in mark_columns.items()}
-        start, end = (at - raw.index(text) for at in find_span(raw, marks, where))
-        span = max(start, 0), min(end, len(text))
-        group, split = (fields.get(name, "").strip() for name in (columns.group, split_column))
-        rows.append(Row(text, span, labels if several else labels[0], where, group, split))
-
-    each(add, sheet.records)
-    if not rows:
-        raise UserError(f"No row of {path} has both a text and a label.")
-    return rows, sheet.columns
-
-
 def _cut(
-    splits: dict[str, list[Row]], columns: Columns, origin: Path, sound: bool, seed: int
+    splits: dict[str, list[Row]],
+    columns: Columns,
+    split_by: str,
+    origin: Origin,
+    sound: bool,
+    seed: int,
 ) -> list[str]:
-    """Complete `splits` in place, first by the split column and then at random."""
+    """Complete `splits` in place, first by the column `split_by` and then at random."""
     notes = []
     if columns.split:
-        notes += split_by_column(splits, columns.split)
+        notes += split_by_column(splits, split_by)
     elif any(row.split for row in splits["train"]):
-        notes += split_by_default_column(splits)
+        notes += split_by_default_column(splits, split_by)
     notes += straddling_groups(splits)
     pool = splits["train"]
-    groups = dict(zip((row.text for row in pool), group_numbers(pool).tolist(), strict=True))
+    groups = dict(zip(map(id, pool), group_numbers(pool).tolist(), strict=True))
     label = attrgetter("label") if sound else None
-    unit = "groups by data.group_column" if columns.group else "distinct texts"
-    cut = fill_missing_splits(splits, lambda row: groups[row.text], origin, seed, label, unit)
-    together = f" Rows that share a value of {columns.group!r} stay together." * bool(columns.group)
+    unit, together = "distinct texts", ""
+    if columns.group:
+        unit = "groups by data.group_column"
+        together = f" Rows that share a value of {columns.group!r} stay together."
+    elif columns.is_minimal_pair:
+        unit, together = "pairs", " The two rows of a pair stay together."
+    cut = fill_missing_splits(splits, lambda row: groups[id(row)], origin, seed, label, unit)
     return notes + [note + together for note in cut]
 
 
 def _cross_validate(
-    table: Table, count: int, copies: Sequence[str], origin: Path, limit: int | None, seed: int
+    table: Table, count: int, copies: Sequence[str], origin: Origin, limit: int | None, seed: int
 ) -> Table:
     """The first fold. The splits in `copies` hold its test rows."""
+    table.notes.extend(_check_limit({"the table": table.splits["train"]}, limit, origin))
     rows = table.splits["train"][:limit]
     folds = stratified_folds(rows, count, origin, seed)
     folds[0] |= dict.fromkeys(copies, folds[0]["test"])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from unicodedata import normalize
 
 from datamodules.splitting import SPLITS
@@ -11,9 +12,9 @@ from lightprobe.core.errors import UserError
 DEFAULT = "split"
 
 _SPELLINGS = {
-    "train": "train training trn",
-    "dev": "dev devel development val valid validate validation",
-    "test": "test testing tst holdout heldout",
+    "train": "train training trn tr",
+    "dev": "dev devel development val valid validate validation va",
+    "test": "test testing tst te holdout heldout",
 }
 _SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words.split()}
 _TRUTH = dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True)
@@ -48,25 +49,31 @@ def split_by_column(splits: dict[str, list[Row]], column: str) -> list[str]:
     return [f"The column {column!r} gives the splits: {sizes}."]
 
 
-def split_by_default_column(splits: dict[str, list[Row]]) -> list[str]:
+def names_splits(values: Collection[str]) -> bool:
+    """Whether all of a column's distinct values do, and not all the same one."""
+    named = {_SPLIT_OF.get(_plain(value)) for value in values} if len(values) < 20 else {None}
+    return None not in named and len(named) > 1
+
+
+def split_by_default_column(splits: dict[str, list[Row]], column: str = DEFAULT) -> list[str]:
     """Nobody asked for this column, so it yields to given files, and may hold something else."""
     rows = splits["train"]
     named = [_SPLIT_OF[value] for row in rows if (value := _plain(row.split)) in _SPLIT_OF]
     if 2 * len(named) <= len(rows) and len(set(named)) < 2:
-        return [f"The column {DEFAULT!r} is not used, as most of its values name no split."]
+        return [f"The column {column!r} is not used, as most of its values name no split."]
     if "train" not in named and len(named) == len(rows):
-        return [f"The column {DEFAULT!r} is not used, as it puts no row in train."]
+        return [f"The column {column!r} is not used, as it puts no row in train."]
     if given := [split for split in SPLITS[1:] if split in splits and split in named]:
         return [
-            f"The column {DEFAULT!r} is not used, as data.{given[0]} is given. So the rows that it "
+            f"The column {column!r} is not used, as data.{given[0]} is given. So the rows that it "
             f"puts in {given[0]} count as training data."
         ]
     if odd := next((row for row in rows if _plain(row.split) not in _SPLIT_OF), None):
         return [
-            f"The column {DEFAULT!r} is not used, as {odd.split!r} at {odd.where} names no split. "
+            f"The column {column!r} is not used, as {odd.split!r} at {odd.where} names no split. "
             "Correct or remove such rows to use it."
         ]
-    return split_by_column(splits, DEFAULT)
+    return split_by_column(splits, column)
 
 
 def _meanings(rows: Collection[Row], column: str) -> dict[str, str]:
@@ -85,6 +92,7 @@ def _meanings(rows: Collection[Row], column: str) -> dict[str, str]:
     return {value: marked if truth else other for value, truth in _TRUTH.items()}
 
 
+@lru_cache(maxsize=1000)
 def _plain(value: str) -> str:
     folded = normalize("NFKC", value).casefold()
     return re.sub(r"(?<=[a-z])[-_. ]", "", folded).removesuffix("set")

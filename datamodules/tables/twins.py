@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.tables.rows import Row
+from datamodules.tables.rows import UNSPACED, Row
 
 MANY_TWINS = 0.25
 """The share above which a split deserves a warning."""
@@ -19,8 +19,7 @@ MIN_COSINE = 0.6
 SAMPLE = 500
 BLOCK = 4096
 
-_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han.
-_WORD = rf"[^\W{_UNSPACED}]+|\S"
+_WORD = rf"[^\W{UNSPACED}]+|\S"
 
 
 class Twins(NamedTuple):
@@ -36,12 +35,13 @@ def near_twins(train: Sequence[Row], held_out: Sequence[Row]) -> Twins:
     """
     from sklearn.feature_extraction.text import HashingVectorizer
 
-    known = {row.text: row for row in train}
-    texts = list(known)
+    known = {row.identity: row for row in train}
+    rows = list(known.values())
+    texts = [row.text for row in rows]
     sample = [
         held_out[index] for index in np.random.default_rng(0).permutation(len(held_out))[:SAMPLE]
     ]
-    if not (new := [row for row in sample if row.text not in known]):
+    if not (new := [row for row in sample if row.identity not in known]):
         return Twins(0.0, None)
     words = HashingVectorizer(token_pattern=_WORD, binary=True, norm=None, dtype=np.float32)
     ours, theirs = words.transform(row.text for row in new), words.transform(texts)
@@ -61,4 +61,4 @@ def near_twins(train: Sequence[Row], held_out: Sequence[Row]) -> Twins:
     if not (count := int((best >= MIN_COSINE).sum())):
         return Twins(0.0, None)
     middle = np.argsort(-best)[count // 2]
-    return Twins(count / len(sample), (new[middle], known[texts[twins[middle]]]))
+    return Twins(count / len(sample), (new[middle], rows[twins[middle]]))
