@@ -1,8 +1,12 @@
 """Reading text files line by line."""
 
+import bz2
 import codecs
 import gzip
 import hashlib
+import io
+import lzma
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +23,7 @@ MAX_DATA_BYTES = 1_000_000_000
 def read_lines(
     path: Path, encoding: str = "utf-8", encoding_option: str = "data.encoding"
 ) -> Iterator[tuple[int, str]]:
-    """Yield the number and text of each line of a plain or `.gz` file, without its line end."""
+    """Yield the number and text of each line of a plain or packed file, without its line end."""
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
@@ -42,7 +46,7 @@ def read_lines(
 
 
 def content_digest(path: Path) -> str:
-    """The SHA-256 of a data file, after gzip is undone. Call it first: it refuses a huge one."""
+    """The SHA-256 of a data file, once it is unpacked. Call it first: it refuses a huge one."""
     digest = hashlib.sha256()
     with opened(path, "rb") as file:
         while chunk := file.read(2**20):
@@ -59,9 +63,29 @@ def check_unpacked_size(path: Path, size: int) -> None:
 @contextmanager
 def opened(path: Path, mode: str, codec: str | None = None) -> Iterator[Any]:
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, mode, encoding=codec) as file:
+        with _OPENERS.get(path.suffix, open)(path, mode, encoding=codec) as file:
             yield file
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UserError(
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
         ) from None
+
+
+def _open_zipped(path: Path, mode: str, encoding: str | None) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        names = [own for own in archive.namelist() if not own.startswith("__MACOSX/")]
+        if len(files := [name for name in names if not name.endswith("/")]) != 1:
+            raise OSError(f"it holds {len(files):,} files. Unpack it, and name one")
+        try:
+            file = archive.open(files[0])
+        except RuntimeError as error:  # A password, or a rare method.
+            raise OSError(error) from None
+    return io.TextIOWrapper(file, encoding) if "t" in mode else file
+
+
+_OPENERS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _open_zipped,
+}
