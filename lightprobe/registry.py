@@ -83,6 +83,7 @@ _TREEBANK = _FILES | NETWORK_KEYS | {"backbone.spacing", "data.false_positive_ra
 _TREES = _TREEBANK - {"probe.bottleneck", "data.false_positive_rate"} | {"probe.rank"}
 _TABLE = _FILES | NETWORK_KEYS | _keys("data", "text_column label_column span_column label_type")
 _TABLE |= _keys("data", "group_column split_column cross_validate folds false_positive_rate")
+_TABLE |= {"data.minimal_pair"}
 _WORDS = _keys("data", "name words encoding")
 _LEXICON = _WORDS | NETWORK_KEYS | _keys("data", "level folds run_folds group_folds max_unknown")
 _LEXICON |= {"backbone.layer"}

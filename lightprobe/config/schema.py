@@ -31,13 +31,16 @@ class DataConfig:
     standardise: bool = key(True, "Scale features by the training data's mean and deviation.")
     max_unknown: float = key(0.5, "A larger share of unknown words is an error.", least=0)
     feature: str | None = key(None, "The morphological feature to probe, such as `Number`.")
-    text_column: str = key("text", "The column of a table that holds the text.")
+    text_column: str | list[str] = key("text", "A name or position, or two for a pair of texts.")
     label_column: str | list[str] = key("label", "The label's column, or several of quantities.")
     group_column: str | None = key(None, "Rows that share its value stay in one split.")
     split_column: str | None = key(None, "Holds each row's split. By default `split`, if there.")
     cross_validate: bool = key(False, "Test every row of a table, over `data.folds` folds.")
     false_positive_rate: float = key(0.01, "At which `recall_at_fpr` is taken.", least=0, below=1)
-    span_column: str = key("span", "The column that holds the marked word or phrase, if any.")
+    span_column: str | list[str] = key(
+        "span", "Holds the marked word or phrase. Two for two spans."
+    )
+    minimal_pair: list[str] = key([], "Two columns of texts: the positive class, then the other.")
     label_type: Literal["auto", "classes", "numbers"] = key("auto", "How to read the labels.")
     tokens: str | None = key(None, "Pool `all` tokens or a role's, such as `user`, not words.")
     generation_prompt: bool = key(False, "End each chat with the opening of the model's reply.")

@@ -31,6 +31,7 @@ class TableTask(LabelTask[TableDataModule]):
             text_column=data.text_column,
             label_column=data.label_column,
             span_column=data.span_column,
+            minimal_pair=data.minimal_pair,
             group_column=data.group_column,
             split_column=data.split_column,
             folds=data.folds if data.cross_validate else None,
@@ -107,5 +108,5 @@ class TableTask(LabelTask[TableDataModule]):
 
 
 def _copies(data: TableDataModule, split: str) -> float:
-    known, test = {row.text for row in data.table.splits["train"]}, data.table.splits[split]
-    return sum(row.text in known for row in test) / len(test)
+    known, test = {row.identity for row in data.table.splits["train"]}, data.table.splits[split]
+    return sum(row.identity in known for row in test) / len(test)
