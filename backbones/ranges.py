@@ -1,5 +1,9 @@
 """Half-open ranges of integers, many at a time."""
 
+from collections.abc import Iterable
+from itertools import takewhile
+from operator import eq
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,3 +25,8 @@ def members_of(ranges: Integers) -> Integers:
     """Every integer in the first of the ranges [n, 2], then in the second, and so on."""
     sizes = sizes_of(ranges)
     return np.arange(sizes.sum()) + (ranges[:, 1] - sizes.cumsum()).repeat(sizes)
+
+
+def common_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """Of the opening that two sequences share."""
+    return sum(takewhile(bool, map(eq, first, second)))

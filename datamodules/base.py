@@ -134,6 +134,11 @@ class ProbeDataModule(LightningDataModule, ABC):
         """[items]."""
         return self.splits[split].labels[self.label_set(head)]
 
+    def exported(self, part: str) -> dict[str, Tensor]:
+        """What goes with the vectors of one of `texts`: `labels` [items], or [heads, items]."""
+        self.setup()
+        return {"labels": torch.from_numpy(self.splits[part].labels[: len(self.heads)]).squeeze(0)}
+
     def training_labels(self) -> np.ndarray:
         """[label sets, items], of the portion that a fit now trains on."""
         train = self.splits["train"]

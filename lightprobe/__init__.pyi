@@ -14,9 +14,9 @@ from .results.cautions import Evidence as Evidence
 from .results.comparison import compare as compare
 from .results.frames import load_study as load_study
 from .results.store import load_results as load_results
-from .running.study import run as run
 from .saved_probe import load_probe as load_probe
 from .scores.base import Score as Score
 from .solvers.fitting import Fit as Fit
 from .tasks.tagging import TaggingTask as TaggingTask
+from .workflows.notebook import run as run
 from .workflows.own_vectors import probe_tensors as probe_tensors

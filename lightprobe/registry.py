@@ -56,6 +56,11 @@ class TaskEntry:
         return "probe.rank" in self.keys
 
     @property
+    def labels_rows(self) -> bool:
+        """Whether a label is about a whole text or a span, which is pooled."""
+        return "data.tokens" in self.keys
+
+    @property
     def reads_table(self) -> bool:
         return "data.label_column" in self.keys
 

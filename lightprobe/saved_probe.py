@@ -1,8 +1,9 @@
 """A trained probe on disk, with all that it needs to label new text."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,20 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from backbones.base import Backbone
-from backbones.corpus import word_spans
-from backbones.lightning_setup import choose_device
 from backbones.text import Text
-from datamodules.tables.pooling import locate
-from datamodules.tables.rows import MARKS, Row, find_span
 from lightprobe import registry
-from lightprobe.building.backbones import source_of
+from lightprobe.building.backbones import Loaded
+from lightprobe.building.new_texts import READING, Read, TextReader, needs_spans, words_of
+from lightprobe.building.records import Record, rounded, token_record
+from lightprobe.building.trained_on import backbone_by_name, backbone_over, checked
 from lightprobe.config.schema import Config, assemble, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
+from probes.arrays import as_tensor
+from probes.metrics.ranking import log_odds, threshold_at
+from probes.networks.attention import split_pooling, token_scores
 from probes.networks.layers import fixed_readout
+from probes.networks.linear_part import linear_weights
 
 FORMAT = 1
 FILE_NAME = "probe.safetensors"
@@ -40,10 +44,21 @@ class ProbeRecord:
     outputs: int
     """Of the trained network, before any fixed readout."""
     marks_spans: bool = False
+    reads_chats: bool = False
+    threshold: float | None = None
+    """Of two classes: the second is flagged where its log-odds are above this."""
+    reading: int = 1
+    """The version of the way that its texts were read."""
 
 
 class SavedProbe(nn.Module):
-    """Call it on raw vectors [words, dim] for logits or projected points, or use `label`."""
+    """Call it on raw vectors [words, dim] for logits or projected points, or give it texts.
+
+    A text is a string, a list of words, a chat or a pair, as in training. A probe of a table also
+    takes a table with the training columns. One that learned from marked parts needs `spans`: each
+    text's part, or its start and end. The backbone is built from the stored config. Pass it if its
+    files have moved.
+    """
 
     mean: Tensor
     deviation: Tensor
@@ -64,97 +79,156 @@ class SavedProbe(nn.Module):
         self.readout = readout or nn.Identity()
         self.register_buffer("mean", mean)
         self.register_buffer("deviation", deviation)
+        self.loaded: Loaded | None = None
+        """A model in memory, which then reads the texts."""
+        self._backbone: Backbone | None = None
         self.eval()
 
-    def forward(self, vectors: Tensor, head: str | None = None) -> Tensor:
+    def forward(self, vectors: Any, head: str | None = None) -> Tensor:
         """A probe of pairs takes two vectors joined. `head` is a position, letter or quantity."""
         if head not in self.heads and (head is not None or len(self.heads) > 1):
             raise UserError(f"head must be one of {self.heads}, not {head!r}.")
+        inputs = self._standardised(vectors)
+        return self._read_out(self.networks[self.heads.index(head) if head else 0](inputs), head)
+
+    @property
+    def direction(self) -> Tensor:
+        """[dim], of length 1, in the model's own coordinates, towards `classes[1]`."""
+        weights = linear_weights(self.networks[0])
+        if len(self.classes) != 2 or weights is None or weights.shape != (2, len(self.mean)):
+            raise UserError("Only a linear probe of two classes has a direction.")
+        return nn.functional.normalize((weights[1] - weights[0]) / self.deviation, dim=0).float()
+
+    @property
+    def threshold(self) -> float | None:
+        """The probability of `classes[1]` above which a text is flagged. It was set on dev."""
+        odds = self.record.threshold
+        return None if odds is None else (1 + math.tanh(odds / 2)) / 2
+
+    def set_threshold(self, negatives: Any, rate: float, **options: Any) -> None:
+        """Set it anew from texts of `classes[0]`, so that at most `rate` of them are flagged."""
+        if len(self.classes) != 2 or not 0 <= rate < 1:
+            raise UserError("A threshold needs two classes, and a rate from 0 to under 1.")
+        odds = log_odds(torch.cat(self._each(self._logits, negatives, **options)))[:, 1]
+        self.record = replace(self.record, threshold=threshold_at(odds, rate).log_odds)
+
+    def label(
+        self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """The probe's answer for each text."""
+        return self._each(lambda own: self._task.read(self, own.vectors), texts, backbone, spans)
+
+    def probabilities(
+        self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
+    ) -> Any:
+        """[texts, classes]. A probe that tags words gives a list of [words, classes]."""
+        found = [own.softmax(-1) for own in self._each(self._logits, texts, backbone, spans)]
+        if registry.task_entry(self.config.task).labels_rows:
+            return torch.cat(found) if found else torch.empty(0, len(self.classes))
+        return found
+
+    def predict(
+        self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
+    ) -> list[Record]:
+        """For each text: `predicted`, any `probabilities`, and with a threshold, `flagged`."""
+        return self._each(self._prediction, texts, backbone, spans)
+
+    def token_scores(
+        self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
+    ) -> list[Record]:
+        """For each text, `shown` and its `tokens`: start, end, score, and any attention."""
+        labels_rows = registry.task_entry(self.config.task).labels_rows
+        if not labels_rows or self.record.inputs != self._reader(backbone).width:
+            raise UserError("Only a probe that labels a whole text or one span scores its tokens.")
+        return self._each(self._by_token, texts, backbone, spans, pools=False)
+
+    def words(self, text: str | Sequence[str]) -> Text:
+        """A text as `label` divides it, and as the probe's training texts were spaced."""
+        return words_of(self.config, text)
+
+    @property
+    def _task(self) -> Any:
+        return registry.load_target(registry.task_entry(self.config.task))
+
+    @property
+    def _has_softmax(self) -> bool:
+        return len(self.heads) == 1 and self.record.outputs == len(self.classes)
+
+    def _standardised(self, vectors: Any) -> Tensor:
+        try:
+            vectors = as_tensor(vectors)
+        except ValueError as error:
+            raise UserError(str(error)) from None
         if vectors.shape[-1] != self.record.inputs:
             raise UserError(
                 f"This probe takes vectors of width {self.record.inputs}, not {vectors.shape[-1]}."
             )
         parts = vectors.to(self.mean).unflatten(-1, (-1, len(self.mean)))
-        network = self.networks[self.heads.index(head) if head else 0]
-        outputs = self.readout(network(((parts - self.mean) / self.deviation).flatten(-2)))
+        return ((parts - self.mean) / self.deviation).flatten(-2)
+
+    def _read_out(self, hidden: Tensor, head: str | None) -> Tensor:
+        outputs = self.readout(hidden)
         if head and not self.classes and isinstance(self.readout, nn.Linear):
             return outputs[..., [self.heads.index(head)]]  # A row of the readout for each quantity.
         return outputs
 
+    def _logits(self, read: Read) -> Tensor:
+        if not self._has_softmax:
+            raise UserError("This probe does not choose among classes. Use label.")
+        return self(read.vectors).cpu()
+
+    def _prediction(self, read: Read) -> Record:
+        line: Record = {"predicted": self._task.read(self, read.vectors)}
+        if self._has_softmax:
+            logits = self._logits(read)
+            chances = [dict(zip(self.classes, rounded(x), strict=True)) for x in logits.softmax(-1)]
+            found: dict[str, list[Any]] = {"probabilities": chances}
+            if self.record.threshold is not None:
+                found["flagged"] = (log_odds(logits)[:, 1] > self.record.threshold).tolist()
+            is_one = registry.task_entry(self.config.task).labels_rows
+            line |= {name: own[0] if is_one else own for name, own in found.items()}
+        return line
+
+    def _by_token(self, read: Read) -> Record:
+        inputs, (pooling, rest) = self._standardised(read.vectors), split_pooling(self.networks[0])
+        outputs, sizes = self._read_out(rest(inputs), self.heads[0]), torch.tensor([len(inputs)])
+        weights = pooling.weights(inputs, sizes.to(inputs.device)) if pooling else None
+        chosen = int((outputs.mean(0) if weights is None else weights @ outputs).argmax())
+        return token_record(read.string, read.spans, token_scores(outputs, chosen), weights)
+
     @torch.no_grad()
-    def label(
+    def _each(
         self,
-        texts: Sequence[str | Sequence[str]],
+        answer: Callable[[Read], Any],
+        texts: Any,
         backbone: Backbone | None = None,
-        *,
-        spans: Sequence[str | tuple[int, int]] | None = None,
+        spans: Sequence[Any] | None = None,
+        pools: bool = True,
     ) -> list[Any]:
-        """The probe's answer for each text, which is a string or a list of its words.
+        if isinstance(texts, str) or (isinstance(texts, list) and dict in map(type, texts[:1])):
+            raise UserError("This takes a list of texts. Put a single one in brackets.")
+        if not len(texts):
+            return []
+        if self.config.backbone.name is None:  # It learned from tensors, so each text is a vector.
+            self._standardised(texts)
+            return [answer(Read(0, row[None])) for row in as_tensor(texts)]
+        if spans is not None and not (self.record.marks_spans and len(spans) == len(texts)):
+            raise needs_spans(self.record.marks_spans)
+        spans = None if spans is None else list(spans)
+        answers = {own.index: answer(own) for own in self._reader(backbone)(texts, spans, pools)}
+        return [answers[index] for index in range(len(answers))]
 
-        The backbone is built from the stored config. Pass it if its files have moved. A probe
-        that learned from marked parts needs `spans`: each text's part, or its start and end.
-        """
-        if isinstance(texts, str):
-            raise UserError("label takes a list of texts. Put a single one in brackets.")
-        if self.record.marks_spans != (spans is not None) or (spans and len(spans) != len(texts)):
-            needs = "one span for each text" if self.record.marks_spans else "no spans"
-            raise UserError(f"This probe takes {needs}, as it did in training.")
-        if backbone is None:
-            if self.config.backbone.trust_remote_code:
-                raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
-            backbone = source_of(self.config).backbone
-        own, given = self.record.fingerprint, json.loads(json.dumps(backbone.fingerprint))
-        if changed := sorted(key for key in own | given if own.get(key) != given.get(key)):
-            raise UserError(
-                f"This probe was trained on {self.config.backbone.name}, and {backbone.name} "
-                f"differs from that in: {', '.join(changed)}."
-            )
-        task = registry.load_target(registry.task_entry(self.config.task))
-        found = self._marked(texts, spans, backbone) if spans else self._vectors(texts, backbone)
-        answers = {index: task.read(self, vectors) for index, vectors in found}
-        return [answers[index] for index in range(len(texts))]
-
-    def words(self, text: str | Sequence[str]) -> Text:
-        """A text as `label` divides it, and as the probe's training texts were spaced."""
-        task = registry.task_entry(self.config.task)
-        if isinstance(text, str) and task.reads_lexicon:
-            text = [text]
-        spans = word_spans(text) if isinstance(text, str) else []
-        words = [text[start:end] for start, end in spans] if isinstance(text, str) else text
-        if not words:
-            raise UserError("A text to label has no words.")
-        as_written = task.reads_table or self.config.backbone.spacing == "treebank"
-        if spans and as_written:
-            return Text(tuple(map(str, words)), str(text), tuple(spans))
-        return Text.from_words(map(str, words))
-
-    def _vectors(self, texts: Sequence[Any], backbone: Backbone) -> Any:
-        task = registry.task_entry(self.config.task)
-        if task.reads_embeddings(self.config.data.level):
-            table = backbone.token_table()
-            rows = {token: row for row, token in enumerate(table.tokens)}
-            for index, token in enumerate(texts):
-                if not isinstance(token, str) or token not in rows:
-                    raise UserError(f"{token!r} is not a token of {backbone.name}.")
-                yield index, table.vectors[rows[token]][None]
-            return
-        yield from self._encode([self.words(text) for text in texts], backbone)
-
-    def _marked(self, texts: Sequence[Any], spans: Sequence[Any], backbone: Backbone) -> Any:
-        parts = []
-        for number, (text, span) in enumerate(zip(texts, spans, strict=True), start=1):
-            marks = [span, "", ""] if isinstance(span, str) else ["", *map(str, span)]
-            string, where = self.words(text).string, f"text {number}"
-            place = find_span(string, dict(zip(MARKS, marks, strict=True)), where)
-            parts.append(locate([Row(string, place, "", where)]))
-        for index, vectors in self._encode([part.texts[0] for part in parts], backbone):
-            yield index, vectors[slice(*parts[index].words[0])]
-
-    def _encode(self, split: Sequence[Text], backbone: Backbone) -> Any:
-        layer = backbone.resolve_layer(self.config.backbone.layer)
-        for encoded in backbone.encode(split, [layer], choose_device()):
-            sizes = [len(split[index].words) for index in encoded.indices]
-            yield from zip(encoded.indices, encoded.vectors[layer].split(sizes), strict=True)
+    def _reader(self, backbone: Backbone | None) -> TextReader:
+        record, config = self.record, self.config
+        if backbone is None and self.loaded:
+            backbone = backbone_over(self.loaded, config, record.fingerprint)
+        else:
+            if backbone is None:
+                backbone = self._backbone = self._backbone or backbone_by_name(
+                    config, record.fingerprint
+                )
+            checked(backbone, config, record.fingerprint)
+        return TextReader(config, backbone, record.marks_spans, record.reads_chats, record.reading)
 
     def save(self, path: Path) -> None:
         metadata = {"format": str(FORMAT), "record": json.dumps(asdict(self.record))}
@@ -164,13 +238,15 @@ class SavedProbe(nn.Module):
 
 
 def describe_probe(config: Config, fingerprint: Mapping[str, Any], **sizes: Any) -> ProbeRecord:
-    return ProbeRecord(flatten(config), json.loads(json.dumps(fingerprint)), **sizes)
+    stored = json.loads(json.dumps(fingerprint))
+    return ProbeRecord(flatten(config), stored, **sizes, reading=READING)
 
 
-def load_probe(path: str | Path) -> SavedProbe:
+def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) -> SavedProbe:
     """Open a `probe.safetensors`, or the one in a run's folder. No stored code is run.
 
-    If a plugin made the probe, import that plugin first.
+    With a `model` and its `tokenizer`, it reads texts through those and loads no other. If a plugin
+    made the probe, import that plugin first.
     """
     if (cells := Path(path) / "cells").is_dir():
         raise UserError(f"{path} is a study, with a probe for each cell. Name a folder in {cells}.")
@@ -193,4 +269,5 @@ def load_probe(path: str | Path) -> SavedProbe:
         readout = fixed_readout(tensors["readout.weight"], tensors.get("readout.bias"))
     probe = SavedProbe(record, networks, readout, tensors["mean"], tensors["deviation"])
     probe.load_state_dict(tensors)
+    probe.loaded = None if model is None else Loaded(model, tokenizer)
     return probe.requires_grad_(False)

@@ -115,7 +115,7 @@ class HuggingFaceBackbone(Backbone):
     def pieces(self, texts: Sequence[Text]) -> Pieces:
         tokenizer, counts = self._checkpoint.tokenizer, Counter[str]()
         found: dict[int, list[list[str]]] = {}
-        room = self._architecture.window(None, tokenizer) 
+        room = self._architecture.window(None, tokenizer)
         for chunk in _chunks(texts):
             alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
             self._architecture.check_ids(int(alignment.ids.max(initial=0)))

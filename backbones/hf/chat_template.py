@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
+from backbones.ranges import common_length
 from backbones.text import Message
 from lightprobe.core.errors import UserError
 
@@ -45,8 +45,8 @@ class ChatTemplate:
                 gap = GAP if isinstance(content, str) else [{"type": "text", "text": GAP}]
                 others = [*messages[:index], message | {"content": gap}, *messages[index + 1 :]]
                 other = self.render(others, prompts_reply)
-                start = len(commonprefix([whole, other]))
-                stop = len(whole) - len(commonprefix([whole[::-1], other[::-1]]))
+                start = common_length(whole, other)
+                stop = len(whole) - common_length(whole[::-1], other[::-1])
                 spans += [(start, stop)] * (start < stop)
         return spans
 

@@ -195,7 +195,9 @@ class Extraction:
         mode = "max" if self.pooling == "max" else "mean"
         offsets = torch.from_numpy(ranges_of(sizes_of(bags))[:, 0].copy())
         vectors = {
-            layer: embedding_bag(members.to(state.device), state, offsets.to(state.device), mode=mode)
+            layer: embedding_bag(
+                members.to(state.device), state, offsets.to(state.device), mode=mode
+            )
             for layer, state in states.items()
         }
         return Encoded(texts.tolist(), vectors, self.alignment.count(words))

@@ -96,7 +96,12 @@ class LoadedBackbone(HuggingFaceBackbone):
     def _twin(self, device: torch.device, head: bool) -> Any:
         options: dict[str, Any] = {"dtype": getattr(torch, self.dtype), "device_map": None}
         twin = load_model(
-            self._checkpoint, head=head, init="random", seed=self.init_seed, device=device, **options
+            self._checkpoint,
+            head=head,
+            init="random",
+            seed=self.init_seed,
+            device=device,
+            **options,
         )
         if self.init == "random_above_embeddings":
             tables = map(self._architecture.input_embeddings, (twin, self.model))
@@ -170,5 +175,7 @@ def _belongs(value: object, module: nn.Module) -> bool:
 def _checksum(tensor: Tensor) -> list[int]:
     """Fletcher's sums of its bits, which are the same on any device, and take no copy off it."""
     bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    sums = (chunk.cumsum(0, dtype=torch.int64) for chunk in bits.split(CHECKSUM_CHUNK) if len(chunk))
+    sums = (
+        chunk.cumsum(0, dtype=torch.int64) for chunk in bits.split(CHECKSUM_CHUNK) if len(chunk)
+    )
     return [*tensor.shape, *(int(x) for own in sums for x in (own[-1], own.sum()))]

@@ -1,14 +1,12 @@
 """Computing once the openings that texts share, which is sound in a causal model.
 
 What all the texts begin with is run once, and kept in transformers' cache of keys and values. The
-rest, in sorted order, make a tree of tokens. A *pack* lays a part of it out as one sequence, in which
-each token keeps the position that it has in its texts, and attends to its ancestors alone.
+rest, in sorted order, make a tree of tokens. A *pack* lays a part of it out as one sequence, in
+which each token keeps the position that it has in its texts, and attends to its ancestors alone.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backbones.hf.states import StateReader
-from backbones.ranges import Integers
+from backbones.ranges import Integers, common_length
 
 # Attention costs the square of a pack's size, so a pack holds only a few texts' worth of tokens.
 MIN_PACK_TOKENS = 128
@@ -36,12 +34,8 @@ class Pack:
 
 def shared_length(texts: Sequence[list[int]]) -> int:
     """Of the opening that is worth caching. It leaves each text a token of its own."""
-    size = min(_common_length(min(texts), max(texts)), min(map(len, texts)) - 1)
+    size = min(common_length(min(texts), max(texts)), min(map(len, texts)) - 1)
     return size if size >= MIN_OPENING_TOKENS else 0
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def make_packs(texts: Sequence[list[int]], window: int) -> list[Pack]:
@@ -52,7 +46,7 @@ def make_packs(texts: Sequence[list[int]], window: int) -> list[Pack]:
     path: list[int] = []
     for index in sorted(range(len(texts)), key=texts.__getitem__):
         ids = texts[index]
-        shared = _common_length(previous, ids)
+        shared = common_length(previous, ids)
         if not packs or len(packs[-1].ids) + len(ids) - shared > size:
             packs.append(Pack())
             shared = 0

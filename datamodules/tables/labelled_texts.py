@@ -4,11 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Unpack
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from backbones.ranges import members_of
 from backbones.text import Text
 from datamodules.base import BatchOptions
+from datamodules.splitting import SPLITS
 from datamodules.tables.groups import group_numbers
 from datamodules.tables.locating import Locator
 from datamodules.tables.pooling import ATTENTION, Pooler
@@ -16,6 +18,7 @@ from datamodules.tables.table import WHOLE, Table
 from datamodules.tables.tensors import ItemDataModule
 from datamodules.vectors.examples import Bags, Examples
 from datamodules.vectors.sources import Source, Sources, resolve_sources
+from lightprobe.core.errors import UserError
 
 
 class TableOptions(BatchOptions, total=False):
@@ -54,10 +57,10 @@ class TableDataModule(ItemDataModule):
         self.sources = resolve_sources(sources)
         self.pooling, self.max_unknown = pooling, max_unknown
         self.counts += table.counts
+        self.locator = Locator(self.sources[0].backbone, pooling, tokens, generation_prompt)
         if pooler is None:
-            locator = Locator(self.sources[0].backbone, pooling, tokens, generation_prompt)
-            located = {part: locator.locate(rows) for part, rows in table.parts.items()}
-            pooler = Pooler(located, self.sources, pooling, max_unknown, locator.notes())
+            located = {part: self.locator.locate(rows) for part, rows in table.parts.items()}
+            pooler = Pooler(located, self.sources, pooling, max_unknown)
             self.counts.update({f"{k}_words": int(x.weights().sum()) for k, x in located.items()})
             _check_tokenizers(self.sources, pooler)
         self.pooler, self.located = pooler, pooler.located
@@ -67,6 +70,21 @@ class TableDataModule(ItemDataModule):
 
     def forms(self, split: str) -> list[str]:
         return [row.marked for row in self.table.splits[split]]
+
+    def exported(self, part: str) -> dict[str, Tensor]:
+        """Also each row's `words` [rows, 2], and its `pooled` vector from the first source."""
+        self.setup()
+        located, labels = self.located[part], self.labels
+        found = {"words": located.words}
+        if part == WHOLE:
+            order = np.concatenate([self.table.fold[split] for split in SPLITS]).argsort()
+            found["labels"] = np.concatenate([labels[own] for own in SPLITS], axis=-1)[..., order]
+        else:
+            found["labels"] = labels[part]
+        tensors = {name: torch.from_numpy(own) for name, own in found.items()}
+        if self.pooling != ATTENTION:
+            tensors["pooled"] = self.pooler.matrices(self.device)[part][0]
+        return tensors
 
     def words_of(self, split: str) -> tuple[str, np.ndarray]:
         """The part that holds a split's texts, and each row's range of words there: [rows, 2]."""

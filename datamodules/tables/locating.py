@@ -24,6 +24,8 @@ Span = tuple[int, int]
 
 # A tokenizer takes seconds to load, which texts with no such bracket are spared.
 _MAY_HOLD_MARKERS = re.compile(r"[<\[]")
+_CHATS = "chats go through the model's own template."
+_MARKED = "texts hold the model's chat markers, which are read as its own tokens."
 
 
 @dataclass
@@ -69,6 +71,11 @@ class Locator:
         except UserError as error:
             raise UserError(f"{row.where}: {error}") from None
 
+    @property
+    def chats(self) -> int:
+        """How many of the rows so far were chats, as messages or with their markers."""
+        return self.seen[_CHATS] + self.seen[_MARKED]
+
     def notes(self) -> list[str]:
         return [f"{count:,} {what}" for what, count in self.seen.items()]
 
@@ -79,7 +86,7 @@ class Locator:
         is_special = row.chat or row.pair or _MAY_HOLD_MARKERS.search(string)
         reader = self.backbone.token_reader if self.backbone and (by_tokens or is_special) else None
         if reader and row.chat:
-            self.seen["chats go through the model's own template."] += 1
+            self.seen[_CHATS] += 1
             return reader.of_chat(json.loads(row.chat), role, self.generation_prompt)
         if self.backbone and row.chat:
             raise UserError(f"{self.backbone.name} has no chat template, and this is a chat.")
@@ -96,7 +103,7 @@ class Locator:
     def _holds_markers(self, reader: TokenReader, string: str) -> bool:
         markers, others = reader.special_tokens(string)
         if markers:
-            self.seen["texts hold the model's chat markers, which are read as its own tokens."] += 1
+            self.seen[_MARKED] += 1
         elif others:
             self.seen[f"texts hold {others[0]}, which is no chat marker and is read as text."] += 1
         return bool(markers)

@@ -66,8 +66,6 @@ class Pooler:
     sources: Sequence[Source]
     pooling: str
     max_unknown: float
-    notes: Sequence[str] = ()
-    """On how the rows were read."""
     counts: list[Counter[str]] = field(default_factory=list, init=False)
     """For each source, what it replaced or cut."""
     _matrices: dict[str, list[Tensor]] = field(default_factory=dict, init=False)

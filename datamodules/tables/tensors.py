@@ -18,8 +18,11 @@ Labels = Mapping[str, Sequence[Label]]
 
 
 def label_array(labels: Any) -> np.ndarray:
-    """[examples], from a list, an array, or a tensor on any device."""
-    return np.asarray(labels.tolist() if isinstance(labels, Tensor) else labels)
+    """[examples], from a list, an array, a frame of one column, or tensors on any device."""
+    if isinstance(labels, list | tuple):
+        labels = [own.tolist() if isinstance(own, Tensor) else own for own in labels]
+    found = np.asarray(labels.tolist() if isinstance(labels, Tensor) else labels)
+    return found[:, 0] if found.shape[1:] == (1,) else found
 
 
 class ItemDataModule(ProbeDataModule):

@@ -1,10 +1,17 @@
 """From config keys to the way that a table's texts are read, in training and afterwards."""
 
-from typing import TypedDict
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, TypedDict
 
+from datamodules.formats.frames import InMemory
+from datamodules.formats.table_files import Given
+from datamodules.tables.loading import read_unlabelled
 from datamodules.tables.pooling import ATTENTION
+from datamodules.tables.rows import Row
 from lightprobe import registry
 from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
 
 
 class ReadingOptions(TypedDict):
@@ -21,3 +28,39 @@ def reading_options(config: Config) -> ReadingOptions:
         "tokens": config.data.tokens,
         "generation_prompt": config.data.generation_prompt,
     }
+
+
+def rows_of(config: Config, texts: Any, spans: Sequence[Any] | None = None) -> list[Row]:
+    """New texts, as the rows that the same would make in a training table.
+
+    `texts` is a table with the training columns, or holds strings, lists of words, chats or pairs.
+    Each of `spans` is a part of its text, or that part's start and end, or two of either.
+    """
+    if hasattr(texts, "columns") or hasattr(texts, "column_names"):
+        return read_rows(config, texts)
+    import pandas as pd  # Slow, and only this needs it.
+
+    items = [own if isinstance(own, str) else list(own) for own in texts]
+    if not isinstance(config.data.text_column, str) and len(config.data.text_column) == 2:
+        if not all(is_word_list(own) and len(own) == 2 for own in items):
+            raise UserError("This probe takes pairs of texts, as it did in training.")
+        frame = pd.DataFrame(items, columns=["text", "second"])
+        return read_unlabelled(InMemory(frame, "texts"), text_column=["text", "second"])
+    fields = [{"text": " ".join(own) if is_word_list(own) else own} for own in items]
+    for own, given in zip(fields, spans or (), strict=False):
+        is_one = isinstance(given, str) or isinstance(given[0], Integral)
+        for suffix, span in zip(("", "2"), [given] if is_one else given, strict=False):
+            marks = {"span": span} if isinstance(span, str) else {"start": span[0], "end": span[1]}
+            own |= {name + suffix: str(value) for name, value in marks.items()}
+    names = ["span", "span2"] if any("span2" in own for own in fields) else "span"
+    return read_unlabelled(InMemory(pd.DataFrame(fields), "texts"), span_column=names)
+
+
+def read_rows(config: Config, table: Given, **options: Any) -> list[Row]:
+    """From a file or a table with the training columns. `options` go to `read_unlabelled`."""
+    names = ("text_column", "label_column", "span_column", "minimal_pair")
+    return read_unlabelled(table, **{name: getattr(config.data, name) for name in names} | options)
+
+
+def is_word_list(item: object) -> bool:
+    return isinstance(item, list | tuple) and all(isinstance(word, str) for word in item)

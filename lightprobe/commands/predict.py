@@ -1,18 +1,23 @@
-"""Label new text with a saved probe. Prints one line of JSON for each line of text."""
+"""Label new text with a saved probe. Prints one line of JSON for each text."""
 
 import argparse
 import json
+import sys
+import warnings
 from pathlib import Path
-
-from lightprobe.core.errors import UserError
-from lightprobe.core.lines import read_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("probe", type=Path, help="a run's folder, or its probe.safetensors")
     parser.add_argument(
-        "text", type=Path, help="a sentence or word on each line; for a span probe, text<TAB>span"
+        "text",
+        type=Path,
+        help="a file such as training read, or a text on each line. For a probe of spans, a line "
+        "is text<TAB>span or text<TAB>start<TAB>end",
     )
+    parser.add_argument("--text-column", nargs="+", metavar="NAME", help="default: as in training")
+    parser.add_argument("--lines", action="store_true", help="read each line as one text")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="colour each token by its score")
     parser.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
     parser.add_argument("--plugins", nargs="+", default=[], help="those that made the probe")
 
@@ -20,17 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from lightprobe.config.plugins import load_plugins
     from lightprobe.saved_probe import load_probe
+    from lightprobe.workflows.predicting import predict_file
 
-    lines = (line.strip() for _, line in read_lines(args.text, args.encoding, "--encoding"))
-    texts = [line for line in lines if line]
     load_plugins(args.plugins)
-    probe = load_probe(args.probe)
-    spans = None
-    if probe.record.marks_spans:
-        if bare := [text for text in texts if "\t" not in text]:
-            raise UserError(f"{args.text}: {bare[0][:60]!r} needs a tab, and then its marked part.")
-        texts, spans = ([text.rsplit("\t", 1)[n] for text in texts] for n in (0, 1))
-    for index, answer in enumerate(probe.label(texts, spans=spans)):
-        line = {"text": texts[index], "words": probe.words(texts[index]).words}
-        line |= {"span": spans[index]} if spans else {}
-        print(json.dumps(line | {"predicted": answer}, ensure_ascii=False))
+    with warnings.catch_warnings(record=True) as caught:
+        lines = predict_file(
+            load_probe(args.probe),
+            args.text,
+            encoding=args.encoding,
+            text_column=args.text_column,
+            by_lines=args.lines,
+            page=args.html,
+        )
+    for line in lines:
+        print(json.dumps(line, ensure_ascii=False))
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        print(f"Warning: {message}", file=sys.stderr)

@@ -45,19 +45,28 @@ class Experiment:
 
 
 def load_experiment(
-    source: ConfigSource, overrides: Overrides = (), *, names_inputs: bool = True
+    source: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    names_inputs: bool = True,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Experiment:
     """Read a file, a shipped config by name, or a mapping, and check every cell.
 
     Without `names_inputs`, the caller holds the data and vectors, so no file or model is asked for.
+    `fixed` keys describe what the caller holds in memory. They win over the config's own.
     """
     if isinstance(source, Mapping):
         name, written = "experiment", dotted(source)
     else:
         path = find_config(source)
         name, written = path.stem, read_config(path)
-    flat = apply_overrides(written, overrides)
-    pinned = dotted({key: None for key in apply_overrides({}, overrides) if "grid." not in key})
+    given, fixed = apply_overrides({}, overrides), fixed or {}
+    for key, value in fixed.items():
+        if given.get(key, value) != value or f"grid.{key}" in given:
+            raise UserError(f"{key} follows from the model or table that you passed. Remove it.")
+    flat = apply_overrides(apply_overrides(written, overrides), fixed)
+    pinned = dotted({key: None for key in (*given, *fixed) if "grid." not in key})
     changed = {key for key in flat | written if flat.get(key) != written.get(key)}
     axes = {key[5:]: flat.pop(key) for key in list(flat) if key.startswith("grid.")}
     slurm = {key[14:]: flat.pop(key) for key in list(flat) if key.startswith("cluster.slurm.")}

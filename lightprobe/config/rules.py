@@ -108,7 +108,7 @@ def check(config: Config) -> None:
                     f"{key}: task={config.task} has no {name!r}. "
                     f"It has: {', '.join(valid) or 'none'}."
                 )
-    if registry.probe_entry(config.probe.kind).pools_tokens and "data.tokens" not in task.keys:
+    if registry.probe_entry(config.probe.kind).pools_tokens and not task.labels_rows:
         raise UserError(
             f"probe.kind={config.probe.kind} gives a whole text one label, and task={config.task} "
             "does not. Use task=label."

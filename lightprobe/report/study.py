@@ -53,9 +53,9 @@ class Study:
     its part that DIBS depends on is the *training*. A *label* names a model and any random init.
     """
 
-    def __init__(self, output: Path) -> None:
+    def __init__(self, output: Path, only: Sequence[Path] = ()) -> None:
         self.output = output
-        folders, planned = result_folders(output), planned_ids(output)
+        folders, planned = only or result_folders(output), planned_ids(output)
         cells = [*map(load_results, folders)]
         kept = [n for n, is_old in enumerate(_outdated(cells, planned)) if not is_old]
         self.folders, self.cells = [folders[n] for n in kept], [cells[n] for n in kept]

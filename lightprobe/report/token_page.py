@@ -12,7 +12,7 @@ from lightprobe.report.study import Study
 MAX_REPORT_TEXTS = 200
 
 Line = Mapping[str, Any]
-"""A prediction with `shown`, the text, and `tokens`: each one's start, end, score and any weight."""
+"""A prediction with `shown`, the text, and `tokens`: their starts, ends, scores and weights."""
 
 
 class Piece(NamedTuple):

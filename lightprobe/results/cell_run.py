@@ -89,6 +89,8 @@ class CellRun:
             inputs=data.dim,
             outputs=readout.in_features if readout else task.probe_target.outputs(data),
             marks_spans=task.marks_spans,
+            reads_chats=task.reads_chats,
+            threshold=self.outcomes[None][0][data.heads[0]].training.get("threshold"),
         )
         plain = torch.zeros(data.dim), torch.ones(data.dim)
         scale = [part[index].clone() for part in data.statistics] if data.statistics else plain

@@ -27,7 +27,13 @@ def _is_sound_table(results: Mapping[str, Any]) -> bool:
     return results["config"]["protocol"] == "sound" and "test_examples" in results["counts"]
 
 
+def _may_hold_markers(results: Mapping[str, Any]) -> bool:
+    """A stored result does not say what its texts held."""
+    return results["config"]["backbone"]["kind"] == "hf" and "test_examples" in results["counts"]
+
+
 CORRECTIONS = (
+    Correction(2, _may_hold_markers, "any chats in a table are read as the model's own tokens"),
     Correction(2, _is_sound_classifier, "a classifier's bias starts at the class frequencies"),
     Correction(2, _is_sound_table, "a table's splits are stratified, and its intervals wider"),
 )

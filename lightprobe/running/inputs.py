@@ -7,7 +7,7 @@ from backbones.text import Text
 from lightprobe.building.backbones import Backbones
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
-from lightprobe.tasks.base import AnyTask, make_task
+from lightprobe.tasks.base import AnyTask, Tables, make_task
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Inputs:
     """A plan's jobs use what the planning has read. On a worker, it arrives empty."""
 
     backbones: Backbones = field(default_factory=Backbones)
+    tables: Tables = field(default_factory=dict)
     _readings: dict[str, Reading | UserError] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type["Inputs"], tuple[()]]:
@@ -34,7 +35,7 @@ class Inputs:
         if (key := _data_key(config)) not in self._readings:
             try:
                 source = self.backbones.source(self.backbones.layer(config))
-                texts = (task := make_task(config)).prepare([source])
+                texts = (task := make_task(config, self.tables)).prepare([source])
                 # Tasks on one treebank read the same texts, which are then held and digested once.
                 seen = (own.texts for own in self._readings.values() if isinstance(own, Reading))
                 self._readings[key] = Reading(task, next((t for t in seen if t == texts), texts))
@@ -48,7 +49,7 @@ class Inputs:
         found = self._readings.get(_data_key(config))
         if isinstance(found, Reading) and found.task.config == config:
             return found.task
-        return make_task(config)
+        return make_task(config, self.tables)
 
 
 def _data_key(config: Config) -> str:

@@ -71,9 +71,9 @@ def runs_here(config: Config) -> bool:
     return alone and not (config.cluster.address or config.cluster.slurm)
 
 
-def make_plan(experiment: Experiment) -> Plan:
+def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     """Every mistake that shows without loading a model is raised here."""
-    first, inputs = experiment.configs[0], Inputs()
+    first, inputs = experiment.configs[0], inputs or Inputs()
     if runs_here(first):
         choose_device(first.trainer.accelerator)
     fingerprint = cache(lambda recipe: value_digest(inputs.backbones[recipe].fingerprint))

@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from backbones.base import Backbone
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
+from datamodules.formats.frames import InMemory
 from datamodules.vectors.sources import Source
 from lightprobe import registry
+from lightprobe.building.records import Record as Record
+from lightprobe.building.records import rounded as rounded
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
@@ -23,8 +26,8 @@ from lightprobe.targets.base import Target
 Data = TypeVar("Data", bound=ProbeDataModule)
 Predictions = Mapping[str, Mapping[str, Tensor]]
 """By head, what the probe's `predict` gave for a test split."""
-Record = dict[str, object]
-"""A line of `predictions.jsonl`."""
+Tables = Mapping[str, InMemory]
+"""By split, the tables in memory that stand for a config's files."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,8 @@ class TrainedTask(Task[Data]):
     has_folds = False
     marks_spans = False
     """Whether labels are about marked parts of texts, which a saved probe must then be given."""
+    reads_chats = False
+    """Whether every training text is a chat, so that a plain one would mislead a saved probe."""
 
     @abstractmethod
     def folds(self, sources: Sequence[Source], controls: Sequence[str]) -> Iterator[Data]:
@@ -126,7 +131,10 @@ class TrainedTask(Task[Data]):
 
     @classmethod
     def read(cls, saved: SavedProbe, vectors: Tensor) -> object:
-        """A saved probe's answer for one new text, whose words have `vectors` [words, dim]."""
+        """A saved probe's answer for one new text, whose words have `vectors` [words, dim].
+
+        A table's text comes pooled as in training.
+        """
         if saved.record.inputs > vectors.shape[-1]:  # It reads pairs, which a text does not name.
             raise UserError(
                 f"A {saved.config.task} probe needs more than a text. Call it on vectors instead."
@@ -159,11 +167,8 @@ class PromptedTask(Task[ProbeDataModule]):
 AnyTask = TrainedTask[ProbeDataModule] | PromptedTask
 
 
-def make_task(config: Config) -> AnyTask:
+def make_task(config: Config, tables: Tables | None = None) -> AnyTask:
+    """Only a task that reads tables takes `tables`."""
     load_plugins(config.plugins)
-    return registry.load_target(registry.task_entry(config.task))(config)
-
-
-def rounded(probabilities: Tensor) -> list[float]:
-    """[n], for a record. Significant digits, since the smallest still rank the surest answers."""
-    return [float(f"{value:.5g}") for value in probabilities.tolist()]
+    make = registry.load_target(registry.task_entry(config.task))
+    return make(config, tables) if tables else make(config)

@@ -58,9 +58,7 @@ class LabelTask(TrainedTask[Items]):
 
     @classmethod
     def read(cls, saved: SavedProbe, vectors: Tensor) -> object:
-        ends = {"first": vectors[0], "last": vectors[-1]}
-        pooled = ends.get(saved.config.backbone.pooling, vectors.mean(0))[None]
         if saved.classes:
-            return cls.probe_target.decode(saved(pooled), saved.classes)[0]
-        values = {head: float(saved(pooled, head)) for head in saved.heads}
+            return cls.probe_target.decode(saved(vectors), saved.classes)[0]
+        values = {head: float(saved(vectors, head)) for head in saved.heads}
         return values.get("", values)

@@ -1,32 +1,37 @@
 """Labelled texts in a table."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
 
+from backbones.ranges import sizes_of
 from datamodules.splitting import UNSEEN
 from datamodules.tables.labelled_texts import TableDataModule, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.text_features import text_features
 from datamodules.tables.twins import near_twins
 from datamodules.vectors.sources import Source
+from lightprobe.building.reading import reading_options
+from lightprobe.building.records import token_record
 from lightprobe.config.schema import Config
 from lightprobe.targets.tags import Tags
-from lightprobe.tasks.base import Leak, Predictions, Preview, Record
+from lightprobe.tasks.base import Leak, Predictions, Preview, Record, Tables
 from lightprobe.tasks.label import LabelTask
+from probes.modules.bank import TOKEN_KEYS
+from probes.networks.attention import token_scores
 from probes.solvers.sparse import fit_sparse
 
 
 class TableTask(LabelTask[TableDataModule]):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, tables: Tables | None = None) -> None:
         super().__init__(config)
-        data = config.data
+        data, tables = config.data, tables or {}
         self.table = load_table(
-            str(data.train),
-            data.dev,
-            data.test,
+            tables.get("train", data.train),
+            tables.get("dev", data.dev),
+            tables.get("test", data.test),
             transfer=data.transfer,
             text_column=data.text_column,
             label_column=data.label_column,
@@ -59,13 +64,16 @@ class TableTask(LabelTask[TableDataModule]):
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TableDataModule]:
-        return table_folds(
+        for data in table_folds(
             self.table,
             sources,
-            pooling=self.config.backbone.pooling,
             max_unknown=self.config.data.max_unknown,
+            **reading_options(self.config),
             **self.data_options(controls),
-        )
+        ):
+            self.notes += [note for note in data.locator.notes() if note not in self.notes]
+            self.reads_chats |= data.locator.chats == sum(map(len, self.table.parts.values()))
+            yield data
 
     def preview(self, sources: Sequence[Source]) -> Preview:
         data = next(self.folds(sources, ()))
@@ -76,6 +84,8 @@ class TableTask(LabelTask[TableDataModule]):
         for (start, stop), name in zip(located.words, names, strict=True):
             labels[start:stop] = name if self.marks_spans else "…"
             labels[start] = name
+        for start, stop in () if located.second_words is None else located.second_words:
+            labels[start:stop] = "(second)"
         by_text = (part.tolist() for part in np.split(labels, ends[:-1]))
         return Preview(data.texts(), by_text, Counter(names if data.classes else ()), data.counts)
 
@@ -103,8 +113,28 @@ class TableTask(LabelTask[TableDataModule]):
         self, data: TableDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
         answers = super().records_of(data, split, predictions)
+        by_token = _by_token(data, split, next(iter(predictions.values())))
         for row, answer in zip(data.table.splits[split], answers, strict=True):
-            yield {"text": row.text, "span": row.span, **answer}
+            second: Record = {"second_span": row.second_span} if row.second_span else {}
+            yield {"text": row.text, "span": row.span, **second, **answer, **next(by_token, {})}
+
+
+def _by_token(
+    data: TableDataModule, split: str, predicted: Mapping[str, Tensor]
+) -> Iterator[Record]:
+    """For each row, what an attention probe made of its tokens."""
+    if "token_weights" not in predicted:
+        return
+    part, words = data.words_of(split)
+    texts, sizes = data.located[part].texts, sizes_of(words).tolist()
+    firsts = np.cumsum([0, *(len(text.words) for text in texts)])
+    weights, outputs = (predicted[key].split(sizes) for key in TOKEN_KEYS)
+    for row, index in enumerate(np.searchsorted(firsts, words[:, 0], "right") - 1):
+        chosen = int(predicted["label"][row]) if data.classes else 0
+        spans = texts[index].spans[slice(*words[row] - firsts[index])]
+        yield token_record(
+            texts[index].string, spans, token_scores(outputs[row], chosen), weights[row]
+        )
 
 
 def _copies(data: TableDataModule, split: str) -> float:

@@ -3,15 +3,14 @@
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from backbones.base import Pieces
 from datamodules.vectors.sources import Source, check_unknown
 from lightprobe.building.backbones import Backbones, recipe_of
+from lightprobe.building.reading import reading_options
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError, each
@@ -25,9 +24,8 @@ from lightprobe.results.rules.on_data import (
 from lightprobe.results.terminal import table_of
 from lightprobe.running.plan import make_plan
 from lightprobe.tasks.base import AnyTask, Preview, make_task
+from lightprobe.workflows.lining_up import lined_up
 
-MAX_SHOWN_WORDS = 40
-MAX_SHOWN_CHARACTERS = 30
 MAX_SHOWN_LABELS = 20
 
 
@@ -37,7 +35,7 @@ def check_experiment(experiment: Experiment, console: Console, sentences: int = 
     for config in experiment.configs:
         model = config.backbone
         reading = [config.task, config.data, model.kind, model.name, model.spacing, model.lowercase]
-        distinct.setdefault(repr(reading), config)
+        distinct.setdefault(repr([reading, reading_options(config)]), config)
 
     def show(config: Config) -> None:
         # The layer has no bearing on what is shown, so a wrong one must not hide the data's faults.
@@ -69,7 +67,7 @@ def _show(config: Config, task: AnyTask, source: Source, console: Console, sente
     else:
         pieces = {"train": Pieces([[token] for token in preview.tokens], Counter())}
     backbone.release()
-    for block in _lined_up(preview, pieces, sentences, min(console.width, 100)):
+    for block in lined_up(preview, pieces, backbone, sentences, min(console.width, 100)):
         console.print(block, "\n", sep="", soft_wrap=True)
     rows = [_split_row(split, preview, pieces.get(split)) for split in texts]
     console.print(table_of(list(rows[0]), [list(row.values()) for row in rows]), "")
@@ -96,42 +94,23 @@ def _show(config: Config, task: AnyTask, source: Source, console: Console, sente
     each(lambda name: check_unknown(backbone, texts[name], pieces[name].counts, name, most), pieces)
 
 
-def _lined_up(
-    preview: Preview, pieces: Mapping[str, Pieces], sentences: int, width: int
-) -> Iterator[str]:
-    """Rows of words, their subwords and their labels, wrapped together."""
-    split = "train" if "train" in pieces else next(iter(pieces))
-    subwords, labels = iter(pieces[split].of_words), iter(preview.labels)
-    texts = [
-        [*zip(text.words, map(" ".join, islice(subwords, n)), next(labels, [""] * n), strict=True)]
-        for text in preview.texts[split]
-        for n in [len(text.words)]
-    ]
-    if all(len(text) == 1 for text in texts):  # A word list: a spread of its words, in one row.
-        texts = [list(chain(*texts[:: max(len(texts) // (4 * sentences or 1), 1)]))]
-    for text in texts[:sentences]:
-        titles = ["word    ", "subwords", "label   "]
-        lines = titles.copy()
-        for column in text[:MAX_SHOWN_WORDS]:
-            shown = [repr(x)[1:-1] if not x.isprintable() else x for x in column]
-            size = min(max(map(cell_len, shown)), MAX_SHOWN_CHARACTERS)
-            if cell_len(lines[0]) + size + 2 > width:
-                yield "\n".join(map(str.rstrip, lines))
-                lines = [" " * len(title) for title in titles]
-            lines = [f"{a}  {set_cell_size(b, size)}" for a, b in zip(lines, shown, strict=True)]
-        yield "\n".join(map(str.rstrip, lines))
-
-
 def _split_row(split: str, preview: Preview, pieces: Pieces | None) -> dict[str, Any]:
-    sizes = [len(text.words) for text in preview.texts[split]]
-    read = pieces if preview.tokens is None else None
+    texts, read = preview.texts[split], pieces if preview.tokens is None else None
+    sizes = [len(text.words) for text in texts]
+    counts = {"words": sum(sizes), "longest": max(sizes)}
+    per_word = {
+        "subwords per word": f"{sum(map(len, read.of_words)) / sum(sizes):.2f}" if read else ""
+    }
+    if read and any(text.tokens for own in preview.texts.values() for text in own):
+        lengths = [len(text.tokens.ids) if text.tokens else len(text.words) for text in texts]
+        counts = {"tokens read": sum(map(len, read.of_words)), "longest": max(lengths)}
+        per_word = {}
     compared = split != "train" and "train" in preview.texts
     return {
         "split": split,
         "texts": len(sizes),
-        "words": sum(sizes),
-        "longest": max(sizes),
-        "subwords per word": f"{sum(map(len, read.of_words)) / sum(sizes):.2f}" if read else "",
+        **counts,
+        **per_word,
         "unknown": f"{read.counts['unknown_words'] / sum(sizes):.1%}" if read else "",
         "past the window": read.counts["windowed_texts"] if read else "",
         "also in train": f"{_overlap(preview, split):.1%}" if compared else "",
@@ -142,7 +121,11 @@ def _overlap(preview: Preview, split: str) -> float:
     """The share of a split's words that lie in texts which training holds too."""
     spell = str.casefold if preview.ignores_case else str
     train, own = (
-        [(*map(spell, text.words),) for text in preview.texts[s]] for s in ("train", split)
+        [
+            text.tokens.ids if text.tokens else (*map(spell, text.words),)
+            for text in preview.texts[s]
+        ]
+        for s in ("train", split)
     )
     known = set(train)
     return sum(len(words) for words in own if words in known) / sum(map(len, own))

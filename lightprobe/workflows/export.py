@@ -27,31 +27,37 @@ FORMAT = 1
 def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
     """Each file holds `vectors` [words, dim] and `offsets` [sentences + 1], and names the words.
 
+    It also holds their `labels`, and names any classes.
     A surface task gives the splits of its first fold. Other vectors in `out` are never replaced.
     """
     task, source = make_task(config), source_of(config)
     if not isinstance(task, TrainedTask):
         raise UserError(f"task={config.task} uses no vectors.")
     task.prepare([source])
-    files = {}
-    for split, vectors, words in _splits(next(task.folds([source], ())), source, config):
+    files, data = {}, next(task.folds([source], ()))
+    for split, vectors, words in _splits(data, source, config):
         origin = value_digest(
             [source.backbone.fingerprint, source.layer, config.backbone.spacing, words]
         )
         path = out / f"{split}.safetensors"
         if path.exists() and _origin(path) != origin:
             raise UserError(f"--out: {path} holds other vectors. Choose another folder.")
-        files[path] = vectors, words, origin
-    for path, (vectors, words, origin) in files.items():
+        files[path] = vectors, words, origin, _labels(data, split)
+    for path, (vectors, words, origin, labels) in files.items():
         offsets = torch.from_numpy(np.cumsum([0, *map(len, words)]))
         metadata = {"format": str(FORMAT), "origin": origin, "words": json.dumps(words)}
         metadata |= {"backbone": source.backbone.name, "layer": str(source.layer)}
+        metadata |= {
+            "classes": json.dumps(list(data.classes)),
+            "heads": json.dumps(list(data.heads)),
+        }
+        tensors = {"vectors": vectors, "offsets": offsets, **labels}
         with atomic_write(path) as partial:
             try:
-                save_file({"vectors": vectors.contiguous(), "offsets": offsets}, partial, metadata)
+                save_file({name: x.contiguous() for name, x in tensors.items()}, partial, metadata)
             except SafetensorError as error:  # Such as a full disk.
                 raise UserError(f"Cannot write {path}: {error}") from None
-    return {path: vectors.shape for path, (vectors, _, _) in files.items()}
+    return {path: vectors.shape for path, (vectors, *_) in files.items()}
 
 
 def _splits(
@@ -69,6 +75,16 @@ def _splits(
     [found] = extract_sources([source], texts, data.device, config.data.max_unknown)
     for split, own in texts.items():
         yield split, found.matrices[split], [text.words for text in own]
+
+
+def _labels(data: ProbeDataModule, split: str) -> dict[str, Tensor]:
+    """A surface task may leave words out, or pair them: `words` says which each label is about."""
+    found = data.exported(split)
+    if isinstance(data, FoldDataModule):
+        places = np.full(len(data.lexicon.tokens), -1)
+        places[data.fold[split]] = np.arange(len(data.fold[split]))
+        found["words"] = torch.from_numpy(places[data.splits[split].rows])
+    return found
 
 
 def _origin(path: Path) -> str | None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast, overload
 
 import numpy as np
 import torch
+from pandas import isna
 
 from datamodules.base import ProbeDataModule
 from datamodules.splitting import fill_missing_splits
@@ -19,19 +20,30 @@ from lightprobe.core.errors import UserError
 from lightprobe.results.assembly import assemble_results
 from lightprobe.results.provenance import provenance
 from lightprobe.running.training import CellProbes, train_cells
+from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.quantities import Quantities
 from lightprobe.tasks.base import Predictions, Record, TrainedTask
 from lightprobe.tasks.label import LabelTask
+from probes.arrays import as_tensor
 
 
-def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> dict[str, Any]:
+@overload
+def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> dict[str, Any]: ...
+@overload
+def probe_tensors(
+    vectors: Any, labels: Any, overrides: Overrides = (), *, return_probe: Literal[True]
+) -> tuple[dict[str, Any], SavedProbe]: ...
+def probe_tensors(
+    vectors: Any, labels: Any, overrides: Overrides = (), *, return_probe: bool = False
+) -> Any:
     """Fit and score a probe, and return what `results.json` would hold. Nothing is written.
 
-    `vectors` is [examples, dim], and is split with `data.seed`. Both arguments may instead be
-    mappings with the keys `train`, `dev` and `test`. Floats are predicted as quantities, and any
-    other labels as classes. `overrides` sets `probe.*`, `trainer.*`, `scores` and `controls`.
+    `vectors` is [examples, dim]: a tensor, an array, a list or a DataFrame. It is split with
+    `data.seed`. Both arguments may instead be mappings with the keys `train`, `dev` and `test`.
+    Floats are predicted as quantities, and any other labels as classes. `overrides` sets `probe.*`,
+    `trainer.*`, `scores` and `controls`. `return_probe` gives the results and the probe.
     """
-    own = {"task": "label", "trainer.save_probe": False}
+    own = {"task": "label", "trainer.save_probe": return_probe}
     config = load_experiment(own, overrides, names_inputs=False).only_config
     scores = registry.scores_of(config.scores).values()
     if set(config.controls) - {"shuffle"} or any(score.needs_embeddings for score in scores):
@@ -40,12 +52,17 @@ def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> dict[
         )
     if (data := config.data).cross_validate or data.group_column or data.split_column:
         raise UserError("Tensors have no columns or folds. To choose the splits, pass mappings.")
+    if registry.probe_entry(config.probe.kind).pools_tokens:
+        raise UserError(
+            f"probe.kind={config.probe.kind} reads tokens, and these are one vector each."
+        )
     if not isinstance(vectors, Mapping):
         vectors, labels = {"train": vectors}, {"train": labels}
     task = cast(TrainedTask[ProbeDataModule], _TensorTask(config, vectors, labels))
     task.prepare([])
     [run] = train_cells(task, [], [CellProbes.reading(config, {None: 0}, {})])
-    return assemble_results(config, task, run, provenance(config, {}, None, run))[0]
+    results = assemble_results(config, task, run, provenance(config, {}, None, run))[0]
+    return (results, run.probe and run.probe.requires_grad_(False)) if return_probe else results
 
 
 class _TensorTask(LabelTask[TensorDataModule]):
@@ -72,7 +89,10 @@ class _TensorTask(LabelTask[TensorDataModule]):
         self.labels = {split: [label for _, label in part] for split, part in items.items()}
 
     def _items(self, split: str, vectors: Any, names: np.ndarray) -> list[tuple[torch.Tensor, Any]]:
-        matrix = torch.as_tensor(vectors).detach().float().cpu()
+        try:
+            matrix = as_tensor(vectors).detach().float().cpu()
+        except ValueError as error:
+            raise UserError(f"{split}: {error}") from None
         if matrix.ndim != 2 or names.shape != matrix.shape[:1] or not len(matrix):
             raise UserError(
                 f"{split}: expected vectors [examples, dim] and labels [examples], and got "
@@ -82,6 +102,8 @@ class _TensorTask(LabelTask[TensorDataModule]):
             names.dtype.kind == "f" and not np.isfinite(names).all()
         ):
             raise UserError(f"{split}: the vectors or labels hold NaN or infinity.")
+        if names.dtype == object and any(map(isna, names)):
+            raise UserError(f"{split}: some labels are missing.")
         convert = float if isinstance(self.probe_target, Quantities) else str
         return list(zip(matrix, map(convert, names.tolist()), strict=True))
 

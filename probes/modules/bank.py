@@ -271,7 +271,9 @@ class ProbeBank(LightningModule, ABC):
         by_tokens = torch.cat(self._example_of_token or [order]).argsort(stable=True)
         self.predictions = [
             {
-                name: torch.cat([x[name] for x in parts])[by_tokens if name in TOKEN_KEYS else order]
+                name: torch.cat([x[name] for x in parts])[
+                    by_tokens if name in TOKEN_KEYS else order
+                ]
                 for name in parts[0]
             }
             for parts in self._test_parts

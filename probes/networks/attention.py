@@ -50,7 +50,7 @@ def run_on_bags(network: nn.Module, vectors: Tensor, sizes: Tensor) -> Tensor:
 
 
 def by_token(network: nn.Module, vectors: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's weight [tokens] and outputs [tokens, outputs], whose product sums to the above."""
+    """Weights [tokens] and outputs [tokens, outputs]. Their products sum to an example's output."""
     pooling, rest = _attending(network)
     return pooling.weights(vectors, sizes), rest(vectors).to(vectors.dtype)
 

@@ -19,4 +19,6 @@ def linear_weights(network: nn.Module) -> Tensor | None:
 
 
 def _is_query(layer: nn.Module, network: nn.Module) -> bool:
-    return any(isinstance(own, AttentionPooling) and own.query is layer for own in network.modules())
+    return any(
+        isinstance(own, AttentionPooling) and own.query is layer for own in network.modules()
+    )

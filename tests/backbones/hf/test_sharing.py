@@ -17,31 +17,37 @@ TEXTS = [
     Text.from_words(f"The number of characters in the {first} is {end}{second}".split())
     for first, second, end in itertools.product(NOUNS, NOUNS[:4], ["", "not the "])
 ]
+OPENED = [
+    Text.from_words(f"The cat sat on the mat , and the dog is running in the {a} , {b}".split())
+    for a, b in itertools.product(NOUNS, NOUNS[:8])
+]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 32}
 OTHERS = {
     "mistral": SIZES | HEADS | {"sliding_window": 6},
-    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 2, "window_size": 40}
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 2, "window_size": 12}
     | {"attention_types": [[["global", "local"], 1]], "initializer_range": 0.2},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2},
     "mamba": SIZES,
 }
 
 
-def tokens_computed_with_the_vectors_of_lone_texts(name, monkeypatch, device=CPU, **options):
+def tokens_computed_with_the_vectors_of_lone_texts(
+    name, monkeypatch, device=CPU, texts=TEXTS, **options
+):
     backbone, sizes, call = HuggingFaceBackbone(name, **options), [], StateReader.__call__
     layers = [1, len(backbone.widths) - 1]
-    alone = [encode(backbone, [text], layers, device)[0][0] for text in TEXTS[::7]]
+    alone = [encode(backbone, [text], layers, device)[0][0] for text in texts[::7]]
 
     def counting(reader, ids, *others, **inputs):
         sizes.append(ids.numel())
         return call(reader, ids, *others, **inputs)
 
     monkeypatch.setattr(StateReader, "__call__", counting)
-    together, _ = encode(backbone, TEXTS, layers, device)
+    together, _ = encode(backbone, texts, layers, device)
     for found, expected in zip(together[::7], alone, strict=True):
         assert_same(found, expected)
-    return sum(sizes) / sum(map(len, backbone.pieces(TEXTS).of_words))
+    return sum(sizes) / sum(map(len, backbone.pieces(texts).of_words))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -62,14 +68,26 @@ def test_only_a_causal_model_computes_fewer_tokens(
     assert share < 0.75 if shares else share >= 1
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_an_opening_of_all_the_texts_is_run_once(tiny_models, monkeypatch, name, device):
+    share = tokens_computed_with_the_vectors_of_lone_texts(
+        tiny_models[name], monkeypatch, torch.device(device), OPENED
+    )
+    assert share < 0.35
+
+
+@pytest.mark.parametrize("texts", [TEXTS, OPENED], ids=["packs", "cache"])
 @pytest.mark.parametrize("kind", OTHERS)
-def test_a_model_that_would_misread_a_pack_is_given_none(tiny_models, tmp_path, monkeypatch, kind):
+def test_a_model_that_would_misread_a_pack_is_given_none(
+    tiny_models, tmp_path, monkeypatch, kind, texts
+):
     folder = shutil.copytree(tiny_models["gpt2"], tmp_path / kind)
     size = transformers.AutoConfig.from_pretrained(folder).vocab_size
     config = transformers.AutoConfig.for_model(kind, vocab_size=size, **OTHERS[kind])
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    assert tokens_computed_with_the_vectors_of_lone_texts(str(folder), monkeypatch) >= 1
+    assert tokens_computed_with_the_vectors_of_lone_texts(str(folder), monkeypatch, CPU, texts) >= 1
 
 
 def test_each_path_spells_its_text_and_no_pack_outgrows_the_window():

@@ -8,7 +8,7 @@ import torch
 from backbones import UserError
 from datamodules import load_table
 from datamodules.tables.groups import group_numbers
-from datamodules.tables.pooling import locate
+from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
 
 ROWS = [
@@ -106,7 +106,7 @@ def test_rows_about_one_text_stay_in_one_split(tmp_path):
 def test_a_span_pools_exactly_its_own_words():
     sentence = "Cats don't purr."
     rows = [Row(sentence, span, "a", "") for span in ((0, 16), (5, 10), (0, 3))]
-    located = locate(rows)
+    located = Locator().locate(rows)
     assert [text.words for text in located.texts] == [
         ("Cats", "do", "n't", "purr", "."),
         ("Cat", "s", "do", "n't", "purr", "."),

@@ -1,0 +1,63 @@
+"""Finding again the backbone that a saved probe was trained on."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import backbones
+from backbones.base import Backbone
+from backbones.lightning_setup import choose_device
+from lightprobe.building.backbones import Loaded, recipe_of, source_of
+from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
+
+
+def backbone_by_name(config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
+    if config.backbone.trust_remote_code:
+        raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
+    if not was_in_memory(fingerprint):
+        return source_of(config).backbone
+    options: dict[str, Any] = dict(recipe_of(config).options)
+    try:
+        stored = backbones.HuggingFaceBackbone(**options | {"init": "pretrained"})
+        found = backbones.LoadedBackbone.like(stored, choose_device(), **options)
+        if not found.differences(fingerprint):
+            return found
+    except UserError:
+        pass
+    raise UserError(
+        f"This probe was trained on a model in memory, which {config.backbone.name} does not load "
+        "as it was. Pass it: load_probe(folder, model=model, tokenizer=tokenizer)."
+    )
+
+
+def backbone_over(loaded: Loaded, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
+    """A model in memory has no revision, so one that stands for a named model is taken by name."""
+    if was_in_memory(fingerprint):
+        return checked(source_of(config, loaded).backbone, config, fingerprint)
+    options = dict(recipe_of(config).options) | dict.fromkeys(["revision", "device_map", "adapter"])
+    given = {key: x for key, x in options.items() if x is not None and key != "name"}
+    found = backbones.LoadedBackbone(*loaded, **given) if config.backbone.kind == "hf" else None
+    if found is None or found.name != config.backbone.name:
+        raise UserError(f"This probe was trained on {config.backbone.name}, not on this model.")
+    return found
+
+
+def checked(backbone: Backbone, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
+    changed = backbone.differences(fingerprint)
+    if changed == ["trial"]:
+        warnings.warn(
+            "The model has the weights that this probe was trained on, but computes something "
+            "else. Is a hook or an adapter on it now, or was there one then?",
+            stacklevel=2,
+        )
+    elif changed:
+        raise UserError(
+            f"This probe was trained on {config.backbone.name}, and {backbone.name} "
+            f"differs from that in: {', '.join(changed)}."
+        )
+    return backbone
+
+
+def was_in_memory(fingerprint: Mapping[str, Any]) -> bool:
+    return "trial" in fingerprint
