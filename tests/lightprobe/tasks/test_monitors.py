@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import pairwise
 
 import pytest
 import torch
@@ -126,7 +127,7 @@ def test_check_marks_the_tokens_that_are_read(chat_model, tmp_path, capsys):
     keys = f"data.train={write(tmp_path / 'a.jsonl', rows)}", f"backbone.name={chat_model}"
     assert main(["check", "--config", "table", *keys, "data.tokens=assistant", "--show", "1"]) == 0
     lines, read = capsys.readouterr().out.splitlines(), ""
-    for above, line in zip(lines, lines[1:], strict=False):
+    for above, line in pairwise(lines):
         read += "".join(above[n] for n, mark in enumerate(line) if mark == "^")
     assert read == "dog"
 
