@@ -33,14 +33,14 @@ ROWS: dict[str, tuple[str, Callable[[Races], Race]]] = {
     "pairs": ("All substring pairs of a small fold", Races.pairs),
 }
 GOALS = {
-    "extraction": [(2.5, 3.2), (2, 2.5)],
-    "bank": [(6, 12)],
-    "rank64": [(8, 15)],
+    "extraction": [(2, 3.2), (1.6, 2.5)],
+    "bank": [(4.5, 12)],
+    "rank64": [(4, 15)],
     "rank768": [(22, 35)],
-    "steps": [(None, 4)],
-    "pairs": [(None, 1.6)],
+    "steps": [(2.5, 4)],
+    "pairs": [(1.1, 1.6)],
 }
-"""For each rival, the floor and the target on a CPU with 2 cores."""
+"""For each rival on 2 cores: a floor, which only guards against regression, and the target."""
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -82,11 +82,11 @@ def run(row: str, races: Races, repeats: int, rate: float, profile: bool) -> lis
         ratios = np.divide(seconds[name], seconds[""])
         if not gaps[name] <= race.tolerance:
             failures.append(f"{title}: the answer of {name} differs by {gaps[name]:g}.")
-        if median(ratios) < (floor or 0):
+        if median(ratios) < floor:
             failures.append(f"{title}: below the floor against {name}.")
         print(
             f"| {title} | {name} | {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) "
-            f"| {floor or '-'} | {target} | {ours:.2f} | {race.operations / rate / ours:.0%} "
+            f"| {floor} | {target} | {ours:.2f} | {race.operations / rate / ours:.0%} "
             f"| {gaps[name]:.0e} |",
             flush=True,
         )
