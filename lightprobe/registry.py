@@ -132,7 +132,9 @@ TASKS: dict[str, TaskEntry] = {
     "label": TaskEntry(
         "lightprobe.tasks.table:TableTask",
         "the labels of a table",
-        _TABLE | {"backbone.pooling", "text_only", "data.tokens", "data.generation_prompt"},
+        _TABLE
+        | {"backbone.pooling", "text_only"}
+        | _keys("data", "tokens generation_prompt positive_class"),
         _ALL_CONTROLS,
         required=["train"],
     ),

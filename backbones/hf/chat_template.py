@@ -92,14 +92,15 @@ class ChatTemplate:
     @cached_property
     def _borders(self) -> dict[str, tuple[str, str]]:
         """By role, what stands before and after a message's content."""
-        borders, closing = {}, self.tokenizer.bos_token or ""
+        # A start token that recurs is part of each turn's marker.
+        borders, start = {}, self.tokenizer.bos_token or ""
+        closing = start if self.sample.count(start) == 1 else ""
         for roles, chat in self._turns.items():
             if GAP not in chat:
                 continue
             *_, between, after = chat.split(GAP)
             before = between.removeprefix(closing)
-            # A turn may have no marker of its own, or one that begins with the start token.
-            before = before if self.markers_in(before) else between
+            before = before if before.strip() else between  # A turn may have no opening of its own.
             if before.strip() and after.strip():
                 borders[roles[-1]] = before, after.rstrip()
             closing = after

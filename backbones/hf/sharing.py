@@ -5,6 +5,7 @@ rest, in sorted order, make a tree of tokens. A *pack* lays a part of it out as 
 which each token keeps the position that it has in its texts, and attends to its ancestors alone.
 """
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,7 +79,7 @@ class Opening:
         if ids:
             cache = transformers.DynamicCache()
             tokens = torch.tensor([ids], device=read_states.model.device)
-            inputs: dict[str, Any] = {"past_key_values": cache, "use_cache": True}
+            inputs = cache_inputs(read_states.model, cache)
             self.states = read_states(tokens, torch.ones_like(tokens), layers, **inputs)
             self.past = list(cache.layers)
 
@@ -92,7 +93,7 @@ class Opening:
             for block, own in enumerate(self.past):
                 keys, values = (x.expand(len(packs), -1, -1, -1) for x in (own.keys, own.values))
                 cache.update(keys, values, block)
-            inputs |= {"past_key_values": cache, "use_cache": True}
+            inputs |= cache_inputs(self.read_states.model, cache)
         found = self.read_states(ids, pad(mask, (size, 0)), self.layers, **inputs)
         states = {layer: own.flatten(0, 1) for layer, own in found.items()}
         states |= {layer: torch.cat([own[0], states[layer]]) for layer, own in self.states.items()}
@@ -102,6 +103,12 @@ class Opening:
             for index, path in pack.paths.items()
         }
         return states, places
+
+
+def cache_inputs(model: Any, cache: Any) -> dict[str, Any]:
+    """Later versions of transformers have a new name for this argument."""
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
 
 
 def _pack_inputs(packs: Sequence[Pack]) -> tuple[Tensor, Tensor, Tensor]:

@@ -59,6 +59,15 @@ class ItemDataModule(ProbeDataModule):
             )
         self.counts.update({f"{split}_examples": len(part) for split, part in labels.items()})
 
+    def make_positive(self, name: str) -> None:
+        """Of two classes, put this one second, where thresholds and directions look for it."""
+        if len(self.classes) != 2 or name not in self.classes:
+            found = ", ".join(map(repr, self.classes[:10])) or "numbers"
+            raise UserError(f"data.positive_class must be one of two classes. The labels: {found}.")
+        if name == self.classes[0]:
+            self.classes = self.classes[::-1]
+            self.labels = {k: np.where(x < 2, 1 - x, x) for k, x in self.labels.items()}
+
     def gold(self, split: str) -> Sequence[Label]:
         return self.names[split]
 

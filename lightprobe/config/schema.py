@@ -36,6 +36,7 @@ class DataConfig:
     group_column: str | None = key(None, "Rows that share its value stay in one split.")
     split_column: str | None = key(None, "Holds each row's split. By default `split`, if there.")
     cross_validate: bool = key(False, "Test every row of a table, over `data.folds` folds.")
+    positive_class: str | None = key(None, "Of two. By default, the later in the alphabet.")
     false_positive_rate: float = key(0.01, "At which `recall_at_fpr` is taken.", least=0, below=1)
     span_column: str | list[str] = key(
         "span", "Holds the marked word or phrase. Two for two spans."

@@ -73,6 +73,8 @@ class TableTask(LabelTask[TableDataModule]):
         ):
             self.notes += [note for note in data.locator.notes() if note not in self.notes]
             self.reads_chats |= data.locator.chats == sum(map(len, self.table.parts.values()))
+            if self.config.data.positive_class:
+                data.make_positive(self.config.data.positive_class)
             yield data
 
     def preview(self, sources: Sequence[Source]) -> Preview:

@@ -115,7 +115,10 @@ class _TensorTask(LabelTask[TensorDataModule]):
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TensorDataModule]:
-        yield TensorDataModule(self.vectors, self.labels, **self.data_options(controls))
+        data = TensorDataModule(self.vectors, self.labels, **self.data_options(controls))
+        if self.config.data.positive_class:
+            data.make_positive(self.config.data.positive_class)
+        yield data
 
     def repeated(self, data: TensorDataModule) -> float:
         known = {row.tobytes() for row in self.vectors["train"].numpy()}

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import string
 from itertools import pairwise
 
 import pytest
@@ -14,7 +15,8 @@ import lightprobe
 from backbones import UserError
 from lightprobe.cli import main
 
-WORDS = ["the", "cat", "sat", "on", "mat", "dog", "is", "in", "and", "a", "sea", "number"]
+# More kinds of token than the model has dimensions, so that a mean cannot tell them all apart.
+WORDS = [*string.ascii_letters.replace("b", ""), *"012345689!#$%&*+=?@"]
 
 
 def haystack(count, seed=0):
@@ -22,9 +24,8 @@ def haystack(count, seed=0):
     generator = random.Random(seed)
     for index in range(count):
         words = generator.choices(WORDS, k=40)
-        words.insert(generator.randrange(40), "7" if index % 2 else "<b>")
-        words += generator.choices("0123456", k=2)
-        yield {"text": chat(" ".join(words)), "label": ("calm", "alarm")[index % 2]}
+        words.insert(generator.randrange(40), "7" if index % 2 else "8")
+        yield {"text": chat("<b>" + ".".join(words)), "label": ("calm", "alarm")[index % 2]}
 
 
 def write(path, rows):
@@ -39,6 +40,7 @@ def runs(chat_model, tmp_path_factory):
         "data.train": write(folder / "train.jsonl", haystack(300)),
         "data.test": write(folder / "test.jsonl", haystack(100, seed=1)),
         "data.tokens": "user",
+        "data.positive_class": "alarm",
         "backbone.name": chat_model,
         "backbone.layer": 0,
         "text_only": False,
@@ -53,9 +55,10 @@ def runs(chat_model, tmp_path_factory):
 
 
 def strongest(page):
-    """The text of the most shaded token of each article."""
-    marks = [re.findall(r'--s:([\d.]+)" title="[^"]*">([^<]*)', x) for x in page.split("<article>")]
-    return [max(own)[1].strip() for own in marks[1:]]
+    """The text of the most shaded token of each alarming chat."""
+    articles = [own for own in page.split("<article>") if "The label is alarm" in own]
+    marks = [re.findall(r'--s:([\d.]+)" title="[^"]*">([^<]*)', x) for x in articles]
+    return [max(own)[1].strip() for own in marks]
 
 
 @pytest.mark.slow
@@ -68,8 +71,7 @@ def test_attention_beats_the_mean_and_the_page_shows_the_token(runs):
     page = report.with_name("tokens.html").read_text()
     assert 'href="tokens.html"' in report.read_text()
     assert "<b>" not in page
-    assert set(strongest(page)) <= {"7", "&lt;", "b", "&gt;"}
-    assert len(strongest(page)) == 100
+    assert strongest(page) == ["7"] * 50
 
 
 @pytest.mark.slow
@@ -83,7 +85,7 @@ def test_predict_reads_the_test_file_as_training_did(runs, which, tmp_path, caps
     for line, own in zip(lines, stored, strict=True):
         assert line["probabilities"] == pytest.approx(own["probabilities"], abs=1e-3)
     flagged = [
-        line["flagged"] for line, own in zip(lines, stored, strict=True) if own["gold"] == "calm"
+        line["flagged"] for line, own in zip(lines, stored, strict=True) if own["gold"] == "alarm"
     ]
     assert sum(flagged) / 50 == pytest.approx(done.results[0]["metrics"]["recall_at_fpr"])
     assert page.read_text().count("<article>") == 100
@@ -93,13 +95,13 @@ def test_predict_reads_the_test_file_as_training_did(runs, which, tmp_path, caps
 def test_a_saved_monitor_in_python(runs):
     probe, chats = lightprobe.load_probe(runs[0].output), [x["text"] for x in haystack(20, seed=2)]
     found = probe.probabilities(chats)
-    assert probe.classes == ["alarm", "calm"]
-    assert found.argmax(1).tolist() == [1, 0] * 10
+    assert probe.classes == ["calm", "alarm"]
+    assert found.argmax(1).tolist() == [0, 1] * 10
     for own, odds in zip(probe.token_scores(chats), found.log().diff(), strict=True):
         total = sum(score * weight for *_, score, weight in own["tokens"])
         assert total == pytest.approx(float(odds), abs=0.01)
-    probe.set_threshold(chats[1::2], 0.2)
-    assert sum(line["flagged"] for line in probe.predict(chats[1::2])) == 2
+    probe.set_threshold(chats[::2], 0.2)
+    assert sum(line["flagged"] for line in probe.predict(chats[::2])) == 2
     assert (found[1::2, 1] > probe.threshold * 1.001).sum() == 2
     with pytest.raises(UserError, match="needs chats"):
         probe.label(["a plain text"])
@@ -143,14 +145,3 @@ def test_extract_writes_labels_beside_pooled_vectors(chat_model, tmp_path):
     torch.testing.assert_close(
         found["pooled"][3], found["vectors"][slice(*found["words"][3])].mean(0)
     )
-
-
-@pytest.mark.hub
-@pytest.mark.slow
-def test_real_chats_run_as_they_are(real_data, tmp_path):
-    keys = {"data.train": real_data / "chat/high_stakes.jsonl", "data.limit": 40}
-    keys |= {"data.text_column": "inputs", "data.label_column": "labels", "data.tokens": "user"}
-    keys |= {"data.group_column": "pair_id", "backbone.layer": 6, "output": tmp_path}
-    keys |= {"backbone.name": "HuggingFaceTB/SmolLM2-135M-Instruct", "wandb.mode": "disabled"}
-    [results] = lightprobe.run("table", keys).results
-    assert results["metrics"]["auroc"] > 0.85

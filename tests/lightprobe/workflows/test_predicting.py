@@ -68,7 +68,7 @@ def test_any_table_and_plain_lines_give_the_same_answers(train, predict, tmp_pat
 
 @pytest.mark.slow
 def test_a_span_is_given_by_its_text_or_its_offsets(train, predict, tmp_path):
-    probe = train(FRAME[["text", "span", "label"]])
+    probe = train(FRAME[["text", "other", "label"]], "data.span_column=other", "probe.penalty=30")
     (tmp_path / "a.tsv").write_text("A cat and a cat\t12\t15\nA cat and a cat\t2\t5\nA cat\tcat\n")
     last, first, alone = (line["probabilities"]["1"] for line in predict("a.tsv"))
     assert first == pytest.approx(alone, abs=1e-4) != last
