@@ -215,7 +215,7 @@ class SavedProbe(nn.Module):
         if spans is not None and not (self.record.marks_spans and len(spans) == len(texts)):
             raise needs_spans(self.record.marks_spans)
         spans = None if spans is None else list(spans)
-        answers = {own.index: answer(own) for own in self._reader(backbone)(texts, spans, pools)}
+        answers = {own.place: answer(own) for own in self._reader(backbone)(texts, spans, pools)}
         return [answers[index] for index in range(len(answers))]
 
     def _reader(self, backbone: Backbone | None) -> TextReader:

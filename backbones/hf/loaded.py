@@ -37,7 +37,7 @@ class LoadedBackbone(HuggingFaceBackbone):
         self.model = transformers_model(model)
         if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
             raise UserError("A model in memory needs its tokenizer: pass tokenizer= as well.")
-        super().__init__(**{"name": name_of(self.model)} | options)
+        super().__init__(options.pop("name", name_of(self.model)), **options)
         for key in ("revision", "device_map", "adapter"):
             if getattr(self, key, None):
                 raise UserError(f"backbone.{key} has no effect on a model in memory. Remove it.")

@@ -25,7 +25,7 @@ READING = 2
 
 
 class Read(NamedTuple):
-    index: int
+    place: int
     vectors: Tensor
     """[words, dim], on the CPU. A table's text comes pooled, unless the probe pools it."""
     string: str = ""

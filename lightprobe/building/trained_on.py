@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import backbones
@@ -19,7 +20,7 @@ def backbone_by_name(config: Config, fingerprint: Mapping[str, Any]) -> Backbone
         return source_of(config).backbone
     options: dict[str, Any] = dict(recipe_of(config).options)
     try:
-        stored = backbones.HuggingFaceBackbone(**options | {"init": "pretrained"})
+        stored = replace(backbones.HuggingFaceBackbone(**options), init="pretrained")
         found = backbones.LoadedBackbone.like(stored, choose_device(), **options)
         if not found.differences(fingerprint):
             return found
@@ -36,7 +37,9 @@ def backbone_over(loaded: Loaded, config: Config, fingerprint: Mapping[str, Any]
     if was_in_memory(fingerprint):
         return checked(source_of(config, loaded).backbone, config, fingerprint)
     options = dict(recipe_of(config).options) | dict.fromkeys(["revision", "device_map", "adapter"])
-    given = {key: x for key, x in options.items() if x is not None and key != "name"}
+    given: dict[str, Any] = {
+        key: x for key, x in options.items() if x is not None and key != "name"
+    }
     found = backbones.LoadedBackbone(*loaded, **given) if config.backbone.kind == "hf" else None
     if found is None or found.name != config.backbone.name:
         raise UserError(f"This probe was trained on {config.backbone.name}, not on this model.")

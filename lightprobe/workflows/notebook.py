@@ -146,7 +146,7 @@ def run(
 def _tables(given: Any) -> dict[str, InMemory]:
     if not isinstance(given, Mapping):
         return {} if given is None else {"train": InMemory(given, "table")}
-    by_split = {{"validation": "dev"}.get(split, split): own for split, own in given.items()}
+    by_split = {"dev" if split == "validation" else split: own for split, own in given.items()}
     if "train" not in by_split or by_split.keys() - set(SPLITS):
         raise UserError(
             "table must be a DataFrame or a Dataset, or map train, dev (or validation) and test to "
