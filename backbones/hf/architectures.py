@@ -1,6 +1,6 @@
 """Everything that differs between architectures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -9,7 +9,11 @@ from torch import nn
 
 from lightprobe.core.errors import UserError
 
-Objective = Literal["causal", "masked", "seq2seq", "other"]
+Objective = Literal["causal", "masked", "seq2seq", "other", "unknown"]
+"""`other` reads in both directions, and has no head that can answer a prompt."""
+
+READING = 2
+"""Raise it with each correction of what a model is given or of which states are taken from it."""
 
 DEFAULT_WINDOW = 512
 """For models that declare no maximum. T5 and XLNet were trained on this many tokens."""
@@ -25,6 +29,8 @@ class Quirks:
     encoder_class: str = "AutoModel"
     states: tuple[int, ...] | None = None
     """Which `hidden_states` count as layers, if not all."""
+    may_omit_embeddings: bool = False
+    """Whether, in some versions of transformers, `hidden_states` begins after the first block."""
     trailing_pads: int = 0
     """For a model that sees its padding despite the mask, the exact number of pads to add."""
     character_tables: str | None = None
@@ -33,6 +39,8 @@ class Quirks:
     """The token that marks a gap for the decoder to fill."""
     attends_in_trees: bool = False
     """Whether an attention mask and position ids alone decide what a token sees."""
+    edits_weights: bool = False
+    """Whether its first pass rescales weights in place, which misses any that are offloaded."""
     ignores_dtype: bool = False
     """Whether some weights are built in float32 whatever is asked for, and so need a cast."""
 
@@ -40,9 +48,13 @@ class Quirks:
 T5 = Quirks("seq2seq", "AutoModelForTextEncoding", sentinel="<extra_id_0>")
 QUIRKS = {
     # The states in between have one position for four characters, and so none for a word.
-    "canine": Quirks(states=(0, 1, -2, -1), trailing_pads=8, character_tables="HashBucket"),
+    "canine": Quirks(
+        "other", states=(0, 1, -2, -1), trailing_pads=8, character_tables="HashBucket"
+    ),
     # Listed among the causal models, but it reads in both directions.
     "xlnet": Quirks(objective="other", ignores_dtype=True),
+    **dict.fromkeys(["mamba", "mamba2", "falcon_mamba"], Quirks(may_omit_embeddings=True)),
+    "rwkv": Quirks(may_omit_embeddings=True, edits_weights=True),
     **dict.fromkeys(["t5", "mt5", "umt5"], T5),
     **dict.fromkeys(
         ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"], Quirks(attends_in_trees=True)
@@ -60,10 +72,13 @@ class Architecture:
     """What a model's config says about how to run it."""
 
     config: Any
+    reading: int = READING
+    """An earlier one keeps its faults, for the probes that were trained with them."""
 
     @property
     def quirks(self) -> Quirks:
-        return QUIRKS.get(self.config.model_type, Quirks())
+        quirks = QUIRKS.get(self.config.model_type, Quirks())
+        return quirks if self.reading > 1 else replace(quirks, may_omit_embeddings=False)
 
     @property
     def text_config(self) -> Any:
@@ -72,23 +87,21 @@ class Architecture:
 
     @cached_property
     def objective(self) -> Objective:
-        from transformers.models.auto import modeling_auto  # Slow, and `widths` can do without.
+        if self.reading == 1:
+            return self._listed_objective
+        if self._wrapper_class:
+            return "other" if self._is_made_bidirectional else "causal"
+        if self._listed_objective == "causal" and self._is_made_bidirectional:
+            return "other"
+        return self._listed_objective
 
-        config = self.config
-        if self.quirks.objective:
-            return self.quirks.objective
-        if config.is_encoder_decoder:
-            return "seq2seq"
-        tables: dict[Objective, Any] = {
-            "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-            "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        }
-        if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
-            return "causal"
-        for objective, model_types in tables.items():
-            if config.model_type in model_types or HEAD_CLASSES[objective] in self._own_classes:
-                return objective
-        return "other"
+    @property
+    def image_text_class(self) -> Any:
+        """The class with a head that keeps a multimodal model whole, if this is one."""
+        from transformers.models.auto import modeling_auto
+
+        listed = self.config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        return transformers.AutoModelForImageTextToText if listed else None
 
     @property
     def widths(self) -> list[int]:
@@ -105,6 +118,18 @@ class Architecture:
         names = ("initializer_range", "init_std", "initializer_factor")
         return next(filter(None, (getattr(self.text_config, name, None) for name in names)), 0.02)
 
+    def opening(self, tokenizer: Any, usual: list[int]) -> list[int]:
+        """What a causal model reads first, given what its tokenizer puts before a text."""
+        if usual and self.reading > 1:  # XGLM and BioGPT have a `<s>`, but open with `</s>`.
+            return usual
+        configured = getattr(self.text_config, "bos_token_id", None)
+        for id_ in (tokenizer.bos_token_id, configured, tokenizer.eos_token_id):
+            if id_ is not None:
+                return [id_]
+        raise UserError(
+            f"{self.config.name_or_path} has no start token. Set backbone.start_token=false."
+        )
+
     def check_ids(self, highest: int) -> None:
         """Refuse a token id that has no embedding, on which a GPU would fail obscurely."""
         rows = getattr(self.text_config, "vocab_size", None)
@@ -119,19 +144,23 @@ class Architecture:
         name = self.quirks.encoder_class
         # A model that brings its own code may offer no class without a head.
         if head or (self._own_classes and name not in self._own_classes):
-            name = HEAD_CLASSES.get(self.objective, name)
+            name = self._wrapper_class or HEAD_CLASSES.get(self._listed_objective, name)
         return getattr(transformers, name)
 
     def encoder(self, model: Any) -> Any:
         """The part of a model that turns token ids into hidden states."""
         return model.get_encoder() if self.objective == "seq2seq" else model.base_model
 
-    def forget_past(self, model: Any) -> None:
-        """Turn off key-value caches and XLNet's memories, which only generation needs."""
+    def prepare(self, model: Any) -> None:
+        """Set a loaded model's config for reading padded batches."""
+        # Only generation needs key-value caches, or XLNet's memories.
         for config in (model.config, model.config.get_text_config()):
             for option in ("use_cache", "use_mems_eval"):
                 if hasattr(config, option):
                     setattr(config, option, False)
+        if self.objective == "other" and self.text_config.model_type in ("gemma", "gemma2"):
+            # Otherwise these still get a causal mask, at least where there is padding.
+            model.config.get_text_config().is_causal = False
 
     def input_embeddings(self, model: Any) -> list[nn.Parameter]:
         """The weights that stand for tokens: one matrix, or the hash tables of CANINE."""
@@ -152,6 +181,53 @@ class Architecture:
         return (
             int(min(positions, tokenizer.model_max_length, MAX_WINDOW)) - self.quirks.trailing_pads
         )
+
+    @cached_property
+    def _listed_objective(self) -> Objective:
+        """By the config's own word, or else by the tables of text models in transformers."""
+        from transformers.models.auto import modeling_auto  # Slow, and `widths` can do without.
+
+        config = self.config
+        if self.quirks.objective:
+            return self.quirks.objective
+        if config.is_encoder_decoder:
+            return "seq2seq"
+        tables: dict[Objective, Any] = {
+            "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+            "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        }
+        if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
+            return "causal"
+        for objective, model_types in tables.items():
+            if config.model_type in model_types or HEAD_CLASSES[objective] in self._own_classes:
+                return objective
+        return "unknown"
+
+    @cached_property
+    def _wrapper_class(self) -> str | None:
+        """The class with a head, for a decoder that is listed only with its pictures or sound."""
+        from transformers.models.auto import modeling_auto
+
+        if self._listed_objective != "unknown":
+            return None
+        tables = {
+            "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+            "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+            "AutoModelForMultimodalLM": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+        }
+        for name, model_types in tables.items():
+            if self.config.model_type in model_types or name in self._own_classes:
+                return None if self.text_config.is_encoder_decoder else name
+        return None
+
+    @property
+    def _is_made_bidirectional(self) -> bool:
+        """Whether the config lifts a decoder's causal mask, as embedding models' configs do."""
+        config = self.text_config
+        # Gemma 4 may also say `vision`, which leaves text causal.
+        gemmas = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        encodes = config.model_type == "bert-generation" and not config.is_decoder
+        return gemmas or encodes or getattr(config, "is_causal", None) is False
 
     @property
     def _own_classes(self) -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""Where a model's files are, which version they are, and why they cannot be read."""
+"""A model's config, tokenizer and weights, all of one version, and its adapter if it has one."""
 
+import copy
 import json
-import pickle
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,12 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
-from huggingface_hub import errors as hub_errors
 
+from backbones.hf.adapters import Adapter
+from backbones.hf.repository import ADAPTER_CONFIG, MODEL_CONFIG, Repository
 from lightprobe.core.errors import UserError
-from lightprobe.core.storage import atomic_write, cache_folder, file_digest, value_digest
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -22,63 +22,37 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-NOT_MODEL_FILES = {".md", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".ot", ".log"}
-REMEMBER_DIGESTS_ABOVE_BYTES = 50_000_000
 
 
 @dataclass
-class Checkpoint:
+class Checkpoint(Repository):
     """A model's folder, or one commit of its repository on the hub."""
 
-    name: str
-    requested_revision: str | None = None
     trust_remote_code: bool = False
+    adapter: Adapter | None = None
 
-    @cached_property
-    def folder(self) -> Path | None:
-        """The local folder, or None for a model on the hub."""
-        path = Path(self.name).expanduser()
-        if not path.is_dir():
-            if path.exists() or self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
-                raise UserError(f"backbone.name: {self.name} is not a folder.")
-            return None
-        if not (path / "config.json").is_file():
-            raise UserError(f"backbone.name: the folder {self.name} has no config.json.")
-        if self.requested_revision:
-            raise UserError(f"backbone.revision is for hub models, and {self.name} is a folder.")
-        return path
-
-    @cached_property
-    def revision(self) -> str:
-        """The hub commit, or a digest of the folder's contents."""
-        if self.folder:
-            with self.reading("files"):
-                digests = {
-                    path.name: _remembered_digest(path)
-                    for path in self.folder.iterdir()
-                    if path.is_file()
-                    and path.suffix not in NOT_MODEL_FILES
-                    and not path.name.startswith(".")
-                }
-            return value_digest(digests)
-        # The hub cache files each download under its commit, and answers for it when offline.
-        with self.reading("config"):
-            config = huggingface_hub.hf_hub_download(
-                self.name, "config.json", revision=self.requested_revision
-            )
-        return Path(config).parent.name
+    @property
+    def holds_its_adapter(self) -> bool:
+        """Whether the adapter lies beside the weights, in one folder or repository."""
+        return self.adapter is not None and self.adapter.name == self.name
 
     @cached_property
     def config(self) -> Any:
-        return self.load(transformers.AutoConfig, "config")
+        config = self.load(transformers.AutoConfig, "config")
+        if self.adapter and self.adapter.embedding_rows:
+            config.get_text_config().vocab_size = self.adapter.embedding_rows
+        return config
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = self.load(transformers.AutoTokenizer, "tokenizer")
+        # An adapter that was saved with a tokenizer may have added tokens or a chat template.
+        owner = self.adapter if self.adapter and self.adapter.has_tokenizer else self
+        options = {} if owner is self else {"config": self.config}
+        tokenizer = self._load_from(owner, transformers.AutoTokenizer, "tokenizer", **options)
         # With no vocabulary file, transformers builds a tokenizer of special tokens and a space.
         if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
             raise UserError(
-                f"backbone.name: {self.name} has no vocabulary. Save the tokenizer beside the "
+                f"{owner.key}: {owner.name} has no vocabulary. Save the tokenizer beside the "
                 "model, with tokenizer.save_pretrained."
             )
         return tokenizer
@@ -87,10 +61,10 @@ class Checkpoint:
     def weights(self) -> Path:
         """The file that holds the weights, or the index of their shards."""
         for filename in WEIGHT_FILES:
-            if path := self._find(filename):
+            if path := self.find(filename):
                 return path
         raise UserError(
-            f"backbone.name: found no weights for {self.name} (model.safetensors or "
+            f"{self.key}: found no weights for {self.name} (model.safetensors or "
             "pytorch_model.bin, whole or in shards)."
             + ("" if self.folder else " If you are offline, they are not in the hub cache.")
         )
@@ -105,9 +79,9 @@ class Checkpoint:
 
     def shard(self, filename: str) -> Path:
         """One shard of the weights, downloaded if need be."""
-        if path := self._find(filename):
+        if path := self.find(filename):
             return path
-        raise UserError(f"backbone.name: cannot find or download {filename} of {self.name}.")
+        raise UserError(f"{self.key}: cannot find or download {filename} of {self.name}.")
 
     def check_local_weights(self) -> None:
         """Refuse a folder that lacks any. On the hub, asking would download them."""
@@ -117,67 +91,82 @@ class Checkpoint:
 
     def load(self, auto_class: Any, part: str, **options: Any) -> Any:
         """Call `from_pretrained` on exactly this version of the model."""
-        if not self.folder:
-            options["revision"] = self.revision
-        with self.reading(part), quiet_transformers():
+        return self._load_from(self, auto_class, part, **options)
+
+    def load_weights(self, auto_class: Any, **options: Any) -> Any:
+        """As `load`, but without an adapter that lies beside the weights."""
+        for filename in sorted(set(self.shards.values())):
+            self.shard(filename)  # Download here, where progress bars are not hidden.
+        if not self.holds_its_adapter:
+            return self.load(auto_class, "weights", **options)
+        # transformers applies it, or a part or none of it, by the class and by what is installed.
+        with tempfile.TemporaryDirectory() as folder:
+            for path in self.weights.parent.iterdir():
+                if path.name != ADAPTER_CONFIG:
+                    Path(folder, path.name).symlink_to(path.resolve())
+            with self.reading("weights"), quiet_transformers():
+                return auto_class.from_pretrained(
+                    folder, trust_remote_code=self.trust_remote_code, **options
+                )
+
+    def build(self, auto_class: Any, **options: Any) -> Any:
+        """Call `from_config`, with exactly this version of any code that comes with the model."""
+        config = copy.deepcopy(self.config)  # Models write to their config.
+        own_class = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
+        with self.reading("config"), quiet_transformers():
+            # `--` points into another repository, which our commit says nothing about.
+            if own_class and "--" not in own_class and self.trust_remote_code:
+                config.name_or_path = str(self.folder or self._download_code(own_class))
+            return auto_class.from_config(
+                config, trust_remote_code=self.trust_remote_code, **options
+            )
+
+    def _download_code(self, own_class: str) -> Path:
+        """A folder with this commit's code. Given a hub id, `from_config` takes the main branch."""
+        from transformers.dynamic_module_utils import get_cached_module_file
+
+        filename = f"{own_class.partition('.')[0]}.py"
+        get_cached_module_file(self.name, filename, revision=self.revision)  # With its imports.
+        return self.shard(filename).parent
+
+    def _load_from(self, files: Repository, auto_class: Any, part: str, **options: Any) -> Any:
+        if not files.folder:
+            options["revision"] = files.revision
+        with files.reading(part), quiet_transformers():
             return auto_class.from_pretrained(
-                str(self.folder or self.name), trust_remote_code=self.trust_remote_code, **options
+                str(files.folder or files.name), trust_remote_code=self.trust_remote_code, **options
             )
 
-    @contextmanager
-    def reading(self, part: str) -> Iterator[None]:
-        """Turn a failure to read someone else's files into a message for the user."""
-        try:
-            yield
-        except UserError:
-            raise
-        except Exception as error:  # Damaged files raise anything, even a bare Exception.
-            raise UserError(self._explain(error, part)) from error
 
-    def _find(self, filename: str) -> Path | None:
-        if self.folder:
-            return self.folder / filename if (self.folder / filename).is_file() else None
-        with self.reading("weights"):
-            try:
-                path = huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
-            except hub_errors.EntryNotFoundError:
-                return None
-        return Path(path)
-
-    def _explain(self, error: BaseException, part: str) -> str:
-        name = self.name
-        match error:
-            case hub_errors.GatedRepoError():
-                return (
-                    f"backbone.name: {name} is gated. Accept its terms at "
-                    f"https://huggingface.co/{name}, then run `hf auth login`."
-                )
-            case hub_errors.RevisionNotFoundError():
-                return f"backbone.revision: {name} has no revision {self.requested_revision}."
-            case hub_errors.RepositoryNotFoundError() | hub_errors.HFValidationError():
-                return (
-                    f"backbone.name: {name} is neither a folder nor a model on the hub. "
-                    "If it is private, run `hf auth login`."
-                )
-            case hub_errors.LocalEntryNotFoundError() | hub_errors.HfHubHTTPError():
-                return (
-                    f"backbone.name: {name} is not a folder or in the hub cache, and the hub is "
-                    "out of reach or does not serve it. Check the name and the network, or "
-                    "download the model elsewhere and set backbone.name to its folder."
-                )
-            case pickle.UnpicklingError():
-                return (
-                    f"backbone.name: the weights of {name} are a pickle that is damaged or would "
-                    "run code. If you trust it, convert it with from_pretrained(..., "
-                    "weights_only=False) and save_pretrained."
-                )
-        if "trust_remote_code" in str(error):
-            return (
-                f"backbone.name: {name} needs its own Python code. If you trust that code, set "
-                "backbone.trust_remote_code=true."
-            )
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return f"backbone.name: cannot read the {part} of {name}: {cause}"
+def open_checkpoint(
+    name: str, revision: str | None, trust_remote_code: bool, adapter: str | None
+) -> Checkpoint:
+    """`name` is a model, a model with an adapter beside it, or an adapter that names its model."""
+    named = Checkpoint(name, revision, trust_remote_code=trust_remote_code)
+    if not named.find(ADAPTER_CONFIG):
+        if named.folder and not named.find(MODEL_CONFIG):
+            raise UserError(f"backbone.name: the folder {name} has no {MODEL_CONFIG}.")
+        named.adapter = None if adapter is None else Adapter(adapter, key="backbone.adapter")
+        return named
+    if adapter is not None:
+        raise UserError(f"backbone.adapter: {name} holds an adapter already. Name its base model.")
+    own = Adapter(name, revision)
+    if named.find(MODEL_CONFIG) and any(map(named.find, WEIGHT_FILES)):
+        named.adapter = own
+        return named
+    base, base_revision = own.base_model
+    key = f"backbone.name (the base model of {name})"
+    found = Checkpoint(base, base_revision, key, trust_remote_code, own)
+    try:
+        _ = found.revision
+    except UserError as error:
+        raise UserError(
+            f"{error} To use another copy of it, name that as backbone.name and {name} as "
+            "backbone.adapter."
+        ) from error
+    if found.find(ADAPTER_CONFIG):
+        raise UserError(f"{key}: {base} holds an adapter too. Merge that into its weights first.")
+    return found
 
 
 @contextmanager
@@ -193,16 +182,3 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def _remembered_digest(path: Path) -> str:
-    """A file's digest. Large files are read again only when the file system says they changed."""
-    stat = path.stat()
-    if stat.st_size <= REMEMBER_DIGESTS_ABOVE_BYTES:
-        return file_digest(path)
-    identity = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    note = cache_folder() / "digests" / value_digest(identity)
-    if not note.is_file():
-        with atomic_write(note) as partial:
-            partial.write_text(file_digest(path))
-    return note.read_text()

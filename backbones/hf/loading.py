@@ -1,15 +1,17 @@
 """Building a frozen model: trained, or its seeded random twin."""
 
-import copy
 from typing import Any
 
 import torch
 
 from backbones.base import Init
-from backbones.hf.architectures import Architecture
-from backbones.hf.checkpoint import Checkpoint, quiet_transformers
+from backbones.hf.architectures import READING, Architecture
+from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.embeddings import read_embeddings
+from backbones.hf.states import StateReader
+from backbones.hf.trained import DOES_NOT_FIT, load_trained
+from backbones.hf.trials import check_reading
 from lightprobe.core.errors import UserError
 
 
@@ -22,74 +24,48 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     device_map: str | None,
+    reading: int = READING,
 ) -> Any:
     """The model with its language-model head, or else only the part that encodes text."""
-    architecture = Architecture(checkpoint.config)
-    auto_class = architecture.auto_class(head)
+    architecture = Architecture(checkpoint.config, reading)
+    # An adapter is added in main memory, as a twin is built there.
+    places_itself = init == "pretrained" and not checkpoint.adapter
     # transformers draws from the global generator, even for a trained model's unused pooler.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if init == "pretrained":
-            model, missing = _load_trained(checkpoint, auto_class, dtype, device_map)
+            places = device_map if places_itself else None
+            model = load_trained(checkpoint, architecture, head, dtype, places)
         else:
-            model, missing = _build_random(checkpoint, auto_class, dtype), set()
+            model = checkpoint.build(architecture.auto_class(head), dtype=dtype)
     used = model if head else architecture.encoder(model)
-    _refuse_missing(checkpoint, model, used, missing)
     model.eval().requires_grad_(False)
     if architecture.quirks.ignores_dtype:
         model.to(dtype)
-    architecture.forget_past(used)
+    architecture.prepare(used)
     if init == "random_above_embeddings":
         tables = zip(architecture.input_embeddings(model), read_embeddings(checkpoint), strict=True)
         for weight, trained in tables:
             weight.copy_(trained)
     if device_map is None:
         _move(used, device)
-    elif init != "pretrained":
+    elif not places_itself:
         _spread(model, device_map)
+    _try_out(architecture.encoder(model), architecture)
     return used
 
 
-def _load_trained(
-    checkpoint: Checkpoint, auto_class: Any, dtype: torch.dtype, device_map: str | None
-) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that the checkpoint could not fill."""
-    for filename in sorted(set(checkpoint.shards.values())):
-        checkpoint.shard(filename)  # Download here, where progress bars are not hidden.
-    model, report = checkpoint.load(
-        auto_class,
-        "weights",
-        dtype=dtype,
-        device_map=device_map,
-        use_safetensors=".safetensors" in checkpoint.weights.suffixes,
-        weights_only=True,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
-    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-
-
-def _build_random(checkpoint: Checkpoint, auto_class: Any, dtype: torch.dtype) -> Any:
-    config = copy.deepcopy(checkpoint.config)  # Models write to their config.
-    with checkpoint.reading("config"), quiet_transformers():
-        return auto_class.from_config(
-            config, dtype=dtype, trust_remote_code=checkpoint.trust_remote_code
-        )
-
-
-def _refuse_missing(checkpoint: Checkpoint, model: Any, used: Any, missing: set[str]) -> None:
-    """transformers fills gaps with random numbers, which would pass for trained weights."""
-    needed = {id(weight) for weight in used.parameters()}
-    gaps = [
-        name
-        for name, weight in model.named_parameters()
-        if name in missing and id(weight) in needed and "pooler" not in name
-    ]
-    if gaps:
-        raise UserError(
-            f"backbone.name: {len(gaps)} weights of {checkpoint.name} are missing from its "
-            f"checkpoint or have the wrong shape, such as {gaps[0]}."
-        )
+def _try_out(encoder: Any, architecture: Architecture) -> None:
+    """Offloaded weights are fetched for each pass, which not every model can work with."""
+    is_offloaded = any(weight.is_meta for weight in encoder.parameters())
+    if is_offloaded and (encoder.device.type == "meta" or architecture.quirks.edits_weights):
+        raise UserError(DOES_NOT_FIT)
+    try:
+        check_reading(StateReader(encoder, architecture))
+    except UserError as error:
+        if is_offloaded and error.__cause__:
+            raise UserError(DOES_NOT_FIT) from error
+        raise
 
 
 def _move(model: Any, device: torch.device) -> None:
@@ -115,4 +91,6 @@ def _spread(model: Any, device_map: str) -> None:
             model, no_split_module_classes=blocks, low_zero=device_map == "balanced_low_0"
         )
     places = accelerate.infer_auto_device_map(model, memory, no_split_module_classes=blocks)
+    if "disk" in places.values():
+        raise UserError(DOES_NOT_FIT)
     accelerate.dispatch_model(model, places)

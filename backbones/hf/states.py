@@ -29,27 +29,64 @@ class StateReader:
     ) -> dict[int, Tensor]:
         """From ids [batch, tokens] and their mask to [batch, tokens, dim] for each layer."""
         states: Sequence[Tensor]
-        if max(layers) < len(self.architecture.widths) - 1 and self._blocks:
-            states = self._block_inputs(self._blocks[: max(layers) + 1], ids, mask, **inputs)
+        if max(layers) < len(self.architecture.widths) - 1 and self.blocks:
+            states = self._block_inputs(self.blocks[: max(layers) + 1], ids, mask, **inputs)
         else:
             states = self._all_states(ids, mask, **inputs)
         return {layer: states[layer] for layer in layers}
 
     @cached_property
-    def _blocks(self) -> list[nn.Module]:
+    @torch.no_grad()
+    def blocks(self) -> list[nn.Module]:
         """The model's blocks, if a trial shows that the input of the nth is layer n."""
-        ids = torch.arange(8, device=self.model.device).view(2, 4)
-        mask = torch.ones_like(ids)
-        expected = self._all_states(ids, mask)[:-1]
-        for module in self.model.modules():
-            if type(module) is nn.ModuleList and len(module) == len(expected):
-                found = self._block_inputs(list(module), ids, mask)
-                if len(found) == len(expected) and all(map(_same, found, expected)):
-                    return list(module)
+        expected = self._all_states(*self._trial)[:-1]
+        for stack in self._stacks():
+            found = self._block_inputs(stack, *self._trial)
+            if len(found) == len(expected) and all(map(_same, found, expected)):
+                return stack
         return []
+
+    @cached_property
+    @torch.no_grad()
+    def final_norm(self) -> nn.Module | None:
+        """The norm above the last of `blocks` whose output is the top layer, if there is one."""
+        inside = {module for block in self.blocks for module in block.modules()}
+        outputs: dict[nn.Module, object] = {}
+
+        def record(module: nn.Module, _: object, output: object) -> None:
+            outputs[module] = output
+
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                if self.blocks and module not in inside and "Norm" in type(module).__name__:
+                    hooks.enter_context(module.register_forward_hook(record))
+            top = self._all_states(*self._trial)[-1]
+        return next((module for module, output in outputs.items() if _same(output, top)), None)
+
+    @torch.no_grad()
+    def begins_after_a_block(self) -> bool:
+        """Whether layer 0 is the output of the first block, where it should be the input."""
+        first = self._all_states(*self._trial)[0]
+        found = (self._block_inputs(stack[:2], *self._trial) for stack in self._stacks())
+        return any([_same(state, first) for state in own] == [False, True] for own in found)
+
+    @property
+    def _trial(self) -> tuple[Tensor, Tensor]:
+        ids = torch.arange(8, device=self.model.device).view(2, 4)
+        return ids, torch.ones_like(ids)
+
+    def _stacks(self) -> list[list[nn.Module]]:
+        """The lists of modules that are long enough to be the blocks."""
+        count = len(self.architecture.widths) - 1
+        modules = self.model.modules()
+        return [list(own) for own in modules if type(own) is nn.ModuleList and len(own) == count]
 
     def _all_states(self, ids: Tensor, mask: Tensor, **inputs: Tensor) -> Sequence[Tensor]:
         states = self._forward(ids, mask, output_hidden_states=True, **inputs).hidden_states
+        if self.architecture.quirks.may_omit_embeddings:
+            embeddings = self.model.get_input_embeddings()(ids)
+            if not _same(embeddings, states[0]):  # Then the last block is there twice.
+                states = [embeddings, *states[:-2], states[-1]]
         if kept := self.architecture.quirks.states:
             states = [states[index] for index in kept]
         # Some models pad their input further, which does no harm.
