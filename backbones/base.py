@@ -107,6 +107,20 @@ class Backbone(ABC):
         own = json.loads(json.dumps(self.fingerprint))
         return sorted(key for key in {*own, *stored} if own.get(key) != stored.get(key))
 
+    def as_read_by(self, version: int) -> "Backbone":
+        """This model with the vectors and fingerprint of an earlier reading; `self` if the same."""
+        return self
+
+    @property
+    def corrections(self) -> list[str]:
+        """What is read differently from reading 1, each as a clause."""
+        return []
+
+    @property
+    def cautions(self) -> list[str]:
+        """Any doubt that the model is read rightly, as sentences for the user."""
+        return []
+
     def release(self) -> None:
         """Free the weights. A later call may load them again."""
 

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.hf.alignment import align
-from backbones.hf.architectures import HEAD_CLASSES, Architecture
-from backbones.hf.checkpoint import Checkpoint
+from backbones.hf.architectures import HEAD_CLASSES, READING, Architecture
+from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.embeddings import draw_embeddings, read_embeddings
 from backbones.hf.extraction import Extraction, Pooling
 from backbones.hf.loading import load_model
 from backbones.hf.prompting import AnswerScorer
+from backbones.hf.readings import corrections_for, remembered_traits
 from backbones.hf.states import StateReader
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.hf.tokenizing import Frame, PlainTokenizer
+from backbones.hf.trials import check_summary, describe_unknown
 from backbones.hf.vocabulary import build_token_table
 from backbones.ranges import sizes_of
 from backbones.text import Text
@@ -53,6 +55,8 @@ class HuggingFaceBackbone(Backbone):
     device_map: str | None = None
     max_tokens: int = 2048
     trust_remote_code: bool = False
+    adapter: str | None = None
+    reading: int = READING
 
     def __post_init__(self) -> None:
         choices = {
@@ -67,7 +71,6 @@ class HuggingFaceBackbone(Backbone):
                 raise UserError(f"backbone.{key}: {value!r} is not one of {names}.")
         if self.max_tokens < 1:
             raise UserError(f"backbone.max_tokens must be at least 1, not {self.max_tokens}.")
-        self._checkpoint = Checkpoint(str(self.name), self.revision, self.trust_remote_code)
         self._models: dict[tuple[torch.device, bool], Any] = {}
 
     @property
@@ -79,6 +82,8 @@ class HuggingFaceBackbone(Backbone):
     def fingerprint(self) -> dict[str, Any]:
         if self.init != "random":
             self._checkpoint.check_local_weights()
+        if adapter := self._checkpoint.adapter:
+            adapter.check()
         return {
             "kind": "hf",
             "revision": self._checkpoint.revision,
@@ -88,7 +93,24 @@ class HuggingFaceBackbone(Backbone):
             "start_token": self.start_token,
             "dtype": self.dtype,
             "trust_remote_code": self.trust_remote_code,
+            **({"adapter": adapter.revision} if adapter else {}),
+            **({"reading": self.reading} if self.corrections else {}),
         }
+
+    @property
+    def corrections(self) -> list[str]:
+        if self.reading == 1:
+            return []
+        return corrections_for(self._checkpoint, self._traits, self.init, self.start_token)
+
+    def as_read_by(self, version: int) -> Backbone:
+        if version < self.reading and self.corrections:
+            return replace(self, reading=version)
+        return self
+
+    @property
+    def cautions(self) -> list[str]:
+        return [describe_unknown(self._architecture)] if "unknown" in self._traits else []
 
     def encode(
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
@@ -96,6 +118,8 @@ class HuggingFaceBackbone(Backbone):
         tokenizer, frame = self._checkpoint.tokenizer, self._frame
         model = self._model(device, head=False)
         read_states = StateReader(model, self._architecture)
+        if self.pooling == "summary" and frame.prefix:
+            check_summary(read_states)
         for chunk in _chunks(texts):
             alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
             highest = int(alignment.ids.max(initial=0))
@@ -171,8 +195,20 @@ class HuggingFaceBackbone(Backbone):
         torch.cuda.empty_cache()
 
     @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        adapter = None if self.adapter is None else str(self.adapter)
+        found = open_checkpoint(str(self.name), self.revision, self.trust_remote_code, adapter)
+        # Reading 1 left such an adapter to transformers, which ignores it unless peft is there.
+        is_left = self.reading == 1 and found.holds_its_adapter
+        return replace(found, adapter=None) if is_left else found
+
+    @cached_property
+    def _traits(self) -> list[str]:
+        return remembered_traits(self._checkpoint)
+
+    @cached_property
     def _architecture(self) -> Architecture:
-        return Architecture(self._checkpoint.config)
+        return Architecture(self._checkpoint.config, self.reading)
 
     @cached_property
     def _plain_tokenizer(self) -> PlainTokenizer:
@@ -185,16 +221,9 @@ class HuggingFaceBackbone(Backbone):
             return usual
         # A closing token cannot change the states before it, so only the summary has use for it.
         suffix = usual.suffix if self.pooling == "summary" else []
-        return Frame([self._start_id] if self.start_token else [], suffix)
-
-    @property
-    def _start_id(self) -> int:
-        tokenizer = self._checkpoint.tokenizer
-        configured = getattr(self._architecture.text_config, "bos_token_id", None)
-        for id_ in (tokenizer.bos_token_id, configured, tokenizer.eos_token_id):
-            if id_ is not None:
-                return id_
-        raise UserError(f"{self.name} has no start token. Set backbone.start_token=false.")
+        if not self.start_token:
+            return Frame([], suffix)
+        return Frame(self._architecture.opening(self._checkpoint.tokenizer, usual.prefix), suffix)
 
     def _model(self, device: torch.device, head: bool) -> Any:
         """The model, loaded on first use. At most one is kept."""
@@ -208,6 +237,7 @@ class HuggingFaceBackbone(Backbone):
                 dtype=getattr(torch, self.dtype),
                 device=device,
                 device_map=self.device_map,
+                reading=self.reading,
             )
         return self._models[device, head]
 

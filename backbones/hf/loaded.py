@@ -1,11 +1,14 @@
 """A model that the user already holds in memory, as a backbone."""
 
 import copy
+import inspect
 import json
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +20,9 @@ from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.loading import load_model
+from backbones.hf.readings import traits_of
 from backbones.hf.states import StateReader
+from backbones.hf.trials import check_reading
 from backbones.hf.vocabulary import build_token_table
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import value_digest
@@ -45,6 +50,9 @@ class LoadedBackbone(HuggingFaceBackbone):
         # A fast tokenizer keeps the padding and truncation of its last call, so ours is a copy.
         self._checkpoint.tokenizer = copy.deepcopy(tokenizer)
         self._checkpoint.config = copy.deepcopy(self.model.config)
+        if type(self.model).__module__.startswith("transformers_modules"):
+            # A twin is built by the code that this model runs, not by what the hub holds now.
+            self._checkpoint.folder = Path(inspect.getfile(type(self.model))).parent
 
     @classmethod
     def like(cls, backbone: HuggingFaceBackbone, device: torch.device, **options: Any) -> Any:
@@ -59,6 +67,12 @@ class LoadedBackbone(HuggingFaceBackbone):
         seed = None if self.init == "pretrained" else self.init_seed
         return own | {"init_seed": seed, "trial": self._trial()}
 
+    def as_read_by(self, version: int) -> "LoadedBackbone":
+        if version >= self.reading or not self.corrections:
+            return self
+        options = asdict(self) | {"reading": version}
+        return LoadedBackbone(self.model, self._checkpoint.tokenizer, **options)
+
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         rounding = 1e-3 if self.dtype == "float32" else 5e-2
         pairs = zip(self.fingerprint["trial"], stored.get("trial", ()), strict=False)
@@ -70,6 +84,10 @@ class LoadedBackbone(HuggingFaceBackbone):
             return super().token_table()
         [embeddings] = self._architecture.input_embeddings(self.model)
         return build_token_table(self._checkpoint.tokenizer, embeddings.detach().cpu())
+
+    @cached_property
+    def _traits(self) -> list[str]:
+        return traits_of(self._checkpoint)
 
     def _model(self, device: torch.device, head: bool) -> Any:
         if (device, head) not in self._models:
@@ -87,7 +105,7 @@ class LoadedBackbone(HuggingFaceBackbone):
             )
         shadow = copy.deepcopy(self.model, dict(_not_copied(self.model))).eval()
         used = shadow if head else self._architecture.encoder(shadow)
-        self._architecture.forget_past(used)
+        self._architecture.prepare(used)
         is_plain = not any("forward" in vars(module) for module in used.modules())
         if is_plain and all(weight.is_cpu for weight in used.parameters()):
             use_fast_cpu_kernels(used)
@@ -101,6 +119,7 @@ class LoadedBackbone(HuggingFaceBackbone):
             init="random",
             seed=self.init_seed,
             device=device,
+            reading=self.reading,
             **options,
         )
         if self.init == "random_above_embeddings":
@@ -131,6 +150,7 @@ class LoadedBackbone(HuggingFaceBackbone):
     def _trial(self) -> list[float]:
         """For each layer, two moments of its states on some fixed tokens."""
         model, layers = self._shadow(head=False), range(len(self.widths))
+        check_reading(StateReader(model, self._architecture))
         ids = torch.arange(1, TRIAL_TOKENS + 1, device=model.device)[None]
         states = StateReader(model, self._architecture)(ids, torch.ones_like(ids), layers)
         moments = (x for own in states.values() for x in (own.double(), own.double().abs()))

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import huggingface_hub
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -133,7 +134,7 @@ def test_the_fingerprint_follows_the_options_that_change_vectors(gpt2):
 def test_the_fingerprint_follows_the_files_and_not_their_path(
     tiny_models, gpt2, monkeypatch, remember_above
 ):
-    monkeypatch.setattr("backbones.hf.checkpoint.REMEMBER_DIGESTS_ABOVE_BYTES", remember_above)
+    monkeypatch.setattr("backbones.hf.repository.REMEMBER_DIGESTS_ABOVE_BYTES", remember_above)
     original = HuggingFaceBackbone(tiny_models["gpt2"]).fingerprint
     (gpt2 / "README.md").write_text("Notes")
     assert HuggingFaceBackbone(str(gpt2)).fingerprint == original
@@ -256,3 +257,40 @@ def test_a_model_that_the_hub_refuses_is_explained(tmp_path, monkeypatch, status
                 HuggingFaceBackbone("nobody/nothing", revision="v9").resolve_layer(0)
         finally:
             server.shutdown()
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    """Leaves room for this share of a folder's weights, and no GPU."""
+
+    def leave(share, folder):
+        size = Path(folder, "model.safetensors").stat().st_size
+        memory = psutil.virtual_memory()._replace(available=int(share * size))
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+    return leave
+
+
+@pytest.mark.parametrize(
+    ("name", "init", "share"),
+    [
+        ("llama", "pretrained", 0.01),
+        ("llama", "random", 0.6),
+        ("mixtral", "pretrained", 0.6),
+        ("rwkv", "pretrained", 0.6),
+    ],
+)
+def test_a_model_that_cannot_run_from_disk_is_refused(
+    architectures, little_memory, name, init, share
+):
+    little_memory(share, architectures[name])
+    with pytest.raises(UserError, match=r"^backbone\.device_map: the model does not fit"):
+        vectors_of(architectures[name], init=init, device_map="auto")
+
+
+def test_blocks_that_stay_on_disk_give_the_same_vectors(tiny_models, little_memory):
+    little_memory(0.6, tiny_models["llama"])
+    backbone = HuggingFaceBackbone(tiny_models["llama"], device_map="auto")
+    assert_same(encode(backbone, [TEXT])[0][0], vectors_of(tiny_models["llama"]))
+    assert "disk" in backbone._model(CPU, head=False).hf_device_map.values()
