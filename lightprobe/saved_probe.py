@@ -18,7 +18,7 @@ from lightprobe import registry
 from lightprobe.building.backbones import Loaded
 from lightprobe.building.new_texts import READING, Read, TextReader, needs_spans, words_of
 from lightprobe.building.records import Record, rounded, token_record
-from lightprobe.building.trained_on import backbone_by_name, backbone_over, checked
+from lightprobe.building.trained_on import as_trained, backbone_by_name, backbone_over, checked
 from lightprobe.config.schema import Config, assemble, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
@@ -222,12 +222,12 @@ class SavedProbe(nn.Module):
         record, config = self.record, self.config
         if backbone is None and self.loaded:
             backbone = backbone_over(self.loaded, config, record.fingerprint)
+            backbone = as_trained(backbone, record.reading)
         else:
             if backbone is None:
-                backbone = self._backbone = self._backbone or backbone_by_name(
-                    config, record.fingerprint
-                )
-            checked(backbone, config, record.fingerprint)
+                named = self._backbone or backbone_by_name(config, record.fingerprint)
+                backbone = self._backbone = as_trained(named, record.reading)
+            backbone = checked(as_trained(backbone, record.reading), config, record.fingerprint)
         return TextReader(config, backbone, record.marks_spans, record.reads_chats, record.reading)
 
     def save(self, path: Path) -> None:

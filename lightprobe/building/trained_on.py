@@ -46,6 +46,18 @@ def backbone_over(loaded: Loaded, config: Config, fingerprint: Mapping[str, Any]
     return found
 
 
+def as_trained(backbone: Backbone, reading: int) -> Backbone:
+    """The model as it was read when the probe was trained."""
+    earlier = backbone.as_read_by(reading)
+    if earlier is not backbone:
+        warnings.warn(
+            f"This probe was trained when {backbone.name} was misread, and it still reads it so. "
+            f"Today, {'; '.join(backbone.corrections)}. Train the probe again to have that.",
+            stacklevel=2,
+        )
+    return earlier
+
+
 def checked(backbone: Backbone, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
     changed = backbone.differences(fingerprint)
     if changed == ["trial"]:
