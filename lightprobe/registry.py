@@ -175,7 +175,7 @@ PROBES: dict[str, Factory] = {
 _TWIN = ("name", "init", "init_seed")
 _HF = ("revision", "pooling", "start_token", "dtype", "device_map", "trust_remote_code")
 BACKBONES: dict[str, Factory] = {
-    "hf": Factory("backbones:HuggingFaceBackbone", [*_TWIN, *_HF, "max_tokens"], True),
+    "hf": Factory("backbones:HuggingFaceBackbone", [*_TWIN, *_HF, "max_tokens", "adapter"], True),
     "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
     "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),
 }
@@ -199,6 +199,7 @@ _RULES = {
     "not_above_random low_selectivity",
     "on_data": "small_test_set few_negatives unknown_words skipped_or_replaced test_in_training "
     "near_twins",
+    "on_model": "unknown_architecture",
     "on_training": "not_converged best_after_one_epoch",
 }
 WARNINGS = {

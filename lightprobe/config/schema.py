@@ -80,6 +80,7 @@ class BackboneConfig:
     start: Literal["zero", "eos"] = key("zero", "An LSTM's state at the start of a sentence.")
     lowercase: bool = key(False, "Look static vectors up in lower case.")
     encoding: str = key("utf-8", "Of a file of static vectors.")
+    adapter: str | None = key(None, "A PEFT adapter, by hub id or folder.")
 
 
 @dataclass(frozen=True)

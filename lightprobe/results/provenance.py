@@ -39,6 +39,7 @@ def provenance(
     config: Config, files: Mapping[str, str], source: Source | None, run: CellRun
 ) -> dict[str, Any]:
     fingerprint = source.backbone.fingerprint if source else {}
+    cautions = source.backbone.cautions if source else []
     groups = filter(None, [config.data.group_column])  # They decide what the bootstrap draws.
     on_gpu = run.device.type == "cuda"
     return {
@@ -47,6 +48,7 @@ def provenance(
         "versions": dict(_versions()),
         "model_revision": fingerprint.get("revision"),
         "backbone": fingerprint,
+        **({"model_cautions": cautions} if cautions else {}),
         "layer": source.layer if source else None,
         "data_hashes": files,
         "plugins": plugin_digests(config),

@@ -64,4 +64,4 @@ def _data_key(config: Config) -> str:
         config.probe.kind,
     ]
     tokenising = [backbone.spacing, backbone.pooling, backbone.start_token, backbone.revision]
-    return repr([*read, backbone.kind, backbone.name, *tokenising])
+    return repr([*read, backbone.kind, backbone.name, backbone.adapter, *tokenising])
