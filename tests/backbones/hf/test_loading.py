@@ -155,7 +155,7 @@ def test_a_layer_is_checked_without_weights_or_tokenizer(tiny_models, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pooling": "max"}, "backbone.pooling: 'max' is not one of mean, first, last, summary"),
+        ({"pooling": "sum"}, "backbone.pooling: 'sum' is not one of mean, max, first, last"),
         ({"init": "zero"}, "backbone.init: 'zero' is not one of pretrained"),
         ({"dtype": "int8"}, "backbone.dtype: 'int8' is not one of float32"),
         ({"device_map": "gpu"}, "backbone.device_map: 'gpu' is not one of auto"),

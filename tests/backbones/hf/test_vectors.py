@@ -180,11 +180,11 @@ def test_running_out_of_memory_gives_the_same_vectors(tiny_models, monkeypatch):
     expected = encode(backbone, texts)
     run, refused = Extraction._token_states, []
 
-    def small_gpu(self, read, kept):
+    def small_gpu(self, read, *rest):
         if len(read) > 2:
             refused.append(len(read))
             raise torch.OutOfMemoryError
-        return run(self, read, kept)
+        return run(self, read, *rest)
 
     monkeypatch.setattr(Extraction, "_token_states", small_gpu)
     assert_same(encode(backbone, texts), expected)
