@@ -16,6 +16,9 @@ from lightprobe.core.errors import UserError
 
 Init = Literal["pretrained", "random", "random_above_embeddings"]
 
+READING = 2
+"""Stored with each probe. Raise it with each correction of a model's input, or of its layers."""
+
 
 @dataclass(frozen=True)
 class Encoded:

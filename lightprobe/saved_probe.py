@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from backbones.base import Backbone
+from backbones.base import READING, Backbone
 from backbones.text import Text
 from lightprobe import registry
 from lightprobe.building.backbones import Loaded
-from lightprobe.building.new_texts import READING, Read, TextReader, needs_spans, words_of
+from lightprobe.building.new_texts import Read, TextReader, needs_spans, words_of
 from lightprobe.building.records import Record, rounded, token_record
 from lightprobe.building.trained_on import as_trained, backbone_by_name, backbone_over, checked
 from lightprobe.config.schema import Config, assemble, flatten

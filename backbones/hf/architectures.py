@@ -7,13 +7,11 @@ from typing import Any, Literal
 import transformers
 from torch import nn
 
+from backbones.base import READING
 from lightprobe.core.errors import UserError
 
 Objective = Literal["causal", "masked", "seq2seq", "other", "unknown"]
 """`other` reads in both directions, and has no head that can answer a prompt."""
-
-READING = 2
-"""Raise it with each correction of what a model is given or of which states are taken from it."""
 
 DEFAULT_WINDOW = 512
 """For models that declare no maximum. T5 and XLNet were trained on this many tokens."""

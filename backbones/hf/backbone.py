@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
+from backbones.base import READING, Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.hf.alignment import align
-from backbones.hf.architectures import HEAD_CLASSES, READING, Architecture
+from backbones.hf.architectures import HEAD_CLASSES, Architecture
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.embeddings import draw_embeddings, read_embeddings
 from backbones.hf.extraction import Extraction, Pooling

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from backbones.base import Init
-from backbones.hf.architectures import READING, Architecture
+from backbones.base import READING, Init
+from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.embeddings import read_embeddings

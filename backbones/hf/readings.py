@@ -10,8 +10,8 @@ from typing import Any
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
-from backbones.base import Init
-from backbones.hf.architectures import READING, Architecture
+from backbones.base import READING, Init
+from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.repository import MODEL_CONFIG
 from backbones.hf.tokenizing import Frame

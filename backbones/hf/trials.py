@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backbones.hf.architectures import READING, Architecture
+from backbones.base import READING
+from backbones.hf.architectures import Architecture
 from backbones.hf.states import StateReader
 from lightprobe.core.errors import UserError
 

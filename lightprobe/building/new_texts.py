@@ -20,9 +20,6 @@ from lightprobe.building.reading import is_word_list, reading_options, rows_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 
-READING = 2
-"""Stored with each probe. Raise it when a correction changes what a backbone makes of a text."""
-
 
 class Read(NamedTuple):
     place: int
