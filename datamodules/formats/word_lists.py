@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,13 @@ WIKTIONARY_URL = (
 WIKTIONARY_SHA256 = "fe3eb881276e07c2f9ace9cca127e3046df4b6b488156ff375f346b98eab3b6e"
 SUDACHI_FILE = "words/sudachi-core-a-units.txt"
 
+MAX_TITLE_LINES = 3
+
+Entry = tuple[int, list[str]]
+"""A line's number, and its columns."""
+
+_QUOTED = re.compile(r"""(["'])(.*)\1""")
+_TOTAL = re.compile(r"(grand )?totals?(:? [\d.,]+( words)?|:)?", re.IGNORECASE)
 _COUNT = re.compile(r"[\d.,\s]+([eE][-+]?\d+)?")
 _COUNT_WITHOUT_TAB = re.compile(r".*\D[,; ]\d+|\d+[,; ]\D.*")
 
@@ -52,13 +60,8 @@ def _read(path: Path, encoding: str) -> WordList:
     digest = content_digest(path)
     words: dict[str, None] = {}
     counts: Counter[str] = Counter()
-    for number, line in read_lines(path, encoding):
-        word, *rest = (column.strip() for column in line.strip().split("\t"))
-        if not word:
-            counts["blank_lines"] += 1
-        elif word.startswith("#!"):
-            counts["comment_lines"] += 1
-        elif rest and not _COUNT.fullmatch(rest[0]):
+    for number, (word, *rest) in _without_frame(_entries(path, encoding, counts), counts):
+        if rest and not _COUNT.fullmatch(rest[0]):
             if words or counts["header_lines"]:
                 raise UserError(
                     f"{path}, line {number}: expected a word, or a word, a tab and a count."
@@ -81,6 +84,63 @@ def _read(path: Path, encoding: str) -> WordList:
             "a tab before its count, or leave the counts out."
         )
     return WordList(list(words), counts, path, digest)
+
+
+def _entries(path: Path, encoding: str, counts: Counter[str]) -> list[Entry]:
+    entries = []
+    for number, line in read_lines(path, encoding):
+        columns = [column.strip() for column in line.strip().split("\t")]
+        if not columns[0]:
+            counts["blank_lines"] += 1
+        elif columns[0].startswith("#!"):
+            counts["comment_lines"] += 1
+        else:
+            entries.append((number, columns))
+    return entries
+
+
+def _without_frame(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
+    """Take off what a spreadsheet puts around the words: quotes, a title and a total."""
+    first = _first_word(entries)
+    if all(_QUOTED.fullmatch(columns[0]) for _, columns in entries[first:]):
+        entries = [(number, [*map(_unquoted, columns)]) for number, columns in entries]
+        entries = [entry for entry in entries if entry[1][0]]
+        first = _first_word(entries)
+    ends_in_total = len(entries) > first + 1 and _is_total(entries[first:])
+    counts += Counter(title_lines=first, total_lines=int(ends_in_total))
+    return entries[first : len(entries) - ends_in_total]
+
+
+def _first_word(entries: Sequence[Entry]) -> int:
+    """Title lines have spaces where no word has one, or no count where every word has one."""
+    top, below = entries[:MAX_TITLE_LINES], entries[MAX_TITLE_LINES:-1] or entries[-2:-1]
+    spaced = any(" " in columns[0] for _, columns in below)
+    counted = bool(below) and all(len(columns) > 1 for _, columns in below)
+    for index, (_, (word, *rest)) in enumerate(top):
+        if rest or not (counted or (" " in word and not spaced)):
+            return index if len(entries) > 2 * index else 0
+    return len(top) if len(entries) > 2 * len(top) else 0
+
+
+def _is_total(entries: Sequence[Entry]) -> bool:
+    """`Total` may be a word of the list, but then it has a count like the others'."""
+    *above, (word, *rest) = (columns for _, columns in entries)
+    if not _TOTAL.fullmatch(word):
+        return False
+    if rest and all(len(columns) > 1 for columns in above):
+        sizes = [_size(columns[1]) for columns in above]
+        return _size(rest[0]) > max(sizes) and _size(rest[0]) >= 0.99 * sum(sizes)
+    return bool(rest) or not word.islower() or not word.isalpha()
+
+
+def _size(count: str) -> float:
+    match = re.fullmatch(r"\d+(\.\d+)?", re.sub(r"[,\s]", "", count))
+    return float(match[0]) if match else 0
+
+
+def _unquoted(field: str) -> str:
+    match = _QUOTED.fullmatch(field)
+    return match[2].replace(match[1] * 2, match[1]).strip() if match else field
 
 
 def _list_sudachi() -> Path:

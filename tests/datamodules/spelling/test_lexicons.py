@@ -38,6 +38,28 @@ def test_a_word_list_is_cleaned_and_what_was_dropped_is_counted(tmp_path):
     assert found.counts == {"comment_lines": 1, "blank_lines": 1, "repeated_words": 1}
 
 
+@pytest.mark.parametrize(
+    ("content", "dropped"),
+    [
+        ("My words, 2024\n\ncat\ndog\ntotal\n", {"title_lines": 1, "blank_lines": 1}),
+        ("Animals\nword\tcount\ncat\t9\ndog\t5\ntotal\t2\n", {"title_lines": 1, "header_lines": 1}),
+        ("cat\t9\ndog\t5\ntotal\t2\nTotal\t16\n", {"total_lines": 1}),
+        ("cat\ndog\ntotal\nTotal\n", {"total_lines": 1}),
+        ('"cat"\n"dog"\n"total"\n', {}),
+        ('"cat"\t"9"\n"dog"\t"5"\n"total"\t"2"\n', {}),
+    ],
+)
+def test_a_title_a_total_and_quotes_are_no_words(tmp_path, content, dropped):
+    (path := tmp_path / "words.txt").write_text(content)
+    found = load_word_list(path=path)
+    assert (found.words, found.counts) == (["cat", "dog", "total"], dropped)
+
+
+def test_phrases_are_no_title_in_a_list_of_phrases(tmp_path):
+    (path := tmp_path / "words.txt").write_text("New York\nParis\nRome\nSan Juan\nOslo\n")
+    assert load_word_list(path=path).words[0] == "New York"
+
+
 def test_the_named_lists_load(real_data):
     assert len(load_word_list("wiktionary").words) == 83_403
     assert len(load_word_list("sudachi").words) > 640_000
