@@ -3,8 +3,10 @@
 scikit-learn's grouped splitter makes only equal parts, and promises nothing to a rare class.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -20,6 +22,9 @@ MIN_RESERVED = 5
 
 ALL = 0
 """The stratum that every row is in, which keeps count of the parts' sizes."""
+
+Content = tuple[tuple[int, int], ...]
+"""Each stratum of a group, with its count of rows."""
 
 
 def numbered(keys: Iterable[Hashable]) -> np.ndarray:
@@ -58,8 +63,25 @@ def _strata(labels: Sequence[Hashable]) -> np.ndarray:
             columns.append(np.digitize(values, edges) + np.digitize(values, edges, right=True))
     else:
         columns = [numbered(labels)]
-    rows = zip(np.zeros(len(labels), int), *columns, strict=True)
-    return numbered(cell for row in rows for cell in enumerate(row)).reshape(len(labels), -1)
+    cells = np.stack([np.zeros(len(labels), int), *columns], axis=1)
+    cells = cells * cells.shape[1] + np.arange(cells.shape[1])
+    _, first_seen, which = np.unique(cells.ravel(), return_index=True, return_inverse=True)
+    return first_seen.argsort().argsort()[which].reshape(cells.shape)
+
+
+def _contents(groups: np.ndarray, strata: np.ndarray) -> list[Content]:
+    """By group. Groups that are alike share one, since most are one row of one of a few classes."""
+    _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
+    alone = cache(lambda own: tuple((stratum, 1) for stratum in own))
+    rows = list(zip(*strata.T.tolist(), strict=True))
+    contents = [alone(rows[row]) for row in first_rows.tolist()]
+    larger: dict[int, list[int]] = {}
+    [shared] = np.nonzero(sizes[groups] > 1)
+    for row, group in zip(shared.tolist(), groups[shared].tolist(), strict=True):
+        larger.setdefault(group, []).extend(rows[row])
+    for group, own in larger.items():
+        contents[group] = tuple(Counter(own).items())
+    return contents
 
 
 class _Deal:
@@ -71,26 +93,25 @@ class _Deal:
         random: np.random.Generator,
     ) -> None:
         strata, sizes = _strata(labels), np.bincount(groups)
-        self.shares = np.array(shares)
+        self.shares = list(shares)
         self.totals = np.bincount(strata.ravel())
-        self.contents = [Counter[int]() for _ in sizes]
-        for group, own in zip(groups.tolist(), strata.tolist(), strict=True):
-            self.contents[group].update(own)
+        self.contents, self.sizes = _contents(groups, strata), sizes
         # Large groups tend to go first, so that small ones can even out what they leave.
         self.order = np.argsort(-sizes * random.random(len(sizes))).tolist()
-        self.held = np.zeros((len(self.totals), len(shares)))
-        self.parts = np.full(len(sizes), -1)
+        # Groups are dealt one by one, for which lists are many times faster than arrays.
+        self.held = [[0] * len(self.totals) for _ in shares]
+        self.parts = [-1] * len(sizes)
 
     def place(self, group: int, part: int) -> None:
         self.parts[group] = part
-        for stratum, count in self.contents[group].items():
-            self.held[stratum, part] += count
+        for stratum, count in self.contents[group]:
+            self.held[part][stratum] += count
 
     def reserve(self) -> None:
         """Give the parts, from the last, a group of each stratum that they might well miss."""
         holders: list[list[int]] = [[] for _ in self.totals]
         for group in self.order:
-            for stratum in self.contents[group]:
+            for stratum, _ in self.contents[group]:
                 holders[stratum].append(group)
         commonest_first = sorted(range(1, len(holders)), key=lambda s: -len(holders[s]))
         spare = len(self.order) - len(self.shares)
@@ -100,13 +121,14 @@ class _Deal:
             rare = [stratum for stratum in commonest_first if share * len(holders[stratum]) < 2]
             taken = 0
             for stratum in [*rare, ALL]:
-                free = [group for group in holders[stratum] if self.parts[group] < 0]
-                if self.held[stratum, part] or not free or taken >= min(places, spare + 1):
+                if self.held[part][stratum] or taken >= min(places, spare + 1):
                     continue
-                group = free[0 if is_training else -1]
+                candidates = holders[stratum] if is_training else reversed(holders[stratum])
+                if (group := next((own for own in candidates if self.parts[own] < 0), -1)) < 0:
+                    continue
                 # A part with one class can't be scored, so a second may overfill it a little.
                 room = max(size, self.totals[ALL] / 4) if taken < 2 else size
-                if stratum == ALL or self.held[ALL, part] + self.contents[group][ALL] <= room:
+                if stratum == ALL or self.held[part][ALL] + self.sizes[group] <= room:
                     self.place(group, part)
                     taken += 1
             spare -= taken - 1
@@ -116,11 +138,17 @@ class _Deal:
 
         For single rows of one stratum, that is how Sainte-Laguë apportions seats.
         """
-        weights = np.minimum(self.totals[ALL] / self.totals, MAX_STRATUM_WEIGHT)
+        weights = np.minimum(self.totals[ALL] / self.totals, MAX_STRATUM_WEIGHT).tolist()
         weights[ALL] = SIZE_WEIGHT
+        parts = list(enumerate(zip(self.held, self.shares, strict=True)))
         for group in self.order:
             if self.parts[group] < 0:
-                strata, counts = np.array(list(self.contents[group].items())).T
-                growth = (weights[strata] * counts) @ (2 * self.held[strata] + counts[:, None])
-                self.place(group, int((growth / self.shares).argmin()))
-        return self.parts
+                content, least, best = self.contents[group], math.inf, 0
+                for part, (held, share) in parts:
+                    growth = 0.0
+                    for stratum, count in content:
+                        growth += weights[stratum] * count * (2 * held[stratum] + count)
+                    if growth / share < least:
+                        least, best = growth / share, part
+                self.place(group, best)
+        return np.array(self.parts)
