@@ -7,7 +7,8 @@ from pathlib import Path
 from sys import intern
 
 from backbones.text import Text
-from lightprobe.core.errors import UserError, each
+from datamodules.formats.mistakes import each_line
+from lightprobe.core.errors import UserError
 from lightprobe.core.lines import read_lines
 
 MAX_SENTENCE_WORDS = 20_000
@@ -57,7 +58,7 @@ class Sentence:
 
 def read_conllu(path: Path, encoding: str = "utf-8") -> list[Sentence]:
     """All the sentences of a plain or gzipped file. Empty nodes are not words, and are skipped."""
-    sentences = each(lambda block: _sentence(path, *block), _blocks(path, encoding))
+    sentences = each_line(lambda block: _sentence(path, *block), _blocks(path, encoding))
     if not sentences:
         raise UserError(f"{path} holds no sentences.")
     if all(word == "_" for sentence in sentences for word in sentence.words):
@@ -101,6 +102,9 @@ def _sentence(path: Path, name: str, rows: list[tuple[int, list[str]]]) -> Sente
         if (count := len(columns)) != 10:
             hint = " Spaces cannot stand for tabs." * (len(" ".join(columns).split()) >= 10 > count)
             hint += " For a table, set task=label." * (".csv" in path.name or ".tsv" in path.name)
+            hint += " For a word and its tag on each line, set task=tag." * (
+                not hint and count < 6 and len(rows) > 1
+            )
             raise fault(
                 number, f"expected 10 tab-separated columns of CoNLL-U, found {count}.{hint}"
             )

@@ -7,9 +7,14 @@ from collections.abc import Sequence
 SAMPLE = 1000
 
 _NAME = re.compile(
-    r"(text|sentence|statement|prompt|input|word|token|label|class|tag|target)s?[-_ ]?\d?", re.I
+    r"(text|sentence|statement|prompt|input|word|token|label|class|(ner|pos)?_?tag|target)s?_?\d?",
+    re.I,
 )
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.I)
+
+
+def is_usual_name(field: str) -> bool:
+    return bool(_NAME.fullmatch(field.strip()))
 
 
 def judge_first_row(rows: Sequence[Sequence[str]], columns: Sequence[int]) -> tuple[bool, str]:
@@ -17,7 +22,7 @@ def judge_first_row(rows: Sequence[Sequence[str]], columns: Sequence[int]) -> tu
     first = rows[0]
     odd = [at for at in dict.fromkeys(columns) if _stands_out(rows, at)]
     names = ", ".join(repr(first[at][:40]) for at in odd)
-    if columns[0] in odd and (len(odd) > 1 or _NAME.fullmatch(first[columns[0]].strip())):
+    if columns[0] in odd and (len(odd) > 1 or is_usual_name(first[columns[0]])):
         return True, f"this is read as a header, since it holds {names}."
     if odd and odd != [columns[0]]:
         return False, (
@@ -36,7 +41,7 @@ def _stands_out(rows: Sequence[Sequence[str]], at: int) -> bool:
         return False
     spaced = sum(count for value, count in others.items() if " " in value)
     return bool(
-        _NAME.fullmatch(own)
+        is_usual_name(own)
         or all(map(_NUMBER.fullmatch, others))
         or min(others.values()) > 1
         or (" " not in own and spaced > 0.9 * others.total())

@@ -1,8 +1,10 @@
 """DataModules over a treebank: tags and trees. Vectors are extracted on first use."""
 
 from abc import abstractmethod
+from collections import Counter
 from operator import attrgetter
 from typing import Literal, Unpack
+from unicodedata import category
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from backbones.ranges import ranges_of
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.classes import number_classes
+from datamodules.formats.mistakes import each_line
 from datamodules.treebanks.annotations import UNLABELLED, Annotation, relations
 from datamodules.treebanks.loading import Treebank
 from datamodules.treebanks.trees import Tree, read_tree
@@ -165,6 +168,10 @@ class TreeDataModule(SentenceDataModule):
             for sentence, tree in zip(treebank.splits["test"], self.trees["test"], strict=True)
             for word, head in enumerate(tree.heads)
         )
+        for split in (split for split in treebank.splits if split not in ("train", "dev")):
+            if "PUNCT" not in self.column(split, "upos"):
+                marks = sum(all(category(c)[0] == "P" for c in x) for x in self.forms(split))
+                self.counts += Counter({f"{split}_unmarked_punctuation": marks})
 
     def gold(self, split: str) -> list[list[int]]:
         return [tree.heads for tree in self.trees[split]]
@@ -184,5 +191,5 @@ class TreeDataModule(SentenceDataModule):
 
 
 def _read_trees(treebank: Treebank) -> dict[str, list[Tree]]:
-    trees = each(lambda part: each(read_tree, part), treebank.splits.values())
+    trees = each(lambda part: each_line(read_tree, part), treebank.splits.values())
     return dict(zip(treebank.splits, trees, strict=True))

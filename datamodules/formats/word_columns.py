@@ -1,0 +1,96 @@
+"""Files with a word and its tags on each line, and a blank line after each sentence."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from datamodules.formats.headers import is_usual_name
+from datamodules.formats.mistakes import each_line
+from datamodules.formats.sheets import positions
+from lightprobe.core.errors import UserError
+
+NEW_DOCUMENT = "-DOCSTART-"
+
+Line = tuple[int, list[str]]
+"""Its number, and its fields."""
+
+_SETTING = re.compile(r"#+ ?[\w. -]+ = ")
+_REMARK = re.compile(r"#( |#|$|\S+=)")
+
+
+@dataclass(frozen=True)
+class WordColumns:
+    names: list[str]
+    """From a header, or else the positions."""
+    sentences: list[list[Line]]
+
+    def column(self, index: int) -> list[str]:
+        return [fields[index] for lines in self.sentences for _, fields in lines]
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the first column counts the words, in each sentence or through the file."""
+        firsts = [[fields[0] for _, fields in lines] for lines in self.sentences]
+        if len(self.names) < 2 or not all(x.isdecimal() and len(x) < 10 for x in self.column(0)):
+            return False
+        return all(int(x) == int(own[0]) + n for own in firsts for n, x in enumerate(own))
+
+
+def read_word_columns(path: Path, lines: Sequence[str], asked: Sequence[str]) -> WordColumns:
+    """`asked` are names that would make the first line a header.
+
+    A word may begin with `#`, as a hashtag does. So a comment comes before a sentence's first word.
+    """
+    filled = [line for line in lines if line.strip(" \t") and not line.startswith("#")]
+    tabs = 2 * sum("\t" in line.strip() for line in filled) > len(filled)
+    widths = Counter(len(_fields(line, tabs)) for line in filled)
+    width = max(widths, key=widths.__getitem__, default=0)
+    sentences = list(_sentences(lines, tabs, width))
+
+    def check(line: Line) -> None:
+        if len(line[1]) != width:
+            raise UserError(
+                f"{path}, line {line[0]}: {len(line[1])} columns, where other lines have {width}. "
+                "Expected a word and its tag on each line, and a blank line after each sentence."
+            )
+
+    each_line(check, (line for own in sentences for line in own))
+    names = positions(width)
+    if sentences and _is_header(sentences[0][0][1], asked):
+        _, names = sentences[0].pop(0)
+    if not any(sentences):
+        raise UserError(f"{path} holds no sentences.")
+    return WordColumns(names, [own for own in sentences if own])
+
+
+def _fields(line: str, tabs: bool) -> list[str]:
+    """Only a plain space separates: a word may be, or hold, any other."""
+    if tabs and "\t" in line:
+        return [field.strip(" ") for field in line.rstrip(" \t").split("\t")]
+    return re.split(r"[ \t]+", line.strip(" \t"))
+
+
+def _sentences(lines: Sequence[str], tabs: bool, width: int) -> Iterator[list[Line]]:
+    words: list[Line] = []
+    for number, line in enumerate(lines, start=1):
+        fields = _fields(line, tabs)
+        if not line.strip() or fields[0] == NEW_DOCUMENT:
+            yield from [words] if words else []
+            words = []
+        elif words or not _is_comment(line, tabs, len(fields) == width):
+            words.append((number, fields))
+    yield from [words] if words else []
+
+
+def _is_comment(line: str, tabs: bool, fits: bool) -> bool:
+    if fits and (not tabs or "\t" in line):
+        return bool(_SETTING.match(line))
+    return bool(_REMARK.match(line) or line.startswith("#\t"))
+
+
+def _is_header(fields: Sequence[str], asked: Sequence[str]) -> bool:
+    named = {name.casefold() for name in asked if not name.isdecimal()}
+    is_named = len(named) > 1 and named <= {field.casefold() for field in fields}
+    return is_named or sum(map(is_usual_name, fields)) > 1

@@ -1,0 +1,171 @@
+"""Sentences with the user's own tag for each word, from a word on each line or from lists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from sys import intern
+
+from datamodules.formats.conllu import MAX_SENTENCE_WORDS, MAX_WORD_CHARACTERS, Sentence
+from datamodules.formats.json_rows import is_json
+from datamodules.formats.mistakes import each_line
+from datamodules.formats.sheets import Field, MissingColumns, Wanted, find_columns
+from datamodules.formats.signatures import is_parquet, refuse_other_formats
+from datamodules.formats.table_files import Origin, read_sheet
+from datamodules.formats.word_columns import Line, WordColumns, read_word_columns
+from datamodules.tables.chats import parse_list
+from datamodules.treebanks.annotations import UNLABELLED
+from datamodules.treebanks.tag_schemes import fits_scheme
+from lightprobe.core.errors import UserError
+from lightprobe.core.lines import read_lines
+
+TEXT, LABEL = "text", "label"
+"""The default columns. In a file of words they stand for wherever the words and tags are."""
+# Hugging Face and PyTorch write these for a word that has no tag.
+_NO_TAG = ("", "-100")
+
+
+@dataclass(frozen=True, slots=True)
+class TaggedSentence(Sentence):
+    """It has none of a treebank's annotations."""
+
+    tags: tuple[str, ...]
+    place: str
+    """With one of `lines`, it says where a word is."""
+
+    def where(self, word: int = 0) -> str:
+        return f"{self.place} {self.lines[word]}"
+
+
+def read_tagged(
+    origin: Origin, text: str, label: str | None, encoding: str
+) -> tuple[list[TaggedSentence], list[str]]:
+    """The sentences, and notes. Without a `label` column, every tag is `_`."""
+    if not isinstance(origin, Path) or is_parquet(origin):
+        return _from_lists(origin, text, label, encoding)
+    refuse_other_formats(origin)
+    lines = [line for _, line in read_lines(origin, encoding)]
+    if _holds_lists(origin, lines):
+        return _from_lists(origin, text, label, encoding)
+    if ".conllu" in origin.suffixes:
+        raise UserError(f"{origin} is a treebank. Probe it with task=upos, xpos or feature.")
+    if label is None and not _holds_columns(origin, lines):
+        raise MissingColumns(origin, [text], next(filter(str.strip, lines), ""))
+    return _from_columns(origin, read_word_columns(origin, lines, [text, label or ""]), text, label)
+
+
+def _holds_lists(path: Path, lines: Sequence[str]) -> bool:
+    top = [line for line in lines[:50] if line.strip()]
+    first = top[0].split() if top else [""]
+    if first[0] in ("{", "[") and len(first) > 1 and '"' not in top[0]:  # A bracket is a word too.
+        return False
+    has_lists = len(top) > 1 and all("['" in line or '["' in line for line in top[1:])
+    return is_json(path, lines) or ".csv" in path.suffixes or has_lists
+
+
+def _holds_columns(path: Path, lines: Sequence[str]) -> bool:
+    """And not a sentence on each line."""
+    filled = [line for line in lines if line.strip() and not line.startswith("#")]
+    if {".conll", ".iob", ".iob2", ".bio"} & {*path.suffixes} or all("\t" in x for x in filled):
+        return True
+    rows = [line.split() for line in filled]
+    is_one_word = all(len(row) == 1 for row in rows) and len(filled) < len(lines)
+    return is_one_word or all(len(row) > 1 and fits_scheme(row[-1]) for row in rows)
+
+
+def _from_columns(
+    path: Path, file: WordColumns, text: str, label: str | None
+) -> tuple[list[TaggedSentence], list[str]]:
+    names = file.names
+    asked = [name for name in (text, label) if name]
+    found = find_columns(names, Wanted([], asked), path) or {}
+    if lacking := [name for name in asked if name not in found and name not in (TEXT, LABEL)]:
+        raise MissingColumns(path, lacking, " ".join(file.sentences[0][0][1]))
+    of_words = found.get(text, int(file.is_numbered))
+    of_tags = found.get(label, _tag_column(file, of_words)) if label else None
+    if of_tags == of_words:
+        raise UserError(
+            f"{path}, line {file.sentences[0][0][0]}: the word and its tag must be in two columns, "
+            "with a tab or a space between them."
+        )
+
+    def read(numbered: tuple[int, list[Line]]) -> TaggedSentence:
+        count, lines = numbered
+        words = [fields[of_words] for _, fields in lines]
+        tags = ["" if of_tags is None else fields[of_tags] for _, fields in lines]
+        return _sentence(path, f"{path}, line", count, [number for number, _ in lines], words, tags)
+
+    sentences = each_line(read, enumerate(file.sentences, start=1))
+    if of_tags is None or len(names) == 2 or label in found:
+        return sentences, []
+    return sentences, [
+        f"The words are in column {of_words + 1} of {len(names)}, and the tags in column "
+        f"{of_tags + 1}. To choose others, set data.text_column and data.label_column."
+    ]
+
+
+def _tag_column(file: WordColumns, of_words: int) -> int:
+    """CoNLL-2003 ends with the entities. Numbered files put them first, and remarks after."""
+    later = range(of_words + 1, len(file.names))
+    order = later if file.is_numbered else later[::-1][:1]
+    fitting = (at for at in order if all(map(fits_scheme, {*file.column(at)} - {UNLABELLED})))
+    return next((at for at in fitting if {*file.column(at)} != {UNLABELLED}), len(file.names) - 1)
+
+
+def _from_lists(
+    origin: Origin, text: str, label: str | None, encoding: str
+) -> tuple[list[TaggedSentence], list[str]]:
+    asked = [name for name in (text, label) if name]
+    sheet = read_sheet(origin, Wanted(asked, nested=asked), encoding)
+    named = {str(n): name for n, name in enumerate(sheet.class_names.get(label or "", ()))}
+    path = Path(str(origin))
+
+    def read(row: int) -> TaggedSentence:
+        where = sheet.where(row)
+        words = _items(sheet.fields[text][row], text, where)
+        tags = _items(sheet.fields[label][row], label, where) if label else [""] * len(words)
+        if not words:
+            raise UserError(f"{where}: this row has no words. Remove it.")
+        if len(tags) != len(words):
+            hint = " For a label on the whole text, set task=label." * (len(tags) == 1)
+            raise UserError(f"{where}: {len(tags)} tags for {len(words)} words.{hint}")
+        tags = [named.get(tag, "") if named and tag != UNLABELLED else tag for tag in tags]
+        return _sentence(path, sheet.place, row + 1, [sheet.numbers[row]] * len(words), words, tags)
+
+    unused = [
+        f"The column {name!r} is not used. Give the splits as data.train, data.dev and data.test."
+        for name in sheet.columns
+        if name.casefold() == "split"
+    ]
+    return each_line(read, range(len(sheet.numbers))), sheet.notes + unused
+
+
+def _items(field: Field, name: str, where: str) -> list[str]:
+    """A list, a list that is written as text, or text with spaces between its items."""
+    items = field if isinstance(field, list) else parse_list(field)
+    if items is None or (isinstance(field, str) and "," not in field and len(field.split()) > 1):
+        if str(field).startswith("['") and str(field).endswith("']"):
+            raise UserError(f"{where}: the list in {name!r} has no commas. Save it as JSON Lines.")
+        return str(field).split()
+    if any(isinstance(item, list | dict) for item in items):
+        raise UserError(f"{where}: {name!r} must be a list with one text or number for each word.")
+    return ["" if item is None else str(item) for item in items]
+
+
+def _sentence(
+    path: Path, place: str, count: int, lines: list[int], words: list[str], tags: list[str]
+) -> TaggedSentence:
+    if len(words) > MAX_SENTENCE_WORDS:
+        raise UserError(
+            f"{place} {lines[0]}: a sentence may have at most {MAX_SENTENCE_WORDS:,} words."
+        )
+    for number, word in zip(lines, words, strict=True):
+        if not 0 < len(word) <= MAX_WORD_CHARACTERS:
+            raise UserError(
+                f"{place} {number}: a word must have 1 to {MAX_WORD_CHARACTERS:,} characters."
+            )
+    forms = tuple(intern(word.strip(" ") or word) for word in words)
+    labels = tuple(UNLABELLED if tag.strip() in _NO_TAG else intern(tag.strip()) for tag in tags)
+    none, tokens = (UNLABELLED,) * len(forms), tuple((form, 1, True) for form in forms)
+    return TaggedSentence(
+        str(count), path, tuple(lines), forms, none, none, none, none, none, tokens, labels, place
+    )

@@ -1,0 +1,32 @@
+"""The user's own tag for each word."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from datamodules.formats.conllu import Sentence
+from datamodules.treebanks.loading import Treebank
+from datamodules.treebanks.tag_loading import load_tagged
+from datamodules.treebanks.tagged import TaggedSentence
+from lightprobe.config.schema import DataConfig
+from lightprobe.targets.spans import SpanTags
+from lightprobe.tasks.tagging import TaggingTask
+
+
+class TagTask(TaggingTask, SpanTags):
+    expected_counts = ()
+
+    def read_sentences(self, data: DataConfig) -> Treebank:
+        return load_tagged(
+            str(data.train),
+            data.dev,
+            data.test,
+            transfer=data.transfer,
+            text_column=data.text_column,
+            label_column=data.label_column,
+            limit=data.limit,
+            seed=data.seed,
+            encoding=data.encoding,
+        )
+
+    def tags(self, sentence: Sentence) -> Sequence[str]:
+        return cast(TaggedSentence, sentence).tags
