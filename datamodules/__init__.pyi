@@ -1,5 +1,6 @@
 from .base import ProbeDataModule as ProbeDataModule
 from .formats.conllu import Sentence as Sentence
+from .formats.frames import InMemory as InMemory
 from .formats.word_lists import load_word_list as load_word_list
 from .spelling.folds import make_folds as make_folds
 from .spelling.lexicon import Lexicon as Lexicon
@@ -14,4 +15,5 @@ from .treebanks.loading import load_treebank as load_treebank
 from .treebanks.sentences import RelationDataModule as RelationDataModule
 from .treebanks.sentences import TaggingDataModule as TaggingDataModule
 from .treebanks.sentences import TreeDataModule as TreeDataModule
+from .treebanks.tag_loading import load_tagged as load_tagged
 from .vectors.sources import Source as Source

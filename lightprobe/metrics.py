@@ -57,6 +57,7 @@ _HIGHER = "accuracy auroc uuas root_accuracy spearman average_precision recall_a
 TEST_METRICS = (
     *(Metric(name, shown="in_run") for name in _HIGHER.split()),
     *(Metric(f"f1_{kind}", shown="in_run") for kind in ("positive", "macro", "weighted")),
+    *(Metric(f"span_{kind}", shown="in_run") for kind in ("f1", "precision", "recall")),
     Metric("mse", lower_is_better=True, shown="in_run"),
     Metric("log_loss", lower_is_better=True, unit="bits", shown="in_run"),
     Metric("false_positive_rate", lower_is_better=True, shown="in_run"),

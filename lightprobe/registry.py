@@ -62,7 +62,7 @@ class TaskEntry:
 
     @property
     def reads_table(self) -> bool:
-        return "data.label_column" in self.keys
+        return "data.span_column" in self.keys
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,15 @@ TASKS: dict[str, TaskEntry] = {
         _ALL_CONTROLS,
         required=["train"],
     ),
+    "tag": TaskEntry(
+        "lightprobe.tasks.tag:TagTask",
+        "a tag for each word",
+        _TREEBANK - {"backbone.spacing"} | _keys("data", "text_column label_column"),
+        _ALL_CONTROLS,
+        # The config `table` asks for text_only. Here the look-up baseline is what the text gives.
+        defaults={"headline": "auto", "text_only": True},
+        required=["train"],
+    ),
     "length": replace(
         _surface("length:LengthTask", f"token length, {_HIRAOKA}"), has_classes=False
     ),
@@ -198,7 +207,7 @@ _RULES = {
     "on_scores": "reversed_ranking no_headline not_above_baseline not_above_text "
     "not_above_random low_selectivity",
     "on_data": "small_test_set few_negatives unknown_words skipped_or_replaced test_in_training "
-    "near_twins",
+    "near_twins unmarked_punctuation",
     "on_model": "unknown_architecture",
     "on_training": "not_converged best_after_one_epoch",
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
+from datamodules.base import ProbeDataModule
 from datamodules.vectors.examples import NO_TARGET
 from lightprobe.outcome import Baseline
 from lightprobe.targets.base import Data
@@ -17,15 +18,7 @@ from probes.metrics.summed import Ratio
 
 class Tags(Classes[Data]):
     def baselines(self, data: Data, head: int, split: str) -> list[Baseline]:
-        """Also each form's commonest training label, or the commonest of all for an unseen form."""
-        train, test = data.real_labels("train", head), data.real_labels(split, head)
-        seen: dict[str, Counter[int]] = defaultdict(Counter)
-        for form, label in zip(data.forms("train"), train.tolist(), strict=True):
-            if label != NO_TARGET:
-                seen[form][label] += 1
-        best = {form: max(sorted(counts), key=counts.__getitem__) for form, counts in seen.items()}
-        fallback = commonest(train[train != NO_TARGET])
-        guesses = np.array([best.get(form, fallback) for form in data.forms(split)])
+        test, guesses = data.real_labels(split, head), looked_up(data, head, split)
         right = float((guesses == test)[test != NO_TARGET].mean())
         return [
             *super().baselines(data, head, split),
@@ -48,3 +41,15 @@ class Tags(Classes[Data]):
         for metric, chosen in zip(metrics.values(), (seen, ~seen), strict=True):
             metric.update(groups, right & chosen, (gold != NO_TARGET) & chosen)
         return MetricCollection(dict(metrics), compute_groups=False)
+
+
+def looked_up(data: ProbeDataModule, head: int, split: str) -> np.ndarray:
+    """[items]: each form's commonest training label, or the commonest of all for an unseen form."""
+    train = data.real_labels("train", head)
+    seen: dict[str, Counter[int]] = defaultdict(Counter)
+    for form, label in zip(data.forms("train"), train.tolist(), strict=True):
+        if label != NO_TARGET:
+            seen[form][label] += 1
+    best = {form: max(sorted(counts), key=counts.__getitem__) for form, counts in seen.items()}
+    fallback = commonest(train[train != NO_TARGET])
+    return np.array([best.get(form, fallback) for form in data.forms(split)])

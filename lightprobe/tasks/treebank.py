@@ -5,17 +5,20 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from datamodules.formats.conllu import Sentence
-from datamodules.treebanks.loading import load_treebank
+from datamodules.treebanks.loading import Treebank, load_treebank
 from datamodules.treebanks.sentences import SentenceOptions
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import Config, DataConfig
 from lightprobe.tasks.base import Data, TrainedTask
 
 
 class TreebankTask(TrainedTask[Data]):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        data = config.data
-        self.treebank = load_treebank(
+        self.treebank = self.read_sentences(config.data)
+        self.files, self.notes = self.treebank.files, self.treebank.notes
+
+    def read_sentences(self, data: DataConfig) -> Treebank:
+        return load_treebank(
             data.name,
             train=data.train,
             dev=data.dev,
@@ -25,7 +28,6 @@ class TreebankTask(TrainedTask[Data]):
             seed=data.seed,
             encoding=data.encoding,
         )
-        self.files, self.notes = self.treebank.files, self.treebank.notes
 
     def data_options(self, controls: Sequence[str]) -> SentenceOptions:
         return {

@@ -16,6 +16,7 @@ from lightprobe.tasks.treebank import TreebankTask
 
 class TreeTask(TreebankTask[TreeDataModule]):
     probe_target: Trees
+    expected_counts = ("unmarked_punctuation",)  # It has a warning of its own.
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

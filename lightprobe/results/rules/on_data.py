@@ -85,6 +85,14 @@ def near_twins(test: Evidence) -> Iterator[str]:
         )
 
 
+def unmarked_punctuation(test: Evidence) -> Iterator[str]:
+    if count := test.results["counts"].get(f"{test.split}_unmarked_punctuation"):
+        yield (
+            f"No word of the test set has the UPOS tag PUNCT, so its {count:,} punctuation marks "
+            "are scored as words. Published uuas and root_accuracy leave them out: tag them PUNCT."
+        )
+
+
 def describe_lost(
     counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str]
 ) -> str:
