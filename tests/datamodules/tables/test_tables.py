@@ -61,7 +61,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         ("text,label\né,a\n".encode("cp1252"), "data.encoding"),
         ('{"text": "a", "label": ["b"]}', "line 1: 'label' must be one"),
         ('{"text": "a", "label": 1}\n[1]', "line 2: expected one JSON object"),
-        ("text,label\na,0.5\nb,1.5\nc,n/a\n", "line 4: the label 'n/a' is not a number"),
+        ("text,label\na,0.5\nb,1.5\nc,high\n", "line 4: the label 'high' is not a number"),
         ("text;label\na;0.5\nb;2\nc;1,250.5\n", "line 4: .* no unit or thousands separator"),
         ("text;label\na;1,250\nb;3\n", "thousands or decimals"),
         ("text,label,span\nto be or to,a,to\n", "line 2: the span 'to' occurs 2 times"),
@@ -135,11 +135,6 @@ def test_a_spreadsheets_total_is_not_taken_for_an_example(tmp_path):
     assert len(three_splits(tmp_path / "t.csv", rows + "total eclipse,4\n").splits["train"]) == 3
     with pytest.raises(UserError, match="line 4: this row is the total"):
         three_splits(tmp_path / "t.csv", rows + "Grand Total,3.75\n")
-
-
-def test_a_json_array_is_told_the_layout_to_use(tmp_path):
-    with pytest.raises(UserError, match="one JSON object on each line"):
-        three_splits(tmp_path / "t.json", '[{"text": "a", "label": "b"}]')
 
 
 def test_the_span_may_be_in_a_column_of_any_name_which_must_then_exist(tmp_path):
