@@ -20,7 +20,8 @@ def lines(form, top="", before="", gap="\n"):
         + "".join(form.format(*own, n=n) + "\n" for n, own in enumerate(zip(*pair, strict=True), 1))
         for pair in zip(WORDS, TAGS, strict=True)
     )
-    return lambda path: path.write_text(top + gap.join(sentences))
+    content = top + gap.join(sentences)
+    return lambda path: path.write_text(content)
 
 
 SAVED = {
