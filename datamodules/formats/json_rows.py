@@ -28,7 +28,7 @@ _decode = json.JSONDecoder(
 
 def is_json(path: Path, lines: Sequence[str]) -> bool:
     opening = "".join(line.strip()[:9] for line in lines[:50]) or next(filter(None, lines), "")
-    if ".json" in path.suffixes or opening.startswith("{"):
+    if {".json", ".jsonl", ".ndjson"} & {*path.suffixes} or opening.startswith("{"):
         return True
     return bool(re.match(r"\[\s*[\[{]", opening)) and not {".csv", ".tsv"} & {*path.suffixes}
 

@@ -37,6 +37,8 @@ def read_sheet(origin: Origin, wanted: Wanted, encoding: str) -> Sheet:
     else:
         refuse_other_formats(origin)
         lines = [line for _, line in read_lines(origin, encoding)]
+        if not any(map(str.strip, lines)):
+            raise UserError(f"{origin} holds no rows.")
         sheet = (read_json if is_json(origin, lines) else read_delimited)(origin, lines, wanted)
     if not sheet.numbers:
         raise UserError(f"{origin} holds no rows.")

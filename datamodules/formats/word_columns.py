@@ -1,5 +1,6 @@
 """Files with a word and its tags on each line, and a blank line after each sentence."""
 
+import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ NEW_DOCUMENT = "-DOCSTART-"
 Line = tuple[int, list[str]]
 """Its number, and its fields."""
 
+_ALL_QUOTED = re.compile(r'("([^"\t]|"")*"(\t|$))*')
 _SETTING = re.compile(r"#+ ?[\w. -]+ = ")
 _REMARK = re.compile(r"#( |#|$|\S+=)")
 
@@ -43,6 +45,8 @@ def read_word_columns(path: Path, lines: Sequence[str], asked: Sequence[str]) ->
 
     A word may begin with `#`, as a hashtag does. So a comment comes before a sentence's first word.
     """
+    if all(map(_ALL_QUOTED.fullmatch, lines)):
+        lines = ["\t".join(row) for row in csv.reader(lines, delimiter="\t")]
     filled = [line for line in lines if line.strip(" \t") and not line.startswith("#")]
     tabs = 2 * sum("\t" in line.strip() for line in filled) > len(filled)
     widths = Counter(len(_fields(line, tabs)) for line in filled)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from datamodules.formats.bulk import without_collection
 from datamodules.formats.conllu import MAX_WORD_CHARACTERS
 from lightprobe.core.downloads import fetch, find_local
 from lightprobe.core.errors import UserError
@@ -56,6 +57,7 @@ def load_word_list(
     )
 
 
+@without_collection()
 def _read(path: Path, encoding: str) -> WordList:
     digest = content_digest(path)
     words: dict[str, None] = {}

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
+from unicodedata import normalize
 
 from backbones.text import Message
 from datamodules.formats.sheets import Field, Numeral
@@ -13,6 +14,7 @@ from lightprobe.core.errors import UserError
 
 _OPENING = re.compile(r"""\s*\[\s*\{\s*["']""")
 _KEY = re.compile(r"""["'](role|content|from)["']\s*:""")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -72,7 +74,13 @@ def _message(given: Any, which: str) -> Message:
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise UserError(f"{which} has content that is not text.")
-    return {"role": role, "content": "".join(map(str, texts)), **own}
+    # A template may drop a turn of `User` without a word.
+    usual = normalize("NFKC", role).casefold().strip(" .:")
+    return {
+        "role": usual if usual in _ROLES else role.strip(),
+        "content": "".join(map(str, texts)),
+        **own,
+    }
 
 
 def _typed(value: Any) -> Any:

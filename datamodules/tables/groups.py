@@ -1,6 +1,7 @@
 """Which rows must stay together: in a split, in a fold and in a draw of the bootstrap."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from datamodules.tables.stratifying import numbered
 
 def group_numbers(rows: Sequence[Row]) -> np.ndarray:
     """[rows]: one number for all that a chain of shared texts and shared groups connects."""
-    texts = numbered(row.identity for row in rows)
-    if not any(row.group for row in rows):
+    texts = numbered(map(attrgetter("identity"), rows))
+    if not any(map(attrgetter("group"), rows)):
         return texts
     parents = list(range(len(rows)))
 

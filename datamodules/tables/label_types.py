@@ -41,6 +41,9 @@ def convert_labels(
     values = _parse(labels)
     quantities = len(values) > MAX_NUMBERED_CLASSES or any(value % 1 for value in values.values())
     if label_type == "auto" and len(values) == len(labels) and not quantities:
+        for rows in splits.values():
+            if all(row.label != rows[-1].label for row in rows[:-1]):
+                _refuse_total(rows[-1], [(values[str(row.label)],) for row in rows])
         hint = "The labels are read as classes. For quantities, set data.label_type=numbers."
         return [hint, *_lookalike_classes(labels)]
     mostly_quantities = quantities and 2 * len(values) > len(labels)
@@ -108,14 +111,19 @@ def _convert(splits: dict[str, list[Row]], values: Sequence[Mapping[str, float]]
             tuple(own[field] for own, field in zip(values, _fields(row), strict=True))
             for row in rows
         ]
-        if "total" in rows[-1].text.casefold().split() and any(
-            math.isclose(last, math.fsum(above)) for *above, last in zip(*labels, strict=True)
-        ):
-            raise UserError(f"{rows[-1].where}: this row is the total of those above. Remove it.")
+        _refuse_total(rows[-1], labels)
         rows[:] = [
             replace(row, label=label if len(values) > 1 else label[0])
             for row, label in zip(rows, labels, strict=True)
         ]
+
+
+def _refuse_total(row: Row, labels: Sequence[tuple[float, ...]]) -> None:
+    """`row` is the last of those that have `labels`."""
+    if "total" in row.text.casefold().split() and any(
+        math.isclose(last, math.fsum(above)) for *above, last in zip(*labels, strict=True)
+    ):
+        raise UserError(f"{row.where}: this row is the total of those above. Remove it.")
 
 
 def _lookalike_classes(places: Mapping[str, str]) -> list[str]:

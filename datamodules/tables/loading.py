@@ -1,10 +1,12 @@
 """The user's own labelled texts: a table with a text and a label in each row."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
+from pathlib import Path
 
+from datamodules.formats.bulk import without_collection
 from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import SPLITS, TRANSFER, UNSEEN, fill_missing_splits
@@ -18,6 +20,9 @@ from datamodules.tables.spellings import skip_missing, spell_alike
 from datamodules.tables.split_column import split_by_column, split_by_default_column
 from datamodules.tables.table import Table, rows_of
 from lightprobe.core.errors import UserError, each
+
+_limited: dict[Hashable, Table] = {}
+"""The last table that was cut to a limit, by its files and options."""
 
 
 def load_table(
@@ -60,14 +65,37 @@ def load_table(
         split=str(split_column or ""),
         guess_split=sound and split_column is None and not folds,
     )
-    heads = columns.labels if len(columns.labels) > 1 else ("",)
-    if len(heads) > 1 and label_type == "classes":
+    if len(columns.labels) > 1 and label_type == "classes":
         raise UserError("data.label_type is classes, but several label columns must be numbers.")
     if columns.is_minimal_pair and label_type == "numbers":
         raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
     given = dict(zip(SPLITS, (train, dev, test), strict=True))
     given |= {TRANSFER + name: name for name in transfer}
     paths = {k: origin_of(own, f"{k} table") for k, own in given.items() if own is not None}
+    options = columns, label_type, folds, sound, limit, seed, encoding
+    if limit is None or not all(isinstance(own, Path) for own in paths.values()):
+        return _load(paths, *options)
+    # Planning and each job load the table, and a few rows of a large one are dear to find.
+    table = _limited.get(key := (*paths.items(), options))
+    if table is None or list(table.files.values()) != list(map(digest_of, paths.values())):
+        _limited.clear()
+        table = _limited[key] = _load(paths, *options)
+    splits = {split: list(rows) for split, rows in table.splits.items()}
+    return replace(table, splits=splits, notes=list(table.notes), counts=table.counts.copy())
+
+
+@without_collection()
+def _load(
+    paths: Mapping[str, Origin],
+    columns: Columns,
+    label_type: LabelType,
+    folds: int | None,
+    sound: bool,
+    limit: int | None,
+    seed: int,
+    encoding: str,
+) -> Table:
+    heads = columns.labels if len(columns.labels) > 1 else ("",)
     table = Table({}, {}, [], Counter(), heads)
     splits, notes, digests, copies = table.splits, table.notes, {}, []
     split_by, are_classes = "", columns.is_minimal_pair
@@ -110,7 +138,7 @@ def load_table(
         f"{'of the first fold ' * bool(folds)}stand for it."
         for split in copies
     ]
-    kept = {split: table.splits[split][:limit] for split in given}
+    kept = {split: table.splits[split][:limit] for split in dict.fromkeys([*SPLITS, *paths])}
     return replace(table, splits=kept | _unseen_groups(kept))
 
 

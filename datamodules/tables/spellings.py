@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from operator import attrgetter
 
 from datamodules.tables.label_types import first_of_each_label, is_number
 from datamodules.tables.rows import Row
@@ -38,7 +39,7 @@ def skip_missing(splits: dict[str, list[Row]], counts: Counter[str]) -> list[str
 
 def spell_alike(splits: dict[str, list[Row]]) -> list[str]:
     """Give each class one spelling in place: the training file's, if that has just one."""
-    by_file = [dict.fromkeys(str(row.label) for row in rows) for rows in splits.values()]
+    by_file = [dict.fromkeys(map(attrgetter("label"), rows)) for rows in splits.values()]
     values = {label: _value(label) for labels in by_file for label in labels}
     if {*values.values()} <= {*_NUMBER_OF, *_NUMBER_OF.values()}:
         values = {label: _NUMBER_OF.get(str(value), value) for label, value in values.items()}

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
+from itertools import repeat
 
 import numpy as np
 
@@ -30,7 +31,7 @@ Content = tuple[tuple[int, int], ...]
 def numbered(keys: Iterable[Hashable]) -> np.ndarray:
     """[keys]: equal keys share a number, counted from 0 in order of appearance."""
     numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    return np.fromiter(map(numbers.setdefault, keys, map(len, repeat(numbers))), int)
 
 
 def equal_parts(

@@ -57,11 +57,11 @@ def load_tagged(
 
 
 def read_untagged(
-    source: Given, *, text_column: Names = TEXT, encoding: str = "utf-8"
-) -> list[TaggedSentence]:
-    """Every sentence in order. `MissingColumns` says that a file is plain text instead."""
+    source: Given, text_column: Names = TEXT, encoding: str = "utf-8"
+) -> list[TaggedSentence] | None:
+    """Every sentence in order, or None for a file of plain text."""
     digest_of(origin := origin_of(source))
-    return read_tagged(origin, _one(text_column, "text"), None, encoding)[0]
+    return read_tagged(origin, _one(text_column, "text"), None, encoding)[0] or None
 
 
 def _one(given: Names, key: str) -> str:

@@ -14,7 +14,7 @@ from datamodules.formats.table_files import Origin, read_sheet
 from datamodules.formats.word_columns import Line, WordColumns, read_word_columns
 from datamodules.tables.chats import parse_list
 from datamodules.treebanks.annotations import UNLABELLED
-from datamodules.treebanks.tag_schemes import fits_scheme
+from datamodules.treebanks.tag_schemes import fits_scheme, marks_spans
 from lightprobe.core.errors import UserError
 from lightprobe.core.lines import read_lines
 
@@ -39,7 +39,10 @@ class TaggedSentence(Sentence):
 def read_tagged(
     origin: Origin, text: str, label: str | None, encoding: str
 ) -> tuple[list[TaggedSentence], list[str]]:
-    """The sentences, and notes. Without a `label` column, every tag is `_`."""
+    """The sentences, and notes. Without a `label` column, every tag is `_`.
+
+    Only then may the file be plain text, which gives no sentences.
+    """
     if not isinstance(origin, Path) or is_parquet(origin):
         return _from_lists(origin, text, label, encoding)
     refuse_other_formats(origin)
@@ -49,7 +52,7 @@ def read_tagged(
     if ".conllu" in origin.suffixes:
         raise UserError(f"{origin} is a treebank. Probe it with task=upos, xpos or feature.")
     if label is None and not _holds_columns(origin, lines):
-        raise MissingColumns(origin, [text], next(filter(str.strip, lines), ""))
+        return [], []
     return _from_columns(origin, read_word_columns(origin, lines, [text, label or ""]), text, label)
 
 
@@ -88,6 +91,12 @@ def _from_columns(
             "with a tab or a space between them."
         )
 
+    if of_tags is not None and not found and _are_swapped(*map(file.column, (of_words, of_tags))):
+        raise UserError(
+            f"{path}: column {of_words + 1} looks like tags, and column {of_tags + 1} like words. "
+            "Say which is which with data.text_column and data.label_column."
+        )
+
     def read(numbered: tuple[int, list[Line]]) -> TaggedSentence:
         count, lines = numbered
         words = [fields[of_words] for _, fields in lines]
@@ -109,6 +118,10 @@ def _tag_column(file: WordColumns, of_words: int) -> int:
     order = later if file.is_numbered else later[::-1][:1]
     fitting = (at for at in order if all(map(fits_scheme, {*file.column(at)} - {UNLABELLED})))
     return next((at for at in fitting if {*file.column(at)} != {UNLABELLED}), len(file.names) - 1)
+
+
+def _are_swapped(words: Sequence[str], tags: Sequence[str]) -> bool:
+    return len({*tags}) > 2 * len({*words}) or (marks_spans({*words}) and not marks_spans({*tags}))
 
 
 def _from_lists(

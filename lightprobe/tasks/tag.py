@@ -7,19 +7,24 @@ from datamodules.formats.conllu import Sentence
 from datamodules.treebanks.loading import Treebank
 from datamodules.treebanks.tag_loading import load_tagged
 from datamodules.treebanks.tagged import TaggedSentence
-from lightprobe.config.schema import DataConfig
+from lightprobe.config.schema import Config, DataConfig
 from lightprobe.targets.spans import SpanTags
+from lightprobe.tasks.base import Tables
 from lightprobe.tasks.tagging import TaggingTask
 
 
 class TagTask(TaggingTask, SpanTags):
     expected_counts = ()
 
+    def __init__(self, config: Config, tables: Tables | None = None) -> None:
+        self.tables = tables or {}
+        super().__init__(config)
+
     def read_sentences(self, data: DataConfig) -> Treebank:
         return load_tagged(
-            str(data.train),
-            data.dev,
-            data.test,
+            self.tables.get("train", data.train),
+            self.tables.get("dev", data.dev),
+            self.tables.get("test", data.test),
             transfer=data.transfer,
             text_column=data.text_column,
             label_column=data.label_column,

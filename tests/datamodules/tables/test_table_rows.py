@@ -36,7 +36,10 @@ def test_a_chat_is_the_same_as_a_list_as_json_and_as_pandas_writes_it(tmp_path, 
     frame.to_csv(tmp_path / "t.csv")
     frame.to_parquet(tmp_path / "t.parquet")
     shared = [{"from": "system", "value": "Be brief. "}, {"from": "human", "value": 'Say "é"'}]
-    parts = [own | {"content": [{"type": "text", "text": own["content"]}]} for own in CHAT]
+    parts = [
+        {"role": own["role"].title(), "content": [{"type": "text", "text": own["content"]}]}
+        for own in CHAT
+    ]
     sources = [
         frame,
         tmp_path / "t.csv",
@@ -203,3 +206,16 @@ def test_a_limit_that_leaves_one_class_is_named(save, options):
     path = save("text,label", [(n, "ab"[n // 20]) for n in range(40)])
     with pytest.raises(UserError, match=r"data.limit=10 keeps the first rows.* 1 of its 2 classes"):
         load_table(path, limit=10, sound=True, **options)
+
+
+def test_a_limited_table_is_read_once_until_it_changes(save, monkeypatch):
+    path = save("text,label", [(n, "ab"[n % 2]) for n in range(200)])
+    wanted = {split: rows[:9] for split, rows in load_table(path, sound=True).splits.items()}
+    first = load_table(path, limit=9, sound=True)
+    first.notes.append("A task's own.")
+    with monkeypatch.context() as patch:
+        patch.setattr("datamodules.tables.loading.read_sheet", None)
+        again = load_table(path, limit=9, sound=True)
+    assert (first.splits, again.splits, again.notes) == (wanted, wanted, first.notes[:-1])
+    save("text,label", [(f"new {n}", "ab"[n % 2]) for n in range(200)])
+    assert load_table(path, limit=9, sound=True).splits["test"][0].text.startswith("new")

@@ -135,6 +135,8 @@ def test_a_spreadsheets_total_is_not_taken_for_an_example(tmp_path):
     assert len(three_splits(tmp_path / "t.csv", rows + "total eclipse,4\n").splits["train"]) == 3
     with pytest.raises(UserError, match="line 4: this row is the total"):
         three_splits(tmp_path / "t.csv", rows + "Grand Total,3.75\n")
+    with pytest.raises(UserError, match="line 5: this row is the total"):
+        three_splits(tmp_path / "t.csv", "text,label\na,1\nb,0\nc,1\nTotal,2\n")
 
 
 def test_the_span_may_be_in_a_column_of_any_name_which_must_then_exist(tmp_path):

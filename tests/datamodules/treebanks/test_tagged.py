@@ -5,7 +5,6 @@ import pytest
 
 from backbones import UserError
 from datamodules import load_tagged
-from datamodules.formats.sheets import MissingColumns
 from datamodules.treebanks.tag_loading import read_untagged
 from datamodules.treebanks.tag_schemes import marks_spans, spans_of
 
@@ -28,6 +27,12 @@ SAVED = {
     "wnut.conll": lines("{}\t{}", gap="\t\n"),
     "spaces.txt": lines("{}  {} ", gap="\n\n"),
     "windows.tsv": lines("{}\t{}\r", top="\ufeffWord\tTag\r\n"),
+    "quoted.tsv": lambda path: path.write_text(
+        "\n".join(
+            pd.DataFrame([*own]).T.to_csv(sep="\t", quoting=1, header=False, index=False)
+            for own in zip(WORDS, TAGS, strict=True)
+        )
+    ),
     "eng.train": lines("{} NN B-NP {}", top="-DOCSTART- -X- -X- O\n\n"),
     "ewt.iob2": lines("{n}\t{}\t{}\t-\tann", before="# sent_id = a\tb\n# A remark\n"),
     "t.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
@@ -79,6 +84,7 @@ def test_a_datasets_numbers_become_its_names(tmp_path):
         ("t", "a\tO\n\tO\nc\tO\n", "line 2: a word must have"),
         ("t", "a\nb\n", "line 1: the word and its tag must be in two columns"),
         ("t", "a\tO\n" * 20_001, "at most 20,000 words"),
+        ("t", "B-X\tAnna\nO\tran\n", "column 1 looks like tags"),
         ("t", "\n", "holds no sentences"),
         ("t.csv", "text,label\na,O\nb,O\n", "Every sentence .* has one word"),
         ("t.csv", "text,label\na b,O\n", "line 2: 1 tags for 2 words.* task=label"),
@@ -97,8 +103,7 @@ def test_new_words_need_no_tags_and_plain_sentences_are_told_apart(tmp_path):
     lines("{}")(path := tmp_path / "new.txt")
     assert [list(own.words) for own in read_untagged(path)] == WORDS
     path.write_text("Cats purr.\nDogs bark.\n")
-    with pytest.raises(MissingColumns):
-        read_untagged(path)
+    assert read_untagged(path) is None
 
 
 def test_wnut_has_its_published_sizes(real_data):

@@ -3,10 +3,11 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from seqeval.metrics import f1_score, precision_score, recall_score
 from seqeval.metrics.sequence_labeling import get_entities
-from synthetic import conllu
+from synthetic import SOLVED, conllu
 
 import lightprobe
 from datamodules.treebanks.tag_schemes import spans_of
@@ -71,6 +72,9 @@ def test_other_tags_lead_with_accuracy(solved):
     rows = [{"text": ["a", f"w{n}", "ran"], "label": ["DET", "NOUN", "VERB"]} for n in range(20)]
     Path("t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     results = solved("task=tag data.train=t.jsonl")
+    own = {"task": "tag", "output": "frame"}
+    [in_memory] = lightprobe.run(SOLVED, own, table=pd.DataFrame(rows)).results
+    assert in_memory["metrics"] == results["metrics"]
     assert (results["headline"], "span_f1" in results["metrics"]) == ("accuracy", False)
     assert sum(results["counts"][f"{split}_words"] for split in ("train", "dev", "test")) == 60
 
@@ -93,6 +97,9 @@ def test_the_table_config_checks_trains_reports_and_labels(quick, tiny_models, c
     lines = [json.loads(line) for line in (cell / "predictions.jsonl").read_text().splitlines()]
     labelled = lightprobe.load_probe(cell).label([line["words"] for line in lines])
     assert labelled == [line["predicted"] for line in lines]
+    Path("new.conll").write_text("\n".join("\tO\n".join([*x["words"], ""]) for x in lines))
+    assert not main(["predict", str(cell), "new.conll"])
+    assert [json.loads(x)["predicted"] for x in capsys.readouterr().out.splitlines()] == labelled
 
 
 @pytest.mark.parametrize("tag", ["_", "PUNCT"])
