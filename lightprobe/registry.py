@@ -62,7 +62,7 @@ class TaskEntry:
 
     @property
     def reads_table(self) -> bool:
-        return "data.span_column" in self.keys
+        return "data.label_column" in self.keys
 
 
 @dataclass(frozen=True)

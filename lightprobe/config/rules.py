@@ -75,7 +75,7 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
         ignored |= dict.fromkeys(unread, "unless data.level=word")
     if task.reads_table:
         ignored.pop("data.name", None)  # A table sets a config's treebank aside.
-        if not flat["data.cross_validate"]:
+        if task.labels_rows and not flat["data.cross_validate"]:
             ignored["data.folds"] = "unless data.cross_validate=true"
     return ignored
 

@@ -150,7 +150,7 @@ def _banks(cells: Sequence[Cell], reads: Mapping[str, _Reads]) -> list[list[Cell
 
 def _most_layers(cell: Cell) -> int:
     """A table's few rows, solved without steps, bear more. Its baseline is then fitted once."""
-    is_light = registry.task_entry(cell.config.task).reads_table
+    is_light = registry.task_entry(cell.config.task).labels_rows
     is_light &= not registry.solver_of(cell.config.probe.solver).takes_steps
     return MAX_SOURCES_IN_BANK * (2 if is_light else 1)
 

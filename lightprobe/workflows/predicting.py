@@ -10,6 +10,7 @@ from datamodules.formats.conllu import read_conllu
 from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.signatures import is_parquet
 from datamodules.tables.rows import Row
+from datamodules.treebanks.tag_loading import read_untagged
 from lightprobe import registry
 from lightprobe.building.reading import read_rows
 from lightprobe.core.errors import UserError
@@ -56,10 +57,12 @@ def _as_in_training(
     probe: SavedProbe, path: Path, encoding: str, text_column: Sequence[str] | None
 ) -> Sequence[Any] | None:
     """None for a file of plain lines."""
-    if not registry.task_entry(probe.config.task).labels_rows:
+    if not (task := registry.task_entry(probe.config.task)).labels_rows:
         if ".conllu" in path.suffixes:
             return [sentence.words for sentence in read_conllu(path, encoding)]
-        return None
+        column = text_column or probe.config.data.text_column
+        found = read_untagged(path, column, encoding) if task.reads_table else None
+        return found and [sentence.words for sentence in found]
     named = {"text_column": text_column, "minimal_pair": None} if text_column else {}
     if text_column or is_parquet(path):
         return read_rows(probe.config, path, encoding=encoding, **named)
