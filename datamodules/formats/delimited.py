@@ -110,7 +110,7 @@ def _by_position(path: Path, lines: list[str], wanted: Wanted) -> _Layout | None
     if not (top := list(islice(filled, MAX_LINES_ABOVE_HEADER))):
         return None
     number, first = top[0]
-    options = []
+    options: list[tuple[bool, int, int, str, int]] = []
     for delimiter in (*DELIMITERS, *[" "] * bool(re.search(r'^".*" |^\S+ ".*"', first))):
         rows = (_fields(line, delimiter) for _, line in top)
         [(width, count)] = Counter(map(len, rows)).most_common(1)

@@ -1,5 +1,6 @@
 """The user's own labelled texts: a table with a text and a label in each row."""
 
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -166,7 +167,10 @@ def read_unlabelled(
         if not columns.is_minimal_pair:
             raise
         return read_unlabelled(origin, span_column=span_column, encoding=encoding)
-    return RowReader(sheet, columns).rows()
+    reader = RowReader(sheet, columns)
+    for note in reader.notes:
+        warnings.warn(note, stacklevel=2)
+    return reader.rows()
 
 
 def _read_labels(table: Table, names: Sequence[str], label_type: LabelType) -> list[str]:

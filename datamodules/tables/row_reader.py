@@ -81,14 +81,17 @@ class RowReader:
             texts = (str(self.sheet.fields[name][index]).strip() for name in self.columns.texts)
             self.counts["rows_without_label" if all(texts) else "rows_without_text"] += 1
             return None
-        return self._row(index, self.columns.texts[0], label) or self._skip(index)
+        if not (row := self._row(index, self.columns.texts[0], label)):
+            self._skip(index)
+        return row
 
     def _minimal_pair(self, index: int) -> list[Row]:
         """Of two classes the later is the positive one, so the first text is labelled 1."""
         labels = "10" if self.columns.needs_labels else ["", ""]
         good, bad = map(self._row, [index] * 2, self.columns.texts, labels)
         if not (good and bad):
-            return self._skip(index) or []
+            self._skip(index)
+            return []
         if good.identity == bad.identity and self.columns.needs_labels:
             self.counts["pairs_of_equal_texts"] += 1
             return []

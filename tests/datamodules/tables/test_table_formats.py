@@ -70,10 +70,11 @@ def test_each_format_reads_like_the_csv(tmp_path, clean, name):
 
 
 @pytest.mark.parametrize("name", BY_POSITION)
-def test_columns_by_position_read_like_the_csv(tmp_path, clean, name):
+def test_columns_by_position_read_like_the_csv(tmp_path, clean, name, recwarn):
     BY_POSITION[name](path := tmp_path / name)
     assert rows_of(load_table(path, text_column=2, label_column="3", sound=True)) == clean
     assert len(read_unlabelled(path, text_column=2, label_column=3)) == 12
+    assert sum("read as a header" in str(own.message) for own in recwarn) == (name == "header.csv")
 
 
 def test_a_name_wins_over_a_position_but_a_rows_numbers_are_no_names(tmp_path):
