@@ -81,8 +81,8 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     summary = over_seeds(scores, by).assign(seeds=seeds).join(bounds).reset_index()
     if "backbone.layer" in keys and "dev_loss" in summary:
         others = [key for key in [*keys, "headline"] if key != "backbone.layer"]
-        lowest = summary.groupby(others, dropna=False)["dev_loss"].transform("min")
-        summary = summary.assign(best_layer=summary["dev_loss"] == lowest)
+        ranks = summary.groupby(others, dropna=False)["dev_loss"].rank(method="first")
+        summary = summary.assign(best_layer=ranks == 1)  # Of layers that tie, the lowest.
     return summary
 
 
