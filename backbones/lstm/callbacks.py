@@ -11,6 +11,8 @@ from rich.progress import Progress
 from torch import Tensor
 
 from backbones.lstm.language_model import LanguageModel
+from backbones.lstm.vocabulary import Vocabulary
+from backbones.lstm.weights import VOCAB_FILE, WEIGHTS_FILE, write_weights
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write
 
@@ -43,6 +45,37 @@ class Epochs(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.perplexities, self.best_weights = state["perplexities"], state["best_weights"]
+
+
+class KeptSteps(Callback):
+    """Saves the model at `count` steps, each as a folder `step-N` that `LstmBackbone` reads."""
+
+    def __init__(self, folder: Path, vocabulary: Vocabulary, count: int) -> None:
+        self.folder, self.vocabulary, self.count = folder, vocabulary, count
+        self.steps: list[int] = []
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.steps = spaced_steps(int(trainer.estimated_stepping_batches), self.count)
+        self.on_train_batch_end(trainer, module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if trainer.global_step in self.steps:
+            folder = self.folder / f"step-{trainer.global_step}"
+            self.vocabulary.write(folder / VOCAB_FILE)
+            weights = {key: value.cpu() for key, value in module.state_dict().items()}
+            write_weights(weights, folder / WEIGHTS_FILE)
+
+
+def spaced_steps(last: int, count: int) -> list[int]:
+    """0, then steps from 1 to `last`, even on a log scale. Fewer only if training has no more."""
+    steps = [0, *[1] * (count > 2)]
+    while steps[-1] < last:
+        left = count - len(steps)
+        even = last if left == 1 else round(steps[-1] * (last / steps[-1]) ** (1 / left))
+        steps.append(max(even, steps[-1] + 1))
+    return steps
 
 
 class Bar(Callback):

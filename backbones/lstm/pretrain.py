@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from backbones.corpus import Corpus
 from backbones.lightning_setup import choose_device, has_native_bfloat16, quiet_trainer
-from backbones.lstm.callbacks import Bar, Epochs
+from backbones.lstm.callbacks import Bar, Epochs, KeptSteps
 from backbones.lstm.language_model import LanguageModel
 from backbones.lstm.settings import LstmSettings
 from backbones.lstm.vocabulary import Vocabulary
@@ -30,6 +30,7 @@ from lightprobe.core.progress import console, progress_bars
 from lightprobe.core.storage import atomic_write, check_format, file_digest
 
 CHECKPOINT_FILE = "resume.ckpt"
+KEPT_FOLDER = "checkpoints"
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -41,18 +42,23 @@ def pretrain_lstm(
     accelerator: str = "auto",
     precision: Precision = "auto",
     verbose: bool = True,
+    checkpoints: int = 0,
 ) -> dict[str, float]:
     """Train on `texts` (`train`, `valid` and optionally `test`) and return the perplexities.
 
     A second call with the same texts and settings resumes after the last whole epoch, or returns
-    at once if the run has finished.
+    at once if the run has finished. The model is also kept at `checkpoints` steps along the way,
+    which changes nothing in its training.
     """
+    if checkpoints < 0 or checkpoints == 1:
+        raise UserError(f"--checkpoints is {checkpoints}, not 0 or at least 2: the first and last.")
     device = choose_device(accelerator)
     for split, path in texts.items():
         if not path.is_file():
             raise UserError(f"--{split}: {path} is not a file.")
     digests = {split: file_digest(path) for split, path in texts.items()}
     record: dict[str, Any] = {"format": FORMAT, "settings": asdict(settings), "sha256": digests}
+    record |= {"checkpoints": checkpoints} if checkpoints else {}
     if finished := _earlier_record(out, record).get("perplexity"):
         return finished
 
@@ -74,9 +80,11 @@ def pretrain_lstm(
             _write_record(out, record)
             # Training seeds the global generators, since dropout takes no other.
             with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-                record |= _train(streams, vocabulary, out, settings, device, precision, verbose)
+                record |= _train(
+                    streams, vocabulary, out, settings, device, precision, verbose, checkpoints
+                )
             _write_record(out, record)
-            for leftover in [out / CHECKPOINT_FILE, *out.glob(".*.partial")]:
+            for leftover in [out / CHECKPOINT_FILE, *out.rglob(".*.partial")]:
                 leftover.unlink()
     except Timeout:
         raise UserError(f"Another process is training in {out}.") from None
@@ -95,6 +103,7 @@ def _train(
     device: torch.device,
     precision: Precision,
     verbose: bool,
+    checkpoints: int,
 ) -> dict[str, Any]:
     """Fit the model, save its best weights, and return what the record says of the run."""
     torch.manual_seed(settings.seed)
@@ -105,12 +114,13 @@ def _train(
         precision = "bfloat16" if fast else "float32"
     shape = settings.batch_size, settings.bptt
     epochs = Epochs(out / CHECKPOINT_FILE, settings.seed)
+    kept = [KeptSteps(out / KEPT_FOLDER, vocabulary, checkpoints)] if checkpoints else []
     with progress_bars() as progress:
         trainer = quiet_trainer(
             device,
             max_epochs=settings.epochs,
             precision="bf16-mixed" if precision == "bfloat16" else "32-true",
-            callbacks=[epochs, Bar(progress, each_epoch=verbose)],
+            callbacks=[epochs, *kept, Bar(progress, each_epoch=verbose)],
             inference_mode=False,  # Or autocast converts the whole decoder again at every use.
         )
         trainer.fit(
@@ -147,6 +157,8 @@ def _earlier_record(out: Path, record: dict[str, Any]) -> dict[str, Any]:
         was, now = (run["settings"] | run["sha256"] for run in (earlier, record))
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Choose another --out.") from None
+    if "checkpoints" in record or "perplexity" not in earlier:  # Spare ones do no harm.
+        was["checkpoints"], now["checkpoints"] = (x.get("checkpoints") for x in (earlier, record))
     if changed := [key for key in was | now if was.get(key) != now.get(key)]:
         options = ", ".join(f"--{key.replace('_', '-')}" for key in changed)
         raise UserError(f"{out} holds a run with a different {options}. Choose another --out.")

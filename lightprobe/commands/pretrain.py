@@ -1,6 +1,7 @@
 """Train an LSTM language model, word2vec or fastText on plain text."""
 
 import argparse
+import shlex
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ HELP = {
     "workers": "threads; only 1 gives the same vectors every time",
     "buckets": "hash buckets for fastText's character n-grams",
 }
-LSTM_OPTIONS = ("valid", "test", "accelerator", "precision")
+LSTM_OPTIONS = ("valid", "test", "accelerator", "precision", "checkpoints")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         choices=["auto", "float32", "bfloat16"],
         help="default: auto, which chooses from the hardware",
+    )
+    lstm.add_argument(
+        "--checkpoints", type=int, metavar="N", help="also keep the model at N log-spaced steps"
     )
     vectors = parser.add_argument_group("word2vec and fasttext only")
 
@@ -78,14 +82,22 @@ def run(args: argparse.Namespace) -> None:
 def _run_lstm(args: argparse.Namespace, settings: LstmSettings) -> None:
     if args.valid is None:
         raise UserError("pretrain lstm needs --valid: held-out text that picks the best epoch.")
-    from backbones.lstm.pretrain import pretrain_lstm
+    from backbones.lstm.pretrain import KEPT_FOLDER, pretrain_lstm
 
     texts = {split: path for split in ("train", "valid", "test") if (path := getattr(args, split))}
     perplexities = pretrain_lstm(
-        texts, args.out, settings, args.accelerator or "auto", args.precision or "auto"
+        texts,
+        args.out,
+        settings,
+        args.accelerator or "auto",
+        args.precision or "auto",
+        checkpoints=args.checkpoints or 0,
     )
     print("Perplexity:", ", ".join(f"{split} {value:.1f}" for split, value in perplexities.items()))
     print(f"Probe it with: backbone.kind=lstm backbone.name={args.out}")
+    if args.checkpoints:
+        pattern = shlex.quote(f"grid.backbone.name={args.out / KEPT_FOLDER / '*'}")
+        print(f"Probe its checkpoints with: backbone.kind=lstm {pattern}")
 
 
 def _run_skip_gram(args: argparse.Namespace, settings: SkipGramSettings) -> None:

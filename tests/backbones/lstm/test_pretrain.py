@@ -1,5 +1,6 @@
 """Pretraining an LSTM: what it learns, what it reports, and how it resumes."""
 
+import itertools
 import json
 import random
 import signal
@@ -14,7 +15,7 @@ from torch import nn
 
 from backbones.lstm import pretrain
 from backbones.lstm.backbone import LstmBackbone
-from backbones.lstm.callbacks import Bar
+from backbones.lstm.callbacks import Bar, spaced_steps
 from backbones.lstm.language_model import sample_words, sampling_rates
 from backbones.lstm.pretrain import pretrain_lstm
 from backbones.lstm.settings import LstmSettings
@@ -131,6 +132,48 @@ def test_a_resumed_run_equals_an_unbroken_one(texts, tmp_path, monkeypatch, caps
     assert contents(broken).keys() == {"model.pt", "vocab.txt", "pretraining.json"}
 
 
+@pytest.mark.slow
+def test_checkpoints_hold_the_weights_of_their_steps_and_change_nothing(
+    texts, tmp_path, monkeypatch
+):
+    plain, kept, seen = tmp_path / "plain", tmp_path / "kept", {}
+    settings = replace(SETTINGS, epochs=2)
+
+    def watch(self, trainer, module, *_):
+        seen[trainer.global_step] = module.rnn.weight_hh_l0.detach().clone()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Bar, "on_train_start", watch)
+        patch.setattr(Bar, "on_train_batch_end", watch)
+        expected = pretrain_lstm(texts, plain, settings, "cpu", "float32")
+    with monkeypatch.context() as patch:
+        stop_at_step(patch, max(seen) - 2)
+        with pytest.raises(SystemExit):
+            pretrain_lstm(texts, kept, settings, "cpu", "float32", checkpoints=5)
+    with pytest.raises(UserError, match="different --checkpoints"):
+        pretrain_lstm(texts, kept, settings)  # It would leave the later ones out.
+    assert pretrain_lstm(texts, kept, settings, "cpu", "float32", checkpoints=5) == expected
+    assert (kept / "model.pt").read_bytes() == (plain / "model.pt").read_bytes()
+
+    folders = {int(own.name.removeprefix("step-")): own for own in kept.glob("checkpoints/*")}
+    assert sorted(folders) == [0, 1, 3, 8, max(seen)]
+    for step, folder in folders.items():
+        weights = torch.load(folder / "model.pt", weights_only=True)
+        assert torch.equal(weights["rnn.weight_hh_l0"], seen[step])
+        assert LstmBackbone(str(folder)).token_table().tokens
+    assert pretrain_lstm(texts, kept, settings) == expected
+    with pytest.raises(UserError, match="different --checkpoints"):
+        pretrain_lstm(texts, plain, settings, checkpoints=5)
+
+
+def test_kept_steps_are_log_spaced_and_as_many_as_asked():
+    assert spaced_steps(1000, 5) == [0, 1, 10, 100, 1000]
+    assert spaced_steps(1000, 2) == [0, 1000]
+    for last, count in itertools.product(range(1, 40), range(2, 45)):
+        steps = spaced_steps(last, count)
+        assert (steps[0], steps[-1], len({*steps})) == (0, last, min(count, last + 1))
+
+
 def test_nothing_is_overwritten(texts, tmp_path, monkeypatch):
     out = tmp_path / "out"
     generator = torch.get_rng_state()
@@ -194,6 +237,7 @@ def test_the_command(texts, tmp_path, monkeypatch, capsys):
         ("--train train.txt --valid valid.txt --dropout 1", "--dropout is 1.0"),
         ("--train train.txt --valid valid.txt --lr nan", "--lr is nan"),
         ("--train train.txt --valid valid.txt --dim 3", "takes no --dim"),
+        ("--train train.txt --valid valid.txt --checkpoints 1", "--checkpoints is 1"),
     ],
 )
 def test_mistakes_exit_with_status_2(texts, tmp_path, monkeypatch, capsys, options, message):
