@@ -173,7 +173,7 @@ class TreeDataModule(SentenceDataModule):
                 marks = sum(all(category(c)[0] == "P" for c in x) for x in self.forms(split))
                 self.counts += Counter({f"{split}_unmarked_punctuation": marks})
 
-    def gold(self, split: str) -> list[list[int]]:
+    def gold(self, split: str) -> object:
         return [tree.heads for tree in self.trees[split]]
 
     def examples(

@@ -31,7 +31,7 @@ class ClassifierProbe(ProbeBank):
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         scored = labels >= 0
-        return Losses((_class_bits(outputs, labels) * scored).sum(-1), scored.sum(-1))
+        return Losses((class_bits(outputs, labels) * scored).sum(-1), scored.sum(-1))
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         total, count = self.losses(outputs[None].double(), labels[None], batch)
@@ -83,7 +83,7 @@ class ClassifierProbe(ProbeBank):
             return {}
         scored = labels >= 0
         groups, gold = groups_of_words(batch)[scored.cpu()], labels[scored]
-        bits, ones = _class_bits(outputs[None], labels[None])[0, scored], torch.ones_like(gold)
+        bits, ones = class_bits(outputs[None], labels[None])[0, scored], torch.ones_like(gold)
         readings: Readings = {
             "f1_macro": (MacroF1, (groups, given["label"][scored], gold)),
             "log_loss": (Ratio, (groups, bits, ones)),
@@ -146,7 +146,7 @@ class BinaryProbe(ProbeBank):
         }
 
 
-def _class_bits(outputs: Tensor, labels: Tensor) -> Tensor:
+def class_bits(outputs: Tensor, labels: Tensor) -> Tensor:
     """[members, words, classes] and [members, words] to each word's bits, [members, words]."""
     classes = outputs.shape[-1]
     nats = functional.cross_entropy(outputs.mT, labels.clamp(0, classes - 1), reduction="none")

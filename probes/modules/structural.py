@@ -71,6 +71,31 @@ def _uniform_tree_bits(lengths: Tensor) -> Tensor:
     return (n - 2) * n.log2()
 
 
+def distance_losses(outputs: Tensor, batch: Batch) -> Losses:
+    """outputs: [members, words, rank]."""
+    if suits_closed_form(outputs, batch["distances"]):
+        total = distance_errors(outputs, batch["distances"], batch["lengths"])
+        return _per_sentence(total, batch)
+    total = outputs.new_zeros(len(outputs))
+    for gold, pad in blocks(batch):
+        points = outputs.index_select(1, pad.words.flatten()).unflatten(1, pad.words.shape)
+        real = pad.real.to(outputs.dtype)
+        share = real / real.sum(-1, keepdim=True)
+        weights = share.unsqueeze(-1) * share.unsqueeze(-2)
+        total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
+    return _per_sentence(total, batch)
+
+
+def tree_code(outputs: Tensor, batch: Batch) -> Code:
+    """A tree is sent whole, with its punctuation and without its root or directions."""
+    parts = [
+        tree_log_probabilities(squared_distances(outputs[pad.words]), gold == 1, pad.real)
+        for gold, pad in blocks(batch)
+    ]
+    uniform = _uniform_tree_bits(batch["lengths"].to(outputs.device))
+    return Code(with_uniform(torch.cat(parts, 1), uniform).sum(-1), uniform.sum())
+
+
 class DistanceProbe(ProbeBank):
     """Squared distances between projected words should match their distances in the tree.
 
@@ -78,26 +103,10 @@ class DistanceProbe(ProbeBank):
     """
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
-        if suits_closed_form(outputs, batch["distances"]):
-            total = distance_errors(outputs, batch["distances"], batch["lengths"])
-            return _per_sentence(total, batch)
-        total = outputs.new_zeros(len(outputs))
-        for gold, pad in blocks(batch):
-            points = outputs.index_select(1, pad.words.flatten()).unflatten(1, pad.words.shape)
-            real = pad.real.to(outputs.dtype)
-            share = real / real.sum(-1, keepdim=True)
-            weights = share.unsqueeze(-1) * share.unsqueeze(-2)
-            total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
-        return _per_sentence(total, batch)
+        return distance_losses(outputs, batch)
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
-        """A tree is sent whole, with its punctuation and without its root or directions."""
-        parts = [
-            tree_log_probabilities(squared_distances(outputs[pad.words]), gold == 1, pad.real)
-            for gold, pad in blocks(batch)
-        ]
-        uniform = _uniform_tree_bits(batch["lengths"].to(outputs.device))
-        return Code(with_uniform(torch.cat(parts, 1), uniform).sum(-1), uniform.sum())
+        return tree_code(outputs, batch)
 
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
         return _uniform_tree_bits(lengths).sum()

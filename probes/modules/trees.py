@@ -14,18 +14,18 @@ def squared_distances(points: Tensor) -> Tensor:
     return torch.add(norms.unsqueeze(-1) + norms.unsqueeze(-2), gram, alpha=-2)
 
 
-def spanning_trees(distances: Tensor, included: Tensor) -> Tensor:
+def spanning_trees(distances: Tensor, included: Tensor, first: Tensor | None = None) -> Tensor:
     """Minimum spanning trees over the included words, by Prim's algorithm on all sentences at once.
 
     distances: [sentences, n, n]. included: [sentences, n], boolean.
     Returns [sentences, n]: the neighbour that joined each word to the tree, and -1 for the first
-    included word and for those left out.
+    word and for those left out. That is `first` [sentences], or else the first included word.
     """
     sentences = torch.arange(len(distances), device=distances.device)
     links = torch.full_like(included, -1, dtype=torch.long)
     costs = torch.full_like(included, torch.inf, dtype=distances.dtype)
     outside = included.clone()
-    newest = included.byte().argmax(-1)
+    newest = included.byte().argmax(-1) if first is None else first
     for _ in range(included.shape[1] - 1):
         outside[sentences, newest] = False
         offered = distances[sentences, newest]
