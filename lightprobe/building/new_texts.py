@@ -111,8 +111,10 @@ class TextReader:
             yield from map(Read, encoded.indices, encoded.vectors[layer].float().cpu().split(sizes))
 
 
-def words_of(config: Config, text: str | Sequence[str]) -> Text:
+def words_of(config: Config, text: str | Sequence[str] | Text) -> Text:
     """A text in words, spaced as the training texts were."""
+    if isinstance(text, Text):
+        return text
     task = registry.task_entry(config.task)
     if isinstance(text, str) and task.reads_lexicon:
         text = [text]

@@ -59,10 +59,10 @@ def _as_in_training(
     """None for a file of plain lines."""
     if not (task := registry.task_entry(probe.config.task)).labels_rows:
         if ".conllu" in path.suffixes:
-            return [sentence.words for sentence in read_conllu(path, encoding)]
+            return [own.text(probe.config.backbone.spacing) for own in read_conllu(path, encoding)]
         column = text_column or probe.config.data.text_column
         found = read_untagged(path, column, encoding) if task.reads_table else None
-        return found and [sentence.words for sentence in found]
+        return found and [own.text(probe.config.backbone.spacing) for own in found]
     named = {"text_column": text_column, "minimal_pair": None} if text_column else {}
     if text_column or is_parquet(path):
         return read_rows(probe.config, path, encoding=encoding, **named)
@@ -112,7 +112,7 @@ def _lines(probe: SavedProbe, path: Path, encoding: str) -> tuple[list[str], lis
 
 def _about(probe: SavedProbe, text: Any) -> Line:
     if not isinstance(text, Row):
-        string = text.strip() if isinstance(text, str) else " ".join(text)
+        string = text.strip() if isinstance(text, str) else text.string
         return {"text": string, "words": probe.words(text).words}
     if text.chat or text.pair:
         return {"text": text.pair or json.loads(text.chat)}
