@@ -75,19 +75,24 @@ def _confusion(lines: list[dict[str, Any]], subject: str) -> Plot:
     return Plot("confusion", caption, figure)
 
 
-def _trees(lines: list[dict[str, Any]], subject: str) -> Plot:
+def typical_sentences(lines: list[dict[str, Any]], score: str) -> list[dict[str, Any]]:
+    """Those at the quartiles of a score, the best first, among the ones of a legible length."""
     near = sorted(lines, key=lambda line: abs(len(line["words"]) - TREE_WORDS))
     near = [line for line in near if len(line["words"]) == len(near[0]["words"])]
-    near.sort(key=lambda line: -line["uuas_with_punctuation"])
+    near.sort(key=lambda line: -line[score])
     places = sorted({len(near) * (n + 1) // (TREES + 1) for n in range(TREES)})
-    figure = Figure(figsize=(PAGE, 1.15 * len(places) + 0.3), layout="constrained")
+    return [near[place] for place in places]
+
+
+def _trees(lines: list[dict[str, Any]], subject: str) -> Plot:
+    near = typical_sentences(lines, "uuas_with_punctuation")
+    figure = Figure(figsize=(PAGE, 1.15 * len(near) + 0.3), layout="constrained")
     styles: dict[str, dict[str, Any]] = {
         "gold": {"color": "0.2"},
         "predicted, right": {"color": COLOURS[0]},
         "predicted, wrong": {"color": COLOURS[1], "linestyle": "--"},
     }
-    for axes, place in zip(figure.subplots(len(places), squeeze=False)[:, 0], places, strict=True):
-        line = near[place]
+    for axes, line in zip(figure.subplots(len(near), squeeze=False)[:, 0], near, strict=True):
         words, gold = line["words"][: 2 * TREE_WORDS], line["gold"]
         for x, word in enumerate(words):
             axes.text(x, 0, short(word, 120 // max(len(words), 4)), ha="center", va="center")

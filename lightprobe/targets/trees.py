@@ -34,15 +34,7 @@ class Trees(Target[TreeDataModule]):
         return projection(inputs, outputs, config.seed, dropout=config.probe.dropout)
 
     def trivial_loss(self, data: TreeDataModule, head: int) -> float:
-        """Of the one number that fits the dev sentences best."""
-        dev, test = (
-            [getattr(tree, f"{self.measure}s") for tree in data.trees[split]]
-            for split in ("dev", "test")
-        )
-        weights = np.concatenate([np.full(gold.size, 1 / gold.size) for gold in dev])
-        values = np.concatenate([gold.ravel() for gold in dev])
-        guess = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
-        return float(np.mean([np.abs(gold - guess).mean() for gold in test]))
+        return constant_loss(data, self.measure)
 
 
 class Distances(Trees):
@@ -84,6 +76,17 @@ class Depths(Trees):
 
     def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
         return outputs.square().sum(-1).tolist()
+
+
+def constant_loss(data: TreeDataModule, measure: Literal["distance", "depth"]) -> float:
+    """The test loss of the one number that fits the dev sentences best."""
+    dev, test = (
+        [getattr(tree, f"{measure}s") for tree in data.trees[split]] for split in ("dev", "test")
+    )
+    weights = np.concatenate([np.full(gold.size, 1 / gold.size) for gold in dev])
+    values = np.concatenate([gold.ravel() for gold in dev])
+    guess = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
+    return float(np.mean([np.abs(gold - guess).mean() for gold in test]))
 
 
 def edges_of(links: Sequence[int]) -> list[tuple[int, int]]:

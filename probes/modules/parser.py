@@ -1,0 +1,106 @@
+"""Directed, labelled trees from a distance probe and a relation probe: DepProbe, of
+Müller-Eberstein, van der Goot and Plank (2022).
+
+Networks map [words, dim] to [words, rank + relations]: a point, then a logit for each relation.
+Labels are each word's relation. A batch is that of a `DistanceProbe`, with `heads` [words]: each
+word's head, counted from 0 in its sentence, and -1 for the root.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import MetricCollection
+
+from probes.codes import BITS_PER_NAT, class_prior_bits
+from probes.metrics.summed import Ratio
+from probes.modules.bank import ProbeBank
+from probes.modules.classifier import class_bits
+from probes.modules.structural import Padding, blocks, distance_losses, tree_code
+from probes.modules.trees import spanning_trees, squared_distances
+from probes.parts import Batch, Code, Losses, Member, groups_of_words
+
+PARSE_METRICS = ("las", "uas", "relation_accuracy", "root_accuracy")
+
+
+class ParseProbe(ProbeBank):
+    """The likeliest root starts a minimum spanning tree, and each word names its own relation.
+
+    `root` is the number of the root's relation. A sentence's loss is that of a `DistanceProbe`,
+    plus its relations' bits over `mean_length`, so that every word's relation weighs the same.
+    """
+
+    def __init__(
+        self, members: nn.Module | Sequence[Member], rank: int, root: int, mean_length: float
+    ) -> None:
+        super().__init__(members)
+        self.rank, self.root, self.mean_length = rank, root, mean_length
+
+    def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
+        errors, sentences = distance_losses(outputs[..., : self.rank].contiguous(), batch)
+        bits = class_bits(outputs[..., self.rank :], labels).sum(-1)
+        return Losses(errors + bits / self.mean_length, sentences)
+
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
+        """The undirected tree is sent, then its root, then the relation of each other word.
+
+        The last two follow the relation probe, given that exactly one word is the root.
+        """
+        tree = tree_code(outputs[:, : self.rank], batch)
+        logits, is_root = outputs[:, self.rank :].double(), labels == self.root
+        odds = root_odds(logits, self.root)
+        totals = [_padded(odds, pad).logsumexp(-1).sum() for _, pad in blocks(batch)]
+        root_bits = (torch.stack(totals).sum() - odds[is_root].sum()) * BITS_PER_NAT
+        others, gold = _without(logits, self.root), labels - (labels > self.root).long()
+        relation_bits = class_bits(others[None], gold[None])[0, ~is_root].sum()
+        n = batch["lengths"].double()
+        uniform = (n.log2() + (n - 1) * math.log2(others.shape[-1])).sum()
+        return Code(tree.bits + root_bits + relation_bits, tree.uniform_bits + float(uniform))
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
+        """n words have n to the power n - 1 rooted trees. Relations go by their frequencies."""
+        n, counts = lengths.double(), labels.bincount(minlength=size - self.rank)
+        return ((n - 1) * n.log2()).sum() + class_prior_bits(_without(counts, self.root))
+
+    def make_metrics(self) -> MetricCollection:
+        return MetricCollection({name: Ratio() for name in PARSE_METRICS}, compute_groups=False)
+
+    def predict(
+        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
+    ) -> dict[str, Tensor]:
+        parts = [best_trees(outputs, pad, self.rank, self.root) for _, pad in blocks(batch)]
+        heads, relations = (torch.cat(column) for column in zip(*parts, strict=True))
+        attached, named = heads == batch["heads"], relations == labels
+        groups, every = groups_of_words(batch), torch.ones_like(named)
+        metrics["las"].update(groups, attached & named, every)
+        metrics["uas"].update(groups, attached, every)
+        metrics["relation_accuracy"].update(groups, named, every)
+        metrics["root_accuracy"].update(groups, attached & (heads < 0), heads < 0)
+        return {"head": heads, "relation": relations}
+
+
+def best_trees(outputs: Tensor, pad: Padding, rank: int, root: int) -> tuple[Tensor, Tensor]:
+    """The head and the relation of each word of `pad`'s sentences, both [their words].
+
+    outputs: [words, rank + relations]. Each sentence has one root, which alone has that relation.
+    """
+    logits = outputs[:, rank:]
+    roots = _padded(root_odds(logits, root), pad).argmax(-1)
+    distances = squared_distances(outputs[:, :rank][pad.words])
+    heads = spanning_trees(distances, pad.real, roots)[pad.real]
+    others = _without(logits, root).argmax(-1)[pad.words][pad.real]
+    return heads, torch.where(heads < 0, root, others + (others >= root))
+
+
+def root_odds(logits: Tensor, root: int) -> Tensor:
+    """[words, relations] to [words]. A bare logit would not compare between words."""
+    return logits[:, root] - _without(logits, root).logsumexp(-1)
+
+
+def _padded(odds: Tensor, pad: Padding) -> Tensor:
+    return odds[pad.words].masked_fill(~pad.real, -torch.inf)
+
+
+def _without(values: Tensor, column: int) -> Tensor:
+    return torch.cat([values[..., :column], values[..., column + 1 :]], -1)
