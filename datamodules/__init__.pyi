@@ -12,6 +12,7 @@ from .tables.labelled_texts import TableDataModule as TableDataModule
 from .tables.loading import load_table as load_table
 from .tables.tensors import TensorDataModule as TensorDataModule
 from .treebanks.loading import load_treebank as load_treebank
+from .treebanks.parses import ParseDataModule as ParseDataModule
 from .treebanks.sentences import RelationDataModule as RelationDataModule
 from .treebanks.sentences import TaggingDataModule as TaggingDataModule
 from .treebanks.sentences import TreeDataModule as TreeDataModule

@@ -56,6 +56,8 @@ class Curve:
 _HIGHER = "accuracy auroc uuas root_accuracy spearman average_precision recall_at_fpr r2"
 TEST_METRICS = (
     *(Metric(name, shown="in_run") for name in _HIGHER.split()),
+    *(Metric(name, shown="in_run") for name in ("las", "relation_accuracy")),
+    Metric("uas"),
     *(Metric(f"f1_{kind}", shown="in_run") for kind in ("positive", "macro", "weighted")),
     *(Metric(f"span_{kind}", shown="in_run") for kind in ("f1", "precision", "recall")),
     Metric("mse", lower_is_better=True, shown="in_run"),

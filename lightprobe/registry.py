@@ -129,6 +129,13 @@ TASKS: dict[str, TaskEntry] = {
     "feature": _tagging("FeatureTask", "a morphological feature", "feature"),
     "distance": _trees("DistanceTask", "distances"),
     "depth": _trees("DepthTask", "depths"),
+    "parse": TaskEntry(
+        "lightprobe.tasks.parse:ParseTask",
+        "labelled dependency trees, as in DepProbe (Müller-Eberstein et al. 2022)",
+        _TREES,
+        TWINS,
+        has_classes=False,
+    ),
     "label": TaskEntry(
         "lightprobe.tasks.table:TableTask",
         "the labels of a table",

@@ -10,6 +10,7 @@ from .effort.variational import make_bayesian as make_bayesian
 from .modules.bank import ProbeBank as ProbeBank
 from .modules.classifier import BinaryProbe as BinaryProbe
 from .modules.classifier import ClassifierProbe as ClassifierProbe
+from .modules.parser import ParseProbe as ParseProbe
 from .modules.regression import Levels as Levels
 from .modules.regression import RegressionProbe as RegressionProbe
 from .modules.structural import DepthProbe as DepthProbe

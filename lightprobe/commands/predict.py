@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--text-column", nargs="+", metavar="NAME", help="default: as in training")
     parser.add_argument("--lines", action="store_true", help="read each line as one text")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="colour each token by its score")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--html", type=Path, metavar="FILE", help="colour each token by its score")
+    form.add_argument("--conllu", action="store_true", help="print a parser's trees as CoNLL-U")
     parser.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
     parser.add_argument("--plugins", nargs="+", default=[], help="those that made the probe")
 
@@ -25,19 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from lightprobe.config.plugins import load_plugins
     from lightprobe.saved_probe import load_probe
+    from lightprobe.workflows.parsing import parse_file
     from lightprobe.workflows.predicting import predict_file
 
     load_plugins(args.plugins)
     with warnings.catch_warnings(record=True) as caught:
-        lines = predict_file(
-            load_probe(args.probe),
-            args.text,
-            encoding=args.encoding,
-            text_column=args.text_column,
-            by_lines=args.lines,
-            page=args.html,
-        )
-    for line in lines:
-        print(json.dumps(line, ensure_ascii=False))
+        probe, reading = load_probe(args.probe), {"encoding": args.encoding, "by_lines": args.lines}
+        if args.conllu:
+            print(parse_file(probe, args.text, **reading), end="")
+        else:
+            more = {"text_column": args.text_column, "page": args.html}
+            for line in predict_file(probe, args.text, **reading, **more):
+                print(json.dumps(line, ensure_ascii=False))
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"Warning: {message}", file=sys.stderr)

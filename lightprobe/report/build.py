@@ -15,6 +15,7 @@ from lightprobe.report import score_plots
 from lightprobe.report.findings import cautions, findings
 from lightprobe.report.formats import Table, latex_text
 from lightprobe.report.methods import methods_paragraph
+from lightprobe.report.parse_plots import parses
 from lightprobe.report.plot import Plot
 from lightprobe.report.prediction_plots import from_predictions
 from lightprobe.report.probability_plots import calibration, roc
@@ -35,6 +36,7 @@ PLOTTERS = (
     score_plots.selectivity,
     score_plots.by_position,
     from_predictions,
+    parses,
 )
 MAX_QUESTIONS_DRAWN = 12
 DPI = 200

@@ -57,7 +57,8 @@ def _sentences(study: Study) -> Iterator[str]:
             yield f"They were {''.join(parts)}."
         if hidden := values("probe.hidden"):
             yield f"Hidden layers had {hidden} units."
-        if rank := values("probe.rank", trained[trained["task"].isin(["distance", "depth"])]):
+        structural = [name for name, task in registry.TASKS.items() if task.is_structural]
+        if rank := values("probe.rank", trained[trained["task"].isin(structural)]):
             yield f"Structural probes had rank {rank}."
         if any(cell["provenance"]["precision"] == "bfloat16" for cell in cells):
             yield "Probes were trained in mixed precision (bfloat16)."

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from probes.modules.classifier import ClassifierProbe
+from probes.modules.parser import ParseProbe
 
 # Added to each count, so that a class which a small portion lacks is rare but not impossible.
 PSEUDO_COUNT = 0.5
@@ -20,13 +21,14 @@ class FrequencyStart(Callback):
     """
 
     def on_fit_start(self, trainer: Any, bank: Any) -> None:
-        if not isinstance(bank, ClassifierProbe):
+        if not isinstance(bank, ClassifierProbe | ParseProbe):
             return
         label_sets = torch.from_numpy(trainer.datamodule.training_labels())
         for member in bank.members:
             *_, last = member.network.modules()
             if isinstance(last, nn.Linear) and last.bias is not None and last.bias.requires_grad:
-                labels, classes = label_sets[member.labels], len(last.bias)
+                bias = last.bias.detach()[bank.rank if isinstance(bank, ParseProbe) else 0 :]
+                labels, classes = label_sets[member.labels], len(bias)
                 counts = labels[labels >= 0].bincount(minlength=classes)[:classes]
                 logits = (counts + PSEUDO_COUNT).log()
-                last.bias.detach().copy_(logits - logits.mean())
+                bias.copy_(logits - logits.mean())
