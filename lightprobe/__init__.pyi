@@ -20,3 +20,4 @@ from .solvers.fitting import Fit as Fit
 from .tasks.tagging import TaggingTask as TaggingTask
 from .workflows.notebook import run as run
 from .workflows.own_vectors import probe_tensors as probe_tensors
+from .workflows.while_training import ProbeCallback as ProbeCallback

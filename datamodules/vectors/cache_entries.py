@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from lightprobe.core.storage import cache_folder
+
+_ELSEWHERE: ContextVar[Path | None] = ContextVar("vectors_folder", default=None)
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,17 @@ class Entry:
 
 
 def vectors_folder() -> Path:
-    return cache_folder() / "vectors"
+    return _ELSEWHERE.get() or cache_folder() / "vectors"
+
+
+@contextmanager
+def vectors_in(folder: Path) -> Iterator[None]:
+    """Keep this thread's vectors there for a while. Downloads stay in the cache."""
+    token = _ELSEWHERE.set(folder)
+    try:
+        yield
+    finally:
+        _ELSEWHERE.reset(token)
 
 
 def list_entries() -> list[Entry]:

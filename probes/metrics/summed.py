@@ -21,7 +21,8 @@ class SummedMetric(Metric):
     full_state_update = False
 
     def __init__(self, *fields: str) -> None:
-        super().__init__()
+        # A probe runs in one process, also inside another model's distributed training.
+        super().__init__(sync_on_compute=False)
         self.fields = ("groups", *fields)
         for name in self.fields:
             self.add_state(name, [], dist_reduce_fx="cat")
