@@ -16,6 +16,7 @@ from lightprobe.config.plugins import load_plugins
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
 from lightprobe.config.rules import check, check_inputs, ignored_keys, layered_defaults, reads_layer
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
+from lightprobe.config.steps import matching_paths
 from lightprobe.config.values import convert
 from lightprobe.core.errors import UserError, each
 
@@ -98,7 +99,7 @@ def _points(axes: dict[str, Any], pinned: set[str]) -> list[dict[str, Any]]:
     choices = []
     # Whole sections come first, so that an axis over one of their keys wins.
     for name in sorted(axes, key=lambda name: name not in SECTIONS):
-        values = axes[name]
+        values = matching_paths(axes[name]) if name == "backbone.name" else axes[name]
         if name in STUDY_KEYS or name in ("wandb", "cluster"):
             raise UserError(f"grid.{name}: {name} holds for the whole study, and cannot vary.")
         if not isinstance(values, list | tuple | range) or not values:

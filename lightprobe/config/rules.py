@@ -9,7 +9,7 @@ from lightprobe.core.errors import UserError
 
 ALWAYS_READ = STUDY_KEYS | {
     *("task", "protocol", "seed", "scores", "controls", "data.limit", "trainer.accelerator"),
-    *("backbone.kind", "backbone.name", "backbone.init", "backbone.init_seed"),
+    *("backbone.kind", "backbone.name", "backbone.init", "backbone.init_seed", "backbone.step"),
 }
 READ_IN_TRAINING = {name for name in FIELDS if name.startswith("trainer.")} | {
     *("data.standardise", "data.seed", "probe.kind", "probe.solver", "probe.penalty"),

@@ -72,6 +72,7 @@ class BackboneConfig:
     spacing: Literal["spaces", "treebank"] = key("spaces", "Between all words, or as written.")
     start_token: bool = key(True, "Put a causal model's start token first.")
     revision: str | None = key(None, "A branch, tag or commit on the hub.")
+    step: int | None = key(None, "A checkpoint's training step, if its name gives none.", least=0)
     dtype: Literal["float32", "bfloat16", "float16"] = key("float32", "Of the model's weights.")
     device_map: str | None = key(None, "`auto` spreads a large model over the visible GPUs.")
     max_tokens: int = key(2048, "In one batch of extraction.", least=1)

@@ -15,6 +15,7 @@ from lightprobe.report import score_plots
 from lightprobe.report.findings import cautions, findings
 from lightprobe.report.formats import Table, latex_text
 from lightprobe.report.methods import methods_paragraph
+from lightprobe.report.over_steps import by_step, layers_by_step
 from lightprobe.report.parse_plots import parses
 from lightprobe.report.plot import Plot
 from lightprobe.report.prediction_plots import from_predictions
@@ -27,6 +28,7 @@ from lightprobe.results.frames import varied_keys
 from lightprobe.results.style import house_style
 
 PLOTTERS = (
+    layers_by_step,
     score_plots.by_layer,
     transfer_by_layer,
     roc,
@@ -87,6 +89,7 @@ def write_report(output: str | Path) -> Path:
 def study_plots(study: Study) -> Iterator[Plot]:
     groups = list(study.means.groupby("question"))[:MAX_QUESTIONS_DRAWN]
     taken: set[str] = set()
+    yield from by_step(study)
     yield from transfer_matrices(study)
     for question, means in groups:
         stem = re.sub(r"[^a-z0-9]+", "-", question.lower()).strip("-")[:60]

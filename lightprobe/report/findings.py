@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.report.agreement import agreements
+from lightprobe.report.over_steps import describe_courses
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import warnings_by_kind
 from lightprobe.results.corrections import describe_older
@@ -21,6 +22,7 @@ def findings(study: Study) -> dict[str, list[str]]:
         lines = [_on_model(study, row) for row in models.head(MAX_MODELS).itertuples()]
         if len(models) > MAX_MODELS:
             lines.append(f"The table of models has {len(models) - MAX_MODELS:,} more.")
+        lines += describe_courses(study, question)
         for training, ranked in agreements(study.means.query("question == @question")).items():
             probes = f"{ranked.probes:,} probes" + f" at {training}" * bool(training)
             lines.append(

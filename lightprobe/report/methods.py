@@ -36,7 +36,11 @@ def _sentences(study: Study) -> Iterator[str]:
         return _listed(names.get(name, name) for cell in cells for name in cell["config"][key])
 
     tasks = "; ".join(study.defined.tasks[task] for task in dict.fromkeys(frame["task"]))
-    yield f"We probed {_listed(map(_model, cells))}, with frozen weights, for {tasks}."
+    last = [cells[index] for index in study.places.index[~study.places["is_earlier"]]]
+    yield f"We probed {_listed(map(_model, last))}, with frozen weights, for {tasks}."
+    for run, own in study.courses.groupby("run"):
+        steps = _listed(map("{:.0f}".format, own["step"]), most=None)
+        yield f"The checkpoints of {run} were from steps {steps}; the last stands for the model."
     yield f"The data were {_listed(name for cell in cells for name in _data(cell))}."
     if others := _listed(
         Path(name).name for cell in cells for name in cell["config"]["data"]["transfer"]

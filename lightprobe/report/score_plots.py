@@ -119,7 +119,7 @@ def dibs_against_mdl(study: Study, question: str, means: pd.DataFrame) -> Iterat
 def selectivity(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     if "selectivity" not in means:
         return
-    probes = study.probes.query("question == @question and not is_random")
+    probes = study.probes.query("question == @question and not is_random and not is_earlier")
     cells = study.frame.loc[probes["cell"]].dropna(subset="selectivity")
     keys = [f"probe.{key}" for key in CAPACITY if cells[f"probe.{key}"].nunique(dropna=False) > 1]
     if not keys:

@@ -14,6 +14,7 @@ from lightprobe.core.storage import value_digest
 from lightprobe.metrics import Metric
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
+from lightprobe.results.checkpoints import RUN, STEP, steps_of
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.frames import frame_of, over_seeds, short_names, telling_keys, varied_keys
 from lightprobe.results.rows import config_columns
@@ -38,11 +39,15 @@ FROM_FIRST_SEED = [
     "baseline_name",
     "label",
     "training",
+    "run",
+    "step",
+    "is_earlier",
 ]
 ASKED = ("protocol", "method", "headline", "data.", "prompt")
 """These keys change the question, so that dev losses on either side of them do not compare."""
 NOT_SETTINGS = {"task", "seed", "scores", "controls"}
 NOT_SETTINGS |= {f"backbone.{key}" for key in ("kind", "name", "layer", "init", "init_seed")}
+NOT_SETTINGS |= {RUN, STEP, "backbone.revision"}
 
 
 class Study:
@@ -51,6 +56,7 @@ class Study:
     `probes` has a row for each cell and each of its random twins, and `means` averages its seeds.
     A *question* is a task on some data. A *setting* is whatever else the cells vary, and
     its part that DIBS depends on is the *training*. A *label* names a model and any random init.
+    Each checkpoint is a model. Only `courses` and `all_means` hold more of a *run* than its last.
     """
 
     def __init__(self, output: Path, only: Sequence[Path] = ()) -> None:
@@ -73,21 +79,25 @@ class Study:
 
     @cached_property
     def means(self) -> pd.DataFrame:
+        return self.all_means[~self.all_means["is_earlier"]]
+
+    @cached_property
+    def all_means(self) -> pd.DataFrame:
         """`cell` and `control` lead to the first seed's record."""
         runs = self.probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
-        scores = runs.select_dtypes("number").drop(columns=["cell", "layer", "seed"])
+        scores = runs.select_dtypes("number").drop(columns=["cell", "layer", "seed", "step"])
         means = over_seeds(scores, [runs[key] for key in PLACE])
         return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
 
     @cached_property
     def chosen(self) -> pd.DataFrame:
         """Each model at the layer and setting of its lowest dev loss, and its twins there."""
-        ranked = self.means.sort_values(["is_random", "dev_loss"], kind="stable")
-        best = ranked.drop_duplicates(["question", "model"])
-        # `place` leads back to `means`.
-        return self.means.reset_index(names="place").merge(
-            best[["question", "model", "setting", "layer"]]
-        )
+        return _chosen(self.means)
+
+    @cached_property
+    def courses(self) -> pd.DataFrame:
+        """As `chosen`, for every checkpoint in order of `step`."""
+        return _chosen(self.all_means.dropna(subset="step")).sort_values("step", kind="stable")
 
     @cached_property
     def leading(self) -> pd.DataFrame:
@@ -191,6 +201,13 @@ class Study:
                 )
 
 
+def _chosen(means: pd.DataFrame) -> pd.DataFrame:
+    ranked = means.sort_values(["is_random", "dev_loss"], kind="stable")
+    best = ranked.drop_duplicates(["question", "model"])
+    # `place` leads back to `means`.
+    return means.reset_index(names="place").merge(best[["question", "model", "setting", "layer"]])
+
+
 def _transfer_columns(cell: Mapping[str, Any], control: str) -> Iterator[tuple[str, float]]:
     """`transfer:NAME`, `transfer:NAME.low` and so on: a cell's or a twin's headline on each."""
     for split, test in cell["other_tests"].items():
@@ -214,6 +231,10 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
     names, kinds = frame["backbone.name"], frame["backbone.kind"]
     short = short_names(names)
     short = short.mask(kinds.groupby(short).transform("nunique") > 1, short + " (" + kinds + ")")
+    revisions, steps = frame["backbone.revision"].fillna("main"), steps_of(frame)
+    short = short.mask(revisions.groupby(short).transform("nunique") > 1, short + "@" + revisions)
+    runs = short_names(frame.get(RUN, names))
+    short = short.mask(steps.notna(), runs + steps.map(" at step {:,.0f}".format))
     places = pd.DataFrame({"model": short, "question": "", "setting": "", "training": ""})
     for task, cells in frame.assign(data=data, model=short).groupby("task"):
         keys = [key for key in [*varied_keys(cells), "headline"] if key not in NOT_SETTINGS]
@@ -224,7 +245,8 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
         places.loc[cells.index, "question"] = [", ".join([task, *x]) for x in _named(cells, asked)]
         for column, own in (("setting", others), ("training", training)):
             places.loc[cells.index, column] = [", ".join(x) for x in _named(cells, own)]
-    return places
+    last = steps.groupby([places["question"], runs]).transform("max")
+    return places.assign(run=runs, step=steps, is_earlier=steps < last)
 
 
 def _named(cells: pd.DataFrame, keys: Sequence[str]) -> list[list[str]]:

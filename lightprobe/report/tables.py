@@ -9,6 +9,7 @@ import pandas as pd
 from lightprobe.report.agreement import agreements
 from lightprobe.report.answers import answers_of
 from lightprobe.report.formats import Table
+from lightprobe.report.over_steps import step_table
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import best_baseline
 from lightprobe.results.nested import optimism
@@ -32,6 +33,7 @@ EXAMPLES = 3
 def all_tables(study: Study) -> list[Table]:
     makers = (
         models,
+        step_table,
         transfer,
         by_quantity,
         confident_errors,

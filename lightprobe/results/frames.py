@@ -12,6 +12,7 @@ from filelock import FileLock
 from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.core.storage import value_digest
 from lightprobe.results.cautions import warning_kind
+from lightprobe.results.checkpoints import with_steps
 from lightprobe.results.corrections import corrections_since
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import load_results, result_folders, write_text
@@ -28,7 +29,7 @@ def load_study(output: str | Path) -> pd.DataFrame:
 
 
 def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    return pd.DataFrame(
+    frame = pd.DataFrame(
         {key: x for key, x in config_columns(results).items() if key != "headline"}
         | {"method": "older" if corrections_since(results) else "current"}
         | {"inputs": _inputs(results), "headline": results["headline"]}
@@ -36,6 +37,7 @@ def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
         | {"warnings": " ".join(map(warning_kind, results["warnings"])), "cell": results["id"]}
         for results in cells
     )
+    return with_steps(frame)
 
 
 def varied_keys(frame: pd.DataFrame) -> list[str]:

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from datamodules.splitting import TRANSFER
 from lightprobe.results.cautions import warning_kind, warnings_by_kind
+from lightprobe.results.checkpoints import STEP
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.frames import frame_of, short_names, summarise, telling_keys
@@ -37,7 +38,10 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
     }
     is_best = summary.get("best_layer", pd.Series(False, summary.index))
     marks = ["best on dev" * bool(own) for own in is_best]
-    _show_rows(summary.assign(mark=marks), keys, columns | {"mark": ""}, console)
+    rows = summary.assign(mark=marks)
+    if STEP in keys and is_best.any() and len(rows) > MAX_SHOWN_ROWS // 2:
+        rows = rows[is_best]  # Or the first checkpoints' layers would crowd the last ones out.
+    _show_rows(rows, keys, columns | {"mark": ""}, console)
     if direction := defined.direction(names):
         console.print(direction, soft_wrap=True)
     if summary["seeds"].max() > 1:
@@ -82,6 +86,8 @@ def _show_rows(
 
     columns = {name: title for name, title in columns.items() if name in summary}
     named = summary.assign(**{key: short_names(summary[key]) for key in keys})
+    if STEP in keys:
+        named[STEP] = named[STEP].map("{:,.0f}".format, na_action="ignore").fillna("")
     rows = [
         [*(str(row[key]) for key in keys), *(shown(row, name) for name in columns)]
         for row in named.head(MAX_SHOWN_ROWS).to_dict("records")

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from lightprobe.config.schema import STUDY_KEYS, Config, flatten
+from lightprobe.config.steps import saved_at
 from lightprobe.core.errors import UserError
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import score_columns
@@ -28,6 +29,9 @@ class Tracker:
     def __enter__(self) -> Self:
         cell = self.cell
         settings = {k: v for k, v in flatten(cell.config).items() if k not in STUDY_KEYS}
+        saved = saved_at(cell.config.backbone.name or "", cell.config.backbone.revision)
+        if saved and cell.config.backbone.step is None:
+            settings["backbone.step"] = saved.step
         self.run = _start(
             cell.config,
             cell.study,
@@ -97,9 +101,14 @@ def publish_study(config: Config, output: Path, table: Any) -> None:
     if run is not None:
         import wandb
 
+        from lightprobe.tracking.steps import AXIS, step_rows  # pandas is slow to import.
+
         with suppress(Exception), run:
             texts = table.select_dtypes(exclude=["number", "bool"]).columns
             run.log({"cells": wandb.Table(dataframe=table.astype(dict.fromkeys(texts, str)))})
+            run.define_metric("checkpoints/*", step_metric=AXIS, summary="last")
+            for row in step_rows(table):
+                run.log(row)
 
 
 def _in_sweep() -> bool:

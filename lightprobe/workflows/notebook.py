@@ -40,7 +40,11 @@ class Finished(Run):
     def summary(self) -> "pd.DataFrame":
         names = {"label": "model", "question": "task", "headline": "metric"}
         columns = ["question", "label", "setting", "layer", "headline", "score", "low", "high"]
-        table = self._study.chosen[[*columns, "baseline", "text_only"]].rename(columns=names)
+        import pandas as pd
+
+        rows = pd.concat([self._study.courses, self._study.chosen]).drop_duplicates("place")
+        rows = rows.sort_values("question", kind="stable", ignore_index=True)
+        table = rows[[*columns, "baseline", "text_only"]].rename(columns=names)
         return table.loc[:, (table.notna() & table.ne("")).any()]
 
     @property
