@@ -59,7 +59,7 @@ def test_the_likeliest_root_directs_the_minimum_spanning_tree(device):
         chances = own[:, RANK:].softmax(-1)
         root = int(chances[:, ROOT].argmax())
         distances = torch.cdist(own[:, :RANK], own[:, :RANK]).fill_diagonal_(0)
-        heads.append(hung_from(root, minimum_spanning_tree(distances)))
+        heads.append(hung_from(root, minimum_spanning_tree(distances.numpy())))
         chances[:, ROOT] = torch.arange(len(own)).eq(root) * 2
         relations.append(chances.argmax(-1).tolist())
     batch = PROBE.transfer_batch_to_device(
