@@ -164,7 +164,7 @@ def test_a_sigterm_during_probing_is_the_users_trainers_to_handle(tuned, tokeniz
         os.kill(os.getpid(), signal.SIGTERM)
 
     seen, probing = [], ProbeCallback(CONFIG, tokenizer=tokenizer)
-    monkeypatch.setattr(Plateau, "on_fit_start", terminate)
+    monkeypatch.setattr(Plateau, "on_train_epoch_start", terminate)
     with pytest.raises(SIGTERMException):
         tuned(Handlers(), probing)
     assert seen[0] is seen[1]
