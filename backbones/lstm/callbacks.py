@@ -59,12 +59,12 @@ class KeptSteps(Callback):
         self.on_train_batch_end(trainer, module)
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
         if trainer.global_step in self.steps:
             folder = self.folder / f"step-{trainer.global_step}"
             self.vocabulary.write(folder / VOCAB_FILE)
-            weights = {key: value.cpu() for key, value in module.state_dict().items()}
+            weights = {key: value.cpu() for key, value in pl_module.state_dict().items()}
             write_weights(weights, folder / WEIGHTS_FILE)
 
 

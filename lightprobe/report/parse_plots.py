@@ -13,7 +13,7 @@ from lightprobe.results.style import COLOURS
 
 STYLES: dict[str, dict[str, Any]] = {
     "right": {"color": COLOURS[0]},
-    "wrong relation": {"color": COLOURS[4], "linestyle": "-."},
+    "wrong relation": {"color": COLOURS[3], "linestyle": "-."},
     "wrong head": {"color": COLOURS[1], "linestyle": "--"},
     "gold": {"color": "0.3"},
 }
@@ -45,7 +45,7 @@ def parses(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
                 own, gold = line[key][word - 1], line["gold"][word - 1]
                 verdict = "wrong relation" if own[0] == gold[0] else "wrong head"
                 kind = "gold" if side < 0 else "right" if own == gold else verdict
-                _arrow(axes, word, *own, side * (GAP + level), STYLES[kind])
+                _arrow(axes, word, own[0], own[1], side * (GAP + level), STYLES[kind])
         top, bottom = (max(own.values(), default=0) + GAP + 1 for own in both)
         axes.set(xlim=(0.4, len(words) + 0.6), ylim=(-bottom, top))
         axes.axis("off")
@@ -79,7 +79,9 @@ def _arrow(
 ) -> None:
     side = 1 if height > 0 else -1
     # Arrows leave a head off its middle, and the higher the nearer to it, so that none cross.
-    start = head + (1 if word > head else -1) * (0.05 + 0.25 / abs(height)) if head else word
+    start = (
+        head + (1 if word > head else -1) * max(0.34 - 0.045 * abs(height), 0.04) if head else word
+    )
     xs, ys = [start, start, word, word], [side * GAP, height, height, side * (GAP + 0.15)]
     axes.plot(xs[0 if head else 2 :], ys[0 if head else 2 :], linewidth=0.7, **style)
     axes.plot(word, ys[-1], marker="v" if side > 0 else "^", color=style["color"])

@@ -92,7 +92,8 @@ def _relation_shares(data: ParseDataModule, split: str) -> np.ndarray:
     """[words, relations]: each form's in training. The shares of all words count as one more."""
     rows = {form: row for row, form in enumerate(dict.fromkeys(data.forms("train")))}
     counts = np.zeros((len(rows) + 1, len(data.classes)))
-    np.add.at(counts, ([rows[form] for form in data.forms("train")], data.labels["train"]), 1)
+    seen = np.array([rows[form] for form in data.forms("train")])
+    np.add.at(counts, (seen, data.labels["train"]), 1)
     counts += counts.sum(0) / counts.sum()
     own = counts[[rows.get(form, -1) for form in data.forms(split)]]
     return own / own.sum(1, keepdims=True)

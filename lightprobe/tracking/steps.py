@@ -19,7 +19,7 @@ def step_rows(cells: pd.DataFrame) -> Iterator[dict[str, float]]:
     keys = summary.columns[: list(summary.columns).index("headline")]
     keys = telling_keys(summary, [key for key in keys if key not in MODEL_KEYS], [STEP])
     for step, own in summary.groupby(STEP):
-        row = {AXIS: int(step)}
+        row: dict[str, float] = {AXIS: int(step)}
         for line in own.to_dict("records"):
             named = (f"{key.rpartition('.')[2]}={line[key]}" for key in keys)
             row["/".join(["checkpoints", *named, line["headline"]])] = line[line["headline"]]

@@ -68,7 +68,7 @@ class ProbeCallback(Callback):
         self._probe(trainer, module)  # A mistake shows here, before it can cost any training.
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
         # Accumulating gradients repeats a step, and several optimisers skip some.
         last, now = self._probed, trainer.global_step
@@ -77,7 +77,7 @@ class ProbeCallback(Callback):
         else:
             is_due = any(last < step <= now for step in self.steps)
         if is_due:
-            self._probe_or_warn(trainer, module)
+            self._probe_or_warn(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.global_step > self._probed:

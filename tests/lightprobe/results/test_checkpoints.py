@@ -93,7 +93,9 @@ def test_a_step_is_read_only_where_a_name_says_so(name, revision, expected):
 
 
 def test_a_pattern_that_matches_nothing_is_kept_for_the_backbone_to_refuse(tmp_path):
-    experiment = load_experiment("sweep_checkpoints", {"grid.backbone.name": [f"{tmp_path}/*", "demo"]})
+    experiment = load_experiment(
+        "sweep_checkpoints", {"grid.backbone.name": [f"{tmp_path}/*", "demo"]}
+    )
     assert {config.backbone.name for config in experiment.configs} == {f"{tmp_path}/*", "demo"}
 
 
