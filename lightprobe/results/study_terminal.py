@@ -40,8 +40,10 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
     marks = ["best on dev" * bool(own) for own in is_best]
     rows = summary.assign(mark=marks)
     if STEP in keys and is_best.any() and len(rows) > MAX_SHOWN_ROWS // 2:
-        rows = rows[is_best]  # Or the first checkpoints' layers would crowd the last ones out.
+        rows = rows[is_best].assign(mark="")  # Or early checkpoints would crowd out the last.
     _show_rows(rows, keys, columns | {"mark": ""}, console)
+    if len(rows) < len(summary):
+        console.print("Each checkpoint is at its best layer on dev. summary.csv has all layers.")
     if direction := defined.direction(names):
         console.print(direction, soft_wrap=True)
     if summary["seeds"].max() > 1:
