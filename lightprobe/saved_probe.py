@@ -17,6 +17,7 @@ from backbones.text import Text
 from lightprobe import registry
 from lightprobe.building.backbones import Loaded
 from lightprobe.building.new_texts import Read, TextReader, needs_spans, words_of
+from lightprobe.building.reading import listed
 from lightprobe.building.records import Record, rounded, token_record
 from lightprobe.building.trained_on import as_trained, backbone_by_name, backbone_over, checked
 from lightprobe.config.schema import Config, assemble, flatten
@@ -82,6 +83,7 @@ class SavedProbe(nn.Module):
         self.loaded: Loaded | None = None
         """A model in memory, which then reads the texts."""
         self._backbone: Backbone | None = None
+        self._over: dict[int, Backbone] = {}
         self.eval()
 
     def forward(self, vectors: Any, head: str | None = None) -> Tensor:
@@ -137,8 +139,7 @@ class SavedProbe(nn.Module):
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> list[Record]:
         """For each text, `shown` and its `tokens`: start, end, score, and any attention."""
-        labels_rows = registry.task_entry(self.config.task).labels_rows
-        if not labels_rows or self.record.inputs != self._reader(backbone).width:
+        if not registry.task_entry(self.config.task).labels_rows:
             raise UserError("Only a probe that labels a whole text or one span scores its tokens.")
         return self._each(self._by_token, texts, backbone, spans, pools=False)
 
@@ -205,9 +206,7 @@ class SavedProbe(nn.Module):
         spans: Sequence[Any] | None = None,
         pools: bool = True,
     ) -> list[Any]:
-        if isinstance(texts, str) or (isinstance(texts, list) and dict in map(type, texts[:1])):
-            raise UserError("This takes a list of texts. Put a single one in brackets.")
-        if not len(texts):
+        if not len(texts := listed(texts)):
             return []
         if self.config.backbone.name is None:  # It learned from tensors, so each text is a vector.
             self._standardised(texts)
@@ -221,8 +220,10 @@ class SavedProbe(nn.Module):
     def _reader(self, backbone: Backbone | None) -> TextReader:
         record, config = self.record, self.config
         if backbone is None and self.loaded:
-            backbone = backbone_over(self.loaded, config, record.fingerprint)
-            backbone = as_trained(backbone, record.reading)
+            kept = self._over.get(id(self.loaded))
+            kept = backbone_over(self.loaded, config, record.fingerprint, kept)
+            self._over = {id(self.loaded): kept}
+            backbone = as_trained(kept, record.reading)
         else:
             if backbone is None:
                 named = self._backbone or backbone_by_name(config, record.fingerprint)

@@ -1,7 +1,8 @@
 """What a tokenizer's chat template writes, and where in that each message lies."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightprobe.core.errors import UserError
 
 # Stands for a message's content. It is of private use, so no template or text begins or ends so.
 GAP = "\U000f0000"
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "user", "assistant", "user", "assistant")
 
 
 class ChatTemplate:
@@ -57,8 +58,7 @@ class ChatTemplate:
                 f"data.tokens: the markers of {self.name} do not show where a {role!r} message "
                 "lies. Give the chat as a list of messages."
             )
-        before, after = map(re.escape, self._borders[role])
-        return [own.span(1) for own in re.finditer(rf"{before}(.+?)(?={after}|\Z)", string, re.S)]
+        return _found(self._borders[role], string)
 
     def markers_in(self, string: str) -> list[str]:
         return [marker for marker in self._markers if marker in string]
@@ -72,36 +72,56 @@ class ChatTemplate:
     @cached_property
     def sample(self) -> str:
         """A chat with every role that the template takes. Empty if there is no template."""
-        return next(reversed(self._turns.values()), "")
+        return max(self._samples.values(), key=len, default="")
 
     @cached_property
-    def _turns(self) -> dict[tuple[str, ...], str]:
-        """By their roles, ever longer chats. Some templates refuse a system message."""
-        for first in (0, 1):
-            roles, turns = (*ROLES[first:], "user"), {}
-            for count in range(1, len(roles) + 1):
-                try:
-                    chat = [{"role": role, "content": GAP} for role in roles[:count]]
-                    turns[roles[:count]] = self.render(chat)
-                except UserError:
-                    continue
-            if turns.get(roles, "").count(GAP) == len(roles):
-                return turns
-        return {}
+    def _samples(self) -> dict[tuple[str, ...], str]:
+        """By their roles, chats of each length. A template may write a first or last turn apart."""
+        samples = {}
+        for roles in (ROLES[first:stop] for first in (0, 1) for stop in range(2, len(ROLES) + 1)):
+            with suppress(UserError):  # Some refuse a system message.
+                samples[roles] = self.render([{"role": role, "content": GAP} for role in roles])
+        return {roles: chat for roles, chat in samples.items() if chat.count(GAP) == len(roles)}
 
     @cached_property
-    def _borders(self) -> dict[str, tuple[str, str]]:
-        """By role, what stands before and after a message's content."""
+    def _borders(self) -> dict[str, re.Pattern[str]]:
+        """By role, a pattern that finds its content, and nothing else, in every sample.
+
+        Where a system message is written into the user's turn, no pattern can tell the two apart.
+        """
+        start = self.tokenizer.bos_token or ""
         # A start token that recurs is part of each turn's marker.
-        borders, start = {}, self.tokenizer.bos_token or ""
-        closing = start if self.sample.count(start) == 1 else ""
-        for roles, chat in self._turns.items():
-            if GAP not in chat:
-                continue
-            *_, between, after = chat.split(GAP)
-            before = between.removeprefix(closing)
-            before = before if before.strip() else between  # A turn may have no opening of its own.
-            if before.strip() and after.strip():
-                borders[roles[-1]] = before, after.rstrip()
-            closing = after
-        return borders
+        start = start if self.sample.count(start) == 1 else ""
+        plain = {roles: chat for roles, chat in self._samples.items() if "system" not in roles}
+        return _patterns(plain, start) | _patterns(self._samples, start)
+
+
+def _patterns(samples: Mapping[tuple[str, ...], str], start: str) -> dict[str, re.Pattern[str]]:
+    closings: dict[str, str] = {"": start}
+    for roles, chat in samples.items():
+        for role, after in zip(roles, chat.split(GAP)[1:], strict=True):
+            closings[role] = after[: common_length(after, closings.get(role, after))]
+    openings: dict[str, set[str]] = {}
+    for roles, chat in samples.items():
+        for last, role, before in zip(("", *roles), roles, chat.split(GAP), strict=False):
+            own = before.removeprefix(closings[last])
+            openings.setdefault(role, set()).add(own if own.strip() else before)
+    patterns = {}
+    for role, own in openings.items():
+        choices = "|".join(map(re.escape, sorted(own, key=len, reverse=True)))
+        closing = re.escape(closings[role].rstrip()) or r"\Z"
+        pattern = re.compile(rf"(?:{choices})(.*?)(?={closing}|\Z)", re.S)
+        if all(
+            _found(pattern, chat) == _gaps(role, roles, chat) for roles, chat in samples.items()
+        ):
+            patterns[role] = pattern
+    return patterns
+
+
+def _found(pattern: re.Pattern[str], string: str) -> list[tuple[int, int]]:
+    return [match.span(1) for match in pattern.finditer(string) if match[1]]
+
+
+def _gaps(role: str, roles: Sequence[str], chat: str) -> list[tuple[int, int]]:
+    gaps = zip(roles, re.finditer(GAP, chat), strict=True)
+    return [gap.span() for own, gap in gaps if own == role]

@@ -67,6 +67,11 @@ class LoadedBackbone(HuggingFaceBackbone):
         seed = None if self.init == "pretrained" else self.init_seed
         return own | {"init_seed": seed, "trial": self._trial()}
 
+    def refresh(self) -> None:
+        """Look at the model again, which may have trained further or got a hook."""
+        vars(self).pop("fingerprint", None)
+        self._models.clear()
+
     def as_read_by(self, version: int) -> "LoadedBackbone":
         if version >= self.reading or not self.corrections:
             return self
@@ -140,7 +145,7 @@ class LoadedBackbone(HuggingFaceBackbone):
             }
         )
 
-    @property
+    @cached_property
     def _tokenizing(self) -> str:
         tokenizer, frame = self._checkpoint.tokenizer, self._frame
         backend = self._plain_tokenizer.backend

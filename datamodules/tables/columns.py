@@ -43,6 +43,8 @@ class Columns:
     """Whether to read the default split column, if the file has it and it serves nothing else."""
     is_minimal_pair: bool = False
     needs_labels: bool = True
+    parses_chats: bool = True
+    """Whether a string that spells a list of messages is a chat."""
 
     @classmethod
     def of(cls, text: Names, label: Names, span: Names, minimal_pair: Names | None) -> "Columns":

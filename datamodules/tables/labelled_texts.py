@@ -69,7 +69,10 @@ class TableDataModule(ItemDataModule):
         return self.pooler.texts()
 
     def forms(self, split: str) -> list[str]:
-        return [row.marked for row in self.table.splits[split]]
+        return [
+            row.marked + (f"\t{row.text[slice(*row.second_span)]}" if row.second_span else "")
+            for row in self.table.splits[split]
+        ]
 
     def exported(self, part: str) -> dict[str, Tensor]:
         """Also each row's `words` [rows, 2], and its `pooled` vector from the first source."""

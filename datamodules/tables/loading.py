@@ -151,6 +151,7 @@ def read_unlabelled(
     span_column: Names = "span",
     minimal_pair: Names | None = None,
     encoding: str = "utf-8",
+    parses_chats: bool = True,
 ) -> list[Row]:
     """Every row in order, each with an empty label. One without a text is refused.
 
@@ -160,7 +161,7 @@ def read_unlabelled(
     origin = origin_of(source)
     digest_of(origin)
     columns = Columns.of(text_column, label_column, span_column, minimal_pair)
-    columns = replace(columns, needs_labels=False)
+    columns = replace(columns, needs_labels=False, parses_chats=parses_chats)
     try:
         sheet = read_sheet(origin, columns.wanted, encoding)
     except MissingColumns:

@@ -65,6 +65,8 @@ class RowReader:
 
     def _holds_chats(self, name: str) -> bool:
         fields = self.sheet.fields[name]
+        if not self.columns.parses_chats:
+            return list in map(type, fields)
         if not (chats := chats_among(fields)):
             return False
         if 2 * len(chats) >= sum(map(bool, fields)) or list in map(type, fields):

@@ -32,6 +32,7 @@ def text_features(splits: Mapping[str, Sequence[Row]]) -> dict[str, sparse.csr_m
 
     train = splits["train"]
     views = [_marked, _context] if any(row.marked != row.text for row in train) else [_marked]
+    views += [_second] * bool(train[0].second_span)
     order = np.random.default_rng(0).permutation(len(train))
     sample = _chunks([train[index] for index in order])[0]
     fitted: list[tuple[Callable[[Row], str], TfidfVectorizer]] = []
@@ -56,6 +57,10 @@ def text_features(splits: Mapping[str, Sequence[Row]]) -> dict[str, sparse.csr_m
 def _marked(row: Row) -> str:
     """The spaces let n-grams tell how a text begins and ends."""
     return f" {row.marked} "
+
+
+def _second(row: Row) -> str:
+    return f" {row.text[slice(*row.second_span or (0, 0))]} "
 
 
 def _context(row: Row) -> str:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from datamodules.tables.locating import Locator
 from datamodules.tables.pooling import ATTENTION, Located
 from datamodules.tables.rows import Row
 from lightprobe import registry
+from lightprobe.building.first_reading import with_offsets, word_by_word
 from lightprobe.building.reading import is_word_list, reading_options, rows_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
@@ -49,10 +50,6 @@ class TextReader:
             return self._of_tokens(texts)
         return self._encode([words_of(self.config, text) for text in texts])
 
-    @property
-    def width(self) -> int:
-        return self.backbone.widths[self.config.backbone.layer]
-
     def _of_tokens(self, tokens: Sequence[Any]) -> Iterator[Read]:
         table = self.backbone.token_table()
         rows = {token: row for row, token in enumerate(table.tokens)}
@@ -63,16 +60,20 @@ class TextReader:
 
     def _of_rows(self, texts: Any, spans: Sequence[Any] | None, pools: bool) -> Iterator[Read]:
         are_rows = isinstance(texts, list) and isinstance(texts[0], Row)
-        rows = texts if are_rows else rows_of(self.config, texts, spans)
+        spans = with_offsets(texts, spans) if spans and self.reading < 2 else spans
+        rows = texts if are_rows else rows_of(self.config, texts, spans, self.reads_chats)
+        if not pools and rows[0].second_span:
+            raise UserError("A probe of two spans has no score for one token.")
         if spans is None and self.marks_spans != any(row.marked != row.text for row in rows):
             raise needs_spans(self.marks_spans)
         options = reading_options(self.config)
         options["pooling"] = options["pooling"] if pools else ATTENTION
         locator = Locator(self.backbone, **options)
-        parts = [locator.locate([row]) for row in rows]
         if self.reading < 2:
-            parts = self._as_first_read(rows, parts, pools)
-        elif self.reads_chats and locator.chats < len(rows):
+            parts = word_by_word(rows, Locator(self.backbone, self.config.backbone.pooling))
+        else:
+            parts = [locator.locate([row]) for row in rows]
+        if self.reads_chats and locator.chats < len(rows):
             warnings.warn(
                 f"This probe learned from chats, and {len(rows) - locator.chats:,} of these texts "
                 'are plain. Give each as [{"role": "user", "content": ...}].',
@@ -87,22 +88,6 @@ class TextReader:
             pooling = options["pooling"]
             read = vectors[words] if pooling == ATTENTION else own.pool(vectors, pooling)
             yield Read(index, read, text.string, text.spans[words])
-
-    def _as_first_read(
-        self, rows: Sequence[Row], today: list[Located], pools: bool
-    ) -> list[Located]:
-        """Word by word, with chat markers and the JSON of messages spelt out as text."""
-        if pools and any(part.texts[0].tokens for part in today):
-            warnings.warn(
-                "This probe was trained when chat markers were spelt out as text and closing white "
-                "space was dropped, and it still reads so. To read as the model does, train it "
-                "again with rerun_older=true.",
-                stacklevel=2,
-            )
-        plain = [
-            replace(x, text=x.chat, span=(0, len(x.chat)), chat="") if x.chat else x for x in rows
-        ]
-        return [Locator().locate([row]) for row in plain]
 
     def _encode(self, texts: Sequence[Text]) -> Iterator[Read]:
         layer = self.backbone.resolve_layer(self.config.backbone.layer)

@@ -1,6 +1,6 @@
 """From config keys to the way that a table's texts are read, in training and afterwards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -30,13 +30,17 @@ def reading_options(config: Config) -> ReadingOptions:
     }
 
 
-def rows_of(config: Config, texts: Any, spans: Sequence[Any] | None = None) -> list[Row]:
+def rows_of(
+    config: Config, texts: Any, spans: Sequence[Any] | None, parses_chats: bool
+) -> list[Row]:
     """New texts, as the rows that the same would make in a training table.
 
     `texts` is a table with the training columns, or holds strings, lists of words, chats or pairs.
     Each of `spans` is a part of its text, or that part's start and end, or two of either.
     """
-    if hasattr(texts, "columns") or hasattr(texts, "column_names"):
+    if is_table(texts):
+        if spans is not None:
+            raise UserError("A table's spans are in its columns. Give spans= with a list of texts.")
         return read_rows(config, texts)
     import pandas as pd  # Slow, and only this needs it.
 
@@ -53,13 +57,31 @@ def rows_of(config: Config, texts: Any, spans: Sequence[Any] | None = None) -> l
             marks = {"span": span} if isinstance(span, str) else {"start": span[0], "end": span[1]}
             own |= {name + suffix: str(value) for name, value in marks.items()}
     names = ["span", "span2"] if any("span2" in own for own in fields) else "span"
-    return read_unlabelled(InMemory(pd.DataFrame(fields), "texts"), span_column=names)
+    table = InMemory(pd.DataFrame(fields), "texts")
+    return read_unlabelled(table, span_column=names, parses_chats=parses_chats)
 
 
 def read_rows(config: Config, table: Given, **options: Any) -> list[Row]:
     """From a file or a table with the training columns. `options` go to `read_unlabelled`."""
     names = ("text_column", "label_column", "span_column", "minimal_pair")
     return read_unlabelled(table, **{name: getattr(config.data, name) for name in names} | options)
+
+
+def listed(texts: Any) -> Any:
+    """A table as it is, and any other collection of texts as a list."""
+    if is_table(texts):
+        return texts
+    items = [texts] if isinstance(texts, str) else list(texts)
+    if isinstance(texts, str) or dict in map(type, items[:1]):
+        raise UserError("This takes a list of texts. Put a single one in brackets.")
+    for index, item in enumerate(items):
+        if not isinstance(item, Iterable | Row):
+            raise UserError(f"texts, row {index}: {item!r} is not a text.")
+    return items
+
+
+def is_table(texts: object) -> bool:
+    return hasattr(texts, "columns") or hasattr(texts, "column_names")
 
 
 def is_word_list(item: object) -> bool:

@@ -32,17 +32,32 @@ def backbone_by_name(config: Config, fingerprint: Mapping[str, Any]) -> Backbone
     )
 
 
-def backbone_over(loaded: Loaded, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
-    """A model in memory has no revision, so one that stands for a named model is taken by name."""
+def backbone_over(
+    loaded: Loaded, config: Config, fingerprint: Mapping[str, Any], earlier: Backbone | None = None
+) -> Backbone:
+    """A model in memory has no revision, so one that stands for a named model is taken by name.
+
+    What an `earlier` call gave keeps its copy of the tokenizer, and sees the model as it is now.
+    """
+    if isinstance(earlier, backbones.LoadedBackbone) and earlier.model in loaded.model.modules():
+        earlier.refresh()
+        return checked(earlier, config, fingerprint) if was_in_memory(fingerprint) else earlier
     if was_in_memory(fingerprint):
         return checked(source_of(config, loaded).backbone, config, fingerprint)
     options = dict(recipe_of(config).options) | dict.fromkeys(["revision", "device_map", "adapter"])
-    given: dict[str, Any] = {
-        key: x for key, x in options.items() if x is not None and key != "name"
-    }
+    given: dict[str, Any] = {k: x for k, x in options.items() if x is not None and k != "name"}
     found = backbones.LoadedBackbone(*loaded, **given) if config.backbone.kind == "hf" else None
-    if found is None or found.name != config.backbone.name:
-        raise UserError(f"This probe was trained on {config.backbone.name}, not on this model.")
+    adapted = "adapter" in fingerprint
+    names_adapter = adapted and not config.backbone.adapter
+    if (
+        found is None
+        or not (found.name == config.backbone.name or names_adapter)
+        or bool(getattr(found.model, "peft_config", None)) != adapted
+    ):
+        raise UserError(
+            f"This probe was trained on {config.backbone.name} {'with' if adapted else 'without'} "
+            "an adapter, not on this model."
+        )
     return found
 
 

@@ -182,3 +182,21 @@ def test_the_example_notebook_runs_in_under_ten_lines(monkeypatch):
     assert len(lines) + 1 < 10
     assert eval(last, names).argmax(1).tolist() == [1, 0]
     assert names["done"].best["metrics"]["auroc"] > 0.9
+
+
+@pytest.mark.slow
+def test_a_probe_of_an_adapted_model_refuses_the_bare_one(chat_model):
+    import peft
+
+    model, tokenizer = load(chat_model)
+    settings = peft.LoraConfig(
+        target_modules=["c_fc"], init_lora_weights=False, fan_in_fan_out=True
+    )
+    (adapted := peft.get_peft_model(model, settings)).save_pretrained("adapter")
+    keys = KEYS | {"backbone.name": "adapter", "backbone.layer": 2, "probe.penalty": 10}
+    done = lightprobe.run("table", keys, table=FRAME)
+    given = lightprobe.load_probe(done.output, model=adapted, tokenizer=tokenizer)
+    assert_same(given.probabilities(["The cat"]), done.probe.probabilities(["The cat"]))
+    bare = lightprobe.load_probe(done.output, model=load(chat_model)[0], tokenizer=tokenizer)
+    with pytest.raises(UserError, match="with an adapter"):
+        bare.label(["The cat"])

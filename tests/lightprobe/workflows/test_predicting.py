@@ -9,7 +9,7 @@ import torch
 from tiny_models import encode
 
 import lightprobe
-from backbones import HuggingFaceBackbone
+from backbones import HuggingFaceBackbone, UserError
 from lightprobe.cli import main
 
 NOUNS = ["cat", "dog", "man", "mat", "sea", "book", "word", "shore", "garden", "number"]
@@ -104,3 +104,33 @@ def test_a_probe_of_the_first_release_still_spells_markers_out_and_warns(train):
     [words], _ = encode(HuggingFaceBackbone(probe.config.backbone.name), [probe.words(text)], [1])
     torch.testing.assert_close(then[0], probe(words[0].mean(0)).softmax(-1))
     assert not torch.allclose(then, today, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_odd_texts_are_read_as_text_or_named(train):
+    probe, spelt = train(FRAME[["text", "label"]]), '[{"role": "user", "content": "a"}]'
+    assert len(probe.label(own for own in ["a cat", spelt])) == 2
+    assert probe.token_scores([spelt])[0]["shown"] == spelt
+    with pytest.raises(UserError, match="row 1: nan is not a text"):
+        probe.label(pd.Series(["a cat", float("nan")]))
+
+
+@pytest.mark.slow
+def test_spans_are_never_ignored_and_the_first_release_keeps_its_own(train):
+    probe = train(FRAME[["text", "other", "label"]], "data.span_column=other", "probe.penalty=30")
+    with pytest.raises(UserError, match="spans are in its columns"):
+        probe.label(FRAME[["text"]][:1], spans=["cat"])
+    expected = probe.probabilities(["He is running"], spans=[(10, 13)])
+    probe.record = replace(probe.record, reading=1)
+    assert torch.equal(probe.probabilities(["He is running"], spans=["ing"]), expected)
+
+
+@pytest.mark.slow
+def test_the_baselines_see_the_second_span(train, tmp_path):
+    rows = [
+        {"text": f"{noun} sat ran", "span": noun, "other": word, "label": word}
+        for noun in NOUNS
+        for word in ("sat", "ran")
+    ]
+    train(pd.DataFrame(rows), "data.span_column=[span,other]", "text_only=true")
+    assert lightprobe.load_results(tmp_path / "out")["baselines"]["text_only"] == 1
