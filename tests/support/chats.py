@@ -23,7 +23,9 @@ def chat_model(tiny_models, tmp_path_factory):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         config = transformers.AutoConfig.from_pretrained(folder, n_positions=256)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.transformer.wpe.weight.data /= 10  # Or positions would drown tokens, at this width.
+    model.save_pretrained(folder)
     return str(folder)
 
 

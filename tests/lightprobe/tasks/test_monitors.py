@@ -37,7 +37,7 @@ def write(path, rows):
 def runs(chat_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitors")
     keys = {
-        "data.train": write(folder / "train.jsonl", haystack(600)),
+        "data.train": write(folder / "train.jsonl", haystack(300)),
         "data.test": write(folder / "test.jsonl", haystack(100, seed=1)),
         "data.tokens": "user",
         "data.positive_class": "alarm",
@@ -46,7 +46,7 @@ def runs(chat_model, tmp_path_factory):
         "text_only": False,
         "wandb.mode": "disabled",
     }
-    steps = {"trainer.lr": 0.05, "trainer.max_epochs": 8, "controls": ["shuffle"]}
+    steps = {"trainer.lr": 0.05, "trainer.max_epochs": 4, "controls": ["shuffle"]}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTPROBE_CACHE", str(folder / "cache"))
         attention = lightprobe.run("monitor", keys | steps | {"output": folder / "attention"})
