@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from backbones.origin import Origin
 from backbones.text import Text
 from backbones.tokens import TokenReader
 from lightprobe.core.errors import UserError
@@ -70,6 +71,7 @@ class Backbone(ABC):
     """False for a table of vectors, which has no encoder to read a word with."""
 
     name: str
+    built_from = Origin()
 
     @property
     @abstractmethod

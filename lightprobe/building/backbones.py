@@ -1,8 +1,7 @@
 """From `backbone.*` keys to backbones and their layers."""
 
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -10,6 +9,7 @@ import backbones
 from backbones.base import Backbone, Init
 from datamodules.vectors.sources import Source
 from lightprobe import registry
+from lightprobe.building.origins import build_backbone
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 
@@ -54,10 +54,10 @@ class Backbones(dict[Recipe, Backbone]):
         self.loaded = loaded
 
     def __missing__(self, recipe: Recipe) -> Backbone:
-        make = registry.load_target(registry.backbone_entry(recipe.kind))
         if self.loaded:
-            make = partial(backbones.LoadedBackbone, *self.loaded)
-        return self.setdefault(recipe, make(**dict(recipe.options)))
+            found = backbones.LoadedBackbone(*self.loaded, **dict[str, Any](recipe.options))
+            return self.setdefault(recipe, found)
+        return self.setdefault(recipe, build_backbone(recipe.kind, dict(recipe.options)))
 
     def layer(self, config: Config, twin: str | None = None) -> Layer:
         """The layer that a cell probes, or the same layer of a random twin."""

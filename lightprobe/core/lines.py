@@ -10,14 +10,18 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from lightprobe.core.errors import UserError
+from lightprobe.core.storage import Stamp, stamp
 
 MAX_LINE_CHARACTERS = 10_000_000
 MAX_DATA_BYTES = 1_000_000_000
 """Of a treebank, table or word list, which is held in memory. Corpora and vectors have none."""
+
+_DIGESTED: ContextVar[dict[Path, Stamp]] = ContextVar("digested")
 
 
 def read_lines(
@@ -49,10 +53,24 @@ def content_digest(path: Path) -> str:
     """The SHA-256 of a data file, once it is unpacked. Call it first: it refuses a huge one."""
     digest = hashlib.sha256()
     with opened(path, "rb") as file:
+        _DIGESTED.get({}).setdefault(path, stamp(path.stat()))
         while chunk := file.read(2**20):
             digest.update(chunk)
             check_unpacked_size(path, file.tell())
     return digest.hexdigest()
+
+
+@contextmanager
+def steady_files() -> Iterator[None]:
+    """Refuse a file that changes between its `content_digest` and the end of the block."""
+    token = _DIGESTED.set(stamps := dict[Path, Stamp]())
+    try:
+        yield
+    finally:
+        _DIGESTED.reset(token)
+    for path, was in stamps.items():
+        if stamp(path.stat()) != was:
+            raise UserError(f"{path} changed while it was being read. Run again.")
 
 
 def check_unpacked_size(path: Path, size: int) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,12 @@ import platformdirs
 
 from lightprobe.core.errors import UserError
 
+# File systems tell the time coarsely, so a file this new could change again under one stamp.
+SETTLED_SECONDS = 3
+
+Stamp = tuple[int, ...]
+_DIGESTS: dict[Path, tuple[Stamp, str]] = {}
+
 
 def cache_folder() -> Path:
     """The home of extracted vectors and downloads."""
@@ -21,10 +28,21 @@ def cache_folder() -> Path:
     return Path(folder).expanduser()
 
 
+def stamp(status: os.stat_result) -> Stamp:
+    """What changes when a file is written or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def file_digest(path: Path) -> str:
-    """The SHA-256 of a file's bytes."""
+    """The SHA-256 of a file's bytes. A process reads them again only if they may have changed."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        status, now = os.fstat(file.fileno()), time.time()
+        if (known := _DIGESTS.get(path)) and known[0] == stamp(status):
+            return known[1]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if now - max(status.st_mtime, status.st_ctime) > SETTLED_SECONDS:
+        _DIGESTS[path] = stamp(status), digest
+    return digest
 
 
 def value_digest(value: Any) -> str:

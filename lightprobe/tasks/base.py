@@ -19,6 +19,7 @@ from lightprobe.building.records import rounded as rounded
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
+from lightprobe.core.lines import steady_files
 from lightprobe.outcome import Outcome
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.base import Target
@@ -171,4 +172,5 @@ def make_task(config: Config, tables: Tables | None = None) -> AnyTask:
     """Only a task that reads tables takes `tables`."""
     load_plugins(config.plugins)
     make = registry.load_target(registry.task_entry(config.task))
-    return make(config, tables) if tables else make(config)
+    with steady_files():
+        return make(config, tables) if tables else make(config)
