@@ -3,48 +3,152 @@
 import importlib
 import inspect
 import sys
+import time
+import traceback
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from lightprobe.config.imports import LIBRARIES, module_file, own_imports, package_of
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import file_digest, value_digest
 
-_LOADED: dict[Path, str] = {}
+PREFIX = "lightprobe_plugin_"
+
+
+class _Import(NamedTuple):
+    name: str
+    path: Path
+    digest: str | None
+    module: ModuleType | None
+    """None if only a function imports it, and has not yet."""
+
+
+_STARTED = time.time_ns()
+_LOADED: dict[Path, tuple[str | None, list[_Import]]] = {}
+"""By plugin, its digest and its imports when it ran."""
+_IMPORTS_OF: dict[str, list[_Import]] = {}
+"""By `code_digest`."""
 
 
 def load_plugins(plugins: Iterable[str]) -> None:
-    """Import each module or file. One in the working folder runs again if it has been edited."""
+    """Import each module or file. It runs again if it, or a module that it imports, was edited."""
     for plugin in plugins:
         path = Path(plugin if plugin.endswith(".py") else f"{plugin.replace('.', '/')}.py")
         if path.expanduser().is_file():
-            _run_file(path.expanduser().resolve())
+            _load(path.expanduser().resolve())
             continue
         try:
+            if file := module_file(plugin):
+                _load(file, plugin)
             importlib.import_module(plugin)
         except (ModuleNotFoundError, TypeError, ValueError) as error:
             raise UserError(f"plugins: cannot import {plugin}: {error}.") from None
 
 
 def code_digest(target: Any) -> str:
-    """Of the file that defines a class or function. Code that cannot be read matches nothing."""
-    file = getattr(inspect.getmodule(target), "__file__", None)
-    if file and Path(file).is_file():
-        return file_digest(Path(file))
-    try:
-        return value_digest(inspect.getsource(target))
-    except (OSError, TypeError):
+    """Of the files that define and register a class or function, and their `own_imports`.
+
+    Code that cannot be read matches nothing, nor does a module that was edited after its import.
+    """
+    module = inspect.getmodule(target)
+    file = getattr(module, "__file__", None)
+    if not (module and file and Path(file).is_file()):
+        try:
+            return value_digest(inspect.getsource(target))
+        except (OSError, TypeError):
+            return uuid.uuid4().hex
+    roots = {Path(file).resolve(): module.__package__ or ""} | dict.fromkeys(_running_plugin(), "")
+    names = {k: x for root, package in roots.items() for k, x in own_imports(root, package).items()}
+    imports = _as_now(names)
+    if any(map(_has_older_bytecode, [*roots, *(own.path for own in imports if own.module)])):
         return uuid.uuid4().hex
+    digests = sorted(file_digest(path) for path in {*roots, *names.values()})
+    digest = digests[0] if len(digests) == 1 else value_digest(digests)
+    _IMPORTS_OF[digest] = imports
+    return digest
 
 
-def _run_file(path: Path) -> None:
-    if _LOADED.get(path) == (digest := file_digest(path)):
+def check_imports(code: str | None) -> None:
+    """Refuse a plugin that may since have imported other code than its digest stands for."""
+    for name, path, digest, module in _IMPORTS_OF.get(code or "", ()):
+        if (module is None or sys.modules.get(name) is not module) and _digest(path) != digest:
+            raise UserError(f"A plugin has changed since this study began: {path}.")
+
+
+def _load(path: Path, name: str | None = None) -> None:
+    """Without a `name`, the file runs as a module that nothing else can import."""
+    digest, (was, imports) = file_digest(path), _LOADED.get(path, (None, []))
+    if digest == was and not _any_edited(imports):
         return
-    name = f"lightprobe_plugin_{value_digest(str(path))[:8]}"
-    sys.modules[name] = module = ModuleType(name)
-    module.__file__ = str(path)
-    # Not through importlib, whose bytecode cache misses an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    _LOADED[path] = digest
+    importlib.invalidate_caches()
+    modules = own_imports(path, package_of(name, path) if name else "")
+    modules |= {name: path} if name else {}
+    _forget_edited(modules)
+    for file in (path, *modules.values()):
+        _drop_older_bytecode(file)
+    _LOADED[path] = None, (imports := _as_now(modules))  # Even if it fails, these stay imported.
+    if name:
+        importlib.import_module(name)
+    else:
+        own = f"{PREFIX}{value_digest(str(path))[:8]}"
+        sys.modules[own] = module = ModuleType(own)
+        module.__file__ = str(path)
+        # Not through importlib, whose bytecode cache misses an edit made within the same second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        imports += _as_now(own_imports(path))  # It may have widened `sys.path`.
+    _LOADED[path] = digest, imports
+
+
+def _as_now(modules: Mapping[str, Path]) -> list[_Import]:
+    return [_Import(name, x, _digest(x), sys.modules.get(name)) for name, x in modules.items()]
+
+
+def _any_edited(imports: Iterable[_Import]) -> bool:
+    return any(_digest(own.path) != own.digest for own in imports)
+
+
+def _forget_edited(wanted: Mapping[str, Path]) -> None:
+    """All of a plugin's imports go if one must, since the others hold what they took from it."""
+    plugins = [path for path, (_, imports) in _LOADED.items() if _any_edited(imports)]
+    names = [own.name for path in plugins for own in _LOADED.pop(path)[1]]
+    known = {own.name for _, imports in _LOADED.values() for own in imports}
+    others = [file for name, file in wanted.items() if name in sys.modules and name not in known]
+    if any(file.stat().st_mtime_ns > _STARTED for file in others):
+        names += wanted  # Something else imported it, perhaps before the edit.
+    packages = {name.partition(".")[0] for name in names} - LIBRARIES
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
+
+
+def _running_plugin() -> list[Path]:
+    """The file under `plugins` that is itself registering something, if one is."""
+    frames = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next((x for x in frames if not x.get("__name__", "").startswith("lightprobe.")), {})
+    return [Path(caller["__file__"])] if caller.get("__name__", "").startswith(PREFIX) else []
+
+
+def _has_older_bytecode(path: Path, since: int = _STARTED) -> bool:
+    """Whether it was edited after its last import, which would have written the bytecode anew."""
+    try:
+        imported = Path(cache_from_source(str(path))).stat().st_mtime_ns
+        return path.stat().st_mtime_ns > max(imported, since)
+    except OSError:
+        return False
+
+
+def _drop_older_bytecode(path: Path) -> None:
+    if _has_older_bytecode(path, since=0):
+        with suppress(OSError):
+            Path(cache_from_source(str(path))).unlink()
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        return file_digest(path)
+    except OSError:
+        return None
