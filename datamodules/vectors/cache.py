@@ -1,12 +1,15 @@
 """Extract once: one flat, memory-mapped matrix per backbone, list of texts and layer."""
 
+import errno
 import json
+import os
 import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,22 +42,19 @@ def cached_vectors(
     label: str = "",
 ) -> Extraction:
     """Map the layers' vectors from the cache, after extracting any that it lacks in one pass."""
-    folder = entry_folder(backbone, texts)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder, fingerprint = entry_folder(backbone, texts), backbone.fingerprint
     offsets = np.cumsum([0, *(len(text.words) for text in texts)])
     shapes = {layer: (int(offsets[-1]), backbone.widths[layer]) for layer in sorted(set(layers))}
-    with FileLock(folder / "lock"):
-        missing = {layer: shapes[layer] for layer in missing_layers(folder, shapes)}
-        if missing:
+    # Files arrive whole, so reading needs no lock, which a read-only disk could not give.
+    with suppress(FileNotFoundError):  # It is being pruned.
+        if not missing_layers(folder, shapes):
+            return _mapped(folder, shapes)
+    with _locked(folder):
+        if missing := {layer: shapes[layer] for layer in missing_layers(folder, shapes)}:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
-            _extract(backbone, texts, offsets, missing, device, folder, label)
-        (folder / "entry.json").touch()  # `lightprobe cache prune` goes by the time of last use.
-        matrices = {
-            layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))
-            for layer, shape in shapes.items()
-        }
-        return Extraction(matrices, Counter(_read_counts(folder)))
+            _extract(backbone, texts, offsets, missing, device, folder, label, fingerprint)
+        return _mapped(folder, shapes)
 
 
 def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
@@ -64,6 +64,8 @@ def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
         for text in texts
     ]
     key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
+    if code := backbone.built_from.code:
+        key = value_digest([key, code])
     return vectors_folder() / key[:32]
 
 
@@ -83,8 +85,7 @@ def join_parts(
     """Merge the entries of consecutive `parts`, extracted apart, into the entry of the whole."""
     whole = entry_folder(backbone, [text for part in parts for text in part])
     folders = [entry_folder(backbone, part) for part in parts]
-    whole.mkdir(parents=True, exist_ok=True)
-    with FileLock(whole / "lock"):
+    with _locked(whole):
         files = {n: [_layer_file(folder, n) for folder in folders] for n in layers}
         if not all(file.is_file() for pieces in files.values() for file in pieces):
             return  # Another process has merged them.
@@ -97,6 +98,33 @@ def join_parts(
                         shutil.copyfileobj(file, joined)
         for folder in set(folders) - {whole}:
             shutil.rmtree(folder)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / "lock").acquire()
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise
+        raise UserError(
+            f"The cache in {vectors_folder()} lacks some of these vectors, and cannot be written "
+            f"to ({error.strerror}). Set LIGHTPROBE_CACHE to a folder that can."
+        ) from None
+    with held:
+        yield
+
+
+def _mapped(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> Extraction:
+    with suppress(OSError):
+        os.utime(folder / "entry.json")  # `lightprobe cache prune` goes by the time of last use.
+    counts = Counter(json.loads((folder / "entry.json").read_bytes())["counts"])
+    matrices = {
+        layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))
+        for layer, shape in shapes.items()
+    }
+    return Extraction(matrices, counts)
 
 
 def _write_entry(folder: Path, backbone: Backbone, label: str, counts: Counter[str]) -> None:
@@ -115,7 +143,7 @@ def _is_whole(path: Path, shape: tuple[int, int]) -> bool:
 def _read_counts(folder: Path) -> dict[str, int] | None:
     try:
         return json.loads((folder / "entry.json").read_bytes())["counts"]
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
 
@@ -127,7 +155,9 @@ def _extract(
     device: torch.device,
     folder: Path,
     label: str,
+    fingerprint: Mapping[str, Any],
 ) -> None:
+    backbone.built_from.check(fingerprint)
     counts: Counter[str] = Counter()
     written = np.zeros(len(texts), dtype=int)
     with ExitStack() as stack:
@@ -153,6 +183,7 @@ def _extract(
             bars.advance(bar, int(lengths.sum()))
         if (written != 1).any():
             raise UserError(f"{backbone.name} did not encode every text exactly once.")
+        backbone.built_from.check(fingerprint)  # The weights were loaded since the first check.
         _write_entry(folder, backbone, label, counts)
 
 

@@ -1,5 +1,6 @@
 """Real processes that start at once, because they inherit the test's imports."""
 
+import ctypes
 import io
 import multiprocessing
 import resource
@@ -38,6 +39,13 @@ class Command:
 
 def limit(kind, amount):
     resource.setrlimit(kind, (amount, amount))
+
+
+def obey_permissions():
+    """Give up the capabilities by which root writes to read-only files."""
+    version_3, this_process = 0x20080522, 0
+    header, none = (ctypes.c_uint32 * 2)(version_3, this_process), (ctypes.c_uint32 * 6)()
+    assert ctypes.CDLL(None).capset(header, none) == 0
 
 
 def cap_memory_and_time(more_bytes=1_500_000_000, cpu_seconds=30):

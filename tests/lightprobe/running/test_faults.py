@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from forking import Command, limit, needs_linux
+from forking import Command, limit, needs_linux, obey_permissions
 from synthetic import QUICK, REPOSITORY
 
 import lightprobe
@@ -92,3 +92,43 @@ def test_a_disk_with_no_room_is_named_and_harms_no_earlier_result(unbroken, cach
     assert not Path("out", store.RESULTS).exists()
     assert all(path.read_bytes() == content for path, content in earlier.items())
     assert rerun() == unbroken
+
+
+@pytest.mark.slow
+def test_a_complete_cache_on_a_read_only_disk_is_used(unbroken):
+    assert Command(f"{TRAIN} --extract-only").wait()[0] == 0
+    for path in [Path("second"), *Path("second").rglob("*")]:
+        path.chmod(0o555)
+    assert Command(TRAIN, obey_permissions).wait()[0] == 0
+    assert lightprobe.load_results("out")["metrics"] == unbroken
+    assert len(Path("passes").read_text().splitlines()) == 3
+    status, printed = Command(f"{TRAIN} backbone.layer=0 output=other", obey_permissions).wait()
+    assert (status, "Set LIGHTPROBE_CACHE" in printed) == (2, True)
+
+
+@pytest.mark.slow
+def test_the_demo_model_and_a_large_folder_need_no_writing_to_the_cache(quick, cache, tiny_models):
+    from backbones.hf import checkpoint
+    from backbones.lstm import demo
+
+    def fingerprints():
+        obey_permissions()
+        checkpoint.REMEMBER_DIGESTS_ABOVE_BYTES = 0
+        assert checkpoint.Checkpoint(tiny_models["gpt2"]).revision == revision
+        assert demo.demo_folder().is_dir()
+
+    revision = checkpoint.Checkpoint(tiny_models["gpt2"]).revision
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(demo, "_pretrain", Path.mkdir)
+        demo.demo_folder()
+    for path in [cache, *cache.rglob("*")]:
+        path.chmod(0o555)
+    assert Command("cache list", fingerprints).wait()[0] == 0
+
+
+def test_under_slurm_a_stray_checkpoint_is_not_loaded(quick, monkeypatch):
+    clean = quick("output=clean data.limit=20")["metrics"]
+    for name, value in {"NTASKS": 1, "JOB_NAME": "study", "JOB_ID": 7, "PROCID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    Path("hpc_ckpt_1.ckpt").write_text("another program's")
+    assert quick("output=out data.limit=20")["metrics"] == clean
