@@ -20,6 +20,8 @@ def demo_folder() -> Path:
     """The model's folder in the cache, after training the model if it is not there yet."""
     key = value_digest([file_digest(TEXT), asdict(SETTINGS)])
     folder = cache_folder() / "models" / f"demo-{key[:16]}"
+    if folder.exists():  # It arrives whole, and a read-only cache has no lock to give.
+        return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
