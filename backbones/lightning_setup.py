@@ -1,6 +1,7 @@
 """How lightprobe builds a Lightning Trainer."""
 
 import logging
+import os
 import warnings
 from typing import Any
 
@@ -30,8 +31,10 @@ def quiet_trainer(device: torch.device, **options: Any) -> Trainer:
         "accelerator": device.type,
         # Several devices would mean DDP, which pads test sets with duplicates.
         "devices": 1,
-        # Under SLURM, Lightning would otherwise resume each fresh fit from an earlier one.
+        # Under SLURM, Lightning would otherwise take the job's tasks for its own processes,
         "plugins": [LightningEnvironment()],
+        # and resume each fresh fit from any `hpc_ckpt_*` file in the working folder.
+        "default_root_dir": os.devnull,
         "logger": False,
         "enable_checkpointing": False,
         "enable_model_summary": False,
