@@ -1,8 +1,11 @@
 """Treebanks by name: the bundled sample, and any of Universal Dependencies."""
 
 import re
+import shutil
 import zipfile
 from pathlib import Path
+
+from filelock import FileLock
 
 from datamodules.splitting import SPLITS
 from lightprobe.core.downloads import data_folders, fetch
@@ -48,7 +51,8 @@ def treebank_files(name: str) -> dict[str, list[Path]]:
         return {split: [SAMPLE_FOLDER / f"{split}.conllu"] for split in SPLITS}
     if is_ewt(name):
         return {split: [_ewt_file(split)] for split in SPLITS}
-    return _local_files(name) or _download(name)
+    # Files need not begin with the short name: some keep that of an earlier release.
+    return _local_files(name) or _local_files(_repository(name)) or _download(name)
 
 
 def is_ewt(name: str) -> bool:
@@ -93,6 +97,15 @@ def _download(name: str) -> dict[str, list[Path]]:
     url = ARCHIVE_URL.format(repository=repository, release=RELEASE)
     path = fetch(f"ud/{repository}.zip", url, None)
     folder = cache_folder() / "downloads" / "ud" / repository
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not _local_files(repository):
+            shutil.rmtree(folder, ignore_errors=True)
+            _unpack(path, folder, name)
+    return _local_files(repository)
+
+
+def _unpack(path: Path, folder: Path, name: str) -> None:
     try:
         with zipfile.ZipFile(path) as archive, atomic_write(folder) as partial:
             partial.mkdir()
@@ -104,4 +117,3 @@ def _download(name: str) -> dict[str, list[Path]]:
                 raise UserError(f"{path} holds no CoNLL-U files of {name}.")
     except zipfile.BadZipFile as error:
         raise UserError(f"{path} is damaged ({error}). Delete it and run again.") from None
-    return _local_files(repository)
