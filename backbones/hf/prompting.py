@@ -47,11 +47,19 @@ class AnswerScorer:
         }[self.architecture.objective]
         halves = [split_at_slot(prompt) for prompt in prompts]
         rows: list[list[float]] = []
+        size = PROMPTS_PER_PASS
         with progress_bars() as bars:
-            for start in bars.track(
-                range(0, len(halves), PROMPTS_PER_PASS), description="Scoring prompts"
-            ):
-                rows += score(halves[start : start + PROMPTS_PER_PASS])
+            bar = bars.add_task("Scoring prompts", total=len(halves))
+            while part := halves[len(rows) : len(rows) + size]:
+                try:
+                    rows += list(score(part))
+                except torch.OutOfMemoryError as error:
+                    if not (size := len(part) // 2):
+                        raise UserError(
+                            "The GPU has too little memory for one prompt. Try backbone.dtype="
+                            "bfloat16, backbone.device_map=auto or trainer.accelerator=cpu."
+                        ) from error
+                bars.update(bar, completed=len(rows))
         return torch.tensor(rows).view(len(prompts), len(self.answers))
 
     def _score_masked(self, halves: list[tuple[str, str]]) -> Iterator[list[float]]:

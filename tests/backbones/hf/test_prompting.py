@@ -147,3 +147,24 @@ def test_a_checkpoint_without_its_head_is_refused(tiny_models, tmp_path):
 def test_a_gpu_gives_the_cpus_scores(tiny_models, name):
     found = scores_of(tiny_models[name], device=torch.device("cuda"))
     torch.testing.assert_close(found, scores_of(tiny_models[name]), atol=1e-2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_a_pass_that_runs_out_of_memory_is_halved(tiny_models, name, monkeypatch):
+    from backbones.hf.prompting import AnswerScorer
+
+    wanted, most = scores_of(tiny_models[name]), 1
+    method = "_score_causal" if name == "gpt2" else "_score_masked"
+    score = getattr(AnswerScorer, method)
+
+    def with_little_memory(scorer, halves):
+        for number, row in enumerate(score(scorer, halves)):
+            if number == most:
+                raise torch.OutOfMemoryError
+            yield row
+
+    monkeypatch.setattr(AnswerScorer, method, with_little_memory)
+    assert_same(scores_of(tiny_models[name]), wanted)
+    most = 0
+    with pytest.raises(UserError, match="too little memory for one prompt"):
+        scores_of(tiny_models[name])
