@@ -40,8 +40,7 @@ class VariationalLength(Score):
         except ValueError as error:
             raise UserError(f"scores: {error}") from None
         epochs = self.config.trainer.variational_epochs
-        trainer = fitter.trainer("variational", [code], epochs, validates=False)
-        trainer.fit(fitter.bank(members), datamodule=fit.data)
+        fitter.train(fitter.bank(members), "variational", [code], epochs, validates=False)
         for model, data, uniform in zip(
             code.model_bits, code.data_bits, code.uniform_bits, strict=True
         ):

@@ -14,6 +14,8 @@ class DibsRecorder(Callback):
     training. `dibs(recorder.losses[member], recorder.planned_steps)` is the score.
     """
 
+    kept_attributes = ("planned_steps", "losses")
+
     def __init__(self, every_step: bool = False) -> None:
         self.every_step = every_step
         self.planned_steps = 0

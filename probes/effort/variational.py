@@ -76,6 +76,8 @@ class VariationalCode(Callback):
     Each list has an entry per member, in bits. The code is `model_bits` plus `data_bits`.
     """
 
+    kept_attributes = ("model_bits", "data_bits", "uniform_bits")
+
     def __init__(self) -> None:
         self.model_bits: list[float] = []
         self.data_bits: list[float] = []
