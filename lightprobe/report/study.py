@@ -15,17 +15,10 @@ from lightprobe.metrics import Metric
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
 from lightprobe.results.checkpoints import RUN, STEP, steps_of
+from lightprobe.results.current import read_current_cells
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.frames import frame_of, over_seeds, short_names, telling_keys, varied_keys
-from lightprobe.results.rows import config_columns
-from lightprobe.results.store import (
-    ERROR,
-    PREDICTIONS,
-    TRANSFER_PREDICTIONS,
-    load_results,
-    planned_ids,
-    result_folders,
-)
+from lightprobe.results.store import ERROR, PREDICTIONS, TRANSFER_PREDICTIONS, damaged_files
 
 PLACE = ["question", "model", "init", "setting", "layer"]
 """What tells probes apart, once seeds are averaged."""
@@ -51,7 +44,7 @@ NOT_SETTINGS |= {RUN, STEP, "backbone.revision"}
 
 
 class Study:
-    """Every finished cell under a folder.
+    """Every current cell under a folder.
 
     `probes` has a row for each cell and each of its random twins, and `means` averages its seeds.
     A *question* is a task on some data. A *setting* is whatever else the cells vary, and
@@ -61,14 +54,12 @@ class Study:
 
     def __init__(self, output: Path, only: Sequence[Path] = ()) -> None:
         self.output = output
-        folders, planned = only or result_folders(output), planned_ids(output)
-        cells = [*map(load_results, folders)]
-        kept = [n for n, is_old in enumerate(_outdated(cells, planned)) if not is_old]
-        self.folders, self.cells = [folders[n] for n in kept], [cells[n] for n in kept]
-        self.outdated = len(cells) - len(kept)
+        self.stored = stored = read_current_cells(output, only)
+        self.folders, self.cells = [*stored.current], [*stored.current.values()]
+        self.outdated = len(stored.outdated)
         self.defined = Definitions.stored_in(*self.cells)
         self.frame = frame_of(self.cells)
-        self.unfinished = len(planned - {cell["id"] for cell in self.cells})
+        self.unfinished = len(stored.planned - {cell["id"] for cell in self.cells})
         self.failures = {
             path.parent.name: path.read_text("utf-8", "replace").strip().rpartition("\n")[2]
             for path in sorted(output.rglob(ERROR))
@@ -165,9 +156,15 @@ class Study:
         return cell["controls"][row.control] if row.control else cell
 
     def predictions(self, cell: int, transfer: bool = False) -> list[dict[str, Any]]:
-        """Empty if the file was left behind, as it may be when results are copied."""
+        """Empty if the file is damaged, or was left behind when the results were copied."""
         path = self.folders[cell] / (TRANSFER_PREDICTIONS if transfer else PREDICTIONS)
-        return [*map(json.loads, path.read_bytes().splitlines())] if path.is_file() else []
+        if not path.is_file() or path in damaged_files(path.parent, self.cells[cell]):
+            return []
+        try:
+            return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
+        except (OSError, ValueError, TypeError):
+            self.stored.lose_file(path)
+            return []
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for index, place in enumerate(self.places.to_dict("records")):
@@ -217,13 +214,6 @@ def _transfer_columns(cell: Mapping[str, Any], control: str) -> Iterator[tuple[s
             low, high = own["intervals"].get(name, (score, score))
             yield from {split: score, f"{split}.low": low, f"{split}.high": high}.items()
             yield f"{split}.text_only", test["baselines"].get("text_only", math.nan)
-
-
-def _outdated(cells: Sequence[Mapping[str, Any]], planned: set[str]) -> list[bool]:
-    """Whether each cell has been planned again since, on data or a model that has changed."""
-    settings = [repr(config_columns(cell)) for cell in cells]
-    current = {own for own, cell in zip(settings, cells, strict=True) if cell["id"] in planned}
-    return [s in current and c["id"] not in planned for s, c in zip(settings, cells, strict=True)]
 
 
 def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:

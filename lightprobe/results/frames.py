@@ -1,6 +1,7 @@
 """A study as tables: a row for each cell, and a summary over seeds."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,22 @@ from lightprobe.core.storage import value_digest
 from lightprobe.results.cautions import warning_kind
 from lightprobe.results.checkpoints import with_steps
 from lightprobe.results.corrections import corrections_since
+from lightprobe.results.current import read_cells, read_current_cells
 from lightprobe.results.rows import config_columns, score_columns
-from lightprobe.results.store import load_results, result_folders, write_text
+from lightprobe.results.store import Results, write_text
 
 SEEDS = ("seed", "backbone.init_seed")
 
 
 def load_study(output: str | Path) -> pd.DataFrame:
-    """A row for each finished cell in a folder: its config by dotted key, scores and `folder`."""
-    folders = result_folders(output)
-    return frame_of([load_results(folder) for folder in folders]).assign(
-        folder=[*map(str, folders)]
-    )
+    """A row for each current cell in a folder: its config by dotted key, scores and `folder`.
+
+    It warns of cells that are damaged, or whose data, model or plugin has changed since.
+    """
+    stored = read_current_cells(output)
+    for remark in stored.remarks:
+        warnings.warn(remark, stacklevel=2)
+    return frame_of([*stored.current.values()]).assign(folder=[*map(str, stored.current)])
 
 
 def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
@@ -88,14 +93,23 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     return summary
 
 
-def write_tables(output: Path) -> pd.DataFrame:
-    """Write `results.csv` and `summary.csv` for every finished cell, and return the first."""
+def write_tables(output: Path) -> tuple[pd.DataFrame, list[str]]:
+    """Write a study's tables. Returns `results.csv`, and sentences on what it leaves out."""
+
+    def rows(cells: Mapping[Path, Results]) -> pd.DataFrame:
+        folders = [folder.relative_to(output).as_posix() for folder in cells]
+        return frame_of([*cells.values()]).assign(folder=folders)
+
     with FileLock(output / ".lock"):  # Or a slower shard could put back an older table.
-        frame = load_study(output)
-        frame["folder"] = [Path(path).relative_to(output).as_posix() for path in frame["folder"]]
-        for name, table in (("results.csv", frame), ("summary.csv", summarise(frame))):
-            write_text(output / name, csv_text(table))
-    return frame
+        stored = read_cells(output)
+        frame = rows(stored.current)
+        tables = {"results.csv": frame, "summary.csv": summarise(frame) if len(frame) else frame}
+        for name, table in (tables | {"outdated.csv": rows(stored.outdated)}).items():
+            if len(table):
+                write_text(output / name, csv_text(table))
+            else:
+                (output / name).unlink(missing_ok=True)
+    return frame, stored.remarks
 
 
 def csv_text(table: pd.DataFrame) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
 from lightprobe.results.corrections import corrections_since
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.rows import config_columns, score_columns
 
 if TYPE_CHECKING:
     from lightprobe.results.cell_run import CellRun
@@ -28,7 +30,15 @@ ERROR = "error.txt"
 PREDICTIONS = "predictions.jsonl"
 TRANSFER_PREDICTIONS = "transfer_predictions.jsonl"
 CELLS = "cells"
-PLANNED = "study.json"
+FITS = ".fits"
+"""The folder in which an unfinished cell keeps its bank's finished fits."""
+# What every release has stored, and every view relies on.
+SHAPE = {
+    str: "id headline",
+    list: "lower_bounds folds notes warnings",
+    dict: "config provenance metrics intervals baselines baselines_of spread counts training "
+    "controls other_tests heads curves",
+}
 # Results that were stored without their definitions show their loss by their headline.
 FIRST_LOSS_UNITS = {
     "mse": "squared error",
@@ -84,16 +94,36 @@ def place_cells(configs: Mapping[str, Config], output: Path, axes: Sequence[str]
 
 
 def is_finished(cell: Cell) -> bool:
-    is_stored = _stored_id(cell.folder) == cell.id
-    if is_stored and cell.config.rerun_older:
-        return not corrections_since(load_results(cell.folder))
-    return is_stored
+    """A cell whose `results.json` is damaged is not."""
+    stored = _stored(cell.folder)
+    if stored.get("id") != cell.id:
+        return False
+    if stored.get("format") != FORMAT:  # Another release's is never written over.
+        return True
+    return _is_whole(stored) and not (cell.config.rerun_older and corrections_since(stored))
+
+
+def _stored(folder: Path) -> Results:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / RESULTS).read_bytes()))
+    return {}
 
 
 def _stored_id(folder: Path) -> str | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((folder / RESULTS).read_bytes())["id"]
-    return None
+    return _stored(folder).get("id")
+
+
+def _is_whole(results: Results) -> bool:
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        config_columns(results), score_columns(results), corrections_since(results)
+        if "definitions" in results:
+            Definitions.stored_in(results)
+        return (
+            all(isinstance(results[k], kind) for kind, keys in SHAPE.items() for k in keys.split())
+            and {"finished", "data_hashes", "backbone", "test_set"} <= results["provenance"].keys()
+            and isinstance(results["metrics"][results["headline"]], int | float)
+        )
+    return False
 
 
 def _taken(output: Path) -> UserError:
@@ -113,12 +143,13 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
     folder = cell.folder
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        if _stored_id(folder) not in (None, cell.id):
+        if (earlier := _stored(folder)).get("id") not in (None, cell.id):
             raise _taken(folder)
+        drop_fits(cell)
         for leftover in [*folder.glob(".*.partial"), folder / ERROR]:
             leftover.unlink(missing_ok=True)
         # An older result is set aside first, since it would vouch for files that are not its own.
-        if cell.config.rerun_older and (folder / RESULTS).exists():
+        if _is_whole(earlier) and corrections_since(earlier):
             (folder / RESULTS).replace(folder / OLDER_RESULTS)
         write_text(folder / PREDICTIONS, _json_lines(run.predictions))
         if run.transfer_predictions:
@@ -128,7 +159,11 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
         if run.probe is not None:
             run.probe.save(folder / FILE_NAME)
         draw_curves(results, folder / "curves.png")
-        stored = {"format": FORMAT, "id": cell.id, **results}
+        beside = (
+            folder / name for name in (PREDICTIONS, TRANSFER_PREDICTIONS, RESAMPLES, FILE_NAME)
+        )
+        sizes = {path.name: path.stat().st_size for path in beside if path.exists()}
+        stored = {"format": FORMAT, "id": cell.id, **results, "file_sizes": sizes}
         write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
 
 
@@ -136,14 +171,21 @@ def _json_lines(records: Sequence[object]) -> str:
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
-def write_plan(output: Path, cells: Sequence[Cell]) -> None:
-    """So that a report can tell a study that is partly done."""
-    write_text(output / PLANNED, json.dumps({"format": FORMAT, "cells": [c.id for c in cells]}))
+def damaged_files(folder: Path, results: Results) -> list[Path]:
+    """Those beside `results.json` that are not as it left them. One that is absent is not."""
+    sizes = {folder / name: size for name, size in results.get("file_sizes", {}).items()}
+    return [path for path, size in sizes.items() if path.is_file() and path.stat().st_size != size]
 
 
-def planned_ids(output: Path) -> set[str]:
-    """The cells of the last grid to be started in each study under a folder."""
-    return {id_ for path in output.rglob(PLANNED) for id_ in load_results(path)["cells"]}
+def time_of_last_fit(cell: Cell) -> int:
+    """In nanoseconds, or 0 if the cell keeps none."""
+    with suppress(OSError):
+        return max((x.stat().st_mtime_ns for x in (cell.folder / FITS).glob("[!.]*")), default=0)
+    return 0
+
+
+def drop_fits(cell: Cell) -> None:
+    shutil.rmtree(cell.folder / FITS, ignore_errors=True)
 
 
 def write_failure(cell: Cell, text: str, replace: bool = True) -> None:
@@ -157,17 +199,29 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def load_results(path: str | Path) -> Results:
-    """A `results.json`, or the one in a run's folder."""
-    path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+def read_stored(path: Path) -> dict[str, Any]:
+    """A JSON file of a format that this release reads."""
     try:
-        results = json.loads(path.read_bytes())
-        version = results["format"]
+        stored = json.loads(path.read_bytes())
+        version = stored["format"]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is not a result of lightprobe, or is damaged.") from None
+        raise _damaged(path) from None
     check_format(path, version, FORMAT)
+    return stored
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is not a result of lightprobe, or is damaged.")
+
+
+def load_results(path: str | Path) -> Results:
+    """A `results.json`, or the one in a run's folder."""
+    path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    results = read_stored(path)
+    if path.name == RESULTS and not _is_whole(results):
+        raise _damaged(path)
     if "metrics" in results and "definitions" not in results:
         defined = Definitions.registered(results["config"]["task"], results["config"]["scores"])
         unit = FIRST_LOSS_UNITS.get(results["headline"], "bits")

@@ -35,9 +35,9 @@ def test_runs_on_changed_data_are_neither_averaged_nor_paired(quick):
     for seed, gold in enumerate([text, text.replace("\tADJ\t", "\tNOUN\t")]):
         Path("test.conllu").write_text(gold)
         lightprobe.run(QUICK, ["data.test=test.conllu", f"grid.seed=[{seed}]", "output=study"])
-    assert pd.read_csv("study/summary.csv")["seeds"].tolist() == [1, 1]
+    assert pd.read_csv("study/summary.csv")["seeds"].tolist() == [1]
     with pytest.raises(UserError, match="none can be paired"):
-        lightprobe.compare("study")
+        lightprobe.compare(*Path("study/cells").iterdir())
 
 
 def test_seeds_share_the_sampled_test_items(quick):

@@ -197,9 +197,8 @@ def test_changed_data_is_never_mixed_with_old(quick):
 
     first, second = sweep(40, [0, 1]), sweep(50, [1])
     study = Study(Path("out"))
-    assert study.outdated == 1
-    assert second < {cell["id"] for cell in study.cells} < first | second
-    assert len(study.leading) == 2  # Layer 0 of the old data is a question of its own.
+    assert study.outdated == 2  # Layer 0 too, though it has not run again.
+    assert {cell["id"] for cell in study.cells} == second
     sweep(40, [0, 1])
     assert {cell["id"] for cell in Study(Path("out")).cells} == first
 
