@@ -70,8 +70,7 @@ def cautions(study: Study) -> list[str]:
     lines = []
     if study.unfinished:
         lines.append(f"The study is partly done: {study.unfinished:,} cells have no result yet.")
-    if study.outdated:
-        lines.append(f"{study.outdated:,} cells are left out: their data or model has changed.")
+    lines += study.stored.remarks
     lines += filter(None, [describe_older(*study.cells)])
     by_error: dict[str, list[str]] = {}
     for name, error in study.failures.items():

@@ -1,5 +1,6 @@
 """Whether cells really differ: paired tests on their shared test set."""
 
+import warnings
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from lightprobe.core.errors import UserError
+from lightprobe.results.current import read_current_cells
 from lightprobe.results.frames import frame_of, varied_keys
-from lightprobe.results.store import RESAMPLES, load_results, result_folders
+from lightprobe.results.store import RESAMPLES
 from probes.metrics.bootstrap import holm, paired_difference
 
 MAX_CELLS = 300
@@ -23,10 +25,14 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     `high`. `p_corrected` is Holm's correction of `p` for the number of rows.
     """
     places = [Path(path).parent if Path(path).is_file() else path for path in outputs]
-    folders = list(dict.fromkeys(folder for place in places for folder in result_folders(place)))
+    found = {}
+    for stored in map(read_current_cells, places):
+        found |= stored.current
+        for remark in stored.remarks:
+            warnings.warn(remark, stacklevel=2)
+    folders, cells = [*found], [*found.values()]
     if not 2 <= len(folders) <= MAX_CELLS:
         raise UserError(f"compare takes 2 to {MAX_CELLS} cells, and found {len(folders):,}.")
-    cells = [load_results(folder) for folder in folders]
     resampled = [_resamples(folder) for folder in folders]
     names = _names(cells, folders)
     rows: list[dict[str, Any]] = []

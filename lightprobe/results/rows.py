@@ -6,11 +6,17 @@ from typing import Any
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS
 
 
-def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
+def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, as it was given."""
     flat = dict(DEFAULTS)  # An earlier release had fewer keys.
     for name, value in results["config"].items():
         flat |= {f"{name}.{k}": x for k, x in value.items()} if name in SECTIONS else {name: value}
+    return flat
+
+
+def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
+    flat = flat_config(results)
     flat["backbone.layer"] = results["provenance"]["layer"]
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else value

@@ -10,7 +10,8 @@ from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.reading import Overrides
 from lightprobe.core.errors import UserError
 from lightprobe.core.progress import console
-from lightprobe.results.store import Results, is_finished, load_results, write_failure, write_plan
+from lightprobe.results.plans import write_plan
+from lightprobe.results.store import Results, is_finished, load_results, write_failure
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan, make_plan, runs_here
 from lightprobe.tracking.runs import check_sweep, publish_stored, publish_study
@@ -59,9 +60,11 @@ def run_plan(plan: Plan) -> Run:
     if plan.is_study and results:
         from lightprobe.results.frames import write_tables  # So is pandas.
 
-        table = write_tables(plan.output)
-        if plan.jobs and (len(results) == len(plan.cells) or not config.shard):
-            publish_study(config, plan.output, table)
+        table, left_out = write_tables(plan.output)
+        for remark in left_out:
+            console.print(remark, style="yellow", soft_wrap=True)
+        if (plan.jobs or left_out) and (len(results) == len(plan.cells) or not config.shard):
+            publish_study(config, plan.output, table, left_out)
     return Run(plan.output, results, failures)
 
 
