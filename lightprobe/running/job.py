@@ -2,23 +2,38 @@
 
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
 
 import torch
 
 from backbones.lightning_setup import choose_device
 from datamodules.vectors.sources import Source
+from lightprobe import registry
 from lightprobe.building.backbones import Layer
 from lightprobe.core.errors import UserError
+from lightprobe.core.progress import console
 from lightprobe.core.storage import value_digest
 from lightprobe.results.assembly import assemble_results
 from lightprobe.results.cell_run import CellRun
+from lightprobe.results.corrections import METHOD
 from lightprobe.results.provenance import provenance
-from lightprobe.results.store import Cell, is_finished, write_cell, write_failure
+from lightprobe.results.store import (
+    FITS,
+    Cell,
+    drop_fits,
+    is_finished,
+    time_of_last_fit,
+    write_cell,
+    write_failure,
+)
 from lightprobe.running.inputs import Inputs
+from lightprobe.running.pledge import Pledge
 from lightprobe.running.training import CellProbes, train_cells
+from lightprobe.solvers.kept import KeptFits
 from lightprobe.tasks.base import PromptedTask
 from lightprobe.tracking.runs import Tracker
 
@@ -34,6 +49,20 @@ class Job:
     """The digests of the data that the cells' ids stand for."""
     needs: list[int]
     """The places in `Plan.extractions` that it waits for."""
+    pledge: Pledge = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.pledge = Pledge.of(self.cells[0].config, self.files, self._sources())
+
+    @property
+    def loads_model(self) -> bool:
+        """Whether it runs a backbone itself, and so needs a GPU to which no other sends one."""
+        return not registry.task_entry(self.cells[0].config.task).trains
+
+    @property
+    def last_kept(self) -> int:
+        """The time at which it last kept a fit, on any host, or 0."""
+        return max(time_of_last_fit(cell) for cell in self.cells)
 
     def run(self) -> dict[str, str]:
         """Run the unfinished cells. Returns the errors of those that diverged, by id."""
@@ -44,7 +73,7 @@ class Job:
         torch.set_flush_denormal(True)
         with ExitStack() as stack:
             stack.callback(torch.set_flush_denormal, False)
-            sources = [self.inputs.backbones.source(layer) for layer in self.layers]
+            sources = self._sources()
             for backbone, _ in sources:
                 stack.callback(backbone.release)
             trackers = [stack.enter_context(Tracker(cell)) for cell, _ in left]
@@ -54,14 +83,13 @@ class Job:
         self, cells: Sequence[CellProbes], sources: Sequence[Source], trackers: Sequence[Tracker]
     ) -> dict[str, str]:
         started, task, errors = time.monotonic(), self.inputs.task(cells[0].config), {}
-        if changed := [
-            name for name, digest in self.files.items() if task.files.get(name) != digest
-        ]:
-            raise UserError(f"The data has changed since this study began: {', '.join(changed)}.")
+        check = partial(self.pledge.check, task, sources)
+        check()
         if isinstance(task, PromptedTask):
             runs = [_prompt(task, sources, cell) for cell in cells]
         else:
-            runs = train_cells(task, sources, cells, [tracker.log for tracker in trackers])
+            kept = self._kept(trackers[0].cell, check)
+            runs = train_cells(task, sources, cells, [tracker.log for tracker in trackers], kept)
         for (config, probes), run, tracker in zip(cells, runs, trackers, strict=True):
             origin = provenance(config, task.files, sources[probes[None].source], run)
             origin |= {"seconds": round(time.monotonic() - started, 1), "cells_in_bank": len(cells)}
@@ -71,9 +99,22 @@ class Job:
                 errors[tracker.cell.id], tracker.failed = str(error), True
                 continue
             results["notes"] += tracker.notes
+            check()
             write_cell(tracker.cell, results, resampled, run)
             tracker.publish(results)
+        for cell in self.cells:  # Those that diverged have kept theirs until now.
+            drop_fits(cell)
         return errors
+
+    def _sources(self) -> list[Source]:
+        return [self.inputs.backbones.source(layer) for layer in self.layers]
+
+    def _kept(self, first: Cell, check: Callable[[], None]) -> KeptFits:
+        if time_of_last_fit(first):
+            console.print("Going on from the fits that an earlier run kept.")
+        # A probe names its source by a place in `layers`.
+        key = [[cell.id for cell in self.cells], repr(self.layers), METHOD, version("lightprobe")]
+        return KeptFits(first.folder / FITS, value_digest(key), check)
 
     def record_failure(self, error: BaseException) -> dict[str, str]:
         """Keep the error beside each unfinished cell, and return its message by id."""

@@ -15,6 +15,7 @@ from lightprobe.outcome import Outcome
 from lightprobe.results.cell_run import TEXT_ONLY, CellRun
 from lightprobe.scores.measuring import fit_and_score, fit_count
 from lightprobe.solvers.fitting import Fitter, Probe
+from lightprobe.solvers.kept import KeptFits
 from lightprobe.tasks.base import TrainedTask
 from lightprobe.tracking.watching import Log, watching
 
@@ -51,6 +52,7 @@ def train_cells(
     sources: Sequence[Source],
     cells: Sequence[CellProbes],
     logs: Sequence[Log] = (),
+    kept: KeptFits | None = None,
 ) -> list[CellRun]:
     """The cells differ only in what a `Probe` holds, and so share their batches."""
     controls = sorted({probe.labels for cell in cells for probe in cell.probes.values()} - {""})
@@ -73,7 +75,8 @@ def train_cells(
                 watching(fitter, bank, fits, zip(by_cell, logs, strict=False)) as watch,
                 _signals(),
             ):
-                measured = fit_and_score(replace(fitter, watch=watch), bank)
+                own_kept = (kept or KeptFits()).part(fold, repr(bank))
+                measured = fit_and_score(replace(fitter, watch=watch, kept=own_kept), bank)
             for probe, outcome in zip(bank, measured, strict=True):
                 outcome.trim(keep_network=probe in saved, keep_states=task.pools_folds)
                 outcomes[probe] = outcome

@@ -1,7 +1,7 @@
 """Fitting one bank of probes with the config's solver, and testing it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
@@ -11,10 +11,11 @@ from datamodules.base import ProbeDataModule
 from lightprobe import registry
 from lightprobe.outcome import Outcome, outcomes_of
 from lightprobe.solvers.base import Solver
+from lightprobe.solvers.kept import KeptFits, can_keep, restore, state_of
 from lightprobe.targets.base import Target
 from lightprobe.tasks.base import TrainedTask
 from probes import Member, PortionSchedule, ProbeBank, fit_portions
-from probes.effort.portions import Portion
+from probes.effort.portions import Portion, Progress
 
 Watcher = Callable[[str, int | None], Sequence[Callback]]
 """Gives the callbacks that show one fit, from its name and, if only a portion, its size."""
@@ -43,6 +44,7 @@ class Fitter:
     data: ProbeDataModule
     fold: int = 0
     watch: Watcher = lambda name, portion: ()
+    kept: KeptFits = field(default_factory=KeptFits)
 
     def member(self, probe: Probe, joined: tuple[int, ...] = ()) -> Member:
         """With fresh weights. Any `joined` sources take the place of the probe's own."""
@@ -82,13 +84,52 @@ class Fitter:
     def solve(self, members: Sequence[Member], name: str) -> ProbeBank:
         """A further fit to all the training data, for a score that needs one."""
         bank, solver = self.bank(members), self._solver()
-        self.trainer(name, solver.callbacks(), solver.epochs).fit(bank, datamodule=self.data)
+        self.train(bank, name, [], solver.epochs, steering=solver.callbacks())
         return bank
+
+    def train(
+        self,
+        bank: ProbeBank,
+        name: str,
+        callbacks: Sequence[Callback],
+        epochs: int,
+        *,
+        steering: Sequence[Callback] = (),
+        validates: bool = True,
+    ) -> None:
+        """Fit `bank`, or take the fit that a killed run kept. `steering` records nothing."""
+        slot = self.kept.slot(name)
+        bank.trainer = self.trainer(name, [*steering, *callbacks], epochs, validates=validates)
+        if state := slot.load():
+            restore(state, bank, callbacks)
+            return
+        bank.trainer.fit(bank, datamodule=self.data)
+        if can_keep(callbacks):
+            slot.save(state_of(bank, callbacks))
 
     def fit(self, probes: Sequence[Probe], callbacks: list[Callback], in_portions: bool) -> "Fit":
         """`callbacks` join the fit to all the data, which is also the last of the portions."""
-        last, data = self._solver(), self.data
-        last.check_target(self.target, data)
+        target, data = self.target, self.data
+        self._solver().check_target(target, data)
+        trivial = {head: target.trivial_loss(data, head) for head in {x.head for x in probes}}
+        trivial_losses = [trivial[probe.head] for probe in probes]
+        bank, portions, solved = self._fit(probes, callbacks, in_portions, trivial_losses)
+        outcomes = self.test(bank, probes)
+        for outcome, network, own in zip(outcomes, bank.networks, solved, strict=True):
+            outcome.network = network
+            outcome.add(own)
+            outcome.training["dev_loss"] /= target.loss_scale(data)
+        return Fit(self, probes, bank, portions, outcomes, trivial_losses)
+
+    def _fit(
+        self,
+        probes: Sequence[Probe],
+        callbacks: list[Callback],
+        in_portions: bool,
+        trivial_losses: Sequence[float],
+    ) -> tuple[ProbeBank, list[Portion], list[Outcome]]:
+        """The trained bank, the portions' records, and how each member's training went."""
+        last, slot = self._solver(), self.kept.slot("fit")
 
         def make_bank() -> ProbeBank:
             return self.bank([self.member(probe) for probe in probes])
@@ -101,20 +142,24 @@ class Fitter:
                 )
             return self.trainer("fit", [*last.callbacks(), *callbacks, *schedule], last.epochs)
 
+        def keep(progress: Progress, **more: object) -> None:
+            slot.save({"progress": progress.plain(), **more})
+
+        state = slot.load()
+        progress = Progress.from_plain(state["progress"]) if state else Progress()
+        if "solved" in state:
+            bank = make_bank()
+            bank.trainer = self.trainer("fit")
+            restore(state, bank, callbacks)
+            return bank, progress.portions, [Outcome(**own) for own in state["solved"]]
         if in_portions:
-            bank, portions = fit_portions(make_bank, make_trainer, data)
+            bank, _ = fit_portions(make_bank, make_trainer, self.data, progress=progress, keep=keep)
         else:
-            bank, portions = make_bank(), []
-            make_trainer().fit(bank, datamodule=data)
-        outcomes = self.test(bank, probes)
-        heads = {probe.head for probe in probes}
-        trivial = {head: self.target.trivial_loss(data, head) for head in heads}
-        trivial_losses = [trivial[probe.head] for probe in probes]
-        for index, outcome in enumerate(outcomes):
-            outcome.network = bank.networks[index]
-            outcome.add(last.outcome(index, trivial_losses[index]))
-            outcome.training["dev_loss"] /= self.target.loss_scale(data)
-        return Fit(self, probes, bank, portions, outcomes, trivial_losses)
+            make_trainer().fit(bank := make_bank(), datamodule=self.data)
+        solved = [last.outcome(index, loss) for index, loss in enumerate(trivial_losses)]
+        if can_keep(callbacks):
+            keep(progress, solved=[*map(vars, solved)], **state_of(bank, callbacks))
+        return bank, progress.portions, solved
 
     def test_rival(self, outputs: Mapping[str, Tensor], head: int) -> Outcome:
         """Score some other model's outputs, by split [items, size], just as a probe's are."""

@@ -36,7 +36,7 @@ def watching(
     with progress_bars() as bars:
         bar = bars.add_task(title, total=fits)
         yield watch
-        bars.update(bar, description=f"Trained {title}")
+        bars.update(bar, description=f"Trained {title}", completed=fits)
 
 
 @dataclass(eq=False)

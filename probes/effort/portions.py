@@ -1,10 +1,9 @@
 """One fresh fit per portion of the training data, for the online code and the learning curve."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-import torch
 from lightning.pytorch import Callback, Trainer
 
 from probes.effort.formulas import OnlineCode, online_code, portion_sizes
@@ -47,6 +46,33 @@ class Portion:
         return {"portion": self.share, "examples": self.examples, "targets": self.targets[member]}
 
 
+@dataclass
+class Progress:
+    """All that the fits so far pass on to the next."""
+
+    portions: list[Portion] = field(default_factory=list)
+    block: Code | None = None
+    targets: list[int] = field(default_factory=list)
+    """These two are of the next portion, which the last probe has priced."""
+
+    def plain(self) -> dict[str, Any]:
+        """As numbers and tensors, in lists and dicts."""
+        portions = [vars(own) | {"block": own.block and [*own.block]} for own in self.portions]
+        return {
+            "portions": portions,
+            "block": self.block and [*self.block],
+            "targets": self.targets,
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Progress":
+        def with_code(own: Mapping[str, Any]) -> dict[str, Any]:
+            return {**own, "block": own["block"] and Code(*own["block"])}
+
+        portions = [Portion(**with_code(own)) for own in plain["portions"]]
+        return cls(**with_code(plain) | {"portions": portions})
+
+
 class PortionSchedule(Callback):
     """Give each successive fit the next portion, and record how its probe did on unseen data."""
 
@@ -55,8 +81,11 @@ class PortionSchedule(Callback):
         self.data = data
         self.shares = portion_sizes(data.train_size)
         self.sizes = list(self.shares)
-        self.portions: list[Portion] = []
-        self._block: Code | None = None
+        self.progress = Progress()
+
+    @property
+    def portions(self) -> list[Portion]:
+        return self.progress.portions
 
     @property
     def remaining(self) -> int:
@@ -76,38 +105,46 @@ class PortionSchedule(Callback):
         bank.to(trainer.strategy.root_device)
         self.data.portion = None
         size, *later = self.sizes[len(self.portions) :]
+        own = self.progress
         if not self.portions:
-            self._targets = torch.zeros(len(bank.members), dtype=torch.long)
+            own.targets = [0] * len(bank.members)
             self._price_block(bank, 0, size)
-            if self._block is not None:  # No probe exists before the first block is sent.
-                self._block = Code(self._block.uniform_bits, self._block.uniform_bits)
+            if own.block is not None:  # No probe exists before the first block is sent.
+                own.block = Code(own.block.uniform_bits, own.block.uniform_bits)
         test_loss = bank.measure(self.data.test_loss_batches()).mean.tolist()
-        portion = Portion(self.shares[size], size, self._targets.tolist(), self._block, test_loss)
-        self.portions.append(portion)
+        self.portions.append(Portion(self.shares[size], size, own.targets, own.block, test_loss))
         if later:
             self._price_block(bank, size, later[0])
 
     def _price_block(self, bank: ProbeBank, start: int, stop: int) -> None:
-        self._targets += bank.measure(self.data.block(start, stop)).targets.long().cpu()
-        self._block = bank.measure_code(self.data.block(start, stop))
+        own, added = self.progress, bank.measure(self.data.block(start, stop)).targets.tolist()
+        own.targets = [before + int(more) for before, more in zip(own.targets, added, strict=True)]
+        own.block = bank.measure_code(self.data.block(start, stop))
 
 
 def fit_portions(
     make_probe: Callable[[], Probe],
     make_trainer: Callable[[PortionSchedule], Trainer],
     data: PortionedData,
+    *,
+    progress: Progress | None = None,
+    keep: Callable[[Progress], None] = lambda progress: None,
 ) -> tuple[Probe, list[Portion]]:
     """Fit a fresh probe to each portion. Returns the last, which saw all the data, and the records.
 
     `make_trainer` must put the schedule among its callbacks. `schedule.remaining` is 1 for the last
-    fit, which can double as the DIBS run.
+    fit, which can double as the DIBS run. After each earlier fit, `keep` is given the `progress`
+    from which a later call can go on.
     """
     schedule = PortionSchedule(data)
-    for done in range(1, len(schedule.sizes) + 1):
+    schedule.progress = progress or Progress()
+    for done in range(len(schedule.portions) + 1, len(schedule.sizes) + 1):
         probe = make_probe()
         make_trainer(schedule).fit(probe, datamodule=data)  # type: ignore[arg-type]
         if len(schedule.portions) != done:
             raise ValueError("make_trainer must add the schedule to the Trainer's callbacks.")
+        if schedule.remaining:
+            keep(schedule.progress)
     return probe, schedule.portions
 
 

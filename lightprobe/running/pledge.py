@@ -1,0 +1,45 @@
+"""The inputs that a job's cells were named after, which may be edited before it runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from datamodules.vectors.sources import Source
+from lightprobe import registry
+from lightprobe.config.plugins import check_imports
+from lightprobe.config.schema import Config
+from lightprobe.core.errors import UserError
+from lightprobe.core.storage import value_digest
+from lightprobe.tasks.base import AnyTask
+
+
+@dataclass(frozen=True)
+class Pledge:
+    """Digests, taken while planning. They travel with the job to its worker."""
+
+    files: Mapping[str, str]
+    plugins: Sequence[str]
+    models: Sequence[str]
+    """For each source."""
+
+    @classmethod
+    def of(cls, config: Config, files: Mapping[str, str], sources: Sequence[Source]) -> Self:
+        models = [value_digest(source.backbone.fingerprint) for source in sources]
+        return cls(files, registry.plugin_digests(config), models)
+
+    def check(self, task: AnyTask, sources: Sequence[Source]) -> None:
+        """Refuse to go on with any others, here and now."""
+        now = self.of(task.config, task.files, sources)
+        if changed := [
+            x for x in {**self.files, **now.files} if now.files.get(x) != self.files.get(x)
+        ]:
+            raise UserError(f"The data has changed since this study began: {', '.join(changed)}.")
+        if now.plugins != self.plugins:
+            names = ", ".join(task.config.plugins) or "your script"
+            raise UserError(f"A plugin has changed since this study began: {names}.")
+        for code in self.plugins:
+            check_imports(code)
+        for (backbone, _), was, found in zip(sources, self.models, now.models, strict=True):
+            if found != was:
+                raise UserError(f"The model has changed since this study began: {backbone.name}.")
+            backbone.built_from.check(backbone.fingerprint)
