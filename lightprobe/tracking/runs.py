@@ -1,7 +1,7 @@
 """Weights & Biases: one run for each cell. Local files are the record, and W&B a view of them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -10,11 +10,13 @@ from typing import Any, Self
 from lightprobe.config.schema import STUDY_KEYS, Config, flatten
 from lightprobe.config.steps import saved_at
 from lightprobe.core.errors import UserError
+from lightprobe.results.corrections import corrections_since
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import score_columns
 from lightprobe.results.store import Cell, load_results
+from lightprobe.tracking.connection import is_logged_in, start_run
 
-INIT_SECONDS = 30
+_OPEN: set["Tracker"] = set()
 
 
 class Tracker:
@@ -42,13 +44,18 @@ class Tracker:
             config=settings | {"cell": cell.id},
         )
         if self.run is not None:
-            self._own_axis("train", "epoch")
+            _OPEN.add(self)
+            with suppress(Exception):
+                self._own_axis("train", "epoch")
         return self
 
     def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
-        if self.run is not None:
-            with suppress(Exception):
-                self.run.finish(exit_code=int(self.failed or kind is not None))
+        self.close(failed=self.failed or kind is not None)
+
+    def close(self, failed: bool) -> None:
+        with suppress(Exception):
+            _OPEN.remove(self)  # Raises unless the run is open.
+            self.run.finish(exit_code=int(failed))
 
     def log(self, values: Mapping[str, float]) -> None:
         """One epoch's values. Epochs are counted on through portions and folds."""
@@ -77,10 +84,19 @@ class Tracker:
             self.run.log(scores)
             warnings = [warning["message"] for warning in results["warnings"]]
             lower = [name for name, metric in defined.metrics.items() if metric.lower_is_better]
-            self.run.summary.update(scores | {"warnings": warnings, "lower_is_better": lower})
+            method = "older" if corrections_since(results) else "current"
+            self.run.summary.update(
+                scores | {"warnings": warnings, "lower_is_better": lower, "method": method}
+            )
 
     def _own_axis(self, name: str, axis: str) -> None:
         self.run.define_metric(f"{name}/*", step_metric=f"{name}/{axis}", summary="none")
+
+
+def close_open_runs() -> None:
+    """For a worker that is about to be stopped, whose job no exception would reach."""
+    for tracker in list(_OPEN):
+        tracker.close(failed=True)
 
 
 def check_sweep(is_study: bool, config: Config) -> None:
@@ -95,8 +111,8 @@ def publish_stored(cell: Cell) -> None:
             tracker.publish(load_results(cell.folder))
 
 
-def publish_study(config: Config, output: Path, table: Any) -> None:
-    """One more run in the study's group, holding a table with a row for each cell."""
+def publish_study(config: Config, output: Path, table: Any, left_out: Sequence[str] = ()) -> None:
+    """One more run in the study's group, holding a table with a row for each current cell."""
     run = _start(config, output, output, [], name=f"{output.name} summary", job_type="summary")
     if run is not None:
         import wandb
@@ -104,6 +120,7 @@ def publish_study(config: Config, output: Path, table: Any) -> None:
         from lightprobe.tracking.steps import AXIS, step_rows  # pandas is slow to import.
 
         with suppress(Exception), run:
+            run.summary["left_out"] = list(left_out)
             texts = table.select_dtypes(exclude=["number", "bool"]).columns
             run.log({"cells": wandb.Table(dataframe=table.astype(dict.fromkeys(texts, str)))})
             run.define_metric("checkpoints/*", step_metric=AXIS, summary="last")
@@ -123,46 +140,26 @@ def _start(
         chosen = os.environ.get("WANDB_MODE", "auto")
     if chosen == "disabled":
         return None
-    import wandb
-
-    if chosen != "offline" and not is_logged_in():
-        if chosen != "auto":
-            notes.append("You are not logged in to W&B, so the run was kept offline.")
+    try:
+        if chosen != "offline" and not is_logged_in():
+            if chosen != "auto":
+                notes.append("You are not logged in to W&B, so the run was kept offline.")
+            chosen = "offline"
+    except Exception as error:
+        notes.append(f"W&B's login failed, so the run was kept offline ({str(error)[:200]}).")
         chosen = "offline"
     folder.mkdir(parents=True, exist_ok=True)
-    modes: list[Any] = ["online" if chosen == "auto" else chosen, "offline"]
-    for mode in dict.fromkeys(modes):
+    for mode in dict.fromkeys(["online" if chosen == "auto" else chosen, "offline"]):
         try:
-            return wandb.init(
-                mode=mode,
+            return start_run(
+                mode,
                 dir=folder,
                 project=config.wandb.project or os.environ.get("WANDB_PROJECT", "lightprobe"),
                 entity=config.wandb.entity,
                 group=config.wandb.group or (study.resolve().name if study else None),
                 tags=config.wandb.tags or None,
-                reinit="create_new",
-                # A bank's runs share a process, so its output and load belong to none of them.
-                settings=wandb.Settings(
-                    silent=mode == "offline",
-                    console="off",
-                    x_disable_stats=True,
-                    x_disable_meta=True,
-                    x_save_requirements=False,
-                    init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", INIT_SECONDS)),
-                ),
                 **run,
             )
         except Exception as error:
             notes.append(f"W&B did not start in {mode} mode ({str(error)[:200]}).")
     return None
-
-
-def is_logged_in() -> bool:
-    """Whether `wandb.init` would find a key. It would prompt for one otherwise."""
-    from requests.utils import get_netrc_auth
-
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    import wandb
-
-    return get_netrc_auth(wandb.setup().settings.base_url) is not None

@@ -1,5 +1,7 @@
 import json
+import os
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from backbones import UserError
+from lightprobe.tracking import connection
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +24,7 @@ def logged_out(quick, tmp_path, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setattr(connection, "_DOWN", {})
         wandb.teardown()
         yield
         wandb.teardown()
@@ -87,14 +91,51 @@ def test_online_without_a_login_never_prompts(quick):
 
 
 @pytest.mark.slow
-def test_with_the_server_down_training_ends_and_the_run_is_kept_offline(quick, monkeypatch):
+def test_a_server_that_is_down_is_waited_for_once_and_runs_are_kept_offline(monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
-    results = quick("wandb.mode=auto output=out")
-    assert "did not start in online mode" in results["notes"][-1]
-    assert results["metrics"]["accuracy"] in [
-        run["summary"].get("accuracy") for run in offline_runs("out")
-    ]
+    modes, init = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **own: modes.append(own["mode"]) or init(**own))
+    own = "wandb.mode=auto output=out grid.seed=[0,1] data.limit=20"
+    done = lightprobe.run(QUICK, own.split()).results
+    assert modes == ["online", *["offline"] * 3]
+    logged = [run["summary"].get("accuracy") for run in offline_runs("out")]
+    for results in done:
+        assert "did not start in online mode" in results["notes"][-1]
+        assert results["metrics"]["accuracy"] in logged
+
+
+@pytest.mark.parametrize("login", ["host and port", "older host", "another server"])
+def test_a_login_is_seen_wherever_wandb_would_see_it(monkeypatch, login):
+    own = os.environ["WANDB_BASE_URL"].removeprefix("http://")
+    # A loopback name stands in for the host that W&B has moved from.
+    older = own.replace("127.0.0.1", "localhost")
+    monkeypatch.setattr("wandb.sdk.lib.urls.forge_upstream_url", lambda url: f"http://{older}")
+    machine = {"host and port": own, "older host": older, "another server": "127.0.0.1:1"}[login]
+    Path(os.environ["NETRC"]).write_text(f"machine {machine}\n login user\n password {'0' * 40}\n")
+    monkeypatch.setenv("WANDB_MODE", "offline")  # `wandb.mode=online` overrules it.
+    started = time.monotonic()
+    assert connection.is_logged_in() == (login != "another server")
+    assert time.monotonic() - started < 10  # The server is not asked.
+    assert wandb.setup().settings.mode == "offline"
+
+
+@pytest.mark.parametrize("mode", ["auto", "offline"])
+@pytest.mark.slow
+def test_the_service_of_a_process_that_has_ended_is_replaced(quick, monkeypatch, mode):
+    wandb.setup()
+    stale = os.environ["WANDB_SERVICE"]
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_SERVICE", stale)
+    results = quick(f"wandb.mode={mode} output=out data.limit=20")
+    assert not [note for note in results["notes"] if "W&B" in note]
+    assert [run["exit_code"] for run in offline_runs("out")] == [0]
+
+
+def test_a_malformed_key_ends_no_run(quick, monkeypatch):
+    Path(os.environ["NETRC"]).write_text("default login user password short\n")
+    assert "login failed" in quick("wandb.mode=auto output=out data.limit=20")["notes"][-1]
+    assert [run["exit_code"] for run in offline_runs("out")] == [0]
 
 
 def test_under_an_agent_a_call_is_one_run_even_if_it_has_finished_before(quick, monkeypatch):

@@ -1,0 +1,68 @@
+"""Reaching W&B: its local service, the user's login, and a server that may be down."""
+
+import os
+import time
+from typing import Any
+
+INIT_SECONDS = 30
+FINISH_SECONDS = 60
+RETRY_SECONDS = 900
+"""How long a server that kept a run waiting is left alone."""
+SLOW_SECONDS = 1
+
+_DOWN: dict[str, tuple[float, str]] = {}
+"""By server, when it last failed, and how."""
+
+
+def session_settings() -> Any:
+    """Those of this process, whose service is started if need be."""
+    import wandb
+
+    try:
+        return wandb.setup().settings
+    except Exception:
+        # The variable may name the service of a process that has ended, or of another host.
+        if not os.environ.pop("WANDB_SERVICE", None):
+            raise
+    return wandb.setup().settings
+
+
+def is_logged_in() -> bool:
+    """Whether `wandb.init` would find a key. It would prompt for one otherwise."""
+    import wandb
+
+    settings = session_settings()
+    if settings.api_key or settings.identity_token_file:
+        return True
+    # Offline, `login` does not look. Unless silent, it asks the server for the user's name.
+    earlier = settings.mode, settings.silent
+    settings.mode, settings.silent = "online", True
+    try:
+        return wandb.login(prompt=False, verify=False)
+    finally:
+        settings.mode, settings.silent = earlier
+
+
+def start_run(mode: Any, **run: Any) -> Any:
+    """`wandb.init`. After a slow failure, the next runs fail at once in the same way."""
+    import wandb
+
+    server, started = session_settings().base_url, time.monotonic()
+    if mode != "offline" and server in _DOWN and started - _DOWN[server][0] < RETRY_SECONDS:
+        raise ConnectionError(_DOWN[server][1])
+    # A bank's runs share a process, so its output and load belong to none of them.
+    settings = wandb.Settings(
+        silent=mode == "offline",
+        console="off",
+        x_disable_stats=True,
+        x_disable_meta=True,
+        x_save_requirements=False,
+        init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", INIT_SECONDS)),
+        finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", FINISH_SECONDS)),
+    )
+    try:
+        return wandb.init(mode=mode, reinit="create_new", settings=settings, **run)
+    except Exception as error:
+        if mode != "offline" and (now := time.monotonic()) - started > SLOW_SECONDS:
+            _DOWN[server] = now, str(error)
+        raise
