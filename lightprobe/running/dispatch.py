@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from distributed import as_completed
 
 from lightprobe.config.plugins import load_plugins
 from lightprobe.core.progress import console
+from lightprobe.running.following import Follower, study_progress
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan
 from lightprobe.running.workers import EXTRACTOR, extractors, open_cluster
@@ -61,7 +61,8 @@ def _reuse_freed_memory() -> None:
 def on_cluster(plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
     config = plan.cells[0].config
     pin = not any(cell.config.backbone.device_map for cell in plan.cells)
-    with open_cluster(config, len(plan.jobs), pin) as (client, gpus, threads):
+    with open_cluster(config, len(plan.jobs), pin, study_progress(plan.jobs)) as cluster:
+        client, gpus, threads, _ = cluster
         environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
         setting = Setting(Path.cwd(), environment, threads, config.plugins)
         on_gpu = {"resources": {EXTRACTOR: 1}} if extractors(client) else {}
@@ -78,13 +79,9 @@ def on_cluster(plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
             count = extraction.part_count(gpus)
             parts = [submit(extraction.run, (n, count), priority=1, **on_gpu) for n in range(count)]
             extracted.append(submit(extraction.join, (count,), parts) if count > 1 else parts[0])
-        jobs = {
-            submit(job.run, (), [extracted[need] for need in job.needs]): job for job in plan.jobs
-        }
-        for future in as_completed(jobs, loop=client.loop):
-            job = jobs[future]
-            try:
-                errors = future.result()
-            except Exception as error:
-                errors = job.record_failure(error)
-            yield job, errors
+
+        def submit_job(job: Job) -> Any:
+            needs = [extracted[need] for need in job.needs]
+            return submit(job.run, (), needs, **(on_gpu if job.loads_model else {}))
+
+        yield from Follower(cluster, submit_job, extracted, bool(on_gpu)).follow(plan.jobs)

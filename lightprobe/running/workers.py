@@ -3,20 +3,25 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from dask.system import CPU_COUNT
-from distributed import Client, Nanny, Scheduler, SpecCluster
+from distributed import Client, Scheduler, SpecCluster
 
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
+from lightprobe.running.pinning import VISIBLE, PinnedNanny
+from lightprobe.running.slurm import SlurmJobs, slurm_cluster
+from lightprobe.tracking.runs import close_open_runs
 
 EXTRACTOR = "extractor"
 """A Dask resource that one worker on each GPU has, so that a GPU holds one model at a time."""
 LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 30
+CLOSE_SECONDS = 20
 AUTO_SLURM_JOBS = 16
 
 
@@ -26,11 +31,12 @@ class Cluster(NamedTuple):
     """How many parts a large extraction may be cut into."""
     threads: int | None
     """For each job, where this process knows the workers' cores."""
+    slurm: SlurmJobs | None = None
 
 
 def visible_gpus() -> list[str]:
     """The names that `CUDA_VISIBLE_DEVICES` takes for the GPUs that this process may use."""
-    listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    listed = [name.strip() for name in os.environ.get(VISIBLE, "").split(",")]
     count = torch.cuda.device_count()
     return listed[:count] if any(listed) else [str(index) for index in range(count)]
 
@@ -42,29 +48,15 @@ def worker_options(workers: int, gpus: Sequence[str], pin: bool = True) -> list[
     # A model with a device map needs every GPU at once, so nothing is pinned and one worker loads.
     return [
         {
-            "env": {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if pin else {},
+            "env": {VISIBLE: gpus[index % len(gpus)]} if pin else {},
             "resources": {EXTRACTOR: 1} if index < (len(gpus) if pin else 1) else {},
         }
         for index in range(workers)
     ]
 
 
-def slurm_cluster(options: dict[str, Any]) -> Any:
-    """A cluster whose jobs each hold one worker, which runs one bank at a time on all its cores."""
-    try:
-        from dask_jobqueue import SLURMCluster
-    except ImportError:
-        raise UserError("cluster.slurm needs dask-jobqueue: pip install dask-jobqueue") from None
-    extra = ["--nthreads 1", "--memory-limit 0", *options.get("worker_extra_args", [])]
-    arguments: dict[str, Any] = {"processes": 1, **options, "worker_extra_args": extra}
-    try:
-        return SLURMCluster(**arguments)
-    except (ValueError, TypeError) as error:
-        raise UserError(f"cluster.slurm: {error}") from None
-
-
 @contextmanager
-def open_cluster(config: Config, jobs: int, pin: bool) -> Iterator[Cluster]:
+def open_cluster(config: Config, jobs: int, pin: bool, progress: object) -> Iterator[Cluster]:
     if address := config.cluster.address:
         try:
             client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -73,18 +65,34 @@ def open_cluster(config: Config, jobs: int, pin: bool) -> Iterator[Cluster]:
         with client:
             yield Cluster(client, len(extractors(client)), None)
     elif options := config.cluster.slurm:
-        with slurm_cluster(options) as cluster, Client(cluster, set_as_default=False) as client:
-            count = min(jobs, AUTO_SLURM_JOBS) if config.workers == "auto" else config.workers
-            cluster.scale(jobs=count)
-            has_gpu = "gpu" in str(options.get("job_extra_directives", ""))
-            yield Cluster(client, count if has_gpu else 0, options.get("cores"))
+        count = min(jobs, AUTO_SLURM_JOBS) if config.workers == "auto" else config.workers
+        has_gpu = "gpu" in str(options.get("job_extra_directives", ""))
+        with (
+            slurm_cluster(options) as cluster,
+            closing(SlurmJobs(cluster)) as slurm,
+            _client_of(cluster) as client,
+        ):
+            slurm.start(count, progress)
+            yield Cluster(client, count if has_gpu else 0, options.get("cores"), slurm)
     else:
         gpus = visible_gpus() if config.trainer.accelerator != "cpu" else []
         count = max(len(gpus), 1) if config.workers == "auto" else config.workers
         threads = max(min(CPU_COUNT // count, torch.get_num_threads()), 1)
-        with _local(worker_options(count, gpus, pin)) as cluster:  # noqa: SIM117
-            with Client(cluster, set_as_default=False) as client:
-                yield Cluster(client, len(extractors(client)), threads)
+        with _local(worker_options(count, gpus, pin)) as cluster, _client_of(cluster) as client:
+            yield Cluster(client, len(extractors(client)), threads)
+
+
+@contextmanager
+def _client_of(cluster: SpecCluster) -> Iterator[Client]:
+    """For workers that end with the study, and so may be stopped in the middle of a job."""
+    with Client(cluster, set_as_default=False) as client:
+        try:
+            yield client
+        except BaseException:
+            with suppress(Exception):
+                run = partial(client.run, close_open_runs, on_error="ignore")
+                client.sync(run, callback_timeout=CLOSE_SECONDS)
+            raise
 
 
 def extractors(client: Client) -> list[str]:
@@ -102,7 +110,7 @@ def _local(options: Sequence[dict[str, Any]]) -> SpecCluster:
         "dashboard_address": f"{LOOPBACK}:0",
     }
     return SpecCluster(
-        {index: {"cls": Nanny, "options": shared | own} for index, own in enumerate(options)},
+        {index: {"cls": PinnedNanny, "options": shared | own} for index, own in enumerate(options)},
         {"cls": Scheduler, "options": scheduler},
         silence_logs=logging.ERROR,
     )

@@ -125,11 +125,13 @@ def test_a_signal_in_a_fit_is_a_failure_and_closes_the_wandb_runs(unbroken, star
 @pytest.mark.parametrize(("place", "workers"), [("extracting-a", 1), ("training-1", 2)])
 def test_sigterm_in_extraction_or_with_workers_is_a_failure_too(unbroken, start, place, workers):
     Path(f"pause-{place}").touch()
-    process = start(*train(f"workers={workers}"))
+    process = start(*train(f"workers={workers}", "wandb.mode=offline"))
     content_of(f"paused-{place}", process)
     process.terminate()
     assert process.wait(120) in (-signal.SIGTERM, 128 + signal.SIGTERM)
     assert len(stamps()) < len(unbroken)
+    codes = {run["exit_code"] for run in offline_runs("out")}
+    assert codes - {0} == ({1} if workers > 1 else set())  # None would be a run left open.
 
 
 def test_a_separately_started_scheduler_and_worker_give_the_same_numbers(unbroken, start):

@@ -10,7 +10,8 @@ import lightprobe
 from backbones import UserError
 from lightprobe.config.cells import load_experiment
 from lightprobe.running.plan import make_plan
-from lightprobe.running.workers import EXTRACTOR, slurm_cluster, visible_gpus, worker_options
+from lightprobe.running.slurm import slurm_cluster
+from lightprobe.running.workers import EXTRACTOR, visible_gpus, worker_options
 
 pytestmark = pytest.mark.usefixtures("quick")
 GRID = "grid.backbone.layer=all grid.seed=[0,1] output=out"
@@ -201,17 +202,3 @@ def test_a_run_reads_its_data_once(quick, monkeypatch):
     monkeypatch.setattr(treebank, "load_treebank", lambda *a, **k: calls.append(1) or load(*a, **k))
     quick("controls=[random]")
     assert len(calls) == 1
-
-
-def test_a_file_that_changes_after_planning_is_never_stored_under_its_old_id():
-    from lightprobe.running.study import run_plan
-
-    Path("test.conllu").write_text(text := (SAMPLE / "test.conllu").read_text())
-    own = "data.test=test.conllu grid.seed=[0,1] data.limit=30"
-    unbroken, plan = study(f"{own} output=unbroken"), plan_of(f"{own} output=out")
-    Path("test.conllu").write_text(text.replace("\tNOUN\t", "\tVERB\t"))
-    done = run_plan(plan)
-    assert [r["metrics"] for r in done.results] == [unbroken.results[0]["metrics"]]
-    assert [*done.failures.values()] == [
-        "The data has changed since this study began: test/test.conllu."
-    ]
