@@ -48,7 +48,10 @@ class StoredCells:
 
 
 def read_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredCells:
-    """Every finished cell in a run's or a study's folder, or `only` some. One can be read."""
+    """Every finished cell in a run's or a study's folder. At least one can be read.
+
+    A cell that is asked for by its own folder, or among `only`, counts as current.
+    """
     stored, errors, studies = StoredCells(), [], dict[Path, dict[Path, Results]]()
     for folder in only or result_folders(output):
         try:
@@ -59,7 +62,7 @@ def read_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredCells:
             continue
         for path in damaged_files(folder, results):
             stored.lose_file(path)
-        if folder.parent.name == CELLS and folder != Path(output):
+        if folder.parent.name == CELLS and folder != Path(output) and not only:
             studies.setdefault(folder.parent.parent, {})[folder] = results
     if not stored.current:
         raise UserError(*errors[:MAX_NAMED])

@@ -120,6 +120,7 @@ def _is_whole(results: Results) -> bool:
             Definitions.stored_in(results)
         return (
             all(isinstance(results[k], kind) for kind, keys in SHAPE.items() for k in keys.split())
+            and isinstance(results.get("file_sizes", {}), dict)
             and {"finished", "data_hashes", "backbone", "test_set"} <= results["provenance"].keys()
             and isinstance(results["metrics"][results["headline"]], int | float)
         )

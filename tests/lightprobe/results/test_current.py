@@ -48,7 +48,8 @@ def cells_in(name):
 @pytest.mark.slow
 def test_every_view_shows_the_current_cells_and_says_that_older_ones_exist(capsys, monkeypatch):
     monkeypatch.setattr(console, "quiet", False)
-    old = study()
+    earlier = lightprobe.run(QUICK, OWN)
+    old = {results["id"] for results in earlier.results}
     change_data()
     Path("own.yaml").write_text(json.dumps(QUICK))
     assert main(["train", "--config", "own.yaml", *OWN, "wandb.mode=offline"]) == 0
@@ -65,6 +66,7 @@ def test_every_view_shows_the_current_cells_and_says_that_older_ones_exist(capsy
         assert set(lightprobe.load_study("out")["cell"]) == new
     with pytest.warns(UserWarning, match=said):
         assert len(lightprobe.compare("out")) == 1
+    assert earlier.best["id"] in old  # A run that is still in hand shows its own cells.
 
 
 @pytest.mark.slow
@@ -86,12 +88,12 @@ def test_a_changed_model_or_plugin_outdates_only_its_own_cells(what):
     shutil.copy(QUICK["plugins"][0], "own.py")
     for name in "ab":
         Path(name).write_text("the 1 0\nis 0 1\n")
-    static = ["backbone.kind=static", "backbone.layer=0", "data.max_unknown=1"]
+    static = ["backbone.kind=static", "grid.backbone.layer=[0]", "data.max_unknown=1"]
     own = [*static, "backbone.name=a"] if what == "model" else ["plugins=own.py"]
-    spared, old = study(*static, "backbone.name=b"), study(*own, "backbone.layer=0")
+    spared, old = study(*static, "backbone.name=b"), study(*own)
     with Path("a" if what == "model" else "own.py").open("a") as file:
         file.write("# 1 1\n")
-    new = study(*own, "backbone.layer=0", "seed=1")
+    new = study(*own, "seed=1")
     assert (current(), cells_in("outdated.csv")) == (spared | new, old)
 
 

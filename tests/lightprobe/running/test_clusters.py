@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from distributed import Client
@@ -169,11 +170,11 @@ def test_a_bank_goes_on_through_more_deaths_than_dask_allows_while_it_keeps_fits
 
     from lightprobe.solvers.kept import Slot
 
-    own, save = ["seed=0", "scores=[online]"], Slot.save
+    own, save = ["grid.seed=[0]", "scores=[online]", "data.limit=6"], Slot.save
     unbroken = numbers(lightprobe.run(STUDY, [*own, "output=unbroken"]))
 
     def die(*arguments):
-        raise KilledWorker("bank", None, 3)
+        raise KilledWorker("bank", SimpleNamespace(address="gone"), 3)
 
     with threaded_cluster() as cluster:
         own += [f"cluster.address={cluster.scheduler_address}"]
@@ -198,16 +199,16 @@ def test_a_scheduler_without_workers_is_not_waited_for_in_silence(capsys):
 def test_prompt_jobs_go_only_to_the_worker_that_may_load_a_model(tiny_models, monkeypatch):
     from distributed import get_worker
 
-    def note_worker(job):
+    def run(job):
         names.append(get_worker().name)
         time.sleep(0.1)
         return {cell.id: "not run" for cell in job.cells}
 
     names = []
-    monkeypatch.setattr(Job, "run", note_worker)
+    monkeypatch.setattr(Job, "run", run)
     Path("words.txt").write_text("cat\nhorse\n")
     own = {"task": "length_prompt", "data.words": "words.txt", "grid.seed": [0, 1, 2, 3]}
-    own |= {"backbone.name": tiny_models["gpt2"], "output": "out"}
+    own |= {"backbone.name": tiny_models["gpt2"], "output": "out", "wandb.mode": "disabled"}
     with threaded_cluster(workers=2) as cluster:
         cluster.sync(cluster.workers[1].set_resources, **{workers.EXTRACTOR: 1})
         lightprobe.run(own | {"cluster.address": cluster.scheduler_address})
