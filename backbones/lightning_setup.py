@@ -25,7 +25,8 @@ def quiet_trainer(device: torch.device, **options: Any) -> Trainer:
     """A Trainer on one device that prints and writes nothing unless `options` ask for it."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    expected = ("does not have many workers", "LeafSpec", "GPU avail", "transfer_batch_to_device")
+    expected = ["does not have many workers", "LeafSpec", "GPU avail", "transfer_batch_to_device"]
+    expected += ["`srun` command is available"]
     warnings.filterwarnings("ignore", message=f".*({'|'.join(expected)})")
     defaults: dict[str, Any] = {
         "accelerator": device.type,

@@ -200,19 +200,17 @@ def test_prompt_jobs_go_only_to_the_worker_that_may_load_a_model(tiny_models, mo
     from distributed import get_worker
 
     def run(job):
-        names.append(get_worker().name)
         time.sleep(0.1)
-        return {cell.id: "not run" for cell in job.cells}
+        return {cell.id: f"on {get_worker().name}" for cell in job.cells}
 
-    names = []
     monkeypatch.setattr(Job, "run", run)
     Path("words.txt").write_text("cat\nhorse\n")
     own = {"task": "length_prompt", "data.words": "words.txt", "grid.seed": [0, 1, 2, 3]}
     own |= {"backbone.name": tiny_models["gpt2"], "output": "out", "wandb.mode": "disabled"}
     with threaded_cluster(workers=2) as cluster:
         cluster.sync(cluster.workers[1].set_resources, **{workers.EXTRACTOR: 1})
-        lightprobe.run(own | {"cluster.address": cluster.scheduler_address})
-    assert names == [1] * 4
+        done = lightprobe.run(own | {"cluster.address": cluster.scheduler_address})
+    assert [*done.failures.values()] == ["on 1"] * 4
 
 
 @pytest.mark.slow
