@@ -48,7 +48,7 @@ def build_backbone(kind: str, options: Mapping[str, object]) -> Backbone:
 
 def _stamps(values: Iterable[object]) -> dict[Path, Stamp]:
     """Of the files in each folder that a value names, or beside each file, as a vocabulary is."""
-    stamps = {}
+    stamps: dict[Path, Stamp] = {}
     for value in (value for value in values if value and isinstance(value, str)):
         files = []
         with suppress(OSError, RuntimeError, ValueError):  # Most values are no paths.

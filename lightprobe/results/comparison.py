@@ -25,7 +25,7 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     `high`. `p_corrected` is Holm's correction of `p` for the number of rows.
     """
     places = [Path(path).parent if Path(path).is_file() else path for path in outputs]
-    found = {}
+    found: dict[Path, dict[str, Any]] = {}
     for stored in map(read_current_cells, places):
         found |= stored.current
         for remark in stored.remarks:

@@ -66,11 +66,11 @@ class Progress:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Progress":
-        def with_code(own: Mapping[str, Any]) -> dict[str, Any]:
-            return {**own, "block": own["block"] and Code(*own["block"])}
+        def code(own: Mapping[str, Any]) -> Code | None:
+            return own["block"] and Code(*own["block"])
 
-        portions = [Portion(**with_code(own)) for own in plain["portions"]]
-        return cls(**with_code(plain) | {"portions": portions})
+        portions = [Portion(**own | {"block": code(own)}) for own in plain["portions"]]
+        return cls(portions, code(plain), plain["targets"])
 
 
 class PortionSchedule(Callback):

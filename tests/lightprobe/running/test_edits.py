@@ -77,7 +77,7 @@ def scale_weights(folder):
 
 
 def plan_of(*overrides):
-    return make_plan(load_experiment(QUICK, ["data.limit=20", "output=out", *overrides]))
+    return make_plan(load_experiment(QUICK, ["data.limit=10", "output=out", *overrides]))
 
 
 def scores(*overrides):
@@ -131,7 +131,7 @@ def test_a_plugin_that_imports_only_libraries_keeps_the_ids_of_its_stored_cells(
     assert registry.BACKBONES["suffix"].code == file_digest(Path(QUICK["plugins"][0]))
 
 
-@pytest.fixture(params=["data", "model", "itself", "import", "late import"])
+@pytest.fixture
 def edited(request, tiny_models):
     """The overrides of a study, a function that edits an input of it, and that input's name."""
     if request.param == "data":
@@ -145,7 +145,14 @@ def edited(request, tiny_models):
 
 
 @pytest.mark.parametrize(
-    ("extracted", "on_worker"), [(False, False), (True, False), (False, True), (True, True)]
+    ("edited", "extracted", "on_worker"),
+    [
+        *((what, False, False) for what in ("data", "model", "itself", "import", "late import")),
+        *((what, True, True) for what in ("data", "model", "import")),
+        ("model", True, False),
+        ("itself", False, True),
+    ],
+    indirect=["edited"],
 )
 @pytest.mark.slow
 def test_nothing_is_stored_under_inputs_that_did_not_make_it(

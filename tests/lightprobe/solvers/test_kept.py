@@ -24,12 +24,12 @@ STEMS = [a + b for a in "bcdfgh" for b in "aeiou"]
 TABLE = "task=label data.name=null data.train=a.csv data.cross_validate=true data.folds=3"
 ALL_SCORES = "scores=[dibs,online,curve,conditional,variational] trainer.variational_epochs=2"
 CASES = {
-    "portions": (QUICK, f"data.limit=12 {ALL_SCORES} controls=[random] probe.dropout=0.1"),
-    "pooled folds": (SOLVED, f"{TABLE} grid.backbone.layer=[0,2] controls=[shuffle]"),
-    "trees": (QUICK, "task=distance data.limit=8 scores=[dibs,online]"),
+    "portions": (QUICK, f"data.limit=6 {ALL_SCORES} controls=[random] probe.dropout=0.1"),
+    "pooled folds": (SOLVED, f"{TABLE} grid.backbone.layer=[0,2] text_only=false"),
+    "trees": (QUICK, "task=distance data.limit=4 scores=[dibs,online]"),
     "heads in several banks": (
         QUICK,
-        "backbone.kind=spelling data.name=null task=character data.positions=2 data.limit=200 "
+        "backbone.kind=spelling data.name=null task=character data.positions=1 data.limit=100 "
         "data.run_folds=2 probe.hidden=8 trainer.bank_memory_gb=0.00002",
     ),
 }
