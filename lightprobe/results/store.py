@@ -115,7 +115,7 @@ def _stored_id(folder: Path) -> str | None:
 
 def _is_whole(results: Results) -> bool:
     with suppress(LookupError, TypeError, ValueError, AttributeError):
-        config_columns(results), score_columns(results), corrections_since(results)
+        config_columns(results), score_columns(results)
         if "definitions" in results:
             Definitions.stored_in(results)
         return (

@@ -108,16 +108,16 @@ def test_a_complete_cache_on_a_read_only_disk_is_used(unbroken):
 
 @pytest.mark.slow
 def test_the_demo_model_and_a_large_folder_need_no_writing_to_the_cache(quick, cache, tiny_models):
-    from backbones.hf import checkpoint
+    from backbones.hf import repository
     from backbones.lstm import demo
 
     def fingerprints():
         obey_permissions()
-        checkpoint.REMEMBER_DIGESTS_ABOVE_BYTES = 0
-        assert checkpoint.Checkpoint(tiny_models["gpt2"]).revision == revision
+        repository.REMEMBER_DIGESTS_ABOVE_BYTES = 0
+        assert repository.Repository(tiny_models["gpt2"]).revision == revision
         assert demo.demo_folder().is_dir()
 
-    revision = checkpoint.Checkpoint(tiny_models["gpt2"]).revision
+    revision = repository.Repository(tiny_models["gpt2"]).revision
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(demo, "_pretrain", Path.mkdir)
         demo.demo_folder()
