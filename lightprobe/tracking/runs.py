@@ -153,7 +153,7 @@ def _start(
         try:
             return start_run(
                 mode,
-                dir=folder,
+                dir=folder.resolve(),  # W&B's service stays in the folder where it started.
                 project=config.wandb.project or os.environ.get("WANDB_PROJECT", "lightprobe"),
                 entity=config.wandb.entity,
                 group=config.wandb.group or (study.resolve().name if study else None),

@@ -148,3 +148,11 @@ def test_under_an_agent_a_call_is_one_run_even_if_it_has_finished_before(quick, 
     assert run["summary"]["dev_loss"] == results["training"]["dev_loss"]
     with pytest.raises(UserError, match="grid=null"):
         quick("grid.seed=[0,1]")
+
+
+def test_a_run_is_kept_in_its_output_after_the_working_folder_changes(quick, monkeypatch):
+    wandb.setup()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    quick("wandb.mode=offline output=out data.limit=20")
+    assert [run["exit_code"] for run in offline_runs("out")] == [0]
