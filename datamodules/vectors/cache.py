@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -117,8 +118,10 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _mapped(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> Extraction:
-    with suppress(OSError):
-        os.utime(folder / "entry.json")  # `lightprobe cache prune` goes by the time of last use.
+    with suppress(OSError):  # `lightprobe cache prune` goes by the time of last use.
+        os.utime(folder / "entry.json")
+        # The kernel's own time is too coarse to order two splits, but only an owner may set one.
+        os.utime(folder / "entry.json", ns=(time.time_ns(),) * 2)
     counts = Counter(json.loads((folder / "entry.json").read_bytes())["counts"])
     matrices = {
         layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))

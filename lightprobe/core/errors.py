@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistakes, and gathering several into it."""
+"""The exception that stands for a user's mistakes, and gathering several into it."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -17,6 +17,10 @@ class UserError(ValueError):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.args))
+
+
+class FormatError(UserError):
+    """A stored file is of a format that this release does not know. It need not be damaged."""
 
 
 def each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import platformdirs
 
-from lightprobe.core.errors import UserError
+from lightprobe.core.errors import FormatError
 
 # File systems tell the time coarsely, so a file this new could change again under one stamp.
 SETTLED_SECONDS = 3
@@ -71,7 +71,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 def check_format(path: Path, found: object, newest: int) -> None:
     """Refuse a stored file whose format version this release does not know."""
     if found not in range(1, newest + 1):
-        raise UserError(
+        raise FormatError(
             f"{path} has format {found}, and this lightprobe reads formats up to {newest}. "
             "If a newer release wrote it, upgrade lightprobe."
         )

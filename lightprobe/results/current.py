@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightprobe.config.schema import NEUTRAL_KEYS
-from lightprobe.core.errors import UserError
+from lightprobe.core.errors import FormatError, UserError
 from lightprobe.core.storage import value_digest
 from lightprobe.results.plans import PLANNED, Planned, read_plan, settings_digest
 from lightprobe.results.rows import config_columns, flat_config
@@ -69,6 +69,8 @@ def read_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredCells:
     for study in sorted({*studies, *(path.parent for path in Path(output).rglob(PLANNED))}):
         try:
             plan = read_plan(study)
+        except FormatError:
+            raise
         except UserError as error:
             plan = Planned()
             stored.damaged[study] = f"{error} The cells that finished last count as current."

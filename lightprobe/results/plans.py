@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, flatten
-from lightprobe.core.errors import UserError
+from lightprobe.core.errors import FormatError, UserError
 from lightprobe.core.storage import value_digest
 from lightprobe.results.store import FORMAT, Cell, read_stored, write_text
 
@@ -33,6 +33,8 @@ def write_plan(output: Path, cells: Sequence[Cell]) -> None:
     """So that a report can tell a study that is partly done, and the cells that are outdated."""
     try:
         before = read_plan(output)
+    except FormatError:
+        raise
     except UserError:
         before = Planned()
     ids = dict.fromkeys(cell.id for cell in cells)
