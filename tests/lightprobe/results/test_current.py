@@ -124,6 +124,7 @@ def without(key):
     return drop
 
 
+@pytest.mark.slow
 def test_a_damaged_result_is_named_left_out_and_run_again():
     both = study()
     path = next(Path("out/cells").iterdir()) / "results.json"
