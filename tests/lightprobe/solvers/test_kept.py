@@ -27,6 +27,7 @@ CASES = {
     "portions": (QUICK, f"data.limit=6 {ALL_SCORES} controls=[random] probe.dropout=0.1"),
     "pooled folds": (SOLVED, f"{TABLE} grid.backbone.layer=[0,2] text_only=false"),
     "trees": (QUICK, "task=distance data.limit=4 scores=[dibs,online]"),
+    "parses": (QUICK, "task=parse data.limit=4 scores=[dibs,online]"),
     "heads in several banks": (
         QUICK,
         "backbone.kind=spelling data.name=null task=character data.positions=1 data.limit=100 "
