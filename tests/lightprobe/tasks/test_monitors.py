@@ -102,7 +102,7 @@ def test_a_saved_monitor_in_python(runs):
         assert total == pytest.approx(float(odds), abs=0.01)
     probe.set_threshold(chats[::2], 0.2)
     assert sum(line["flagged"] for line in probe.predict(chats[::2])) == 2
-    assert (found[1::2, 1] > probe.threshold * 1.001).sum() == 2
+    assert (found[::2, 1] > probe.threshold * 1.001).sum() == 2
     with pytest.raises(UserError, match="needs chats"):
         probe.label(["a plain text"])
     with pytest.raises(UserError, match="in brackets"):

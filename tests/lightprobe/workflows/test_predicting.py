@@ -103,7 +103,7 @@ def test_a_probe_of_the_first_release_still_spells_markers_out_and_warns(train):
         then = probe.probabilities([text])
     [words], _ = encode(HuggingFaceBackbone(probe.config.backbone.name), [probe.words(text)], [1])
     torch.testing.assert_close(then[0], probe(words[0].mean(0)).softmax(-1))
-    assert not torch.allclose(then, today, atol=1e-4)
+    assert not torch.allclose(then.log(), today.log(), atol=0.01)
 
 
 @pytest.mark.slow
