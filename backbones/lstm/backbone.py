@@ -16,6 +16,7 @@ from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.batching import map_batches
 from backbones.lstm import demo
 from backbones.lstm.convert import gulordava_folder
+from backbones.lstm.editing import LstmEditor
 from backbones.lstm.vocabulary import Vocabulary
 from backbones.lstm.weights import (
     EMBEDDINGS,
@@ -70,7 +71,7 @@ class LstmBackbone(Backbone):
     ) -> Iterator[Encoded]:
         vocabulary, embeddings, lstms = self._model
         embeddings, lstms = embeddings.to(device), lstms[: max(layers)].to(device)
-        prefix = [*vocabulary.look_up(["."]), vocabulary.end] if self.start == "eos" else []
+        prefix = self._prefix(vocabulary)
 
         @torch.no_grad()
         def run(batch: list[int]) -> Encoded:
@@ -102,8 +103,34 @@ class LstmBackbone(Backbone):
         left_out = Counter(special_tokens=len(vocabulary) - len(words))
         return TokenTable(words, words, embeddings[list(vocabulary.ids.values())], left_out)
 
+    def editor(self, device: torch.device) -> LstmEditor:
+        weights = read_weights(self._weights_file)
+        vocabulary = read_vocabulary(self._vocab_file, weights)
+        shapes = {
+            "decoder.weight": (len(vocabulary), self.widths[-1]),
+            "decoder.bias": (len(vocabulary),),
+        }
+        found = {key: weights[key] for key in shapes if key in weights}
+        if "decoder.weight" not in found or any(x.shape != shapes[k] for k, x in found.items()):
+            raise UserError(
+                f"interventions: {self._weights_file} has no decoder.weight and decoder.bias that "
+                "fit its vocabulary, so it predicts no text."
+            )
+        return LstmEditor(
+            self.name,
+            vocabulary,
+            self._prefix(vocabulary),
+            lambda: self._model[1:],
+            list(found.values()),
+            device,
+            self.max_tokens,
+        )
+
     def release(self) -> None:
         vars(self).pop("_model", None)
+
+    def _prefix(self, vocabulary: Vocabulary) -> list[int]:
+        return [*vocabulary.look_up(["."]), vocabulary.end] if self.start == "eos" else []
 
     @cached_property
     def _weights_file(self) -> Path:

@@ -1,0 +1,139 @@
+"""Where in a model each layer can be changed. A trial finds out, and no table of names."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backbones.hf.architectures import Architecture
+from backbones.hf.states import StateReader
+from lightprobe.core.errors import UserError
+
+TRIAL_SHAPE = (2, 5)
+
+
+class Point(NamedTuple):
+    """The input or the output of a module, on one of the calls that a forward pass makes to it."""
+
+    module: str
+    is_input: bool = False
+    call: int = 0
+    calls: int = 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    points: list[Point | None]
+    """By layer. None where no module handles the tensor that a probe reads."""
+    blocks: list[str]
+    """Block n turns layer n into layer n + 1. Empty if the model is not seen to be built so."""
+    model_type: str
+
+    def point(self, layer: int) -> Point:
+        if (point := self.points[layer]) is None:
+            raise UserError(
+                f"Layer {layer} of a {self.model_type} model cannot be edited: in a trial, none of "
+                "its modules handed on the vectors that a probe reads there."
+            )
+        return point
+
+
+def state_in(output: Any) -> Any:
+    """A module gives its state alone, or first among other things."""
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def with_state(output: Any, state: Tensor) -> Any:
+    return type(output)([state, *output[1:]]) if isinstance(output, tuple | list) else state
+
+
+@contextmanager
+def editing(model: nn.Module, point: Point, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within this, the model runs on with `change` of its states [batch, tokens, dim] there."""
+    module, calls = model.get_submodule(point.module), count()
+
+    def own(state: Tensor) -> Tensor:
+        return change(state) if next(calls) % point.calls == point.call else state
+
+    def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (own(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": own(kwargs["hidden_states"])}
+
+    def on_output(_: nn.Module, args: object, output: Any) -> Any:
+        return with_state(output, own(state_in(output)))
+
+    # It goes first, so that hooks which only watch, as `output_hidden_states` has, see the edit.
+    if point.is_input:
+        handle = module.register_forward_pre_hook(on_input, with_kwargs=True, prepend=True)
+    else:
+        handle = module.register_forward_hook(on_output, prepend=True)
+    with handle:
+        yield
+
+
+@torch.no_grad()
+def find_layout(model: Any, architecture: Architecture) -> Layout:
+    """Run a model, with or without its head, and see which modules hold what a probe reads."""
+    encoder, layers = architecture.encoder(model), range(len(architecture.widths))
+    ids = torch.arange(TRIAL_SHAPE[0] * TRIAL_SHAPE[1], device=model.device).view(TRIAL_SHAPE)
+    read = StateReader(encoder, architecture)(ids, torch.ones_like(ids), layers)
+    seen = _watch(model, encoder, ids)
+
+    def holds(point: Point, layer: int) -> bool:
+        return point in seen and torch.equal(seen[point].to(read[layer].device), read[layer])
+
+    def is_stack(names: list[str]) -> bool:
+        # A list of attention modules takes the same inputs, but the stream goes round them.
+        hands_on = len(names) == 1 or holds(Point(names[0]), 1)
+        return hands_on and all(holds(Point(name, True), n) for n, name in enumerate(names))
+
+    lists = [
+        [f"{name}.{n}" for n in range(len(module))]
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == len(layers) - 1
+    ]
+    blocks = next(filter(is_stack, lists), [])
+    inside = tuple(f"{name}." for name in blocks)
+    outputs = [point for point in seen if not (point.is_input or point.module.startswith(inside))]
+
+    def point_of(layer: int) -> Point | None:
+        around = [Point(name) for name in blocks[max(layer - 1, 0) : layer]]
+        around += [Point(name, is_input=True) for name in blocks[layer : layer + 1]]
+        # The first module to give the tensor made it, so all that follows has it from there.
+        return next((point for point in [*around, *outputs] if holds(point, layer)), None)
+
+    return Layout([*map(point_of, layers)], blocks, model.config.model_type)
+
+
+def _watch(model: Any, encoder: nn.Module, ids: Tensor) -> dict[Point, Tensor]:
+    """Each state that goes into or out of a part of the encoder, in the order of time."""
+    events: list[tuple[str, bool, int, Tensor]] = []
+    calls: dict[tuple[str, bool], int] = {}
+
+    def note(name: str, is_input: bool, state: object) -> None:
+        call = calls[name, is_input] = calls.get((name, is_input), 0) + 1
+        # Some models pad their input further, and some go on to change a state in place.
+        if isinstance(state, Tensor) and state.ndim == 3 and len(state) == len(ids):
+            events.append((name, is_input, call - 1, state[:, : ids.shape[1]].clone()))
+
+    def on_input(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        note(name, True, args[0] if args else kwargs.get("hidden_states"))
+
+    def on_output(name: str, _: nn.Module, args: object, output: Any) -> None:
+        note(name, False, state_in(output))
+
+    parts = set(encoder.modules())
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if module in parts:
+                before = partial(on_input, name)
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(on_output, name)))
+        model(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True)
+    return {Point(name, side, call, calls[name, side]): x for name, side, call, x in events}
