@@ -29,7 +29,7 @@ def assemble_results(
     """The results, and the bootstrap's resamples of each metric."""
     defined, target = Definitions.registered(config.task, config.scores), task.probe_target
     folds = {name: [_of_heads(task, x, defined) for x in own] for name, own in run.outcomes.items()}
-    if any("diverged" in fold.flags for own in folds.values() for fold in own):
+    if run.diverged:
         raise UserError(
             f"Training diverged: a loss is not finite. Lower trainer.lr from {config.trainer.lr:g}."
         )
@@ -61,6 +61,10 @@ def assemble_results(
         "curves": real.curves,
         "notes": list(task.notes),
     }
+    if run.interventions:
+        results["interventions"] = run.interventions
+        if len(folds[None]) > 1:
+            results["notes"].append("Interventions use the first fold's probe and test rows.")
     for name, control in results["controls"].items():
         control["curves"] = merged[name].curves
     for head, own in results["heads"].items():

@@ -12,7 +12,9 @@ from datamodules.splitting import TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.core.storage import value_digest
+from lightprobe.interventions.base import Measured
 from lightprobe.outcome import Outcome
+from lightprobe.probe_edits import mean_difference
 from lightprobe.saved_probe import SavedProbe, describe_probe
 from lightprobe.tasks.base import Leak, Record, TrainedTask
 from probes.networks.layers import fixed_readout
@@ -35,6 +37,12 @@ class CellRun:
     classes: Sequence[str] = ()
     probe: SavedProbe | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    interventions: dict[str, Measured] = field(default_factory=dict)
+
+    @property
+    def diverged(self) -> bool:
+        heads = (fold.values() for folds in self.outcomes.values() for fold in folds)
+        return any("diverged" in outcome.flags for own in heads for outcome in own)
 
     def add_fold(
         self,
@@ -99,3 +107,9 @@ class CellRun:
         ]
         trained = [next(network.children()) if readout else network for network in networks]
         self.probe = SavedProbe(record, trained, copy(readout), *scale)
+        if source:
+            self.probe.edits.widths = torch.tensor(source.backbone.widths)
+            if len(data.classes) == 2 and len(data.heads) == 1:
+                found = mean_difference(data.splits["train"], index)
+                is_one_vector = data.dim == source.backbone.widths[source.layer]
+                self.probe.edits.mean_difference = found if is_one_vector else None

@@ -1,0 +1,45 @@
+"""What an intervention is given to work with."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backbones.editing.base import Editor
+from datamodules.base import ProbeDataModule
+from lightprobe.config.schema import Config
+from lightprobe.interventions.passages import Passages
+from lightprobe.saved_probe import SavedProbe
+from lightprobe.tasks.base import TrainedTask
+
+
+class Subject(NamedTuple):
+    """One cell of a bank."""
+
+    config: Config
+    source: int
+    """The place of its layer among the data's sources."""
+    layer: int
+    probe: SavedProbe
+
+
+@dataclass(frozen=True)
+class Bench:
+    task: TrainedTask[ProbeDataModule]
+    data: ProbeDataModule
+    """The first fold."""
+    passages: Passages
+    editor: Editor
+
+    @property
+    def config(self) -> Config:
+        """What the bank's cells share."""
+        return self.task.config
+
+    def stored(self, split: str, source: int) -> tuple[Tensor, Tensor]:
+        """The vectors [rows, dim] as the model gave them, and the row of each label [items]."""
+        examples = self.data.splits[split]
+        # A dependency relation is read from two words, and is the label of the second.
+        rows = examples.rows.reshape(len(examples.rows), -1)[:, -1]
+        return examples.vectors.matrices[source], torch.from_numpy(rows.copy())
