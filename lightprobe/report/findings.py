@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.report.agreement import agreements
+from lightprobe.report.effects import effect_findings
 from lightprobe.report.over_steps import describe_courses
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import warnings_by_kind
@@ -30,6 +31,8 @@ def findings(study: Study) -> dict[str, list[str]]:
                 f"of {ranked.rho:.2f} ({ranked.low:.2f} to {ranked.high:.2f})."
             )
         found[question] = lines
+    for question, line in effect_findings(study, MAX_MODELS):
+        found[question].append(line)
     return found
 
 

@@ -13,6 +13,7 @@ from lightprobe.results.cautions import warning_kind, warnings_by_kind
 from lightprobe.results.checkpoints import STEP
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.effects import describe_layers, interventions_in
 from lightprobe.results.frames import frame_of, short_names, summarise, telling_keys
 from lightprobe.results.nested import describe_nested
 from lightprobe.results.terminal import show_results, table_of, with_deviation
@@ -36,6 +37,8 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
         for results in cells
         for name in results["baselines_of"].get(results["headline"], [])
     }
+    for name, kind in interventions_in(*cells).items():
+        columns |= {f"{name}.{kind.effect}": f"{name} (bits)", f"{name}.{kind.control}": "control"}
     is_best = summary.get("best_layer", pd.Series(False, summary.index))
     marks = ["best on dev" * bool(own) for own in is_best]
     rows = summary.assign(mark=marks)
@@ -116,6 +119,8 @@ def _show_best(cells: Cells, best: Mapping[str, Any], console: Console) -> None:
     show_results(best, console)
     if nested := describe_nested(best, cells):
         console.print(nested, style="yellow", soft_wrap=True)
+    for name in interventions_in(*cells):
+        console.print(describe_layers(name, cells), soft_wrap=True)
     shown = set(map(warning_kind, best["warnings"]))
     others = [f"{k} ({len(own)})" for k, own in warnings_by_kind(cells).items() if k not in shown]
     if others:

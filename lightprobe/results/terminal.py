@@ -10,6 +10,7 @@ from rich.table import Table
 
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.effects import interventions_in
 
 
 def plain_console() -> Console:
@@ -67,6 +68,10 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         )
         console.print(f"\nTested on {title}\n")
         console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
+    for name, kind in interventions_in(results).items():
+        console.print(f"\n{kind.doing.capitalize()}\n")
+        console.print(_effects_table(measured := results["interventions"][name]))
+        console.print(f"\n{kind.finding(measured)}", soft_wrap=True)
     console.print()
     if direction := defined.direction(results["metrics"]):
         console.print(direction, soft_wrap=True)
@@ -83,6 +88,22 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         console.print(f"Warning: {warning['message']}", style="yellow", soft_wrap=True)
     for note in results["notes"]:
         console.print(note, soft_wrap=True)
+
+
+def _effects_table(measured: Mapping[str, Any]) -> Table:
+    """A row for each strength, or else for each number."""
+    if rows := measured.get("strengths"):
+        keys = [key for key in rows[0]["intervals"] if not key.startswith("above")]
+        shown = [[f"{row['strength']:g}", *(row[key] for key in keys)] for row in rows]
+        return table_of(["strength", *keys], shown)
+    names = [key for key in measured if key in measured["intervals"] or key == "rank"]
+    return table_of(
+        ["measure", "value", "95% interval"],
+        [
+            [key, measured[key], " to ".join(map(number, measured["intervals"].get(key, [])))]
+            for key in names
+        ],
+    )
 
 
 def _scores_table(scores: Mapping[str, Any], defined: Definitions) -> Table:
