@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from backbones.editing.base import Editor
 from backbones.origin import Origin
 from backbones.text import Text
 from backbones.tokens import TokenReader
@@ -125,6 +126,13 @@ class Backbone(ABC):
     def cautions(self) -> list[str]:
         """Any doubt that the model is read rightly, as sentences for the user."""
         return []
+
+    def editor(self, device: torch.device) -> Editor:
+        """What runs the model on with an edit, up to its predictions. It loads no weights yet."""
+        raise UserError(
+            f"interventions: {self.name} gives vectors but predicts no text, so an edit has "
+            "nothing to change. Use a causal or masked Hugging Face model, or an LSTM."
+        )
 
     def release(self) -> None:
         """Free the weights. A later call may load them again."""

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from lightprobe.building.trained_on import as_trained, backbone_by_name, backbon
 from lightprobe.config.schema import Config, assemble, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
+from lightprobe.probe_edits import ProbeEdits
 from probes.arrays import as_tensor
 from probes.metrics.ranking import log_odds, threshold_at
 from probes.networks.attention import split_pooling, token_scores
@@ -80,6 +82,7 @@ class SavedProbe(nn.Module):
         self.readout = readout or nn.Identity()
         self.register_buffer("mean", mean)
         self.register_buffer("deviation", deviation)
+        self.edits = ProbeEdits()
         self.loaded: Loaded | None = None
         """A model in memory, which then reads the texts."""
         self._backbone: Backbone | None = None
@@ -142,6 +145,17 @@ class SavedProbe(nn.Module):
         if not registry.task_entry(self.config.task).labels_rows:
             raise UserError("Only a probe that labels a whole text or one span scores its tokens.")
         return self._each(self._by_token, texts, backbone, spans, pools=False)
+
+    def steer(self, model: nn.Module, strength: float = 1) -> AbstractContextManager[None]:
+        """Within `with`, the model's tokens move towards `classes[1]` at the probe's layer.
+
+        Strength 1 is the distance between the class means along `direction`.
+        """
+        return self.edits.steer(model, self.config, strength * self.edits.step(self.direction))
+
+    def erase(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Within `with`, the label is erased at the probe's layer. The run must have erased."""
+        return self.edits.erase(model, self.config)
 
     def words(self, text: str | Sequence[str]) -> Text:
         """A text as `label` divides it, and as the probe's training texts were spaced."""
@@ -233,7 +247,8 @@ class SavedProbe(nn.Module):
 
     def save(self, path: Path) -> None:
         metadata = {"format": str(FORMAT), "record": json.dumps(asdict(self.record))}
-        tensors = {name: x.cpu().contiguous() for name, x in self.state_dict().items()}
+        stored = self.state_dict() | self.edits.tensors()
+        tensors = {name: x.cpu().contiguous() for name, x in stored.items()}
         with atomic_write(path) as partial:
             partial.write_bytes(save(tensors, metadata))
 
@@ -269,6 +284,7 @@ def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) ->
     if "readout.weight" in tensors:
         readout = fixed_readout(tensors["readout.weight"], tensors.get("readout.bias"))
     probe = SavedProbe(record, networks, readout, tensors["mean"], tensors["deviation"])
+    probe.edits = ProbeEdits.taken_from(tensors)
     probe.load_state_dict(tensors)
     probe.loaded = None if model is None else Loaded(model, tokenizer)
     return probe.requires_grad_(False)

@@ -7,6 +7,7 @@ from .effort.portions import fit_portions as fit_portions
 from .effort.portions import online_code_of as online_code_of
 from .effort.variational import VariationalCode as VariationalCode
 from .effort.variational import make_bayesian as make_bayesian
+from .erasure import Eraser as Eraser
 from .modules.bank import ProbeBank as ProbeBank
 from .modules.classifier import BinaryProbe as BinaryProbe
 from .modules.classifier import ClassifierProbe as ClassifierProbe

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from typing import Any, ClassVar, Literal, get_args
 
@@ -15,6 +15,7 @@ from backbones.base import READING, Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.hf.alignment import align
 from backbones.hf.architectures import HEAD_CLASSES, Architecture
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
+from backbones.hf.editing import HuggingFaceEditor
 from backbones.hf.embeddings import draw_embeddings, read_embeddings
 from backbones.hf.extraction import Extraction, Pooling
 from backbones.hf.loading import load_model
@@ -189,6 +190,11 @@ class HuggingFaceBackbone(Backbone):
         tokenizer, frame = self._plain_tokenizer, self._frame
         model = self._model(device, head=True)
         return AnswerScorer(model, self._architecture, tokenizer, frame, answers)(prompts)
+
+    def editor(self, device: torch.device) -> HuggingFaceEditor:
+        load = partial(self._model, device, head=True)
+        parts = self._architecture, self._plain_tokenizer, self._frame
+        return HuggingFaceEditor(self.name, *parts, load, self.max_tokens)
 
     def release(self) -> None:
         self._models.clear()

@@ -108,7 +108,7 @@ class LoadedBackbone(HuggingFaceBackbone):
                 f"This needs the language-model head, and a {type(self.model).__name__} has none. "
                 "Load the model with AutoModelForCausalLM or AutoModelForMaskedLM."
             )
-        shadow = copy.deepcopy(self.model, dict(_not_copied(self.model))).eval()
+        shadow = shadow_of(self.model)
         used = shadow if head else self._architecture.encoder(shadow)
         self._architecture.prepare(used)
         is_plain = not any("forward" in vars(module) for module in used.modules())
@@ -174,6 +174,11 @@ def transformers_model(model: Any) -> Any:
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise UserError("model: an adapter that adds tokens of its own is not supported.")
     return found
+
+
+def shadow_of(model: nn.Module) -> Any:
+    """A copy for evaluation that shares the weights."""
+    return copy.deepcopy(model, dict(_not_copied(model))).eval()
 
 
 def name_of(model: Any) -> str:
