@@ -17,6 +17,7 @@ from lightprobe.core.errors import UserError
 from lightprobe.metrics import TEST_METRICS, Metric
 
 if TYPE_CHECKING:
+    from lightprobe.interventions.base import Intervention
     from lightprobe.results.cautions import Rule
     from lightprobe.scores.base import Score
     from lightprobe.solvers.base import Solver
@@ -208,6 +209,10 @@ SCORES = {
     "variational": Factory("lightprobe.scores.variational:VariationalLength"),
     "conditional": Factory("lightprobe.scores.conditional:ConditionalInformation"),
 }
+INTERVENTIONS = {
+    "erase": Factory("lightprobe.interventions.erase:Erase"),
+    "steer": Factory("lightprobe.interventions.steer:Steer"),
+}
 METRICS = {metric.name: metric for metric in TEST_METRICS}
 """Apart from those that the scores declare."""
 _RULES = {
@@ -217,6 +222,7 @@ _RULES = {
     "near_twins unmarked_punctuation",
     "on_model": "unknown_architecture",
     "on_training": "not_converged best_after_one_epoch",
+    "on_interventions": "not_above_control label_not_erased",
 }
 WARNINGS = {
     code: Factory(f"lightprobe.results.rules.{module}:{code}")
@@ -288,6 +294,10 @@ def solver_of(name: str) -> type[Solver]:
 def scores_of(names: Collection[str]) -> dict[str, type[Score]]:
     """Those of these names that are scores, in the order in which results list them."""
     return {name: load_target(entry) for name, entry in SCORES.items() if name in names}
+
+
+def interventions_of(names: Collection[str]) -> dict[str, type[Intervention]]:
+    return {name: load_target(entry) for name, entry in INTERVENTIONS.items() if name in names}
 
 
 def _look_up(entries: dict[str, Entry], key: str, name: str) -> Entry:

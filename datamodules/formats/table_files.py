@@ -18,9 +18,12 @@ Origin = Path | InMemory
 
 
 def origin_of(given: Given, name: str = "table") -> Origin:
-    """`name` is for a table in memory that has none."""
+    """`name` is for a table in memory that has none. `sample/NAME` may be a bundled file."""
     if isinstance(given, str | PathLike):
-        return Path(given).expanduser()
+        path = Path(given).expanduser()
+        bundled = Path(__file__).parents[1] / path
+        is_bundled = path.parent == Path("sample") and bundled.is_file() and not path.exists()
+        return bundled if is_bundled else path
     return given if isinstance(given, InMemory) else InMemory(given, name)
 
 

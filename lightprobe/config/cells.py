@@ -125,7 +125,7 @@ def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:
             OmegaConf.update(tree, name, str(value) if isinstance(value, Path) else value)
         for name in flat:
             value = OmegaConf.select(tree, name)
-            resolved[name] = list(value) if OmegaConf.is_list(value) else value
+            resolved[name] = OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
     except OmegaConfBaseException as error:
         raise UserError(f"{name}: {str(error).splitlines()[0]}") from None
     return resolved

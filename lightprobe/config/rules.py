@@ -10,6 +10,7 @@ from lightprobe.core.errors import UserError
 ALWAYS_READ = STUDY_KEYS | {
     *("task", "protocol", "seed", "scores", "controls", "data.limit", "trainer.accelerator"),
     *("backbone.kind", "backbone.name", "backbone.init", "backbone.init_seed", "backbone.step"),
+    *("interventions", "steer.answers", "steer.strengths"),
 }
 READ_IN_TRAINING = {name for name in FIELDS if name.startswith("trainer.")} | {
     *("data.standardise", "data.seed", "probe.kind", "probe.solver", "probe.penalty"),
@@ -65,6 +66,9 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
             ignored[name] = f"with probe.kind={flat['probe.kind']}"
         elif name in score_of and name not in read_by_scores:
             ignored[name] = f"unless scores holds {score_of[name]}"
+    for name, intervention in registry.interventions_of(registry.INTERVENTIONS).items():
+        if name not in flat["interventions"]:
+            ignored |= dict.fromkeys(intervention.keys, f"unless interventions holds {name}")
     if probe.pools_tokens:
         ignored["backbone.pooling"] = f"with probe.kind={flat['probe.kind']}"
     if not backbone.reads_running_text:
@@ -101,6 +105,7 @@ def check(config: Config) -> None:
     for key, chosen, valid in (
         ("scores", config.scores, suited),
         ("controls", config.controls, task.controls),
+        ("interventions", config.interventions, list(registry.INTERVENTIONS)),
     ):
         for name in chosen:
             if name not in valid:
@@ -115,6 +120,8 @@ def check(config: Config) -> None:
         )
     if data.tokens and config.backbone.pooling == "summary":
         raise UserError("backbone.pooling=summary reads one token, so data.tokens has no effect.")
+    for intervention in registry.interventions_of(config.interventions).values():
+        intervention.check(config)
     solver = registry.solver_of(config.probe.solver)
     solver.check(config)
     metrics = [*registry.METRICS, *(m.name for name in config.scores for m in scores[name].metrics)]

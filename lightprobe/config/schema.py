@@ -118,6 +118,12 @@ class TrainerConfig:
 
 
 @dataclass(frozen=True)
+class SteerConfig:
+    answers: dict[str, str] = key({}, "For each of two classes, the continuation that shows it.")
+    strengths: list[float] = key([1.0], "Multiples of the distance between the class means.")
+
+
+@dataclass(frozen=True)
 class ClusterConfig:
     address: str | None = key(None, "Of a running Dask scheduler.")
     slurm: dict[str, Any] = key({}, "Arguments of dask-jobqueue's `SLURMCluster`.")
@@ -151,6 +157,8 @@ class Config:
         ["dibs", "online", "curve"], "Of effort. Also `variational`, `sdl`, `conditional`."
     )
     controls: list[str] = key([], "`word_type`, `shuffle`, `random`, `random_above_embeddings`.")
+    interventions: list[str] = key([], "`erase`, `steer`: whether the model uses the label.")
+    steer: SteerConfig = field(default_factory=SteerConfig)
     headline: str | None = key(
         None, "The metric that leads. `auto` is `auroc` for two classes, and `r2` for quantities."
     )

@@ -41,6 +41,11 @@ def _convert(name: str, serialised: str) -> Any:
     # Cached, because a large grid repeats a few values and OmegaConf takes a millisecond for each.
     value, kind = json.loads(serialised), FIELDS[name].type
     error = UserError(f"{name} must be {describe_type(kind)}, not {value!r}.")
+    if kind == dict[str, str]:
+        value = {} if value is None else value
+        if not isinstance(value, dict) or not all(isinstance(x, str) for x in value.values()):
+            raise UserError(f"{name} must map names to text, as in {{a: b}}, not {value!r}.")
+        return dict(sorted(value.items()))
     options = get_args(kind) if get_origin(kind) in (Union, UnionType) else ()
     if any(get_origin(option) in (Literal, list) for option in options):
         if any(value in get_args(option) for option in options if get_origin(option) is Literal):

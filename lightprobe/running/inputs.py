@@ -7,6 +7,7 @@ from backbones.text import Text
 from lightprobe.building.backbones import Backbones
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
+from lightprobe.interventions.running import check_interventions
 from lightprobe.tasks.base import AnyTask, Tables, make_task
 
 
@@ -36,6 +37,7 @@ class Inputs:
             try:
                 source = self.backbones.source(self.backbones.layer(config))
                 texts = (task := make_task(config, self.tables)).prepare([source])
+                check_interventions(task, source)
                 # Tasks on one treebank read the same texts, which are then held and digested once.
                 seen = (own.texts for own in self._readings.values() if isinstance(own, Reading))
                 self._readings[key] = Reading(task, next((t for t in seen if t == texts), texts))
@@ -62,6 +64,8 @@ def _data_key(config: Config) -> str:
         config.scores,
         config.probe.solver,
         config.probe.kind,
+        config.interventions,
+        config.steer.answers,
     ]
     tokenising = [backbone.spacing, backbone.pooling, backbone.start_token, backbone.revision]
     return repr([*read, backbone.kind, backbone.name, backbone.adapter, *tokenising])

@@ -31,6 +31,7 @@ from lightprobe.results.store import (
     write_failure,
 )
 from lightprobe.running.inputs import Inputs
+from lightprobe.running.intervening import add_interventions
 from lightprobe.running.pledge import Pledge
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.solvers.kept import KeptFits
@@ -90,6 +91,7 @@ class Job:
         else:
             kept = self._kept(trackers[0].cell, check)
             runs = train_cells(task, sources, cells, [tracker.log for tracker in trackers], kept)
+            add_interventions(task, sources, cells, runs)
         for (config, probes), run, tracker in zip(cells, runs, trackers, strict=True):
             origin = provenance(config, task.files, sources[probes[None].source], run)
             origin |= {"seconds": round(time.monotonic() - started, 1), "cells_in_bank": len(cells)}

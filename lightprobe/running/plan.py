@@ -126,7 +126,7 @@ def _cell_id(reads: _Reads, fingerprint: str) -> str:
     """A digest of all that decides a cell's numbers: its settings, data, model and plugins."""
     # Only what differs from the defaults counts, so that a later release's new keys do not.
     settings = {
-        name: sorted(value) if name in ("scores", "controls") else value
+        name: sorted(value) if name in ("scores", "controls", "interventions") else value
         for name, value in flatten(reads.config).items()
         if name not in NEUTRAL_KEYS and value != DEFAULTS[name]
     }

@@ -67,7 +67,7 @@ def train_cells(
             }
             for cell in cells
         ]
-        saves = task.config.trainer.save_probe and fold == 0
+        saves = fold == 0 and bool(task.config.trainer.save_probe or task.config.interventions)
         saved = {own[None, head] for own in by_cell for head in data.heads if saves}
         outcomes, fits = dict[Probe, Outcome](), fit_count(task.config, data.train_size)
         for fitter, bank in _banks(task, data, fold, {p for own in by_cell for p in own.values()}):

@@ -50,6 +50,8 @@ def probe_tensors(
         raise UserError(
             "With no model and no words, the only control is shuffle, and no score is conditional."
         )
+    if config.interventions:
+        raise UserError("interventions need a model. To erase from tensors, use probes.Eraser.fit.")
     if (data := config.data).cross_validate or data.group_column or data.split_column:
         raise UserError("Tensors have no columns or folds. To choose the splits, pass mappings.")
     if registry.probe_entry(config.probe.kind).pools_tokens:
