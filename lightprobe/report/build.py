@@ -11,7 +11,7 @@ import jinja2
 from filelock import FileLock
 
 from lightprobe.core.storage import atomic_write
-from lightprobe.report import score_plots
+from lightprobe.report import effect_plots, score_plots
 from lightprobe.report.findings import cautions, findings
 from lightprobe.report.formats import Table, latex_text
 from lightprobe.report.methods import methods_paragraph
@@ -30,6 +30,9 @@ from lightprobe.results.style import house_style
 PLOTTERS = (
     layers_by_step,
     score_plots.by_layer,
+    effect_plots.read_and_used,
+    effect_plots.steering_curve,
+    effect_plots.damage_by_class,
     transfer_by_layer,
     roc,
     calibration,

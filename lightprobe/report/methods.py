@@ -8,6 +8,7 @@ from typing import Any
 from datamodules.splitting import TRANSFER
 from lightprobe import registry
 from lightprobe.report.study import Study, value_name
+from lightprobe.results.effects import interventions_in
 from lightprobe.results.store import natural_order
 
 MAX_LISTED = 8
@@ -87,6 +88,7 @@ def _sentences(study: Study) -> Iterator[str]:
         yield f"We also measured {scores}."
     if controls := described("controls", CONTROLS):
         yield f"The controls were {controls}."
+    yield from (kind.description for kind in interventions_in(*cells).values())
     seeds = _listed(map(str, sorted(study.means["seeds"])), "or")
     yield "Scores are from one seed." if seeds == "1" else f"Scores are means over {seeds} seeds."
     yield "Intervals are 95% percentile intervals from 1,000 bootstrap resamples of the test set."

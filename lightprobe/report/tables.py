@@ -8,6 +8,7 @@ import pandas as pd
 
 from lightprobe.report.agreement import agreements
 from lightprobe.report.answers import answers_of
+from lightprobe.report.effects import effect_tables
 from lightprobe.report.formats import Table
 from lightprobe.report.over_steps import step_table
 from lightprobe.report.study import Study
@@ -34,6 +35,7 @@ def all_tables(study: Study) -> list[Table]:
     makers = (
         models,
         step_table,
+        interventions,
         transfer,
         by_quantity,
         confident_errors,
@@ -82,6 +84,10 @@ def _without_optimism(study: Study, row: Any) -> float | None:
     best = study.cells[row.cell]
     gap = optimism(best, study.candidates(row))
     return None if gap is None else best["metrics"][row.headline] - gap
+
+
+def interventions(study: Study) -> Iterator[Table]:
+    return (table for own in effect_tables(study) for table in text_table(*own))
 
 
 def transfer(study: Study) -> Iterator[Table]:

@@ -1,9 +1,11 @@
 """One cell's results as a flat row."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS
+from lightprobe.results.effects import effect_columns
 
 
 def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,6 +20,7 @@ def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
     flat = flat_config(results)
     flat["backbone.layer"] = results["provenance"]["layer"]
+    flat["steer.answers"] = json.dumps(flat["steer.answers"], ensure_ascii=False)
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else value
         for name, value in flat.items()
@@ -35,6 +38,7 @@ def score_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     for group, prefix in (("controls", "control."), ("other_tests", "")):
         for name, own in results[group].items():
             row |= {f"{prefix}{name}.{metric}": x for metric, x in own["metrics"].items()}
+    row |= effect_columns(results)
     row["layer"] = results["provenance"]["layer"]
     training = results["training"]
     row |= {key: training.get(key) for key in ("dev_loss", "epochs")}

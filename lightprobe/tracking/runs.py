@@ -79,8 +79,11 @@ class Tracker:
                         row |= {f"{name}/{prefix}{k}": x for k, x in point.items() if k != axis}
                 for place in sorted(rows):
                     self.run.log(rows[place])
+            for row in results.get("interventions", {}).get("steer", {}).get("strengths", []):
+                self._own_axis("steering", "strength")
+                self.run.log({f"steering/{k}": x for k, x in row.items() if isinstance(x, float)})
             # A sweep's search reads its metric from the history, not only from the summary.
-            scores = {name.replace(".", "/"): x for name, x in score_columns(results).items()}
+            scores = {_path_of(name): x for name, x in score_columns(results).items()}
             self.run.log(scores)
             warnings = [warning["message"] for warning in results["warnings"]]
             lower = [name for name, metric in defined.metrics.items() if metric.lower_is_better]
@@ -97,6 +100,12 @@ def close_open_runs() -> None:
     """For a worker that is about to be stopped, whose job no exception would reach."""
     for tracker in list(_OPEN):
         tracker.close(failed=True)
+
+
+def _path_of(column: str) -> str:
+    """What follows an `@` is a class or a strength, whose dots stay."""
+    name, at, part = column.partition("@")
+    return name.replace(".", "/") + at + part
 
 
 def check_sweep(is_study: bool, config: Config) -> None:
