@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from backbones.editing.base import Edit, Query
 from backbones.editing.batch import Batch
 from backbones.hf.edit_points import Layout, editing, state_in, with_state
+from backbones.hf.sharing import cache_inputs
 
 
 class Passes:
@@ -61,7 +62,7 @@ class Passes:
     def _score(self) -> Tensor:
         inputs = self.inputs
         if self.cache is not None:  # A pass adds to the cache that it is given.
-            inputs = inputs | {"past_key_values": copy.deepcopy(self.cache), "use_cache": True}
+            inputs = inputs | cache_inputs(self.model, copy.deepcopy(self.cache))
         logits = self._forward(self.batch.scored, input_ids=self.batch.ids, **inputs).logits
         return self.batch.log_probabilities(
             logits[0] if self.narrows else logits[self.batch.scored]
@@ -84,15 +85,15 @@ class Passes:
         mask = torch.cat([(ids >= 0).long(), self.batch.mask], dim=1)
         positions, size = (mask.cumsum(1) - 1).clamp(min=0), ids.shape[1]
         self.inputs = {"attention_mask": mask, "position_ids": positions[:, size:]}
-        cache = self._forward(
+        output = self._forward(
             (torch.tensor([0]), torch.tensor([0])),
             input_ids=ids.clamp(min=0),
             attention_mask=mask[:, :size],
             position_ids=positions[:, :size],
             use_cache=True,
-        ).past_key_values
-        if cache is None:
-            raise TypeError("This model keeps no key-value cache.")
+        )
+        # Its name depends on the version of transformers. A model may also keep none.
+        [cache] = [own for name, own in output.items() if name in ("cache", "past_key_values")]
         return cache
 
 
