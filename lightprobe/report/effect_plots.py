@@ -43,7 +43,8 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
                 if len(unused := own[own["verdict"] != "used"]):
                     axes.plot(unused["layer"], unused["effect"], **CROSS)
             legend.add(short(setting) or "real labels", **style)
-        if (own := means[means["model"] == model])["baseline_name"].iloc[0]:
+        own = study.all_means.query("question == @question and model == @model")
+        if own["baseline_name"].iloc[0]:
             top.axhline(own["baseline"].mean(), **GREY)
             legend.add(f"{own['baseline_name'].iloc[0]} baseline", **GREY)
         top.set_title(short(model))
