@@ -23,7 +23,7 @@ def test_every_shipped_config_is_valid_by_path_and_by_name(path):
     own = ["data.train=own.csv", "backbone.name=own"] * (path.stem in ("table", "monitor"))
     experiment = load_experiment(path, own)
     assert experiment == load_experiment(path.stem, own)
-    assert bool(experiment.axes) == path.stem.startswith(("sweep", "table"))
+    assert bool(experiment.axes) == path.stem.startswith(("sweep", "table", "erase", "steer"))
 
 
 @pytest.mark.parametrize(
