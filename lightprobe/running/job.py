@@ -58,7 +58,8 @@ class Job:
     @property
     def loads_model(self) -> bool:
         """Whether it runs a backbone itself, and so needs a GPU to which no other sends one."""
-        return not registry.task_entry(self.cells[0].config.task).trains
+        config = self.cells[0].config
+        return bool(config.interventions) or not registry.task_entry(config.task).trains
 
     @property
     def last_kept(self) -> int:

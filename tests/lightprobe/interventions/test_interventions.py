@@ -19,6 +19,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
+from backbones.lstm.editing import LstmEditor
 from datamodules import load_treebank
 from lightprobe.config.cells import load_experiment
 from lightprobe.interventions.base import verdict_of
@@ -228,9 +229,24 @@ def test_a_study_shows_the_same_numbers_everywhere_and_resumes(toy, monkeypatch)
     assert first.stat().st_mtime_ns == stamp
 
 
+def test_a_run_that_is_stopped_while_it_intervenes_ends_as_an_unbroken_one(toy, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    own = "probe.solver=adam trainer.max_epochs=2 scores=[curve] data.limit=60 trainer.min_steps=1"
+    with monkeypatch.context() as patch:
+        patch.setattr(LstmEditor, "run", stop)
+        with pytest.raises(KeyboardInterrupt):
+            run(config_for(toy), f"{own} output=out")
+    assert not Path("out/results.json").exists()
+    resumed, unbroken = (run(config_for(toy), f"{own} output={out}") for out in ("out", "whole"))
+    assert resumed["interventions"] == unbroken["interventions"]
+
+
 def test_a_job_that_is_sent_to_a_worker_gives_the_same_numbers(toy):
     alone = run(config_for(toy), "output=alone")
     [job] = make_plan(load_experiment(config_for(toy), ["output=sent"])).jobs
+    assert job.loads_model
     assert pickle.loads(pickle.dumps(job)).run() == {}
     assert lightprobe.load_results("sent")["interventions"] == alone["interventions"]
 
