@@ -14,13 +14,14 @@ from concept_erasure import LeaceEraser
 from plain_hooks import load, log2_p
 from rich.console import Console
 from synthetic import SOLVED, conllu
-from tiny_models import CPU, WINDOW, encode
+from tiny_models import BLOCKS, CPU, WINDOW, encode
 from wandb_files import offline_runs
 
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
 from backbones.lstm.editing import LstmEditor
 from datamodules import load_treebank
+from datamodules.treebanks.named import SAMPLE_FOLDER
 from lightprobe.config.cells import load_experiment
 from lightprobe.interventions.base import verdict_of
 from lightprobe.results.study_terminal import show_study
@@ -183,6 +184,19 @@ def test_relations_and_a_file_of_tags_are_erased_in_a_masked_model(tiny_models, 
     assert erase["fresh_score"] == erase["fresh_constant"]
     assert set() < set(erase["by_class"]) <= set(results["classes"])
     assert erase["erased_bits"] != erase["clean_bits"]
+
+
+def test_a_chat_is_steered_where_the_models_answer_begins(tiny_models):
+    table = pd.read_csv(SAMPLE_FOLDER / "subjects.csv")
+    table["text"] = [[{"role": "user", "content": text}] for text in table["text"]]
+    own = {"backbone.name": tiny_models["llama"], "backbone.layer": BLOCKS, "text_only": False}
+    own |= {"data.limit": 20, "wandb.mode": "disabled"}
+    with pytest.raises(UserError, match=r"Set data\.generation_prompt=true"):
+        lightprobe.run("steer_number", own, table=table)
+    own |= {"data.generation_prompt": True, "steer.strengths": [0, 1]}
+    [results] = lightprobe.run("steer_number", own, table=table).results
+    idle, moved = results["interventions"]["steer"]["strengths"]
+    assert idle["effect_bits"] == 0 != moved["effect_bits"]
 
 
 def test_a_study_shows_the_same_numbers_everywhere_and_resumes(toy, monkeypatch):

@@ -128,7 +128,7 @@ def test_a_peft_model_in_bfloat16_is_steered(tiny_models, probe):
 
 def test_a_model_that_was_compiled_before_is_steered(tiny_models, probe):
     model, ids = load(tiny_models["llama"])[0], torch.tensor([[1, 300, 301]])
-    model.model.layers[0].compile(backend="eager")
+    model = torch.compile(model, backend="eager")
     clean = model(ids, use_cache=False).logits
     with probe.steer(model, 5):
         assert (model(ids, use_cache=False).logits - clean).abs().max() > 0.01
