@@ -107,8 +107,8 @@ def _patterns(samples: Mapping[tuple[str, ...], str], start: str) -> dict[str, r
             own = before.removeprefix(closings[last])
             openings.setdefault(role, set()).add(own if own.strip() else before)
     patterns = {}
-    for role, own in openings.items():
-        choices = "|".join(map(re.escape, sorted(own, key=len, reverse=True)))
+    for role, ways in openings.items():
+        choices = "|".join(map(re.escape, sorted(ways, key=len, reverse=True)))
         closing = re.escape(closings[role].rstrip()) or r"\Z"
         pattern = re.compile(rf"(?:{choices})(.*?)(?={closing}|\Z)", re.S)
         if all(
