@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+HEADLINE = "{headline}"
+"""In a curve's `y_label`, it stands for the name of the metric that leads."""
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -48,6 +51,9 @@ class Curve:
     adds_over_heads: tuple[str, ...] = ()
     detail_of: str = ""
     """The curve in whose panel this one is a thin line."""
+    trivial_label: str = "trivial guess"
+    is_logarithmic: bool = True
+    """Of the x axis."""
 
     def line(self, points: Sequence[Mapping[str, float]]) -> tuple[list[float], list[float]]:
         return [point[self.x] for point in points], [point[self.y] for point in points]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchmetrics import MetricCollection
 
 Point = dict[str, float]
+Row = dict[str, object]
 
 
 class Baseline(NamedTuple):
@@ -42,6 +43,8 @@ class Outcome:
     """By metric, how many independent parts of the test set it rests on."""
     states: list[tuple[MetricCollection, int]] = field(default_factory=list)
     """The torchmetrics behind `resampled`, each with its count of groups, for pooling folds."""
+    lists: dict[str, list[Row]] = field(default_factory=dict)
+    """Findings that are no numbers, as JSON. Those of the first fold are stored and shown."""
 
     def add(self, other: Outcome) -> None:
         self.metrics |= other.metrics
@@ -53,6 +56,7 @@ class Outcome:
         self.flags |= other.flags
         self.units |= other.units
         self.states += other.states
+        self.lists |= other.lists
 
     def trim(self, keep_network: bool, keep_states: bool) -> None:
         """Let go of what is large, and would otherwise be held until the last fold ends."""

@@ -35,11 +35,14 @@ class Member:
     labels: int = 0
     lr: float = 0.001
     weight_decay: float = 0.0
+    columns: tuple[int, ...] | None = None
+    """The only features of its one source that it reads, if not all."""
 
     def read(self, features: Tensor) -> Tensor:
         """[sources, words, dim] to this member's inputs."""
         if isinstance(self.source, int):
-            return features[self.source]
+            own = features[self.source]
+            return own if self.columns is None else own[..., list(self.columns)]
         return torch.cat([features[source] for source in self.source], dim=-1)
 
 

@@ -77,6 +77,10 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
         # Layer 0 is what this level reads, so saying so is no mistake.
         unread = ENCODING_KEYS - ({"backbone.layer"} if flat["backbone.layer"] == 0 else set())
         ignored |= dict.fromkeys(unread, "unless data.level=word")
+    if "backbone.layer" not in task.keys or task.reads_embeddings(flat["data.level"]):
+        ignored |= dict.fromkeys(["backbone.site", "backbone.head"], "where no layer is read")
+    elif flat["backbone.site"] != "head":
+        ignored["backbone.head"] = "unless backbone.site=head"
     if task.reads_table:
         ignored.pop("data.name", None)  # A table sets a config's treebank aside.
         if task.labels_rows and not flat["data.cross_validate"]:

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field, fields, is_dataclass
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Final, Literal
+
+MIX: Final = "mix"
+"""In place of a layer's number, a learned mix of them all."""
 
 
 def key(default: Any, doc: str, *, least: float | None = None, below: float | None = None) -> Any:
@@ -61,7 +64,13 @@ class DataConfig:
 class BackboneConfig:
     kind: str = key("hf", "`hf`, `lstm`, `static`, or a plugin's.")
     name: str | None = key(None, "A hub id, folder or file. Required.")
-    layer: int = key(-1, "0 is the embeddings, and -1 the top. A grid may say `all`.")
+    layer: int | Literal["mix"] = key(
+        -1, "0 is the embeddings, -1 the top, and `mix` a learned mix. A grid may say `all`."
+    )
+    site: str = key(
+        "residual", "In a layer's block: `attention`, `mlp`, `head`, or a module's path."
+    )
+    head: int | None = key(None, "With `site: head`: one, from 0. A grid may say `all`.", least=0)
     init: Literal["pretrained", "random", "random_above_embeddings"] = key(
         "pretrained", "The model's own weights, or a random twin's."
     )
@@ -154,7 +163,7 @@ class Config:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     prompt: str = key("The number of characters in {word} is {answer}.", "For `length_prompt`.")
     scores: list[str] = key(
-        ["dibs", "online", "curve"], "Of effort. Also `variational`, `sdl`, `conditional`."
+        ["dibs", "online", "curve"], "Also `variational`, `sdl`, `conditional`, `neurons`."
     )
     controls: list[str] = key([], "`word_type`, `shuffle`, `random`, `random_above_embeddings`.")
     interventions: list[str] = key([], "`erase`, `steer`: whether the model uses the label.")

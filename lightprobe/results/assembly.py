@@ -60,6 +60,7 @@ def assemble_results(
         "folds": [writer.of_part(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
         "curves": real.curves,
         "notes": list(task.notes),
+        **({"lists": real.lists} if real.lists else {}),
     }
     if run.interventions:
         results["interventions"] = run.interventions

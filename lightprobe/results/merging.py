@@ -49,6 +49,8 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
         set().union(*(outcome.flags for outcome in outcomes)),
         {name: merge(parts, defined, of_heads) for name, parts in tests.items()},
     )
+    for name, lists in _gather(outcome.lists for outcome in outcomes).items():
+        result.lists[name] = [row for own in lists for row in own] if of_heads else lists[0]
     first = outcomes[0].training
     result.training |= {name: first[name] for name in CHOICES if name in first}
     units = _gather(outcome.units for outcome in outcomes).items()

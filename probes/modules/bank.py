@@ -45,7 +45,7 @@ class ProbeBank(LightningModule, ABC):
         self.members = [Member(members)] if isinstance(members, nn.Module) else list(members)
         networks = [member.network for member in self.members]
         self.networks = nn.ModuleList(networks)
-        single_sources = all(isinstance(member.source, int) for member in self.members)
+        single_sources = all(isinstance(m.source, int) and not m.columns for m in self.members)
         self._stackable = len(networks) > 1 and single_sources and can_stack(networks)
         self.everyone = list(range(len(networks)))
         self.active = self.everyone.copy()

@@ -53,7 +53,7 @@ def solve_groups(
     groups: dict[object, list[int]] = {}
     for index, member in enumerate(members):
         masks = (reader.has_target[member.labels].numpy().tobytes() for reader in (train, dev))
-        groups.setdefault((member.source, *masks), []).append(index)
+        groups.setdefault((member.source, member.columns, *masks), []).append(index)
 
     def labels_of(group: list[int]) -> dict[int, tuple[Tensor, Tensor]]:
         return {i: (train.labels_of(members[i]), dev.labels_of(members[i])) for i in group}
@@ -95,7 +95,7 @@ class _Reader:
         self.labels = torch.cat(parts, 1)
         self.has_target = (self.labels >= 0) | (not bank.skips_negative_labels)
         self._dtype = next(bank.parameters()).dtype
-        self._source_width = batch["features"].shape[-1] * (2 if "pairs" in batch else 1)
+        self._source_width, self._joins = batch["features"].shape[-1], 1 + ("pairs" in batch)
 
     def labels_of(self, member: Member) -> Tensor:
         return self.labels[member.labels, self.has_target[member.labels]].to(self.bank.device)
@@ -103,7 +103,8 @@ class _Reader:
     def bytes_of(self, member: Member) -> int:
         sources = 1 if isinstance(member.source, int) else len(member.source)
         rows = int(self.has_target[member.labels].sum())
-        return rows * sources * self._source_width * self._dtype.itemsize
+        width = len(member.columns) if member.columns else self._source_width
+        return rows * sources * width * self._joins * self._dtype.itemsize
 
     def keep(self, members: Sequence[Member]) -> list[DenseRows]:
         kept: list[list[Tensor]] = [[] for _ in members]
