@@ -1,0 +1,202 @@
+"""Where each architecture keeps its attention, its heads and its MLP's neurons.
+
+At layer n, a site lies in the block whose output is layer n. Modules are found in a model that has
+shapes and no weights, so that a study is planned, and a full cache is read, without loading any.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backbones.hf.architectures import Architecture
+from backbones.hf.hollow import TRIAL_SHAPE, outputs_in_trial
+from lightprobe.core.errors import UserError
+
+RESIDUAL = "residual"
+
+# The last matrix of a block's attention, and that of its MLP, by their paths in the block.
+ATTENTION_OUTPUTS = (
+    "self_attn.o_proj",  # Llama and most later decoders
+    "self_attn.out_proj",  # OPT, XGLM
+    "self_attn.dense",  # Phi
+    "self_attention.dense",  # BLOOM, Falcon
+    "attn.c_proj",  # GPT-2
+    "attn.out_proj",  # GPT-J
+    "attn.attention.out_proj",  # GPT-Neo
+    "attn.Wo",  # ModernBERT
+    "attention.dense",  # GPT-NeoX
+    "attention.output.dense",  # BERT, RoBERTa, DeBERTa
+    "attention.out_lin",  # DistilBERT
+    "attention.attn.o",  # MPNet
+    "layer.0.SelfAttention.o",  # T5
+)
+MLP_OUTPUTS = (
+    *("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "mlp.Wo"),
+    *("fc2", "output.dense", "ffn.lin2", "ff.layer_2", "feed_forward.value"),
+    "layer.1.DenseReluDense.wo",
+)
+# Gemma 2 and later, OLMo 2 and GLM-4 normalise attention's output before they add it. The second
+# name tells them from Llama, where a norm of the first name belongs to the MLP.
+NORMS_AFTER_ATTENTION = {
+    "post_attention_layernorm": "post_feedforward_layernorm",
+    "post_self_attn_layernorm": "post_mlp_layernorm",
+}
+TOKENS_FIRST = {"xlnet"}
+"""These lay their states out as [tokens, batch, dim]."""
+LACKS = {
+    "attention": "no attention with an output projection that lightprobe knows",
+    "head": "no attention with an output projection that lightprobe knows",
+    "mlp": "no MLP with one last matrix that lightprobe knows. A mixture of experts has none",
+}
+
+
+class Tap(NamedTuple):
+    """A module's input or output."""
+
+    module: str
+    """Its path in the part of the model that encodes text."""
+    is_input: bool
+    width: int
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    taps: dict[int, Tap]
+    """For the layers that have the site."""
+    top: int
+    """The model's highest layer."""
+    heads: int = 0
+    """How many equal parts a tap's vectors have, at the site `head`."""
+    tokens_first: bool = False
+
+    def widths(self, head: int | None = None) -> list[int]:
+        """By layer. 0 where there is no such site."""
+        parts = 1 if head is None else self.heads
+        return [self.taps[n].width // parts if n in self.taps else 0 for n in range(self.top + 1)]
+
+    def columns(self, layer: int, head: int | None) -> slice:
+        width = self.widths(head)[layer]
+        return slice((head or 0) * width, ((head or 0) + 1) * width)
+
+    def resolve_layer(self, layer: int) -> int:
+        """One below 0 counts from the top among the layers that have the site."""
+        layers = sorted(self.taps)
+        if layer in self.taps or -len(layers) <= layer < 0:
+            return layer if layer >= 0 else layers[layer]
+        is_run = len(layers) > 2 and layers[-1] - layers[0] + 1 == len(layers)
+        which = f"{layers[0]} to {layers[-1]}" if is_run else ", ".join(map(str, layers))
+        raise UserError(
+            f"backbone.layer: layer {layer} has no site {self.name}. These have: {which}."
+        )
+
+
+def find_site(build: Callable[[Any], Any], architecture: Architecture, name: str) -> Site:
+    """`name` is `attention`, `mlp`, `head`, or a module's path. `build` takes an Auto class."""
+    with torch.device("meta"):
+        model = build(architecture.auto_class(head=False))
+    encoder, model_type = architecture.encoder(model), architecture.config.model_type
+    blocks, top = _blocks(encoder, architecture), len(architecture.widths) - 1
+    tokens_first = model_type in TOKENS_FIRST
+    if name not in LACKS:
+        path = name.removeprefix(f"{model.base_model_prefix}.")
+        path = path.removeprefix("encoder.") if architecture.objective == "seq2seq" else path
+        architecture.prepare(encoder)
+        return Site(name, _by_path(encoder, blocks, path, tokens_first), top, 0, tokens_first)
+    found = {n: _in_block(encoder, block, name) for n, block in enumerate(blocks, start=1)}
+    if not (taps := {layer: tap for layer, tap in found.items() if tap}):
+        raise UserError(
+            f"backbone.site={name}: {model_type} models have {LACKS[name]}. Name a module by its "
+            f"path instead, such as {', '.join(_children(encoder, blocks[0]))}."
+        )
+    heads = architecture.text_config.num_attention_heads if name == "head" else 0
+    if name == "head" and (type(heads) is not int or any(x.width % heads for x in taps.values())):
+        raise UserError(f"backbone.site=head: the heads of {model_type} models are not all alike.")
+    return Site(name, taps, top, heads, tokens_first)
+
+
+def by_token(state: object, shape: Sequence[int], tokens_first: bool) -> Tensor | None:
+    """As [batch, tokens, dim], if it holds a vector for each of the ids of this `shape`."""
+    if isinstance(state, tuple | list) and state:
+        state = state[0]
+    if not (isinstance(state, Tensor) and state.is_floating_point() and state.ndim > 1):
+        return None
+    batch, tokens = shape
+    if state.ndim == 2:  # OPT's MLP takes its tokens in one row.
+        return state.unflatten(0, (batch, tokens)) if len(state) == batch * tokens else None
+    state = state.transpose(0, 1) if tokens_first else state
+    state = state[:, :tokens] if state.ndim == 3 else state  # Some models pad their input further.
+    return state.flatten(2) if state.shape[:2] == (batch, tokens) else None
+
+
+def _blocks(encoder: Any, architecture: Architecture) -> list[str]:
+    """Their paths. A tower for pictures may have as many, but does not hold the token table."""
+    count = len(architecture.widths) - 1
+    names = {module: name for name, module in encoder.named_modules()}
+    stacks = [
+        name
+        for module, name in names.items()
+        if isinstance(module, nn.ModuleList) and len(module) == count
+    ]
+    if not stacks or architecture.quirks.states:
+        raise UserError(
+            f"backbone.site: {architecture.config.model_type} models have no block of their own "
+            "for each layer, so only their residual stream can be read."
+        )
+    tokens = names.get(encoder.get_input_embeddings(), "")
+    stack = max(stacks, key=lambda name: tokens.startswith(name.rpartition(".")[0]))
+    return [f"{stack}.{index}" for index in range(count)]
+
+
+def _in_block(encoder: nn.Module, block: str, site: str) -> Tap | None:
+    modules = dict(encoder.get_submodule(block).named_modules())
+    known = MLP_OUTPUTS if site == "mlp" else ATTENTION_OUTPUTS
+    if (path := next((path for path in known if path in modules), None)) is None:
+        return None
+    shape = modules[path].get_parameter("weight").shape
+    # GPT-2's Conv1D is a linear layer that is stored transposed.
+    inputs, outputs = shape if type(modules[path]).__name__ == "Conv1D" else shape[::-1]
+    if site != "attention":
+        return Tap(f"{block}.{path}", True, inputs)
+    norms = (norm for norm, sign in NORMS_AFTER_ATTENTION.items() if {norm, sign} <= modules.keys())
+    return Tap(f"{block}.{next(norms, path)}", False, outputs)
+
+
+def _by_path(
+    encoder: nn.Module, blocks: list[str], path: str, tokens_first: bool
+) -> dict[int, Tap]:
+    """The path is one within each block, or else a whole one, where `*` stands for any number."""
+    names = [name for name, _ in encoder.named_modules() if name]
+    whole = re.compile(re.escape(path).replace(r"\*", r"\d+"))
+    found = [f"{block}.{path}" for block in blocks if f"{block}.{path}" in names]
+    found = found or [name for name in names if whole.fullmatch(name)]
+    if not found:
+        inner = [name.removeprefix(f"{blocks[0]}.") for name in names]
+        close = get_close_matches(path, [RESIDUAL, *LACKS, *inner], 4)
+        raise UserError(
+            f"backbone.site must be residual, attention, mlp, head or a module's path, and the "
+            f"model has no {path!r}. Perhaps: {', '.join(close or _children(encoder, blocks[0]))}."
+        )
+    calls, taps = outputs_in_trial(encoder, [blocks[0], *found]), dict[int, Tap]()
+    for name in found:
+        states = [by_token(own, TRIAL_SHAPE, tokens_first) for own in calls.get(name, [])]
+        if len(states) != 1 or states[0] is None:
+            fault = f"runs {len(states)} times" if len(states) != 1 else "gives no vector per token"
+            raise UserError(f"backbone.site: the module {name} {fault} in a pass of the model.")
+        inside = (n for n, block in enumerate(blocks, 1) if f"{name}.".startswith(f"{block}."))
+        is_above = [*calls].index(name) > [*calls].index(blocks[0])
+        if (layer := next(inside, len(blocks) * is_above)) in taps:
+            raise UserError(f"backbone.site: {path} names several modules of layer {layer}.")
+        taps[layer] = Tap(name, False, states[0].shape[-1])
+    return taps
+
+
+def _children(encoder: nn.Module, block: str) -> list[str]:
+    """As whole paths, which the names of sites cannot be taken for."""
+    stack = block.rpartition(".")[0]
+    return [f"{stack}.*.{name}" for name, _ in encoder.get_submodule(block).named_children()]
