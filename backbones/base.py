@@ -77,7 +77,10 @@ class Backbone(ABC):
     @property
     @abstractmethod
     def widths(self) -> Sequence[int]:
-        """The size of a vector at each layer. Layer 0 is the embeddings."""
+        """The size of a vector at each layer. Layer 0 is the embeddings.
+
+        A backbone that reads a site within the layers has 0 for those that lack it.
+        """
 
     @property
     @abstractmethod
@@ -133,6 +136,14 @@ class Backbone(ABC):
             f"interventions: {self.name} gives vectors but predicts no text, so an edit has "
             "nothing to change. Use a causal or masked Hugging Face model, or an LSTM."
         )
+
+    def split_into_heads(self) -> Sequence["Backbone"]:
+        """At the site `head`, a backbone for each. They share this one's model and its cache."""
+        raise UserError(f"backbone.head: {self.name} has no heads to choose from.")
+
+    def stored_with(self, layer: int) -> tuple["Backbone", slice]:
+        """The backbone whose vectors the cache keeps, and this one's columns in them."""
+        return self, slice(None)
 
     def release(self) -> None:
         """Free the weights. A later call may load them again."""

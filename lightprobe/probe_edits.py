@@ -14,6 +14,7 @@ from torch import Tensor
 from backbones.hf.architectures import Architecture
 from backbones.hf.live_editing import editing_live
 from backbones.hf.loaded import name_of, transformers_model
+from backbones.hf.site_edits import site_of
 from datamodules.vectors.examples import Examples
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
@@ -69,12 +70,14 @@ class ProbeEdits:
         if config.backbone.kind in ("lstm", "static") or self.widths is None:
             raise UserError("Only a probe of a transformers model can edit one as it runs.")
         model = transformers_model(model)
-        given, own = Architecture(model.config).widths, self.widths.tolist()
+        site, head = site_of(model, config.backbone.site), config.backbone.head
+        given = site.widths(head) if site else Architecture(model.config).widths
+        own, layer = self.widths.tolist(), int(config.backbone.layer)
         if given != own:
             raise UserError(
                 f"This probe was trained on {config.backbone.name}, with layers 0 to "
-                f"{len(own) - 1} of width {own[0]}. This model has 0 to {len(given) - 1} of width "
-                f"{given[0]}."
+                f"{len(own) - 1} of width {max(own)}. This model has 0 to {len(given) - 1} of "
+                f"width {max(given)}."
             )
         if Path(name_of(model)).name != Path(str(config.backbone.name)).name:
             warnings.warn(
@@ -82,7 +85,8 @@ class ProbeEdits:
                 f"{name_of(model)}. Its directions may mean nothing there.",
                 stacklevel=3,
             )
-        with editing_live(model, config.backbone.layer % len(own), change):
+        layer = site.resolve_layer(layer) if site else layer % len(own)
+        with editing_live(model, layer, change, site, head):
             yield
 
 

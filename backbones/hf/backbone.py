@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, groupby
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from backbones.hf.extraction import Extraction, Pooling
 from backbones.hf.loading import load_model
 from backbones.hf.prompting import AnswerScorer
 from backbones.hf.readings import corrections_for, remembered_traits
+from backbones.hf.site_states import SiteReader
+from backbones.hf.sites import RESIDUAL, Site, find_site
 from backbones.hf.states import StateReader
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.hf.tokenizing import Frame, PlainTokenizer
@@ -58,6 +61,8 @@ class HuggingFaceBackbone(Backbone):
     trust_remote_code: bool = False
     adapter: str | None = None
     reading: int = READING
+    site: str = RESIDUAL
+    head: int | None = None
 
     def __post_init__(self) -> None:
         choices = {
@@ -72,12 +77,27 @@ class HuggingFaceBackbone(Backbone):
                 raise UserError(f"backbone.{key}: {value!r} is not one of {names}.")
         if self.max_tokens < 1:
             raise UserError(f"backbone.max_tokens must be at least 1, not {self.max_tokens}.")
+        if self.head is not None and self.site != "head":
+            raise UserError(f"backbone.head needs backbone.site=head, not {self.site}.")
         self._models: dict[tuple[torch.device, bool], Any] = {}
 
     @property
     def widths(self) -> Sequence[int]:
         with self._checkpoint.reading("config"):
-            return self._architecture.widths
+            return self._site.widths(self.head) if self._site else self._architecture.widths
+
+    def resolve_layer(self, layer: int) -> int:
+        return self._site.resolve_layer(layer) if self._site else super().resolve_layer(layer)
+
+    def split_into_heads(self) -> Sequence[Backbone]:
+        if not (self._site and self._site.heads):
+            return super().split_into_heads()
+        return [self._at_head(head) for head in range(self._site.heads)]
+
+    def stored_with(self, layer: int) -> tuple[Backbone, slice]:
+        if self._site is None or self.head is None:
+            return super().stored_with(layer)
+        return self._all_heads, self._site.columns(layer, self.head)
 
     @property
     def fingerprint(self) -> dict[str, Any]:
@@ -96,6 +116,7 @@ class HuggingFaceBackbone(Backbone):
             "trust_remote_code": self.trust_remote_code,
             **({"adapter": adapter.revision} if adapter else {}),
             **({"reading": self.reading} if self.corrections else {}),
+            **self._place,
         }
 
     @property
@@ -121,6 +142,8 @@ class HuggingFaceBackbone(Backbone):
         read_states = StateReader(model, self._architecture)
         if self.pooling == "summary" and frame.prefix:
             check_summary(read_states)
+        if self._site:
+            read_states = SiteReader(model, self._architecture, self._site, self.head)
         for chunk in _chunks(texts):
             alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
             highest = int(alignment.ids.max(initial=0))
@@ -194,7 +217,7 @@ class HuggingFaceBackbone(Backbone):
     def editor(self, device: torch.device) -> HuggingFaceEditor:
         load = partial(self._model, device, head=True)
         parts = self._architecture, self._plain_tokenizer, self._frame
-        return HuggingFaceEditor(self.name, *parts, load, self.max_tokens)
+        return HuggingFaceEditor(self.name, *parts, load, self.max_tokens, self._site, self.head)
 
     def release(self) -> None:
         self._models.clear()
@@ -215,6 +238,32 @@ class HuggingFaceBackbone(Backbone):
     @cached_property
     def _architecture(self) -> Architecture:
         return Architecture(self._checkpoint.config, self.reading)
+
+    @cached_property
+    def _site(self) -> Site | None:
+        if self.site == RESIDUAL:
+            return None
+        site = find_site(self._checkpoint.build, self._architecture, self.site)
+        if self.head is not None and not 0 <= self.head < site.heads:
+            raise UserError(f"backbone.head: {self.name} has heads 0 to {site.heads - 1}.")
+        return site
+
+    @property
+    def _place(self) -> dict[str, Any]:
+        """For a fingerprint, which at the defaults must stay as it was before there were sites."""
+        site = {} if self.site == RESIDUAL else {"site": self.site}
+        return site if self.head is None else site | {"head": self.head}
+
+    @cached_property
+    def _all_heads(self) -> Self:
+        return self if self.head is None else self._at_head(None)
+
+    def _at_head(self, head: int | None) -> Self:
+        """A copy that shares the checkpoint and any loaded model."""
+        other = copy(self)
+        other.head, other._all_heads = head, other if head is None else self._all_heads  # noqa: SLF001
+        vars(other).pop("fingerprint", None)
+        return other
 
     @cached_property
     def _plain_tokenizer(self) -> PlainTokenizer:

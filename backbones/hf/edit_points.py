@@ -24,6 +24,8 @@ class Point(NamedTuple):
     is_input: bool = False
     call: int = 0
     calls: int = 1
+    columns: tuple[int, int] | None = None
+    """At a site, the range of each token's numbers that is changed."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Layout:
     blocks: list[str]
     """Block n turns layer n into layer n + 1. Empty if the model is not seen to be built so."""
     model_type: str
+    is_within_blocks: bool = False
+    """Whether a layer's point lies in the block that makes the layer, as a site does."""
+
+    def blocks_under(self, layer: int) -> int:
+        """How many blocks an edit of this layer leaves as they were."""
+        return max(layer - self.is_within_blocks, 0)
 
     def point(self, layer: int) -> Point:
         if (point := self.points[layer]) is None:
@@ -58,6 +66,8 @@ def editing(model: nn.Module, point: Point, change: Callable[[Tensor], Tensor]) 
     module, calls = model.get_submodule(point.module), count()
 
     def own(state: Tensor) -> Tensor:
+        if point.columns:
+            return _change_columns(state, point, slice(*point.columns), change)
         return change(state) if next(calls) % point.calls == point.call else state
 
     def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,6 +85,19 @@ def editing(model: nn.Module, point: Point, change: Callable[[Tensor], Tensor]) 
         handle = module.register_forward_hook(on_output, prepend=True)
     with handle:
         yield
+
+
+def _change_columns(
+    state: Tensor, point: Point, columns: slice, change: Callable[[Tensor], Tensor]
+) -> Tensor:
+    if state.ndim < 3:
+        raise UserError(
+            f"backbone.site: {point.module} cannot be edited, because it takes the tokens of all "
+            "the texts in one row."
+        )
+    changed = state.flatten(2).clone()
+    changed[..., columns] = change(state.flatten(2)[..., columns])
+    return changed.view_as(state)
 
 
 @torch.no_grad()

@@ -50,7 +50,7 @@ class Passes:
     def edited(self, edit: Edit, replays: bool) -> Tensor:
         """[targets]. With `replays`, the blocks under the edit only hand on their clean outputs."""
         with ExitStack() as stack:
-            for block in self.blocks[: edit.layer] if replays else ():
+            for block in self.blocks[: self.layout.blocks_under(edit.layer)] if replays else ():
                 stack.enter_context(_answering(block, self.outputs[block]))
             point = self.layout.point(edit.layer)
             stack.enter_context(editing(self.model, point, partial(self.batch.apply, edit)))

@@ -16,6 +16,8 @@ from backbones.hf.architectures import Architecture
 from backbones.hf.edit_points import Layout, find_layout
 from backbones.hf.edited_passes import Passes
 from backbones.hf.prompts import ids_after_slot
+from backbones.hf.site_edits import at_site
+from backbones.hf.sites import Site
 from backbones.hf.tokenizing import Frame, PlainTokenizer
 from backbones.text import Text, Tokens
 from lightprobe.core.errors import UserError
@@ -40,6 +42,8 @@ class HuggingFaceEditor(Editor):
     load: Callable[[], Any]
     """Gives the model with its head."""
     max_tokens: int
+    site: Site | None = None
+    head: int | None = None
     _replays: dict[tuple[int, bool], bool] = field(default_factory=dict, init=False)
     _shares_openings: bool = field(default=True, init=False)
 
@@ -96,7 +100,8 @@ class HuggingFaceEditor(Editor):
 
     @cached_property
     def _layout(self) -> Layout:
-        return find_layout(self.load(), self.architecture)
+        layout = find_layout(self.load(), self.architecture)
+        return at_site(layout, self.load(), self.site, self.head) if self.site else layout
 
     @cached_property
     def _narrows(self) -> bool:

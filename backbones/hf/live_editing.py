@@ -11,16 +11,25 @@ from torch import Tensor, nn
 from backbones.hf.architectures import Architecture
 from backbones.hf.edit_points import Point, editing, find_layout
 from backbones.hf.loaded import shadow_of
+from backbones.hf.site_edits import site_point
+from backbones.hf.sites import Site
 from lightprobe.core.errors import UserError
 
 
 @contextmanager
-def editing_live(model: Any, layer: int, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def editing_live(
+    model: Any,
+    layer: int,
+    change: Callable[[Tensor], Tensor],
+    site: Site | None = None,
+    head: int | None = None,
+) -> Iterator[None]:
     """Within this, `change` maps a layer's states [batch, tokens, dim], but for a start token's."""
     architecture = Architecture(model.config)
     if architecture.objective not in ("causal", "masked"):
         raise UserError(f"Only a causal or masked model can be edited, not {type(model).__name__}.")
-    point, starts = _find_point(model, layer), _StartTokens(model, architecture)
+    point = site_point(model, site, layer, head) if site else _find_point(model, layer)
+    starts = _StartTokens(model, architecture)
 
     def change_the_rest(states: Tensor) -> Tensor:
         return torch.where(starts.among(states)[..., None], states, change(states))

@@ -62,10 +62,12 @@ class LoadedBackbone(HuggingFaceBackbone):
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         """`trial` tells what the weights do not: a hook, or an adapter that is switched off."""
+        if self.head is not None:
+            return self._all_heads.fingerprint | self._place
         own = {"kind": "hf in memory", "weights": self._weights, "tokenizer": self._tokenizing}
         own |= {key: getattr(self, key) for key in ("init", "pooling", "start_token", "dtype")}
         seed = None if self.init == "pretrained" else self.init_seed
-        return own | {"init_seed": seed, "trial": self._trial()}
+        return own | {"init_seed": seed, "trial": self._trial()} | self._place
 
     def refresh(self) -> None:
         """Look at the model again, which may have trained further or got a hook."""

@@ -22,8 +22,10 @@ def add_interventions(
         for cell, run in zip(cells, runs, strict=True)
         if run.probe is not None and not run.diverged
     ]
-    if task.config.interventions and ready:
-        found = intervene(task, [cell for _, cell in ready])
-        for (run, _), measured in zip(ready, found, strict=True):
+    # The cells of each head have a backbone of their own, which knows where to edit.
+    for backbone in {id(cell[1].backbone) for _, cell in ready if task.config.interventions}:
+        own = [(run, cell) for run, cell in ready if id(cell[1].backbone) == backbone]
+        found = intervene(task, [cell for _, cell in own])
+        for (run, _), measured in zip(own, found, strict=True):
             run.interventions = measured
             run.probe = run.probe if task.config.trainer.save_probe else None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from backbones.base import Backbone
 from datamodules.vectors.sources import Source
 from lightprobe import registry
 from lightprobe.config.plugins import check_imports
@@ -20,11 +21,11 @@ class Pledge:
     files: Mapping[str, str]
     plugins: Sequence[str]
     models: Sequence[str]
-    """For each source."""
+    """For each distinct backbone."""
 
     @classmethod
     def of(cls, config: Config, files: Mapping[str, str], sources: Sequence[Source]) -> Self:
-        models = [value_digest(source.backbone.fingerprint) for source in sources]
+        models = [value_digest(backbone.fingerprint) for backbone in _distinct(sources)]
         return cls(files, registry.plugin_digests(config), models)
 
     def check(self, task: AnyTask, sources: Sequence[Source]) -> None:
@@ -39,7 +40,13 @@ class Pledge:
             raise UserError(f"A plugin has changed since this study began: {names}.")
         for code in self.plugins:
             check_imports(code)
-        for (backbone, _), was, found in zip(sources, self.models, now.models, strict=True):
+        for backbone, was, found in zip(_distinct(sources), self.models, now.models, strict=True):
             if found != was:
                 raise UserError(f"The model has changed since this study began: {backbone.name}.")
             backbone.built_from.check(backbone.fingerprint)
+
+
+def _distinct(sources: Sequence[Source]) -> list[Backbone]:
+    """Each cell is checked, so a bank's layers and heads must not each be looked up on disk."""
+    wholes = (backbone.stored_with(layer)[0] for backbone, layer in sources)
+    return list({id(whole): whole for whole in wholes}.values())
