@@ -19,6 +19,8 @@ from .modules.structural import DistanceProbe as DistanceProbe
 from .networks.attention import AttentionPooling as AttentionPooling
 from .networks.layers import feed_forward as feed_forward
 from .networks.layers import projection as projection
+from .networks.mixing import MixingMember as MixingMember
+from .networks.mixing import ScalarMix as ScalarMix
 from .parts import Member as Member
 from .solvers.direct_steps import DirectSteps as DirectSteps
 from .solvers.exact import ExactFit as ExactFit

@@ -1,0 +1,106 @@
+"""The work behind the score `neurons`: rank the units, fit probes to a few, and list the best."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from datamodules.driving_words import Words, training_words
+from lightprobe.core.errors import UserError
+from lightprobe.outcome import Outcome, Point, Row
+from lightprobe.solvers.fitting import Fit, Probe
+from probes import BinaryProbe, ClassifierProbe, ExactFit, Member, RegressionProbe, feed_forward
+from probes.metrics.bootstrap import interval
+from probes.units import Association, associations, best_units
+
+SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+RANDOM_DRAWS = 3
+LISTED_UNITS = 10
+LISTED_WORDS = 8
+MAX_WORD_LENGTH = 40
+
+
+def measure_units(fit: Fit) -> list[Outcome]:
+    data, bank = fit.data, fit.bank
+    if not isinstance(bank, ClassifierProbe | BinaryProbe | RegressionProbe):
+        raise UserError("scores: neurons needs a classifier or a regression.")
+    classes = None if isinstance(bank, RegressionProbe) else max(len(data.classes), 2)
+    found = associations(bank.members, data.block(0, data.train_size), classes)
+    sources = getattr(data, "sources", ())  # Bare tensors have none.
+    width = sources[0].backbone.widths[sources[0].layer] if sources else data.dim
+    rankings = [best_units(own, width) for own in found]
+    generator = torch.Generator().manual_seed(fit.fitter.task.config.seed)
+    drawn = [torch.randperm(width, generator=generator) for _ in range(RANDOM_DRAWS)]
+    outcomes = [Outcome() for _ in fit.probes]
+    for size in (size for size in SIZES if size < max(width, 2)):
+        choices = [[order[:size] for order in (best, *drawn)] for best in rankings]
+        for outcome, tests in zip(outcomes, _tests(fit, choices, width), strict=True):
+            if point := _point(fit, tests):
+                outcome.curves.setdefault("neurons", []).append({"units": size} | point)
+    words = training_words(data, width)
+    for outcome, probe, own, best in zip(outcomes, fit.probes, found, rankings, strict=True):
+        if not probe.labels:
+            outcome.lists["top_units"] = [*_listed(fit, probe, own, best, words)]
+    return outcomes
+
+
+def _tests(fit: Fit, choices: Sequence[Sequence[Tensor]], width: int) -> list[list[Outcome]]:
+    """For each member, a test of each of its choices of units.
+
+    They are solved exactly under any solver: in its steps, Adam cannot grow a few weights enough.
+    """
+    fitter, data = fit.fitter, fit.data
+    feature_width = next(iter(data.block(0, 1)))["features"].shape[-1]
+
+    def on_units(member: Member, units: Tensor) -> Member:
+        network = feed_forward([len(units) * data.dim // width, fitter.target.outputs(data)])
+        columns = torch.arange(feature_width).view(-1, width)[:, units].flatten()
+        return replace(member, network=network, columns=tuple(columns.tolist()))
+
+    pairs = list(zip(fit.bank.members, fit.probes, choices, strict=True))
+    bank = fitter.bank([on_units(member, units) for member, _, own in pairs for units in own])
+    fitter.trainer("neurons", [ExactFit()]).fit(bank, datamodule=data)
+    tests = iter(fitter.test(bank, [probe for _, probe, own in pairs for _ in own]))
+    return [[next(tests) for _ in own] for own in choices]
+
+
+def _point(fit: Fit, tests: Sequence[Outcome]) -> Point:
+    """In the headline's unit. Empty for a control whose test has no such metric."""
+    best, *drawn = tests
+    if (name := _headline(fit)) not in best.metrics:
+        return {}
+    score = best.metrics[name]
+    low, high = interval(best.resampled[name]) if name in best.resampled else (score, score)
+    random = fmean(own.metrics[name] for own in drawn)
+    return {"score": score, "low": low, "high": high, "random": random}
+
+
+def _headline(fit: Fit) -> str:
+    """The metric that will lead the cell's results."""
+    target, chosen = fit.fitter.target, fit.fitter.task.config.headline
+    if chosen != "auto":
+        return chosen or target.headline
+    best = target.best_headline(fit.data.classes)
+    return best if any(best in own.metrics for own in fit.outcomes) else target.headline
+
+
+def _listed(
+    fit: Fit, probe: Probe, found: Association, ranking: Tensor, words: Words | None
+) -> Iterator[Row]:
+    data, units = fit.data, ranking[:LISTED_UNITS]
+    # Of several joined vectors, a unit is described by the one in which it says the most.
+    parts = found.share.view(-1, len(ranking))[:, units].argmax(0)
+    share, label, sign = (own[parts * len(ranking) + units] for own in found)
+    driving = words.driving(probe.source, units, sign, LISTED_WORDS) if words else None
+    names = data.classes or ["high values", "yes"]
+    for place, unit in enumerate(units.tolist()):
+        yield {
+            **({"label": data.heads[probe.head]} if len(data.heads) > 1 else {}),
+            "unit": unit,
+            **({"vector": int(parts[place]) + 1} if len(found.share) > len(ranking) else {}),
+            "explained": float(share[place]),
+            "is": f"{'high' if sign[place] > 0 else 'low'} for {names[int(label[place])]}",
+            "words": [word[:MAX_WORD_LENGTH] for word in driving[place]] if driving else [],
+        }
