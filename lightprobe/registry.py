@@ -191,8 +191,11 @@ PROBES: dict[str, Factory] = {
 }
 _TWIN = ("name", "init", "init_seed")
 _HF = ("revision", "pooling", "start_token", "dtype", "device_map", "trust_remote_code")
+_SITE = ("site", "head")
 BACKBONES: dict[str, Factory] = {
-    "hf": Factory("backbones:HuggingFaceBackbone", [*_TWIN, *_HF, "max_tokens", "adapter"], True),
+    "hf": Factory(
+        "backbones:HuggingFaceBackbone", [*_TWIN, *_HF, "max_tokens", "adapter", *_SITE], True
+    ),
     "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
     "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),
 }
@@ -208,6 +211,8 @@ SCORES = {
     "sdl": Factory("lightprobe.scores.sdl:SurplusLength"),
     "variational": Factory("lightprobe.scores.variational:VariationalLength"),
     "conditional": Factory("lightprobe.scores.conditional:ConditionalInformation"),
+    "neurons": Factory("lightprobe.scores.neurons:FewNeurons"),
+    "mix": Factory("lightprobe.scores.mix:MixWeights"),
 }
 INTERVENTIONS = {
     "erase": Factory("lightprobe.interventions.erase:Erase"),

@@ -30,6 +30,7 @@ from probes.metrics.ranking import log_odds, threshold_at
 from probes.networks.attention import split_pooling, token_scores
 from probes.networks.layers import fixed_readout
 from probes.networks.linear_part import linear_weights
+from probes.networks.mixing import with_mix
 
 FORMAT = 1
 FILE_NAME = "probe.safetensors"
@@ -52,6 +53,8 @@ class ProbeRecord:
     """Of two classes: the second is flagged where its log-odds are above this."""
     reading: int = 1
     """The version of the way that its texts were read."""
+    mixed_layers: Sequence[int] = ()
+    """Those of a mix. Its inputs are [words, dim, layers], with the last two axes flattened."""
 
 
 class SavedProbe(nn.Module):
@@ -279,7 +282,10 @@ def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) ->
         raise UserError(f"{path} is not a saved probe ({error}).") from None
     config = assemble(record.config)
     task = registry.load_target(registry.task_entry(config.task))
-    networks = [task.network(config, record.inputs, record.outputs) for _ in record.heads]
+    inputs, layers = record.inputs // max(len(record.mixed_layers), 1), record.mixed_layers
+    networks = [
+        with_mix(task.network(config, inputs, record.outputs), layers) for _ in record.heads
+    ]
     readout = None
     if "readout.weight" in tensors:
         readout = fixed_readout(tensors["readout.weight"], tensors.get("readout.bias"))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from backbones.base import Backbone
@@ -16,6 +17,7 @@ from datamodules.tables.locating import Locator
 from datamodules.tables.pooling import ATTENTION, Located
 from datamodules.tables.rows import Row
 from lightprobe import registry
+from lightprobe.building.backbones import layers_read
 from lightprobe.building.first_reading import with_offsets, word_by_word
 from lightprobe.building.reading import is_word_list, reading_options, rows_of
 from lightprobe.config.schema import Config
@@ -90,10 +92,11 @@ class TextReader:
             yield Read(index, read, text.string, text.spans[words])
 
     def _encode(self, texts: Sequence[Text]) -> Iterator[Read]:
-        layer = self.backbone.resolve_layer(self.config.backbone.layer)
-        for encoded in self.backbone.encode(texts, [layer], choose_device()):
+        layers = layers_read(self.config, self.backbone)
+        for encoded in self.backbone.encode(texts, layers, choose_device()):
+            vectors = torch.stack([encoded.vectors[n].float().cpu() for n in layers], -1).flatten(1)
             sizes = [len(texts[index].words) for index in encoded.indices]
-            yield from map(Read, encoded.indices, encoded.vectors[layer].float().cpu().split(sizes))
+            yield from map(Read, encoded.indices, vectors.split(sizes))
 
 
 def words_of(config: Config, text: str | Sequence[str] | Text) -> Text:

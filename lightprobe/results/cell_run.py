@@ -18,6 +18,7 @@ from lightprobe.probe_edits import mean_difference
 from lightprobe.saved_probe import SavedProbe, describe_probe
 from lightprobe.tasks.base import Leak, Record, TrainedTask
 from probes.networks.layers import fixed_readout
+from probes.networks.mixing import layers_of_mix
 
 TEXT_ONLY = "text_only"
 """This baseline's outcomes are gathered as a control's are."""
@@ -80,8 +81,9 @@ class CellRun:
         data: ProbeDataModule,
         index: int,
         source: Source | None,
+        mixed: Sequence[int] = (),
     ) -> None:
-        """That of the first fold, which read `data`'s source at `index`."""
+        """That of the first fold, which read `data`'s source at `index`, or a mix of some."""
         targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
         readout = targets[0].readout(data, index)
         if readout and targets[-1] != targets[0]:  # Each quantity has its own scale and offset.
@@ -89,12 +91,16 @@ class CellRun:
             readout = fixed_readout(
                 *(torch.cat(x) for x in zip(*(own.parameters() for own in layers), strict=True))
             )
+        networks = [
+            own.network for own in self.outcomes[None][0].values() if own.network is not None
+        ]
         record = describe_probe(
             config,
             source.backbone.fingerprint if source else {},
             heads=list(data.heads),
             classes=list(data.classes),
-            inputs=data.dim,
+            inputs=data.dim * max(len(mixed), 1),
+            mixed_layers=layers_of_mix(networks[0]),
             outputs=readout.in_features if readout else task.probe_target.outputs(data),
             marks_spans=task.marks_spans,
             reads_chats=task.reads_chats,
@@ -102,9 +108,8 @@ class CellRun:
         )
         plain = torch.zeros(data.dim), torch.ones(data.dim)
         scale = [part[index].clone() for part in data.statistics] if data.statistics else plain
-        networks = [
-            own.network for own in self.outcomes[None][0].values() if own.network is not None
-        ]
+        if mixed and data.statistics:
+            scale = [part[list(mixed)].T.flatten() for part in data.statistics]
         trained = [next(network.children()) if readout else network for network in networks]
         self.probe = SavedProbe(record, trained, copy(readout), *scale)
         if source:

@@ -86,9 +86,8 @@ def train_cells(
             found = {key: outcomes[probe] for key, probe in own.items()}
             run.add_fold(task, data, source, found | rivals, leaks)
             if saves:
-                run.keep_probe(
-                    cell.config, task, data, source, sources[source] if sources else None
-                )
+                read = sources[source] if sources else None
+                run.keep_probe(cell.config, task, data, source, read, cell.probes[None].mixed)
     return runs
 
 

@@ -16,6 +16,7 @@ from lightprobe.targets.base import Target
 from lightprobe.tasks.base import TrainedTask
 from probes import Member, PortionSchedule, ProbeBank, fit_portions
 from probes.effort.portions import Portion, Progress
+from probes.networks.mixing import MixingMember, with_mix
 
 Watcher = Callable[[str, int | None], Sequence[Callback]]
 """Gives the callbacks that show one fit, from its name and, if only a portion, its size."""
@@ -33,6 +34,9 @@ class Probe:
     weight_decay: float = 0
     embeddings: int | None = None
     """The source that is layer 0 of the same model, where a score needs it."""
+    mixed: tuple[int, ...] = ()
+    """The sources of a mix, of which `source` is the last."""
+    mixed_layers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,11 @@ class Fitter:
         readout = self.target.readout(data, probe.source)
         outputs = readout.in_features if readout else self.target.outputs(data)
         network = task.network(task.config, data.dim * max(len(joined), 1), outputs)
-        return Member(
+        network = with_mix(network, probe.mixed_layers)
+        make: Callable[..., Member] = MixingMember if probe.mixed else Member
+        return make(
             nn.Sequential(network, readout) if readout else network,
-            joined or probe.source,
+            joined or probe.mixed or probe.source,
             data.label_set(probe.head, probe.labels or None),
             probe.lr,
             probe.weight_decay,

@@ -123,8 +123,8 @@ def test_a_score_that_would_be_misread_is_refused(quick, monkeypatch, gives, cau
 
 def test_checking_a_config_with_every_score_loads_no_torch():
     code = "import sys, lightprobe; lightprobe.load_config('pos_lstm', sys.argv[1:]); "
-    code += "sys.exit('torch' in sys.modules)"
-    scores = f"scores=[{','.join(registry.SCORES)}]"
+    code += "lightprobe.load_config('mix'); sys.exit('torch' in sys.modules)"
+    scores = f"scores=[{','.join(registry.SCORES.keys() - {'mix'})}]"
     assert subprocess.run([sys.executable, "-c", code, scores], check=False).returncode == 0
 
 
