@@ -47,15 +47,16 @@ def extract_sources(
     device: torch.device,
     max_unknown: float,
 ) -> list[SourceVectors]:
-    """Each source's vectors. A backbone reads each split once, for all the layers wanted of it."""
+    """Each source's vectors. A backbone reads each split once, for all its layers and heads."""
     results = [SourceVectors({}, Counter()) for _ in sources]
-    for backbone in {id(source.backbone): source.backbone for source in sources}.values():
-        layers = {index: s.layer for index, s in enumerate(sources) if s.backbone is backbone}
+    stored = [backbone.stored_with(layer) for backbone, layer in sources]
+    for backbone in {id(whole): whole for whole, _ in stored}.values():
+        layers = {index: s.layer for index, s in enumerate(sources) if stored[index][0] is backbone}
         for split, texts in splits.items():
             found = cached_vectors(backbone, texts, list(layers.values()), device, split)
             check_unknown(backbone, texts, found.counts, split, max_unknown)
             for index, layer in layers.items():
-                results[index].matrices[split] = found.matrices[layer]
+                results[index].matrices[split] = found.matrices[layer][:, stored[index][1]]
                 results[index].counts.update({f"{split}_{k}": n for k, n in found.counts.items()})
         backbone.release()
     return results

@@ -10,7 +10,7 @@ from backbones.base import Backbone, Init
 from datamodules.vectors.sources import Source
 from lightprobe import registry
 from lightprobe.building.origins import build_backbone
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import DEFAULTS, MIX, Config
 from lightprobe.core.errors import UserError
 
 
@@ -19,6 +19,22 @@ class Recipe(NamedTuple):
 
     kind: str
     options: tuple[tuple[str, object], ...]
+
+    @property
+    def head(self) -> int | None:
+        return cast(int | None, dict(self.options).get("head"))
+
+    @property
+    def all_heads(self) -> "Recipe":
+        """That of the backbone which is extracted."""
+        return self._with(head=None)
+
+    @property
+    def residual(self) -> "Recipe":
+        return self._with(head=None, site=DEFAULTS["backbone.site"])
+
+    def _with(self, **changes: object) -> "Recipe":
+        return Recipe(self.kind, tuple((k, changes.get(k, x)) for k, x in self.options))
 
 
 class Layer(NamedTuple):
@@ -39,6 +55,25 @@ def recipe_of(config: Config, twin: str | None = None) -> Recipe:
     return Recipe(settings.kind, tuple((name, getattr(settings, name)) for name in entry.options))
 
 
+def every_layer(backbone: Backbone) -> list[int]:
+    """All that have the backbone's site."""
+    return [number for number, width in enumerate(backbone.widths) if width]
+
+
+def layers_read(config: Config, backbone: Backbone) -> list[int]:
+    """The one that the config names, or all those of a mix."""
+    if config.backbone.layer != MIX:
+        return [backbone.resolve_layer(config.backbone.layer)]
+    layers = every_layer(backbone)
+    widths = [backbone.widths[number] for number in layers]
+    if len(layers) < 2 or len(set(widths)) > 1:
+        raise UserError(
+            f"backbone.layer=mix needs two or more layers of one width. Those of {backbone.name} "
+            f"have: {', '.join(map(str, widths))}."
+        )
+    return layers
+
+
 class Loaded(NamedTuple):
     """A model of transformers that the user holds in memory."""
 
@@ -47,24 +82,36 @@ class Loaded(NamedTuple):
 
 
 class Backbones(dict[Recipe, Backbone]):
-    """Builds each distinct backbone once, so that its layers share one pass."""
+    """Builds each distinct backbone once, so that its layers and heads share one pass."""
 
     def __init__(self, loaded: Loaded | None = None) -> None:
         super().__init__()
         self.loaded = loaded
 
     def __missing__(self, recipe: Recipe) -> Backbone:
+        if recipe.head is not None:
+            heads = (whole := self[recipe.all_heads]).split_into_heads()
+            if recipe.head >= len(heads):
+                raise UserError(f"backbone.head: {whole.name} has heads 0 to {len(heads) - 1}.")
+            return self.setdefault(recipe, heads[recipe.head])
         if self.loaded:
             found = backbones.LoadedBackbone(*self.loaded, **dict[str, Any](recipe.options))
             return self.setdefault(recipe, found)
         return self.setdefault(recipe, build_backbone(recipe.kind, dict(recipe.options)))
 
-    def layer(self, config: Config, twin: str | None = None) -> Layer:
-        """The layer that a cell probes, or the same layer of a random twin."""
+    def layers(self, config: Config, twin: str | None = None) -> list[Layer]:
+        """The layer that a cell probes or those that it mixes, or the same of a random twin."""
         recipe = recipe_of(config, twin)
         if registry.task_entry(config.task).reads_embeddings(config.data.level):
-            return Layer(recipe, 0)
-        return Layer(recipe, self[recipe].resolve_layer(config.backbone.layer))
+            return [Layer(recipe, 0)]
+        return [Layer(recipe, number) for number in layers_read(config, self[recipe])]
+
+    def layer(self, config: Config, twin: str | None = None) -> Layer:
+        """The highest of `layers`."""
+        return self.layers(config, twin)[-1]
+
+    def width(self, layer: Layer) -> int:
+        return self[layer.recipe].widths[layer.number]
 
     def source(self, layer: Layer) -> Source:
         return Source(self[layer.recipe], layer.number)

@@ -15,12 +15,14 @@ from omegaconf.errors import OmegaConfBaseException
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
 from lightprobe.config.rules import check, check_inputs, ignored_keys, layered_defaults, reads_layer
-from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
+from lightprobe.config.schema import DEFAULTS, MIX, SECTIONS, STUDY_KEYS, Config, assemble
 from lightprobe.config.steps import matching_paths
 from lightprobe.config.values import convert
 from lightprobe.core.errors import UserError, each
 
 MAX_CELLS = 200_000
+ONE_OF_ALL = {"backbone.layer": -1, "backbone.head": 0}
+"""The axes that may say `all`, each with the value that stands for it until a plan is made."""
 
 ConfigSource = str | Path | Mapping[str, Any]
 
@@ -36,10 +38,12 @@ class Experiment:
     all_layers: bool
     """Whether each config stands for every layer of its backbone, which takes torch to count."""
     overridden: bool
+    all_heads: bool = False
+    """Whether each config that has a head stands for every head."""
 
     @property
     def only_config(self) -> Config:
-        if len(self.configs) > 1 or self.all_layers:
+        if len(self.configs) > 1 or self.all_layers or self.all_heads:
             advice = "backbone.layer=N" if self.axes == ["backbone.layer"] else "grid=null"
             raise UserError(f"This needs a single run, and the config has a grid. Add {advice}.")
         return self.configs[0]
@@ -73,8 +77,8 @@ def load_experiment(
     slurm = {key[14:]: flat.pop(key) for key in list(flat) if key.startswith("cluster.slurm.")}
     load_plugins(convert("plugins", flat.get("plugins")))
 
-    all_layers = axes.get("backbone.layer") in ("all", ["all"])
-    points = _points(axes | ({"backbone.layer": [-1]} if all_layers else {}), set(pinned))
+    counted = {key: [x] for key, x in ONE_OF_ALL.items() if axes.get(key) in ("all", ["all"])}
+    points = _points(axes | counted, set(pinned))
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
     varied = list(dict.fromkeys(key for point in points for key in point))
     configs = _complete(cells)
@@ -87,7 +91,8 @@ def load_experiment(
         )
     if configs[0].shard and not varied:
         raise UserError("shard divides a study, and this config has no grid.")
-    return Experiment(name, configs, varied, all_layers, bool(changed - STUDY_KEYS))
+    all_layers, all_heads = (key in counted for key in ONE_OF_ALL)
+    return Experiment(name, configs, varied, all_layers, bool(changed - STUDY_KEYS), all_heads)
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
@@ -152,6 +157,8 @@ def _complete(cells: list[dict[str, Any]]) -> list[Config]:
                 used.add(name)
             elif value != defaults[name]:
                 refusals[name], flat[name] = ignored[name], defaults[name]
+        if flat["backbone.layer"] == MIX:  # Its weights are reported with no key to ask for them.
+            flat["scores"] = list(dict.fromkeys([*flat["scores"], MIX]))
         configs.append(assemble(flat))
     if unused := sorted(refusals.keys() - used):
         raise UserError(*(f"{name} has no effect {refusals[name]}. Remove it." for name in unused))

@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, product
 from pathlib import Path
+from typing import Literal
 
 import torch
 
 from backbones.lightning_setup import choose_device
 from datamodules.vectors.cache import entry_folder
 from lightprobe import registry
-from lightprobe.building.backbones import Layer, Recipe
+from lightprobe.building.backbones import Layer, Recipe, every_layer, recipe_of
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
-from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, Config, flatten
+from lightprobe.config.schema import DEFAULTS, MIX, NEUTRAL_KEYS, Config, flatten
 from lightprobe.core.errors import UserError, each
 from lightprobe.core.storage import value_digest
 from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
@@ -23,10 +25,12 @@ from lightprobe.running.job import Job
 from lightprobe.running.training import CellProbes
 
 VARY_WITHIN_BANK = {"backbone.layer", "backbone.init", "backbone.init_seed", "controls"}
-VARY_WITHIN_BANK |= {"trainer.lr", "probe.weight_decay"}
+VARY_WITHIN_BANK |= {"backbone.head", "trainer.lr", "probe.weight_decay"}
 # Each step gathers from every source, and each cell holds a W&B run open.
 MAX_SOURCES_IN_BANK = 16
 MAX_CELLS_IN_BANK = 32
+# A layer's heads together are as much to gather as the layer, and count as one source.
+MAX_HEADS_IN_BANK = 160
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,11 @@ class Plan:
 
     def __str__(self) -> str:
         to_run = sum(len(job.cells) for job in self.jobs)
+        small = f" ({self.disk_bytes / 1e6:.2f} MB)" * (0 < self.disk_bytes < 1e8)
         return (
             f"Cells: {len(self.cells):,}, of which {self.finished:,} finished and {to_run:,} to "
             f"run here. Banks: {len(self.jobs):,}. Extractions: {len(self.extractions):,}, which "
-            f"need {self.disk_bytes / 1e9:,.2f} GB of disk."
+            f"need {self.disk_bytes / 1e9:,.2f} GB of disk{small}."
         )
 
 
@@ -56,13 +61,19 @@ class _Reads:
 
     config: Config
     data: Reading
-    probed: Mapping[str | None, Layer]
+    probed: Mapping[str | None, Sequence[Layer]]
+    """One, or those of a mix."""
     embeddings: Mapping[str | None, Layer]
     width: int
 
     @property
     def layers(self) -> list[Layer]:
-        return [*self.probed.values(), *self.embeddings.values()]
+        return [*chain(*self.probed.values()), *self.embeddings.values()]
+
+    @property
+    def stored(self) -> list[Layer]:
+        """As the cache keeps them, with all of a layer's heads together."""
+        return [Layer(recipe.all_heads, number) for recipe, number in self.layers]
 
 
 def runs_here(config: Config) -> bool:
@@ -80,7 +91,7 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
 
     def identified(config: Config) -> tuple[str, _Reads]:
         own = _reads_of(config, inputs)
-        return _cell_id(own, fingerprint(own.probed[None].recipe)), own
+        return _cell_id(own, fingerprint(own.probed[None][0].recipe)), own
 
     reads = dict(each(identified, _expand(experiment, inputs)))
     is_study = bool(experiment.axes)
@@ -104,22 +115,26 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
 
 def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:
     for config in experiment.configs:
-        if not (experiment.all_layers and reads_layer(config)):
-            yield config
-            continue
-        for layer in range(len(inputs.backbones[inputs.backbones.layer(config).recipe].widths)):
-            yield replace(config, backbone=replace(config.backbone, layer=layer))
+        own, backbones = config.backbone, inputs.backbones
+        layers: Sequence[int | Literal["mix"]] = [own.layer]
+        heads: Sequence[int | None] = [own.head]
+        if experiment.all_layers and reads_layer(config):
+            layers = every_layer(backbones[recipe_of(config)])
+        if experiment.all_heads and own.head is not None:
+            heads = range(len(backbones[recipe_of(config).all_heads].split_into_heads()))
+        for layer, head in product(layers, heads):
+            yield replace(config, backbone=replace(own, layer=layer, head=head))
 
 
 def _reads_of(config: Config, inputs: Inputs) -> _Reads:
     backbones = inputs.backbones
-    probed = {twin: backbones.layer(config, twin) for twin in (None, *registry.twins_of(config))}
+    probed = {twin: backbones.layers(config, twin) for twin in (None, *registry.twins_of(config))}
     needy = [name for name, s in registry.scores_of(config.scores).items() if s.needs_embeddings]
-    embeddings = {twin: Layer(layer.recipe, 0) for twin, layer in probed.items() if needy}
-    widths = backbones[probed[None].recipe].widths
-    if needy and widths[0] != widths[probed[None].number]:
-        raise UserError(f"scores: {needy[0]} needs layer 0 to be as wide as backbone.layer.")
-    return _Reads(config, inputs.reading(config), probed, embeddings, widths[probed[None].number])
+    embeddings = {twin: Layer(own[0].recipe.residual, 0) for twin, own in probed.items() if needy}
+    width = backbones.width(probed[None][0])
+    if needy and backbones.width(embeddings[None]) != width:
+        raise UserError(f"scores: {needy[0]} needs layer 0 to be as wide as what is probed.")
+    return _Reads(config, inputs.reading(config), probed, embeddings, width)
 
 
 def _cell_id(reads: _Reads, fingerprint: str) -> str:
@@ -131,7 +146,8 @@ def _cell_id(reads: _Reads, fingerprint: str) -> str:
         if name not in NEUTRAL_KEYS and value != DEFAULTS[name]
     }
     inputs = [reads.data.task.files, registry.plugin_digests(reads.config), fingerprint]
-    return value_digest([settings | {"backbone.layer": reads.probed[None].number}, inputs])[:12]
+    layer = MIX if reads.config.backbone.layer == MIX else reads.probed[None][0].number
+    return value_digest([settings | {"backbone.layer": layer}, inputs])[:12]
 
 
 def _banks(cells: Sequence[Cell], reads: Mapping[str, _Reads]) -> list[list[Cell]]:
@@ -139,13 +155,14 @@ def _banks(cells: Sequence[Cell], reads: Mapping[str, _Reads]) -> list[list[Cell
     layers_of: dict[str, set[Layer]] = {}
     for cell in cells:
         shared = [v for k, v in flatten(cell.config).items() if k not in VARY_WITHIN_BANK]
-        key, own = repr([shared, reads[cell.id].width]), set(reads[cell.id].layers)
+        key, own = repr([shared, reads[cell.id].width]), set(reads[cell.id].stored)
         banks, layers_of[key] = groups.setdefault(key, [[]]), layers_of.get(key, set()) | own
-        if len(banks[-1]) == MAX_CELLS_IN_BANK or len(layers_of[key]) > _most_layers(cell):
+        most = MAX_CELLS_IN_BANK if cell.config.backbone.head is None else MAX_HEADS_IN_BANK
+        if len(banks[-1]) >= most or len(layers_of[key]) > max(_most_layers(cell), len(own)):
             banks.append([])
             layers_of[key] = own
         banks[-1].append(cell)
-    return [bank for banks in groups.values() for bank in banks]
+    return [bank for banks in groups.values() for bank in banks if bank]
 
 
 def _most_layers(cell: Cell) -> int:
@@ -163,7 +180,7 @@ def _extractions(
     wanted: dict[tuple[Path, ...], Extraction] = {}
     needs: list[set[tuple[Path, ...]]] = [set() for _ in banks]
     for bank, needed in zip(banks, needs, strict=True):
-        for cell, (recipe, layer) in ((own, layer) for own in bank for layer in own.layers):
+        for cell, (recipe, layer) in ((own, layer) for own in bank for layer in own.stored):
             if (key := (recipe, id(texts := cell.data.texts))) not in folders:
                 folders[key] = tuple(
                     entry_folder(inputs.backbones[recipe], x) for x in texts.values()
@@ -178,12 +195,25 @@ def _extractions(
 def _job(cells: list[Cell], reads: Mapping[str, _Reads], inputs: Inputs, needs: list[int]) -> Job:
     bank = [reads[cell.id] for cell in cells]
     layers = list(dict.fromkeys(layer for own in bank for layer in own.layers))
-    probes = [
-        CellProbes.reading(
-            own.config,
-            {twin: layers.index(layer) for twin, layer in own.probed.items()},
-            {twin: layers.index(layer) for twin, layer in own.embeddings.items()},
-        )
-        for own in bank
-    ]
+    places = {layer: place for place, layer in enumerate(layers)}
+    probes = [_probes(own, places) for own in bank]
     return Job(inputs, cells, probes, layers, bank[0].data.task.files, needs)
+
+
+def _probes(reads: _Reads, places: Mapping[Layer, int]) -> CellProbes:
+    by_last = {places[own[-1]]: own for own in reads.probed.values()}
+    config, probes = CellProbes.reading(
+        reads.config,
+        {twin: places[own[-1]] for twin, own in reads.probed.items()},
+        {twin: places[layer] for twin, layer in reads.embeddings.items()},
+    )
+    if config.backbone.layer == MIX:
+        probes = {
+            control: replace(
+                probe,
+                mixed=tuple(places[layer] for layer in by_last[probe.source]),
+                mixed_layers=tuple(layer.number for layer in by_last[probe.source]),
+            )
+            for control, probe in probes.items()
+        }
+    return CellProbes(config, probes)
