@@ -7,10 +7,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
+from lightprobe.config.schema import MIX
+from lightprobe.metrics import HEADLINE
 from lightprobe.report.agreement import agreements
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study, value_name
+from lightprobe.report.where_plots import CURVES, along_layers
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.places import describe_place
 from lightprobe.results.store import natural_order
 from lightprobe.results.style import DASHES, GREY, line_style, log_axis
 
@@ -19,6 +23,7 @@ CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
 
 
 def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+    mixes, means = means[means["layer"] == MIX], along_layers(study, means)
     layers = means.groupby("model")["layer"].nunique()
     models = list(layers.index[layers > 1])
     if not models:
@@ -29,8 +34,8 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
     for axes, model in zip(all_axes, models, strict=False):
         own = means[means["model"] == model]
         # Where settings are few each gets a colour. Where they are many, only the best is legible.
-        best = study.leading.query("question == @question and model == @model")["setting"]
-        shown = sorted(settings, key=natural_order) if len(settings) <= 3 else list(best)
+        chosen = own.sort_values(["is_random", "dev_loss"], kind="stable").head(1)
+        shown = sorted(settings, key=natural_order) if len(settings) <= 3 else [*chosen["setting"]]
         for (setting, init), line in own[own["setting"].isin(shown)].groupby(["setting", "init"]):
             index = shown.index(setting) if len(shown) > 1 else list(DASHES).index(init)
             style = line_style(index, init)
@@ -45,7 +50,11 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
             style = GREY | {"color": "k", "linestyle": "--", "linewidth": 0.8}
             axes.axhline(own["text_only"].mean(), **style)
             legend.add("text only", **style)
-        chosen = study.leading.query("question == @question and model == @model")
+        for mix in mixes.query("model == @model and not is_random").nsmallest(1, "dev_loss")[
+            "score"
+        ]:
+            axes.axhline(mix, color="k", linewidth=0.8)
+            legend.add("mix of layers", color="k", linewidth=0.8)
         ring: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "none", "color": "k", "ls": "none"}
         axes.plot(chosen["layer"], chosen["score"], **ring)
         legend.add("best on dev", **ring)
@@ -55,6 +64,7 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
     legend.draw(figure)
     caption = f"{question} by layer. Bands are 95% intervals, averaged over any seeds."
     caption += " Each model is at its best setting on dev." * (len(settings) > 3)
+    caption += " Of a layer's heads, the best on dev is drawn." * bool(means["head"].nunique() > 1)
     yield Plot("layers", caption + left_out(len(models), MAX_PANELS), figure)
 
 
@@ -63,7 +73,7 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     chosen = study.chosen[study.chosen["question"] == question]
     rows = list(chosen.itertuples())
     defined = Definitions.stored_in(*(study.cells[row.cell] for row in rows))
-    shown = [own for own in defined.curves.values() if not own.detail_of]
+    shown = [own for own in defined.curves.values() if not (own.detail_of or own.name in CURVES)]
     if not shown:
         return
     models = list(dict.fromkeys(chosen["model"]))
@@ -76,10 +86,14 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
             if points and index < MAX_LINES:
                 style = line_style(index, row.init)
                 axes.plot(*curve.line(points), **style)
-                legend.add(f"{short(row.model)}, layer {row.layer}", **line_style(index))
-        axes.set(
-            title=curve.title.partition(":")[0], xlabel=curve.x_label, ylabel=curve.y_label or loss
-        )
+                legend.add(
+                    f"{short(row.model)}, {describe_place(study.cells[row.cell])}",
+                    **line_style(index),
+                )
+        y_label = (curve.y_label or loss).replace(HEADLINE, rows[0].headline)
+        axes.set(title=curve.title.partition(":")[0], xlabel=curve.x_label, ylabel=y_label)
+        if not curve.is_logarithmic:
+            continue
         log_axis(axes, "x")
         if axes.dataLim.y1 > 20 * axes.dataLim.y0 > 0:
             log_axis(axes, "y")
