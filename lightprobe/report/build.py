@@ -11,7 +11,7 @@ import jinja2
 from filelock import FileLock
 
 from lightprobe.core.storage import atomic_write
-from lightprobe.report import effect_plots, score_plots
+from lightprobe.report import effect_plots, score_plots, where_plots
 from lightprobe.report.findings import cautions, findings
 from lightprobe.report.formats import Table, latex_text
 from lightprobe.report.methods import methods_paragraph
@@ -33,6 +33,9 @@ PLOTTERS = (
     effect_plots.read_and_used,
     effect_plots.steering_curve,
     effect_plots.damage_by_class,
+    where_plots.head_map,
+    where_plots.mix_weights,
+    where_plots.few_units,
     transfer_by_layer,
     roc,
     calibration,

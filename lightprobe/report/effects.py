@@ -34,10 +34,11 @@ def best_read(effects: pd.DataFrame) -> pd.DataFrame:
 
 
 def effect_findings(study: Study, most: int) -> Iterator[tuple[str, str]]:
-    """Each question with a finding, for its first `most` models and settings."""
+    """Each question with a finding, for the `most` models and settings that are best on dev."""
     for name, kind in interventions_in(*study.cells).items():
         effects = effects_of(study, name)
-        for row in best_read(effects).groupby("question").head(most).itertuples():
+        ranked = best_read(effects).sort_values("dev_loss", kind="stable")
+        for row in ranked.groupby("question").head(most).sort_index().itertuples():
             place = ", ".join(filter(None, [row.model, row.setting, f"layer {row.layer}"]))
             text = f"{place}: {kind.finding(study.cells[row.cell]['interventions'][name])}"
             layers = effects[

@@ -11,9 +11,11 @@ from lightprobe.report.study import Study
 from lightprobe.results.cautions import warnings_by_kind
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.nested import describe_nested
+from lightprobe.results.places import describe_place
 from lightprobe.results.terminal import number
 
 MAX_MODELS = 8
+PLACE_KEYS = ("backbone.site=", "backbone.head=")
 
 
 def findings(study: Study) -> dict[str, list[str]]:
@@ -40,7 +42,8 @@ def _on_model(study: Study, row: Any) -> str:
     def own(frame: Any) -> Any:
         return frame[(frame["question"] == row.question) & (frame["model"] == row.model)]
 
-    place = ", ".join(filter(None, [f"layer {row.layer}", row.setting]))
+    setting = ", ".join(x for x in row.setting.split(", ") if not x.startswith(PLACE_KEYS))
+    place = ", ".join(filter(None, [describe_place(study.cells[row.cell]), setting]))
     if (own(study.means)["init"] == row.init).sum() > 1:
         place += ", the best on dev"
     text = f"{row.label} reaches {row.headline} {number(row.score)} "
@@ -48,6 +51,8 @@ def _on_model(study: Study, row: Any) -> str:
     if row.seeds > 1:
         deviation = number(row.score_seed_sd)
         text += f" That is the mean of {row.seeds} seeds, which deviate by {deviation}."
+    if pd.notna(centre := getattr(row, "centre_of_gravity", None)):
+        text += f" The mix's centre of gravity is layer {centre:.1f}."
     if row.baseline_name:
         text += f" The {row.baseline_name} baseline gets {number(row.baseline)}."
     if pd.notna(row.text_only):
@@ -84,7 +89,7 @@ def cautions(study: Study) -> list[str]:
         index = next((n for n in study.leading["cell"] if n in messages), min(messages))
         message = messages[index]
         model, question = study.places.loc[index, ["model", "question"]]
-        where = f"{question} from {model}, layer {study.cells[index]['provenance']['layer']}"
+        where = f"{question} from {model}, {describe_place(study.cells[index])}"
         scope = f"In {len(messages):,} of {len(study.cells):,} cells, such as {where}: "
         lines.append(scope * (len(study.cells) > 1) + message)
     return lines

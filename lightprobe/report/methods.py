@@ -7,6 +7,7 @@ from typing import Any
 
 from datamodules.splitting import TRANSFER
 from lightprobe import registry
+from lightprobe.config.schema import MIX
 from lightprobe.report.study import Study, value_name
 from lightprobe.results.effects import interventions_in
 from lightprobe.results.store import natural_order
@@ -56,6 +57,8 @@ def _sentences(study: Study) -> Iterator[str]:
     if len(trained):
         kinds, layers = values("probe.kind"), _layers(trained["backbone.layer"])
         yield f"Probes ({kinds}) read {layers} under the {values('protocol')} protocol."
+        if sites := values("backbone.site", trained[trained["backbone.site"] != "residual"]):
+            yield f"Within a layer's block they read the site {sites}."
         for name, own in trained.groupby("probe.solver"):
             parts = re.split(r"[{}]", registry.solver_of(name).description)
             parts[1::2] = [values(key, own) for key in parts[1::2]]
@@ -101,8 +104,12 @@ def _sentences(study: Study) -> Iterator[str]:
     yield f"The software was {_listed(versions, most=None)}, run on: {devices}."
 
 
-def _layers(layers: Iterable[int]) -> str:
-    first, *others = sorted(set(layers))
+def _layers(layers: Iterable[Any]) -> str:
+    if MIX in (layers := set(layers)):
+        return " or ".join(
+            [*([_layers(layers - {MIX})] if len(layers) > 1 else []), "a mix of layers"]
+        )
+    first, *others = sorted(layers)
     is_run = len(others) > 1 and others[-1] - first == len(others)
     which = f"{first} to {others[-1]}" if is_run else _listed(map(str, [first, *others]))
     return f"layer{'s' * bool(others)} {which}"

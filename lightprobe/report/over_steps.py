@@ -47,7 +47,7 @@ def by_step(study: Study) -> Iterator[Plot]:
 def layers_by_step(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     chosen = study.courses[study.courses["question"] == question]
     keys = ["question", "model", "init", "setting"]
-    rows = study.all_means.merge(_without_twins(chosen)[keys])
+    rows = study.all_means.merge(_without_twins(chosen)[keys]).query("layer != 'mix'")
     runs = [(run, own) for run, own in rows.groupby("run") if own["layer"].nunique() > 1]
     if not runs:
         return

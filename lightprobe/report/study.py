@@ -18,6 +18,7 @@ from lightprobe.results.checkpoints import RUN, STEP, steps_of
 from lightprobe.results.current import read_current_cells
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.frames import frame_of, over_seeds, short_names, telling_keys, varied_keys
+from lightprobe.results.places import describe_place
 from lightprobe.results.store import ERROR, PREDICTIONS, TRANSFER_PREDICTIONS, damaged_files
 
 PLACE = ["question", "model", "init", "setting", "layer"]
@@ -76,7 +77,7 @@ class Study:
     def all_means(self) -> pd.DataFrame:
         """`cell` and `control` lead to the first seed's record."""
         runs = self.probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
-        scores = runs.select_dtypes("number").drop(columns=["cell", "layer", "seed", "step"])
+        scores = runs.drop(columns=["cell", "layer", "seed", "step"]).select_dtypes("number")
         means = over_seeds(scores, [runs[key] for key in PLACE])
         return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
 
@@ -105,7 +106,7 @@ class Study:
     def best_of(self, question: str) -> tuple[Any, str]:
         """That row, and how a caption names it."""
         [row] = [row for row in self.best_of_questions if row.question == question]
-        return row, f"{question} from {row.label}, layer {row.layer}"
+        return row, f"{question} from {row.label}, {describe_place(self.cells[row.cell])}"
 
     @cached_property
     def shown(self) -> list[Metric]:

@@ -13,6 +13,7 @@ from lightprobe.report.formats import Table
 from lightprobe.report.over_steps import step_table
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import best_baseline
+from lightprobe.results.lists import shown_lists
 from lightprobe.results.nested import optimism
 from lightprobe.results.terminal import number, with_deviation
 
@@ -39,6 +40,7 @@ def all_tables(study: Study) -> list[Table]:
         transfer,
         by_quantity,
         confident_errors,
+        lists,
         families,
         dibs_against_online,
         quartiles,
@@ -136,6 +138,15 @@ def confident_errors(study: Study) -> Iterator[Table]:
         ]
         caption = f"{row.question} from {row.label}, layer {row.layer}: the most confident errors."
         yield from text_table(f"errors-{count}", caption, rows)
+
+
+def lists(study: Study) -> Iterator[Table]:
+    """What scores have listed, such as the best units."""
+    for count, row in enumerate(study.best_of_questions[:MAX_TABLES_OF_A_KIND], start=1):
+        for place, (title, rows) in enumerate(shown_lists(study.cells[row.cell]), start=1):
+            caption = f"{title}: {study.best_of(row.question)[1]}."
+            titled = [{key.capitalize(): x for key, x in own.items()} for own in rows]
+            yield from text_table(f"list-{count}-{place}", caption, titled)
 
 
 def families(study: Study) -> Iterator[Table]:

@@ -9,13 +9,16 @@ from matplotlib.ticker import MaxNLocator
 
 from lightprobe.report.plot import COLUMN, MAX_LINES, PAGE, Legend, Plot, panels, short
 from lightprobe.report.study import Study
+from lightprobe.report.where_plots import along_layers
 from lightprobe.results.style import GREY, line_style
 
 MAX_ROWS = 20
 
 
 def transfer_by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    best, _ = study.best_of(question)
+    if (means := along_layers(study, means)).empty:
+        return
+    best = means.sort_values(["is_random", "dev_loss"], kind="stable").iloc[0]
     own = means[
         (means[["model", "init", "setting"]] == [best.model, best.init, best.setting]).all(axis=1)
     ]

@@ -7,8 +7,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from lightprobe.core.storage import atomic_write
-from lightprobe.metrics import Curve
+from lightprobe.metrics import HEADLINE, Curve
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.places import describe_place
 from lightprobe.results.style import COLOURS, GREY, MARKERS, house_style, log_axis
 
 
@@ -36,18 +37,26 @@ def _figure(results: dict[str, Any], defined: list[Curve]) -> Figure:
                 axes.plot(*detail.line(curves[detail.name]), color=colour, linewidth=0.6, alpha=0.6)
         _draw_trivial(axes, results, curve)
         y_label = curve.y_label or f"test loss ({results['definitions']['loss_unit']})"
+        y_label = y_label.replace(HEADLINE, results["headline"])
         axes.set(title=curve.title, xlabel=curve.x_label, ylabel=y_label)
-        log_axis(axes, "x")
-        if axes.get_ylim()[1] > 20 * max(axes.dataLim.y0, 0) > 0:
+        if curve.is_logarithmic:
+            log_axis(axes, "x")
+        else:
+            axes.locator_params("x", integer=True)
+        if curve.is_logarithmic and axes.get_ylim()[1] > 20 * max(axes.dataLim.y0, 0) > 0:
             log_axis(axes, "y")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    entries = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    named = [line for label, line in entries.items() if not str(label).startswith("_")]
+    figure.legend(handles=named, loc="outside lower center", ncols=3)
     backbone = Path(str(config["backbone"]["name"])).name[-50:]
-    figure.suptitle(f"{config['task']} from {backbone}, layer {results['provenance']['layer']}")
+    figure.suptitle(f"{config['task']} from {backbone}, {describe_place(results)}")
     return figure
 
 
 def _draw_trivial(axes: Any, results: dict[str, Any], curve: Curve) -> None:
-    style, points = GREY | {"label": "trivial guess"}, results["curves"][curve.name]
+    style, points = GREY | {"label": curve.trivial_label}, results["curves"][curve.name]
+    if curve.trivial_label != Curve.trivial_label:  # The panels share one legend.
+        style["linestyle"] = "--"
     if curve.trivial in points[0]:
         axes.plot(*replace(curve, y=curve.trivial).line(points), **style)
     elif total := results["baselines"].get(curve.trivial):

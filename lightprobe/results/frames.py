@@ -20,6 +20,7 @@ from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import Results, write_text
 
 SEEDS = ("seed", "backbone.init_seed")
+CHOSEN_ON_DEV = ("backbone.layer", "backbone.head")
 
 
 def load_study(output: str | Path) -> pd.DataFrame:
@@ -73,7 +74,7 @@ def over_seeds(scores: pd.DataFrame, by: list[Any]) -> pd.DataFrame:
 
 
 def summarise(frame: pd.DataFrame) -> pd.DataFrame:
-    """The mean and deviation over seeds. `best_layer` marks the lowest mean dev loss."""
+    """The mean and deviation over seeds. `best_layer` marks the layer and head best on dev."""
     keys = [key for key in varied_keys(frame) if key not in SEEDS]
     scores = (
         frame.loc[:, "headline":].select_dtypes("number").drop(columns="layer", errors="ignore")
@@ -86,8 +87,8 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     scores = scores.mask(np.outer(repeats, ~scores.columns.str.startswith("control.random")))
     seeds = (~repeats).groupby(by, dropna=False).sum()
     summary = over_seeds(scores, by).assign(seeds=seeds).join(bounds).reset_index()
-    if "backbone.layer" in keys and "dev_loss" in summary:
-        others = [key for key in [*keys, "headline"] if key != "backbone.layer"]
+    if {*CHOSEN_ON_DEV} & {*keys} and "dev_loss" in summary:
+        others = [key for key in [*keys, "headline"] if key not in CHOSEN_ON_DEV]
         ranks = summary.groupby(others, dropna=False)["dev_loss"].rank(method="first")
         summary = summary.assign(best_layer=ranks == 1)  # Of layers that tie, the lowest.
     return summary

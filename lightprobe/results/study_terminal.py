@@ -14,7 +14,7 @@ from lightprobe.results.checkpoints import STEP
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.effects import describe_layers, interventions_in
-from lightprobe.results.frames import frame_of, short_names, summarise, telling_keys
+from lightprobe.results.frames import CHOSEN_ON_DEV, frame_of, short_names, summarise, telling_keys
 from lightprobe.results.nested import describe_nested
 from lightprobe.results.terminal import show_results, table_of, with_deviation
 
@@ -44,9 +44,14 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
     rows = summary.assign(mark=marks)
     if STEP in keys and is_best.any() and len(rows) > MAX_SHOWN_ROWS // 2:
         rows = rows[is_best].assign(mark="")  # Or early checkpoints would crowd out the last.
+        cut = "Each checkpoint is at its best layer on dev. summary.csv has all layers."
+    elif {*CHOSEN_ON_DEV} <= {*keys} and len(rows) > MAX_SHOWN_ROWS:
+        ranked = rows.sort_values("dev_loss", kind="stable")
+        rows = ranked.drop_duplicates([k for k in keys if k != "backbone.head"]).sort_index()
+        cut = "Each layer is at its best head on dev. summary.csv has all heads."
     _show_rows(rows, keys, columns | {"mark": ""}, console)
     if len(rows) < len(summary):
-        console.print("Each checkpoint is at its best layer on dev. summary.csv has all layers.")
+        console.print(cut)
     if direction := defined.direction(names):
         console.print(direction, soft_wrap=True)
     if summary["seeds"].max() > 1:
@@ -54,10 +59,11 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
 
     best = summary[is_best] if is_best.any() else summary
     if is_best.sum() == 1 and summary["seeds"].max() == 1:
-        layers = frame["backbone.layer"].tolist()
-        chosen = cells[layers.index(best["backbone.layer"].item())]
-        _show_best(cells, chosen, console)
-        console.print(f"The best layer's probe is in {folders[chosen['id']]}", soft_wrap=True)
+        found = frame.reset_index().merge(best.filter(CHOSEN_ON_DEV))
+        winner = cells[found["index"].iloc[0]]
+        _show_best(cells, winner, console)
+        place = "head" if "backbone.head" in keys else "layer"
+        console.print(f"The best {place}'s probe is in {folders[winner['id']]}", soft_wrap=True)
     else:
         _show_transfer(cells, best, keys, console)
         chosen = set(frame.merge(best[keys], on=keys)["cell"]) if keys else set()
@@ -93,6 +99,8 @@ def _show_rows(
     named = summary.assign(**{key: short_names(summary[key]) for key in keys})
     if STEP in keys:
         named[STEP] = named[STEP].map("{:,.0f}".format, na_action="ignore").fillna("")
+    if "backbone.head" in keys:  # Beside a site that has none, pandas makes the heads floats.
+        named["backbone.head"] = ["" if pd.isna(x) else int(x) for x in named["backbone.head"]]
     rows = [
         [*(str(row[key]) for key in keys), *(shown(row, name) for name in columns)]
         for row in named.head(MAX_SHOWN_ROWS).to_dict("records")
@@ -119,8 +127,11 @@ def _show_best(cells: Cells, best: Mapping[str, Any], console: Console) -> None:
     show_results(best, console)
     if nested := describe_nested(best, cells):
         console.print(nested, style="yellow", soft_wrap=True)
+    head = best["config"]["backbone"].get("head")
+    alike = [cell for cell in cells if cell["config"]["backbone"].get("head") == head]
     for name in interventions_in(*cells):
-        console.print(describe_layers(name, cells), soft_wrap=True)
+        scope = "" if head is None else f"At head {head} of each layer: "
+        console.print(scope + describe_layers(name, alike), soft_wrap=True)
     shown = set(map(warning_kind, best["warnings"]))
     others = [f"{k} ({len(own)})" for k, own in warnings_by_kind(cells).items() if k not in shown]
     if others:

@@ -11,6 +11,8 @@ from rich.table import Table
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.effects import interventions_in
+from lightprobe.results.lists import shown_lists
+from lightprobe.results.places import describe_place
 
 
 def plain_console() -> Console:
@@ -54,8 +56,8 @@ def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
 def show_results(results: Mapping[str, Any], console: Console) -> None:
     config, defined = results["config"], Definitions.stored_in(results)
     console.print(
-        f"\n{config['task']} from {config['backbone']['name']}, layer "
-        f"{results['provenance']['layer']}, {config['protocol']} protocol\n"
+        f"\n{config['task']} from {config['backbone']['name']}, "
+        f"{describe_place(results)}, {config['protocol']} protocol\n"
     )
     console.print(_scores_table(results, defined))
     if results["definitions"]["loss_unit"] != "bits":  # Each quantity is a result of its own.
@@ -72,6 +74,9 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         console.print(f"\n{kind.doing.capitalize()}\n")
         console.print(_effects_table(measured := results["interventions"][name]))
         console.print(f"\n{kind.finding(measured)}", soft_wrap=True)
+    for title, rows in shown_lists(results):
+        console.print(f"\n{title}\n")
+        console.print(table_of(list(rows[0]), [list(row.values()) for row in rows]))
     console.print()
     if direction := defined.direction(results["metrics"]):
         console.print(direction, soft_wrap=True)
