@@ -168,6 +168,7 @@ class ProbeDataModule(LightningDataModule, ABC):
                 weights=own.weights,
             )
             for split, own in self.splits.items()
+            if split in matrices
         }
         other.evaluation = _evaluation_of(other.splits)
         return other

@@ -24,7 +24,7 @@ from lightprobe.building.trained_on import as_trained, backbone_by_name, backbon
 from lightprobe.config.schema import Config, assemble, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
-from lightprobe.probe_edits import ProbeEdits
+from lightprobe.probe_edits import ProbeEdits, warn_of_adapter
 from probes.arrays import as_tensor
 from probes.metrics.ranking import log_odds, threshold_at
 from probes.networks.attention import split_pooling, token_scores
@@ -102,6 +102,8 @@ class SavedProbe(nn.Module):
     @property
     def direction(self) -> Tensor:
         """[dim], of length 1, in the model's own coordinates, towards `classes[1]`."""
+        if self.record.mixed_layers:
+            raise UserError("A mix reads several layers, and so has no direction in any one.")
         weights = linear_weights(self.networks[0])
         if len(self.classes) != 2 or weights is None or weights.shape != (2, len(self.mean)):
             raise UserError("Only a linear probe of two classes has a direction.")
@@ -154,10 +156,12 @@ class SavedProbe(nn.Module):
 
         Strength 1 is the distance between the class means along `direction`.
         """
+        warn_of_adapter(model, self.record.fingerprint)
         return self.edits.steer(model, self.config, strength * self.edits.step(self.direction))
 
     def erase(self, model: nn.Module) -> AbstractContextManager[None]:
         """Within `with`, the label is erased at the probe's layer. The run must have erased."""
+        warn_of_adapter(model, self.record.fingerprint)
         return self.edits.erase(model, self.config)
 
     def words(self, text: str | Sequence[str]) -> Text:

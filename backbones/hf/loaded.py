@@ -71,7 +71,8 @@ class LoadedBackbone(HuggingFaceBackbone):
 
     def refresh(self) -> None:
         """Look at the model again, which may have trained further or got a hook."""
-        vars(self).pop("fingerprint", None)
+        for own in (self, self._all_heads):
+            vars(own).pop("fingerprint", None)
         self._models.clear()
 
     def as_read_by(self, version: int) -> "LoadedBackbone":

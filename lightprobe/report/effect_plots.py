@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightprobe.report.effects import best_read, effects_of
+from lightprobe.report.effects import best_read, effects_by_layer, layer_of
 from lightprobe.report.plot import COLUMN, MAX_LINES, PAGE, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study
 from lightprobe.results.effects import interventions_in
@@ -61,6 +61,10 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
     controls = " and ".join(kinds[name].control_label for name in found)
     caption = f"{question}: how well each layer's probe reads the label, and how much the model "
     caption += f"relies on it. The control is {controls}. Bands are 95% intervals."
+    caption += " Each layer is at its best head on dev." * (joined["head"].nunique() > 1)
+    caption += f" Only {MAX_LINES} of {len(settings)} settings are drawn." * (
+        len(settings) > MAX_LINES
+    )
     yield Plot("read-and-used", caption + left_out(len(models), MAX_MODELS), figure)
 
 
@@ -68,7 +72,7 @@ def steering_curve(study: Study, question: str, means: pd.DataFrame) -> Iterator
     if (effects := _effects(study, question).get("steer")) is None:
         return
     figure, (shift, flips) = panels(2)
-    legend, rows = Legend(), list(best_read(effects).itertuples())
+    legend, rows = Legend(), list(best_read(effects).sort_values("dev_loss").itertuples())
     for index, row in enumerate(rows[:MAX_LINES]):
         points, style = (
             study.cells[row.cell]["interventions"]["steer"]["strengths"],
@@ -78,7 +82,7 @@ def steering_curve(study: Study, question: str, means: pd.DataFrame) -> Iterator
             for key, look in zip(keys.split(), (style, style | CONTROL), strict=True):
                 own = [point for point in points if point[key] is not None]
                 _band(axes, [point["strength"] for point in own], _columns(own, key), look)
-        legend.add(_label(row), **style)
+        legend.add(_label(study, row), **style)
     legend.add("a random direction", **line_style(0) | CONTROL | {"color": "0.3"})
     shift.set(xlabel="strength", ylabel="shift of the answer (bits)")
     flips.set(xlabel="strength", ylabel="share of answers flipped", ylim=(-0.04, 1.04))
@@ -111,7 +115,7 @@ def damage_by_class(study: Study, question: str, means: pd.DataFrame) -> Iterato
         ticks = [f"{short(name, 14)} ({by_class[name]['tokens']:,})" for name in names]
         axes.set_yticks(range(len(names)), ticks)
         axes.axvline(0, **GREY)
-        axes.set(title=_label(row), xlabel="added loss (bits per token)")
+        axes.set(title=_label(study, row), xlabel="added loss (bits per token)")
         axes.set_ylim(-0.7, len(names) - 0.3)
     legend.draw(figure)
     caption = f"{question}: the damage of erasing by the class of the word that is predicted, "
@@ -120,7 +124,7 @@ def damage_by_class(study: Study, question: str, means: pd.DataFrame) -> Iterato
 
 
 def _effects(study: Study, question: str) -> dict[str, pd.DataFrame]:
-    found = {name: effects_of(study, name) for name in interventions_in(*study.cells)}
+    found = {name: effects_by_layer(study, name) for name in interventions_in(*study.cells)}
     own = {name: rows[rows["question"] == question] for name, rows in found.items()}
     return {name: rows for name, rows in own.items() if len(rows)}
 
@@ -138,5 +142,5 @@ def _band(axes: Any, x: Any, values: np.ndarray, style: Mapping[str, Any]) -> No
     axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
 
 
-def _label(row: Any) -> str:
-    return ", ".join(filter(None, [short(row.model, 20), short(row.setting), f"layer {row.layer}"]))
+def _label(study: Study, row: Any) -> str:
+    return ", ".join(filter(None, [short(row.model, 20), short(row.setting), layer_of(study, row)]))

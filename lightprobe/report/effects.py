@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.report.study import Study
+from lightprobe.report.where_plots import along_layers
 from lightprobe.results.effects import describe_layers, interventions_in
 from lightprobe.results.terminal import number
 
@@ -28,18 +29,31 @@ def effects_of(study: Study, name: str) -> pd.DataFrame:
     return means.reset_index()
 
 
+def effects_by_layer(study: Study, name: str) -> pd.DataFrame:
+    """The same, with only each layer's best head on dev."""
+    questions = effects_of(study, name).assign(is_random=False).groupby("question")
+    return pd.concat([along_layers(study, own) for _, own in questions], ignore_index=True)
+
+
 def best_read(effects: pd.DataFrame) -> pd.DataFrame:
     """Of each model and setting, the row whose probe is best on dev."""
     return effects.loc[effects.groupby(["question", "model", "setting"])["dev_loss"].idxmin()]
 
 
+def layer_of(study: Study, row: Any) -> str:
+    head = study.cells[row.cell]["config"]["backbone"].get("head")
+    return f"layer {row.layer}" + f", head {head}" * (
+        head is not None and "head=" not in row.setting
+    )
+
+
 def effect_findings(study: Study, most: int) -> Iterator[tuple[str, str]]:
     """Each question with a finding, for the `most` models and settings that are best on dev."""
     for name, kind in interventions_in(*study.cells).items():
-        effects = effects_of(study, name)
+        effects = effects_by_layer(study, name)
         ranked = best_read(effects).sort_values("dev_loss", kind="stable")
         for row in ranked.groupby("question").head(most).sort_index().itertuples():
-            place = ", ".join(filter(None, [row.model, row.setting, f"layer {row.layer}"]))
+            place = ", ".join(filter(None, [row.model, row.setting, layer_of(study, row)]))
             text = f"{place}: {kind.finding(study.cells[row.cell]['interventions'][name])}"
             layers = effects[
                 (effects[PLACE[:3]] == [row.question, row.model, row.setting]).all(axis=1)

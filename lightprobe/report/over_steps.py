@@ -9,6 +9,7 @@ import pandas as pd
 from lightprobe.report.formats import Table
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study
+from lightprobe.results.places import describe_place
 from lightprobe.results.style import GREY, line_style
 from lightprobe.results.terminal import number, with_deviation
 
@@ -64,6 +65,8 @@ def layers_by_step(study: Study, question: str, means: pd.DataFrame) -> Iterator
         axes.grid(False)
     figure.colorbar(image, ax=all_axes, label=rows["headline"].iloc[0])
     caption = f"{question} by layer and checkpoint."
+    if rows["setting"].nunique() > 1:
+        caption += " Each checkpoint is at its own best setting, site or head on dev."
     yield Plot("layers-by-step", caption + left_out(len(runs), MAX_PANELS), figure)
 
 
@@ -71,7 +74,11 @@ def step_table(study: Study) -> Iterator[Table]:
     rows = [
         [
             *(row.question, row.run + f" ({row.init})" * row.is_random, f"{row.step:,.0f}"),
-            *(str(row.layer), row.headline, with_deviation(row.score, row.score_seed_sd)),
+            *(
+                describe_place(study.cells[row.cell]).removeprefix("layer "),
+                row.headline,
+                with_deviation(row.score, row.score_seed_sd),
+            ),
             f"{number(row.low)} to {number(row.high)}",
         ]
         for row in study.courses.sort_values(["question", "run", "init", "step"]).itertuples()

@@ -15,6 +15,7 @@ from datamodules.vectors.cache_entries import vectors_in
 from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.reading import Overrides
 from lightprobe.core.errors import UserError
+from lightprobe.results.effects import effect_columns
 from lightprobe.results.rows import config_columns
 from lightprobe.results.store import Results
 from lightprobe.workflows.isolation import run_apart
@@ -132,6 +133,9 @@ class ProbeCallback(Callback):
             yield f"{prefix}/baseline/{name}", cell["baselines"][name]
         for name, control in cell["controls"].items():
             yield f"{prefix}/control/{name}/{headline}", control["metrics"][headline]
+        for name, value in effect_columns(cell).items():
+            if "@" not in name and not isinstance(value, str):
+                yield f"{prefix}/{name.replace('.', '/')}", value
         for name, test in cell["other_tests"].items():
             if headline in test["metrics"]:
                 own = re.sub(r"[^\w./ -]", "_", name)

@@ -324,3 +324,21 @@ def test_a_gpu_gives_the_same_numbers(toy):
     )
     for name, key in (("erase", "erased_bits"), ("steer", "effect_bits")):
         assert on_gpu[name][key] == pytest.approx(on_cpu[name][key], abs=0.005)
+
+
+def test_a_transfer_file_changes_nothing_in_erasing(toy):
+    config = config_for(toy) | {"steer": None, "interventions": ["erase"]}
+    pd.read_csv(toy / "rows.csv")[:50].to_csv("other.csv", index=False)
+    found = run(config, "data.transfer=other.csv output=both")
+    assert found["interventions"] == run(config)["interventions"]
+
+
+def test_figures_of_heads_show_each_layers_best(tiny_models):
+    keys = {"backbone.name": tiny_models["gpt2"], "backbone.site": "head", "data.limit": 40}
+    keys |= {"grid.backbone.head": "all", "grid.backbone.layer": [1, 2], "text_only": False}
+    done = lightprobe.run("steer_number", keys | {"wandb.mode": "disabled"})
+    place = (
+        f"layer {done.best['provenance']['layer']}, head {done.best['config']['backbone']['head']}"
+    )
+    assert done.plot("steering").legends[0].texts[0].get_text().endswith(place)
+    assert "Each layer is at its best head" in done.report().read_text()

@@ -200,3 +200,14 @@ def test_a_probe_of_an_adapted_model_refuses_the_bare_one(chat_model):
     bare = lightprobe.load_probe(done.output, model=load(chat_model)[0], tokenizer=tokenizer)
     with pytest.raises(UserError, match="with an adapter"):
         bare.label(["The cat"])
+    with pytest.warns(UserWarning, match="without one"):
+        bare.steer(bare.loaded.model)
+
+
+def test_a_head_sees_that_its_model_has_changed(chat_model):
+    model, tokenizer = load(chat_model)
+    backbone = LoadedBackbone(model, tokenizer, site="head", head=1)
+    before = backbone.fingerprint
+    model.transformer.wte.weight.data[-1] += 1
+    backbone.refresh()
+    assert backbone.differences(before) == ["weights"]
