@@ -1,5 +1,6 @@
 """The LSTM language model as it is trained."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
+from backbones.lightning_setup import has_native_bfloat16
 from backbones.lstm.settings import LstmSettings
 from backbones.lstm.windows import PADDING, Window
 
@@ -49,7 +51,10 @@ class LanguageModel(LightningModule):
     def forward(self, window: Window) -> Tensor:
         """[time x batch, width]: the top layer's outputs. The state is carried between calls."""
         embedded = self.dropout(self.encoder(window.inputs))
-        outputs, state = self.rnn(embedded, self.state if window.continues else None)
+        # Some CPUs have no LSTM kernel at all for bfloat16.
+        is_able = self.device.type != "cpu" or has_native_bfloat16(self.device)
+        with nullcontext() if is_able else torch.autocast("cpu", enabled=False):
+            outputs, state = self.rnn(embedded, self.state if window.continues else None)
         self.state = tuple(part.detach() for part in state)
         return self.dropout(outputs).flatten(0, 1)
 

@@ -51,7 +51,8 @@ def inspect_file(path: Path, encoding: str) -> VectorFile:
             f"{path} is a pickle, and opening it could run code. If you trust it, convert it: "
             f"lightprobe convert {shlex.quote(str(path))} --trust-pickle --out vectors.bin"
         )
-    if head.startswith(b"PK\x03\x04"):  # How GloVe and fastText are published.
+    # How GloVe and fastText are published. gensim cannot read inside one.
+    if path.suffix == ".zip" or head.startswith(b"PK\x03\x04"):
         raise UserError(f"{path} is a zip archive. Unpack it, and name one of its files.")
     if header := fasttext.read_header(head):
         return VectorFile(path, encoding, "fasttext", header.width)

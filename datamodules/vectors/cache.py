@@ -131,7 +131,7 @@ def _mapped(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> Extraction:
 
 
 def _write_entry(folder: Path, backbone: Backbone, label: str, counts: Counter[str]) -> None:
-    if site := backbone.fingerprint.get("site"):
+    if (site := getattr(backbone, "site", "residual")) != "residual":
         label += f" ({site})"
     with atomic_write(folder / "entry.json") as partial:
         partial.write_text(json.dumps({"backbone": backbone.name, "data": label, "counts": counts}))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypedDict
 
+from backbones.text import Text
 from datamodules.formats.frames import InMemory
 from datamodules.formats.table_files import Given
 from datamodules.tables.loading import read_unlabelled
@@ -75,7 +76,7 @@ def listed(texts: Any) -> Any:
     if isinstance(texts, str) or dict in map(type, items[:1]):
         raise UserError("This takes a list of texts. Put a single one in brackets.")
     for index, item in enumerate(items):
-        if not isinstance(item, Iterable | Row):
+        if not isinstance(item, Iterable | Row | Text):
             raise UserError(f"texts, row {index}: {item!r} is not a text.")
     return items
 
