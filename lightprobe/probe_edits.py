@@ -1,7 +1,7 @@
 """What a saved probe keeps in order to steer or erase in a model that the user holds."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -16,7 +16,6 @@ from backbones.hf.live_editing import editing_live
 from backbones.hf.loaded import name_of, transformers_model
 from backbones.hf.site_edits import site_of
 from datamodules.vectors.examples import Examples
-from lightprobe.building.trained_on import was_in_memory
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from probes.erasure import Eraser
@@ -89,17 +88,6 @@ class ProbeEdits:
         layer = site.resolve_layer(layer) if site else layer % len(own)
         with editing_live(model, layer, change, site, head):
             yield
-
-
-def warn_of_adapter(model: Any, fingerprint: Mapping[str, Any]) -> None:
-    """The fingerprint of a model that was in memory does not say whether it had one."""
-    had, has = "adapter" in fingerprint, hasattr(transformers_model(model), "peft_config")
-    if had != has and not was_in_memory(fingerprint):
-        warnings.warn(
-            f"This probe was trained {'with' if had else 'without'} an adapter, and is editing a "
-            f"model {'with' if has else 'without'} one. Its directions may mean nothing there.",
-            stacklevel=3,
-        )
 
 
 def mean_difference(train: Examples, source: int) -> Tensor | None:

@@ -199,6 +199,7 @@ BACKBONES: dict[str, Factory] = {
     "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
     "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),
 }
+BLENDS = {"mix": Factory("lightprobe.building.mix:Mix")}
 SOLVERS = {
     "adam": Factory("lightprobe.solvers.adam:Adam"),
     "exact": Factory("lightprobe.solvers.exact:Exact"),

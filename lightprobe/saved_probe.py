@@ -17,20 +17,26 @@ from backbones.base import READING, Backbone
 from backbones.text import Text
 from lightprobe import registry
 from lightprobe.building.backbones import Loaded
+from lightprobe.building.blends import blend_of
 from lightprobe.building.new_texts import Read, TextReader, needs_spans, words_of
 from lightprobe.building.reading import listed
 from lightprobe.building.records import Record, rounded, token_record
-from lightprobe.building.trained_on import as_trained, backbone_by_name, backbone_over, checked
+from lightprobe.building.trained_on import (
+    as_trained,
+    backbone_by_name,
+    backbone_over,
+    checked,
+    warn_of_adapter,
+)
 from lightprobe.config.schema import Config, assemble, flatten
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, check_format
-from lightprobe.probe_edits import ProbeEdits, warn_of_adapter
+from lightprobe.probe_edits import ProbeEdits
 from probes.arrays import as_tensor
 from probes.metrics.ranking import log_odds, threshold_at
 from probes.networks.attention import split_pooling, token_scores
 from probes.networks.layers import fixed_readout
 from probes.networks.linear_part import linear_weights
-from probes.networks.mixing import with_mix
 
 FORMAT = 1
 FILE_NAME = "probe.safetensors"
@@ -53,8 +59,8 @@ class ProbeRecord:
     """Of two classes: the second is flagged where its log-odds are above this."""
     reading: int = 1
     """The version of the way that its texts were read."""
-    mixed_layers: Sequence[int] = ()
-    """Those of a mix. Its inputs are [words, dim, layers], with the last two axes flattened."""
+    blended_layers: Sequence[int] = ()
+    """If it reads several. Its inputs are [words, dim, layers], the last two axes flattened."""
 
 
 class SavedProbe(nn.Module):
@@ -102,8 +108,8 @@ class SavedProbe(nn.Module):
     @property
     def direction(self) -> Tensor:
         """[dim], of length 1, in the model's own coordinates, towards `classes[1]`."""
-        if self.record.mixed_layers:
-            raise UserError("A mix reads several layers, and so has no direction in any one.")
+        if self.record.blended_layers:
+            raise UserError("This probe reads several layers, and so has no direction in any one.")
         weights = linear_weights(self.networks[0])
         if len(self.classes) != 2 or weights is None or weights.shape != (2, len(self.mean)):
             raise UserError("Only a linear probe of two classes has a direction.")
@@ -286,9 +292,10 @@ def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) ->
         raise UserError(f"{path} is not a saved probe ({error}).") from None
     config = assemble(record.config)
     task = registry.load_target(registry.task_entry(config.task))
-    inputs, layers = record.inputs // max(len(record.mixed_layers), 1), record.mixed_layers
+    inputs, layers = record.inputs // max(len(record.blended_layers), 1), record.blended_layers
     networks = [
-        with_mix(task.network(config, inputs, record.outputs), layers) for _ in record.heads
+        blend_of(config).under(task.network(config, inputs, record.outputs), layers)
+        for _ in record.heads
     ]
     readout = None
     if "readout.weight" in tensors:

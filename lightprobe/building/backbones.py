@@ -9,8 +9,9 @@ import backbones
 from backbones.base import Backbone, Init
 from datamodules.vectors.sources import Source
 from lightprobe import registry
+from lightprobe.building.blends import blend_of
 from lightprobe.building.origins import build_backbone
-from lightprobe.config.schema import DEFAULTS, MIX, Config
+from lightprobe.config.schema import DEFAULTS, Config
 from lightprobe.core.errors import UserError
 
 
@@ -55,25 +56,6 @@ def recipe_of(config: Config, twin: str | None = None) -> Recipe:
     return Recipe(settings.kind, tuple((name, getattr(settings, name)) for name in entry.options))
 
 
-def every_layer(backbone: Backbone) -> list[int]:
-    """All that have the backbone's site."""
-    return [number for number, width in enumerate(backbone.widths) if width]
-
-
-def layers_read(config: Config, backbone: Backbone) -> list[int]:
-    """The one that the config names, or all those of a mix."""
-    if config.backbone.layer != MIX:
-        return [backbone.resolve_layer(config.backbone.layer)]
-    layers = every_layer(backbone)
-    widths = [backbone.widths[number] for number in layers]
-    if len(layers) < 2 or len(set(widths)) > 1:
-        raise UserError(
-            f"backbone.layer=mix needs two or more layers of one width. Those of {backbone.name} "
-            f"have: {', '.join(map(str, widths))}."
-        )
-    return layers
-
-
 class Loaded(NamedTuple):
     """A model of transformers that the user holds in memory."""
 
@@ -100,11 +82,11 @@ class Backbones(dict[Recipe, Backbone]):
         return self.setdefault(recipe, build_backbone(recipe.kind, dict(recipe.options)))
 
     def layers(self, config: Config, twin: str | None = None) -> list[Layer]:
-        """The layer that a cell probes or those that it mixes, or the same of a random twin."""
+        """The layer that a cell probes or those that it blends, or the same of a random twin."""
         recipe = recipe_of(config, twin)
         if registry.task_entry(config.task).reads_embeddings(config.data.level):
             return [Layer(recipe, 0)]
-        return [Layer(recipe, number) for number in layers_read(config, self[recipe])]
+        return [Layer(recipe, number) for number in blend_of(config).layers(self[recipe])]
 
     def layer(self, config: Config, twin: str | None = None) -> Layer:
         """The highest of `layers`."""

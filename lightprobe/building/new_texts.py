@@ -17,7 +17,7 @@ from datamodules.tables.locating import Locator
 from datamodules.tables.pooling import ATTENTION, Located
 from datamodules.tables.rows import Row
 from lightprobe import registry
-from lightprobe.building.backbones import layers_read
+from lightprobe.building.blends import blend_of
 from lightprobe.building.first_reading import with_offsets, word_by_word
 from lightprobe.building.reading import is_word_list, reading_options, rows_of
 from lightprobe.config.schema import Config
@@ -92,7 +92,7 @@ class TextReader:
             yield Read(index, read, text.string, text.spans[words])
 
     def _encode(self, texts: Sequence[Text]) -> Iterator[Read]:
-        layers = layers_read(self.config, self.backbone)
+        layers = blend_of(self.config).layers(self.backbone)
         for encoded in self.backbone.encode(texts, layers, choose_device()):
             vectors = torch.stack([encoded.vectors[n].float().cpu() for n in layers], -1).flatten(1)
             sizes = [len(texts[index].words) for index in encoded.indices]

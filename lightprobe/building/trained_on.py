@@ -7,6 +7,7 @@ from typing import Any
 
 import backbones
 from backbones.base import Backbone
+from backbones.hf.loaded import transformers_model
 from backbones.lightning_setup import choose_device
 from lightprobe.building.backbones import Loaded, recipe_of, source_of
 from lightprobe.config.schema import Config
@@ -87,6 +88,17 @@ def checked(backbone: Backbone, config: Config, fingerprint: Mapping[str, Any]) 
             f"differs from that in: {', '.join(changed)}."
         )
     return backbone
+
+
+def warn_of_adapter(model: Any, fingerprint: Mapping[str, Any]) -> None:
+    """The fingerprint of a model that was in memory does not say whether it had one."""
+    had, has = "adapter" in fingerprint, hasattr(transformers_model(model), "peft_config")
+    if had != has and not was_in_memory(fingerprint):
+        warnings.warn(
+            f"This probe was trained {'with' if had else 'without'} an adapter, and is editing a "
+            f"model {'with' if has else 'without'} one. Its directions may mean nothing there.",
+            stacklevel=3,
+        )
 
 
 def was_in_memory(fingerprint: Mapping[str, Any]) -> bool:

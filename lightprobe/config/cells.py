@@ -12,10 +12,11 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lightprobe import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
 from lightprobe.config.rules import check, check_inputs, ignored_keys, layered_defaults, reads_layer
-from lightprobe.config.schema import DEFAULTS, MIX, SECTIONS, STUDY_KEYS, Config, assemble
+from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
 from lightprobe.config.steps import matching_paths
 from lightprobe.config.values import convert
 from lightprobe.core.errors import UserError, each
@@ -157,8 +158,8 @@ def _complete(cells: list[dict[str, Any]]) -> list[Config]:
                 used.add(name)
             elif value != defaults[name]:
                 refusals[name], flat[name] = ignored[name], defaults[name]
-        if flat["backbone.layer"] == MIX:  # Its weights are reported with no key to ask for them.
-            flat["scores"] = list(dict.fromkeys([*flat["scores"], MIX]))
+        if (layer := flat["backbone.layer"]) in registry.BLENDS:  # It brings a score of its name.
+            flat["scores"] = list(dict.fromkeys([*flat["scores"], layer]))
         configs.append(assemble(flat))
     if unused := sorted(refusals.keys() - used):
         raise UserError(*(f"{name} has no effect {refusals[name]}. Remove it." for name in unused))

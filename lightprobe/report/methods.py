@@ -7,9 +7,9 @@ from typing import Any
 
 from datamodules.splitting import TRANSFER
 from lightprobe import registry
-from lightprobe.config.schema import MIX
 from lightprobe.report.study import Study, value_name
 from lightprobe.results.effects import interventions_in
+from lightprobe.results.places import describe_layer, is_blend
 from lightprobe.results.store import natural_order
 
 MAX_LISTED = 8
@@ -105,10 +105,9 @@ def _sentences(study: Study) -> Iterator[str]:
 
 
 def _layers(layers: Iterable[Any]) -> str:
-    if MIX in (layers := set(layers)):
-        return " or ".join(
-            [*([_layers(layers - {MIX})] if len(layers) > 1 else []), "a mix of layers"]
-        )
+    if blends := sorted(filter(is_blend, layers := set(layers))):
+        numbers = layers.difference(blends)
+        return " or ".join([*([_layers(numbers)] if numbers else []), *map(describe_layer, blends)])
     first, *others = sorted(layers)
     is_run = len(others) > 1 and others[-1] - first == len(others)
     which = f"{first} to {others[-1]}" if is_run else _listed(map(str, [first, *others]))

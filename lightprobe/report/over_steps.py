@@ -9,7 +9,7 @@ import pandas as pd
 from lightprobe.report.formats import Table
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study
-from lightprobe.results.places import describe_place
+from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.style import GREY, line_style
 from lightprobe.results.terminal import number, with_deviation
 
@@ -48,7 +48,8 @@ def by_step(study: Study) -> Iterator[Plot]:
 def layers_by_step(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     chosen = study.courses[study.courses["question"] == question]
     keys = ["question", "model", "init", "setting"]
-    rows = study.all_means.merge(_without_twins(chosen)[keys]).query("layer != 'mix'")
+    rows = study.all_means.merge(_without_twins(chosen)[keys])
+    rows = rows[~rows["layer"].map(is_blend).astype(bool)]
     runs = [(run, own) for run, own in rows.groupby("run") if own["layer"].nunique() > 1]
     if not runs:
         return

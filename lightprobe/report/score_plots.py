@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from lightprobe.config.schema import MIX
 from lightprobe.metrics import HEADLINE
 from lightprobe.report.agreement import agreements
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study, value_name
 from lightprobe.report.where_plots import CURVES, along_layers
 from lightprobe.results.definitions import Definitions
-from lightprobe.results.places import describe_place
+from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.store import natural_order
 from lightprobe.results.style import DASHES, GREY, line_style, log_axis
 
@@ -23,7 +22,7 @@ CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
 
 
 def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    mixes, means = means[means["layer"] == MIX], along_layers(study, means)
+    blends, means = means[means["layer"].map(is_blend)], along_layers(study, means)
     layers = means.groupby("model")["layer"].nunique()
     models = list(layers.index[layers > 1])
     if not models:
@@ -50,11 +49,10 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
             style = GREY | {"color": "k", "linestyle": "--", "linewidth": 0.8}
             axes.axhline(own["text_only"].mean(), **style)
             legend.add("text only", **style)
-        for mix in mixes.query("model == @model and not is_random").nsmallest(1, "dev_loss")[
-            "score"
-        ]:
-            axes.axhline(mix, color="k", linewidth=0.8)
-            legend.add("mix of layers", color="k", linewidth=0.8)
+        trained = blends.query("model == @model and not is_random")
+        for blend in trained.nsmallest(1, "dev_loss").itertuples():
+            axes.axhline(blend.score, color="k", linewidth=0.8)
+            legend.add(f"{blend.layer} of layers", color="k", linewidth=0.8)
         ring: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "none", "color": "k", "ls": "none"}
         axes.plot(chosen["layer"], chosen["score"], **ring)
         legend.add("best on dev", **ring)

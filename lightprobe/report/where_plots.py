@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from lightprobe.config.schema import MIX
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study
-from lightprobe.results.places import describe_place
+from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.style import GREY, line_style, log_axis
 
 CURVES = (MIX, "neurons")
@@ -28,11 +28,11 @@ def _without_head(settings: pd.Series) -> pd.Series:
 
 
 def along_layers(study: Study, means: pd.DataFrame) -> pd.DataFrame:
-    """The rows that a line over the layers joins: no mix, and each layer's best `head` on dev.
+    """The rows that a line over the layers joins: no blend, and each layer's best `head` on dev.
 
     Head 3 of one layer has nothing to do with head 3 of the next.
     """
-    means = means.assign(head=_heads(study, means))[means["layer"] != MIX].infer_objects()
+    means = means.assign(head=_heads(study, means))[~means["layer"].map(is_blend)].infer_objects()
     if means["head"].nunique() < 2:
         return means
     means = means.assign(setting=_without_head(means["setting"]))
@@ -42,7 +42,9 @@ def along_layers(study: Study, means: pd.DataFrame) -> pd.DataFrame:
 
 
 def head_map(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    means = means.assign(head=_heads(study, means)).dropna(subset="head").query("layer != @MIX")
+    means = means.assign(head=_heads(study, means))[~means["layer"].map(is_blend)].dropna(
+        subset="head"
+    )
     others = _without_head(means["setting"])
     maps = []
     for _, own in means.assign(others=others).groupby("model"):

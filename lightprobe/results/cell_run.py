@@ -16,9 +16,9 @@ from lightprobe.interventions.base import Measured
 from lightprobe.outcome import Outcome
 from lightprobe.probe_edits import mean_difference
 from lightprobe.saved_probe import SavedProbe, describe_probe
+from lightprobe.solvers.fitting import Probe
 from lightprobe.tasks.base import Leak, Record, TrainedTask
 from probes.networks.layers import fixed_readout
-from probes.networks.mixing import layers_of_mix
 
 TEXT_ONLY = "text_only"
 """This baseline's outcomes are gathered as a control's are."""
@@ -79,11 +79,11 @@ class CellRun:
         config: Config,
         task: TrainedTask[ProbeDataModule],
         data: ProbeDataModule,
-        index: int,
+        probe: Probe,
         source: Source | None,
-        mixed: Sequence[int] = (),
     ) -> None:
-        """That of the first fold, which read `data`'s source at `index`, or a mix of some."""
+        """That of the first fold."""
+        index, blended = probe.source, probe.blended
         targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
         readout = targets[0].readout(data, index)
         if readout and targets[-1] != targets[0]:  # Each quantity has its own scale and offset.
@@ -99,8 +99,8 @@ class CellRun:
             source.backbone.fingerprint if source else {},
             heads=list(data.heads),
             classes=list(data.classes),
-            inputs=data.dim * max(len(mixed), 1),
-            mixed_layers=layers_of_mix(networks[0]),
+            inputs=data.dim * max(len(blended), 1),
+            blended_layers=list(probe.blended_layers),
             outputs=readout.in_features if readout else task.probe_target.outputs(data),
             marks_spans=task.marks_spans,
             reads_chats=task.reads_chats,
@@ -108,8 +108,8 @@ class CellRun:
         )
         plain = torch.zeros(data.dim), torch.ones(data.dim)
         scale = [part[index].clone() for part in data.statistics] if data.statistics else plain
-        if mixed and data.statistics:
-            scale = [part[list(mixed)].T.flatten() for part in data.statistics]
+        if blended and data.statistics:
+            scale = [part[list(blended)].T.flatten() for part in data.statistics]
         trained = [next(network.children()) if readout else network for network in networks]
         self.probe = SavedProbe(record, trained, copy(readout), *scale)
         if source:

@@ -3,13 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightprobe.config.schema import MIX
+
+def is_blend(layer: object) -> bool:
+    """A result has its layer's number, or the name of its blend of layers."""
+    return isinstance(layer, str)
+
+
+def describe_layer(layer: object) -> str:
+    return f"a {layer} of layers" if is_blend(layer) else f"layer {layer}"
 
 
 def describe_place(results: Mapping[str, Any]) -> str:
     """Such as "layer 3", "layer 3, head 7" or "a mix of layers, site mlp"."""
     layer, backbone = results["provenance"]["layer"], results["config"]["backbone"]
-    place = "a mix of layers" if layer == MIX else f"layer {layer}"
+    place = describe_layer(layer)
     site, head = backbone.get("site", "residual"), backbone.get("head")
     if head is not None:
         return f"{place}, head {head}"

@@ -11,7 +11,8 @@ import torch
 
 from backbones.lightning_setup import precision_of
 from datamodules.vectors.sources import Source
-from lightprobe.config.schema import MIX, Config
+from lightprobe.building.blends import blend_of
+from lightprobe.config.schema import Config
 from lightprobe.core.storage import value_digest
 from lightprobe.registry import plugin_digests
 from lightprobe.results.cell_run import CellRun
@@ -49,7 +50,7 @@ def provenance(
         "model_revision": fingerprint.get("revision"),
         "backbone": fingerprint,
         **({"model_cautions": cautions} if cautions else {}),
-        "layer": MIX if config.backbone.layer == MIX else source and source.layer,
+        "layer": blend_of(config).name(source.layer) if source else None,
         "data_hashes": files,
         "plugins": plugin_digests(config),
         "test_set": value_digest([config.task, config.data.feature, run.test_sets, *groups]),

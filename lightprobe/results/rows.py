@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lightprobe.config.schema import DEFAULTS, MIX, SECTIONS, STUDY_KEYS
+from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS
 from lightprobe.results.effects import effect_columns
 
 
@@ -19,7 +19,8 @@ def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:
 def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
     flat = flat_config(results)
-    flat["scores"] = [name for name in flat["scores"] if name != MIX]  # It follows from the layer.
+    # A blend of layers brings a score of its own name, which is no further setting.
+    flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
     flat["backbone.layer"] = results["provenance"]["layer"]
     flat["steer.answers"] = json.dumps(flat["steer.answers"], ensure_ascii=False)
     return {

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, product
 from pathlib import Path
-from typing import Literal
 
 import torch
 
 from backbones.lightning_setup import choose_device
 from datamodules.vectors.cache import entry_folder
 from lightprobe import registry
-from lightprobe.building.backbones import Layer, Recipe, every_layer, recipe_of
+from lightprobe.building.backbones import Layer, Recipe, recipe_of
+from lightprobe.building.blends import blend_of, every_layer
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
-from lightprobe.config.schema import DEFAULTS, MIX, NEUTRAL_KEYS, Config, flatten
+from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, Config, flatten
 from lightprobe.core.errors import UserError, each
 from lightprobe.core.storage import value_digest
 from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
@@ -62,7 +62,7 @@ class _Reads:
     config: Config
     data: Reading
     probed: Mapping[str | None, Sequence[Layer]]
-    """One, or those of a mix."""
+    """One, or those of a blend."""
     embeddings: Mapping[str | None, Layer]
     width: int
 
@@ -116,10 +116,10 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
 def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:
     for config in experiment.configs:
         own, backbones = config.backbone, inputs.backbones
-        layers: Sequence[int | Literal["mix"]] = [own.layer]
+        layers = [own.layer]
         heads: Sequence[int | None] = [own.head]
         if experiment.all_layers and reads_layer(config):
-            layers = every_layer(backbones[recipe_of(config)])
+            layers = [*every_layer(backbones[recipe_of(config)])]
         if experiment.all_heads and own.head is not None:
             heads = range(len(backbones[recipe_of(config).all_heads].split_into_heads()))
         for layer, head in product(layers, heads):
@@ -146,7 +146,7 @@ def _cell_id(reads: _Reads, fingerprint: str) -> str:
         if name not in NEUTRAL_KEYS and value != DEFAULTS[name]
     }
     inputs = [reads.data.task.files, registry.plugin_digests(reads.config), fingerprint]
-    layer = MIX if reads.config.backbone.layer == MIX else reads.probed[None][0].number
+    layer = blend_of(reads.config).name(reads.probed[None][-1].number)
     return value_digest([settings | {"backbone.layer": layer}, inputs])[:12]
 
 
@@ -201,19 +201,8 @@ def _job(cells: list[Cell], reads: Mapping[str, _Reads], inputs: Inputs, needs: 
 
 
 def _probes(reads: _Reads, places: Mapping[Layer, int]) -> CellProbes:
-    by_last = {places[own[-1]]: own for own in reads.probed.values()}
-    config, probes = CellProbes.reading(
+    return CellProbes.reading(
         reads.config,
-        {twin: places[own[-1]] for twin, own in reads.probed.items()},
+        {twin: {x.number: places[x] for x in own} for twin, own in reads.probed.items()},
         {twin: places[layer] for twin, layer in reads.embeddings.items()},
     )
-    if config.backbone.layer == MIX:
-        probes = {
-            control: replace(
-                probe,
-                mixed=tuple(places[layer] for layer in by_last[probe.source]),
-                mixed_layers=tuple(layer.number for layer in by_last[probe.source]),
-            )
-            for control, probe in probes.items()
-        }
-    return CellProbes(config, probes)

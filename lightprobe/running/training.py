@@ -30,12 +30,17 @@ class CellProbes(NamedTuple):
 
     @classmethod
     def reading(
-        cls, config: Config, sources: Mapping[str | None, int], embeddings: Mapping[str | None, int]
+        cls,
+        config: Config,
+        sources: Mapping[str | None, Mapping[int, int]],
+        embeddings: Mapping[str | None, int],
     ) -> "CellProbes":
-        """The mappings are by twin. Any other control changes the labels instead."""
+        """The mappings are by twin, and `sources` then by layer. Other controls change labels."""
         probes = {
             control: Probe(
-                source=sources[twin],
+                source=[*own.values()][-1],
+                blended=tuple(own.values()) if len(own) > 1 else (),
+                blended_layers=tuple(own) if len(own) > 1 else (),
                 labels="" if control == twin else str(control),
                 lr=config.trainer.lr,
                 weight_decay=config.probe.weight_decay,
@@ -43,6 +48,7 @@ class CellProbes(NamedTuple):
             )
             for control in (None, *config.controls)
             for twin in [control if control in sources else None]
+            for own in [sources[twin]]
         }
         return cls(config, probes)
 
@@ -87,7 +93,7 @@ def train_cells(
             run.add_fold(task, data, source, found | rivals, leaks)
             if saves:
                 read = sources[source] if sources else None
-                run.keep_probe(cell.config, task, data, source, read, cell.probes[None].mixed)
+                run.keep_probe(cell.config, task, data, cell.probes[None], read)
     return runs
 
 

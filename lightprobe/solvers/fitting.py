@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from backbones.lightning_setup import precision_of, quiet_trainer
 from datamodules.base import ProbeDataModule
 from lightprobe import registry
+from lightprobe.building.blends import blend_of
 from lightprobe.outcome import Outcome, outcomes_of
 from lightprobe.solvers.base import Solver
 from lightprobe.solvers.kept import KeptFits, can_keep, restore, state_of
@@ -16,7 +17,6 @@ from lightprobe.targets.base import Target
 from lightprobe.tasks.base import TrainedTask
 from probes import Member, PortionSchedule, ProbeBank, fit_portions
 from probes.effort.portions import Portion, Progress
-from probes.networks.mixing import MixingMember, with_mix
 
 Watcher = Callable[[str, int | None], Sequence[Callback]]
 """Gives the callbacks that show one fit, from its name and, if only a portion, its size."""
@@ -34,9 +34,9 @@ class Probe:
     weight_decay: float = 0
     embeddings: int | None = None
     """The source that is layer 0 of the same model, where a score needs it."""
-    mixed: tuple[int, ...] = ()
-    """The sources of a mix, of which `source` is the last."""
-    mixed_layers: tuple[int, ...] = ()
+    blended: tuple[int, ...] = ()
+    """Where it reads several layers, their sources, of which `source` is the last."""
+    blended_layers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ class Fitter:
         readout = self.target.readout(data, probe.source)
         outputs = readout.in_features if readout else self.target.outputs(data)
         network = task.network(task.config, data.dim * max(len(joined), 1), outputs)
-        network = with_mix(network, probe.mixed_layers)
-        make: Callable[..., Member] = MixingMember if probe.mixed else Member
-        return make(
+        blend = blend_of(task.config)
+        network = blend.under(network, probe.blended_layers)
+        return (blend.member if probe.blended else Member)(
             nn.Sequential(network, readout) if readout else network,
-            joined or probe.mixed or probe.source,
+            joined or probe.blended or probe.source,
             data.label_set(probe.head, probe.labels or None),
             probe.lr,
             probe.weight_decay,

@@ -16,7 +16,7 @@ from datamodules.spelling.tokens import FoldDataModule
 from datamodules.splitting import TRANSFER, UNSEEN
 from datamodules.vectors.sources import Source, extract_sources
 from lightprobe.building.backbones import source_of
-from lightprobe.config.schema import MIX, Config
+from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, value_digest
 from lightprobe.tasks.base import TrainedTask, make_task
@@ -30,8 +30,8 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
     It also holds their `labels`, and names any classes.
     A surface task gives the splits of its first fold. Other vectors in `out` are never replaced.
     """
-    if config.backbone.layer == MIX:
-        raise UserError("A mix is learned with a probe. To export vectors, set backbone.layer=N.")
+    if isinstance(name := config.backbone.layer, str):
+        raise UserError(f"A {name} is learned with a probe. For vectors, set backbone.layer=N.")
     task, source = make_task(config), source_of(config)
     if not isinstance(task, TrainedTask):
         raise UserError(f"task={config.task} uses no vectors.")

@@ -42,18 +42,8 @@ class ScalarMix(nn.Module):
         return torch.tensordot(self.gamma * self.weights, inputs.movedim(-1, 0), dims=1)
 
 
-def with_mix(network: nn.Module, layers: Sequence[int]) -> nn.Module:
-    """The network on top of a mix of these layers, or alone if there are none."""
-    return nn.Sequential(ScalarMix(layers), network) if layers else network
-
-
 def mix_in(network: nn.Module) -> ScalarMix | None:
     return next((own for own in network.modules() if isinstance(own, ScalarMix)), None)
-
-
-def layers_of_mix(network: nn.Module) -> list[int]:
-    """Empty if it has none."""
-    return mix.layers if (mix := mix_in(network)) else []
 
 
 @dataclass(frozen=True)
