@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightprobe.config.plugins import code_digest
+from lightprobe.config.plugins import code_digest, defining_file_digest
 from lightprobe.config.schema import FIELDS, Config
 from lightprobe.core.errors import UserError
 from lightprobe.metrics import TEST_METRICS, Metric
@@ -319,7 +319,7 @@ def load_target(entry: TaskEntry | Factory) -> Any:
     return pkgutil.resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
 
 
-def plugin_digests(config: Config) -> list[str]:
+def plugin_digests(config: Config, as_first_released: bool = False) -> list[str]:
     """Of the code that defines a cell's plugins, so that an edit there makes it a new cell."""
     entries: list[TaskEntry | Factory] = [
         task_entry(config.task),
@@ -327,4 +327,8 @@ def plugin_digests(config: Config) -> list[str]:
         backbone_entry(config.backbone.kind),
         *(SCORES[name] for name in sorted(config.scores)),
     ]
-    return [entry.code for entry in entries if entry.code]
+    return [
+        (as_first_released and defining_file_digest(entry.target)) or entry.code
+        for entry in entries
+        if entry.code
+    ]

@@ -8,6 +8,7 @@ import traceback
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
@@ -55,6 +56,12 @@ def code_digest(target: Any) -> str:
 
     Code that cannot be read matches nothing, nor does a module that was edited after its import.
     """
+    if isinstance(target, partial):
+        given = {"": target.func, **dict(enumerate(target.args)), **target.keywords}
+        codes = {str(key): code_digest(x) for key, x in given.items() if callable(x)}
+        names = {str(key): getattr(x, "__qualname__", repr(x)) for key, x in given.items()}
+        _IMPORTS_OF[digest := value_digest([codes, names])] = _IMPORTS_OF.get(codes[""], [])
+        return digest
     module = inspect.getmodule(target)
     file = getattr(module, "__file__", None)
     if not (module and file and Path(file).is_file()):
@@ -71,6 +78,12 @@ def code_digest(target: Any) -> str:
     digest = digests[0] if len(digests) == 1 else value_digest(digests)
     _IMPORTS_OF[digest] = imports
     return digest
+
+
+def defining_file_digest(target: Any) -> str | None:
+    """All that release 1 knew a plugin by."""
+    file = getattr(inspect.getmodule(target), "__file__", None)
+    return _digest(Path(file)) if file else None
 
 
 def check_imports(code: str | None) -> None:
@@ -136,7 +149,8 @@ def _has_older_bytecode(path: Path, since: int = _STARTED) -> bool:
     """Whether it was edited after its last import, which would have written the bytecode anew."""
     try:
         imported = Path(cache_from_source(str(path))).stat().st_mtime_ns
-        return path.stat().st_mtime_ns > max(imported, since)
+        # A date in the future is from an archive or another host's clock, and marks no edit.
+        return max(imported, since) < path.stat().st_mtime_ns <= time.time_ns()
     except OSError:
         return False
 

@@ -41,7 +41,12 @@ def _is_misread_model(results: Mapping[str, Any]) -> bool:
     return was_misread(own["name"], revision, own["start_token"])
 
 
+def _has_plugins(results: Mapping[str, Any]) -> bool:
+    return bool(results["provenance"].get("plugins"))
+
+
 CORRECTIONS = (
+    Correction(2, _has_plugins, "an edit to a module that a plugin imports is noticed"),
     Correction(2, _may_hold_markers, "any chats in a table are read as the model's own tokens"),
     Correction(2, _is_sound_classifier, "a classifier's bias starts at the class frequencies"),
     Correction(2, _is_sound_table, "a table's splits are stratified, and its intervals wider"),

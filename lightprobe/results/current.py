@@ -112,7 +112,12 @@ def _inputs(results: Results) -> Iterator[tuple[str, object]]:
     for file, digest in origin["data_hashes"].items():
         yield repr([file, *(config[key] for key in DATA_PATHS)]), digest
     model = {k: x for k, x in config.items() if k.startswith("backbone.") and k not in NEUTRAL_KEYS}
+    # A corrected reading, or a wider digest of plugins, is another method and not another input.
+    read = origin["backbone"] | {"reading": None}
     seed = config["seed"] if config["backbone.init"] != "pretrained" else None
-    yield value_digest([model | {"backbone.layer": None}, seed]), origin["backbone"]
+    yield value_digest([model | {"backbone.layer": None}, seed]), read
     pieces = [config[key] for key in ("task", "probe.kind", "backbone.kind")]
-    yield repr([pieces, sorted(results["config"]["scores"])]), origin.get("plugins", [])
+    yield (
+        repr([pieces, sorted(results["config"]["scores"]), origin.get("method")]),
+        origin.get("plugins", []),
+    )

@@ -18,6 +18,7 @@ from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, Config, flatten
 from lightprobe.core.errors import UserError, each
 from lightprobe.core.storage import value_digest
+from lightprobe.results.first_ids import keeps_first_id
 from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
 from lightprobe.running.extraction import Extraction
 from lightprobe.running.inputs import Inputs, Reading
@@ -87,11 +88,17 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     first, inputs = experiment.configs[0], inputs or Inputs()
     if runs_here(first):
         choose_device(first.trainer.accelerator)
-    fingerprint = cache(lambda recipe: value_digest(inputs.backbones[recipe].fingerprint))
+    fingerprint = cache(lambda recipe: inputs.backbones[recipe].fingerprint)
+    as_first_read = cache(lambda recipe: inputs.backbones[recipe].as_read_by(1).fingerprint)
 
     def identified(config: Config) -> tuple[str, _Reads]:
         own = _reads_of(config, inputs)
-        return _cell_id(own, fingerprint(own.probed[None][0].recipe)), own
+        recipe = own.probed[None][0].recipe
+        today = fingerprint(recipe), registry.plugin_digests(config)
+        then = as_first_read(recipe), registry.plugin_digests(config, as_first_released=True)
+        if then != today and keeps_first_id(experiment, first_id := _cell_id(own, *then), *today):
+            return first_id, own
+        return _cell_id(own, *today), own
 
     reads = dict(each(identified, _expand(experiment, inputs)))
     is_study = bool(experiment.axes)
@@ -137,7 +144,7 @@ def _reads_of(config: Config, inputs: Inputs) -> _Reads:
     return _Reads(config, inputs.reading(config), probed, embeddings, width)
 
 
-def _cell_id(reads: _Reads, fingerprint: str) -> str:
+def _cell_id(reads: _Reads, fingerprint: object, plugins: Sequence[str]) -> str:
     """A digest of all that decides a cell's numbers: its settings, data, model and plugins."""
     # Only what differs from the defaults counts, so that a later release's new keys do not.
     settings = {
@@ -145,7 +152,7 @@ def _cell_id(reads: _Reads, fingerprint: str) -> str:
         for name, value in flatten(reads.config).items()
         if name not in NEUTRAL_KEYS and value != DEFAULTS[name]
     }
-    inputs = [reads.data.task.files, registry.plugin_digests(reads.config), fingerprint]
+    inputs = [reads.data.task.files, plugins, value_digest(fingerprint)]
     layer = blend_of(reads.config).name(reads.probed[None][-1].number)
     return value_digest([settings | {"backbone.layer": layer}, inputs])[:12]
 

@@ -8,6 +8,9 @@ import pandas as pd
 import pytest
 
 import lightprobe
+from backbones import UserError
+from lightprobe import registry
+from lightprobe.building.backbones import Backbones
 from lightprobe.cli import main
 from lightprobe.report.study import Study
 from lightprobe.results.corrections import corrections_since
@@ -49,3 +52,51 @@ def test_the_papers_protocol_is_untouched():
     assert corrections_since(results)
     results["config"]["protocol"] = "paper"
     assert not corrections_since(results)
+
+
+PLUGIN = """
+import lightprobe
+from own_helper import network
+
+lightprobe.register_probe("own", network)
+"""
+HELPER = """
+from torch import nn
+
+def network(inputs, outputs):
+    return nn.Linear(inputs, outputs)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["imports", "misread"])
+def test_a_cell_whose_id_would_now_differ_is_still_found(architectures, monkeypatch, cause):
+    keys = {"data.name": "sample", "data.limit": 8, "scores": [], "protocol": "paper"}
+    keys |= {"trainer.max_epochs": 1, "wandb.mode": "disabled", "output": "out"}
+    if cause == "imports":
+        monkeypatch.syspath_prepend(".")
+        monkeypatch.setattr(registry, "PROBES", dict(registry.PROBES))
+        Path("own.py").write_text(PLUGIN)
+        Path("own_helper.py").write_text(HELPER)
+        keys |= {"plugins": ["own.py"], "probe.kind": "own"}
+        keys |= {"backbone.kind": "lstm", "backbone.name": "demo"}
+    else:
+        keys |= {"backbone.name": architectures["mamba"]}
+    with monkeypatch.context() as release:  # As it named a cell, and with no method stored.
+        digests, build = registry.plugin_digests, Backbones.__missing__
+        release.setattr(registry, "plugin_digests", lambda config, **_: digests(config, True))
+        release.setattr(Backbones, "__missing__", lambda *own: build(*own).as_read_by(1))
+        release.setattr(Backbones, "setdefault", lambda _, __, found: found, raising=False)
+        [stored] = lightprobe.run(keys).results
+    del stored["provenance"]["method"]
+    Path("out/results.json").write_text(json.dumps(stored))
+
+    assert lightprobe.run(keys).results == [stored]
+    assert corrections_since(stored)
+    [anew] = lightprobe.run(keys, {"rerun_older": True}).results
+    assert not corrections_since(anew)
+    assert lightprobe.run(keys).results == [anew]
+    if cause == "imports":
+        Path("own_helper.py").write_text(HELPER.replace("outputs)\n", "outputs, False)\n"))
+        with pytest.raises(UserError, match="holds another experiment"):
+            lightprobe.run(keys)
