@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from lightprobe.report.effects import best_read, effects_by_layer, layer_of
 from lightprobe.report.plot import COLUMN, MAX_LINES, PAGE, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study
+from lightprobe.report.where_plots import has_heads
 from lightprobe.results.effects import interventions_in
 from lightprobe.results.style import GREY, line_style
 
@@ -61,7 +62,7 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
     controls = " and ".join(kinds[name].control_label for name in found)
     caption = f"{question}: how well each layer's probe reads the label, and how much the model "
     caption += f"relies on it. The control is {controls}. Bands are 95% intervals."
-    caption += " Each layer is at its best head on dev." * (joined["head"].nunique() > 1)
+    caption += " Each layer is at its best head on dev." * has_heads(study)
     caption += f" Only {MAX_LINES} of {len(settings)} settings are drawn." * (
         len(settings) > MAX_LINES
     )

@@ -11,7 +11,7 @@ from lightprobe.metrics import HEADLINE
 from lightprobe.report.agreement import agreements
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study, value_name
-from lightprobe.report.where_plots import CURVES, along_layers
+from lightprobe.report.where_plots import CURVES, along_layers, has_heads
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.store import natural_order
@@ -62,7 +62,7 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
     legend.draw(figure)
     caption = f"{question} by layer. Bands are 95% intervals, averaged over any seeds."
     caption += " Each model is at its best setting on dev." * (len(settings) > 3)
-    caption += " Of a layer's heads, the best on dev is drawn." * bool(means["head"].nunique() > 1)
+    caption += " Of a layer's heads, the best on dev is drawn." * has_heads(study)
     yield Plot("layers", caption + left_out(len(models), MAX_PANELS), figure)
 
 

@@ -23,6 +23,10 @@ def _heads(study: Study, means: pd.DataFrame) -> pd.Series:
     return pd.to_numeric(means["cell"].map(study.frame["backbone.head"]))
 
 
+def has_heads(study: Study) -> bool:
+    return bool(study.frame["backbone.head"].nunique() > 1)
+
+
 def _without_head(settings: pd.Series) -> pd.Series:
     return settings.str.replace(r"(^|, )backbone\.head=\w+", "", regex=True).str.removeprefix(", ")
 
