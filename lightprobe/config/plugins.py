@@ -57,10 +57,10 @@ def code_digest(target: Any) -> str:
     Code that cannot be read matches nothing, nor does a module that was edited after its import.
     """
     if isinstance(target, partial):
-        given = {"": target.func, **dict(enumerate(target.args)), **target.keywords}
-        codes = {str(key): code_digest(x) for key, x in given.items() if callable(x)}
-        names = {str(key): getattr(x, "__qualname__", repr(x)) for key, x in given.items()}
-        _IMPORTS_OF[digest := value_digest([codes, names])] = _IMPORTS_OF.get(codes[""], [])
+        given = {"": target.func} | {str(n): x for n, x in enumerate(target.args)} | target.keywords
+        codes = {key: code_digest(x) for key, x in given.items() if callable(x)}
+        spelt = {key: getattr(x, "__qualname__", repr(x)) for key, x in given.items()}
+        _IMPORTS_OF[digest := value_digest([codes, spelt])] = _IMPORTS_OF.get(codes[""], [])
         return digest
     module = inspect.getmodule(target)
     file = getattr(module, "__file__", None)
