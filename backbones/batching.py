@@ -3,11 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 
+from backbones.ranges import Integers
 from lightprobe.core.errors import UserError
 
 Result = TypeVar("Result")
+
+BAND_RATIO = 1.25
+"""Items share a batch only if their lengths are within this ratio, which bounds the padding."""
+
+
+def length_bands(lengths: Integers) -> Integers:
+    """[items]: a number that is the same for the lengths that may share a batch."""
+    return np.floor(np.log1p(lengths) / np.log(BAND_RATIO)).astype(np.int64)
 
 
 def map_batches(

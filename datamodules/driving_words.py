@@ -51,5 +51,4 @@ def training_words(data: ProbeDataModule, width: int) -> Words | None:
     train, forms = data.splits["train"], data.forms("train")
     if len(forms) != len(train.rows) or train.vectors.matrices[0].shape[1] != width:
         return None
-    # A dependency relation is read from two words, and is the label of the second.
-    return Words(forms, train.rows.reshape(len(forms), -1)[:, -1], train.vectors.matrices)
+    return Words(forms, train.labelled_rows, train.vectors.matrices)

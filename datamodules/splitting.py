@@ -1,11 +1,11 @@
 """Cutting a dev and a test split from data that came without them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from datamodules.formats.table_files import Origin
+from datamodules.formats.table_files import Given, Origin, origin_of
 from datamodules.tables.stratifying import hold_out, numbered
 from lightprobe.core.errors import UserError
 
@@ -17,6 +17,15 @@ UNSEEN = "unseen:"
 HELD_OUT_SHARE = 0.1
 
 Item = TypeVar("Item")
+
+
+def origins_by_split(
+    train: Given, dev: Given | None, test: Given | None, transfer: Sequence[str]
+) -> dict[str, Origin]:
+    """Of the splits that are given."""
+    given = dict(zip(SPLITS, (train, dev, test), strict=True))
+    given |= {TRANSFER + name: name for name in transfer}
+    return {k: origin_of(own, f"{k} table") for k, own in given.items() if own is not None}
 
 
 def fill_missing_splits(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from backbones.batching import map_batches
+from backbones.batching import length_bands, map_batches
 from backbones.editing.base import Edit, Editor, Query, Spelling
 from backbones.hf.windows import cut_windows
 from backbones.ranges import Integers, members_of, ranges_of, sizes_of
@@ -16,8 +16,6 @@ from lightprobe.core.errors import UserError
 from lightprobe.core.progress import progress_bars
 
 MASKED_SHARE = 0.15
-BAND_RATIO = 1.25
-"""Queries share a batch only if their lengths are within this ratio, which bounds the padding."""
 NO_WORD = -1
 
 Floats = NDArray[np.float64]
@@ -168,7 +166,7 @@ def _log2_probabilities(editor: Editor, queries: Sequence[Query], edits: Sequenc
     lengths = np.array([len(query.ids) for query in queries])
     # A causal model may read the openings only once, and then their lengths hardly matter.
     openings = [query.opening * (editor.mask_id is None) for query in queries]
-    bands = np.floor(np.log1p(lengths - openings) / np.log(BAND_RATIO))
+    bands = length_bands(lengths - openings)
 
     def run_band(own: Integers) -> Iterator[Integers]:
         def run(batch: list[int]) -> Integers:

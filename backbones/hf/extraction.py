@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from backbones.base import Encoded
-from backbones.batching import map_batches
+from backbones.batching import length_bands, map_batches
 from backbones.hf.alignment import Alignment
 from backbones.hf.sharing import Opening, Pack, hardest_texts, make_packs, shared_length
 from backbones.hf.states import StateReader
@@ -20,8 +20,6 @@ from backbones.ranges import Integers, members_of, ranges_of, sizes_of
 
 Pooling = Literal["mean", "max", "first", "last", "summary"]
 
-BAND_RATIO = 1.25
-"""Texts share a batch only if their lengths are within this ratio, which bounds the padding."""
 WORTH_SHARING = 0.7
 """Texts share their openings if that leaves at most this share of their tokens to compute."""
 MIN_SHARING_TOKENS = 1000
@@ -58,7 +56,7 @@ class Extraction:
             yield self._encode_long(int(text))
 
     def _encode_in_bands(self, texts: Integers, lengths: Integers) -> Iterator[Encoded]:
-        bands = lengths if self._trailing_pads else np.floor(np.log1p(lengths) / np.log(BAND_RATIO))
+        bands = lengths if self._trailing_pads else length_bands(lengths)
         for band in np.unique(bands)[::-1]:
             own = bands == band
             yield from self._encode_band(texts[own], lengths[own] + self._trailing_pads)

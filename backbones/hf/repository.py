@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from lightprobe.core.errors import UserError
-from lightprobe.core.storage import atomic_write, cache_folder, file_digest, value_digest
+from lightprobe.core.storage import atomic_write, cache_folder, file_digest, stamp, value_digest
 
 MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 NOT_MODEL_FILES = {".md", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".ot", ".log"}
@@ -147,7 +147,7 @@ def _remembered_digest(path: Path) -> str:
     stat = path.stat()
     if stat.st_size <= REMEMBER_DIGESTS_ABOVE_BYTES:
         return file_digest(path)
-    identity = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    identity = [str(path.resolve()), *stamp(stat)]
     note = cache_folder() / "digests" / value_digest(identity)
     with suppress(OSError):
         return note.read_text()

@@ -10,7 +10,7 @@ from pathlib import Path
 from datamodules.formats.bulk import without_collection
 from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
-from datamodules.splitting import SPLITS, TRANSFER, UNSEEN, fill_missing_splits
+from datamodules.splitting import SPLITS, TRANSFER, UNSEEN, fill_missing_splits, origins_by_split
 from datamodules.tables.columns import Columns, Names
 from datamodules.tables.folds import stratified_folds
 from datamodules.tables.groups import group_numbers, straddling_groups
@@ -70,9 +70,7 @@ def load_table(
         raise UserError("data.label_type is classes, but several label columns must be numbers.")
     if columns.is_minimal_pair and label_type == "numbers":
         raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
-    given = dict(zip(SPLITS, (train, dev, test), strict=True))
-    given |= {TRANSFER + name: name for name in transfer}
-    paths = {k: origin_of(own, f"{k} table") for k, own in given.items() if own is not None}
+    paths = origins_by_split(train, dev, test, transfer)
     options = columns, label_type, folds, sound, limit, seed, encoding
     if limit is None or not all(isinstance(own, Path) for own in paths.values()):
         return _load(paths, *options)

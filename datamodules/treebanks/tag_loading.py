@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from datamodules.formats.conllu import Sentence
 from datamodules.formats.table_files import Given, digest_of, origin_of
-from datamodules.splitting import SPLITS, TRANSFER, fill_missing_splits
+from datamodules.splitting import SPLITS, fill_missing_splits, origins_by_split
 from datamodules.tables.columns import Names, names_of
 from datamodules.treebanks.annotations import UNLABELLED
 from datamodules.treebanks.loading import Treebank
@@ -31,9 +31,7 @@ def load_tagged(
     Each sentence has its `tags`. The other arguments are those of `load_treebank`.
     """
     text, label = _one(text_column, "text"), _one(label_column, "label")
-    given = dict(zip(SPLITS, (train, dev, test), strict=True))
-    given |= {TRANSFER + name: name for name in transfer}
-    origins = {k: origin_of(own, f"{k} table") for k, own in given.items() if own is not None}
+    origins = origins_by_split(train, dev, test, transfer)
     splits: dict[str, list[TaggedSentence]] = {}
     digests, notes = {}, list[str]()
 
@@ -52,7 +50,7 @@ def load_tagged(
     each(read, origins)
     notes += _notes_on_tags(splits)
     notes += fill_missing_splits(splits, lambda sentence: sentence.words, origins["train"], seed)
-    kept = {split: list[Sentence](splits[split][:limit]) for split in given}
+    kept = {split: list[Sentence](splits[split][:limit]) for split in (*SPLITS, *origins)}
     return Treebank(kept, digests, notes)
 
 

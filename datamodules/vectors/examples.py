@@ -50,6 +50,11 @@ class Examples:
     def vectors_read(self) -> int:
         return self.rows.size
 
+    @property
+    def labelled_rows(self) -> np.ndarray:
+        """[items]. A dependency relation is read from two words, and is the label of the second."""
+        return self.rows.reshape(len(self.rows), -1)[:, -1]
+
     @cached_property
     def ranges(self) -> np.ndarray:
         """[examples, 2]: each one's items."""

@@ -40,6 +40,4 @@ class Bench:
     def stored(self, split: str, source: int) -> tuple[Tensor, Tensor]:
         """The vectors [rows, dim] as the model gave them, and the row of each label [items]."""
         examples = self.data.splits[split]
-        # A dependency relation is read from two words, and is the label of the second.
-        rows = examples.rows.reshape(len(examples.rows), -1)[:, -1]
-        return examples.vectors.matrices[source], torch.from_numpy(rows.copy())
+        return examples.vectors.matrices[source], torch.from_numpy(examples.labelled_rows.copy())

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from filelock import FileLock
 
 from lightprobe.core.storage import atomic_write
@@ -22,6 +21,7 @@ from lightprobe.report.prediction_plots import from_predictions
 from lightprobe.report.probability_plots import calibration, roc
 from lightprobe.report.study import Study, value_name
 from lightprobe.report.tables import all_tables, text_table
+from lightprobe.report.templates import render
 from lightprobe.report.token_page import study_sections, token_page
 from lightprobe.report.transfer_plots import transfer_by_layer, transfer_matrices
 from lightprobe.results.frames import varied_keys
@@ -74,10 +74,8 @@ def write_report(output: str | Path) -> Path:
     if (questions := study.means["question"].nunique()) > MAX_QUESTIONS_DRAWN:
         advice.append(f"Figures are drawn for {MAX_QUESTIONS_DRAWN} of the {questions} tasks.")
 
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
-        Path(__file__).with_name("page.html").read_text("utf-8")
-    )
-    contents["index.html"] = template.render(
+    contents["index.html"] = render(
+        "page.html",
         title=study.output.resolve().name,
         findings=findings(study),
         cautions=cautions(study),
@@ -87,7 +85,7 @@ def write_report(output: str | Path) -> Path:
         tables=tables,
         methods=paragraph,
         has_tokens=bool(by_token),
-    ).encode(errors="backslashreplace")
+    )
     _replace(study.output / "report", contents)
     return study.output / "report" / "index.html"
 

@@ -50,7 +50,7 @@ def _sentences(study: Study) -> Iterator[str]:
         yield f"The probes were also tested on {others}."
     if pooling := values("backbone.pooling", frame[frame["backbone.pooling"] != "mean"]):
         yield f"Vectors were pooled by the rule '{pooling}' in place of the mean."
-    if tokens := values("data.tokens", frame) if "data.tokens" in frame else "":
+    if tokens := values("data.tokens", frame):
         yield f"The tokens that were read were chosen by the rule '{tokens}'."
     if limit := values("data.limit", frame):
         yield f"Each split or word list was cut to at most {limit} items."

@@ -1,13 +1,11 @@
 """A page of texts, with each token coloured by its score."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import jinja2
-
 from lightprobe.report.study import Study
+from lightprobe.report.templates import render
 
 MAX_REPORT_TEXTS = 200
 
@@ -23,10 +21,7 @@ class Piece(NamedTuple):
 
 
 def token_page(title: str, sections: Sequence[Mapping[str, Any]]) -> bytes:
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
-        Path(__file__).with_name("tokens.html").read_text("utf-8")
-    )
-    return template.render(title=title, sections=sections).encode(errors="backslashreplace")
+    return render("tokens.html", title=title, sections=sections)
 
 
 def study_sections(study: Study) -> Iterator[dict[str, Any]]:

@@ -77,12 +77,7 @@ def assemble_results(
 
 
 def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str:
-    own = task.probe_target.headline
-    if config.headline == "auto":
-        best = task.probe_target.best_headline(run.classes)
-        own = best if best in real.metrics else own  # A test of one class has no AUROC.
-    elif config.headline:
-        own = config.headline
+    own = task.probe_target.headline_for(config.headline, run.classes, real.metrics)
     if own not in real.metrics:
         others = f" It has: {', '.join(real.metrics)}." * bool(real.metrics)
         raise UserError(f"The test split has nothing to score {own} on.{others}")

@@ -114,7 +114,6 @@ class CellRun:
         self.probe = SavedProbe(record, trained, copy(readout), *scale)
         if source:
             self.probe.edits.widths = torch.tensor(source.backbone.widths)
-            if len(data.classes) == 2 and len(data.heads) == 1:
-                found = mean_difference(data.splits["train"], index)
-                is_one_vector = data.dim == source.backbone.widths[source.layer]
-                self.probe.edits.mean_difference = found if is_one_vector else None
+            is_binary = len(data.classes) == 2 and len(data.heads) == 1
+            if is_binary and data.dim == source.backbone.widths[source.layer]:
+                self.probe.edits.mean_difference = mean_difference(data.splits["train"], index)

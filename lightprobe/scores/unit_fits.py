@@ -79,11 +79,8 @@ def _point(fit: Fit, tests: Sequence[Outcome]) -> Point:
 
 def _headline(fit: Fit) -> str:
     """The metric that will lead the cell's results."""
-    target, chosen = fit.fitter.target, fit.fitter.task.config.headline
-    if chosen != "auto":
-        return chosen or target.headline
-    best = target.best_headline(fit.data.classes)
-    return best if any(best in own.metrics for own in fit.outcomes) else target.headline
+    scored = {name for own in fit.outcomes for name in own.metrics}
+    return fit.fitter.target.headline_for(fit.fitter.task.config.headline, fit.data.classes, scored)
 
 
 def _listed(

@@ -1,7 +1,7 @@
 """What a target is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from torch import Tensor, nn
@@ -56,6 +56,15 @@ class Target(ABC, Generic[Data]):
     ) -> MetricCollection | None:
         """Further scores, on one test split, of a probe on the real labels."""
         return None
+
+    def headline_for(
+        self, chosen: str | None, classes: Sequence[str], scored: Container[str]
+    ) -> str:
+        """The metric that leads a cell's results, where `chosen` is the config's `headline`."""
+        if chosen != "auto":
+            return chosen or self.headline
+        best = self.best_headline(classes)
+        return best if best in scored else self.headline  # A test of one class has no AUROC.
 
     def best_headline(self, classes: Sequence[str]) -> str:
         """What `headline: auto` stands for."""

@@ -4,16 +4,8 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from tiny_models import BLOCKS, WIDTH, WINDOW, _byte_level, _learn_bpe, _numbered, _unigram
+from tiny_models import BLOCKS, SIZES, WIDTH, WINDOW, _byte_level, _learn_bpe, _numbered, _unigram
 
-SIZES = {
-    "hidden_size": WIDTH,
-    "num_hidden_layers": BLOCKS,
-    "num_attention_heads": 2,
-    "intermediate_size": 2 * WIDTH,
-    "max_position_embeddings": WINDOW,
-    "initializer_range": 0.2,  # Large enough for context to matter.
-}
 LLAMA = SIZES | {"num_key_value_heads": 1, "head_dim": 16}
 GEMMA = LLAMA | {"sliding_window": 32}
 MAMBA = {"hidden_size": WIDTH, "num_hidden_layers": BLOCKS, "state_size": 4}

@@ -12,6 +12,14 @@ ARCHITECTURES = ["gpt2", "bert", "roberta", "t5", "bart", "xlnet", "llama", "can
 CAUSAL = {"gpt2", "llama", "rinna"}
 CPU = torch.device("cpu")
 WIDTH, BLOCKS, WINDOW = 32, 3, 64
+SIZES = {
+    "hidden_size": WIDTH,
+    "num_hidden_layers": BLOCKS,
+    "num_attention_heads": 2,
+    "intermediate_size": 2 * WIDTH,
+    "max_position_embeddings": WINDOW,
+    "initializer_range": 0.2,  # Large enough for context to matter.
+}
 CORPUS = [
     "The cat sat on the mat , and the dog is running in the garden .",
     "I don't think that the old man was reading a book about cats .",
@@ -122,14 +130,6 @@ def _unigram(special):
 def _build(name):
     import transformers as tf
 
-    bert_sizes = {
-        "hidden_size": WIDTH,
-        "num_hidden_layers": BLOCKS,
-        "num_attention_heads": 2,
-        "intermediate_size": 2 * WIDTH,
-        "max_position_embeddings": WINDOW,
-        "initializer_range": 0.2,  # Large enough for context to matter.
-    }
     roberta_special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     match name:
         case "gpt2" | "rinna":
@@ -152,11 +152,11 @@ def _build(name):
             special = ["[PAD]", "[unused0]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
             pieces = [*ALPHABET, *CORPUS[0].split(), *(f"##{end}" for end in [*ALPHABET, "ing"])]
             tokenizer = tf.BertTokenizer(_numbered(special + pieces), do_lower_case=False)
-            model_class, config = tf.BertForMaskedLM, tf.BertConfig(**bert_sizes)
+            model_class, config = tf.BertForMaskedLM, tf.BertConfig(**SIZES)
         case "roberta":
             tokenizer = _byte_level(tf.RobertaTokenizer, roberta_special)
             model_class = tf.RobertaForMaskedLM
-            config = tf.RobertaConfig(**bert_sizes | {"max_position_embeddings": WINDOW + 2})
+            config = tf.RobertaConfig(**SIZES | {"max_position_embeddings": WINDOW + 2})
         case "bart":
             tokenizer = _byte_level(tf.BartTokenizer, roberta_special)
             model_class = tf.BartForConditionalGeneration
@@ -194,9 +194,9 @@ def _build(name):
             vocab = _numbered(["<unk>", "<s>", "</s>", *fallback, *pieces, *japanese])
             tokenizer = tf.LlamaTokenizer(vocab, [*merges, ("東", "京")], add_bos_token=True)
             tokenizer.chat_template = CHAT_TEMPLATE
-            model_class, config = tf.LlamaForCausalLM, tf.LlamaConfig(**bert_sizes)
+            model_class, config = tf.LlamaForCausalLM, tf.LlamaConfig(**SIZES)
         case "canine":
-            sizes = bert_sizes | {"max_position_embeddings": 256}
+            sizes = SIZES | {"max_position_embeddings": 256}
             config = tf.CanineConfig(**sizes, num_hash_buckets=256, local_transformer_stride=16)
             return tf.CanineTokenizer(), tf.CanineModel(config)
         case _:
