@@ -10,6 +10,8 @@ from datamodules.tables.stratifying import hold_out, numbered
 from lightprobe.core.errors import UserError
 
 SPLITS = ("train", "dev", "test")
+TUNING = "tuning"
+"""Dev examples at their natural rates, where `dev` itself is balanced. Thresholds are set on it."""
 TRANSFER = "transfer:"
 """Opens the name of a split that is a further test on other data."""
 UNSEEN = "unseen:"

@@ -6,6 +6,8 @@ from typing import Literal
 
 HEADLINE = "{headline}"
 """In a curve's `y_label`, it stands for the name of the metric that leads."""
+RATE = "{rate}"
+"""In a curve's `x_label`, it stands for the learning rate."""
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,10 @@ class Metric:
     """As a codelength does, since the heads of one task share a message. So do its baselines."""
     ratio_of: tuple[str, str] | None = None
     """A baseline and a metric. Once those are merged, this is again the one over the other."""
-    shown: Literal["everywhere", "in_report", "in_run"] = "everywhere"
+    shown: Literal["everywhere", "in_report", "in_run", "nowhere"] = "everywhere"
     """Beyond a run's own table: in the report's tables, or also in a study's short table."""
+    may_repeat: str = ""
+    """Another metric. Tables leave this one out where the two are equal."""
 
     @property
     def title(self) -> str:
@@ -56,15 +60,16 @@ class Curve:
     """Of the x axis."""
 
     def line(self, points: Sequence[Mapping[str, float]]) -> tuple[list[float], list[float]]:
-        return [point[self.x] for point in points], [point[self.y] for point in points]
+        drawn = [point for point in points if self.y in point]
+        return [point[self.x] for point in drawn], [point[self.y] for point in drawn]
 
 
-_HIGHER = "accuracy auroc uuas root_accuracy spearman average_precision recall_at_fpr r2"
+_HIGHER = "accuracy auroc uuas root_accuracy spearman average_precision recall recall_at_fpr r2"
 TEST_METRICS = (
     *(Metric(name, shown="in_run") for name in _HIGHER.split()),
     *(Metric(name, shown="in_run") for name in ("las", "relation_accuracy")),
     Metric("uas"),
-    *(Metric(f"f1_{kind}", shown="in_run") for kind in ("positive", "macro", "weighted")),
+    *(Metric(f"f1_{kind}", shown="in_run") for kind in ("positive", "macro", "weighted", "tuned")),
     *(Metric(f"span_{kind}", shown="in_run") for kind in ("f1", "precision", "recall")),
     Metric("mse", lower_is_better=True, shown="in_run"),
     Metric("log_loss", lower_is_better=True, unit="bits", shown="in_run"),

@@ -71,10 +71,11 @@ def outcomes_of(tests: Sequence[MetricCollection], groups: int, fold: int = 0) -
     # Configs are checked before torch loads.
     from probes.metrics.bootstrap import resample
     from probes.metrics.summed import SummedMetric
+    from probes.metrics.tally import scores_of
 
     outcomes = []
     for metrics, resampled in zip(tests, resample(tests, groups, fold), strict=True):
-        scores = {name: float(x) for name, x in metrics.compute().items() if not x.isnan()}
+        scores = scores_of(metrics)
         kept = {name: values for name, values in resampled.items() if name in scores}
         units = {
             k: own.units(groups) for k, own in metrics.items() if isinstance(own, SummedMetric)

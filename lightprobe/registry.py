@@ -202,6 +202,7 @@ BACKBONES: dict[str, Factory] = {
 BLENDS = {"mix": Factory("lightprobe.building.mix:Mix")}
 SOLVERS = {
     "adam": Factory("lightprobe.solvers.adam:Adam"),
+    "adam_fixed": Factory("lightprobe.solvers.adam_fixed:FixedAdam"),
     "exact": Factory("lightprobe.solvers.exact:Exact"),
     "means": Factory("lightprobe.solvers.means:Means"),
 }
@@ -213,6 +214,7 @@ SCORES = {
     "variational": Factory("lightprobe.scores.variational:VariationalLength"),
     "conditional": Factory("lightprobe.scores.conditional:ConditionalInformation"),
     "neurons": Factory("lightprobe.scores.neurons:FewNeurons"),
+    "epochs": Factory("lightprobe.scores.epochs:ScoresByEpoch"),
     "mix": Factory("lightprobe.scores.mix:MixWeights"),
 }
 INTERVENTIONS = {

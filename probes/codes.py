@@ -6,9 +6,12 @@ The `prior` codes do the same with no prediction at all.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from probes.parts import Code
 
 BITS_PER_NAT = 1 / math.log(2)
 UNIFORM_SHARE = 0.01
@@ -30,6 +33,12 @@ def mixture_bits(bits: Tensor) -> Tensor:
     return math.log2(bits.shape[-1]) - BITS_PER_NAT * (-bits / BITS_PER_NAT).logsumexp(-1)
 
 
+def uniform_tree_bits(lengths: Tensor) -> Tensor:
+    """[sentences]: n words have n to the power n - 2 trees."""
+    n = lengths.double()
+    return (n - 2) * n.log2()
+
+
 def with_uniform(log_probabilities: Tensor, uniform_bits: Tensor) -> Tensor:
     """The bits of each target, [scales + 1, targets]. The last code is the uniform one itself.
 
@@ -40,16 +49,30 @@ def with_uniform(log_probabilities: Tensor, uniform_bits: Tensor) -> Tensor:
     return torch.cat([-BITS_PER_NAT * mixed, uniform_bits.unsqueeze(0)])
 
 
-def level_log_probabilities(predicted: Tensor, gold: Tensor, levels: Tensor) -> Tensor:
+def level_log_probabilities(
+    predicted: Tensor, gold: Tensor, levels: Tensor, scales: Sequence[float] = LEVEL_SCALES
+) -> Tensor:
     """[scales, targets]: log p(gold), where p(y) falls as exp(-|y - predicted| / scale).
 
     All are [targets]. A target is a whole number from 0 to its `levels` - 1.
     """
-    values = torch.arange(int(levels.max()), device=predicted.device)
-    errors = (values - predicted.double().unsqueeze(-1)).abs()
-    errors = errors.masked_fill(values >= levels.unsqueeze(-1), torch.inf)
-    gold_errors = errors.gather(-1, gold.long().unsqueeze(-1)).squeeze(-1)
-    return torch.stack([-gold_errors / b - (-errors / b).logsumexp(-1) for b in LEVEL_SCALES])
+    last = levels.double() - 1
+    centre = predicted.double().clamp(min=0).minimum(last)  # Further out, p no longer changes.
+    below, rates = centre.floor(), 1 / centre.new_tensor(scales).unsqueeze(-1)
+
+    def log_series(gap: Tensor, count: Tensor) -> Tensor:
+        """The weights on one side of the centre are a geometric series."""
+        return -rates * gap + ((-rates * count).expm1() / (-rates).expm1()).log()
+
+    sides = log_series(centre - below, below + 1), log_series(below + 1 - centre, last - below)
+    return -rates * (gold - centre).abs() - torch.logaddexp(*sides)
+
+
+def level_code(predicted: Tensor, gold: Tensor, levels: Tensor) -> Code:
+    """The bits of those targets at each scale, and under the uniform code."""
+    uniform = levels.double().log2()
+    bits = with_uniform(level_log_probabilities(predicted, gold, levels), uniform)
+    return Code(bits.sum(-1), uniform.sum())
 
 
 def class_prior_bits(counts: Tensor) -> Tensor:
@@ -89,7 +112,9 @@ def level_prior_bits(gold: Tensor, levels: Tensor) -> Tensor:
     return mixture_bits(torch.cat(bits))
 
 
-def tree_log_probabilities(distances: Tensor, edges: Tensor, real: Tensor) -> Tensor:
+def tree_log_probabilities(
+    distances: Tensor, edges: Tensor, real: Tensor, scales: Sequence[float] = TREE_SCALES
+) -> Tensor:
     """[scales, sentences]: log p(tree), where an edge weighs exp(-distance / scale).
 
     distances: [sentences, n, n]. edges: the same, boolean and symmetric. real: [sentences, n].
@@ -98,8 +123,7 @@ def tree_log_probabilities(distances: Tensor, edges: Tensor, real: Tensor) -> Te
     pairs = real.unsqueeze(-1) & real.unsqueeze(-2) & ~torch.eye(n, device=real.device).bool()
     distances = distances.double().masked_fill(~pairs, torch.inf)
     distances = distances - distances.amin((1, 2), keepdim=True).nan_to_num(posinf=0)
-    scales = distances.new_tensor(TREE_SCALES).view(-1, 1, 1, 1)
-    costs = (distances / scales).clamp(max=MAX_EDGE_NATS)
+    costs = (distances / distances.new_tensor(scales).view(-1, 1, 1, 1)).clamp(max=MAX_EDGE_NATS)
     weights = (-costs).exp() * pairs
     # A pad hangs from the first word by an edge of weight 1, which changes no tree's weight.
     weights[..., 0, :] += ~real
@@ -113,12 +137,6 @@ def log_tree_sum(weights: Tensor) -> Tensor:
     This is the log-determinant of the Laplacian's cofactor. Eliminating words one at a time needs
     no subtraction, where an LU factorisation cancels to noise once weights differ by 1e16.
     """
-    total = weights.new_zeros(weights.shape[:-2])
-    for last in range(weights.shape[-1] - 1, 0, -1):
-        links = weights[..., last, :last]
-        degree = links.sum(-1, keepdim=True)
-        total += degree.squeeze(-1).log()
-        weights = weights[..., :last, :last].addcmul(
-            (links / degree).unsqueeze(-1), links.unsqueeze(-2)
-        )
-    return total
+    from probes.tree_sums import log_tree_sums
+
+    return log_tree_sums(weights)

@@ -46,6 +46,14 @@ class Member:
         return torch.cat([features[source] for source in self.source], dim=-1)
 
 
+class Output(NamedTuple):
+    """What one member gave for a batch, [words, size], with its labels, [words]."""
+
+    values: Tensor
+    labels: Tensor
+    batch: Batch
+
+
 class Code(NamedTuple):
     """The bits that send some targets, with the probe's help and without it."""
 

@@ -10,11 +10,13 @@ from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.substring_pairs import Pairs
 from datamodules.spelling.tokens import FoldDataModule, FoldOptions
+from datamodules.splitting import TUNING
 from datamodules.vectors.examples import Examples, SharedPairs
 from lightprobe.core.errors import UserError
 
 # The most pairs in the balanced dev set, and in the test sample behind the loss curves.
 MAX_SAMPLE_PAIRS = 10_000
+MAX_TUNING_PAIRS = 500_000
 TILE_WORDS = 48
 
 
@@ -23,6 +25,7 @@ class SubstringDataModule(FoldDataModule):
 
     Training, dev and a sample of the test are balanced. The test is on all pairs, or above
     `max_test_pairs` on all positives and sampled negatives that each stand for `negative_weight`.
+    The split `tuning` has the dev pairs in the same way.
     """
 
     def __init__(
@@ -39,28 +42,32 @@ class SubstringDataModule(FoldDataModule):
         self.negatives = negatives
         self.max_train_pairs = max_train_pairs
         self.max_test_pairs = max_test_pairs
-        self.negative_weight = 1.0
+        self.negative_weight = self._tuning_weight = 1.0
 
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         pairs = {split: Pairs(surfaces) for split, surfaces in self.surfaces.items()}
         # A generator each, so that the test words cannot change the training pairs.
-        _, *others = np.random.default_rng(self.sample_seed).spawn(4)
+        _, *others = np.random.default_rng(self.sample_seed).spawn(5)
         randoms = iter([*np.random.default_rng(self.seed).spawn(1), *others])
         chosen = {
             "train": self._balanced("train", pairs["train"], self.max_train_pairs, next(randoms)),
             "dev": self._balanced("dev", pairs["dev"], MAX_SAMPLE_PAIRS, next(randoms)),
             "balanced": self._balanced("test", pairs["test"], MAX_SAMPLE_PAIRS, next(randoms)),
-            "test": _in_tiles(self._all(pairs["test"], next(randoms))),
         }
+        chosen["test"], self.negative_weight = _all(
+            pairs["test"], self.max_test_pairs, next(randoms)
+        )
         self.counts.update({f"{split}_pairs": len(part) for split, part in chosen.items()})
         self.counts += Counter(
             test_positives=len(pairs["test"].positives),
             test_unsampled_negatives=pairs["test"].count - len(chosen["test"]),
             train_unsampled_positives=len(pairs["train"].positives) - len(chosen["train"]) // 2,
         )
+        most = min(self.max_test_pairs, MAX_TUNING_PAIRS)
+        chosen[TUNING], self._tuning_weight = _all(pairs["dev"], most, next(randoms))
         result = {}
         for name, part in chosen.items():
-            split = "test" if name == "balanced" else name
+            split = {"balanced": "test", TUNING: "dev"}.get(name, name)
             labels = pairs[split].is_positive(part).astype(np.int8)[np.newaxis]
             result[name] = (self.fold[split][part], labels)
         return result
@@ -72,11 +79,11 @@ class SubstringDataModule(FoldDataModule):
         for name in ("balanced", "test"):
             groups = order[self.fold["test"].searchsorted(splits[name].rows[:, 0], sorter=order)]
             splits[name] = replace(splits[name], groups=groups)
-        test = splits["test"]
-        weights = np.full(len(test), self.negative_weight, np.float32)
-        splits["test"] = SharedPairs(
-            test.vectors, test.rows, test.labels, test.lengths, groups=test.groups, weights=weights
-        )
+        for name, weight in (("test", self.negative_weight), (TUNING, self._tuning_weight)):
+            own, weights = splits[name], np.full(len(splits[name]), weight, np.float32)
+            splits[name] = SharedPairs(
+                own.vectors, own.rows, own.labels, own.lengths, groups=own.groups, weights=weights
+            )
         return splits
 
     def _balanced(
@@ -96,13 +103,15 @@ class SubstringDataModule(FoldDataModule):
             )
         return np.concatenate([positives, negatives])
 
-    def _all(self, pairs: Pairs, random: np.random.Generator) -> np.ndarray:
-        if pairs.count <= self.max_test_pairs:
-            return pairs.numbered(np.arange(pairs.count))
-        positives = len(pairs.positives)
-        drawn = max(self.max_test_pairs - positives, self.max_test_pairs // 2)
-        self.negative_weight = (pairs.count - positives) / drawn
-        return np.concatenate([pairs.positives, pairs.random_negatives(drawn, random)])
+
+def _all(pairs: Pairs, limit: int, random: np.random.Generator) -> tuple[np.ndarray, float]:
+    """All pairs, or all positives and a sample of negatives; and how many a negative stands for."""
+    if pairs.count <= limit:
+        return _in_tiles(pairs.numbered(np.arange(pairs.count))), 1.0
+    positives = len(pairs.positives)
+    drawn = max(limit - positives, limit // 2)
+    chosen = np.concatenate([pairs.positives, pairs.random_negatives(drawn, random)])
+    return _in_tiles(chosen), (pairs.count - positives) / drawn
 
 
 def _in_tiles(pairs: np.ndarray) -> np.ndarray:

@@ -96,7 +96,9 @@ class BackboneConfig:
 @dataclass(frozen=True)
 class ProbeConfig:
     kind: str = key("linear", "`linear`, `mlp`, `attention` over a text's tokens, or a plugin's.")
-    solver: str = key("adam", "`adam`; `exact` for linear probes; `means` for two classes.")
+    solver: str = key(
+        "adam", "`adam`, `adam_fixed` (no early stop), `exact` (linear) or `means` (two classes)."
+    )
     penalty: Literal["auto"] | float | list[float] = key(
         "auto", "The L2 penalty of `exact`, or several to choose from on dev.", least=1e-12
     )
@@ -163,7 +165,8 @@ class Config:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     prompt: str = key("The number of characters in {word} is {answer}.", "For `length_prompt`.")
     scores: list[str] = key(
-        ["dibs", "online", "curve"], "Also `variational`, `sdl`, `conditional`, `neurons`."
+        ["dibs", "online", "curve"],
+        "Also `variational`, `sdl`, `conditional`, `neurons`, `epochs`.",
     )
     controls: list[str] = key([], "`word_type`, `shuffle`, `random`, `random_above_embeddings`.")
     interventions: list[str] = key([], "`erase`, `steer`: whether the model uses the label.")

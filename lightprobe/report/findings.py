@@ -28,8 +28,9 @@ def findings(study: Study) -> dict[str, list[str]]:
         lines += describe_courses(study, question)
         for training, ranked in agreements(study.means.query("question == @question")).items():
             probes = f"{ranked.probes:,} probes" + f" at {training}" * bool(training)
+            dibs = study.defined.metric(ranked.score).title
             lines.append(
-                f"Over {probes}, DIBS and the online code have a rank correlation "
+                f"Over {probes}, {dibs} and the online code have a rank correlation "
                 f"of {ranked.rho:.2f} ({ranked.low:.2f} to {ranked.high:.2f})."
             )
         found[question] = lines

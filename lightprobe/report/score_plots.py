@@ -1,21 +1,22 @@
 """Figures drawn from the scores and curves of many cells."""
 
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from lightprobe.metrics import HEADLINE
-from lightprobe.report.agreement import agreements
+from lightprobe.metrics import HEADLINE, RATE
+from lightprobe.report.agreement import agreements, dibs_of
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
 from lightprobe.report.study import Study, value_name
 from lightprobe.report.where_plots import CURVES, along_layers, has_heads
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.store import natural_order
-from lightprobe.results.style import DASHES, GREY, line_style, log_axis
+from lightprobe.results.style import DASHES, GREY, MARKERS, line_style, log_axis
 
 MAX_PANELS = 12
 CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
@@ -77,19 +78,20 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     models = list(dict.fromkeys(chosen["model"]))
     figure, all_axes = panels(len(shown))
     loss = f"test loss ({study.cells[rows[0].cell]['definitions']['loss_unit']})"
-    legend = Legend()
+    rates = {row.cell: f"{row.rate:g}" for row in rows}
+    distinct, legend = sorted(set(rates.values()), key=float), Legend()
     for axes, curve in zip(all_axes, shown, strict=True):
         for row in rows:
             points, index = study.record(row)["curves"].get(curve.name), models.index(row.model)
             if points and index < MAX_LINES:
                 style = line_style(index, row.init)
                 axes.plot(*curve.line(points), **style)
-                legend.add(
-                    f"{short(row.model)}, {describe_place(study.cells[row.cell])}",
-                    **line_style(index),
-                )
+                label = f"{short(row.model)}, {describe_place(study.cells[row.cell])}"
+                label += f", rate {rates[row.cell]}" * (len(distinct) > 1)
+                legend.add(label, **line_style(index))
+        x_label = curve.x_label.replace(RATE, " or ".join(distinct))
         y_label = (curve.y_label or loss).replace(HEADLINE, rows[0].headline)
-        axes.set(title=curve.title.partition(":")[0], xlabel=curve.x_label, ylabel=y_label)
+        axes.set(title=curve.title.partition(":")[0], xlabel=x_label, ylabel=y_label)
         if not curve.is_logarithmic:
             continue
         log_axis(axes, "x")
@@ -109,21 +111,30 @@ def dibs_against_mdl(study: Study, question: str, means: pd.DataFrame) -> Iterat
     figure, [axes] = panels(1)
     size, unit = (1000, "kilobits") if means["online_bits"].max() > 5000 else (1, "bits")
     legend, many = Legend(), means["model"].nunique() > MAX_LINES
+    score, rates = study.defined.metric(dibs_of(means)), sorted(means["rate"].unique())
+    shapes = dict(zip(rates, cycle(MARKERS))) if len(rates) > 1 else {}
     for index, (model, own) in enumerate(
         [("pretrained", means)] if many else means.groupby("model")
     ):
         style = line_style(index) | {"linestyle": "none", "alpha": 0.85}
-        for is_random, part in own.groupby("is_random"):
-            fill = {"markerfacecolor": "none"} if is_random else {}
-            axes.plot(part["online_bits"] / size, part["dibs"], **style | fill)
-        legend.add(short(model), **style)
+        for (is_random, rate), part in own.groupby(["is_random", "rate"]):
+            look = style | ({"markerfacecolor": "none"} if is_random else {})
+            look["marker"] = shapes.get(rate, style["marker"])
+            axes.plot(part["online_bits"] / size, part[score.name], **look)
+        legend.add(short(model), **style | ({"marker": "", "linestyle": "-"} if shapes else {}))
+    for rate, shape in shapes.items():
+        legend.add(f"rate {rate:g}", color="0.3", marker=shape, linestyle="none")
     if means["is_random"].any():
         legend.add("hollow: random", color="0.3", marker="o", fillstyle="none", linestyle="none")
-    axes.set(xlabel=f"online code ({unit})", ylabel="DIBS")
-    if means["dibs"].max() > 20 * means["dibs"].min() > 0:
+    axes.set(
+        xlabel=f"online code ({unit})", ylabel=score.title + f", rate {rates[0]:g}" * (not shapes)
+    )
+    if means[score.name].max() > 20 * means[score.name].min() > 0:
         log_axis(axes, "y")
     legend.draw(figure)
-    caption = f"{question}: DIBS against the online code, one point for each model, layer and "
+    caption = (
+        f"{question}: {score.title} against the online code, a point for each model, layer and "
+    )
     rhos = ", ".join(f"{own.rho:.2f}" + f" at {key}" * bool(key) for key, own in ranked.items())
     yield Plot("dibs-against-mdl", caption + f"setting. Spearman's rho: {rhos}.", figure)
 

@@ -33,6 +33,7 @@ FROM_FIRST_SEED = [
     "baseline_name",
     "label",
     "training",
+    "rate",
     "run",
     "step",
     "is_earlier",
@@ -77,7 +78,9 @@ class Study:
     def all_means(self) -> pd.DataFrame:
         """`cell` and `control` lead to the first seed's record."""
         runs = self.probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
-        scores = runs.drop(columns=["cell", "layer", "seed", "step"]).select_dtypes("number")
+        scores = runs.drop(columns=["cell", "layer", "seed", "step", "rate"]).select_dtypes(
+            "number"
+        )
         means = over_seeds(scores, [runs[key] for key in PLACE])
         return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
 
@@ -178,6 +181,7 @@ class Study:
                 "kind": config["backbone"]["kind"],
                 "layer": cell["provenance"]["layer"],
                 "seed": config["seed"],
+                "rate": config["trainer"]["lr"],
                 "headline": headline,
                 "baseline_name": name,
                 "baseline": value,

@@ -171,6 +171,7 @@ def dibs_against_online(study: Study) -> Iterator[Table]:
         {
             "Task": question,
             "Training": training,
+            "Score": study.defined.metric(found.score).title,
             "Probes": found.probes,
             "Spearman": f"{found.rho:.2f}",
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
 from statistics import stdev
 from typing import Any
 
@@ -91,6 +92,11 @@ def _of_heads(task: AnyTask, heads: ByHead, defined: Definitions) -> Outcome:
             part, name = merge([heads[head] for head in chosen], defined), f"{headline}_{group}"
             outcome.metrics[name] = part.metrics[headline]
             outcome.resampled[name] = part.resampled[headline]
+            for curve, points in part.curves.items():
+                outcome.curves[curve] = [
+                    point | ({name: own[headline]} if headline in own else {})
+                    for point, own in zip_longest(outcome.curves[curve], points, fillvalue={})
+                ]
             outcome.baselines += [
                 Baseline(f"{baseline.name}_{group}", name, baseline.value)
                 for baseline in part.baselines

@@ -1,7 +1,7 @@
 """What a result's names mean. It is stored with them, so that no view needs a run's plugins."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self, TypeVar
 
 from lightprobe import registry
@@ -36,6 +36,10 @@ class Definitions:
             return {k: x for cell in cells for k, x in cell["definitions"][key].items()}
 
         metrics, curves = _typed(Metric, union("metrics")), _typed(Curve, union("curves"))
+        for name, own in metrics.items():
+            scores = [cell["metrics"] for cell in cells if name in cell["metrics"]]
+            if own.may_repeat and all(x[name] == x.get(own.may_repeat) for x in scores):
+                metrics[name] = replace(own, shown="nowhere")
         return cls(metrics, curves, union("tasks"), union("scores"))
 
     def to_store(self, results: Mapping[str, Any], loss_unit: str) -> dict[str, Any]:
@@ -54,9 +58,8 @@ class Definitions:
 
     def direction(self, names: Iterable[str]) -> str:
         """A sentence for a table of these metrics, or nothing if higher is better for all."""
-        lower = [
-            m.label or m.name for m in map(self.metric, dict.fromkeys(names)) if m.lower_is_better
-        ]
+        shown = [own for own in map(self.metric, dict.fromkeys(names)) if own.shown != "nowhere"]
+        lower = [own.label or own.name for own in shown if own.lower_is_better]
         return f"Lower is better for: {', '.join(lower)}." if lower else ""
 
 

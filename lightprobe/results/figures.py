@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from lightprobe.core.storage import atomic_write
-from lightprobe.metrics import HEADLINE, Curve
+from lightprobe.metrics import HEADLINE, RATE, Curve
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.places import describe_place
 from lightprobe.results.style import COLOURS, GREY, MARKERS, house_style, log_axis
@@ -38,7 +38,8 @@ def _figure(results: dict[str, Any], defined: list[Curve]) -> Figure:
         _draw_trivial(axes, results, curve)
         y_label = curve.y_label or f"test loss ({results['definitions']['loss_unit']})"
         y_label = y_label.replace(HEADLINE, results["headline"])
-        axes.set(title=curve.title, xlabel=curve.x_label, ylabel=y_label)
+        x_label = curve.x_label.replace(RATE, f"{config['trainer']['lr']:g}")
+        axes.set(title=curve.title, xlabel=x_label, ylabel=y_label)
         if curve.is_logarithmic:
             log_axis(axes, "x")
         else:

@@ -10,7 +10,7 @@ from lightprobe.outcome import Baseline, Outcome, Point, outcomes_of
 from lightprobe.results.definitions import Definitions
 from probes.metrics.pooling import pool
 
-CHOICES = ("penalty", "threshold")
+CHOICES = ("penalty", "threshold", "tuned_threshold")
 """A mean of these is none that any probe has, so they are the first fold's and head's."""
 
 Key = TypeVar("Key")

@@ -119,7 +119,11 @@ def _scores_table(scores: Mapping[str, Any], defined: Definitions) -> Table:
         return bound + number(own["metrics"][name]) if name in own["metrics"] else ""
 
     names = sorted(
-        scores["metrics"],
+        (
+            x
+            for x in scores["metrics"]
+            if x == scores["headline"] or defined.metric(x).shown != "nowhere"
+        ),
         key=lambda name: (name != scores["headline"], name not in scores["intervals"]),
     )
     rows = [

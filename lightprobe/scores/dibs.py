@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import probes
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
-from lightprobe.metrics import Curve, Metric
+from lightprobe.metrics import RATE, Curve, Metric
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.scores.base import Score
 from probes.effort.formulas import PORTIONS, dibs_steps, dibs_terms
@@ -19,18 +20,26 @@ if TYPE_CHECKING:
 
     from lightprobe.solvers.fitting import Fit
 
+STEPS = f"training steps, from a rate of {RATE}"
+
 
 class Dibs(Score):
     description = (
         "DIBS, the summed test loss at 11 portions of one fit (from the report 'LSTMs challenge "
         "Transformers' DIBS', University of Amsterdam)"
     )
-    metrics = (Metric("dibs", "DIBS", lower_is_better=True),)
+    metrics = (
+        Metric("dibs", "DIBS", lower_is_better=True),
+        Metric("dibs_bits", "DIBS in bits", True, "bits", may_repeat="dibs"),
+    )
     curves = (
+        Curve("dibs", "DIBS: loss during one fit", "step", STEPS, trivial="trivial_dibs"),
+        Curve("steps", "DIBS: loss at every step", "step", STEPS, detail_of="dibs"),
         Curve(
-            "dibs", "DIBS: loss during one fit", "step", "training steps", trivial="trivial_dibs"
+            *("dibs_bits", "DIBS in bits: code during one fit", "step", STEPS),
+            y_label="calibrated test bits per word",
+            trivial="trivial_dibs_bits",
         ),
-        Curve("steps", "DIBS: loss at every step", "step", "training steps", detail_of="dibs"),
     )
     keys = ("trainer.dibs_every_step",)
     needs_steps = True
@@ -44,24 +53,37 @@ class Dibs(Score):
             )
 
     def __init__(self, config: Config) -> None:
+        from probes.effort.dibs_recorder import DibsBitsRecorder
+
         super().__init__(config)
         self.recorder = probes.DibsRecorder(config.trainer.dibs_every_step)
+        self.in_bits = DibsBitsRecorder()
 
     def callbacks(self) -> list[Callback]:
-        return [self.recorder]
+        return [self.recorder, self.in_bits]
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
+        for member, trivial in enumerate(fit.trivial_losses):
+            losses = self.recorder.losses[member]
+            outcome = self._summed("dibs", losses, trivial)
+            if bits := self.in_bits.bits[member]:
+                outcome.add(self._summed("dibs_bits", bits, self.in_bits.trivial_bits[member]))
+            elif fit.fitter.target.loss_unit == "bits":
+                outcome.add(replace(self._summed("dibs_bits", losses, trivial), curves={}))
+            if self.recorder.every_step:
+                outcome.curves["steps"] = [{"step": n, "test_loss": x} for n, x in losses.items()]
+            yield outcome
+
+    def _summed(self, name: str, losses: Mapping[int, float], trivial: float) -> Outcome:
         planned = self.recorder.planned_steps
-        for losses, trivial in zip(self.recorder.losses, fit.trivial_losses, strict=True):
-            terms = dibs_terms(losses, planned)
-            points = [
-                {"portion": float(share), "step": n, "test_loss": term, "reached": int(n in losses)}
-                for share, n, term in zip(PORTIONS, dibs_steps(planned), terms, strict=True)
-            ]
-            steps = [{"step": step, "test_loss": loss} for step, loss in losses.items()]
-            yield Outcome(
-                {"dibs": math.fsum(terms)},
-                baselines=[Baseline("trivial_dibs", "dibs", len(terms) * trivial)],
-                curves={"dibs": points} | ({"steps": steps} if self.recorder.every_step else {}),
-                training={"planned_steps": planned},
-            )
+        terms = dibs_terms(losses, planned)
+        points = [
+            {"portion": float(share), "step": n, "test_loss": term, "reached": int(n in losses)}
+            for share, n, term in zip(PORTIONS, dibs_steps(planned), terms, strict=True)
+        ]
+        return Outcome(
+            {name: math.fsum(terms)},
+            baselines=[Baseline(f"trivial_{name}", name, len(terms) * trivial)],
+            curves={name: points},
+            training={"planned_steps": planned},
+        )

@@ -69,18 +69,12 @@ def _tests(fit: Fit, choices: Sequence[Sequence[Tensor]], width: int) -> list[li
 def _point(fit: Fit, tests: Sequence[Outcome]) -> Point:
     """In the headline's unit. Empty for a control whose test has no such metric."""
     best, *drawn = tests
-    if (name := _headline(fit)) not in best.metrics:
+    if (name := fit.headline) not in best.metrics:
         return {}
     score = best.metrics[name]
     low, high = interval(best.resampled[name]) if name in best.resampled else (score, score)
     random = fmean(own.metrics[name] for own in drawn)
     return {"score": score, "low": low, "high": high, "random": random}
-
-
-def _headline(fit: Fit) -> str:
-    """The metric that will lead the cell's results."""
-    scored = {name for own in fit.outcomes for name in own.metrics}
-    return fit.fitter.target.headline_for(fit.fitter.task.config.headline, fit.data.classes, scored)
 
 
 def _listed(

@@ -13,6 +13,8 @@ from lightprobe.solvers.base import Solver
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
+    from probes.solvers.plateau import Courses
+
 # A probe that ran out of epochs is unfinished if its last ones gained this share of the loss.
 STILL_IMPROVING = 0.01
 # A task that is solved gains such a share for ever. Its loss is under this share of a guess's.
@@ -35,7 +37,10 @@ class Adam(Solver):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.plateau = probes.Plateau(config.trainer.patience)
+        self.plateau = self._steering()
+
+    def _steering(self) -> Courses:
+        return probes.Plateau(self.config.trainer.patience)
 
     def callbacks(self) -> list[Callback]:
         return [self.plateau, *[probes.FrequencyStart()] * (self.config.protocol == "sound")]
@@ -47,7 +52,7 @@ class Adam(Solver):
             {"epoch": epoch, "train_loss": train, "dev_loss": dev}
             for epoch, (train, dev) in enumerate(losses, start=1)
         ]
-        window = max(min(self.plateau.patience, course.epochs - 1), 1)
+        window = max(min(self.config.trainer.patience, course.epochs - 1), 1)
         earlier = min(course.dev_losses[:-window], default=math.inf)
         improving = SOLVED * trivial_loss < course.best_loss < (1 - STILL_IMPROVING) * earlier
         return Outcome(

@@ -219,3 +219,10 @@ class Fit:
     @property
     def data(self) -> ProbeDataModule:
         return self.fitter.data
+
+    @property
+    def headline(self) -> str:
+        """The metric that will lead the cell's results."""
+        scored = {name for own in self.outcomes for name in own.metrics}
+        chosen = self.fitter.task.config.headline
+        return self.fitter.target.headline_for(chosen, self.data.classes, scored)

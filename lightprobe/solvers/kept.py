@@ -17,7 +17,7 @@ from torch import Tensor
 from lightprobe.core.storage import atomic_write, value_digest
 from probes import ProbeBank
 
-FORMAT = 1
+FORMAT = 2
 # A fit is worth less than the results and vectors that may need the room.
 MAX_SHARE_OF_FREE_DISK = 0.1
 BANK_ATTRIBUTES = ("active", "train_losses", "dev_losses")

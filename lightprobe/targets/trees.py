@@ -15,6 +15,7 @@ from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.targets.base import Target
 from probes import DepthProbe, DistanceProbe, Member, projection
+from probes.metrics.tally import scores_of
 from probes.modules import structural
 from probes.modules.trees import spanning_trees, squared_distances
 
@@ -96,7 +97,6 @@ def edges_of(links: Sequence[int]) -> list[tuple[int, int]]:
 
 def _of_chain(metrics: MetricCollection, names: Mapping[str, str]) -> list[Baseline]:
     return [
-        Baseline(names.get(metric, f"chain_{metric}"), metric, float(value))
-        for metric, value in metrics.compute().items()
-        if not value.isnan()
+        Baseline(names.get(metric, f"chain_{metric}"), metric, value)
+        for metric, value in scores_of(metrics).items()
     ]

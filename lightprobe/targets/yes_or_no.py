@@ -6,10 +6,12 @@ import numpy as np
 from torch import Tensor
 
 from datamodules.base import ProbeDataModule
+from datamodules.splitting import TUNING
 from datamodules.vectors.examples import NO_TARGET
-from lightprobe.outcome import Baseline
+from lightprobe.config.schema import Config
+from lightprobe.outcome import Baseline, Point
 from lightprobe.targets.base import Target
-from probes import BinaryProbe, Member
+from probes import BinaryProbe, Member, ProbeBank
 
 
 class YesOrNo(Target[ProbeDataModule]):
@@ -41,3 +43,17 @@ class YesOrNo(Target[ProbeDataModule]):
 
     def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[bool]:
         return (outputs.squeeze(-1) > 0).tolist()
+
+
+class RareYes(YesOrNo):
+    """Its test is not balanced, so one half is the wrong threshold, and dev gives a better."""
+
+    def calibrate(self, bank: ProbeBank, data: ProbeDataModule, config: Config) -> dict[int, Point]:
+        if not (TUNING in data.splits and isinstance(bank, BinaryProbe)):
+            return {}
+        bank.tune_thresholds(data.evaluation[TUNING])
+        return {member: {"tuned_threshold": own} for member, own in bank.thresholds.items()}
+
+    def baselines(self, data: ProbeDataModule, head: int, split: str) -> list[Baseline]:
+        always_yes, *others = super().baselines(data, head, split)
+        return [always_yes, *others, always_yes._replace(metric="f1_tuned")]

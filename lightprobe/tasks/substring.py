@@ -8,13 +8,13 @@ from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.substrings import SubstringDataModule
 from datamodules.spelling.tokens import FoldOptions
-from lightprobe.targets.yes_or_no import YesOrNo
+from lightprobe.targets.yes_or_no import RareYes
 from lightprobe.tasks.base import Predictions, Record
 from lightprobe.tasks.surface import SurfaceTask
 
 
 class SubstringTask(SurfaceTask[SubstringDataModule]):
-    probe_target = YesOrNo("f1_positive")
+    probe_target = RareYes("f1_positive")
 
     def fold_data(self, lexicon: Lexicon, fold: Fold, options: FoldOptions) -> SubstringDataModule:
         data = self.config.data

@@ -1,10 +1,12 @@
 """Test losses during training, for DIBS."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import Callback, Trainer
 
 from probes.effort.formulas import dibs_steps
+from probes.parts import Output
 
 
 class DibsRecorder(Callback):
@@ -38,3 +40,51 @@ class DibsRecorder(Callback):
             losses = bank.measure(self._batches, bank.active).mean.tolist()
             for index, loss in zip(bank.active, losses, strict=True):
                 self.losses[index][step] = loss
+
+
+@runtime_checkable
+class Calibrates(Protocol):
+    """A probe whose loss is no codelength, but whose targets have a code."""
+
+    def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float | None:
+        """The summed bits of the test's targets, with the code's scale fitted on dev."""
+
+
+class DibsBitsRecorder(Callback):
+    """Record the test's bits per word at the same 11 portions, if the probe `Calibrates`."""
+
+    kept_attributes = ("bits", "trivial_bits")
+
+    def __init__(self) -> None:
+        self.bits: list[dict[int, float]] = []
+        """By member, then by step."""
+        self.trivial_bits: dict[int, float] = {}
+        """By member, the same for outputs that are all zero."""
+
+    def on_train_start(self, trainer: Any, bank: Any) -> None:
+        self.bits, self.trivial_bits = [{} for _ in bank.members], {}
+        self._steps = set(dibs_steps(int(trainer.estimated_stepping_batches)))
+
+    def on_train_batch_end(
+        self, trainer: Any, bank: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        if trainer.global_step not in self._steps or not isinstance(bank, Calibrates):
+            return
+        data, module = trainer.datamodule, trainer.lightning_module
+        splits = (data.val_dataloader(), data.test_loss_batches())
+        found = (module.outputs_on(own, module.active) for own in splits)
+        for member, dev, test in zip(module.active, *found, strict=True):
+            if (bits := _per_word(bank, dev, test)) is None:
+                return
+            self.bits[member][trainer.global_step] = bits
+            if member not in self.trivial_bits:
+                self.trivial_bits[member] = _per_word(bank, _blank(dev), _blank(test)) or 0
+
+
+def _per_word(bank: Calibrates, dev: Sequence[Output], test: Sequence[Output]) -> float | None:
+    bits = bank.calibrated_bits(dev, test)
+    return bits and bits / sum(len(own.labels) for own in test)
+
+
+def _blank(outputs: Sequence[Output]) -> list[Output]:
+    return [own._replace(values=own.values.new_zeros(own.values.shape)) for own in outputs]

@@ -132,7 +132,7 @@ class MacroF1(WeightedF1):
 
 
 class BinaryScores(SummedMetric):
-    """Accuracy, three kinds of F1 and average precision. A positive logit answers yes."""
+    """Accuracy, F1, average precision and both error rates. A positive logit answers yes."""
 
     def __init__(self) -> None:
         super().__init__("logits", "truths", "weights")
@@ -159,4 +159,6 @@ class BinaryScores(SummedMetric):
             "f1_weighted": (f1 * support).sum(0) / support.sum(0),
             "f1_macro": f1.mean(0),
             "accuracy": right.sum(0) / support.sum(0),
+            "recall": right[1] / support[1],
+            "false_positive_rate": 1 - right[0] / support[0],
         }

@@ -15,16 +15,14 @@ from torchmetrics import MetricCollection
 
 from probes.codes import mixture_bits
 from probes.metrics.bootstrap import resample
-from probes.metrics.summed import SummedMetric
+from probes.metrics.tally import Readings, Tally, scores_of
 from probes.networks.attention import by_token, run_on_bags
 from probes.networks.pairs import run_on_pairs
 from probes.networks.products import run_network
 from probes.networks.stacking import can_stack, run_stacked
-from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, groups_of_words
+from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, Output, groups_of_words
 from probes.solvers.optimiser import BankAdam
 
-Readings = dict[str, tuple[type[SummedMetric], tuple[Tensor, ...]]]
-"""By name, a kind of metric and what one batch updates it with."""
 TOKEN_KEYS = ("token_weights", "token_outputs")
 
 
@@ -87,11 +85,7 @@ class ProbeBank(LightningModule, ABC):
     def _readings(
         self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
     ) -> Readings:
-        """Further test metrics, from the arguments of `predict` and what it has `given`.
-
-        They join the member's collection only after the test, because a subclass's `predict` may
-        update that whole collection with one set of fields.
-        """
+        """Further test metrics, from the arguments of `predict` and what it has `given`."""
         return {}
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
@@ -175,6 +169,37 @@ class ProbeBank(LightningModule, ABC):
         uniform = [torch.stack([code.uniform_bits for code in own]).sum() for own in codes]
         return Code(torch.stack(bits), torch.stack(uniform))
 
+    def outputs_on(self, batches: Iterable[Batch], members: Sequence[int]) -> list[list[Output]]:
+        """By member, then by batch. The batches are held without their features."""
+        found: list[list[Output]] = [[] for _ in members]
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                light = {key: value for key, value in batch.items() if key != "features"}
+                for own, index, values in zip(
+                    found, members, self.outputs(batch, members), strict=True
+                ):
+                    own.append(Output(values, batch["labels"][self.members[index].labels], light))
+        return found
+
+    def measure_scores(
+        self, batches: Iterable[Batch], members: Sequence[int]
+    ) -> list[dict[str, float]]:
+        """What a test would give as `scores`, without the overhead of a Lightning loop."""
+        tallies = [Tally(self.make_metrics().to(self.device)) for _ in members]
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                every = self.outputs(batch, members)
+                for index, outputs, tally in zip(members, every, tallies, strict=True):
+                    self._score(index, outputs, batch, tally)
+        return [scores_of(tally.joined()) for tally in tallies]
+
+    def _score(self, member: int, outputs: Tensor, batch: Batch, tally: Tally) -> dict[str, Tensor]:
+        """Add one member's outputs, [words, size], to its tally, and return its predictions."""
+        labels = batch["labels"][self.members[member].labels]
+        predicted = self.predict(outputs, labels, batch, tally.metrics)
+        tally.add(self._readings(member, outputs, labels, batch, predicted))
+        return predicted
+
     def output_size(self, batches: Iterable[Batch]) -> int:
         """How many numbers a network gives for a word, as seen on the first batch."""
         with self._evaluating(batches) as moved:
@@ -241,7 +266,7 @@ class ProbeBank(LightningModule, ABC):
     def on_test_epoch_start(self) -> None:
         self.test_metrics = [self.make_metrics().to(self.device) for _ in self.members]
         self._test_parts: list[list[dict[str, Tensor]]] = [[] for _ in self.members]
-        self._further: list[dict[str, SummedMetric]] = [{} for _ in self.members]
+        self._tallies = [Tally(metrics) for metrics in self.test_metrics]
         self._example_of_word: list[Tensor] = []
         self._example_of_token: list[Tensor] = []
         self.test_groups = 0
@@ -252,19 +277,12 @@ class ProbeBank(LightningModule, ABC):
             self._example_of_token.append(batch["ids"].repeat_interleave(batch["bags"].cpu()))
         self.test_groups = max(self.test_groups, int(groups_of_words(batch).max()) + 1)
         for index, outputs in enumerate(self.outputs(batch, self.everyone)):
-            labels = batch["labels"][self.members[index].labels]
-            predicted = self.predict(outputs, labels, batch, self.test_metrics[index])
+            predicted = self._score(index, outputs, batch, self._tallies[index])
             if "bags" in batch:
                 member = self.members[index]
                 shares = by_token(member.network, member.read(batch["features"]), batch["bags"])
                 predicted |= zip(TOKEN_KEYS, shares, strict=True)
             self._test_parts[index].append({name: x.cpu() for name, x in predicted.items()})
-            further = self._further[index]
-            readings = self._readings(index, outputs, labels, batch, predicted)
-            for name, (kind, fields) in readings.items():
-                if name not in further:
-                    further[name] = kind()
-                further[name].update(*fields)
 
     def on_test_epoch_end(self) -> None:
         order = torch.cat(self._example_of_word).argsort(stable=True)
@@ -278,18 +296,11 @@ class ProbeBank(LightningModule, ABC):
             }
             for parts in self._test_parts
         ]
-        for metrics, further in zip(self.test_metrics, self._further, strict=True):
-            taken = {*metrics.keys(keep_base=True), *metrics.compute()}  # A subclass's own stay.
-            metrics.add_metrics({name: x for name, x in further.items() if name not in taken})
-        # A metric with nothing to score, such as Spearman on short sentences, is NaN.
-        self.scores = [
-            {name: float(value) for name, value in metrics.compute().items() if not value.isnan()}
-            for metrics in self.test_metrics
-        ]
+        self.scores = [scores_of(tally.joined()) for tally in self._tallies]
         vars(self).pop("resampled", None)
         for index, scores in enumerate(self.scores):
             self._log_member(index, scores)
-        del self._test_parts, self._further, self._example_of_word, self._example_of_token
+        del self._test_parts, self._tallies, self._example_of_word, self._example_of_token
 
     def _by_member(self, parts: list[Losses]) -> dict[int, float]:
         members = self.active or self.everyone

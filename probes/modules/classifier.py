@@ -9,9 +9,10 @@ from torch.nn import functional
 from torchmetrics import MetricCollection
 
 from probes.codes import BITS_PER_NAT, class_prior_bits
-from probes.metrics.ranking import Auroc, Threshold, log_odds, threshold_at
+from probes.metrics.ranking import Auroc, Threshold, best_f1_threshold, log_odds, threshold_at
 from probes.metrics.summed import BinaryScores, MacroF1, Ratio
-from probes.modules.bank import ProbeBank, Readings
+from probes.metrics.tally import Readings
+from probes.modules.bank import ProbeBank
 from probes.parts import Batch, Code, Losses, groups_of_words
 
 MAX_RANKED_CLASSES = 32
@@ -106,6 +107,25 @@ class BinaryProbe(ProbeBank):
     """
 
     skips_negative_labels = True
+    thresholds: Mapping[int, float] = {}
+    """By member, the logit that `tune_thresholds` found."""
+
+    def tune_thresholds(self, batches: Iterable[Batch]) -> None:
+        """Set each member's threshold to the batches' best for F1, so tests give `f1_tuned`."""
+        answers: list[list[tuple[Tensor, ...]]] = [[] for _ in self.members]
+        with self._evaluating(batches) as moved:
+            for batch in moved:
+                for index, outputs in enumerate(self.outputs(batch, self.everyone)):
+                    labels = batch["labels"][self.members[index].labels]
+                    answers[index].append(_scored_answers(outputs.squeeze(-1), labels, batch)[1:])
+        self.thresholds = {
+            index: best_f1_threshold(*(torch.cat(x).cpu() for x in zip(*own, strict=True)))
+            for index, own in enumerate(answers)
+        }
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self.thresholds = {}  # They held for the old weights.
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
         scored, nats = labels >= 0, _binary_nats(outputs.squeeze(-1), labels == 1)
@@ -135,15 +155,15 @@ class BinaryProbe(ProbeBank):
             return {}
         groups, logits, truths, weights = _scored_answers(given["logit"], labels, batch)
         bits = _binary_nats(logits, truths) * BITS_PER_NAT
-        # Summed by group at once, as there can be millions of pairs.
-        distinct, places = groups.unique_consecutive(return_inverse=True)
-        terms = torch.stack([bits * weights, weights]).cpu().double()
-        sums = terms.new_zeros(2, len(distinct)).index_add(1, places, terms)
-        return {
+        readings: Readings = {
             # Yes is the one class that is ranked, and so class 0.
             "auroc": (Auroc, (groups, logits[:, None], ~truths, weights)),
-            "log_loss": (Ratio, (distinct, *sums)),
+            "log_loss": (Ratio, _by_group(groups, bits * weights, weights)),
         }
+        if member in self.thresholds:
+            yes = (logits >= self.thresholds[member]) * weights
+            readings["f1_tuned"] = Ratio, _by_group(groups, 2 * yes * truths, yes + truths)
+        return readings
 
 
 def class_bits(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -164,3 +184,10 @@ def _scored_answers(logits: Tensor, labels: Tensor, batch: Batch) -> tuple[Tenso
     weights = batch.get("weights", torch.ones_like(logits)).masked_fill(labels == 1, 1)
     fields = (groups_of_words(batch), logits, labels == 1, weights)
     return tuple(field.index_select(0, scored.to(field.device)) for field in fields)
+
+
+def _by_group(groups: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:
+    """Each run of one group with its sums, as there can be millions of pairs. All are [items]."""
+    distinct, places = groups.unique_consecutive(return_inverse=True)
+    stacked = torch.stack(terms).cpu().double()
+    return distinct, *stacked.new_zeros(len(terms), len(distinct)).index_add(1, places, stacked)

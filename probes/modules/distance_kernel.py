@@ -4,13 +4,12 @@ They visit each pair of words once, with no padding and no tensor of pairs.
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
+
+from probes.compiling import compiled
 
 MISMATCH = "The batch's lengths do not match its words and its gold distances."
 
@@ -34,16 +33,7 @@ def by_loops(
     return total, torch.from_numpy(gradient) if with_gradient else None
 
 
-def _compiled(loops: Any) -> Any:
-    # Sums may be reordered, so that they are vectorised, but NaN and infinity still spread.
-    njit = partial(numba.njit, loops, fastmath={"reassoc", "contract"})
-    try:
-        return njit(cache=True)
-    except RuntimeError:  # Nowhere can be written to, so each process compiles for itself.
-        return njit()
-
-
-@_compiled
+@compiled
 def _add_block(
     points: np.ndarray,
     first: int,

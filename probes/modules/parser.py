@@ -17,9 +17,9 @@ from probes.codes import BITS_PER_NAT, class_prior_bits
 from probes.metrics.summed import Ratio
 from probes.modules.bank import ProbeBank
 from probes.modules.classifier import class_bits
-from probes.modules.structural import Padding, blocks, distance_losses, tree_code
+from probes.modules.structural import Padding, blocks, calibrated_trees, distance_losses, tree_code
 from probes.modules.trees import spanning_trees, squared_distances
-from probes.parts import Batch, Code, Losses, Member, groups_of_words
+from probes.parts import Batch, Code, Losses, Member, Output, groups_of_words
 
 PARSE_METRICS = ("las", "uas", "relation_accuracy", "root_accuracy")
 
@@ -47,7 +47,15 @@ class ParseProbe(ProbeBank):
 
         The last two follow the relation probe, given that exactly one word is the root.
         """
-        tree = tree_code(outputs[:, : self.rank], batch)
+        tree, rest = tree_code(outputs[:, : self.rank], batch), self._rest(outputs, labels, batch)
+        return Code(tree.bits + rest.bits, tree.uniform_bits + float(rest.uniform_bits))
+
+    def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float:
+        rest = sum(float(self._rest(*own).bits) for own in test)
+        return calibrated_trees(dev, test, self.rank) + rest
+
+    def _rest(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
+        """Of the root and the relations."""
         logits, is_root = outputs[:, self.rank :].double(), labels == self.root
         odds = root_odds(logits, self.root)
         totals = [_padded(odds, pad).logsumexp(-1).sum() for _, pad in blocks(batch)]
@@ -56,7 +64,7 @@ class ParseProbe(ProbeBank):
         relation_bits = class_bits(others[None], gold[None])[0, ~is_root].sum()
         n = batch["lengths"].double()
         uniform = (n.log2() + (n - 1) * math.log2(others.shape[-1])).sum()
-        return Code(tree.bits + root_bits + relation_bits, tree.uniform_bits + float(uniform))
+        return Code(root_bits + relation_bits, uniform)
 
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
         """n words have n to the power n - 1 rooted trees. Relations go by their frequencies."""

@@ -1,6 +1,5 @@
 """Probes that predict a number, such as a length."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -8,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
-from probes.codes import level_log_probabilities, level_prior_bits, with_uniform
+from probes.calibration import Integers, calibrated_integer_bits
+from probes.codes import level_code, level_prior_bits
 from probes.metrics.summed import Ratio, RSquared, WeightedF1
-from probes.modules.bank import ProbeBank, Readings
-from probes.parts import Batch, Code, Losses, Member, groups_of_words
+from probes.metrics.tally import Readings
+from probes.modules.bank import ProbeBank
+from probes.parts import Batch, Code, Losses, Member, Output, groups_of_words
 
 MAX_LEVELS = 128
 
@@ -34,6 +35,13 @@ class Levels(NamedTuple):
 
 def _nearest_level(targets: Tensor, levels: Levels) -> Tensor:
     return ((targets - levels.lowest) / levels.step).round().clamp(0, levels.size - 1)
+
+
+def _as_integers(outputs: Tensor, labels: Tensor, levels: Levels) -> Integers:
+    gold, predicted = _nearest_level(labels, levels), outputs.squeeze(-1)
+    return Integers(
+        (predicted - levels.lowest) / levels.step, gold, torch.full_like(gold, levels.size)
+    )
 
 
 class RegressionProbe(ProbeBank):
@@ -63,15 +71,15 @@ class RegressionProbe(ProbeBank):
         return Losses(errors.sum(-1), errors.new_full(errors.shape[:1], errors.shape[1]))
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
+        return level_code(*_as_integers(outputs, labels, self.levels)) if self.levels else None
+
+    def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float | None:
         if self.levels is None:
             return None
-        lowest, step, size = self.levels
-        gold = _nearest_level(labels, self.levels)
-        log_probabilities = level_log_probabilities(
-            (outputs.squeeze(-1) - lowest) / step, gold, torch.full_like(gold, size)
+        splits = (
+            [_as_integers(x.values, x.labels, self.levels) for x in own] for own in (dev, test)
         )
-        uniform = torch.full_like(gold, math.log2(size), dtype=torch.float64)
-        return Code(with_uniform(log_probabilities, uniform).sum(-1), uniform.sum())
+        return calibrated_integer_bits(*map(Integers.joined, splits))
 
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor | None:
         if self.levels is None:

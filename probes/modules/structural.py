@@ -6,7 +6,7 @@ distances as blocks [sentences, n, n] that cover the sentences in order. Each bl
 to its own longest sentence.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
+from probes.calibration import Integers, TreeBlock, calibrated_integer_bits, calibrated_tree_bits
 from probes.codes import (
-    level_log_probabilities,
+    level_code,
     level_prior_bits,
     tree_log_probabilities,
+    uniform_tree_bits,
     with_uniform,
 )
 from probes.metrics.summed import Ratio
@@ -25,7 +27,7 @@ from probes.metrics.trees import SpearmanByLength, correct_edges, rank_correlati
 from probes.modules.bank import ProbeBank
 from probes.modules.distance_loss import distance_errors, suits_closed_form
 from probes.modules.trees import spanning_trees, squared_distances
-from probes.parts import Batch, Code, Losses
+from probes.parts import Batch, Code, Losses, Output
 
 
 class Padding(NamedTuple):
@@ -65,12 +67,6 @@ def _per_sentence(total: Tensor, batch: Batch) -> Losses:
     return Losses(total, total.new_full(total.shape, len(batch["lengths"])))
 
 
-def _uniform_tree_bits(lengths: Tensor) -> Tensor:
-    """[sentences]: n words have n to the power n - 2 trees."""
-    n = lengths.double()
-    return (n - 2) * n.log2()
-
-
 def distance_losses(outputs: Tensor, batch: Batch) -> Losses:
     """outputs: [members, words, rank]."""
     if suits_closed_form(outputs, batch["distances"]):
@@ -86,13 +82,27 @@ def distance_losses(outputs: Tensor, batch: Batch) -> Losses:
     return _per_sentence(total, batch)
 
 
+def tree_blocks(outputs: Tensor, batch: Batch) -> Iterator[TreeBlock]:
+    for gold, pad in blocks(batch):
+        yield TreeBlock(squared_distances(outputs[pad.words]), gold == 1, pad.real)
+
+
+def calibrated_trees(
+    dev: Sequence[Output], test: Sequence[Output], rank: int | None = None
+) -> float:
+    """The test's bits, from the first `rank` of each word's outputs."""
+    return calibrated_tree_bits(
+        *(
+            [block for own in split for block in tree_blocks(own.values[:, :rank], own.batch)]
+            for split in (dev, test)
+        )
+    )
+
+
 def tree_code(outputs: Tensor, batch: Batch) -> Code:
     """A tree is sent whole, with its punctuation and without its root or directions."""
-    parts = [
-        tree_log_probabilities(squared_distances(outputs[pad.words]), gold == 1, pad.real)
-        for gold, pad in blocks(batch)
-    ]
-    uniform = _uniform_tree_bits(batch["lengths"].to(outputs.device))
+    parts = [tree_log_probabilities(*block) for block in tree_blocks(outputs, batch)]
+    uniform = uniform_tree_bits(batch["lengths"].to(outputs.device))
     return Code(with_uniform(torch.cat(parts, 1), uniform).sum(-1), uniform.sum())
 
 
@@ -108,8 +118,11 @@ class DistanceProbe(ProbeBank):
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         return tree_code(outputs, batch)
 
+    def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float:
+        return calibrated_trees(dev, test)
+
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
-        return _uniform_tree_bits(lengths).sum()
+        return uniform_tree_bits(lengths).sum()
 
     def make_metrics(self) -> MetricCollection:
         return distance_metrics()
@@ -138,10 +151,10 @@ class DepthProbe(ProbeBank):
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         """Each word's depth is sent alone, as one of the n that its sentence allows."""
-        n = batch["lengths"].repeat_interleave(batch["lengths"]).to(outputs.device)
-        log_probabilities = level_log_probabilities(outputs.square().sum(-1), labels, n)
-        uniform = n.double().log2()
-        return Code(with_uniform(log_probabilities, uniform).sum(-1), uniform.sum())
+        return level_code(*_depths(Output(outputs, labels, batch)))
+
+    def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float:
+        return calibrated_integer_bits(*(Integers.joined([*map(_depths, x)]) for x in (dev, test)))
 
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
         return level_prior_bits(labels, lengths.repeat_interleave(lengths))
@@ -155,6 +168,11 @@ class DepthProbe(ProbeBank):
         depths = outputs.square().sum(-1)
         score_depths(depths, labels, batch, metrics)
         return {"depth": depths}
+
+
+def _depths(own: Output) -> Integers:
+    n = own.batch["lengths"].repeat_interleave(own.batch["lengths"]).to(own.values.device)
+    return Integers(own.values.square().sum(-1), own.labels, n)
 
 
 def distance_metrics() -> MetricCollection:

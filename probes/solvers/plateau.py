@@ -20,14 +20,10 @@ class Course:
     best_weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
 
-class Plateau(Callback):
-    """Scale a member's rate after each epoch without a new best dev loss, and stop it after
-    `patience` such epochs in a row. Training ends with every member's best weights in place.
-    """
+class Courses(Callback):
+    """Record each member's losses by epoch. Alone, it leaves the rate and the last weights be."""
 
-    def __init__(self, patience: int = 4, factor: float = 0.5) -> None:
-        self.patience = patience
-        self.factor = factor
+    def __init__(self) -> None:
         self.courses: list[Course] = []
         self.steps_per_epoch = 0.0
 
@@ -37,20 +33,39 @@ class Plateau(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, bank: Any) -> None:
         for index, loss in bank.dev_losses.items():
-            if index not in bank.active:
-                continue
-            course = self.courses[index]
-            course.epochs += 1
-            course.train_losses.append(bank.train_losses[index])
-            course.dev_losses.append(loss)
-            if loss < course.best_loss:
-                course.best_epoch, course.best_loss = course.epochs, loss
-                weights = bank.networks[index].state_dict()
-                course.best_weights = {name: value.clone() for name, value in weights.items()}
-                continue
-            trainer.optimizers[0].param_groups[index]["lr"] *= self.factor
-            if course.epochs - course.best_epoch >= self.patience:
-                bank.active.remove(index)
+            if index in bank.active:
+                course = self.courses[index]
+                course.epochs += 1
+                course.train_losses.append(bank.train_losses[index])
+                course.dev_losses.append(loss)
+                self._judge(trainer, bank, index)
+
+    def _judge(self, trainer: Trainer, bank: Any, index: int) -> None:
+        """Decide which of a member's epochs is the one that counts."""
+        course = self.courses[index]
+        course.best_epoch, course.best_loss = course.epochs, course.dev_losses[-1]
+
+
+class Plateau(Courses):
+    """Scale a member's rate after each epoch without a new best dev loss, and stop it after
+    `patience` such epochs in a row. Training ends with every member's best weights in place.
+    """
+
+    def __init__(self, patience: int = 4, factor: float = 0.5) -> None:
+        super().__init__()
+        self.patience = patience
+        self.factor = factor
+
+    def _judge(self, trainer: Trainer, bank: Any, index: int) -> None:
+        course = self.courses[index]
+        if course.dev_losses[-1] < course.best_loss:
+            super()._judge(trainer, bank, index)
+            weights = bank.networks[index].state_dict()
+            course.best_weights = {name: value.clone() for name, value in weights.items()}
+            return
+        trainer.optimizers[0].param_groups[index]["lr"] *= self.factor
+        if course.epochs - course.best_epoch >= self.patience:
+            bank.active.remove(index)
         if not bank.active:
             trainer.should_stop = True
 

@@ -1,0 +1,15 @@
+"""Loops that numba compiles on first use. It is slow to import, so import their modules late."""
+
+from functools import partial
+from typing import Any
+
+import numba
+
+
+def compiled(loops: Any) -> Any:
+    # Sums may be reordered, so that they are vectorised, but NaN and infinity still spread.
+    njit = partial(numba.njit, loops, fastmath={"reassoc", "contract"})
+    try:
+        return njit(cache=True)
+    except RuntimeError:  # Nowhere can be written to, so each process compiles for itself.
+        return njit()
