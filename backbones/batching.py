@@ -1,10 +1,12 @@
 """Batches of similar length under a token budget."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from backbones.ranges import Integers
 from lightprobe.core.errors import UserError
@@ -13,6 +15,7 @@ Result = TypeVar("Result")
 
 BAND_RATIO = 1.25
 """Items share a batch only if their lengths are within this ratio, which bounds the padding."""
+MEMORY_ADVICE = "Try backbone.dtype=bfloat16, backbone.device_map=auto or trainer.accelerator=cpu."
 
 
 def length_bands(lengths: Integers) -> Integers:
@@ -21,12 +24,16 @@ def length_bands(lengths: Integers) -> Integers:
 
 
 def map_batches(
-    run: Callable[[list[int]], Result], lengths: Sequence[int], max_tokens: int
+    run: Callable[[list[int]], Result],
+    lengths: Sequence[int],
+    max_tokens: int,
+    item: str | None = None,
 ) -> Iterator[Result]:
     """Call `run` on batches of indices into `lengths`, longest first.
 
     A padded batch holds at most `max_tokens` tokens, or one item. When the GPU runs out of memory,
-    the budget is halved and the batch is tried again.
+    the budget is halved and the batch is tried again. `item` names one in a message, where
+    `lengths` do not count tokens.
     """
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     start = 0
@@ -37,11 +44,34 @@ def map_batches(
             result = run(batch)
         except torch.OutOfMemoryError as error:
             if len(batch) == 1:
+                item = item or f"text of {longest} tokens"
                 raise UserError(
-                    f"The GPU has too little memory for one text of {longest} tokens. Try "
-                    "backbone.dtype=bfloat16, backbone.device_map=auto or trainer.accelerator=cpu."
+                    f"The GPU has too little memory for one {item}. {MEMORY_ADVICE}"
                 ) from error
             max_tokens = len(batch) * longest // 2
             continue
         yield result
         start += len(batch)
+
+
+def map_bands(
+    run: Callable[[Integers], Result], lengths: Integers, bands: Integers, max_tokens: int
+) -> Iterator[Result]:
+    """As `map_batches`, but only items of one band share a batch. The highest band is first."""
+
+    def map_band(own: Integers) -> Iterator[Result]:
+        return map_batches(lambda batch: run(own[batch]), lengths[own].tolist(), max_tokens)
+
+    for band in np.unique(bands)[::-1]:
+        yield from map_band(np.flatnonzero(bands == band))
+
+
+def pad_ids(
+    sequences: Sequence[Sequence[int] | Integers],
+    device: torch.device,
+    side: Literal["left", "right"] = "right",
+) -> tuple[Tensor, Tensor]:
+    """Ids padded with 0, and a mask that is 0 at the pads, both [sequences, tokens]."""
+    rows = [torch.as_tensor(own, dtype=torch.long) for own in sequences]
+    padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side).to(device)
+    return padded.clamp(min=0), (padded >= 0).long()

@@ -11,6 +11,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lightprobe.core.errors import UserError
 
+LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric")
+
 
 def choose_device(accelerator: str = "auto") -> torch.device:
     """The first visible GPU where there is one, unless `accelerator` says otherwise."""
@@ -23,7 +25,7 @@ def choose_device(accelerator: str = "auto") -> torch.device:
 
 def quiet_trainer(device: torch.device, **options: Any) -> Trainer:
     """A Trainer on one device that prints and writes nothing unless `options` ask for it."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in LIGHTNING_LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
     expected = ["does not have many workers", "LeafSpec", "GPU avail", "transfer_batch_to_device"]
     expected += ["`srun` command is available"]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from backbones.batching import pad_ids
 from backbones.editing.base import Edit, Query
 
 # Rows of logits that stay in the processor's cache while they are normalised.
@@ -21,14 +21,13 @@ class Batch:
             rows = np.arange(len(parts)).repeat([len(part) for part in parts])
             return torch.from_numpy(rows), torch.from_numpy(np.concatenate(parts)).long()
 
-        ids = [torch.from_numpy(query.ids).long() for query in queries]
-        padded = pad_sequence(ids, batch_first=True, padding_value=-1).to(device)
-        self.ids, self.mask = padded.clamp(min=0), (padded >= 0).long()
+        self.ids, self.mask = pad_ids([query.ids for query in queries], device)
+        size = self.ids.shape[1]
         self.edited = flat([query.edited for query in queries])
         self.owners = torch.tensor([query.owner for query in queries])[self.edited[0]]
         rows, columns = flat([query.places for query in queries])
-        distinct, self._outputs = (rows * padded.shape[1] + columns).unique(return_inverse=True)
-        self.scored = distinct // padded.shape[1], distinct % padded.shape[1]
+        distinct, self._outputs = (rows * size + columns).unique(return_inverse=True)
+        self.scored = distinct // size, distinct % size
         """The rows and columns whose outputs are needed."""
         self._targets = flat([query.targets for query in queries])[1]
 

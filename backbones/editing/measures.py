@@ -1,15 +1,15 @@
 """What a language model predicts under edits: its loss on texts, and its choice of answers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from backbones.batching import length_bands, map_batches
-from backbones.editing.base import Edit, Editor, Query, Spelling
-from backbones.hf.windows import cut_windows
+from backbones.batching import length_bands, map_bands
+from backbones.editing.base import Edit, Editor, Query
+from backbones.editing.queries import answer_query, loss_queries
 from backbones.ranges import Integers, members_of, ranges_of, sizes_of
 from backbones.text import Text
 from lightprobe.core.errors import UserError
@@ -51,7 +51,7 @@ def token_losses(editor: Editor, texts: Sequence[Text], edits: Sequence[Edit], s
         numbers = first_word + np.arange(len(spelling.words))
         word_of[members_of(spelling.words)] = numbers.repeat(sizes_of(spelling.words))
         first_word += len(numbers)
-        for query, tokens in _windows(editor, index, spelling, scored):
+        for query, tokens in loss_queries(editor, index, spelling, scored):
             queries.append(query)
             words.append(word_of[tokens])
     if not queries:
@@ -84,7 +84,8 @@ def answer_bits(
             given = ids[:-1] if editor.mask_id is None else [editor.mask_id] * len(ids)
             alike.setdefault(tuple(given), []).append((number, ids))
         for tail, own in alike.items():
-            queries.append(_ask(editor, index, spelling, read, tail, [ids for _, ids in own]))
+            spelt = [ids for _, ids in own]
+            queries.append(answer_query(editor, index, spelling, read, tail, spelt))
             slots += [index * len(answers) + number for number, ids in own for _ in ids]
     bits = _log2_probabilities(editor, queries, edits)
     sums = np.array([np.bincount(slots, row) for row in bits], np.float64)
@@ -97,68 +98,6 @@ def _draw(candidates: Sequence[Integers], seed: int) -> list[Integers]:
     return [own[is_drawn[a:b]] for own, (a, b) in zip(candidates, ranges_of(sizes), strict=True)]
 
 
-def _windows(
-    editor: Editor, owner: int, spelling: Spelling, scored: Integers
-) -> Iterator[tuple[Query, Integers]]:
-    """A query for each window that has a token to score, with those tokens' places in the text."""
-    prefix, suffix, is_causal = spelling.prefix, spelling.suffix, editor.mask_id is None
-    given, room = spelling.ids.copy(), editor.window - len(prefix) - len(suffix)
-    if editor.mask_id is not None:
-        given[scored] = editor.mask_id
-    read = kept = np.array([[0, len(given)]])
-    if len(given) > room:
-        read, kept = cut_windows(0, len(given), room, is_causal)
-    for (start, stop), (first, last) in zip(read, kept, strict=True):
-        shift = len(prefix) - start
-        tokens = scored[(first <= scored) & (scored < last) & (scored + shift >= is_causal)]
-        if not len(tokens):
-            continue
-        ids = np.array([*prefix, *given[start:stop], *suffix])
-        places = tokens + shift - is_causal
-        if is_causal:
-            ids = ids[: places[-1] + 1]
-        edited = np.arange(len(prefix), min(stop + shift, len(ids)))
-        types = _types(spelling, start, len(ids))
-        yield Query(owner, ids, edited, places, spelling.ids[tokens], types), tokens
-
-
-def _ask(
-    editor: Editor,
-    owner: int,
-    spelling: Spelling,
-    read: Integers,
-    tail: Sequence[int],
-    answers: Sequence[Sequence[int]],
-) -> Query:
-    """The answers are of one length. A text that is too long loses its beginning."""
-    room = editor.window - len(spelling.prefix) - len(tail) - len(spelling.suffix)
-    start = max(len(spelling.ids) - room, 0)
-    if len(read) and read[-1] < start:
-        raise UserError(
-            f"A test text has {len(spelling.ids):,} tokens, and {editor.name} reads at most "
-            f"{editor.window:,}, so it cannot see both the steered tokens and the answer."
-        )
-    opening = [*spelling.prefix, *spelling.ids[start:]]
-    places = len(opening) - (editor.mask_id is None) + np.arange(len(answers[0]))
-    ids = np.array([*opening, *tail, *spelling.suffix])
-    return Query(
-        owner,
-        ids,
-        read[read >= start] - start + len(spelling.prefix),
-        np.tile(places, len(answers)),
-        np.concatenate(answers),
-        _types(spelling, start, len(ids)),
-    )
-
-
-def _types(spelling: Spelling, start: int, size: int) -> Integers | None:
-    """Of a query that reads a text from `start`. What follows the text has its last type."""
-    if spelling.types is None:
-        return None
-    types = np.pad(spelling.types[start:], (len(spelling.prefix), 0))
-    return np.pad(types, (0, size), mode="edge")[:size]
-
-
 def _log2_probabilities(editor: Editor, queries: Sequence[Query], edits: Sequence[Edit]) -> Floats:
     """[1 + edits, targets], in the order of the queries."""
     ranges = ranges_of(np.array([len(query.targets) for query in queries]))
@@ -168,19 +107,15 @@ def _log2_probabilities(editor: Editor, queries: Sequence[Query], edits: Sequenc
     openings = [query.opening * (editor.mask_id is None) for query in queries]
     bands = length_bands(lengths - openings)
 
-    def run_band(own: Integers) -> Iterator[Integers]:
-        def run(batch: list[int]) -> Integers:
-            values = editor.run([queries[index] for index in own[batch]], edits)
-            found[:, members_of(ranges[own[batch]])] = values.numpy()
-            return own[batch]
-
-        return map_batches(run, lengths[own].tolist(), editor.max_tokens)
+    def run(batch: Integers) -> int:
+        values = editor.run([queries[index] for index in batch], edits)
+        found[:, members_of(ranges[batch])] = values.numpy()
+        return int(lengths[batch].sum())
 
     with progress_bars() as bars:
         bar = bars.add_task(f"Running {len(edits):,} edits", total=int(lengths.sum()))
-        for band in np.unique(bands)[::-1]:
-            for done in run_band(np.flatnonzero(bands == band)):
-                bars.advance(bar, int(lengths[done].sum()))
+        for tokens in map_bands(run, lengths, bands, editor.max_tokens):
+            bars.advance(bar, tokens)
     if not np.isfinite(found).all():
         raise UserError(
             f"{editor.name} gave a probability of zero or NaN. With an edit, that can mean an "

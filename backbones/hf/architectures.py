@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from backbones.base import READING
+from backbones.hf.tokenizing import Frame
 from lightprobe.core.errors import UserError
 
 Objective = Literal["causal", "masked", "seq2seq", "other", "unknown"]
@@ -116,6 +117,15 @@ class Architecture:
         names = ("initializer_range", "init_std", "initializer_factor")
         return next(filter(None, (getattr(self.text_config, name, None) for name in names)), 0.02)
 
+    def frame(self, tokenizer: Any, start_token: bool, is_summarised: bool) -> Frame:
+        """The special tokens around each plain text."""
+        usual = Frame.usual(tokenizer)
+        if self.objective != "causal":
+            return usual
+        # A closing token cannot change the states before it, so only the summary has use for it.
+        suffix = usual.suffix if is_summarised else []
+        return Frame(self.opening(tokenizer, usual.prefix) if start_token else [], suffix)
+
     def opening(self, tokenizer: Any, usual: list[int]) -> list[int]:
         """What a causal model reads first, given what its tokenizer puts before a text."""
         if usual and self.reading > 1:  # XGLM and BioGPT have a `<s>`, but open with `</s>`.
@@ -148,6 +158,15 @@ class Architecture:
     def encoder(self, model: Any) -> Any:
         """The part of a model that turns token ids into hidden states."""
         return model.get_encoder() if self.objective == "seq2seq" else model.base_model
+
+    def stacks(self, model: nn.Module) -> list[list[str]]:
+        """Each list of modules that is long enough to be the blocks, as their paths in `model`."""
+        count = len(self.widths) - 1
+        return [
+            [f"{name}.{index}" for index in range(count)]
+            for name, module in model.named_modules()
+            if isinstance(module, nn.ModuleList) and len(module) == count
+        ]
 
     def prepare(self, model: Any) -> None:
         """Set a loaded model's config for reading padded batches."""

@@ -1,21 +1,18 @@
 """Any Hugging Face text model as a backbone."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate, groupby
 from typing import Any, ClassVar, Literal, Self, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from backbones.base import READING, Backbone, Encoded, Init, Pieces, TokenTable
-from backbones.hf.alignment import align
 from backbones.hf.architectures import HEAD_CLASSES, Architecture
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
+from backbones.hf.chunks import aligned_chunks, pieces_of
 from backbones.hf.editing import HuggingFaceEditor
 from backbones.hf.embeddings import draw_embeddings, read_embeddings
 from backbones.hf.extraction import Extraction, Pooling
@@ -29,14 +26,11 @@ from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.hf.tokenizing import Frame, PlainTokenizer
 from backbones.hf.trials import check_summary, describe_unknown
 from backbones.hf.vocabulary import build_token_table
-from backbones.ranges import sizes_of
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-CHUNK_CHARACTERS = 2_000_000
-"""How much text is tokenised and sorted at a time, which bounds memory on any corpus."""
 
 
 @dataclass
@@ -137,23 +131,20 @@ class HuggingFaceBackbone(Backbone):
     def encode(
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
     ) -> Iterator[Encoded]:
-        tokenizer, frame = self._checkpoint.tokenizer, self._frame
+        tokenizer, frame = self._plain_tokenizer, self._frame
         model = self._model(device, head=False)
         read_states = StateReader(model, self._architecture)
         if self.pooling == "summary" and frame.prefix:
             check_summary(read_states)
         if self._site:
             read_states = SiteReader(model, self._architecture, self._site, self.head)
-        for chunk in _chunks(texts):
-            alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
-            highest = int(alignment.ids.max(initial=0))
-            self._architecture.check_ids(max([highest, *frame.prefix, *frame.suffix]))
+        for chunk, alignment in aligned_chunks(texts, self._architecture, tokenizer, frame):
             extraction = Extraction(
                 alignment,
                 read_states,
                 layers,
                 frame,
-                window=self._architecture.window(model, tokenizer),
+                window=self._architecture.window(model, tokenizer.tokenizer),
                 pooling=self.pooling,
                 max_tokens=self.max_tokens,
             )
@@ -161,23 +152,7 @@ class HuggingFaceBackbone(Backbone):
                 yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
 
     def pieces(self, texts: Sequence[Text]) -> Pieces:
-        tokenizer, counts = self._checkpoint.tokenizer, Counter[str]()
-        found: dict[int, list[list[str]]] = {}
-        room = self._architecture.window(None, tokenizer)
-        for chunk in _chunks(texts):
-            alignment = align([texts[index] for index in chunk], self._plain_tokenizer)
-            self._architecture.check_ids(int(alignment.ids.max(initial=0)))
-            ids, places = np.unique(alignment.ids, return_inverse=True)
-            tokens = np.array(tokenizer.convert_ids_to_tokens(ids.tolist()), object)[
-                places
-            ].tolist()
-            words = [tokens[start:stop] for start, stop in alignment.word_tokens.tolist()]
-            for index, (start, stop) in zip(chunk, alignment.text_words.tolist(), strict=True):
-                found[index] = words[start:stop]
-            counts += alignment.count(np.arange(len(alignment.word_tokens)))
-            sizes = sizes_of(alignment.text_tokens) + len(self._frame) * (not alignment.is_framed)
-            counts += Counter(windowed_texts=int((sizes > room).sum()))
-        return Pieces([word for index in range(len(texts)) for word in found[index]], counts)
+        return pieces_of(texts, self._architecture, self._plain_tokenizer, self._frame)
 
     @cached_property
     def token_reader(self) -> HuggingFaceTokenReader:
@@ -271,39 +246,24 @@ class HuggingFaceBackbone(Backbone):
 
     @property
     def _frame(self) -> Frame:
-        usual = Frame.usual(self._checkpoint.tokenizer)
-        if self._architecture.objective != "causal":
-            return usual
-        # A closing token cannot change the states before it, so only the summary has use for it.
-        suffix = usual.suffix if self.pooling == "summary" else []
-        if not self.start_token:
-            return Frame([], suffix)
-        return Frame(self._architecture.opening(self._checkpoint.tokenizer, usual.prefix), suffix)
+        is_summarised = self.pooling == "summary"
+        return self._architecture.frame(self._checkpoint.tokenizer, self.start_token, is_summarised)
 
     def _model(self, device: torch.device, head: bool) -> Any:
         """The model, loaded on first use. At most one is kept."""
         if (device, head) not in self._models:
             self.release()
-            self._models[device, head] = load_model(
-                self._checkpoint,
-                head=head,
-                init=self.init,
-                seed=self.init_seed,
-                dtype=getattr(torch, self.dtype),
-                device=device,
-                device_map=self.device_map,
-                reading=self.reading,
-            )
+            self._models[device, head] = self._load(device, head, self.init)
         return self._models[device, head]
 
-
-def _chunks(texts: Sequence[Text]) -> Iterator[list[int]]:
-    """Runs of indices into `texts`, each of about `CHUNK_CHARACTERS`.
-
-    Texts that bring their own tokens are kept apart from the others.
-    """
-    ends = list(accumulate(len(text.string) for text in texts))
-    for _, run in groupby(range(len(texts)), key=lambda index: ends[index] // CHUNK_CHARACTERS):
-        indices = sorted(run, key=lambda index: texts[index].tokens is None)
-        for _, own in groupby(indices, key=lambda index: texts[index].tokens is None):
-            yield list(own)
+    def _load(self, device: torch.device, head: bool, init: Init) -> Any:
+        return load_model(
+            self._checkpoint,
+            head=head,
+            init=init,
+            seed=self.init_seed,
+            dtype=getattr(torch, self.dtype),
+            device=device,
+            device_map=self.device_map,
+            reading=self.reading,
+        )

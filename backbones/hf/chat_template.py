@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from backbones.hf.tokenizing import special_added_tokens
 from backbones.ranges import common_length
 from backbones.text import Message
 from lightprobe.core.errors import UserError
@@ -66,8 +67,7 @@ class ChatTemplate:
     @cached_property
     def _markers(self) -> list[str]:
         """The special tokens that the template writes."""
-        added = self.tokenizer.added_tokens_decoder.values()
-        return [token.content for token in added if token.special and token.content in self.sample]
+        return [own for own in special_added_tokens(self.tokenizer).values() if own in self.sample]
 
     @cached_property
     def sample(self) -> str:

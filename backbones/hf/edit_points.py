@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
+from backbones.hf.hooks import state_given, state_in, with_state
 from backbones.hf.states import StateReader
 from lightprobe.core.errors import UserError
 
@@ -49,15 +50,6 @@ class Layout:
                 "its modules handed on the vectors that a probe reads there."
             )
         return point
-
-
-def state_in(output: Any) -> Any:
-    """A module gives its state alone, or first among other things."""
-    return output[0] if isinstance(output, tuple | list) and output else output
-
-
-def with_state(output: Any, state: Tensor) -> Any:
-    return type(output)([state, *output[1:]]) if isinstance(output, tuple | list) else state
 
 
 @contextmanager
@@ -112,16 +104,12 @@ def find_layout(model: Any, architecture: Architecture) -> Layout:
         return point in seen and torch.equal(seen[point].to(read[layer].device), read[layer])
 
     def is_stack(names: list[str]) -> bool:
-        # A list of attention modules takes the same inputs, but the stream goes round them.
+        # Stricter than `StateReader.blocks`: a list of attention modules takes the same inputs,
+        # but the stream goes round them.
         hands_on = len(names) == 1 or holds(Point(names[0]), 1)
         return hands_on and all(holds(Point(name, True), n) for n, name in enumerate(names))
 
-    lists = [
-        [f"{name}.{n}" for n in range(len(module))]
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == len(layers) - 1
-    ]
-    blocks = next(filter(is_stack, lists), [])
+    blocks = next(filter(is_stack, architecture.stacks(model)), [])
     inside = tuple(f"{name}." for name in blocks)
     outputs = [point for point in seen if not (point.is_input or point.module.startswith(inside))]
 
@@ -146,7 +134,7 @@ def _watch(model: Any, encoder: nn.Module, ids: Tensor) -> dict[Point, Tensor]:
             events.append((name, is_input, call - 1, state[:, : ids.shape[1]].clone()))
 
     def on_input(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        note(name, True, args[0] if args else kwargs.get("hidden_states"))
+        note(name, True, state_given(args, kwargs))
 
     def on_output(name: str, _: nn.Module, args: object, output: Any) -> None:
         note(name, False, state_in(output))

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
+from backbones.batching import pad_ids
 from backbones.editing.base import Edit, Query
 from backbones.editing.batch import Batch
-from backbones.hf.edit_points import Layout, editing, state_in, with_state
+from backbones.hf.edit_points import Layout, editing
+from backbones.hf.hooks import state_in, with_state
 from backbones.hf.sharing import cache_inputs
 
 
@@ -39,8 +40,7 @@ class Passes:
         self.cache = self._read_openings(queries) if after_openings else None
         if any(query.types is not None for query in queries):
             types = [0 * own.ids if own.types is None else own.types for own in queries]
-            padded = pad_sequence([*map(torch.from_numpy, types)], batch_first=True)
-            self.inputs["token_type_ids"] = padded.to(model.device)
+            self.inputs["token_type_ids"] = pad_ids(types, model.device)[0]
         self.outputs: dict[nn.Module, Any] = {}
         with ExitStack() as hooks:
             for block in self.blocks:
@@ -79,15 +79,14 @@ class Passes:
 
     def _read_openings(self, queries: Sequence[Query]) -> Any:
         """They are padded on the left, as for generation, so that the rest follows at once."""
-        rows = [torch.from_numpy(query.ids[: query.opening]).long() for query in queries]
-        ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-        ids = ids.to(self.model.device)
-        mask = torch.cat([(ids >= 0).long(), self.batch.mask], dim=1)
+        openings = [query.ids[: query.opening] for query in queries]
+        ids, mask = pad_ids(openings, self.model.device, side="left")
+        mask = torch.cat([mask, self.batch.mask], dim=1)
         positions, size = (mask.cumsum(1) - 1).clamp(min=0), ids.shape[1]
         self.inputs = {"attention_mask": mask, "position_ids": positions[:, size:]}
         output = self._forward(
             (torch.tensor([0]), torch.tensor([0])),
-            input_ids=ids.clamp(min=0),
+            input_ids=ids,
             attention_mask=mask[:, :size],
             position_ids=positions[:, :size],
             use_cache=True,

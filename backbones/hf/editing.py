@@ -15,10 +15,9 @@ from backbones.hf.alignment import align
 from backbones.hf.architectures import Architecture
 from backbones.hf.edit_points import Layout, find_layout
 from backbones.hf.edited_passes import Passes
-from backbones.hf.prompts import ids_after_slot
 from backbones.hf.site_edits import at_site
 from backbones.hf.sites import Site
-from backbones.hf.tokenizing import Frame, PlainTokenizer
+from backbones.hf.tokenizing import Frame, PlainTokenizer, special_added_tokens
 from backbones.text import Text, Tokens
 from lightprobe.core.errors import UserError
 
@@ -71,9 +70,7 @@ class HuggingFaceEditor(Editor):
     def spell_answer(self, answer: str, after: Text) -> list[int]:
         # Alone, an answer might gain or lose the mark of a word's start.
         ending = "\n" if after.tokens and self.mask_id is None else after.string[-200:]
-        before, joined = self.tokenizer.ids([ending, ending + answer])
-        is_apart = joined[: len(before)] == before
-        ids = joined[len(before) :] if is_apart else ids_after_slot(self.tokenizer, answer)
+        ids = self.tokenizer.ids_after(answer, ending)
         if not ids or self.tokenizer.tokenizer.unk_token_id in ids:
             raise UserError(f"steer.answers: {self.name} has no tokens for {answer!r}.")
         self.architecture.check_ids(max(ids))
@@ -171,8 +168,8 @@ class HuggingFaceEditor(Editor):
 
     @cached_property
     def _markers(self) -> list[int]:
-        added = self.tokenizer.tokenizer.added_tokens_decoder
-        return [n for n, own in added.items() if own.special and n != self.tokenizer.unknown_id]
+        special = special_added_tokens(self.tokenizer.tokenizer)
+        return [id_ for id_ in special if id_ != self.tokenizer.unknown_id]
 
 
 def _trial() -> suppress:

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from backbones.base import Encoded
-from backbones.batching import length_bands, map_batches
+from backbones.batching import length_bands, map_bands, map_batches
 from backbones.hf.alignment import Alignment
 from backbones.hf.sharing import Opening, Pack, hardest_texts, make_packs, shared_length
 from backbones.hf.states import StateReader
 from backbones.hf.tokenizing import Frame
-from backbones.hf.windows import cut_windows
 from backbones.ranges import Integers, members_of, ranges_of, sizes_of
+from backbones.windows import cut_windows
 
 Pooling = Literal["mean", "max", "first", "last", "summary"]
 
@@ -57,9 +57,12 @@ class Extraction:
 
     def _encode_in_bands(self, texts: Integers, lengths: Integers) -> Iterator[Encoded]:
         bands = lengths if self._trailing_pads else length_bands(lengths)
-        for band in np.unique(bands)[::-1]:
-            own = bands == band
-            yield from self._encode_band(texts[own], lengths[own] + self._trailing_pads)
+        return map_bands(
+            lambda batch: self._encode_short(texts[batch]),
+            lengths + self._trailing_pads,
+            bands,
+            self.max_tokens,
+        )
 
     def _shared(self, texts: Integers) -> tuple[Opening, list[Pack]] | None:
         """None unless sharing openings saves much, and the model is seen to read packs rightly."""
@@ -114,11 +117,6 @@ class Extraction:
         """Whether the summary is the first position, as `[CLS]` is, rather than the last."""
         return bool(self.frame.prefix) and not self._causal
 
-    def _encode_band(self, texts: Integers, lengths: Integers) -> Iterator[Encoded]:
-        return map_batches(
-            lambda batch: self._encode_short(texts[batch]), lengths.tolist(), self.max_tokens
-        )
-
     def _encode_short(self, texts: Integers) -> Encoded:
         tokens = self.alignment.text_tokens[texts]
         return self._pool(texts, self._token_states(tokens, tokens, self._added))
@@ -126,20 +124,18 @@ class Extraction:
     def _encode_long(self, text: int) -> Encoded:
         start, stop = self.alignment.text_tokens[text]
         read, kept = cut_windows(start, stop, self.window - len(self.frame), self._causal)
-        if self.alignment.is_framed:  # Only the windows at its ends have their special tokens.
-            prefix, suffix = self.frame.prefix, self.frame.suffix
-            parts = [
-                self._token_states(read[[n]], kept[[n]], Frame(prefix * a, suffix * b))
-                for n, (a, b) in enumerate((read != (start, stop)).tolist())
-            ]
-        else:  # The windows are of one length, so their batches come back in order.
-            parts = list(
-                map_batches(
-                    lambda batch: self._token_states(read[batch], kept[batch], self.frame),
-                    [self.window] * len(read),
-                    self.max_tokens,
-                )
-            )
+        is_framed = self.alignment.is_framed
+
+        def run(batch: list[int]) -> dict[int, Tensor]:
+            frame = self.frame
+            if is_framed:  # Only the windows at its ends have their special tokens.
+                opens, closes = (read[batch[0]] != (start, stop)).tolist()
+                frame = Frame(frame.prefix * opens, frame.suffix * closes)
+            return self._token_states(read[batch], kept[batch], frame)
+
+        # The windows are of one length, so they come back in order. A batch has one frame.
+        budget = self.window if is_framed else self.max_tokens
+        parts = list(map_batches(run, [self.window] * len(read), budget))
         states = {layer: torch.cat([part.pop(layer) for part in parts]) for layer in {*self.layers}}
         encoded = self._pool(np.array([text]), states)
         encoded.counts["windowed_texts"] += 1

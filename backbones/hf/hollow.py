@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from backbones.errors import cause_of
 from lightprobe.core.errors import UserError
 
 TRIAL_SHAPE = (2, 11)
@@ -37,9 +38,8 @@ def outputs_in_trial(model: nn.Module, paths: Sequence[str]) -> dict[str, list[o
         with _NoProducts():
             model(input_ids=ids, attention_mask=ids)
     except Exception as error:  # A model may need its weights in any way.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"backbone.site: a trial of this model's modules failed: {cause}"
+            f"backbone.site: a trial of this model's modules failed: {cause_of(error)}"
         ) from error
     return calls
 

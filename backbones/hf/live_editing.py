@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
 from backbones.hf.edit_points import Point, editing, find_layout
-from backbones.hf.loaded import shadow_of
+from backbones.hf.shadow import shadow_of
 from backbones.hf.site_edits import site_point
 from backbones.hf.sites import Site
 from lightprobe.core.errors import UserError

@@ -4,23 +4,23 @@ import copy
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
-from functools import cached_property, partial
-from itertools import chain
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
-from backbones.base import TokenTable
+from backbones.base import Init, TokenTable
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
+from backbones.hf.checksums import weights_digest
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
-from backbones.hf.loading import load_model
 from backbones.hf.readings import traits_of
+from backbones.hf.shadow import shadow_of
 from backbones.hf.states import StateReader
 from backbones.hf.trials import check_reading
 from backbones.hf.vocabulary import build_token_table
@@ -28,8 +28,6 @@ from lightprobe.core.errors import UserError
 from lightprobe.core.storage import value_digest
 
 TRIAL_TOKENS = 16
-CHECKSUM_CHUNK = 2**24
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 class LoadedBackbone(HuggingFaceBackbone):
@@ -97,12 +95,15 @@ class LoadedBackbone(HuggingFaceBackbone):
     def _traits(self) -> list[str]:
         return traits_of(self._checkpoint)
 
-    def _model(self, device: torch.device, head: bool) -> Any:
-        if (device, head) not in self._models:
-            self.release()
-            is_own = self.init == "pretrained"
-            self._models[device, head] = self._shadow(head) if is_own else self._twin(device, head)
-        return self._models[device, head]
+    def _load(self, device: torch.device, head: bool, init: Init) -> Any:
+        if init == "pretrained":
+            return self._shadow(head)
+        twin = super()._load(device, head, "random")
+        if init == "random_above_embeddings":
+            tables = map(self._architecture.input_embeddings, (twin, self.model))
+            for weight, trained in zip(*tables, strict=True):
+                weight.copy_(trained.detach())
+        return twin
 
     def _shadow(self, head: bool) -> Any:
         """Other modules around the same weights, on which modes, settings and hooks are ours."""
@@ -119,34 +120,10 @@ class LoadedBackbone(HuggingFaceBackbone):
             use_fast_cpu_kernels(used)
         return used
 
-    def _twin(self, device: torch.device, head: bool) -> Any:
-        options: dict[str, Any] = {"dtype": getattr(torch, self.dtype), "device_map": None}
-        twin = load_model(
-            self._checkpoint,
-            head=head,
-            init="random",
-            seed=self.init_seed,
-            device=device,
-            reading=self.reading,
-            **options,
-        )
-        if self.init == "random_above_embeddings":
-            tables = map(self._architecture.input_embeddings, (twin, self.model))
-            for weight, trained in zip(*tables, strict=True):
-                weight.copy_(trained.detach())
-        return twin
-
     @property
     def _weights(self) -> str:
         """Of the part that reads text, so that the same model has the same under any head."""
-        tensors = self._architecture.encoder(self.model).state_dict().items()
-        return value_digest(
-            {
-                name: _checksum(tensor)
-                for name, tensor in tensors
-                if torch.is_tensor(tensor) and not tensor.is_meta and "pooler" not in name
-            }
-        )
+        return weights_digest(self._architecture.encoder(self.model))
 
     @cached_property
     def _tokenizing(self) -> str:
@@ -158,9 +135,10 @@ class LoadedBackbone(HuggingFaceBackbone):
     def _trial(self) -> list[float]:
         """For each layer, two moments of its states on some fixed tokens."""
         model, layers = self._shadow(head=False), range(len(self.widths))
-        check_reading(StateReader(model, self._architecture))
+        read_states = StateReader(model, self._architecture)
+        check_reading(read_states)
         ids = torch.arange(1, TRIAL_TOKENS + 1, device=model.device)[None]
-        states = StateReader(model, self._architecture)(ids, torch.ones_like(ids), layers)
+        states = read_states(ids, torch.ones_like(ids), layers)
         moments = (x for own in states.values() for x in (own.double(), own.double().abs()))
         return [float(own.mean().nan_to_num()) for own in moments]
 
@@ -179,36 +157,5 @@ def transformers_model(model: Any) -> Any:
     return found
 
 
-def shadow_of(model: nn.Module) -> Any:
-    """A copy for evaluation that shares the weights."""
-    return copy.deepcopy(model, dict(_not_copied(model))).eval()
-
-
 def name_of(model: Any) -> str:
     return model.name_or_path or type(model).__name__
-
-
-def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
-    """By id, what stands for it in a copy: weights, and whatever the user has hung on a module."""
-    copied = (nn.Module, transformers.PreTrainedConfig, dict, set, list, partial)
-    for module in model.modules():
-        values = vars(module).values()
-        for value in chain(values, *(own.values() for own in values if isinstance(own, dict))):
-            if type(value) is nn.Parameter:
-                yield id(value), nn.Parameter(value.detach(), requires_grad=False)
-            elif not (isinstance(value, copied) and _belongs(value, module)):
-                yield id(value), value
-
-
-def _belongs(value: object, module: nn.Module) -> bool:
-    """A partial does if it stands for a method, as accelerate's `forward` does. A hook does not."""
-    return not isinstance(value, partial) or value is vars(module).get("forward")
-
-
-def _checksum(tensor: Tensor) -> list[int]:
-    """Fletcher's sums of its bits, which are the same on any device, and take no copy off it."""
-    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    sums = (
-        chunk.cumsum(0, dtype=torch.int64) for chunk in bits.split(CHECKSUM_CHUNK) if len(chunk)
-    )
-    return [*tensor.shape, *(int(x) for own in sums for x in (own[-1], own.sum()))]

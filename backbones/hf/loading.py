@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from backbones.base import READING, Init
+from backbones.batching import MEMORY_ADVICE
 from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
@@ -72,10 +73,7 @@ def _move(model: Any, device: torch.device) -> None:
     try:
         model.to(device)
     except torch.OutOfMemoryError as error:
-        raise UserError(
-            "The model does not fit on the GPU. Try backbone.dtype=bfloat16, "
-            "backbone.device_map=auto or trainer.accelerator=cpu."
-        ) from error
+        raise UserError(f"The model does not fit on the GPU. {MEMORY_ADVICE}") from error
     if device.type == "cpu":
         use_fast_cpu_kernels(model)
 

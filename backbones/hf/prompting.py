@@ -7,16 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from backbones.batching import map_batches, pad_ids
 from backbones.hf.architectures import Architecture
-from backbones.hf.prompts import (
-    Question,
-    chat_question,
-    ids_after_slot,
-    plain_question,
-    split_at_slot,
-)
+from backbones.hf.prompts import Question, chat_question, plain_question, split_at_slot
 from backbones.hf.tokenizing import Frame, PlainTokenizer
 from lightprobe.core.errors import UserError
 from lightprobe.core.progress import progress_bars
@@ -47,19 +41,16 @@ class AnswerScorer:
         }[self.architecture.objective]
         halves = [split_at_slot(prompt) for prompt in prompts]
         rows: list[list[float]] = []
-        size = PROMPTS_PER_PASS
+
+        def run(batch: list[int]) -> list[list[float]]:
+            return list(score([halves[index] for index in batch]))
+
         with progress_bars() as bars:
             bar = bars.add_task("Scoring prompts", total=len(halves))
-            while part := halves[len(rows) : len(rows) + size]:
-                try:
-                    rows += list(score(part))
-                except torch.OutOfMemoryError as error:
-                    if not (size := len(part) // 2):
-                        raise UserError(
-                            "The GPU has too little memory for one prompt. Try backbone.dtype="
-                            "bfloat16, backbone.device_map=auto or trainer.accelerator=cpu."
-                        ) from error
-                bars.update(bar, completed=len(rows))
+            # Each prompt counts as one, so the batches come back in order.
+            for part in map_batches(run, [1] * len(halves), PROMPTS_PER_PASS, item="prompt"):
+                rows += part
+                bars.advance(bar, len(part))
         return torch.tensor(rows).view(len(prompts), len(self.answers))
 
     def _score_masked(self, halves: list[tuple[str, str]]) -> Iterator[list[float]]:
@@ -69,7 +60,7 @@ class AnswerScorer:
         for index, (before, after) in enumerate(halves):
             questions.append(question := self._question(before))
             self._check(question.answers)
-            rest = ids_after_slot(self.tokenizer, after) + self.frame.suffix
+            rest = self.tokenizer.ids_after(after) + self.frame.suffix
             for size in sorted({len(answer) for answer in question.answers}):
                 inputs[index, size] = question.context + [mask_id] * size + rest
         logits = dict(zip(inputs, self.model(**self._pad([*inputs.values()])).logits, strict=True))
@@ -86,7 +77,7 @@ class AnswerScorer:
         gap = self._gap_id()
         for before, after in halves:
             question = self._question(before)
-            rest = ids_after_slot(self.tokenizer, after) + self.frame.suffix
+            rest = self.tokenizer.ids_after(after) + self.frame.suffix
             encoded = self.model.get_encoder()(**self._pad([[*question.context, gap, *rest]]))
             # T5 writes only what fills the gap, after its sentinel. BART writes the whole text.
             lead = [gap] if self.architecture.quirks.sentinel else question.context
@@ -175,9 +166,8 @@ class AnswerScorer:
     def _pad(self, sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         """Ids and a mask [sequences, tokens], padded on the right."""
         self._check(sequences)
-        ids = pad_sequence(list(map(torch.tensor, sequences)), batch_first=True, padding_value=-1)
-        ids = ids.to(self.model.device)
-        return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+        ids, mask = pad_ids(sequences, self.model.device)
+        return {"input_ids": ids, "attention_mask": mask}
 
     def _check(self, sequences: Sequence[Sequence[int]]) -> None:
         self.architecture.check_ids(max(map(max, sequences)))

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
+from backbones.hf.chat_template import ChatTemplate
 from backbones.hf.tokenizing import PlainTokenizer
+from backbones.ranges import common_length
 from lightprobe.core.errors import UserError
 
 SLOT = "{answer}"
@@ -35,7 +36,7 @@ def chat_question(tokenizer: PlainTokenizer, before: str, answers: Sequence[str]
     """The text `before` as the user's turn, and the answers as the start of the reply."""
     chat = tokenizer.tokenizer
     turns = [{"role": "user", "content": "{user}"}, {"role": "assistant", "content": SLOT}]
-    rendered = chat.apply_chat_template(turns, tokenize=False)
+    rendered = ChatTemplate(chat).render(turns)
     opening, _, closing = rendered.rpartition(SLOT)[0].rpartition("{user}")
     message = before.strip()
 
@@ -49,12 +50,6 @@ def chat_question(tokenizer: PlainTokenizer, before: str, answers: Sequence[str]
     return _divide([start + ids for ids in with_specials(_continuations(closing, answers))])
 
 
-def ids_after_slot(tokenizer: PlainTokenizer, after: str) -> list[int]:
-    """The text `after` a slot. Alone, a full stop would be read as the start of a word."""
-    anchor, joined = tokenizer.ids(["a", "a" + after])
-    return joined[len(anchor) :] if joined[: len(anchor)] == anchor else tokenizer.ids([after])[0]
-
-
 def _continuations(before: str, answers: Sequence[str]) -> list[str]:
     """The context, then the context with each answer. The space between goes with the answer."""
     return [before.rstrip(" "), *(before + answer for answer in answers)]
@@ -62,8 +57,7 @@ def _continuations(before: str, answers: Sequence[str]) -> list[str]:
 
 def _divide(sequences: list[list[int]]) -> Question:
     """The first sequence is the context alone. Answers start where any of the others departs."""
-    columns = zip(*sequences, strict=False)
-    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+    shared = common_length(min(sequences), max(sequences))
     answers = [ids[shared:] for ids in sequences[1:]]
     if not all(answers):
         raise UserError("An answer to the prompt is empty, or gives no token in this model.")

@@ -10,6 +10,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from backbones.errors import cause_of
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write, cache_folder, file_digest, stamp, value_digest
 
@@ -138,8 +139,7 @@ class Repository:
                 f"{key}: {name} needs its own Python code. If you trust that code, set "
                 "backbone.trust_remote_code=true."
             )
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        return f"{key}: cannot read the {part} of {name}: {cause}"
+        return f"{key}: cannot read the {part} of {name}: {cause_of(error)}"
 
 
 def _remembered_digest(path: Path) -> str:

@@ -9,13 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
+from backbones.hf.hooks import EndOfPass
 from backbones.hf.sites import Site, by_token
 from backbones.hf.states import StateReader
 from lightprobe.core.errors import UserError
-
-
-class _AllRead(Exception):
-    """Ends a forward pass."""
 
 
 class SiteReader(StateReader):
@@ -41,9 +38,9 @@ class SiteReader(StateReader):
                 # A copy, since the model may go on to change it in place.
                 states[layer] = state[..., self.site.columns(layer, self.head)].clone()
             if len(states) == len(wanted):
-                raise _AllRead
+                raise EndOfPass
 
-        with ExitStack() as hooks, suppress(_AllRead):
+        with ExitStack() as hooks, suppress(EndOfPass):
             for layer, tap in wanted.items():
                 module, hook = self.model.get_submodule(tap.module), partial(record, layer)
                 if tap.is_input:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
 from backbones.hf.hollow import TRIAL_SHAPE, outputs_in_trial
+from backbones.hf.hooks import state_in
 from lightprobe.core.errors import UserError
 
 RESIDUAL = "residual"
@@ -122,8 +123,7 @@ def find_site(build: Callable[[Any], Any], architecture: Architecture, name: str
 
 def by_token(state: object, shape: Sequence[int], tokens_first: bool) -> Tensor | None:
     """As [batch, tokens, dim], if it holds a vector for each of the ids of this `shape`."""
-    if isinstance(state, tuple | list) and state:
-        state = state[0]
+    state = state_in(state)
     if not (isinstance(state, Tensor) and state.is_floating_point() and state.ndim > 1):
         return None
     batch, tokens = shape
@@ -136,21 +136,15 @@ def by_token(state: object, shape: Sequence[int], tokens_first: bool) -> Tensor 
 
 def _blocks(encoder: Any, architecture: Architecture) -> list[str]:
     """Their paths. A tower for pictures may have as many, but does not hold the token table."""
-    count = len(architecture.widths) - 1
-    names = {module: name for name, module in encoder.named_modules()}
-    stacks = [
-        name
-        for module, name in names.items()
-        if isinstance(module, nn.ModuleList) and len(module) == count
-    ]
+    stacks = architecture.stacks(encoder)
     if not stacks or architecture.quirks.states:
         raise UserError(
             f"backbone.site: {architecture.config.model_type} models have no block of their own "
             "for each layer, so only their residual stream can be read."
         )
-    tokens = names.get(encoder.get_input_embeddings(), "")
-    stack = max(stacks, key=lambda name: tokens.startswith(name.rpartition(".")[0]))
-    return [f"{stack}.{index}" for index in range(count)]
+    table = encoder.get_input_embeddings()
+    tokens = next((name for name, module in encoder.named_modules() if module is table), "")
+    return max(stacks, key=lambda paths: tokens.startswith(".".join(paths[0].split(".")[:-2])))
 
 
 def _in_block(encoder: nn.Module, block: str, site: str) -> Tap | None:

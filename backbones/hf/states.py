@@ -1,6 +1,6 @@
 """One forward pass that returns the wanted layers, and goes no deeper than it must."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
@@ -9,11 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
+from backbones.hf.hooks import EndOfPass, state_given
 from lightprobe.core.errors import UserError
-
-
-class _DeepEnough(Exception):
-    """Ends a forward pass."""
 
 
 class StateReader:
@@ -46,23 +43,6 @@ class StateReader:
                 return stack
         return []
 
-    @cached_property
-    @torch.no_grad()
-    def final_norm(self) -> nn.Module | None:
-        """The norm above the last of `blocks` whose output is the top layer, if there is one."""
-        inside = {module for block in self.blocks for module in block.modules()}
-        outputs: dict[nn.Module, object] = {}
-
-        def record(module: nn.Module, _: object, output: object) -> None:
-            outputs[module] = output
-
-        with ExitStack() as hooks:
-            for module in self.model.modules():
-                if self.blocks and module not in inside and "Norm" in type(module).__name__:
-                    hooks.enter_context(module.register_forward_hook(record))
-            top = self._all_states(*self._trial)[-1]
-        return next((module for module, output in outputs.items() if _same(output, top)), None)
-
     @torch.no_grad()
     def begins_after_a_block(self) -> bool:
         """Whether layer 0 is the output of the first block, where it should be the input."""
@@ -75,11 +55,9 @@ class StateReader:
         ids = torch.arange(8, device=self.model.device).view(2, 4)
         return ids, torch.ones_like(ids)
 
-    def _stacks(self) -> list[list[nn.Module]]:
-        """The lists of modules that are long enough to be the blocks."""
-        count = len(self.architecture.widths) - 1
-        modules = self.model.modules()
-        return [list(own) for own in modules if type(own) is nn.ModuleList and len(own) == count]
+    def _stacks(self) -> Iterator[list[nn.Module]]:
+        for paths in self.architecture.stacks(self.model):
+            yield [self.model.get_submodule(path) for path in paths]
 
     def _all_states(self, ids: Tensor, mask: Tensor, **inputs: Tensor) -> Sequence[Tensor]:
         states = self._forward(ids, mask, output_hidden_states=True, **inputs).hidden_states
@@ -105,11 +83,11 @@ class StateReader:
         states: list[Any] = []
 
         def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            states.append(args[0] if args else kwargs.get("hidden_states"))
+            states.append(state_given(args, kwargs))
             if len(states) == len(blocks):
-                raise _DeepEnough
+                raise EndOfPass
 
-        with ExitStack() as hooks, suppress(_DeepEnough):
+        with ExitStack() as hooks, suppress(EndOfPass):
             for block in blocks:
                 hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
             self._forward(ids, mask, **inputs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from backbones.corpus import word_spans
 from backbones.hf.chat_template import ChatTemplate
-from backbones.hf.tokenizing import Frame, PlainTokenizer
+from backbones.hf.tokenizing import Frame, PlainTokenizer, special_added_tokens
 from backbones.text import Message, Text
 from backbones.tokens import ALL, Tokenised
 from lightprobe.core.errors import UserError
@@ -80,8 +80,7 @@ class HuggingFaceTokenReader:
 
     @cached_property
     def _special(self) -> list[str]:
-        added = self.tokenizer.added_tokens_decoder.values()
-        return [token.content for token in added if token.special]
+        return list(special_added_tokens(self.tokenizer).values())
 
     @cached_property
     def _pair_form(self) -> list[tuple[int | str, int]]:

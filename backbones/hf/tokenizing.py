@@ -53,6 +53,17 @@ class PlainTokenizer:
         replaced = dict.fromkeys(self.tokenizer.all_special_ids, self.stand_in_id)
         return [[replaced.get(id_, id_) for id_ in self._encode(string)] for string in strings]
 
+    def ids_after(self, string: str, *endings: str) -> list[int]:
+        """Its ids after the first of these endings that it does not merge with, or after a word.
+
+        Alone, a full stop would be read as the start of a word.
+        """
+        for ending in (*endings, "a"):
+            before, joined = self.ids([ending, ending + string])
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return self.ids([string])[0]
+
     def ids_and_offsets(self, texts: Sequence[Text]) -> tuple[list[list[int]], list[Offsets]]:
         """The token ids of each text, and the range of characters behind each token."""
         strings = [text.string for text in texts]
@@ -77,6 +88,11 @@ class PlainTokenizer:
                 "backbone.spacing=spaces, or a copy of the model with a tokenizer.json."
             )
         return [span for span, piece in zip(spans, pieces, strict=True) for _ in piece]
+
+
+def special_added_tokens(tokenizer: Any) -> dict[int, str]:
+    """By id. Unlike `all_special_ids`, these include the markers that have no named role."""
+    return {id_: own.content for id_, own in tokenizer.added_tokens_decoder.items() if own.special}
 
 
 def _plain_backend(tokenizer: Any) -> tokenizers.Tokenizer:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from backbones.base import READING
+from backbones.errors import cause_of
 from backbones.hf.architectures import Architecture
 from backbones.hf.states import StateReader
 from lightprobe.core.errors import UserError
@@ -91,9 +92,9 @@ def _influence(read_states: StateReader) -> Influence:
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # A model that needs pictures or sound fails in any way.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"backbone.name: {architecture.config.name_or_path} does not run on text alone: {cause}"
+            f"backbone.name: {architecture.config.name_or_path} does not run on text alone: "
+            f"{cause_of(error)}"
         ) from error
     return Influence(
         _moved(states[top][0, :3], states[top][1, :3]),

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from backbones.base import TokenTable
+from backbones.hf.tokenizing import special_added_tokens
 
 NOT_TEXT = {
     "unused_tokens": re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d+"),
@@ -20,7 +21,7 @@ def build_token_table(tokenizer: Any, embeddings: Tensor) -> TokenTable:
     """Pair the rows of `embeddings` [rows, dim] with their surfaces, and count those with none."""
     vocabulary = {id_: token for token, id_ in tokenizer.get_vocab().items()}
     added = tokenizer.added_tokens_decoder
-    special = {*tokenizer.all_special_ids, *(id_ for id_ in added if added[id_].special)}
+    special = {*tokenizer.all_special_ids, *special_added_tokens(tokenizer)}
     spell = _speller(tokenizer)
     counts = Counter(tokens_without_row=sum(id_ >= len(embeddings) for id_ in vocabulary))
     surfaces = {}

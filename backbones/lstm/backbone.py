@@ -4,23 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
-from backbones.batching import map_batches
+from backbones.batching import map_batches, pad_ids
 from backbones.lstm import demo
 from backbones.lstm.convert import gulordava_folder
 from backbones.lstm.editing import LstmEditor
+from backbones.lstm.layers import build_layers, run_layers
 from backbones.lstm.vocabulary import Vocabulary
 from backbones.lstm.weights import (
-    EMBEDDINGS,
-    LAYER_PARTS,
     find_vocab,
     find_weights,
     layer_widths,
@@ -75,16 +72,12 @@ class LstmBackbone(Backbone):
 
         @torch.no_grad()
         def run(batch: list[int]) -> Encoded:
-            rows = [torch.tensor(prefix + vocabulary.look_up(texts[i].words)) for i in batch]
             # Padding comes after the words, so a left-to-right model cannot feel it.
-            ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
-            is_word = ids >= 0
+            rows = [prefix + vocabulary.look_up(texts[index].words) for index in batch]
+            ids, mask = pad_ids(rows, device)
+            is_word = mask.bool()
             is_word[:, : len(prefix)] = False
-            states = [embeddings[ids]]
-            # TF32 rounding would make a vector depend on the shape of its batch.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                for lstm in lstms:
-                    states.append(lstm(states[-1])[0])
+            states = run_layers(lstms, embeddings[ids])
             unknown = int((ids[is_word] == vocabulary.unknown).sum())
             vectors = {layer: states[layer][is_word] for layer in layers}
             return Encoded(batch, vectors, +Counter(unknown_words=unknown))
@@ -154,20 +147,4 @@ class LstmBackbone(Backbone):
         """The vocabulary, its embeddings [words, width], and one `nn.LSTM` for each layer."""
         weights = read_weights(self._weights_file)
         vocabulary = read_vocabulary(self._vocab_file, weights)
-        generator = torch.Generator().manual_seed(self.init_seed)
-
-        def load(key: str, is_random: bool, bound: float) -> Tensor:
-            if is_random:
-                return torch.empty(weights[key].shape).uniform_(-bound, bound, generator=generator)
-            return weights[key].detach().to(torch.float32, copy=True)
-
-        # The bounds are those with which these models begin their training.
-        lstms = nn.ModuleList()
-        for layer, (below, width) in enumerate(pairwise(layer_widths(weights))):
-            parts = {
-                f"{part}_l0": load(f"rnn.{part}_l{layer}", self.init != "pretrained", width**-0.5)
-                for part in LAYER_PARTS
-            }
-            lstms.append(nn.LSTM(below, width, batch_first=True, device="meta"))
-            lstms[-1].load_state_dict(parts, assign=True)
-        return vocabulary, load(EMBEDDINGS, self.init == "random", 0.1), lstms.eval()
+        return vocabulary, *build_layers(weights, self.init, self.init_seed)

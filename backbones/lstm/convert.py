@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backbones.errors import writing_to
 from backbones.lstm.weights import (
     VOCAB_FILE,
     WEIGHTS_FILE,
@@ -70,12 +71,9 @@ def convert_lstm(source: Path, vocab: str | None, out: Path) -> None:
     weights = _unpickle_weights(source)
     check_layout(weights, source)
     vocabulary = read_vocabulary(find_vocab(source, vocab, option="--vocab"), weights)
-    try:
-        with atomic_write(out) as folder:
-            vocabulary.write(folder / VOCAB_FILE)
-            write_weights(weights, folder / WEIGHTS_FILE)
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror or error}.") from None
+    with writing_to(out), atomic_write(out) as folder:
+        vocabulary.write(folder / VOCAB_FILE)
+        write_weights(weights, folder / WEIGHTS_FILE)
 
 
 class _Unpickler(pickle.Unpickler):

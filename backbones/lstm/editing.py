@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from backbones.corpus import word_spans
 from backbones.editing.base import Edit, Editor, Query, Spelling
 from backbones.editing.batch import Batch
+from backbones.lstm.layers import run_layers
 from backbones.lstm.vocabulary import Vocabulary
 from backbones.ranges import ranges_of
 from backbones.text import Text
@@ -53,17 +54,12 @@ class LstmEditor(Editor):
         embeddings, lstms = self.load()
         lstms, batch = lstms.to(self.device), Batch(queries, embeddings.device)
         self.decoder = [part.to(self.device, torch.float32) for part in self.decoder]
+        clean = run_layers(lstms, embeddings[batch.ids].to(self.device))
 
-        def upwards(state: Tensor, layer: int) -> list[Tensor]:
-            states = [state]
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                for lstm in lstms[layer:]:
-                    states.append(lstm(states[-1])[0])
-            return states
+        def top_after(edit: Edit) -> Tensor:
+            return run_layers(lstms[edit.layer :], batch.apply(edit, clean[edit.layer]))[-1]
 
         def score(top: Tensor) -> Tensor:
             return batch.log_probabilities(nn.functional.linear(top[batch.scored], *self.decoder))
 
-        clean = upwards(embeddings[batch.ids].to(self.device), 0)
-        tops = (upwards(batch.apply(edit, clean[edit.layer]), edit.layer)[-1] for edit in edits)
-        return torch.stack([score(clean[-1]), *map(score, tops)])
+        return torch.stack([score(clean[-1]), *(score(top_after(edit)) for edit in edits)])

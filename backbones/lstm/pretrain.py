@@ -2,6 +2,8 @@
 
 import json
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +13,14 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from backbones.corpus import Corpus
+from backbones.errors import writing_to
 from backbones.lightning_setup import choose_device, has_native_bfloat16, quiet_trainer
 from backbones.lstm.callbacks import Bar, Epochs, KeptSteps
 from backbones.lstm.language_model import LanguageModel
 from backbones.lstm.settings import LstmSettings
 from backbones.lstm.vocabulary import Vocabulary
 from backbones.lstm.weights import (
+    DAMAGED_RECORD,
     FORMAT,
     RECORD_FILE,
     VOCAB_FILE,
@@ -73,26 +77,31 @@ def pretrain_lstm(
         tokens = len(streams["train"]) - 1
         console.print(f"{tokens:,} training tokens, and a vocabulary of {len(vocabulary):,}")
 
+    with writing_to(out), _sole_run(out):
+        if finished := _earlier_record(out, record).get("perplexity"):
+            return finished
+        _write_record(out, record)
+        # Training seeds the global generators, since dropout takes no other.
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+            record |= _train(
+                streams, vocabulary, out, settings, device, precision, verbose, checkpoints
+            )
+        _write_record(out, record)
+        for leftover in [out / CHECKPOINT_FILE, *out.rglob(".*.partial")]:
+            leftover.unlink()
+    return record["perplexity"]
+
+
+@contextmanager
+def _sole_run(out: Path) -> Iterator[None]:
+    """Hold the folder's lock, and end with SIGTERM's own status if that stops the run."""
     try:
         with FileLock(out / ".lock", blocking=False):
-            if finished := _earlier_record(out, record).get("perplexity"):
-                return finished
-            _write_record(out, record)
-            # Training seeds the global generators, since dropout takes no other.
-            with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-                record |= _train(
-                    streams, vocabulary, out, settings, device, precision, verbose, checkpoints
-                )
-            _write_record(out, record)
-            for leftover in [out / CHECKPOINT_FILE, *out.rglob(".*.partial")]:
-                leftover.unlink()
+            yield
     except Timeout:
         raise UserError(f"Another process is training in {out}.") from None
     except SIGTERMException:
         raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success.
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror or error}.") from None
-    return record["perplexity"]
 
 
 def _train(
@@ -155,7 +164,7 @@ def _earlier_record(out: Path, record: dict[str, Any]) -> dict[str, Any]:
         earlier = json.loads(path.read_bytes())
         check_format(path, earlier["format"], FORMAT)
         was, now = (run["settings"] | run["sha256"] for run in (earlier, record))
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+    except DAMAGED_RECORD:
         raise UserError(f"{path} is damaged. Choose another --out.") from None
     if "checkpoints" in record or "perplexity" not in earlier:  # Spare ones do no harm.
         was["checkpoints"], now["checkpoints"] = (x.get("checkpoints") for x in (earlier, record))

@@ -20,6 +20,8 @@ from lightprobe.core.storage import atomic_write, check_format
 
 FORMAT = 1
 RECORD_FILE = "pretraining.json"
+DAMAGED_RECORD = (json.JSONDecodeError, UnicodeError, KeyError, TypeError)
+"""What reading one raises."""
 WEIGHTS_FILE = "model.pt"
 VOCAB_FILE = "vocab.txt"
 EMBEDDINGS = "encoder.weight"
@@ -35,7 +37,7 @@ def find_weights(path: Path) -> Path:
             f"backbone.name: {path} is not a file or folder, nor one of: demo, gulordava."
         )
     if (record := path / RECORD_FILE).is_file():
-        with suppress(json.JSONDecodeError, KeyError):  # The weights do not need the record.
+        with suppress(*DAMAGED_RECORD):  # The weights do not need the record.
             check_format(record, json.loads(record.read_bytes())["format"], FORMAT)
     found = sorted(
         file for file in path.iterdir() if file.suffix in (".pt", ".pth", ".safetensors")

@@ -7,6 +7,7 @@ from gensim.models import FastText, KeyedVectors, Word2Vec
 from gensim.models.fasttext import save_facebook_model
 from gensim.utils import SaveLoad
 
+from backbones.errors import writing_to
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import atomic_write
 
@@ -19,24 +20,19 @@ def check_target(out: Path) -> None:
         raise UserError(f"--out: {out} must end in {' or '.join(SUFFIXES)}.")
     if out.exists():
         raise UserError(f"{out} already exists. Choose another --out.")
-    try:
+    with writing_to(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror or error}.") from None
 
 
 def save_vectors(model: Word2Vec | KeyedVectors, out: Path) -> None:
     """A `.bin` is binary, and keeps a fastText model's n-grams. Any other name is text."""
-    try:
-        with atomic_write(out.absolute()) as partial:
-            if isinstance(model, FastText) and out.suffix == ".bin":
-                save_facebook_model(model, str(partial))
-            else:
-                vectors = model if isinstance(model, KeyedVectors) else model.wv
-                vectors.save_word2vec_format(str(partial), binary=out.suffix == ".bin")
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror or error}.") from None
+    with writing_to(out), atomic_write(out.absolute()) as partial:
+        if isinstance(model, FastText) and out.suffix == ".bin":
+            save_facebook_model(model, str(partial))
+        else:
+            vectors = model if isinstance(model, KeyedVectors) else model.wv
+            vectors.save_word2vec_format(str(partial), binary=out.suffix == ".bin")
 
 
 def convert_pickle(source: Path, out: Path) -> None:

@@ -11,9 +11,9 @@ from typing import TypeVar
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from backbones.lightning_setup import LIGHTNING_LOGGERS
 from lightprobe.core.progress import console
 
-LOGGERS = ("lightning.pytorch", "lightning.fabric")
 Result = TypeVar("Result")
 
 
@@ -35,7 +35,7 @@ def run_apart(work: Callable[[], Result]) -> Result:
 
 @contextmanager
 def _settings_kept() -> Iterator[None]:
-    levels = {name: logging.getLogger(name).level for name in LOGGERS}
+    levels = {name: logging.getLogger(name).level for name in LIGHTNING_LOGGERS}
     # A sweep's agent has started the user's run. The study is no run of that sweep.
     sweep = os.environ.pop("WANDB_SWEEP_ID", None)
     was_quiet, console.quiet = console.quiet, True

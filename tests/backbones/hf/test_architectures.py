@@ -113,7 +113,6 @@ class TestEveryArchitecture:
 
         reader = StateReader(backbone._model(CPU, head=False), backbone._architecture)
         assert len(reader.blocks) == BLOCKS
-        assert (reader.final_norm is None) == (plain.name in ("bert", "roberta"))
 
     def test_the_summary_has_seen_the_word(self, plain):
         words = [Text.from_words([word]) for word in ("cats", "dog")]

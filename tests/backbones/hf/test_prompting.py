@@ -135,6 +135,13 @@ def test_a_prompt_that_cannot_be_scored_is_refused(tiny_models, name, prompt, me
         scores_of(tiny_models[name], [prompt], start_token=False)
 
 
+def test_a_chat_template_that_refuses_the_prompt_is_quoted(tiny_models, tmp_path):
+    folder = shutil.copytree(tiny_models["llama"], tmp_path / "strict")
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('No system message') }}")
+    with pytest.raises(UserError, match="refuses it: No system message"):
+        scores_of(folder)
+
+
 def test_a_checkpoint_without_its_head_is_refused(tiny_models, tmp_path):
     for part in load(tiny_models["bert"], transformers.AutoModel):
         part.save_pretrained(tmp_path / "headless")

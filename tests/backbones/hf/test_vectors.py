@@ -1,5 +1,6 @@
 """Word vectors of every architecture, against the plain transformers model."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -7,10 +8,10 @@ import torch
 import transformers
 from tiny_models import ARCHITECTURES, CAUSAL, WINDOW, assert_same, encode
 
-from backbones.hf import backbone as backbone_module
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.extraction import Extraction
-from backbones.text import Text
+from backbones.text import Text, Tokens
+from lightprobe.core.errors import UserError
 
 SHORT = Text.from_words(["Cats", "sing"])
 MEDIUM = Text.from_words(["The", "dog", "is", "running", "12", "miles", ",", "slowly", "."])
@@ -169,7 +170,7 @@ def test_a_corpus_read_in_chunks_keeps_its_order(tiny_models, monkeypatch):
     backbone = HuggingFaceBackbone(tiny_models["bert"])
     texts = [SHORT, LONG, MEDIUM, SHORT, MEDIUM]
     expected, _ = encode(backbone, texts)
-    monkeypatch.setattr(backbone_module, "CHUNK_CHARACTERS", 50)
+    monkeypatch.setattr("backbones.hf.chunks.CHUNK_CHARACTERS", 50)
     assert_same(encode(backbone, texts)[0], expected)
 
 
@@ -189,6 +190,17 @@ def test_running_out_of_memory_gives_the_same_vectors(tiny_models, monkeypatch):
     monkeypatch.setattr(Extraction, "_token_states", small_gpu)
     assert_same(encode(backbone, texts), expected)
     assert len(refused) >= 2  # Among the short texts, and among the windows.
+
+
+@pytest.mark.parametrize("tokens", [None, Tokens((7,) * 200, ((0, 200),))], ids=["text", "chat"])
+def test_a_window_too_large_for_the_gpu_names_the_keys_to_change(tiny_models, monkeypatch, tokens):
+    def full_gpu(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Extraction, "_token_states", full_gpu)
+    text = replace(Text.from_words(["cat " * 200]), tokens=tokens)
+    with pytest.raises(UserError, match=r"one text of 64 tokens.*backbone\.dtype"):
+        encode(HuggingFaceBackbone(tiny_models["gpt2"]), [text])
 
 
 def test_a_low_layer_does_not_run_the_blocks_above_it(tiny_models):

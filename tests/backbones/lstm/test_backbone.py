@@ -195,3 +195,9 @@ def test_missing_ambiguous_and_damaged_checkpoints_are_refused(folder):
     }.items():
         with pytest.raises(UserError, match=message):
             encode(LstmBackbone(str(name)), [SHORT])
+
+
+@pytest.mark.parametrize("record", [b"", b"{}", b"[]", b"null", b"\x80\x81\x82\x83"])
+def test_the_weights_open_beside_a_damaged_record(folder, record):
+    (folder / "pretraining.json").write_bytes(record)
+    assert LstmBackbone(str(folder)).widths == [5, 6, 6, 6]
