@@ -65,10 +65,12 @@ def calibrated_integer_bits(dev: Integers, test: Integers) -> float:
     if not dev.predicted.isfinite().all():
         return math.nan
     # Medians, so that a few wild predictions do not decide where the search starts.
-    middle = dev.predicted.median()
-    apart = (dev.predicted - middle).abs()
+    middle, offset = dev.predicted.median(), float(dev.gold.median())
+    # Where most targets are equal, most good predictions differ only by noise, which is no unit.
+    varied = int((dev.gold != offset).sum())
+    apart = (dev.predicted - middle).abs().topk(varied).values
     spread = apart[apart > 0].median() if apart.any() else math.inf
-    offset, width = float(dev.gold.median()), float(dev.gold.std(correction=0)) + 0.1
+    width = float(dev.gold.std(correction=0)) + 0.1
 
     def bits(point: np.ndarray, own: Integers) -> float:
         slope, shift, log_scale = point

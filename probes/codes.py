@@ -54,7 +54,8 @@ def level_log_probabilities(
 ) -> Tensor:
     """[scales, targets]: log p(gold), where p(y) falls as exp(-|y - predicted| / scale).
 
-    All are [targets]. A target is a whole number from 0 to its `levels` - 1.
+    All are [targets]. A target is a whole number from 0 to its `levels` - 1. A higher one, as a
+    control may give a word of a short sentence, has no probability.
     """
     last = levels.double() - 1
     centre = predicted.double().clamp(min=0).minimum(last)  # Further out, p no longer changes.
@@ -65,7 +66,8 @@ def level_log_probabilities(
         return -rates * gap + ((-rates * count).expm1() / (-rates).expm1()).log()
 
     sides = log_series(centre - below, below + 1), log_series(below + 1 - centre, last - below)
-    return -rates * (gold - centre).abs() - torch.logaddexp(*sides)
+    found = -rates * (gold - centre).abs() - torch.logaddexp(*sides)
+    return found.masked_fill(gold > last, -torch.inf)
 
 
 def level_code(predicted: Tensor, gold: Tensor, levels: Tensor) -> Code:
@@ -137,6 +139,16 @@ def log_tree_sum(weights: Tensor) -> Tensor:
     This is the log-determinant of the Laplacian's cofactor. Eliminating words one at a time needs
     no subtraction, where an LU factorisation cancels to noise once weights differ by 1e16.
     """
-    from probes.tree_sums import log_tree_sums
+    if not weights.requires_grad:  # The compiled loops have no gradient.
+        from probes.kernels.tree_sums import log_tree_sums
 
-    return log_tree_sums(weights)
+        return log_tree_sums(weights)
+    total = weights.new_zeros(weights.shape[:-2])
+    for last in range(weights.shape[-1] - 1, 0, -1):
+        links = weights[..., last, :last]
+        degree = links.sum(-1, keepdim=True)
+        total += degree.squeeze(-1).log()
+        weights = weights[..., :last, :last].addcmul(
+            (links / degree).unsqueeze(-1), links.unsqueeze(-2)
+        )
+    return total

@@ -96,7 +96,7 @@ class _DistanceErrors(torch.autograd.Function):
     def forward(
         context: Any, points: Tensor, gold_blocks: Sequence[Tensor], lengths: Tensor, training: bool
     ) -> Tensor:
-        from probes.modules.distance_kernel import by_loops  # numba is slow to import.
+        from probes.kernels.distance_kernel import by_loops  # numba is slow to import.
 
         compute = by_loops if points.is_cpu else by_products
         total, context.gradient = compute(points, gold_blocks, lengths, training)

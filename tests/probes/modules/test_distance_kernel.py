@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from probes.modules import distance_kernel
+from probes.kernels import distance_kernel
 
 SCRIPT = """
 import torch

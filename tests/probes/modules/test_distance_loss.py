@@ -4,8 +4,8 @@ import torch
 from torch.autograd import forward_ad
 
 from probes import DistanceProbe, projection
-from probes.modules import distance_kernel
-from probes.modules.distance_kernel import by_loops
+from probes.kernels import distance_kernel
+from probes.kernels.distance_kernel import by_loops
 from probes.modules.distance_loss import by_products, distance_errors
 
 # The lengths of the sentences in each block.
@@ -96,7 +96,7 @@ def test_second_derivatives_match_finite_differences():
 def test_float32_survives_a_large_offset_and_autocast(compute, monkeypatch):
     points, blocks, lengths = example([[7, 7, 2], [4, 1]])
     far = points.float() + 1000
-    monkeypatch.setattr("probes.modules.distance_kernel.by_loops", compute)
+    monkeypatch.setattr("probes.kernels.distance_kernel.by_loops", compute)
     with torch.autocast("cpu", torch.bfloat16):
         found = with_gradient(distance_errors, far, [block.float() for block in blocks], lengths)
     expected = with_gradient(textbook, far.double(), blocks, lengths)

@@ -5,7 +5,9 @@ import torch
 from synthetic import all_trees
 
 from probes import DepthProbe, DistanceProbe, projection
+from probes.calibration import Integers, calibrated_integer_bits
 from probes.codes import (
+    UNIFORM_SHARE,
     level_log_probabilities,
     log_tree_sum,
     mixture_bits,
@@ -71,11 +73,38 @@ def test_the_sum_over_trees_is_the_laplacians_cofactor():
     assert float(log_tree_sum(weights)) == pytest.approx(float(laplacian[1:, 1:].logdet()))
 
 
+def test_a_trees_probability_has_a_gradient_and_the_same_value_with_it():
+    edges, real = adjacency(next(iter(all_trees(4))), 5)[None], (torch.arange(5) < 4)[None]
+
+    def log_probabilities(x):
+        return tree_log_probabilities(squared_distances(x), edges, real, [0.5, 3])
+
+    plain, tracked = points(1, 5, 3), points(1, 5, 3).requires_grad_()
+    torch.testing.assert_close(log_probabilities(tracked), log_probabilities(plain))
+    assert torch.autograd.gradcheck(log_probabilities, tracked)
+
+
 def test_the_probabilities_of_all_levels_sum_to_one_and_peak_at_the_prediction():
     levels = torch.full((7,), 7)
     probabilities = level_log_probabilities(torch.full((7,), 2.2), torch.arange(7), levels).exp()
     assert probabilities.sum(1).tolist() == pytest.approx([1] * len(probabilities))
     assert set(probabilities.argmax(1).tolist()) == {2}
+
+
+@pytest.mark.parametrize("predicted", [-9.0, 0.0, 1.3, 2.0, 40.0])
+def test_a_level_has_its_share_of_the_weights_and_one_past_the_last_has_none(predicted):
+    gold, levels = torch.arange(5), torch.full((5,), 3)
+    found = level_log_probabilities(torch.full((5,), predicted), gold, levels, [2]).exp()[0]
+    expected = (-(gold[:3] - predicted).abs() / 2).softmax(0)
+    assert found.tolist() == pytest.approx([*expected.tolist(), 0, 0], rel=1e-5)
+
+
+@pytest.mark.parametrize("noise", [1e-5, 0.01])
+def test_calibration_finds_the_scale_where_most_targets_are_equal(noise):
+    gold, levels = 5.0 * (torch.arange(300) % 10 == 0).double(), torch.full((300,), 16.0)
+    own = Integers(7 * (gold + noise * points(300)) - 3, gold, levels)
+    least = -300 * math.log2(1 - UNIFORM_SHARE + UNIFORM_SHARE / 16)
+    assert calibrated_integer_bits(own, own) == pytest.approx(least, rel=0.01)
 
 
 def test_a_mixture_costs_what_sending_the_targets_one_by_one_does():

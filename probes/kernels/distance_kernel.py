@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probes.compiling import compiled
+from probes.kernels.compiling import compiled
 
 MISMATCH = "The batch's lengths do not match its words and its gold distances."
 

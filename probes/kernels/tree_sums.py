@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probes.compiling import compiled
+from probes.kernels.compiling import compiled
 
 
 def log_tree_sums(weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Loops that numba compiles on first use. It is slow to import, so import their modules late."""
+"""The settings with which numba compiles every kernel."""
 
 from functools import partial
 from typing import Any

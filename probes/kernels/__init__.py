@@ -1,0 +1,1 @@
+"""Loops that numba compiles on first use. It is slow to import, so import these modules late."""
