@@ -9,7 +9,7 @@ from .effort.variational import VariationalCode as VariationalCode
 from .effort.variational import make_bayesian as make_bayesian
 from .erasure import Eraser as Eraser
 from .modules.bank import ProbeBank as ProbeBank
-from .modules.classifier import BinaryProbe as BinaryProbe
+from .modules.binary import BinaryProbe as BinaryProbe
 from .modules.classifier import ClassifierProbe as ClassifierProbe
 from .modules.parser import ParseProbe as ParseProbe
 from .modules.regression import Levels as Levels

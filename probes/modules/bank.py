@@ -16,6 +16,7 @@ from torchmetrics import MetricCollection
 from probes.codes import mixture_bits
 from probes.metrics.bootstrap import resample
 from probes.metrics.tally import Readings, Tally, scores_of
+from probes.modules.predictions import Predictions
 from probes.networks.attention import by_token, run_on_bags
 from probes.networks.pairs import run_on_pairs
 from probes.networks.products import run_network
@@ -159,45 +160,44 @@ class ProbeBank(LightningModule, ABC):
         """What it costs each member to send the batches' targets. Both parts are [members]."""
         codes: list[list[Code]] = [[] for _ in self.members]
         with self._evaluating(batches) as moved:
-            for batch in moved:
-                for index, outputs in enumerate(self.outputs(batch, self.everyone)):
-                    code = self.code(outputs, batch["labels"][self.members[index].labels], batch)
-                    if code is None:
-                        return None
-                    codes[index].append(code)
+            for index, own in self._each_output(moved, self.everyone):
+                if (code := self.code(*own)) is None:
+                    return None
+                codes[index].append(code)
         bits = [mixture_bits(torch.stack([code.bits for code in own]).sum(0)) for own in codes]
         uniform = [torch.stack([code.uniform_bits for code in own]).sum() for own in codes]
         return Code(torch.stack(bits), torch.stack(uniform))
 
     def outputs_on(self, batches: Iterable[Batch], members: Sequence[int]) -> list[list[Output]]:
         """By member, then by batch. The batches are held without their features."""
-        found: list[list[Output]] = [[] for _ in members]
+        found: dict[int, list[Output]] = {index: [] for index in members}
         with self._evaluating(batches) as moved:
-            for batch in moved:
-                light = {key: value for key, value in batch.items() if key != "features"}
-                for own, index, values in zip(
-                    found, members, self.outputs(batch, members), strict=True
-                ):
-                    own.append(Output(values, batch["labels"][self.members[index].labels], light))
-        return found
+            for index, own in self._each_output(moved, members):
+                light = {key: value for key, value in own.batch.items() if key != "features"}
+                found[index].append(own._replace(batch=light))
+        return list(found.values())
 
     def measure_scores(
         self, batches: Iterable[Batch], members: Sequence[int]
     ) -> list[dict[str, float]]:
         """What a test would give as `scores`, without the overhead of a Lightning loop."""
-        tallies = [Tally(self.make_metrics().to(self.device)) for _ in members]
+        tallies = {index: Tally(self.make_metrics().to(self.device)) for index in members}
         with self._evaluating(batches) as moved:
-            for batch in moved:
-                every = self.outputs(batch, members)
-                for index, outputs, tally in zip(members, every, tallies, strict=True):
-                    self._score(index, outputs, batch, tally)
-        return [scores_of(tally.joined()) for tally in tallies]
+            for index, own in self._each_output(moved, members):
+                self._score(index, own, tallies[index])
+        return [scores_of(tally.joined()) for tally in tallies.values()]
 
-    def _score(self, member: int, outputs: Tensor, batch: Batch, tally: Tally) -> dict[str, Tensor]:
-        """Add one member's outputs, [words, size], to its tally, and return its predictions."""
-        labels = batch["labels"][self.members[member].labels]
-        predicted = self.predict(outputs, labels, batch, tally.metrics)
-        tally.add(self._readings(member, outputs, labels, batch, predicted))
+    def _each_output(
+        self, batches: Iterable[Batch], members: Sequence[int]
+    ) -> Iterator[tuple[int, Output]]:
+        for batch in batches:
+            for index, values in zip(members, self.outputs(batch, members), strict=True):
+                yield index, Output(values, batch["labels"][self.members[index].labels], batch)
+
+    def _score(self, member: int, own: Output, tally: Tally) -> dict[str, Tensor]:
+        """Add one member's outputs to its tally, and return its predictions."""
+        predicted = self.predict(*own, tally.metrics)
+        tally.add(self._readings(member, *own, predicted))
         return predicted
 
     def output_size(self, batches: Iterable[Batch]) -> int:
@@ -207,22 +207,17 @@ class ProbeBank(LightningModule, ABC):
 
     @contextmanager
     def _evaluating(self, batches: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
-        was_training = self.training
+        modes = {module: module.training for module in self.modules()}  # A part may be frozen.
         self.eval()
-        with torch.no_grad(), self.trainer.precision_plugin.forward_context():
-            yield (self.transfer_batch_to_device(batch, self.device, 0) for batch in batches)
-        self.train(was_training)
+        try:
+            with torch.no_grad(), self.trainer.precision_plugin.forward_context():
+                yield (self.transfer_batch_to_device(batch, self.device, 0) for batch in batches)
+        finally:
+            for module, mode in modes.items():  # Parents come before their children.
+                module.train(mode)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [
-            {
-                "params": [p for p in member.network.parameters() if p.requires_grad],
-                "lr": member.lr,
-                "weight_decay": member.weight_decay,
-            }
-            for member in self.members
-        ]
-        return BankAdam(groups, fused=True)
+        return BankAdam.of(self.members)
 
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
@@ -265,42 +260,28 @@ class ProbeBank(LightningModule, ABC):
 
     def on_test_epoch_start(self) -> None:
         self.test_metrics = [self.make_metrics().to(self.device) for _ in self.members]
-        self._test_parts: list[list[dict[str, Tensor]]] = [[] for _ in self.members]
         self._tallies = [Tally(metrics) for metrics in self.test_metrics]
-        self._example_of_word: list[Tensor] = []
-        self._example_of_token: list[Tensor] = []
+        self._words, self._tokens = Predictions(len(self.members)), Predictions(len(self.members))
         self.test_groups = 0
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._example_of_word.append(batch["ids"].repeat_interleave(batch["lengths"]))
-        if "bags" in batch:
-            self._example_of_token.append(batch["ids"].repeat_interleave(batch["bags"].cpu()))
         self.test_groups = max(self.test_groups, int(groups_of_words(batch).max()) + 1)
-        for index, outputs in enumerate(self.outputs(batch, self.everyone)):
-            predicted = self._score(index, outputs, batch, self._tallies[index])
-            if "bags" in batch:
-                member = self.members[index]
-                shares = by_token(member.network, member.read(batch["features"]), batch["bags"])
-                predicted |= zip(TOKEN_KEYS, shares, strict=True)
-            self._test_parts[index].append({name: x.cpu() for name, x in predicted.items()})
+        outputs = self._each_output([batch], self.everyone)
+        given = [self._score(index, own, self._tallies[index]) for index, own in outputs]
+        self._words.add(batch["ids"], batch["lengths"], given)
+        if (bags := batch.get("bags")) is not None:
+            shares = (by_token(m.network, m.read(batch["features"]), bags) for m in self.members)
+            given = [dict(zip(TOKEN_KEYS, own, strict=True)) for own in shares]
+            self._tokens.add(batch["ids"], bags, given)
 
     def on_test_epoch_end(self) -> None:
-        order = torch.cat(self._example_of_word).argsort(stable=True)
-        by_tokens = torch.cat(self._example_of_token or [order]).argsort(stable=True)
-        self.predictions = [
-            {
-                name: torch.cat([x[name] for x in parts])[
-                    by_tokens if name in TOKEN_KEYS else order
-                ]
-                for name in parts[0]
-            }
-            for parts in self._test_parts
-        ]
+        pairs = zip(self._words.in_order(), self._tokens.in_order(), strict=True)
+        self.predictions = [words | tokens for words, tokens in pairs]
         self.scores = [scores_of(tally.joined()) for tally in self._tallies]
         vars(self).pop("resampled", None)
         for index, scores in enumerate(self.scores):
             self._log_member(index, scores)
-        del self._test_parts, self._tallies, self._example_of_word, self._example_of_token
+        del self._tallies, self._words, self._tokens
 
     def _by_member(self, parts: list[Losses]) -> dict[int, float]:
         members = self.active or self.everyone

@@ -1,8 +1,11 @@
 """The optimiser of a bank."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
+
+from probes.parts import Member
 
 
 class BankAdam(torch.optim.Adam):
@@ -10,6 +13,18 @@ class BankAdam(torch.optim.Adam):
 
     A small probe's update costs less than the Python around each group.
     """
+
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> Self:
+        groups = [
+            {
+                "params": [p for p in member.network.parameters() if p.requires_grad],
+                "lr": member.lr,
+                "weight_decay": member.weight_decay,
+            }
+            for member in members
+        ]
+        return cls(groups, fused=True)
 
     def step(self, closure: Any = None) -> Any:
         groups, merged = self.param_groups, dict[tuple[Any, ...], dict[str, Any]]()

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from probes.modules.bank import ProbeBank
-from probes.modules.classifier import BinaryProbe, ClassifierProbe
+from probes.modules.binary import BinaryProbe
+from probes.modules.classifier import ClassifierProbe
 from probes.modules.regression import RegressionProbe
 from probes.networks.layers import Dropout, Readout
 from probes.solvers.linear.fits import Fit

@@ -91,6 +91,24 @@ def test_thresholds_come_from_each_members_dev_negatives():
         probe.set_thresholds(data, 5)
 
 
+@pytest.mark.parametrize(("logit", "label"), [(math.nan, 1), (0.0, 0), (0.0, -1)])
+def test_no_threshold_is_tuned_without_positives_or_finite_logits(logit, label):
+    probe, usual = BinaryProbe(nn.Identity()), batches(torch.eye(4, 1), torch.tensor([1, 0, 0, 0]))
+    probe.trainer = trainer()
+    probe.tune_thresholds(usual)
+    assert scores_of(probe, usual)["f1_tuned"] == 1
+    probe.tune_thresholds(batches(torch.full((4, 1), logit), torch.full((4,), label)))
+    assert "f1_tuned" not in scores_of(probe, usual)
+
+
+def test_measuring_leaves_each_part_of_a_network_in_its_own_mode():
+    frozen, other = nn.Dropout().eval(), nn.Dropout()
+    probe = ClassifierProbe(nn.Sequential(frozen, other))
+    probe.trainer = trainer()
+    probe.measure(batches(*logits_and_labels(2)))
+    assert (probe.training, frozen.training, other.training) == (True, False, True)
+
+
 def test_a_binary_probe_weighs_its_sampled_negatives():
     logits, gold = logits_and_labels(2)
     logits, weights, gold[:70] = logits.diff().round(), torch.linspace(1, 9, 200), -1
