@@ -15,7 +15,7 @@ from torch import Tensor
 from backbones.lightning_setup import choose_device
 from backbones.text import Text
 from datamodules.control_labels import control_labels
-from datamodules.splitting import SPLITS, TUNING
+from datamodules.splitting import SPLITS
 from datamodules.vectors.batches import EvaluationBatches, TrainingBatches
 from datamodules.vectors.examples import Examples
 from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
@@ -147,7 +147,7 @@ class ProbeDataModule(LightningDataModule, ABC):
     @property
     def tests(self) -> list[str]:
         """The splits that are scored, with `test` last."""
-        return [*(name for name in self.splits if name not in (*SPLITS, TUNING)), "test"]
+        return [*(name for name in self.splits if name not in SPLITS), "test"]
 
     def tested_on(self, split: str) -> Self:
         """The same data, for a `Trainer.test` of another split."""

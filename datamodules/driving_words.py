@@ -40,9 +40,8 @@ class Words(NamedTuple):
 
 def training_words(data: ProbeDataModule, width: int) -> Words | None:
     """None unless each label is about one text, or about one word whose vector has this width."""
-    if isinstance(
-        data, TableDataModule
-    ):  # Its probes read pooled vectors, and the cache has words.
+    if isinstance(data, TableDataModule):
+        # Its probes read pooled vectors, and the cache has words.
         part, ranges = data.words_of("train")
         texts, rows = data.located[part].texts, members_of(ranges)
         found = extract_sources(data.sources, {part: texts}, data.device, data.max_unknown)

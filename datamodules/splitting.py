@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from datamodules.formats.table_files import Given, Origin, origin_of
-from datamodules.tables.stratifying import hold_out, numbered
+from datamodules.stratifying import hold_out, numbered
 from lightprobe.core.errors import UserError
 
 SPLITS = ("train", "dev", "test")

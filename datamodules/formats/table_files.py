@@ -32,17 +32,28 @@ def digest_of(origin: Origin) -> str:
     return origin.digest() if isinstance(origin, InMemory) else content_digest(origin)
 
 
+def lines_of(origin: Origin, encoding: str) -> list[str] | None:
+    """None for a table whose columns have types, which has no lines."""
+    if isinstance(origin, InMemory) or is_parquet(origin):
+        return None
+    refuse_other_formats(origin)
+    return [line for _, line in read_lines(origin, encoding)]
+
+
 def read_sheet(origin: Origin, wanted: Wanted, encoding: str) -> Sheet:
+    return sheet_of(origin, lines_of(origin, encoding), wanted)
+
+
+def sheet_of(origin: Origin, lines: list[str] | None, wanted: Wanted) -> Sheet:
+    """From what `lines_of` gave."""
     if isinstance(origin, InMemory):
         sheet = read_in_memory(origin, wanted)
-    elif is_parquet(origin):
+    elif lines is None:
         sheet = read_parquet(origin, wanted)
-    else:
-        refuse_other_formats(origin)
-        lines = [line for _, line in read_lines(origin, encoding)]
-        if not any(map(str.strip, lines)):
-            raise UserError(f"{origin} holds no rows.")
+    elif any(map(str.strip, lines)):
         sheet = (read_json if is_json(origin, lines) else read_delimited)(origin, lines, wanted)
+    else:
+        raise UserError(f"{origin} holds no rows.")
     if not sheet.numbers:
         raise UserError(f"{origin} holds no rows.")
     return sheet

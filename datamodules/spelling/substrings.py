@@ -44,6 +44,10 @@ class SubstringDataModule(FoldDataModule):
         self.max_test_pairs = max_test_pairs
         self.negative_weight = self._tuning_weight = 1.0
 
+    @property
+    def tests(self) -> list[str]:
+        return [name for name in super().tests if name != TUNING]
+
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         pairs = {split: Pairs(surfaces) for split, surfaces in self.surfaces.items()}
         # A generator each, so that the test words cannot change the training pairs.
@@ -80,6 +84,8 @@ class SubstringDataModule(FoldDataModule):
             groups = order[self.fold["test"].searchsorted(splits[name].rows[:, 0], sorter=order)]
             splits[name] = replace(splits[name], groups=groups)
         for name, weight in (("test", self.negative_weight), (TUNING, self._tuning_weight)):
+            if name not in splits:  # A subclass may have `labelled_rows` of its own.
+                continue
             own, weights = splits[name], np.full(len(splits[name]), weight, np.float32)
             splits[name] = SharedPairs(
                 own.vectors, own.rows, own.labels, own.lengths, groups=own.groups, weights=weights

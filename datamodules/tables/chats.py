@@ -1,14 +1,13 @@
 """A chat in a field of a table: a list of messages, or such a list written as text."""
 
-import ast
 import json
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 from unicodedata import normalize
 
 from backbones.text import Message
+from datamodules.formats.lists import parse_list
 from datamodules.formats.sheets import Field, Numeral
 from lightprobe.core.errors import UserError
 
@@ -35,23 +34,6 @@ def read_chat(field: Field, where: str) -> list[Message]:
             f"{where}: the column holds chats, but {field[:60]!r} is not a JSON list of messages."
         )
     return [_message(own, f"{where}: message {n}") for n, own in enumerate(given, start=1)]
-
-
-def parse_list(text: str) -> list[Any] | None:
-    """JSON, or the Python literal that pandas writes for a list. No code is run."""
-    if not text.lstrip().startswith("["):
-        return None if text.strip() else []
-    for parse in (json.loads, _literal):
-        try:
-            return found if isinstance(found := parse(text), list) else None
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
-
-
-def _literal(text: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # About odd escapes.
-        return ast.literal_eval(text.strip())
 
 
 def _message(given: Any, which: str) -> Message:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from datamodules.splitting import HELD_OUT_SHARE
+from datamodules.stratifying import equal_parts, hold_out, numbered
 from datamodules.tables.groups import group_numbers
 from datamodules.tables.rows import Row
-from datamodules.tables.stratifying import equal_parts, hold_out, numbered
 from lightprobe.core.errors import UserError
 
 Fold = dict[str, np.ndarray]

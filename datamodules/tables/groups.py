@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from datamodules.splitting import SPLITS
+from datamodules.stratifying import numbered
 from datamodules.tables.rows import Row
-from datamodules.tables.stratifying import numbered
 
 
 def group_numbers(rows: Sequence[Row]) -> np.ndarray:
@@ -15,19 +17,14 @@ def group_numbers(rows: Sequence[Row]) -> np.ndarray:
     texts = numbered(map(attrgetter("identity"), rows))
     if not any(map(attrgetter("group"), rows)):
         return texts
-    parents = list(range(len(rows)))
-
-    def root(text: int) -> int:
-        while parents[text] != text:
-            parents[text] = parents[parents[text]]
-            text = parents[text]
-        return text
-
+    # A graph of texts, in which each grouped row links its own to that of its group's first row.
     first_texts: dict[str, int] = {}
-    for row, text in zip(rows, texts.tolist(), strict=True):
-        if row.group:
-            parents[root(text)] = root(first_texts.setdefault(row.group, text))
-    return numbered(map(root, texts.tolist()))
+    firsts = [
+        first_texts.setdefault(row.group, text) if row.group else text
+        for row, text in zip(rows, texts.tolist(), strict=True)
+    ]
+    links = coo_array((np.ones(len(rows)), (texts, firsts)), shape=(len(rows), len(rows)))
+    return numbered(connected_components(links, directed=False)[1][texts].tolist())
 
 
 def straddling_groups(splits: Mapping[str, Sequence[Row]]) -> list[str]:

@@ -4,22 +4,19 @@ import warnings
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 
 from datamodules.formats.bulk import without_collection
 from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
-from datamodules.splitting import SPLITS, TRANSFER, UNSEEN, fill_missing_splits, origins_by_split
+from datamodules.splitting import SPLITS, origins_by_split
 from datamodules.tables.columns import Columns, Names
-from datamodules.tables.folds import stratified_folds
-from datamodules.tables.groups import group_numbers, straddling_groups
+from datamodules.tables.cutting import check_limit, cross_validate, cut_splits, unseen_groups
 from datamodules.tables.label_types import LabelType, convert_labels
 from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row
 from datamodules.tables.spellings import skip_missing, spell_alike
-from datamodules.tables.split_column import split_by_column, split_by_default_column
-from datamodules.tables.table import Table, rows_of
+from datamodules.tables.table import Table
 from lightprobe.core.errors import UserError, each
 
 _limited: dict[Hashable, Table] = {}
@@ -127,10 +124,10 @@ def _load(
     label_type = "classes" if are_classes and label_type == "auto" else label_type
     notes += _read_labels(table, columns.labels or ("",), label_type)
     if folds:
-        table = _cross_validate(table, folds, copies, paths["train"], limit, seed)
+        table = cross_validate(table, folds, copies, paths["train"], limit, seed)
     else:
-        notes += _cut(splits, columns, split_by, paths["train"], sound, seed)
-        notes += _check_limit({split: splits[split] for split in SPLITS}, limit, paths["train"])
+        notes += cut_splits(splits, columns, split_by, paths["train"], sound, seed)
+        notes += check_limit({split: splits[split] for split in SPLITS}, limit, paths["train"])
         splits |= dict.fromkeys(copies, splits["test"])
     notes += [
         f"The transfer file {paths[split].name} is the training file, so the held-out test rows "
@@ -138,7 +135,7 @@ def _load(
         for split in copies
     ]
     kept = {split: table.splits[split][:limit] for split in dict.fromkeys([*SPLITS, *paths])}
-    return replace(table, splits=kept | _unseen_groups(kept))
+    return replace(table, splits=kept | unseen_groups(kept))
 
 
 def read_unlabelled(
@@ -165,7 +162,9 @@ def read_unlabelled(
     except MissingColumns:
         if not columns.is_minimal_pair:
             raise
-        return read_unlabelled(origin, span_column=span_column, encoding=encoding)
+        return read_unlabelled(
+            origin, span_column=span_column, encoding=encoding, parses_chats=parses_chats
+        )
     reader = RowReader(sheet, columns)
     for note in reader.notes:
         warnings.warn(note, stacklevel=2)
@@ -190,36 +189,6 @@ def _check_spans(splits: Mapping[str, Sequence[Row]]) -> None:
         )
 
 
-def _check_limit(
-    parts: Mapping[str, Sequence[Row]], limit: int | None, origin: Origin
-) -> list[str]:
-    """The first rows of a sorted table are not like the rest. The first part is trained on."""
-    for number, (name, rows) in enumerate(parts.items()):
-        if limit is None or len(rows) <= limit or not isinstance(rows[0].label, str):
-            continue
-        kept, classes = ({row.label for row in own} for own in (rows[:limit], rows))
-        cause = (
-            f"data.limit={limit} keeps the first rows, and in {name} those have {len(kept):,} of "
-            f"its {len(classes):,} classes."
-        )
-        if number == 0 and len(kept) == 1 < len(classes):
-            raise UserError(f"{cause} Shuffle the rows of {origin}, or raise data.limit.")
-        if len(kept) < len(classes):
-            return [cause]
-    return []
-
-
-def _unseen_groups(splits: dict[str, list[Row]]) -> dict[str, list[Row]]:
-    """A transfer file may be about the very groups that the probe has learned by heart."""
-    seen = {row.group for split in ("train", "dev") for row in splits[split]} - {""}
-    return {
-        split.replace(TRANSFER, UNSEEN, 1): unseen
-        for split, rows in splits.items()
-        if split.startswith(TRANSFER)
-        and 0 < len(unseen := [row for row in rows if row.group not in seen]) < len(rows)
-    }
-
-
 def _check_folds(folds: int, **given: object) -> None:
     if folds < 2:
         raise UserError(f"data.folds must be at least 2, not {folds}.")
@@ -227,46 +196,3 @@ def _check_folds(folds: int, **given: object) -> None:
         raise UserError(
             f"data.cross_validate makes its own splits, so it cannot go with {' or '.join(keys)}."
         )
-
-
-def _cut(
-    splits: dict[str, list[Row]],
-    columns: Columns,
-    split_by: str,
-    origin: Origin,
-    sound: bool,
-    seed: int,
-) -> list[str]:
-    """Complete `splits` in place, first by the column `split_by` and then at random."""
-    notes = []
-    if columns.split:
-        notes += split_by_column(splits, split_by)
-    elif any(row.split for row in splits["train"]):
-        notes += split_by_default_column(splits, split_by)
-    notes += straddling_groups(splits)
-    pool = splits["train"]
-    groups = dict(zip(map(id, pool), group_numbers(pool).tolist(), strict=True))
-    label = attrgetter("label") if sound else None
-    unit, together = "distinct texts", ""
-    if columns.group:
-        unit = "groups by data.group_column"
-        together = f" Rows that share a value of {columns.group!r} stay together."
-    elif columns.is_minimal_pair:
-        unit, together = "pairs", " The two rows of a pair stay together."
-    cut = fill_missing_splits(splits, lambda row: groups[id(row)], origin, seed, label, unit)
-    return notes + [note + together for note in cut]
-
-
-def _cross_validate(
-    table: Table, count: int, copies: Sequence[str], origin: Origin, limit: int | None, seed: int
-) -> Table:
-    """The first fold. The splits in `copies` hold its test rows."""
-    table.notes.extend(_check_limit({"the table": table.splits["train"]}, limit, origin))
-    rows = table.splits["train"][:limit]
-    folds = stratified_folds(rows, count, origin, seed)
-    folds[0] |= dict.fromkeys(copies, folds[0]["test"])
-    table.notes.append(
-        f"Each of {len(rows):,} rows of {origin.name} is tested once, in {count} stratified folds "
-        f"(data.seed={seed})."
-    )
-    return replace(table, splits=table.splits | rows_of(folds[0], rows), rows=rows, folds=folds)

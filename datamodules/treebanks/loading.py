@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from datamodules.formats.conllu import Sentence, read_conllu
-from datamodules.splitting import SPLITS, fill_missing_splits
+from datamodules.splitting import SPLITS, TRANSFER, fill_missing_splits
 from datamodules.treebanks.named import EWT_SHA256, RELEASE, is_ewt, treebank_files
 from lightprobe.core.errors import UserError, each
 from lightprobe.core.lines import content_digest
@@ -39,7 +39,7 @@ def load_treebank(
     """
     given = zip(SPLITS, (train, dev, test), strict=True)
     paths = {split: [Path(path).expanduser()] for split, path in given if path is not None}
-    further = {f"transfer:{other}": _transfer_files(other) for other in transfer}
+    further = {f"{TRANSFER}{other}": _transfer_files(other) for other in transfer}
     paths |= further
     named: dict[str, list[Path]] = {}
     if train is None:
@@ -53,7 +53,7 @@ def load_treebank(
     def read(file: tuple[str, Path]) -> None:
         split, path = file
         digest = digests[f"{split}/{path.name}"] = content_digest(path)
-        is_own = split not in named and (split in SPLITS or _is_file(split.partition(":")[2]))
+        is_own = split not in named and (split in SPLITS or _is_file(split.removeprefix(TRANSFER)))
         sentences = _sentences(path, encoding if is_own else "utf-8", digest)
         splits.setdefault(split, []).extend(sentences)
 

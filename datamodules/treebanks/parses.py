@@ -69,10 +69,9 @@ class ParseDataModule(TreeDataModule):
     def examples(
         self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
     ) -> Examples:
-        punctuation = np.array([tag == "PUNCT" for tag in self.column(split, "upos")])
         labels, trees = self.labels[split][np.newaxis], self.trees[split]
         return ParseExamples(
-            vectors, rows, labels, lengths, punctuation, trees, self.gold_heads(split)
+            vectors, rows, labels, lengths, self._punctuation(split), trees, self.gold_heads(split)
         )
 
 

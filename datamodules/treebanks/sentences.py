@@ -169,7 +169,7 @@ class TreeDataModule(SentenceDataModule):
             for word, head in enumerate(tree.heads)
         )
         for split in (split for split in treebank.splits if split not in ("train", "dev")):
-            if "PUNCT" not in self.column(split, "upos"):
+            if not self._punctuation(split).any():
                 marks = sum(all(category(c)[0] == "P" for c in x) for x in self.forms(split))
                 self.counts += Counter({f"{split}_unmarked_punctuation": marks})
 
@@ -185,9 +185,13 @@ class TreeDataModule(SentenceDataModule):
             rows,
             np.concatenate([tree.depths for tree in trees])[np.newaxis],
             lengths,
-            np.array([tag == "PUNCT" for tag in self.column(split, "upos")]),
+            self._punctuation(split),
             trees if self.target == "distance" else None,
         )
+
+    def _punctuation(self, split: str) -> np.ndarray:
+        """[words], boolean."""
+        return np.array([tag == "PUNCT" for tag in self.column(split, "upos")])
 
 
 def _read_trees(treebank: Treebank) -> dict[str, list[Tree]]:

@@ -1,6 +1,5 @@
 """The splits of the user's own tagged sentences."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from datamodules.formats.conllu import Sentence
@@ -70,8 +69,7 @@ def _one(given: Names, key: str) -> str:
 
 def _notes_on_tags(splits: dict[str, list[TaggedSentence]]) -> list[str]:
     """Why tags that seem meant to mark spans will not be scored as spans."""
-    counts = Counter(tag for sentence in splits["train"] for tag in sentence.tags)
-    tags = counts.keys() - {UNLABELLED}
+    tags = {tag for sentence in splits["train"] for tag in sentence.tags} - {UNLABELLED}
     if all(tag.isdecimal() for tag in tags):
         return ["The tags are numbers, so there is no span_f1. For it, give names such as B-PER."]
     if marks_spans([tag for tag in tags if fits_scheme(tag)]):

@@ -7,16 +7,14 @@ from sys import intern
 
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS, MAX_WORD_CHARACTERS, Sentence
 from datamodules.formats.json_rows import is_json
+from datamodules.formats.lists import parse_list
 from datamodules.formats.mistakes import each_line
 from datamodules.formats.sheets import Field, MissingColumns, Wanted, find_columns
-from datamodules.formats.signatures import is_parquet, refuse_other_formats
-from datamodules.formats.table_files import Origin, read_sheet
+from datamodules.formats.table_files import Origin, lines_of, sheet_of
 from datamodules.formats.word_columns import Line, WordColumns, read_word_columns
-from datamodules.tables.chats import parse_list
 from datamodules.treebanks.annotations import UNLABELLED
 from datamodules.treebanks.tag_schemes import fits_scheme, marks_spans
 from lightprobe.core.errors import UserError
-from lightprobe.core.lines import read_lines
 
 TEXT, LABEL = "text", "label"
 """The default columns. In a file of words they stand for wherever the words and tags are."""
@@ -43,12 +41,9 @@ def read_tagged(
 
     Only then may the file be plain text, which gives no sentences.
     """
-    if not isinstance(origin, Path) or is_parquet(origin):
-        return _from_lists(origin, text, label, encoding)
-    refuse_other_formats(origin)
-    lines = [line for _, line in read_lines(origin, encoding)]
-    if _holds_lists(origin, lines):
-        return _from_lists(origin, text, label, encoding)
+    lines = lines_of(origin, encoding)
+    if lines is None or not isinstance(origin, Path) or _holds_lists(origin, lines):
+        return _from_lists(origin, lines, text, label)
     if ".conllu" in origin.suffixes:
         raise UserError(f"{origin} is a treebank. Probe it with task=upos, xpos or feature.")
     if label is None and not _holds_columns(origin, lines):
@@ -125,10 +120,10 @@ def _are_swapped(words: Sequence[str], tags: Sequence[str]) -> bool:
 
 
 def _from_lists(
-    origin: Origin, text: str, label: str | None, encoding: str
+    origin: Origin, lines: list[str] | None, text: str, label: str | None
 ) -> tuple[list[TaggedSentence], list[str]]:
     asked = [name for name in (text, label) if name]
-    sheet = read_sheet(origin, Wanted(asked, nested=asked), encoding)
+    sheet = sheet_of(origin, lines, Wanted(asked, nested=asked))
     named = {str(n): name for n, name in enumerate(sheet.class_names.get(label or "", ()))}
     path = Path(str(origin))
 

@@ -14,6 +14,7 @@ from datamodules import (
     Lexicon,
     PresenceDataModule,
     SubstringDataModule,
+    TensorDataModule,
     load_word_list,
     make_folds,
 )
@@ -101,7 +102,9 @@ def test_substring_training_is_balanced_and_the_test_has_every_pair(negatives):
     data = fold_of(SubstringDataModule, negatives=negatives)
     for name, split in data.splits.items():
         assert split.labels[0].tolist() == [WORDS[b] in WORDS[a] for a, b in split.rows]
-        assert {*split.rows.ravel()} <= {*data.fold["test" if name == "balanced" else name]}
+        words = data.fold[{"balanced": "test", "tuning": "dev"}.get(name, name)]
+        assert {*split.rows.ravel()} <= {*words}
+    assert data.tests == ["balanced", "test"]
     train, test = data.splits["train"], data.surfaces["test"]
     assert train.labels.mean() == 0.5
     assert len(data.splits["test"]) == sum(len(b) < len(a) for a in test for b in test)
@@ -111,6 +114,21 @@ def test_substring_training_is_balanced_and_the_test_has_every_pair(negatives):
     assert (
         batch["features"][0, batch["pairs"], 0].numpy() == data.splits["test"].rows[batch["ids"]]
     ).all()
+
+
+def test_a_subclass_may_choose_pairs_without_a_split_for_tuning():
+    class Own(SubstringDataModule):
+        def labelled_rows(self):
+            return {k: own for k, own in super().labelled_rows().items() if k != "tuning"}
+
+    assert list(fold_of(Own).splits) == ["train", "dev", "balanced", "test"]
+
+
+def test_a_users_own_split_named_tuning_is_tested():
+    splits = ("train", "dev", "tuning", "test")
+    data = TensorDataModule(dict.fromkeys(splits, torch.eye(2)), dict.fromkeys(splits, ("a", "b")))
+    data.setup()
+    assert data.tests == ["tuning", "test"]
 
 
 def test_sampled_negatives_are_weighted_back_to_their_number():

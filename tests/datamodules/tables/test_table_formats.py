@@ -180,6 +180,14 @@ def test_new_texts_need_no_label_and_none_is_skipped_in_silence(save):
         read_unlabelled(save("A plain sentence.", []))
 
 
+@pytest.mark.parametrize("minimal_pair", [None, ["good", "bad"]])
+@pytest.mark.parametrize("parses", [False, True])
+def test_a_new_text_is_a_chat_only_if_chats_are_parsed(save, minimal_pair, parses):
+    path = save("text", [['[{"role": "user", "content": "Hi"}]']])
+    [row] = read_unlabelled(path, minimal_pair=minimal_pair, parses_chats=parses)
+    assert bool(row.chat) == parses
+
+
 def test_one_mistake_on_every_line_is_one_message_with_a_count(save):
     rows = [(f"text {n}", "a", f"it's {n}") for n in range(50)]
     with pytest.raises(UserError) as error:

@@ -1,0 +1,86 @@
+"""Dividing the rows of a table into splits or folds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+
+from datamodules.formats.table_files import Origin
+from datamodules.splitting import TRANSFER, UNSEEN, fill_missing_splits
+from datamodules.tables.columns import Columns
+from datamodules.tables.folds import stratified_folds
+from datamodules.tables.groups import group_numbers, straddling_groups
+from datamodules.tables.rows import Row
+from datamodules.tables.split_column import split_by_column, split_by_default_column
+from datamodules.tables.table import Table, rows_of
+from lightprobe.core.errors import UserError
+
+
+def cut_splits(
+    splits: dict[str, list[Row]],
+    columns: Columns,
+    split_by: str,
+    origin: Origin,
+    sound: bool,
+    seed: int,
+) -> list[str]:
+    """Complete `splits` in place, first by the column `split_by` and then at random."""
+    notes = []
+    if columns.split:
+        notes += split_by_column(splits, split_by)
+    elif any(row.split for row in splits["train"]):
+        notes += split_by_default_column(splits, split_by)
+    notes += straddling_groups(splits)
+    pool = splits["train"]
+    groups = dict(zip(map(id, pool), group_numbers(pool).tolist(), strict=True))
+    label = attrgetter("label") if sound else None
+    unit, together = "distinct texts", ""
+    if columns.group:
+        unit = "groups by data.group_column"
+        together = f" Rows that share a value of {columns.group!r} stay together."
+    elif columns.is_minimal_pair:
+        unit, together = "pairs", " The two rows of a pair stay together."
+    cut = fill_missing_splits(splits, lambda row: groups[id(row)], origin, seed, label, unit)
+    return notes + [note + together for note in cut]
+
+
+def cross_validate(
+    table: Table, count: int, copies: Sequence[str], origin: Origin, limit: int | None, seed: int
+) -> Table:
+    """The first fold. The splits in `copies` hold its test rows."""
+    table.notes.extend(check_limit({"the table": table.splits["train"]}, limit, origin))
+    rows = table.splits["train"][:limit]
+    folds = stratified_folds(rows, count, origin, seed)
+    folds[0] |= dict.fromkeys(copies, folds[0]["test"])
+    table.notes.append(
+        f"Each of {len(rows):,} rows of {origin.name} is tested once, in {count} stratified folds "
+        f"(data.seed={seed})."
+    )
+    return replace(table, splits=table.splits | rows_of(folds[0], rows), rows=rows, folds=folds)
+
+
+def check_limit(parts: Mapping[str, Sequence[Row]], limit: int | None, origin: Origin) -> list[str]:
+    """The first rows of a sorted table are not like the rest. The first part is trained on."""
+    for number, (name, rows) in enumerate(parts.items()):
+        if limit is None or len(rows) <= limit or not isinstance(rows[0].label, str):
+            continue
+        kept, classes = ({row.label for row in own} for own in (rows[:limit], rows))
+        cause = (
+            f"data.limit={limit} keeps the first rows, and in {name} those have {len(kept):,} of "
+            f"its {len(classes):,} classes."
+        )
+        if number == 0 and len(kept) == 1 < len(classes):
+            raise UserError(f"{cause} Shuffle the rows of {origin}, or raise data.limit.")
+        if len(kept) < len(classes):
+            return [cause]
+    return []
+
+
+def unseen_groups(splits: dict[str, list[Row]]) -> dict[str, list[Row]]:
+    """A transfer file may be about the very groups that the probe has learned by heart."""
+    seen = {row.group for split in ("train", "dev") for row in splits[split]} - {""}
+    return {
+        split.replace(TRANSFER, UNSEEN, 1): unseen
+        for split, rows in splits.items()
+        if split.startswith(TRANSFER)
+        and 0 < len(unseen := [row for row in rows if row.group not in seen]) < len(rows)
+    }
