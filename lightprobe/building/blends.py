@@ -35,9 +35,8 @@ class Blend:
 
 def blend_of(config: Config) -> Blend:
     layer = config.backbone.layer
-    return (registry.load_target(registry.BLENDS[layer]) if isinstance(layer, str) else Blend)(
-        layer
-    )
+    kind = registry.load_target(registry.BLENDS[layer]) if isinstance(layer, str) else Blend
+    return kind(layer)
 
 
 def every_layer(backbone: Backbone) -> list[int]:

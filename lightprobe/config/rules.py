@@ -5,6 +5,7 @@ from typing import Any
 
 from lightprobe import registry
 from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, STUDY_KEYS, Config
+from lightprobe.config.task_entries import NETWORK_KEYS
 from lightprobe.core.errors import UserError
 
 ALWAYS_READ = STUDY_KEYS | {
@@ -62,7 +63,7 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
             ignored[name] = f"with {setting}={flat[setting]}"
         elif name in of_other_solvers:
             ignored[name] = f"with probe.solver={flat['probe.solver']}"
-        elif name in registry.NETWORK_KEYS and name not in probe_keys:
+        elif name in NETWORK_KEYS and name not in probe_keys:
             ignored[name] = f"with probe.kind={flat['probe.kind']}"
         elif name in score_of and name not in read_by_scores:
             ignored[name] = f"unless scores holds {score_of[name]}"
@@ -77,7 +78,7 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
         # Layer 0 is what this level reads, so saying so is no mistake.
         unread = ENCODING_KEYS - ({"backbone.layer"} if flat["backbone.layer"] == 0 else set())
         ignored |= dict.fromkeys(unread, "unless data.level=word")
-    if "backbone.layer" not in task.keys or task.reads_embeddings(flat["data.level"]):
+    if not task.reads_layer(flat["data.level"]):
         ignored |= dict.fromkeys(["backbone.site", "backbone.head"], "where no layer is read")
     elif flat["backbone.site"] != "head":
         ignored["backbone.head"] = "unless backbone.site=head"
@@ -89,8 +90,7 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
 
 
 def reads_layer(config: Config) -> bool:
-    task = registry.task_entry(config.task)
-    return "backbone.layer" in task.keys and not task.reads_embeddings(config.data.level)
+    return registry.task_entry(config.task).reads_layer(config.data.level)
 
 
 def check_inputs(config: Config) -> None:

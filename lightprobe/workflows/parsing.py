@@ -21,7 +21,7 @@ def parse_file(
 
     Any other file has a sentence on each line. No label of the input is copied.
     """
-    task = registry.load_target(registry.task_entry(probe.config.task))
+    task = registry.task_of(probe.config.task)
     if not isinstance(task.probe_target, Parses):
         raise UserError(f"--conllu needs a probe of task=parse, not of task={probe.config.task}.")
     tokens: list[Tokens]
