@@ -1,26 +1,22 @@
-"""A trained probe on disk, with all that it needs to label new text."""
+"""A trained probe, with all that it needs to label new text."""
 
-import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor, nn
 
-from backbones.base import READING, Backbone
+from backbones.base import Backbone
 from backbones.text import Text
 from lightprobe import registry
 from lightprobe.building.backbones import Loaded
 from lightprobe.building.blends import blend_of
 from lightprobe.building.new_texts import Read, TextReader, needs_spans, words_of
 from lightprobe.building.reading import listed
-from lightprobe.building.records import Record, rounded, token_record
 from lightprobe.building.trained_on import (
     as_trained,
     backbone_by_name,
@@ -28,39 +24,16 @@ from lightprobe.building.trained_on import (
     checked,
     warn_of_adapter,
 )
-from lightprobe.config.schema import Config, assemble, flatten
+from lightprobe.config.schema import Config, assemble
 from lightprobe.core.errors import UserError
-from lightprobe.core.storage import atomic_write, check_format
 from lightprobe.probe_edits import ProbeEdits
+from lightprobe.probe_file import ProbeRecord, read_probe, write_probe
+from lightprobe.records import Record, rounded, token_record
 from probes.arrays import as_tensor
 from probes.metrics.ranking import log_odds, threshold_at
 from probes.networks.attention import split_pooling, token_scores
 from probes.networks.layers import fixed_readout
 from probes.networks.linear_part import linear_weights
-
-FORMAT = 1
-FILE_NAME = "probe.safetensors"
-
-
-@dataclass(frozen=True)
-class ProbeRecord:
-    """The JSON stored beside the weights."""
-
-    config: dict[str, Any]
-    fingerprint: dict[str, Any]
-    heads: list[str]
-    classes: list[str]
-    inputs: int
-    outputs: int
-    """Of the trained network, before any fixed readout."""
-    marks_spans: bool = False
-    reads_chats: bool = False
-    threshold: float | None = None
-    """Of two classes: the second is flagged where its log-odds are above this."""
-    reading: int = 1
-    """The version of the way that its texts were read."""
-    blended_layers: Sequence[int] = ()
-    """If it reads several. Its inputs are [words, dim, layers], the last two axes flattened."""
 
 
 class SavedProbe(nn.Module):
@@ -95,7 +68,7 @@ class SavedProbe(nn.Module):
         self.loaded: Loaded | None = None
         """A model in memory, which then reads the texts."""
         self._backbone: Backbone | None = None
-        self._over: dict[int, Backbone] = {}
+        """Built at the first text: over `loaded`, or else from the stored config."""
         self.eval()
 
     def forward(self, vectors: Any, head: str | None = None) -> Tensor:
@@ -139,7 +112,7 @@ class SavedProbe(nn.Module):
     ) -> Any:
         """[texts, classes]. A probe that tags words gives a list of [words, classes]."""
         found = [own.softmax(-1) for own in self._each(self._logits, texts, backbone, spans)]
-        if registry.task_entry(self.config.task).labels_rows:
+        if self._labels_rows:
             return torch.cat(found) if found else torch.empty(0, len(self.classes))
         return found
 
@@ -153,7 +126,7 @@ class SavedProbe(nn.Module):
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> list[Record]:
         """For each text, `shown` and its `tokens`: start, end, score, and any attention."""
-        if not registry.task_entry(self.config.task).labels_rows:
+        if not self._labels_rows:
             raise UserError("Only a probe that labels a whole text or one span scores its tokens.")
         return self._each(self._by_token, texts, backbone, spans, pools=False)
 
@@ -176,7 +149,11 @@ class SavedProbe(nn.Module):
 
     @property
     def _task(self) -> Any:
-        return registry.load_target(registry.task_entry(self.config.task))
+        return registry.task_of(self.config.task)
+
+    @property
+    def _labels_rows(self) -> bool:
+        return registry.task_entry(self.config.task).labels_rows
 
     @property
     def _has_softmax(self) -> bool:
@@ -213,8 +190,7 @@ class SavedProbe(nn.Module):
             found: dict[str, list[Any]] = {"probabilities": chances}
             if self.record.threshold is not None:
                 found["flagged"] = (log_odds(logits)[:, 1] > self.record.threshold).tolist()
-            is_one = registry.task_entry(self.config.task).labels_rows
-            line |= {name: own[0] if is_one else own for name, own in found.items()}
+            line |= {name: own[0] if self._labels_rows else own for name, own in found.items()}
         return line
 
     def _by_token(self, read: Read) -> Record:
@@ -247,10 +223,8 @@ class SavedProbe(nn.Module):
     def _reader(self, backbone: Backbone | None) -> TextReader:
         record, config = self.record, self.config
         if backbone is None and self.loaded:
-            kept = self._over.get(id(self.loaded))
-            kept = backbone_over(self.loaded, config, record.fingerprint, kept)
-            self._over = {id(self.loaded): kept}
-            backbone = as_trained(kept, record.reading)
+            self._backbone = backbone_over(self.loaded, config, record.fingerprint, self._backbone)
+            backbone = as_trained(self._backbone, record.reading)
         else:
             if backbone is None:
                 named = self._backbone or backbone_by_name(config, record.fingerprint)
@@ -259,16 +233,7 @@ class SavedProbe(nn.Module):
         return TextReader(config, backbone, record.marks_spans, record.reads_chats, record.reading)
 
     def save(self, path: Path) -> None:
-        metadata = {"format": str(FORMAT), "record": json.dumps(asdict(self.record))}
-        stored = self.state_dict() | self.edits.tensors()
-        tensors = {name: x.cpu().contiguous() for name, x in stored.items()}
-        with atomic_write(path) as partial:
-            partial.write_bytes(save(tensors, metadata))
-
-
-def describe_probe(config: Config, fingerprint: Mapping[str, Any], **sizes: Any) -> ProbeRecord:
-    stored = json.loads(json.dumps(fingerprint))
-    return ProbeRecord(flatten(config), stored, **sizes, reading=READING)
+        write_probe(path, self.record, self.state_dict() | self.edits.tensors())
 
 
 def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) -> SavedProbe:
@@ -277,21 +242,9 @@ def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) ->
     With a `model` and its `tokenizer`, it reads texts through those and loads no other. If a plugin
     made the probe, import that plugin first.
     """
-    if (cells := Path(path) / "cells").is_dir():
-        raise UserError(f"{path} is a study, with a probe for each cell. Name a folder in {cells}.")
-    path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            check_format(path, int(metadata["format"]), FORMAT)
-            record = ProbeRecord(**json.loads(metadata["record"]))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except UserError:
-        raise
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
-        raise UserError(f"{path} is not a saved probe ({error}).") from None
+    record, tensors = read_probe(Path(path))
     config = assemble(record.config)
-    task = registry.load_target(registry.task_entry(config.task))
+    task = registry.task_of(config.task)
     inputs, layers = record.inputs // max(len(record.blended_layers), 1), record.blended_layers
     networks = [
         blend_of(config).under(task.network(config, inputs, record.outputs), layers)
@@ -302,6 +255,12 @@ def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) ->
         readout = fixed_readout(tensors["readout.weight"], tensors.get("readout.bias"))
     probe = SavedProbe(record, networks, readout, tensors["mean"], tensors["deviation"])
     probe.edits = ProbeEdits.taken_from(tensors)
-    probe.load_state_dict(tensors)
+    try:
+        probe.load_state_dict(tensors)
+    except RuntimeError:
+        raise UserError(
+            f"The weights in {path} do not fit the network of probe.kind={config.probe.kind}. If a "
+            "plugin makes that, it must be as it was in training."
+        ) from None
     probe.loaded = None if model is None else Loaded(model, tokenizer)
     return probe.requires_grad_(False)

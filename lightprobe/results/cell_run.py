@@ -15,9 +15,11 @@ from lightprobe.core.storage import value_digest
 from lightprobe.interventions.base import Measured
 from lightprobe.outcome import Outcome
 from lightprobe.probe_edits import mean_difference
-from lightprobe.saved_probe import SavedProbe, describe_probe
+from lightprobe.probe_file import describe_probe
+from lightprobe.records import Record
+from lightprobe.saved_probe import SavedProbe
 from lightprobe.solvers.fitting import Probe
-from lightprobe.tasks.base import Leak, Record, TrainedTask
+from lightprobe.tasks.base import Leak, TrainedTask
 from probes.networks.layers import fixed_readout
 
 TEXT_ONLY = "text_only"

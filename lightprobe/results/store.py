@@ -138,8 +138,8 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
     """`results.json` comes last, so a folder that has it has everything."""
     from safetensors.numpy import save
 
+    from lightprobe.probe_file import FILE_NAME
     from lightprobe.results.figures import draw_curves
-    from lightprobe.saved_probe import FILE_NAME
 
     folder = cell.folder
     folder.mkdir(parents=True, exist_ok=True)

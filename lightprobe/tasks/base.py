@@ -14,13 +14,12 @@ from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.formats.frames import InMemory
 from datamodules.vectors.sources import Source
 from lightprobe import registry
-from lightprobe.building.records import Record as Record
-from lightprobe.building.records import rounded as rounded
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.core.lines import steady_files
 from lightprobe.outcome import Outcome
+from lightprobe.records import Record
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.base import Target
 
@@ -171,6 +170,6 @@ AnyTask = TrainedTask[ProbeDataModule] | PromptedTask
 def make_task(config: Config, tables: Tables | None = None) -> AnyTask:
     """Only a task that reads tables takes `tables`."""
     load_plugins(config.plugins)
-    make = registry.load_target(registry.task_entry(config.task))
+    make = registry.task_of(config.task)
     with steady_files():
         return make(config, tables) if tables else make(config)

@@ -6,14 +6,12 @@ from torch import Tensor
 
 from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
-from datamodules.spelling.tokens import (
-    CharacterDataModule,
-    FoldOptions,
-)
+from datamodules.spelling.tokens import CharacterDataModule, FoldOptions
 from lightprobe.config.schema import Config
+from lightprobe.records import Record, rounded
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.characters import Characters
-from lightprobe.tasks.base import Predictions, Record, rounded
+from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask
 
 MIN_COVERAGE = 0.9

@@ -9,11 +9,12 @@ from datamodules.tables.tensors import ItemDataModule
 from lightprobe import registry
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
+from lightprobe.records import Record, rounded
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.base import Target
 from lightprobe.targets.classes import Classes
 from lightprobe.targets.quantities import Quantities
-from lightprobe.tasks.base import Predictions, Record, TrainedTask, rounded
+from lightprobe.tasks.base import Predictions, TrainedTask
 
 Items = TypeVar("Items", bound=ItemDataModule)
 

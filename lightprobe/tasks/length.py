@@ -6,13 +6,11 @@ from torch import Tensor
 
 from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
-from datamodules.spelling.tokens import (
-    FoldOptions,
-    LengthDataModule,
-)
+from datamodules.spelling.tokens import FoldOptions, LengthDataModule
+from lightprobe.records import Record
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.quantities import Quantities
-from lightprobe.tasks.base import Predictions, Record
+from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask
 
 

@@ -15,8 +15,9 @@ from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline, Outcome, outcomes_of
+from lightprobe.records import Record
 from lightprobe.targets.quantities import Quantities, constant_numbers
-from lightprobe.tasks.base import Preview, PromptedTask, Record
+from lightprobe.tasks.base import Preview, PromptedTask
 from lightprobe.tasks.surface import read_word_list
 from probes.metrics.summed import Ratio, WeightedF1
 

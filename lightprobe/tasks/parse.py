@@ -9,8 +9,9 @@ import torch
 from datamodules.treebanks.parses import ParseDataModule
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
+from lightprobe.records import Record
 from lightprobe.targets.parses import Parses, attachments
-from lightprobe.tasks.base import Predictions, Preview, Record
+from lightprobe.tasks.base import Predictions, Preview
 from lightprobe.tasks.treebank import TreebankTask
 
 

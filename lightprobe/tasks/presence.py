@@ -6,13 +6,11 @@ from torch import Tensor
 
 from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
-from datamodules.spelling.tokens import (
-    FoldOptions,
-    PresenceDataModule,
-)
+from datamodules.spelling.tokens import FoldOptions, PresenceDataModule
+from lightprobe.records import Record, rounded
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.yes_or_no import YesOrNo
-from lightprobe.tasks.base import Predictions, Record, rounded
+from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask
 
 

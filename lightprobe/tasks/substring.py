@@ -8,8 +8,9 @@ from datamodules.spelling.folds import Fold
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.substrings import SubstringDataModule
 from datamodules.spelling.tokens import FoldOptions
+from lightprobe.records import Record
 from lightprobe.targets.yes_or_no import RareYes
-from lightprobe.tasks.base import Predictions, Record
+from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask
 
 

@@ -13,7 +13,8 @@ from datamodules.spelling.lexicon import Lexicon, require_encoder, sample_texts
 from datamodules.spelling.tokens import FoldDataModule, FoldOptions
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.tasks.base import Preview, Record, TrainedTask
+from lightprobe.records import Record
+from lightprobe.tasks.base import Preview, TrainedTask
 
 PAPER_WIDTH = 2096
 

@@ -14,10 +14,10 @@ from datamodules.tables.text_features import text_features
 from datamodules.tables.twins import near_twins
 from datamodules.vectors.sources import Source
 from lightprobe.building.reading import reading_options
-from lightprobe.building.records import token_record
 from lightprobe.config.schema import Config
+from lightprobe.records import Record, token_record
 from lightprobe.targets.tags import Tags
-from lightprobe.tasks.base import Leak, Predictions, Preview, Record, Tables
+from lightprobe.tasks.base import Leak, Predictions, Preview, Tables
 from lightprobe.tasks.label import LabelTask
 from probes.modules.bank import TOKEN_KEYS
 from probes.networks.attention import token_scores

@@ -12,9 +12,10 @@ from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModul
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
+from lightprobe.records import Record, rounded
 from lightprobe.targets.base import Target
 from lightprobe.targets.tags import Tags
-from lightprobe.tasks.base import Predictions, Preview, Record, rounded
+from lightprobe.tasks.base import Predictions, Preview
 from lightprobe.tasks.treebank import TreebankTask
 
 

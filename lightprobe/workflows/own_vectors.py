@@ -17,12 +17,13 @@ from lightprobe.config.cells import load_experiment
 from lightprobe.config.reading import Overrides
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
+from lightprobe.records import Record
 from lightprobe.results.assembly import assemble_results
 from lightprobe.results.provenance import provenance
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.quantities import Quantities
-from lightprobe.tasks.base import Predictions, Record, TrainedTask
+from lightprobe.tasks.base import Predictions, TrainedTask
 from lightprobe.tasks.label import LabelTask
 from probes.arrays import as_tensor
 
