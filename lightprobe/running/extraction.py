@@ -39,10 +39,8 @@ class Extraction:
 
     def run(self, part: int = 0, parts: int = 1) -> None:
         """Extract one part of each split. With several parts, `join` must follow them all."""
-        device, backbone = (
-            choose_device(self.config.trainer.accelerator),
-            self.inputs.backbones[self.recipe],
-        )
+        device = choose_device(self.config.trainer.accelerator)
+        backbone = self.inputs.backbones[self.recipe]
         try:
             for split, texts, layers in self._missing():
                 if own := _cut(texts, parts)[part]:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
+from lightprobe.config.schema import Config
 from lightprobe.interventions.running import intervene
 from lightprobe.results.cell_run import CellRun
 from lightprobe.running.training import CellProbes
+from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import TrainedTask
 
 
@@ -17,15 +19,17 @@ def add_interventions(
     runs: Sequence[CellRun],
 ) -> None:
     """A cell whose training diverged is left out, and fails when its results are assembled."""
-    ready = [
-        (run, (cell.config, sources[cell.probes[None].source], run.probe))
-        for cell, run in zip(cells, runs, strict=True)
-        if run.probe is not None and not run.diverged
-    ]
+    if not task.config.interventions:
+        return
     # The cells of each head have a backbone of their own, which knows where to edit.
-    for backbone in {id(cell[1].backbone) for _, cell in ready if task.config.interventions}:
-        own = [(run, cell) for run, cell in ready if id(cell[1].backbone) == backbone]
-        found = intervene(task, [cell for _, cell in own])
+    by_backbone: dict[int, list[tuple[CellRun, tuple[Config, Source, SavedProbe]]]] = {}
+    for cell, run in zip(cells, runs, strict=True):
+        if run.probe is not None and not run.diverged:
+            source = sources[cell.probes[None].source]
+            subject = cell.config, source, run.probe
+            by_backbone.setdefault(id(source.backbone), []).append((run, subject))
+    for own in by_backbone.values():
+        found = intervene(task, [subject for _, subject in own])
         for (run, _), measured in zip(own, found, strict=True):
             run.interventions = measured
             run.probe = run.probe if task.config.trainer.save_probe else None
