@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lightprobe.config.plugins import load_plugins
+from lightprobe.core.environment import variables_set
 from lightprobe.core.progress import console
 from lightprobe.running.following import Follower, study_progress
 from lightprobe.running.job import Job
@@ -20,7 +21,7 @@ from lightprobe.running.plan import Plan
 from lightprobe.running.workers import EXTRACTOR, extractors, open_cluster
 
 FORWARDED = ("LIGHTPROBE_DATA", "LIGHTPROBE_CACHE", "WANDB_MODE", "WANDB_PROJECT")
-# The working folder, torch's threads and its generators belong to the process.
+# The working folder, the environment, torch's threads and its generators belong to the process.
 _ONE_JOB = threading.Lock()
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -36,8 +37,7 @@ class Setting:
 
     def call(self, work: Callable[..., Any], arguments: tuple[Any, ...], *after: Any) -> Any:
         """`after` holds the results of other jobs, which is how Dask learns to wait for them."""
-        with _ONE_JOB, chdir(self.folder):
-            os.environ.update(self.environment)
+        with _ONE_JOB, chdir(self.folder), variables_set(self.environment):
             load_plugins(self.plugins)
             console.quiet = True
             _reuse_freed_memory()

@@ -1,11 +1,12 @@
 """A worker that is on its GPU from its first line."""
 
 import asyncio
-import os
 import threading
 from typing import Any
 
 from distributed import Nanny
+
+from lightprobe.core.environment import variables_set
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _ONE_SPAWN = threading.Lock()
@@ -22,14 +23,11 @@ class PinnedNanny(Nanny):
             return await super().instantiate()
         while not _ONE_SPAWN.acquire(blocking=False):
             await asyncio.sleep(0.01)
-        own, earlier = os.environ.get(VISIBLE), self.pid
-        os.environ[VISIBLE] = self.env[VISIBLE]
-        starting = asyncio.ensure_future(super().instantiate())
         try:
-            while not starting.done() and self.pid in (None, earlier):
-                await asyncio.sleep(0.01)
+            with variables_set({VISIBLE: self.env[VISIBLE]}):
+                earlier, starting = self.pid, asyncio.ensure_future(super().instantiate())
+                while not starting.done() and self.pid in (None, earlier):
+                    await asyncio.sleep(0.01)
         finally:
-            del os.environ[VISIBLE]
-            os.environ.update({} if own is None else {VISIBLE: own})
             _ONE_SPAWN.release()
         return await starting
