@@ -14,7 +14,7 @@ from lightprobe.results.plans import write_plan
 from lightprobe.results.store import Results, is_finished, load_results, write_failure
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan, make_plan, runs_here
-from lightprobe.tracking.runs import check_sweep, publish_stored, publish_study
+from lightprobe.tracking.runs import check_sweep, publish_stored
 
 Ended = Iterator[tuple[Job, dict[str, str]]]
 """Each job as it ends, with its errors by cell."""
@@ -30,10 +30,7 @@ class Run:
 
 
 def run(config: ConfigSource, overrides: Overrides = ()) -> Run:
-    """Run a config file, a shipped config or a mapping. Finished cells are not run again.
-
-    `overrides` are `key=value` strings, or a mapping from dotted keys.
-    """
+    """`lightprobe.run` as release 1 defined it here, for programs that import it from here."""
     return run_plan(make_plan(load_experiment(config, overrides)))
 
 
@@ -59,6 +56,7 @@ def run_plan(plan: Plan) -> Run:
     results = [load_results(cell.folder) for cell in plan.cells if is_finished(cell)]
     if plan.is_study and results:
         from lightprobe.results.frames import write_tables  # So is pandas.
+        from lightprobe.tracking.summary import publish_study
 
         table, left_out = write_tables(plan.output)
         for remark in left_out:

@@ -2,7 +2,10 @@
 
 import os
 import time
+from pathlib import Path
 from typing import Any
+
+from lightprobe.config.schema import Config
 
 INIT_SECONDS = 30
 FINISH_SECONDS = 60
@@ -43,7 +46,41 @@ def is_logged_in() -> bool:
         settings.mode, settings.silent = earlier
 
 
-def start_run(mode: Any, **run: Any) -> Any:
+def open_run(
+    config: Config, study: Path | None, folder: Path, notes: list[str], /, **run: Any
+) -> Any:
+    """Online if it may be, else offline, else None. `notes` is told of each step down."""
+    chosen: Any = config.wandb.mode
+    if chosen == "auto":
+        chosen = os.environ.get("WANDB_MODE", "auto")
+    if chosen == "disabled":
+        return None
+    try:
+        if chosen != "offline" and not is_logged_in():
+            if chosen != "auto":
+                notes.append("You are not logged in to W&B, so the run was kept offline.")
+            chosen = "offline"
+    except Exception as error:
+        notes.append(f"W&B's login failed, so the run was kept offline ({str(error)[:200]}).")
+        chosen = "offline"
+    folder.mkdir(parents=True, exist_ok=True)
+    for mode in dict.fromkeys(["online" if chosen == "auto" else chosen, "offline"]):
+        try:
+            return _start_run(
+                mode,
+                dir=folder.resolve(),  # W&B's service stays in the folder where it started.
+                project=config.wandb.project or os.environ.get("WANDB_PROJECT", "lightprobe"),
+                entity=config.wandb.entity,
+                group=config.wandb.group or (study.resolve().name if study else None),
+                tags=config.wandb.tags or None,
+                **run,
+            )
+        except Exception as error:
+            notes.append(f"W&B did not start in {mode} mode ({str(error)[:200]}).")
+    return None
+
+
+def _start_run(mode: Any, **run: Any) -> Any:
     """`wandb.init`. After a slow failure, the next runs fail at once in the same way."""
     import wandb
 

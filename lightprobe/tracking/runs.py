@@ -1,9 +1,8 @@
 """Weights & Biases: one run for each cell. Local files are the record, and W&B a view of them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from lightprobe.results.corrections import corrections_since
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import score_columns
 from lightprobe.results.store import Cell, load_results
-from lightprobe.tracking.connection import is_logged_in, start_run
+from lightprobe.tracking.connection import open_run
 
 _OPEN: set["Tracker"] = set()
 
@@ -34,7 +33,7 @@ class Tracker:
         saved = saved_at(cell.config.backbone.name or "", cell.config.backbone.revision)
         if saved and cell.config.backbone.step is None:
             settings["backbone.step"] = saved.step
-        self.run = _start(
+        self.run = open_run(
             cell.config,
             cell.study,
             cell.study or cell.folder,
@@ -120,55 +119,5 @@ def publish_stored(cell: Cell) -> None:
             tracker.publish(load_results(cell.folder))
 
 
-def publish_study(config: Config, output: Path, table: Any, left_out: Sequence[str] = ()) -> None:
-    """One more run in the study's group, holding a table with a row for each current cell."""
-    run = _start(config, output, output, [], name=f"{output.name} summary", job_type="summary")
-    if run is not None:
-        import wandb
-
-        from lightprobe.tracking.steps import AXIS, step_rows  # pandas is slow to import.
-
-        with suppress(Exception), run:
-            run.summary["left_out"] = list(left_out)
-            texts = table.select_dtypes(exclude=["number", "bool"]).columns
-            run.log({"cells": wandb.Table(dataframe=table.astype(dict.fromkeys(texts, str)))})
-            run.define_metric("checkpoints/*", step_metric=AXIS, summary="last")
-            for row in step_rows(table):
-                run.log(row)
-
-
 def _in_sweep() -> bool:
     return bool(os.environ.get("WANDB_SWEEP_ID"))
-
-
-def _start(
-    config: Config, study: Path | None, folder: Path, notes: list[str], /, **run: Any
-) -> Any:
-    chosen: Any = config.wandb.mode
-    if chosen == "auto":
-        chosen = os.environ.get("WANDB_MODE", "auto")
-    if chosen == "disabled":
-        return None
-    try:
-        if chosen != "offline" and not is_logged_in():
-            if chosen != "auto":
-                notes.append("You are not logged in to W&B, so the run was kept offline.")
-            chosen = "offline"
-    except Exception as error:
-        notes.append(f"W&B's login failed, so the run was kept offline ({str(error)[:200]}).")
-        chosen = "offline"
-    folder.mkdir(parents=True, exist_ok=True)
-    for mode in dict.fromkeys(["online" if chosen == "auto" else chosen, "offline"]):
-        try:
-            return start_run(
-                mode,
-                dir=folder.resolve(),  # W&B's service stays in the folder where it started.
-                project=config.wandb.project or os.environ.get("WANDB_PROJECT", "lightprobe"),
-                entity=config.wandb.entity,
-                group=config.wandb.group or (study.resolve().name if study else None),
-                tags=config.wandb.tags or None,
-                **run,
-            )
-        except Exception as error:
-            notes.append(f"W&B did not start in {mode} mode ({str(error)[:200]}).")
-    return None

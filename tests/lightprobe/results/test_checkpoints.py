@@ -21,7 +21,7 @@ from lightprobe.report.findings import findings
 from lightprobe.report.study import Study
 from lightprobe.results.frames import frame_of, summarise
 from lightprobe.results.study_terminal import show_study
-from lightprobe.tracking.runs import publish_study
+from lightprobe.tracking.summary import publish_study
 
 # The best is not the last, and the alphabet would put 100 before 20.
 SIGNALS = {0: 0, 3: 0.3, 20: 9, 100: 3.5}
