@@ -19,30 +19,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datamodules.vectors.cache_entries import list_entries, remove_entry, vectors_folder
+    if args.action == "list":
+        _list()
+    else:
+        _prune(args)
+
+
+def _list() -> None:
+    from datamodules.vectors.cache_entries import list_entries, vectors_folder
     from lightprobe.results.terminal import plain_console, table_of
 
     entries, now = list_entries(), time.time()
-    if args.action == "list":
-        rows = [
-            [
-                e.backbone,
-                e.data,
-                " ".join(map(str, e.layers)),
-                e.size / 1e9,
-                int((now - e.used) / DAY),
-            ]
-            for e in entries
-        ]
-        if rows:
-            plain_console().print(
-                table_of(["backbone", "data", "layers", "GB", "days unused"], rows)
-            )
-        size = sum(entry.size for entry in entries) / 1e9
-        print(f"{len(entries):,} entries, {size:.2f} GB, in {vectors_folder()}")
-        return
+    rows = [
+        [e.backbone, e.data, " ".join(map(str, e.layers)), e.size / 1e9, int((now - e.used) / DAY)]
+        for e in entries
+    ]
+    if rows:
+        plain_console().print(table_of(["backbone", "data", "layers", "GB", "days unused"], rows))
+    size = sum(entry.size for entry in entries) / 1e9
+    print(f"{len(entries):,} entries, {size:.2f} GB, in {vectors_folder()}")
+
+
+def _prune(args: argparse.Namespace) -> None:
+    from datamodules.vectors.cache_entries import list_entries, remove_entry
+
     if not args.all and (args.older_than, args.backbone, args.keep_gb) == (None, None, None):
         raise UserError("prune needs --older-than, --backbone, --keep-gb or --all.")
+    entries, now = list_entries(), time.time()
     total, removed = 0, []
     for entry in entries:
         total += entry.size

@@ -45,12 +45,8 @@ class ProbeCallback(Callback):
         if isinstance(steps, int) and steps < 1:
             raise UserError(f"steps must be at least 1, or a list of steps, not {steps}.")
         experiment = load_experiment(config, overrides, names_inputs=False)
-        self.config, self.overrides, self.tokenizer, self.table = (
-            config,
-            overrides,
-            tokenizer,
-            table,
-        )
+        self.config, self.overrides = config, overrides
+        self.tokenizer, self.table = tokenizer, table
         self.steps, self.submodule = steps, submodule
         self.history: dict[int, dict[str, float]] = {}
         """By step, what was logged. Only rank zero has it."""
@@ -125,8 +121,7 @@ class ProbeCallback(Callback):
         keys = [
             f"{key.rpartition('.')[2]}_{config[key]}" for key in ("backbone.layer", *self._axes)
         ]
-        # MLflow refuses most other characters.
-        prefix = re.sub(r"[^\w./ -]", "_", "/".join(["probe", config["task"], *keys]))
+        prefix = _loggable("/".join(["probe", config["task"], *keys]))
         for name, value in cell["metrics"].items():
             yield f"{prefix}/{name}", value
         for name in cell["baselines_of"].get(headline, ()):
@@ -138,8 +133,12 @@ class ProbeCallback(Callback):
                 yield f"{prefix}/{name.replace('.', '/')}", value
         for name, test in cell["other_tests"].items():
             if headline in test["metrics"]:
-                own = re.sub(r"[^\w./ -]", "_", name)
-                yield f"{prefix}/{own}/{headline}", test["metrics"][headline]
+                yield f"{prefix}/{_loggable(name)}/{headline}", test["metrics"][headline]
+
+
+def _loggable(name: str) -> str:
+    """MLflow refuses most other characters."""
+    return re.sub(r"[^\w./ -]", "_", name)
 
 
 def _model_in(module: nn.Module, path: str) -> nn.Module:
