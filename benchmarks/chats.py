@@ -14,12 +14,14 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from statistics import median
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
+from data_files import data_file
+from resident import LOOK_SECONDS, unmapped_gigabytes
+from timing import speed_up
 
 import lightprobe
 from backbones import HuggingFaceBackbone
@@ -35,7 +37,7 @@ MOST_GB = 4
 
 def openings(count: int, repeats: int) -> None:
     """Real requests, after one system prompt that is three times as long as the rest."""
-    lines = Path(os.environ.get("LIGHTPROBE_DATA", ""), "chat/high_stakes.jsonl").read_text("utf-8")
+    lines = data_file("chat/high_stakes.jsonl").read_text("utf-8")
     chats = [json.loads(json.loads(line)["inputs"]) for line in lines.splitlines()]
     backbone, device = HuggingFaceBackbone(MODEL), choose_device()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -60,9 +62,8 @@ def openings(count: int, repeats: int) -> None:
     (seconds, found), (_, expected) = turns[0]
     gap = float(((found - expected).abs().amax(-1) / expected.abs().amax(-1)).max())
     print(
-        f"{len(texts)} chats, {share:.0%} of whose tokens are the opening: {median(ratios):.1f}x "
-        f"({min(ratios):.1f} to {max(ratios):.1f}), target {TARGET}, {seconds:.1f} s. Vectors "
-        f"differ by {gap:.0e} of their largest entry."
+        f"{len(texts)} chats, {share:.0%} of whose tokens are the opening: {speed_up(ratios)}, "
+        f"target {TARGET}, {seconds:.1f} s. Vectors differ by {gap:.0e} of their largest entry."
     )
     if gap > extraction.ROUNDING:
         raise SystemExit("The vectors differ.")
@@ -74,9 +75,8 @@ def memory(count: int, length: int) -> None:
 
     def watch() -> None:
         while True:
-            status = Path("/proc/self/status").read_text()
-            peak[0] = max(peak[0], int(status.split("RssAnon:")[1].split()[0]) * 1024 / 1e9)
-            time.sleep(0.02)
+            peak[0] = max(peak[0], unmapped_gigabytes())
+            time.sleep(LOOK_SECONDS)
 
     threading.Thread(target=watch, daemon=True).start()
     spelt = tokenizer.batch_decode(np.arange(1000, 9000)[:, None])
@@ -107,8 +107,8 @@ def memory(count: int, length: int) -> None:
         f"{attention['metrics']['auroc']:.3f} with attention, and {mean['metrics']['auroc']:.3f} "
         "with the mean."
     )
-    if peak[0] > MOST_GB:
-        raise SystemExit(f"That is over {MOST_GB} GB.")
+    if not 0 < peak[0] <= MOST_GB:
+        raise SystemExit(f"That is over {MOST_GB} GB, or could not be measured.")
 
 
 def main() -> None:

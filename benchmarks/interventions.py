@@ -9,7 +9,6 @@ by length, runs the clean pass once, and reads both answers off one pass.
 
 import argparse
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from timing import timed
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
@@ -137,12 +137,6 @@ def steering(rows: int) -> Race:
         lambda: np.diff(answer_bits(backbone.editor(CPU), prompts, ANSWERS, edits, "last"))[..., 0],
         partial(PlainLoop(test).odds, edits),
     )
-
-
-def timed(work: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
-    started = time.perf_counter()
-    answers = work()
-    return time.perf_counter() - started, answers
 
 
 def main() -> None:

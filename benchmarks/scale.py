@@ -4,12 +4,12 @@ python benchmarks/scale.py backbone.layer=0 trainer.max_epochs=1 "scores=[dibs]"
 """
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from resident import peak_until_exit
 
 from datamodules.treebanks.named import treebank_files
 from lightprobe.core.lines import read_lines
@@ -24,8 +24,8 @@ print(time.perf_counter() - started, sum(counts[f"{s}_words"] for s in ("train",
 """
 
 
-def measure(folder: Path, copies: int) -> tuple[float, int, int]:
-    """Seconds, words, and the peak of memory that is not a mapped file."""
+def measure(folder: Path, copies: int) -> tuple[float, int, float]:
+    """Seconds, words, and the peak of gigabytes that are not a mapped file."""
     own = [*sys.argv[1:], "wandb.mode=disabled"]
     for split, [path] in treebank_files("en_ewt").items():
         text = "".join(f"{line}\n" for _, line in read_lines(path))
@@ -33,12 +33,11 @@ def measure(folder: Path, copies: int) -> tuple[float, int, int]:
         own.append(f"data.{split}={folder / split}")
     own.append(f"output={folder / 'out'}")
     environment = os.environ | {"LIGHTPROBE_CACHE": str(folder / "cache")}
-    command, peak = [sys.executable, "-c", TIMED_RUN, *own], 0
+    command = [sys.executable, "-c", TIMED_RUN, *own]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *(1024 * int(kb) for kb in re.findall(r"RssAnon:\s+(\d+)", status))])
-            time.sleep(0.05)
+        peak = peak_until_exit(process)
+        if process.returncode:
+            raise SystemExit(process.returncode)
         seconds, words = process.communicate()[0].split()
     return float(seconds), int(words), peak
 
@@ -50,9 +49,9 @@ def main() -> None:
             seconds, words, peak = measure(Path(folder), copies)
         per_word.append(seconds / words)
         each = f"{1e6 * per_word[-1]:.0f} µs each"
-        print(f"{words:,} words: {seconds:.0f} s, {each}, {peak / 1e9:.2f} GB")
+        print(f"{words:,} words: {seconds:.0f} s, {each}, {peak:.2f} GB")
     print(f"Time per word changes by {per_word[1] / per_word[0] - 1:+.0%}")
-    if per_word[1] > 1.2 * per_word[0] or peak > 4e9:
+    if per_word[1] > 1.2 * per_word[0] or not 0 < peak <= 4:
         raise SystemExit("Over the limits, which are +20% and 4 GB.")
 
 

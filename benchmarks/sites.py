@@ -10,64 +10,36 @@ and 10.2 GB of disk, and by default reads a stand-in of BERT's shape whose vecto
 
 import argparse
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
 import pandas as pd
-import torch
-
-from backbones import Backbone, Encoded, Text
-from lightprobe import register_backbone
+from data_files import data_file
+from resident import peak_until_exit
 
 MAX_RATIO = 2
 MAX_GIGABYTES = 4
-TEXTS_AT_ONCE = 64
-
-
-class StandIn(Backbone):
-    widths = (768,) * 13
-    fingerprint = None
-
-    def __init__(self, name: str) -> None:
-        self.name, self.fingerprint = name, {"stand-in": 1}
-
-    def encode(
-        self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
-    ) -> Iterator[Encoded]:
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            indices = range(start, min(start + TEXTS_AT_ONCE, len(texts)))
-            noise = torch.randn(sum(len(texts[index].words) for index in indices), 768)
-            yield Encoded(indices, dict.fromkeys(layers, noise))
-
-
-register_backbone("stand_in", StandIn)
 
 
 def train(folder: str, *arguments: str) -> tuple[float, float]:
     """The seconds that it took, and its peak of resident gigabytes that no file backs."""
     command = [sys.executable, "-m", "lightprobe", "train", *arguments, "output=out"]
     settings = os.environ | {"LIGHTPROBE_CACHE": folder, "WANDB_MODE": "offline"}
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
     with (log := Path(folder, "log.txt")).open("w") as file:
         process = subprocess.Popen(command, cwd=folder, env=settings, stdout=file, stderr=file)
-    status = Path(f"/proc/{process.pid}/status")
-    while process.poll() is None:
-        text = status.read_text() if status.exists() else ""
-        peak = max(peak, sum(map(int, re.findall(r"(?:RssAnon|RssShmem):\s+(\d+)", text))))
-        time.sleep(0.02)
+    peak = peak_until_exit(process)
     if process.returncode:
         raise SystemExit(log.read_text())
-    return time.perf_counter() - started, peak * 1024 / 1e9
+    return time.perf_counter() - started, peak
 
 
 def heads(args: argparse.Namespace) -> bool:
-    table = Path(os.environ.get("LIGHTPROBE_DATA", ""), "truth", "cities.csv").resolve()
+    table = data_file("truth/cities.csv")
     shared = ["--config", "table", f"data.train={table}", "data.text_column=statement"]
     shared += ["data.group_column=city", "backbone.pooling=last", *args.overrides]
     shared += [f"backbone.name={args.model or 'openai-community/gpt2'}"]
@@ -96,7 +68,8 @@ def heads(args: argparse.Namespace) -> bool:
 def memory(args: argparse.Namespace) -> bool:
     model = [f"backbone.name={args.model}"]
     if not args.model:
-        model = [f"plugins={Path(__file__).resolve()}", "backbone.kind=stand_in"]
+        plugin = Path(__file__).resolve().with_name("stand_in.py")
+        model = [f"plugins={plugin}", "backbone.kind=stand_in"]
     own = ["--config", "mix", *model, "trainer.max_epochs=1", *args.overrides]
     with tempfile.TemporaryDirectory() as folder:
         seconds, peak = train(folder, *own)

@@ -8,40 +8,26 @@ memory, and end with the penalty that is best on dev. Extraction is not timed.
 """
 
 import argparse
-import gc
-import os
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import accuracy_score, log_loss, mean_squared_error, r2_score
+from solver_cases import CPU, Arrays, cities, quality_cases, upos
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+from timing import speed_up, timed
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-import datamodules
 import probes
-from backbones import HuggingFaceBackbone
-from backbones.corpus import word_spans
 from backbones.lightning_setup import quiet_trainer
-from backbones.text import Text
-from datamodules.tables.labelled_texts import TableDataModule
-from datamodules.tables.loading import load_table
-from datamodules.vectors.cache import cached_vectors
-from datamodules.vectors.examples import Examples
 from lightprobe.core.progress import console
 from probes.solvers.exact import ExactFit
 
-CPU = torch.device("cpu")
-GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SPLITS = ("train", "dev", "test")
 OBJECTIVE_TOLERANCE = 0.001
 # In bits. scikit-learn's default tolerance stops far enough from the optimum to move dev loss.
 DEV_TOLERANCE = 0.01
@@ -50,91 +36,6 @@ SCORE_TOLERANCE = 0.001
 
 def half_decades(exponent: float, count: int) -> list[float]:
     return [10 ** (exponent - step / 2) for step in range(count)]
-
-
-class Arrays(datamodules.ProbeDataModule):
-    """By split, vectors [sources, rows, dim] and labels [rows]: class numbers, or floats."""
-
-    def __init__(self, vectors: Mapping[str, Tensor], labels: Mapping[str, np.ndarray]) -> None:
-        super().__init__(accelerator="cpu")
-        self.vectors, self.labels = vectors, labels
-        self.is_quantity = labels["train"].dtype.kind == "f"
-        self.setup()
-
-    def build(self) -> dict[str, Examples]:
-        rows = {split: np.arange(len(own)) for split, own in self.labels.items()}
-        self.fit_statistics(list(self.vectors["train"]), rows["train"])
-        return {
-            split: Examples(
-                self.vectors_of(list(self.vectors[split])),
-                own,
-                self.labels[split][None],
-                np.ones_like(own),
-            )
-            for split, own in rows.items()
-        }
-
-    def standardised(self, split: str, source: int) -> np.ndarray:
-        assert self.statistics is not None
-        mean, deviation = (part[source] for part in self.statistics)
-        return (self.vectors[split][source] - mean).div_(deviation).numpy()
-
-
-def cut(vectors: Tensor, labels: np.ndarray, split_of_row: np.ndarray) -> Arrays:
-    masks = {split: split_of_row == split for split in SPLITS}
-    return Arrays(
-        {split: vectors[:, mask] for split, mask in masks.items()},
-        {split: labels[mask] for split, mask in masks.items()},
-    )
-
-
-def data_file(name: str) -> Path:
-    path = Path(os.environ.get("LIGHTPROBE_DATA", ""), name)
-    if not path.is_file():
-        raise SystemExit(f"Point LIGHTPROBE_DATA at a folder that holds {name}.")
-    return path
-
-
-def last_tokens(model: str, strings: Sequence[str], layers: Sequence[int]) -> Tensor:
-    """[layers, strings, dim]."""
-    spans = [tuple(word_spans(string)) for string in strings]
-    texts = [
-        Text(tuple(string[start:end] for start, end in own), string, own)
-        for string, own in zip(strings, spans, strict=True)
-    ]
-    found = cached_vectors(HuggingFaceBackbone(model, pooling="last"), texts, layers, CPU)
-    ends = np.cumsum([len(own) for own in spans]) - 1
-    return torch.stack([found.matrices[layer][ends] for layer in layers])
-
-
-def cities() -> Arrays:
-    """Pooled by mean and split by city, as the config `table` would."""
-    path = data_file("truth/cities.csv")
-    table = load_table(path, text_column="statement", group_column="city", sound=True)
-    backbone = HuggingFaceBackbone(SMOL)
-    sources = [datamodules.Source(backbone, layer) for layer in range(31)]
-    data = TableDataModule(table, sources, standardise=False, accelerator="cpu")
-    data.setup()
-    vectors = {split: torch.stack(own.vectors.matrices) for split, own in data.splits.items()}
-    return Arrays(vectors, data.labels)
-
-
-def ewt(layer: int, sentences: int | None = None) -> tuple[dict[str, Tensor], Any]:
-    """By split, vectors [1, words, dim] of all sentences or a sample; and their DataModule."""
-    treebank = datamodules.load_treebank("en_ewt")
-    if sentences:
-        random = np.random.default_rng(0)
-        for split, part in treebank.splits.items():
-            treebank.splits[split] = [part[n] for n in random.permutation(len(part))[:sentences]]
-    source = datamodules.Source(HuggingFaceBackbone(GPT2), layer)
-    data = datamodules.TaggingDataModule(treebank, [source], standardise=False, accelerator="cpu")
-    data.setup()
-    return {split: own.vectors.matrices[0][None] for split, own in data.splits.items()}, data
-
-
-def upos() -> Arrays:
-    vectors, data = ewt(3)
-    return Arrays(vectors, data.labels)
 
 
 class Answer(NamedTuple):
@@ -226,13 +127,6 @@ ROWS = {
 }
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    gc.collect()
-    started = time.perf_counter()
-    answer = work()
-    return time.perf_counter() - started, answer
-
-
 def race(row: Row, repeats: int, warm: bool) -> list[str]:
     """Print one row, and return what failed. The sides take turns, each turn giving one ratio."""
     data, seconds, ratios = row.data(), [], []
@@ -245,42 +139,13 @@ def race(row: Row, repeats: int, warm: bool) -> list[str]:
     objective, dev = np.abs([gaps(data, n, own[n], others[n]) for n in sources]).max(0)
     solved = sum(len(answer.dev_losses) for answer in own)
     print(
-        f"| {row.title} | {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) "
+        f"| {row.title} | {speed_up(ratios)} "
         f"| {row.target} | {median(seconds):.2f} | {solved} of {len(own) * len(row.penalties)} "
         f"| {objective:.0e} | {dev:.0e} |",
         flush=True,
     )
     agree = objective <= OBJECTIVE_TOLERANCE and dev <= DEV_TOLERANCE
     return [] if agree else [f"{row.title}: the answers differ."]
-
-
-def quality_cases() -> Iterator[tuple[str, Arrays]]:
-    """Each has one source."""
-    places = pd.read_csv(data_file("places/world_place.csv.gz"), keep_default_na=False)
-    table = places.nlargest(5000, "page_views")
-    is_dev = np.random.default_rng(0).random(len(table)) < 0.1
-    split = np.select([table.is_test, is_dev], ["test", "dev"], "train")
-    for layer, vectors in zip((0, 6), last_tokens(GPT2, list(table.name), (0, 6)), strict=True):
-        for column in ("latitude", "longitude"):
-            targets = table[column].to_numpy(np.float32)
-            yield f"Places, {column}, layer {layer}", cut(vectors[None], targets, split)
-
-    vectors, tagged = ewt(1, sentences=300)
-    nouns = {
-        s: (own == tagged.classes.index("NOUN")).astype(int) for s, own in tagged.labels.items()
-    }
-    for words in (100, 1000):
-        few = vectors | {"train": vectors["train"][:, :words]}
-        labels = nouns | {"train": nouns["train"][:words]}
-        yield f"NOUN against the rest, {words:,} words", Arrays(few, labels)
-
-    generator = torch.Generator().manual_seed(0)
-    hidden = torch.randn(2000, 32, generator=generator)
-    vectors = hidden @ torch.randn(32, 4096, generator=generator) / 20
-    vectors += torch.randn(2000, 4096, generator=generator)
-    signs = (hidden[:, 0] > 0).long().numpy()
-    split = np.repeat(SPLITS, [500, 500, 1000])
-    yield "Synthetic, 500 rows of 4,096", cut(vectors[None], signs, split)
 
 
 def quality() -> list[str]:

@@ -5,20 +5,18 @@ python benchmarks/speed.py
 """
 
 import argparse
-import gc
 import platform
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from profiles import shares
 from races import Race, Races
+from timing import speed_up, timed
 
 from backbones.lightning_setup import choose_device
 from lightprobe.core.progress import console
@@ -41,15 +39,6 @@ GOALS = {
     "pairs": [(1.1, 1.6)],
 }
 """For each rival on 2 cores: a floor, which only guards against regression, and the target."""
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    gc.collect()
-    started = time.perf_counter()
-    answer = work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started, answer
 
 
 def product_rate(device: torch.device) -> float:
@@ -79,13 +68,13 @@ def run(row: str, races: Races, repeats: int, rate: float, profile: bool) -> lis
             gaps[name] = np.maximum(gaps[name], gap)
     ours = median(seconds[""])
     for name, (floor, target) in zip(race.rivals, GOALS[row], strict=True):
-        ratios = np.divide(seconds[name], seconds[""])
+        ratios = np.divide(seconds[name], seconds[""]).tolist()
         if not gaps[name] <= race.tolerance:
             failures.append(f"{title}: the answer of {name} differs by {gaps[name]:g}.")
         if median(ratios) < floor:
             failures.append(f"{title}: below the floor against {name}.")
         print(
-            f"| {title} | {name} | {median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) "
+            f"| {title} | {name} | {speed_up(ratios)} "
             f"| {floor} | {target} | {ours:.2f} | {race.operations / rate / ours:.0%} "
             f"| {gaps[name]:.0e} |",
             flush=True,

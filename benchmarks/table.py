@@ -19,6 +19,8 @@ from pathlib import Path
 from statistics import median
 
 import pandas as pd
+from data_files import data_file
+from timing import speed_up
 
 from datamodules import load_table
 
@@ -28,7 +30,7 @@ RIVALS = {"script": (2, 0.01), "lmprobe": (2.5, 0.05)}
 
 
 def write_splits(path: Path) -> None:
-    source = Path(os.environ.get("LIGHTPROBE_DATA", ""), "truth", "cities.csv")
+    source = data_file("truth/cities.csv")
     table = load_table(source, text_column="statement", group_column="city", sound=True)
     rows = [(x.text, x.label, split) for split, own in table.splits.items() for x in own]
     pd.DataFrame(rows, columns=["text", "label", "split"]).to_csv(path, index=False)
@@ -60,9 +62,8 @@ def timed(side: str, table: Path) -> tuple[float, float]:
             raise SystemExit(done.stderr)
         if side != "lightprobe":
             return took, json.loads(done.stdout.splitlines()[-1])
-        return took, pd.read_csv(Path(folder, "out", "summary.csv")).query("best_layer")[
-            "auroc"
-        ].item()
+        summary = pd.read_csv(Path(folder, "out", "summary.csv"))
+        return took, summary.query("best_layer")["auroc"].item()
 
 
 def main() -> None:
@@ -81,7 +82,7 @@ def main() -> None:
     for side in args.rivals:
         ratios = [turn[side][0] / turn["lightprobe"][0] for turn in turns]
         print(
-            f"{side}: {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}), target "
+            f"{side}: {speed_up(ratios, 2)}, target "
             f"{RIVALS[side][0]}, AUROC {turns[0][side][1]:.4f}"
         )
     if differ := [
