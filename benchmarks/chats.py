@@ -25,8 +25,8 @@ from timing import speed_up
 
 import lightprobe
 from backbones import HuggingFaceBackbone
+from backbones.devices import choose_device
 from backbones.hf import extraction
-from backbones.lightning_setup import choose_device
 from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
 

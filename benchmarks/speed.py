@@ -18,7 +18,7 @@ from profiles import shares
 from races import Race, Races
 from timing import speed_up, timed
 
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from lightprobe.core.progress import console
 
 CPU_NAME = torch.cpu.get_capabilities()["cpu_name"]

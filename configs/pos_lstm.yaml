@@ -1,4 +1,5 @@
-# A demonstration that needs no network and no account: part-of-speech tags from a small LSTM.
+# The DIBS report's experiment in miniature: part-of-speech tags from a small LSTM, beside the same
+# network with random weights. It needs no network and no account.
 # The LSTM is pretrained on first use, and is too small to beat a look-up of each word's usual tag.
 # For a real experiment, see pos_distilgpt2.yaml.
 task: upos
@@ -7,3 +8,4 @@ data:
 backbone:
   kind: lstm
   name: demo
+controls: [random]

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.control_labels import control_labels
 from datamodules.splitting import SPLITS

@@ -11,6 +11,7 @@ from .registry import register_task as register_task
 from .registry import register_warning as register_warning
 from .report.build import write_report as write_report
 from .results.cautions import Evidence as Evidence
+from .results.cautions import Note as Note
 from .results.comparison import compare as compare
 from .results.frames import load_study as load_study
 from .results.store import load_results as load_results

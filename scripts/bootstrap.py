@@ -2,6 +2,8 @@
 
 python scripts/bootstrap.py train.py --config configs/pos_lstm.yaml
 python scripts/bootstrap.py -m pytest
+
+The test tools are installed only for pytest, or if the first argument is --dev.
 """
 
 import hashlib
@@ -46,16 +48,19 @@ def install_cpu_torch() -> None:
 def main() -> int:
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
         sys.exit(f"lightprobe needs Python 3.11 to 3.13, and this is {platform.python_version()}.")
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if not (STAMP.exists() and STAMP.read_text() == wanted):
+    arguments = sys.argv[2:] if sys.argv[1:2] == ["--dev"] else sys.argv[1:]
+    extras = "[dev]" if sys.argv[1:2] == ["--dev"] or arguments[:2] == ["-m", "pytest"] else ""
+    version = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if not (STAMP.exists() and STAMP.read_text().startswith(version + extras)):
         if not PYTHON.exists():
             venv.create(VENV, with_pip=True, symlinks=sys.platform != "win32")
         install_cpu_torch()
-        print("Installing lightprobe into .venv. This takes a few minutes, once.", flush=True)
-        if not pip_install("-e", f"{ROOT}[dev]"):
+        what = "lightprobe and its test tools" if extras else "lightprobe"
+        print(f"Installing {what} into .venv. This takes a few minutes, once.", flush=True)
+        if not pip_install("-e", f"{ROOT}{extras}"):
             return 1
-        STAMP.write_text(wanted)
-    return subprocess.call([PYTHON, *sys.argv[1:]]) if sys.argv[1:] else 0
+        STAMP.write_text(version + extras)
+    return subprocess.call([PYTHON, *arguments]) if arguments else 0
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import pandas as pd
 
 from lightprobe import load_study
 from lightprobe.report.agreement import agreement
-from lightprobe.report.tables import FAMILIES, SURFACE_COLUMNS
+from lightprobe.report.paper_tables import FAMILIES, SURFACE_COLUMNS
 from lightprobe.results.store import load_results
 from lightprobe.results.terminal import with_deviation
 

@@ -14,7 +14,9 @@ COMMANDS = sorted(
         command
         for page in [*PAGES, *(REPOSITORY / "examples").glob("*.py")]
         for code in (page.read_text().split("```")[1::2] if page in PAGES else [page.read_text()])
-        for command in re.findall(r"^(?:lightprobe |.*python train\.py ).*", code, re.M)
+        for command in re.findall(
+            r"^(?:lightprobe |.*python train\.py ).*", code.replace("\\\n", ""), re.M
+        )
     }
 )
 

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from backbones.lightning_setup import has_native_bfloat16
+from backbones.devices import has_native_bfloat16
 from backbones.lstm.settings import LstmSettings
 from backbones.lstm.windows import PADDING, Window
 

@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from backbones.corpus import Corpus
+from backbones.devices import choose_device, has_native_bfloat16
 from backbones.errors import writing_to
-from backbones.lightning_setup import choose_device, has_native_bfloat16, quiet_trainer
+from backbones.lightning_setup import quiet_trainer
 from backbones.lstm.callbacks import Bar, Epochs, KeptSteps
 from backbones.lstm.language_model import LanguageModel
 from backbones.lstm.settings import LstmSettings

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from backbones.base import Backbone
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.formats.word_lists import WordList
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources

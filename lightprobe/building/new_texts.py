@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backbones.base import Backbone
 from backbones.corpus import word_spans
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.tables.locating import Locator
 from datamodules.tables.pooling import ATTENTION, Located

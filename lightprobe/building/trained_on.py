@@ -7,8 +7,8 @@ from typing import Any
 
 import backbones
 from backbones.base import Backbone
+from backbones.devices import choose_device
 from backbones.hf.loaded import transformers_model
-from backbones.lightning_setup import choose_device
 from lightprobe.building.backbones import Loaded, recipe_of, source_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError

@@ -81,6 +81,8 @@ def load_experiment(
     counted = {key: [x] for key, x in ONE_OF_ALL.items() if axes.get(key) in ("all", ["all"])}
     points = _points(axes | counted, set(pinned))
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
+    if "controls" not in given and flat.get("backbone.kind") != written.get("backbone.kind"):
+        cells = [*map(_without_impossible_twins, cells)]
     varied = list(dict.fromkeys(key for point in points for key in point))
     configs = _complete(cells)
     each(check_inputs, configs if names_inputs else ())
@@ -123,6 +125,14 @@ def _typed(flat: dict[str, Any]) -> dict[str, Any]:
     return dict(each(lambda name: (name, convert(name, flat[name])), flat))
 
 
+def _without_impossible_twins(cell: dict[str, Any]) -> dict[str, Any]:
+    """A config's twins are for its own backbone, and one that replaces it may have none."""
+    kind = registry.backbone_entry(cell.get("backbone.kind", DEFAULTS["backbone.kind"]))
+    if "init" in kind.options or "controls" not in cell:
+        return cell
+    return cell | {"controls": [name for name in cell["controls"] if name not in registry.TWINS]}
+
+
 def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:
     """Resolve OmegaConf's `${backbone.name}` and `${oc.env:HOME}`."""
     tree, resolved = OmegaConf.create(), {}
@@ -139,11 +149,11 @@ def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:
 
 def _loosely_typed(options: dict[str, Any]) -> dict[str, Any]:
     """Another library's options have no schema here. A time such as 4:00:00 stays text."""
+    typed = re.compile(r"[1-9]\d*|true|false")
     return {
-        name: yaml.safe_load(value) if re.fullmatch(r"[1-9]\d*|true|false", str(value)) else value
+        name: yaml.safe_load(value) if isinstance(value, str) and typed.fullmatch(value) else value
         for name, value in options.items()
-        if not isinstance(value, int)
-    } | {name: value for name, value in options.items() if isinstance(value, int)}
+    }
 
 
 def _complete(cells: list[dict[str, Any]]) -> list[Config]:

@@ -10,9 +10,9 @@ from typing import Any
 from filelock import FileLock
 
 from lightprobe.core.storage import atomic_write
-from lightprobe.report import effect_plots, score_plots, where_plots
+from lightprobe.report import effect_plots, effort_plots, score_plots, where_plots
 from lightprobe.report.findings import cautions, findings
-from lightprobe.report.formats import Table, latex_text
+from lightprobe.report.formats import Table, latex_text, text_table
 from lightprobe.report.methods import methods_paragraph
 from lightprobe.report.over_steps import by_step, layers_by_step
 from lightprobe.report.parse_plots import parses
@@ -20,7 +20,7 @@ from lightprobe.report.plot import Plot
 from lightprobe.report.prediction_plots import from_predictions
 from lightprobe.report.probability_plots import calibration, roc
 from lightprobe.report.study import Study, value_name
-from lightprobe.report.tables import all_tables, text_table
+from lightprobe.report.tables import all_tables
 from lightprobe.report.templates import render
 from lightprobe.report.token_page import study_sections, token_page
 from lightprobe.report.transfer_plots import transfer_by_layer, transfer_matrices
@@ -39,8 +39,8 @@ PLOTTERS = (
     transfer_by_layer,
     roc,
     calibration,
-    score_plots.curves,
-    score_plots.dibs_against_mdl,
+    effort_plots.curves,
+    effort_plots.dibs_against_mdl,
     score_plots.selectivity,
     score_plots.by_position,
     from_predictions,

@@ -6,12 +6,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from lightprobe.report.effects import best_read, effects_by_layer, layer_of
-from lightprobe.report.plot import COLUMN, MAX_LINES, PAGE, Legend, Plot, left_out, panels, short
+from lightprobe.report.heads import has_heads
+from lightprobe.report.plot import (
+    COLUMN,
+    MAX_LINES,
+    PAGE,
+    SCORE_AND_ENDS,
+    Legend,
+    Plot,
+    layer_axis,
+    left_out,
+    line_with_band,
+    panels,
+    short,
+)
 from lightprobe.report.study import Study
-from lightprobe.report.where_plots import has_heads
 from lightprobe.results.effects import interventions_in
 from lightprobe.results.style import GREY, line_style
 
@@ -35,12 +46,12 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
         for index, setting in enumerate(settings[:MAX_LINES]):
             style, chosen = line_style(index), "model == @model and setting == @setting"
             read = joined.query(chosen).drop_duplicates("layer").sort_values("layer")
-            _band(top, read["layer"], read[["score", "low", "high"]].to_numpy().T, style)
+            line_with_band(top, read["layer"], read[SCORE_AND_ENDS], style)
             for axes, effects in zip(others, found.values(), strict=True):
                 own = effects.query(chosen)
                 for key, look in (("effect", style), ("control", style | CONTROL)):
-                    values = own[[key, f"{key}_low", f"{key}_high"]].to_numpy().T
-                    _band(axes, own["layer"], values, look)
+                    values = own[[key, f"{key}_low", f"{key}_high"]]
+                    line_with_band(axes, own["layer"], values, look)
                 if len(unused := own[own["verdict"] != "used"]):
                     axes.plot(unused["layer"], unused["effect"], **CROSS)
             legend.add(short(setting) or "real labels", **style)
@@ -49,8 +60,7 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
             top.axhline(own["baseline"].mean(), **GREY)
             legend.add(f"{own['baseline_name'].iloc[0]} baseline", **GREY)
         top.set_title(short(model))
-        others[-1].set_xlabel("layer")
-        others[-1].xaxis.set_major_locator(MaxNLocator(7, integer=True))
+        layer_axis(others[-1])
     legend.add("control", **line_style(0) | CONTROL | {"color": "0.3"})
     if (joined["verdict"] != "used").any():
         legend.add("not shown to be used", **CROSS)
@@ -82,7 +92,7 @@ def steering_curve(study: Study, question: str, means: pd.DataFrame) -> Iterator
         for axes, keys in ((shift, "effect_bits control_bits"), (flips, "flipped control_flipped")):
             for key, look in zip(keys.split(), (style, style | CONTROL), strict=True):
                 own = [point for point in points if point[key] is not None]
-                _band(axes, [point["strength"] for point in own], _columns(own, key), look)
+                line_with_band(axes, [point["strength"] for point in own], _columns(own, key), look)
         legend.add(_label(study, row), **style)
     legend.add("a random direction", **line_style(0) | CONTROL | {"color": "0.3"})
     shift.set(xlabel="strength", ylabel="shift of the answer (bits)")
@@ -109,7 +119,7 @@ def damage_by_class(study: Study, question: str, means: pd.DataFrame) -> Iterato
             ("damage_bits", "label erased", line_style(0)),
             ("control_damage_bits", "shuffled labels erased", line_style(1) | CONTROL),
         ):
-            values, low, high = _columns([by_class[name] for name in names], key)
+            values, low, high = _columns([by_class[name] for name in names], key).T
             axes.hlines(range(len(names)), low, high, color=look["color"], linewidth=0.8)
             axes.plot(values, range(len(names)), **look | {"linestyle": "none"})
             legend.add(label, **look | {"linestyle": "none"})
@@ -131,16 +141,8 @@ def _effects(study: Study, question: str) -> dict[str, pd.DataFrame]:
 
 
 def _columns(points: Sequence[Mapping[str, Any]], key: str) -> np.ndarray:
-    """[3, points]: the values, and the two ends of their intervals."""
-    return np.array([[own[key], *own["intervals"][key]] for own in points]).reshape(-1, 3).T
-
-
-def _band(axes: Any, x: Any, values: np.ndarray, style: Mapping[str, Any]) -> None:
-    y, low, high = values
-    axes.plot(x, y, **style)
-    if len(x) == 1:
-        axes.vlines(x, low, high, color=style["color"], linewidth=0.8)
-    axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
+    """[points, 3]: each value, and the two ends of its interval."""
+    return np.array([[own[key], *own["intervals"][key]] for own in points]).reshape(-1, 3)
 
 
 def _label(study: Study, row: Any) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from lightprobe.report.heads import along_layers
 from lightprobe.report.study import Study
-from lightprobe.report.where_plots import along_layers
 from lightprobe.results.effects import describe_layers, interventions_in
 from lightprobe.results.terminal import number
 

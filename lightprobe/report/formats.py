@@ -1,12 +1,16 @@
 """One table as LaTeX, Markdown and CSV. Users' text stays text in each."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
 from lightprobe.results.frames import csv_text
+from lightprobe.results.terminal import number
 
+MAX_TABLES_OF_A_KIND = 8
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -58,6 +62,15 @@ class Table:
 
     def csv(self) -> str:
         return csv_text(pd.DataFrame(self.rows, columns=self.columns))
+
+
+def text_table(name: str, caption: str, rows: Sequence[dict[str, Any]]) -> Iterator[Table]:
+    """Nothing, if there are no rows. Columns with nothing in them are left out."""
+    texts = [{k: number(x) for k, x in row.items() if pd.notna(x) and x != ""} for row in rows]
+    filled = {key for row in texts for key in row}
+    columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key in filled]
+    if rows:
+        yield Table(name, caption, columns, [[row.get(k, "") for k in columns] for row in texts])
 
 
 def latex_text(text: str) -> str:

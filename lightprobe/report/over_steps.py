@@ -7,7 +7,16 @@ import numpy as np
 import pandas as pd
 
 from lightprobe.report.formats import Table
-from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
+from lightprobe.report.plot import (
+    MAX_LINES,
+    SCORE_AND_ENDS,
+    Legend,
+    Plot,
+    left_out,
+    line_with_band,
+    panels,
+    short,
+)
 from lightprobe.report.study import Study
 from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.style import GREY, line_style
@@ -29,9 +38,7 @@ def by_step(study: Study) -> Iterator[Plot]:
         drawn = own[own["run"].isin(runs[:MAX_LINES])]
         for (run, init), line in drawn.groupby(["run", "init"]):
             style = line_style(runs.index(run), init)
-            axes.plot(line["step"], line["score"], **style)
-            band = {"color": style["color"], "alpha": 0.2, "linewidth": 0}
-            axes.fill_between(line["step"], line["low"], line["high"], **band)
+            line_with_band(axes, line["step"], line[SCORE_AND_ENDS], style)
             legend.add(short(run) + f", {init}" * (init != "pretrained"), **style)
         if name := own["baseline_name"].iloc[0]:
             axes.axhline(own["baseline"].mean(), **GREY)

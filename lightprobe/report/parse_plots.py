@@ -1,13 +1,13 @@
-"""A few predicted trees over the gold ones, with their directions and relations."""
+"""A few predicted trees beside the gold ones."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.patches import Arc
 
 from lightprobe.report.plot import PAGE, Legend, Plot, short
-from lightprobe.report.prediction_plots import TREE_WORDS, typical_sentences
 from lightprobe.report.study import Study
 from lightprobe.results.style import COLOURS
 
@@ -18,6 +18,8 @@ STYLES: dict[str, dict[str, Any]] = {
     "gold": {"color": "0.3"},
 }
 SIDES = {"predicted": 1, "gold": -1}
+TREE_WORDS = 10
+TREES = 3
 INCHES_PER_LEVEL = 0.135
 GAP = 0.6
 """Between a word's middle and its arrows, in levels."""
@@ -31,7 +33,7 @@ def parses(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     lines = study.predictions(row.cell) if "las" in study.cells[row.cell]["metrics"] else []
     if not lines:
         return
-    chosen = typical_sentences(lines, "las")
+    chosen = _typical_sentences(lines, "las")
     trees = [[_levels(line[key][: 2 * TREE_WORDS]) for key in SIDES] for line in chosen]
     heights = [sum(max(own.values(), default=0) + GAP + 1 for own in both) for both in trees]
     figure = Figure(figsize=(PAGE, INCHES_PER_LEVEL * sum(heights) + 0.3), layout="constrained")
@@ -49,13 +51,51 @@ def parses(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
         top, bottom = (max(own.values(), default=0) + GAP + 1 for own in both)
         axes.set(xlim=(0.4, len(words) + 0.6), ylim=(-bottom, top))
         axes.axis("off")
-    legend = Legend()
-    for label, style in STYLES.items():
-        legend.add(label, **style)
-    legend.draw(figure)
+    Legend(STYLES).draw(figure)
     caption = f"{subject}: predicted trees above the words and gold ones below, for the sentences "
     caption += f"at the quartiles of LAS among those of {len(chosen[0]['words'])} words. "
     yield Plot("parses", caption + "An arrow points from a head to its dependent.", figure)
+
+
+def _typical_sentences(lines: list[dict[str, Any]], score: str) -> list[dict[str, Any]]:
+    """Those at the quartiles of a score, the best first, among the ones of a legible length."""
+    near = sorted(lines, key=lambda line: abs(len(line["words"]) - TREE_WORDS))
+    near = [line for line in near if len(line["words"]) == len(near[0]["words"])]
+    near.sort(key=lambda line: -line[score])
+    places = sorted({len(near) * (n + 1) // (TREES + 1) for n in range(TREES)})
+    return [near[place] for place in places]
+
+
+def undirected_trees(lines: list[dict[str, Any]], subject: str) -> Plot:
+    near = _typical_sentences(lines, "uuas_with_punctuation")
+    figure = Figure(figsize=(PAGE, 1.15 * len(near) + 0.3), layout="constrained")
+    styles: dict[str, dict[str, Any]] = {
+        "gold": {"color": "0.2"},
+        "predicted, right": {"color": COLOURS[0]},
+        "predicted, wrong": {"color": COLOURS[1], "linestyle": "--"},
+    }
+    for axes, line in zip(figure.subplots(len(near), squeeze=False)[:, 0], near, strict=True):
+        words, gold = line["words"][: 2 * TREE_WORDS], line["gold"]
+        for x, word in enumerate(words):
+            axes.text(x, 0, short(word, 120 // max(len(words), 4)), ha="center", va="center")
+        for side, edges in ((1, gold), (-1, line["predicted_with_punctuation"])):
+            for a, b in (edge for edge in edges if edge[1] < len(words)):
+                kind = (
+                    "gold" if side > 0 else f"predicted, {'right' if [a, b] in gold else 'wrong'}"
+                )
+                height, angles = 2 * ((b - a) / len(words)) ** 0.6, (0, 180)[::side]
+                arc = Arc(((a + b) / 2, side * 0.2), b - a - 0.08, height, **styles[kind])
+                arc.theta1, arc.theta2 = angles[0], angles[1] or 360
+                axes.add_patch(arc)
+        axes.set(xlim=(-0.6, len(words) - 0.4), ylim=(-1.2, 1.2))
+        axes.axis("off")
+    Legend(styles).draw(figure)
+    caption = f"{subject}: gold trees above the words and predicted ones below, for the sentences "
+    return Plot(
+        "trees",
+        caption + f"at the quartiles of UUAS among those of {len(near[0]['words'])} words.",
+        figure,
+    )
 
 
 def _levels(tree: Tree) -> dict[int, int]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.patches import Arc
 from matplotlib.ticker import MaxNLocator
 
 from datamodules.treebanks.annotations import UNLABELLED
-from lightprobe.report.plot import COLUMN, PAGE, Legend, Plot, panels, short
+from lightprobe.report.parse_plots import undirected_trees
+from lightprobe.report.plot import COLUMN, Plot, panels, short
 from lightprobe.report.study import Study
 from lightprobe.results.style import COLOURS
 
@@ -19,8 +19,6 @@ MAX_CLASSES = 18
 FEW_CLASSES = 6
 MAX_LENGTH = 20
 MAX_QUANTITIES = 6
-TREE_WORDS = 10
-TREES = 3
 
 
 def from_predictions(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
@@ -34,7 +32,7 @@ def from_predictions(study: Study, question: str, means: pd.DataFrame) -> Iterat
     if "surface" in first and first["gold"] == len(first["surface"]):
         yield _lengths(lines, subject)
     elif "predicted_with_punctuation" in first:
-        yield _trees(lines, subject)
+        yield undirected_trees(lines, subject)
     elif "r2" in study.cells[row.cell]["metrics"]:
         yield _quantities(lines, subject)
     elif "accuracy" in study.cells[row.cell]["metrics"] and not study.cells[row.cell]["heads"]:
@@ -73,50 +71,6 @@ def _confusion(lines: list[dict[str, Any]], subject: str) -> Plot:
     caption += ", from 2% up." if len(names) > FEW_CLASSES else "."
     caption += f" These are the {MAX_CLASSES} commonest classes." * (len(totals) > MAX_CLASSES)
     return Plot("confusion", caption, figure)
-
-
-def typical_sentences(lines: list[dict[str, Any]], score: str) -> list[dict[str, Any]]:
-    """Those at the quartiles of a score, the best first, among the ones of a legible length."""
-    near = sorted(lines, key=lambda line: abs(len(line["words"]) - TREE_WORDS))
-    near = [line for line in near if len(line["words"]) == len(near[0]["words"])]
-    near.sort(key=lambda line: -line[score])
-    places = sorted({len(near) * (n + 1) // (TREES + 1) for n in range(TREES)})
-    return [near[place] for place in places]
-
-
-def _trees(lines: list[dict[str, Any]], subject: str) -> Plot:
-    near = typical_sentences(lines, "uuas_with_punctuation")
-    figure = Figure(figsize=(PAGE, 1.15 * len(near) + 0.3), layout="constrained")
-    styles: dict[str, dict[str, Any]] = {
-        "gold": {"color": "0.2"},
-        "predicted, right": {"color": COLOURS[0]},
-        "predicted, wrong": {"color": COLOURS[1], "linestyle": "--"},
-    }
-    for axes, line in zip(figure.subplots(len(near), squeeze=False)[:, 0], near, strict=True):
-        words, gold = line["words"][: 2 * TREE_WORDS], line["gold"]
-        for x, word in enumerate(words):
-            axes.text(x, 0, short(word, 120 // max(len(words), 4)), ha="center", va="center")
-        for side, edges in ((1, gold), (-1, line["predicted_with_punctuation"])):
-            for a, b in (edge for edge in edges if edge[1] < len(words)):
-                kind = (
-                    "gold" if side > 0 else f"predicted, {'right' if [a, b] in gold else 'wrong'}"
-                )
-                height, angles = 2 * ((b - a) / len(words)) ** 0.6, (0, 180)[::side]
-                arc = Arc(((a + b) / 2, side * 0.2), b - a - 0.08, height, **styles[kind])
-                arc.theta1, arc.theta2 = angles[0], angles[1] or 360
-                axes.add_patch(arc)
-        axes.set(xlim=(-0.6, len(words) - 0.4), ylim=(-1.2, 1.2))
-        axes.axis("off")
-    legend = Legend()
-    for label, style in styles.items():
-        legend.add(label, **style)
-    legend.draw(figure)
-    caption = f"{subject}: gold trees above the words and predicted ones below, for the sentences "
-    return Plot(
-        "trees",
-        caption + f"at the quartiles of UUAS among those of {len(near[0]['words'])} words.",
-        figure,
-    )
 
 
 def _quantities(lines: list[dict[str, Any]], subject: str) -> Plot:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
+from sklearn import metrics
 
 from lightprobe.report.answers import answers_of
 from lightprobe.report.plot import MAX_LINES, Legend, Plot, panels, short
@@ -60,9 +62,8 @@ def roc_curve(lines: Lines, positive: str) -> tuple[np.ndarray, np.ndarray] | No
     # The others' sum keeps its digits where the class's own share has been rounded to 1.
     with np.errstate(divide="ignore"):
         odds = shares[positive].to_numpy() / shares.drop(columns=positive).sum(axis=1).to_numpy()
-    _, ranks = np.unique(-odds, return_inverse=True)
-    negatives, positives = (np.bincount(ranks, own).cumsum() for own in (~truths, truths))
-    return np.append(0, negatives / negatives[-1]), np.append(0, positives / positives[-1])
+    rates, recalls, _ = metrics.roc_curve(truths, stats.rankdata(odds))  # Odds may be infinite.
+    return rates, recalls
 
 
 def calibration(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:

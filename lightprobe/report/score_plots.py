@@ -1,22 +1,28 @@
-"""Figures drawn from the scores and curves of many cells."""
+"""Figures drawn from the test scores of many cells."""
 
 from collections.abc import Iterator
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from lightprobe.metrics import HEADLINE, RATE
-from lightprobe.report.agreement import agreements, dibs_of
-from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
-from lightprobe.report.study import Study, value_name
-from lightprobe.report.where_plots import CURVES, along_layers, has_heads
-from lightprobe.results.definitions import Definitions
-from lightprobe.results.places import describe_place, is_blend
+from lightprobe.report.heads import along_layers, has_heads
+from lightprobe.report.plot import (
+    MAX_LINES,
+    SCORE_AND_ENDS,
+    Legend,
+    Plot,
+    layer_axis,
+    left_out,
+    line_with_band,
+    panels,
+    short,
+)
+from lightprobe.report.study import Study, best_first, value_name
+from lightprobe.results.places import is_blend
 from lightprobe.results.store import natural_order
-from lightprobe.results.style import DASHES, GREY, MARKERS, line_style, log_axis
+from lightprobe.results.style import DASHES, GREY, line_style
 
 MAX_PANELS = 12
 CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
@@ -34,14 +40,12 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
     for axes, model in zip(all_axes, models, strict=False):
         own = means[means["model"] == model]
         # Where settings are few each gets a colour. Where they are many, only the best is legible.
-        chosen = own.sort_values(["is_random", "dev_loss"], kind="stable").head(1)
+        chosen = best_first(own).head(1)
         shown = sorted(settings, key=natural_order) if len(settings) <= 3 else [*chosen["setting"]]
         for (setting, init), line in own[own["setting"].isin(shown)].groupby(["setting", "init"]):
             index = shown.index(setting) if len(shown) > 1 else list(DASHES).index(init)
             style = line_style(index, init)
-            axes.plot(line["layer"], line["score"], **style)
-            band = {"color": style["color"], "alpha": 0.2, "linewidth": 0}
-            axes.fill_between(line["layer"], line["low"], line["high"], **band)
+            line_with_band(axes, line["layer"], line[SCORE_AND_ENDS], style)
             legend.add(f"{short(setting)}, {init}" if len(shown) > 1 else init, **style)
         if name := own["baseline_name"].iloc[0]:
             axes.axhline(own["baseline"].mean(), **GREY)
@@ -57,86 +61,14 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
         ring: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "none", "color": "k", "ls": "none"}
         axes.plot(chosen["layer"], chosen["score"], **ring)
         legend.add("best on dev", **ring)
-        axes.set(title=short(model), xlabel="layer")
-        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+        axes.set_title(short(model))
+        layer_axis(axes)
     all_axes[0].set_ylabel(means["headline"].iloc[0])
     legend.draw(figure)
     caption = f"{question} by layer. Bands are 95% intervals, averaged over any seeds."
     caption += " Each model is at its best setting on dev." * (len(settings) > 3)
     caption += " Of a layer's heads, the best on dev is drawn." * has_heads(study)
     yield Plot("layers", caption + left_out(len(models), MAX_PANELS), figure)
-
-
-def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    """Figure 1 of the DIBS report."""
-    chosen = study.chosen[study.chosen["question"] == question]
-    rows = list(chosen.itertuples())
-    defined = Definitions.stored_in(*(study.cells[row.cell] for row in rows))
-    shown = [own for own in defined.curves.values() if not (own.detail_of or own.name in CURVES)]
-    if not shown:
-        return
-    models = list(dict.fromkeys(chosen["model"]))
-    figure, all_axes = panels(len(shown))
-    loss = f"test loss ({study.cells[rows[0].cell]['definitions']['loss_unit']})"
-    rates = {row.cell: f"{row.rate:g}" for row in rows}
-    distinct, legend = sorted(set(rates.values()), key=float), Legend()
-    for axes, curve in zip(all_axes, shown, strict=True):
-        for row in rows:
-            points, index = study.record(row)["curves"].get(curve.name), models.index(row.model)
-            if points and index < MAX_LINES:
-                style = line_style(index, row.init)
-                axes.plot(*curve.line(points), **style)
-                label = f"{short(row.model)}, {describe_place(study.cells[row.cell])}"
-                label += f", rate {rates[row.cell]}" * (len(distinct) > 1)
-                legend.add(label, **line_style(index))
-        x_label = curve.x_label.replace(RATE, " or ".join(distinct))
-        y_label = (curve.y_label or loss).replace(HEADLINE, rows[0].headline)
-        axes.set(title=curve.title.partition(":")[0], xlabel=x_label, ylabel=y_label)
-        if not curve.is_logarithmic:
-            continue
-        log_axis(axes, "x")
-        if axes.dataLim.y1 > 20 * axes.dataLim.y0 > 0:
-            log_axis(axes, "y")
-    for init in sorted(set(chosen["init"]) - {"pretrained"}):
-        legend.add(f"hollow: {init}", **line_style(0, init) | {"color": "0.3"})
-    legend.draw(figure)
-    caption = f"{question}. {'. '.join(curve.title for curve in shown)}"
-    caption += ". Each model is at its best layer on dev, with its first seed."
-    yield Plot("curves", caption + left_out(len(models), MAX_LINES), figure)
-
-
-def dibs_against_mdl(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    if not (ranked := agreements(means)):
-        return
-    figure, [axes] = panels(1)
-    size, unit = (1000, "kilobits") if means["online_bits"].max() > 5000 else (1, "bits")
-    legend, many = Legend(), means["model"].nunique() > MAX_LINES
-    score, rates = study.defined.metric(dibs_of(means)), sorted(means["rate"].unique())
-    shapes = dict(zip(rates, cycle(MARKERS))) if len(rates) > 1 else {}
-    for index, (model, own) in enumerate(
-        [("pretrained", means)] if many else means.groupby("model")
-    ):
-        style = line_style(index) | {"linestyle": "none", "alpha": 0.85}
-        for (is_random, rate), part in own.groupby(["is_random", "rate"]):
-            look = style | ({"markerfacecolor": "none"} if is_random else {})
-            look["marker"] = shapes.get(rate, style["marker"])
-            axes.plot(part["online_bits"] / size, part[score.name], **look)
-        legend.add(short(model), **style | ({"marker": "", "linestyle": "-"} if shapes else {}))
-    for rate, shape in shapes.items():
-        legend.add(f"rate {rate:g}", color="0.3", marker=shape, linestyle="none")
-    if means["is_random"].any():
-        legend.add("hollow: random", color="0.3", marker="o", fillstyle="none", linestyle="none")
-    axes.set(
-        xlabel=f"online code ({unit})", ylabel=score.title + f", rate {rates[0]:g}" * (not shapes)
-    )
-    if means[score.name].max() > 20 * means[score.name].min() > 0:
-        log_axis(axes, "y")
-    legend.draw(figure)
-    caption = (
-        f"{question}: {score.title} against the online code, a point for each model, layer and "
-    )
-    rhos = ", ".join(f"{own.rho:.2f}" + f" at {key}" * bool(key) for key, own in ranked.items())
-    yield Plot("dibs-against-mdl", caption + f"setting. Spearman's rho: {rhos}.", figure)
 
 
 def selectivity(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:

@@ -58,7 +58,6 @@ class Study:
         self.output = output
         self.stored = stored = read_current_cells(output, only)
         self.folders, self.cells = [*stored.current], [*stored.current.values()]
-        self.outdated = len(stored.outdated)
         self.defined = Definitions.stored_in(*self.cells)
         self.frame = frame_of(self.cells)
         self.unfinished = len(stored.planned - {cell["id"] for cell in self.cells})
@@ -103,7 +102,7 @@ class Study:
     @cached_property
     def best_of_questions(self) -> list[Any]:
         """For each question, the row of `leading` with the lowest dev loss."""
-        ranked = self.leading.sort_values(["is_random", "dev_loss"]).drop_duplicates("question")
+        ranked = best_first(self.leading).drop_duplicates("question")
         return list(ranked.sort_values("question").itertuples())
 
     def best_of(self, question: str) -> tuple[Any, str]:
@@ -203,8 +202,13 @@ class Study:
                 )
 
 
+def best_first(means: pd.DataFrame) -> pd.DataFrame:
+    """By dev loss, with every trained model before any random one."""
+    return means.sort_values(["is_random", "dev_loss"], kind="stable")
+
+
 def _chosen(means: pd.DataFrame) -> pd.DataFrame:
-    ranked = means.sort_values(["is_random", "dev_loss"], kind="stable")
+    ranked = best_first(means)
     best = ranked.drop_duplicates(["question", "model"])
     # `place` leads back to `means`.
     return means.reset_index(names="place").merge(best[["question", "model", "setting", "layer"]])

@@ -5,11 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from lightprobe.report.plot import COLUMN, MAX_LINES, PAGE, Legend, Plot, panels, short
-from lightprobe.report.study import Study
-from lightprobe.report.where_plots import along_layers
+from lightprobe.report.heads import along_layers
+from lightprobe.report.plot import (
+    COLUMN,
+    MAX_LINES,
+    PAGE,
+    Legend,
+    Plot,
+    layer_axis,
+    line_with_band,
+    panels,
+    short,
+)
+from lightprobe.report.study import Study, best_first
 from lightprobe.results.style import GREY, line_style
 
 MAX_ROWS = 20
@@ -18,7 +27,7 @@ MAX_ROWS = 20
 def transfer_by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
     if (means := along_layers(study, means)).empty:
         return
-    best = means.sort_values(["is_random", "dev_loss"], kind="stable").iloc[0]
+    best = best_first(means).iloc[0]
     own = means[
         (means[["model", "init", "setting"]] == [best.model, best.init, best.setting]).all(axis=1)
     ]
@@ -32,20 +41,14 @@ def transfer_by_layer(study: Study, question: str, means: pd.DataFrame) -> Itera
     figure, [axes] = panels(1)
     legend = Legend()
     for index, (test, name) in enumerate([("score", "own test"), *tests.items()][:MAX_LINES]):
-        style, ends = (
-            line_style(index),
-            [f"{test}.{end}" if index else end for end in ("low", "high")],
-        )
-        axes.plot(own["layer"], own[test], **style)
-        axes.fill_between(
-            own["layer"], *own[ends].to_numpy().T, color=style["color"], alpha=0.2, lw=0
-        )
-        legend.add(short(name), **style)
+        ends = [f"{test}.{end}" if index else end for end in ("low", "high")]
+        line_with_band(axes, own["layer"], own[[test, *ends]], line_style(index))
+        legend.add(short(name), **line_style(index))
     if best.headline == "auroc":
         axes.axhline(0.5, **GREY)
         legend.add("chance", **GREY)
-    axes.set(title=short(best.label), xlabel="layer", ylabel=best.headline)
-    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    axes.set(title=short(best.label), ylabel=best.headline)
+    layer_axis(axes)
     legend.draw(figure)
     caption = f"{question}: each layer's probe on further tests. Bands are 95% intervals."
     yield Plot("transfer", caption, figure)

@@ -7,8 +7,19 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from lightprobe.config.schema import MIX
-from lightprobe.report.plot import MAX_LINES, Legend, Plot, left_out, panels, short
-from lightprobe.report.study import Study
+from lightprobe.report.heads import heads_of, without_head
+from lightprobe.report.plot import (
+    MAX_LINES,
+    SCORE_AND_ENDS,
+    Legend,
+    Plot,
+    layer_axis,
+    left_out,
+    line_with_band,
+    panels,
+    short,
+)
+from lightprobe.report.study import Study, best_first
 from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.style import GREY, line_style, log_axis
 
@@ -18,42 +29,15 @@ MAX_MAPS = 6
 RING: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "none", "color": "#D55E00", "ls": "none"}
 
 
-def _heads(study: Study, means: pd.DataFrame) -> pd.Series:
-    """For each row, the head that it reads, or NaN."""
-    return pd.to_numeric(means["cell"].map(study.frame["backbone.head"]))
-
-
-def has_heads(study: Study) -> bool:
-    return bool(study.frame["backbone.head"].nunique() > 1)
-
-
-def _without_head(settings: pd.Series) -> pd.Series:
-    return settings.str.replace(r"(^|, )backbone\.head=\w+", "", regex=True).str.removeprefix(", ")
-
-
-def along_layers(study: Study, means: pd.DataFrame) -> pd.DataFrame:
-    """The rows that a line over the layers joins: no blend, and each layer's best `head` on dev.
-
-    Head 3 of one layer has nothing to do with head 3 of the next.
-    """
-    means = means.assign(head=_heads(study, means))[~means["layer"].map(is_blend)].infer_objects()
-    if means["head"].nunique() < 2:
-        return means
-    means = means.assign(setting=_without_head(means["setting"]))
-    ranked = means.sort_values(["is_random", "dev_loss"], kind="stable")
-    place = ["model", "setting", "layer"]
-    return means.merge(ranked.drop_duplicates(place)[[*place, "head"]]).sort_values("layer")
-
-
 def head_map(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    means = means.assign(head=_heads(study, means))[~means["layer"].map(is_blend)].dropna(
+    means = means.assign(head=heads_of(study, means))[~means["layer"].map(is_blend)].dropna(
         subset="head"
     )
-    others = _without_head(means["setting"])
+    others = without_head(means["setting"])
     maps = []
     for _, own in means.assign(others=others).groupby("model"):
         if own["head"].nunique() > 1:
-            best = own.sort_values(["is_random", "dev_loss"], kind="stable").iloc[0]
+            best = best_first(own).iloc[0]
             rivals = own[own["others"] == best["others"]].groupby("label")
             maps += [(rows, best) for _, rows in rivals]
     if not maps:
@@ -81,9 +65,7 @@ def head_map(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=all_axes, label=headline)
-    legend = Legend()
-    legend.add("best on dev", **RING)
-    legend.draw(figure)
+    Legend({"best on dev": RING}).draw(figure)
     caption = (
         f"{question}: each head's test score. Report the ringed head, which was chosen on dev: "
         "the brightest of many owes some of its score to luck."
@@ -92,7 +74,7 @@ def head_map(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
 
 
 def mix_weights(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    mixes = means[means["layer"] == MIX].sort_values(["is_random", "dev_loss"], kind="stable")
+    mixes = best_first(means[means["layer"] == MIX])
     best = mixes.drop_duplicates("model")[["model", "setting"]].head(MAX_LINES)
     if best.empty:
         return
@@ -107,8 +89,8 @@ def mix_weights(study: Study, question: str, means: pd.DataFrame) -> Iterator[Pl
     if len(models) == 1:
         axes.axhline(1 / len(points), **GREY)
         legend.add("equal weights", **GREY)
-    axes.set(xlabel="layer", ylabel="weight", ylim=(0, None))
-    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    axes.set(ylabel="weight", ylim=(0, None))
+    layer_axis(axes)
     legend.draw(figure)
     caption = (
         f"{question}: the learned weight of each layer, with the first seed. An upright line is "
@@ -123,15 +105,12 @@ def few_units(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot
     if not rows:
         return
     figure, all_axes = panels(len(rows[:MAX_MAPS]), sharey=True)
-    legend = Legend()
+    legend = Legend({"best units": line_style(0), "random units": line_style(1)})
     for axes, row in zip(all_axes, rows, strict=False):
         record = study.record(row)
         points = pd.DataFrame(record["curves"]["neurons"])
-        for index, (key, label) in enumerate({"score": "best", "random": "random"}.items()):
-            axes.plot(points["units"], points[key], **line_style(index))
-            legend.add(f"{label} units", **line_style(index))
-        band = {"color": line_style(0)["color"], "alpha": 0.2, "linewidth": 0}
-        axes.fill_between(points["units"], points["low"], points["high"], **band)
+        line_with_band(axes, points["units"], points[SCORE_AND_ENDS], line_style(0))
+        axes.plot(points["units"], points["random"], **line_style(1))
         axes.axhline(record["metrics"][row.headline], color="k", linewidth=0.8)
         legend.add("all units", color="k", linewidth=0.8)
         if row.baseline_name:

@@ -11,7 +11,7 @@ import numpy as np
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline, Outcome
-from lightprobe.results.cautions import warnings_for
+from lightprobe.results.cautions import cautions_for
 from lightprobe.results.cell_run import TEXT_ONLY, CellRun
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.merging import merge, pooled
@@ -73,7 +73,8 @@ def assemble_results(
         if TEXT_ONLY in heads:
             own |= writer.beside_rivals(heads[None][head], {TEXT_ONLY: heads[TEXT_ONLY][head]})
     results["definitions"] = defined.to_store(results, target.loss_unit)
-    results["warnings"] = warnings_for(results, real.flags, run.leaks, task.expected_counts)
+    results["warnings"], notes = cautions_for(results, real.flags, run.leaks, task.expected_counts)
+    results["notes"][:0] = notes
     return results, real.resampled
 
 

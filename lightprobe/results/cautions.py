@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from datamodules.splitting import TRANSFER
 from lightprobe import registry
@@ -31,17 +32,24 @@ class Evidence:
         return all(self.headline.sign * (end - than) > 0 for end in interval)
 
 
+class Note(str):
+    """A rule's message that is worth knowing, but changes no conclusion."""
+
+    def __new__(cls, message: str) -> Self:
+        return super().__new__(cls, message)
+
+
 Rule = Callable[[Evidence], Iterable[str]]
-"""Gives a message for each fault that it finds."""
+"""Gives a message for each fault that it finds. One that is no `Note` is a warning."""
 
 
-def warnings_for(
+def cautions_for(
     results: Mapping[str, Any],
     flags: set[str],
     leaks: Sequence[Mapping[str, Leak]],
     expected: Sequence[str],
-) -> list[dict[str, str]]:
-    """A transfer test's warnings name it, in their message and as their `test`."""
+) -> tuple[list[dict[str, str]], list[str]]:
+    """The warnings and the notes. Those of a transfer test name it."""
 
     def leak(split: str) -> Leak:
         found = [fold[split] for fold in leaks if split in fold] or [Leak()]
@@ -63,18 +71,16 @@ def warnings_for(
             else defined.metric(next(iter(scores["metrics"])))
         ]
     ]
-    return [
-        {"code": code, "message": message}
-        if test.split == "test"
-        else {
-            "code": code,
-            "message": f"On {test.split.removeprefix(TRANSFER)}: {message}",
-            "test": test.split,
-        }
-        for test in tests
-        for code, rule in registry.WARNINGS.items()
-        for message in registry.load_target(rule)(test)
-    ]
+    warnings, notes = [], []
+    for test, (code, rule) in product(tests, registry.WARNINGS.items()):
+        about = {} if test.split == "test" else {"test": test.split}
+        opening = f"On {test.split.removeprefix(TRANSFER)}: " if about else ""
+        for message in registry.load_target(rule)(test):
+            if isinstance(message, Note):
+                notes.append(opening + message)
+            else:
+                warnings.append({"code": code, "message": opening + message, **about})
+    return warnings, notes
 
 
 def _repeats_the_test(scores: Mapping[str, Any], results: Mapping[str, Any]) -> bool:

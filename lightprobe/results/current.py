@@ -34,7 +34,7 @@ class StoredCells:
         if len(self.damaged) > MAX_NAMED:
             lines.append(f"{len(self.damaged) - MAX_NAMED:,} more cells are damaged.")
         if count := len(self.outdated):
-            cells = f"{count:,} older cells are" if count > 1 else "1 older cell is"
+            cells = f"{count:,} outdated cells are" if count > 1 else "1 outdated cell is"
             lines.append(
                 f"{cells} left out, such as {next(iter(self.outdated)).name}: the data, model or "
                 "plugin has changed since. The study's outdated.csv has their scores."
@@ -115,7 +115,8 @@ def _inputs(results: Results) -> Iterator[tuple[str, object]]:
     # A corrected reading, or a wider digest of plugins, is another method and not another input.
     read = origin["backbone"] | {"reading": None}
     seed = config["seed"] if config["backbone.init"] != "pretrained" else None
-    yield value_digest([model | {"backbone.layer": None}, seed]), read
+    # A model in memory has another kind of fingerprint than the same model by its name.
+    yield value_digest([model | {"backbone.layer": None}, seed, read.get("kind")]), read
     pieces = [config[key] for key in ("task", "probe.kind", "backbone.kind")]
     yield (
         repr([pieces, sorted(results["config"]["scores"]), origin.get("method")]),

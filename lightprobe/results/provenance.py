@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from backbones.lightning_setup import precision_of
+from backbones.devices import precision_of
 from datamodules.vectors.sources import Source
 from lightprobe.building.blends import blend_of
 from lightprobe.config.schema import Config

@@ -9,14 +9,14 @@ import pandas as pd
 from rich.console import Console
 
 from datamodules.splitting import TRANSFER
-from lightprobe.results.cautions import warning_kind, warnings_by_kind
+from lightprobe.results.cautions import Note, warning_kind, warnings_by_kind
 from lightprobe.results.checkpoints import STEP
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.effects import describe_layers, interventions_in
 from lightprobe.results.frames import CHOSEN_ON_DEV, frame_of, short_names, summarise, telling_keys
 from lightprobe.results.nested import describe_nested
-from lightprobe.results.terminal import show_results, table_of, with_deviation
+from lightprobe.results.terminal import show_cautions, show_results, table_of, with_deviation
 
 MAX_SHOWN_ROWS = 60
 
@@ -73,8 +73,8 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
             scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
             message = f"Warning {scope} {folders[cells[index]['id']].name}: {messages[index]}"
             console.print(message, style="yellow", soft_wrap=True)
-        for note in dict.fromkeys(note for results in cells for note in results["notes"]):
-            console.print(note, soft_wrap=True)
+        notes = dict.fromkeys(note for results in cells for note in results["notes"])
+        show_cautions(map(Note, notes), console)
         if is_best.any() and any(cell["folds"] for cell in cells):
             console.print(
                 "Under cross-validation, a best layer's score can flatter it. The report's "
@@ -127,11 +127,11 @@ def _show_best(cells: Cells, best: Mapping[str, Any], console: Console) -> None:
     show_results(best, console)
     if nested := describe_nested(best, cells):
         console.print(nested, style="yellow", soft_wrap=True)
-    head = best["config"]["backbone"].get("head")
-    alike = [cell for cell in cells if cell["config"]["backbone"].get("head") == head]
     for name in interventions_in(*cells):
-        scope = "" if head is None else f"At head {head} of each layer: "
-        console.print(scope + describe_layers(name, alike), soft_wrap=True)
+        worst_first = sorted(cells, key=lambda cell: -cell["training"]["dev_loss"])
+        by_layer = {cell["provenance"]["layer"]: cell for cell in worst_first}
+        scope = "At each layer's best head on dev: " * (len(by_layer) < len(cells))
+        console.print(scope + describe_layers(name, [*by_layer.values()]), soft_wrap=True)
     shown = set(map(warning_kind, best["warnings"]))
     others = [f"{k} ({len(own)})" for k, own in warnings_by_kind(cells).items() if k not in shown]
     if others:

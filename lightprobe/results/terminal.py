@@ -1,18 +1,20 @@
 """Results as short tables on standard output."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from lightprobe.results.cautions import Note
 from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.effects import interventions_in
 from lightprobe.results.lists import shown_lists
 from lightprobe.results.places import describe_place
+from lightprobe.results.twins import describe_twin
 
 
 def plain_console() -> Console:
@@ -60,6 +62,8 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         f"{describe_place(results)}, {config['protocol']} protocol\n"
     )
     console.print(_scores_table(results, defined))
+    if meaning := describe_twin(results, defined):
+        console.print(f"\n{meaning}", style="bold", soft_wrap=True)
     if results["definitions"]["loss_unit"] != "bits":  # Each quantity is a result of its own.
         for name, scores in results["heads"].items():
             console.print(f"\n{name}\n")
@@ -89,10 +93,16 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         )
     if older := describe_older(results):
         console.print(older, style="yellow", soft_wrap=True)
-    for warning in results["warnings"]:
-        console.print(f"Warning: {warning['message']}", style="yellow", soft_wrap=True)
-    for note in results["notes"]:
-        console.print(note, soft_wrap=True)
+    warnings = [warning["message"] for warning in results["warnings"]]
+    show_cautions([*warnings, *map(Note, results["notes"])], console)
+
+
+def show_cautions(messages: Iterable[str], console: Console) -> None:
+    for message in filter(None, messages):
+        if isinstance(message, Note):
+            console.print(f"Note: {message}", soft_wrap=True)
+        else:
+            console.print(f"Warning: {message}", style="yellow", soft_wrap=True)
 
 
 def _effects_table(measured: Mapping[str, Any]) -> Table:

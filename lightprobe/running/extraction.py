@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts, missing_layers
 from lightprobe.building.backbones import Recipe

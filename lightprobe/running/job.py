@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import torch
 
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from datamodules.vectors.sources import Source
 from lightprobe import registry
 from lightprobe.building.backbones import Layer

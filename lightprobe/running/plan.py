@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from datamodules.vectors.cache import entry_folder
 from lightprobe.building.backbones import Layer, Recipe, recipe_of
 from lightprobe.building.blends import every_layer

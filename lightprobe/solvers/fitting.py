@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
-from backbones.lightning_setup import precision_of, quiet_trainer
+from backbones.devices import precision_of
+from backbones.lightning_setup import quiet_trainer
 from datamodules.base import ProbeDataModule
 from lightprobe import registry
 from lightprobe.building.blends import blend_of

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import MetricCollection
 
 from backbones.base import Backbone
-from backbones.lightning_setup import choose_device
+from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -15,16 +15,15 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError, each
 from lightprobe.core.storage import cache_folder
+from lightprobe.results.cautions import Note
 from lightprobe.results.rules.on_data import (
-    FEW_TEST_ITEMS,
-    MANY_UNKNOWN,
-    MUCH_REPEATED,
     describe_lost,
 )
-from lightprobe.results.terminal import table_of
+from lightprobe.results.terminal import show_cautions, table_of
 from lightprobe.running.plan import make_plan
-from lightprobe.tasks.base import AnyTask, Preview, make_task
+from lightprobe.tasks.base import AnyTask, make_task
 from lightprobe.workflows.lining_up import lined_up
+from lightprobe.workflows.split_statistics import split_row, split_warnings
 
 MAX_SHOWN_LABELS = 20
 
@@ -44,7 +43,7 @@ def check_experiment(experiment: Experiment, console: Console, sentences: int = 
         console.print(f"{config.task} from {backbone.name}\n", style="bold")
         _show(config, task, Source(backbone), console, sentences)
 
-    def plan(_: object) -> None:
+    def plan() -> None:
         made = make_plan(experiment)
         console.print(str(made), soft_wrap=True)
         cache = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
@@ -54,8 +53,7 @@ def check_experiment(experiment: Experiment, console: Console, sentences: int = 
                 f"{free / 1e9:,.1f} GB free. Set LIGHTPROBE_CACHE, or run lightprobe cache prune."
             )
 
-    steps: list[Any] = [*((show, config) for config in distinct.values()), (plan, None)]
-    each(lambda step: step[0](step[1]), steps)
+    each(lambda step: step(), [*(partial(show, config) for config in distinct.values()), plan])
     console.print("Nothing stands in the way of training.")
 
 
@@ -69,7 +67,7 @@ def _show(config: Config, task: AnyTask, source: Source, console: Console, sente
     backbone.release()
     for block in lined_up(preview, pieces, backbone, sentences, min(console.width, 100)):
         console.print(block, "\n", sep="", soft_wrap=True)
-    rows = [_split_row(split, preview, pieces.get(split)) for split in texts]
+    rows = [split_row(split, preview, pieces.get(split)) for split in texts]
     console.print(table_of(list(rows[0]), [list(row.values()) for row in rows]), "")
 
     total, names = preview.frequencies.total(), preview.frequencies
@@ -78,66 +76,11 @@ def _show(config: Config, task: AnyTask, source: Source, console: Console, sente
         console.print(
             f"{len(names):,} labels: {', '.join(shares)}{', …' * (len(names) > len(shares))}"
         )
-    for note in task.notes:
-        console.print(note, soft_wrap=True)
     counts = preview.counts + Counter(
         {f"{split}_{cause}": n for split, own in pieces.items() for cause, n in own.counts.items()}
     )
-    warnings = [
-        *_warnings(preview, pieces),
-        describe_lost(counts, texts, task.expected_counts),
-    ]
-    for warning in filter(None, warnings):
-        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+    lost = describe_lost(counts, texts, task.expected_counts)
+    show_cautions([*split_warnings(preview, pieces), lost, *map(Note, task.notes)], console)
     console.print()
     most = config.data.max_unknown
     each(lambda name: check_unknown(backbone, texts[name], pieces[name].counts, name, most), pieces)
-
-
-def _split_row(split: str, preview: Preview, pieces: Pieces | None) -> dict[str, Any]:
-    texts, read = preview.texts[split], pieces if preview.tokens is None else None
-    sizes = [len(text.words) for text in texts]
-    counts = {"words": sum(sizes), "longest": max(sizes)}
-    per_word = {
-        "subwords per word": f"{sum(map(len, read.of_words)) / sum(sizes):.2f}" if read else ""
-    }
-    if read and any(text.tokens for own in preview.texts.values() for text in own):
-        lengths = [len(text.tokens.ids) if text.tokens else len(text.words) for text in texts]
-        counts = {"tokens read": sum(map(len, read.of_words)), "longest": max(lengths)}
-        per_word = {}
-    compared = split != "train" and "train" in preview.texts
-    return {
-        "split": split,
-        "texts": len(sizes),
-        **counts,
-        **per_word,
-        "unknown": f"{read.counts['unknown_words'] / sum(sizes):.1%}" if read else "",
-        "past the window": read.counts["windowed_texts"] if read else "",
-        "also in train": f"{_overlap(preview, split):.1%}" if compared else "",
-    }
-
-
-def _overlap(preview: Preview, split: str) -> float:
-    """The share of a split's words that lie in texts which training holds too."""
-    spell = str.casefold if preview.ignores_case else str
-    train, own = (
-        [
-            text.tokens.ids if text.tokens else (*map(spell, text.words),)
-            for text in preview.texts[s]
-        ]
-        for s in ("train", split)
-    )
-    known = set(train)
-    return sum(len(words) for words in own if words in known) / sum(map(len, own))
-
-
-def _warnings(preview: Preview, pieces: Mapping[str, Pieces]) -> Iterator[str]:
-    for split, own in pieces.items():
-        if (unknown := own.counts["unknown_words"] / len(own.of_words)) > MANY_UNKNOWN:
-            yield f"The model does not know {unknown:.0%} of the words in {split}."
-    for split in preview.texts:
-        if split != "train" and "train" in preview.texts:  # noqa: SIM102
-            if (share := _overlap(preview, split)) > MUCH_REPEATED:
-                yield f"{share:.0%} of {split} also occurs in train."
-    if len(preview.texts.get("test", ())) in range(1, FEW_TEST_ITEMS):
-        yield f"The test set has only {len(preview.texts['test'])} texts, so scores will be rough."

@@ -1,7 +1,6 @@
 """Running a study inside someone else's training, which must not feel it."""
 
 import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from backbones.lightning_setup import LIGHTNING_LOGGERS
+from lightprobe.core.environment import variables_set
 from lightprobe.core.progress import console
 
 Result = TypeVar("Result")
@@ -28,6 +28,8 @@ def run_apart(work: Callable[[], Result]) -> Result:
         isolate_rng(include_cuda=torch.cuda.is_initialized()),
         warnings.catch_warnings(),
         _settings_kept(),
+        # A sweep's agent has started the user's run. The study is no run of that sweep.
+        variables_set({"WANDB_SWEEP_ID": None}),
         ThreadPoolExecutor(1, "lightprobe") as pool,
     ):
         return pool.submit(work).result()
@@ -36,13 +38,10 @@ def run_apart(work: Callable[[], Result]) -> Result:
 @contextmanager
 def _settings_kept() -> Iterator[None]:
     levels = {name: logging.getLogger(name).level for name in LIGHTNING_LOGGERS}
-    # A sweep's agent has started the user's run. The study is no run of that sweep.
-    sweep = os.environ.pop("WANDB_SWEEP_ID", None)
     was_quiet, console.quiet = console.quiet, True
     try:
         yield
     finally:
         console.quiet = was_quiet
-        os.environ.update({} if sweep is None else {"WANDB_SWEEP_ID": sweep})
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 
-from datamodules.splitting import TRANSFER, UNSEEN
+from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
 from datamodules.tables.twins import MANY_TWINS
-from lightprobe.results.cautions import Evidence
+from lightprobe.results.cautions import Evidence, Note
 
 MANY_UNKNOWN = 0.05
 MUCH_REPEATED = 0.02
+MUCH_LOST = 0.05
 FEW_TEST_ITEMS = 30
+DROPPED_ROWS = ("rows_without_label", "rows_without_text", "pairs_of_equal_texts")
+SPOILED = {"unseen_labels": "examples", "unlabelled_words": "words", "stand_in_words": "words"}
+"""Causes that can move a score, each with the size that it is a share of. Else that is words."""
 SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 """A split's name and one of these make a count of size. Every other count is of something lost."""
 
@@ -35,7 +40,8 @@ def few_negatives(test: Evidence) -> Iterator[str]:
     count = test.results["training"].get("threshold_negatives", math.inf)
     rate = test.results["config"]["data"]["false_positive_rate"]
     if test.split == "test" and rate and count * rate < 1:
-        yield (
+        kind = str if test.headline.name in ("recall_at_fpr", "false_positive_rate") else Note
+        yield kind(
             f"The threshold of recall_at_fpr is rough: a rate of {rate:g} takes "
             f"{math.ceil(1 / rate):,} negatives to set, and dev has {count:,.0f}."
         )
@@ -96,12 +102,17 @@ def unmarked_punctuation(test: Evidence) -> Iterator[str]:
 def describe_lost(
     counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str]
 ) -> str:
-    """Empty if nothing was."""
+    """Empty if nothing was, and a `Note` unless the labelled data lost a large share."""
     splits = ("train", "dev", "test", "list", "table", *other_splits)
     ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
-    lost = [
-        f"{name.replace('_', ' ')} {count:,}"
-        for name, count in counts.items()
-        if count and name not in ordinary
-    ]
-    return f"Skipped or replaced: {'; '.join(lost)}." if lost else ""
+    lost = {name: count for name, count in counts.items() if count and name not in ordinary}
+    if not lost:
+        return ""
+    listed = "; ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in lost.items())
+    rows = sum(counts.get(f"{split}_examples", 0) for split in SPLITS)
+    dropped = sum(count for name, count in lost.items() if name in DROPPED_ROWS)
+    shares = [dropped / (rows + dropped)] if rows else []
+    for split, cause in product(splits, SPOILED):
+        size = counts.get(f"{split}_{SPOILED[cause]}") or counts.get(f"{split}_words")
+        shares += [lost.get(f"{split}_{cause}", 0) / size] if size else []
+    return (str if max(shares, default=0) > MUCH_LOST else Note)(f"Skipped or replaced: {listed}.")

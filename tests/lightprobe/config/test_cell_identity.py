@@ -65,3 +65,14 @@ def test_a_later_grid_undoes_an_earlier_pin_and_defaults_are_interpolated():
 def test_a_study_that_would_silently_be_one_cell_is_refused(config, override, cause):
     with pytest.raises(UserError, match=cause):
         load_experiment(config, [override])
+
+
+def test_the_demonstration_still_takes_a_backbone_that_has_no_twin():
+    from synthetic import NoiseLayers
+
+    lightprobe.register_backbone("noise", NoiseLayers)
+    assert lightprobe.load_config("pos_lstm").controls == ["random"]
+    assert lightprobe.load_config("pos_lstm", ["backbone.kind=static"]).controls == ["random"]
+    assert lightprobe.load_config("pos_lstm", ["backbone.kind=noise"]).controls == []
+    asked = lightprobe.load_config("pos_lstm", ["backbone.kind=noise", "controls=[random]"])
+    assert asked.controls == ["random"]

@@ -18,8 +18,9 @@ import lightprobe
 from lightprobe.cli import main
 from lightprobe.report.agreement import agreement
 from lightprobe.report.formats import Table
+from lightprobe.report.paper_tables import quartile_of
 from lightprobe.report.study import Study
-from lightprobe.report.tables import all_tables, quartile_of
+from lightprobe.report.tables import all_tables
 from lightprobe.results import style
 
 ODD = ["<script>alert(1)", "=1+1", "a_b% $x^2$ & [#]"]
@@ -197,7 +198,7 @@ def test_changed_data_is_never_mixed_with_old(quick):
 
     first, second = sweep(40, [0, 1]), sweep(50, [1])
     study = Study(Path("out"))
-    assert study.outdated == 2  # Layer 0 too, though it has not run again.
+    assert len(study.stored.outdated) == 2  # Layer 0 too, though it has not run again.
     assert {cell["id"] for cell in study.cells} == second
     sweep(40, [0, 1])
     assert {cell["id"] for cell in Study(Path("out")).cells} == first

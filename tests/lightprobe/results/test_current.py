@@ -53,7 +53,7 @@ def test_every_view_shows_the_current_cells_and_says_that_older_ones_exist(capsy
     change_data()
     Path("own.yaml").write_text(json.dumps(QUICK))
     assert main(["train", "--config", "own.yaml", *OWN, "wandb.mode=offline"]) == 0
-    said, new = "2 older cells are left out", cells_in("results.csv")
+    said, new = "2 outdated cells are left out", cells_in("results.csv")
     assert (len(new - old), len(new), cells_in("outdated.csv")) == (2, 2, old)
     assert len(pd.read_csv("out/summary.csv")) == 2
     assert said in capsys.readouterr().err
@@ -160,3 +160,15 @@ def test_damaged_predictions_of_the_first_release_are_named_too():
     (path := report.folders[0] / "predictions.jsonl").write_text('{"words": [')
     assert report.predictions(0) == [] != report.predictions(1)
     assert any(f"{path} is damaged" in line for line in cautions(report))
+
+
+@pytest.mark.slow
+def test_a_model_in_memory_does_not_outdate_the_cells_of_the_same_model_by_name(tiny_models):
+    from transformers import AutoModel, AutoTokenizer
+
+    name = tiny_models["gpt2"]
+    own = {"data.train": "sample/subjects.csv", "output": "out", "wandb.mode": "disabled"}
+    by_name = lightprobe.run("table", own | {"backbone.name": name, "data.seed": 1})
+    model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    in_memory = lightprobe.run("table", own, model=model, tokenizer=tokenizer)
+    assert cells_in("results.csv") == {x["id"] for x in by_name.results + in_memory.results}

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from synthetic import SAMPLE
 
+from lightprobe.results.definitions import Definitions
+from lightprobe.results.twins import describe_twin
+
 SOUND = "backbone.kind=trees task=distance trainer.lr=0.05 trainer.max_epochs=60 trainer.patience=2"
 SETTLED = "trainer.lr=0.1 trainer.max_epochs=60 trainer.patience=2"
 
@@ -46,11 +49,41 @@ def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):
     found = []
     for name, known in (("most", words[:-2]), ("half", words[::2] + words[:20])):
         Path(name).write_text("".join(f"{word} {len(word)} 1\n" for word in dict.fromkeys(known)))
-        found.append(
-            codes(quick(f"backbone.kind=static backbone.name={name} data.max_unknown=0.9"))
-        )
-    assert "skipped_or_replaced" in found[0] & found[1]
-    assert "unknown_words" in found[1] - found[0]
+        found.append(quick(f"backbone.kind=static backbone.name={name} data.max_unknown=0.9"))
+    assert all("unknown words" in own["notes"][0] for own in found)
+    assert "skipped_or_replaced" not in codes(found[0]) | codes(found[1])
+    assert "unknown_words" in codes(found[1]) - codes(found[0])
+
+
+@pytest.mark.parametrize(("blank", "warns"), [(4, False), (40, True)])
+def test_skipped_rows_are_a_note_until_they_are_many(solved, blank, warns):
+    rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
+    Path("a.csv").write_text("text,label\n" + "".join(rows) + "unlabelled,\n" * blank)
+    results = solved("task=label data.train=a.csv")
+    assert ("skipped_or_replaced" in codes(results)) == warns
+    assert any(f"rows without label {blank}" in note for note in results["notes"]) != warns
+
+
+def test_a_rough_threshold_is_a_warning_only_where_its_recall_leads(solved):
+    rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
+    Path("a.csv").write_text("text,label\n" + "".join(rows))
+    own = "task=label data.train=a.csv"
+    plain, leading = solved(own), solved(own, "headline=recall_at_fpr")
+    assert "few_negatives" in codes(leading) - codes(plain)
+    assert ["threshold" in " ".join(x["notes"]) for x in (plain, leading)] == [True, False]
+
+
+def test_the_twin_is_put_in_words_only_where_the_model_clearly_beats_it(quick):
+    def sentence(*own):
+        results = quick("task=distance controls=[random]", *own)
+        return results, describe_twin(results, Definitions.stored_in(results))
+
+    results, text = sentence("backbone.kind=trees")
+    twin = results["controls"]["random"]["metrics"]["uuas"]
+    assert f"is {results['metrics']['uuas']:.3f} on the model and {twin:.3f} on its" in text
+    results, text = sentence("backbone.init=random")
+    assert not text
+    assert "not_above_random" in codes(results)
 
 
 def test_a_small_test_set_is_named_and_a_transfer_test_is_judged_too(quick):

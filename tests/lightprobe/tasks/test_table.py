@@ -70,7 +70,6 @@ def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
         ("reversed_ranking", "transfer:b.csv"),
         ("near_twins", "transfer:b.csv"),
         ("not_above_text", None),
-        ("few_negatives", None),
         ("small_test_set", None),
     }
     assert results["baselines"]["text_only"] == results["text_only"]["metrics"]["auroc"] > 0.7
@@ -84,7 +83,7 @@ def test_the_threshold_is_set_on_dev_alone():
     on_dev, other = table(f"{own} data.test=b.csv"), table(f"{own} data.test=a.csv")
     assert 0.1 < on_dev["metrics"]["false_positive_rate"] <= 0.2
     assert on_dev["training"]["threshold"] == other["training"]["threshold"]
-    assert ("few_negatives", None) not in codes(on_dev)
+    assert not any("threshold" in note for note in on_dev["notes"])
 
 
 @pytest.mark.slow
