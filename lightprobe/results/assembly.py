@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import zip_longest
 from statistics import stdev
 from typing import Any
 
@@ -94,10 +93,8 @@ def _of_heads(task: AnyTask, heads: ByHead, defined: Definitions) -> Outcome:
             outcome.metrics[name] = part.metrics[headline]
             outcome.resampled[name] = part.resampled[headline]
             for curve, points in part.curves.items():
-                outcome.curves[curve] = [
-                    point | ({name: own[headline]} if headline in own else {})
-                    for point, own in zip_longest(outcome.curves[curve], points, fillvalue={})
-                ]
+                for point, own in zip(outcome.curves[curve], points, strict=False):
+                    point |= {name: own[headline]} if headline in own else {}
             outcome.baselines += [
                 Baseline(f"{baseline.name}_{group}", name, baseline.value)
                 for baseline in part.baselines

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import probes
@@ -28,7 +29,7 @@ class Adam(Solver):
         "{trainer.patience} such epochs in a row or at epoch {trainer.max_epochs}, and the weights "
         "with the best dev loss were scored"
     )
-    keys = (
+    keys: Sequence[str] = (
         *("trainer.max_epochs", "trainer.batch_size", "trainer.lr", "trainer.patience"),
         *("trainer.min_steps", "trainer.precision"),
         *("probe.weight_decay", "probe.dropout", "probe.bottleneck"),

@@ -1,5 +1,6 @@
 """Looking at data and tokenisation before anything is extracted or trained."""
 
+import operator
 import shutil
 from collections import Counter
 from functools import partial
@@ -53,7 +54,8 @@ def check_experiment(experiment: Experiment, console: Console, sentences: int = 
                 f"{free / 1e9:,.1f} GB free. Set LIGHTPROBE_CACHE, or run lightprobe cache prune."
             )
 
-    each(lambda step: step(), [*(partial(show, config) for config in distinct.values()), plan])
+    steps = [*(partial(show, config) for config in distinct.values()), partial(plan)]
+    each(operator.call, steps)
     console.print("Nothing stands in the way of training.")
 
 
