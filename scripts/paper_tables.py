@@ -22,11 +22,14 @@ from lightprobe.results.terminal import with_deviation
 PAGE = Path(__file__).parents[1] / "docs" / "papers.md"
 STORE = PAGE.with_suffix("")
 KEPT = (
-    r"^(task|protocol|data\.level|backbone\.(kind|name|layer)|trainer\.lr|baseline\..*)$"
-    r"|^(control\.random\.)?(accuracy(_forward|_backward)?|uuas.*|mse|f1_(weighted|positive)"
-    r"|average_precision|dibs|online_bits|curve_sum)$"
+    r"^(task|protocol|data\.(level|negatives)|backbone\.(kind|name|layer)|trainer\.lr|baseline\..*)$"
+    r"|^(control\.random\.)?(accuracy(_forward|_backward)?|uuas.*|mse|f1_(weighted|positive|tuned)"
+    r"|average_precision|dibs(_bits)?|online_bits|curve_sum)$"
 )
-CELL_KEYS = ("task", "protocol", "backbone.name", "backbone.layer", "trainer.lr", "scores")
+CELL_KEYS = (
+    *("task", "protocol", "backbone.name", "backbone.layer", "trainer.lr", "scores"),
+    "data.negatives",
+)
 TIMED = "dibs_costs_cpu"
 HEADLINES = {"upos": "accuracy", "distance": "uuas_per_sentence"}
 BASELINES = {
@@ -68,6 +71,15 @@ def store(runs: Path) -> None:
             keys = [key for key in CELL_KEYS if key in earlier and key in frame]
             frame = pd.concat([earlier, frame]).drop_duplicates(keys, keep="last")
         frame.to_csv(path, index=False, float_format="%.6g")
+        if "epochs" in study["scores"].iloc[0]:
+            by_epoch = pd.concat(map(course, study["folder"]))
+            by_epoch.to_csv(path.with_stem(f"{path.stem}_epochs"), index=False, float_format="%.6g")
+
+
+def course(folder: str) -> pd.DataFrame:
+    results = load_results(folder)
+    training, tests = (pd.DataFrame(results["curves"][name]) for name in ("training", "epochs"))
+    return training.merge(tests).assign(negatives=results["config"]["data"]["negatives"])
 
 
 def stored(name: str) -> pd.DataFrame:
@@ -116,19 +128,25 @@ def dibs_models() -> Rows:
         yield {"Model": model} | {title: " / ".join(pair) for title, pair in columns.items()}
 
 
-def correlation(probes: pd.DataFrame) -> str:
-    found = agreement(probes)
+def correlation(probes: pd.DataFrame, score: str = "dibs") -> str:
+    found = agreement(probes, score)
     return f"{found.rho:.2f} ({found.low:.2f} to {found.high:.2f})" if found else ""
 
 
 def dibs_agreement() -> Rows:
     for _, own in stored("dibs_agreement_cpu").groupby(["task", "protocol"]):
-        yield {
-            "Task": own["task"].iloc[0],
-            "Protocol": own["protocol"].iloc[0],
-            f"All {len(own)} probes": correlation(own),
-            f"The {(~own['random']).sum()} pretrained": correlation(own[~own["random"]]),
-        }
+        task, trained, twins = own["task"].iloc[0], own[~own["random"]], own[own["random"]]
+        for score in ["dibs", "dibs_bits"] if task == "distance" else ["dibs"]:
+            yield {
+                "Task": task,
+                "Protocol": own["protocol"].iloc[0],
+                "Score": f"`{score}`",
+                f"All {len(own)} probes": correlation(own, score),
+                f"The {len(trained)} pretrained": correlation(trained, score),
+                "Ahead of their twins": "{} ({})".format(
+                    *((trained[key] < twins[key]).sum() for key in (score, "online_bits"))
+                ),
+            }
 
 
 def dibs_rates() -> Rows:
@@ -152,7 +170,7 @@ def dibs_costs() -> Rows:
 
 def spelling(*studies: str) -> Rows:
     paper = published("spelling", ["level", "model"])
-    frame = pd.concat(map(stored, studies))
+    frame = pd.concat(map(stored, studies)).drop_duplicates(["task", "backbone.name"], keep="last")
     for model in (name for name in IN_THE_PAPER if name in set(frame["backbone.name"])):
         own = frame[frame["backbone.name"] == model].set_index("task")
         theirs = paper.loc[own["data.level"].iloc[0], IN_THE_PAPER[model]]
@@ -163,6 +181,18 @@ def spelling(*studies: str) -> Rows:
             rows[1][title] = f"{own.loc[task, f'baseline.{BASELINES[title]}'] * scale:.2f}"
             rows[2][title] = theirs.get(title, "")
         yield from rows
+
+
+def by_epoch(study: str, epochs: str, *metrics: str) -> Rows:
+    """`epochs` are joined by commas."""
+    points = pd.read_csv(STORE / f"{study}_epochs.csv")
+    for row in points[points["epoch"].isin(map(int, epochs.split(",")))].to_dict("records"):
+        yield (
+            ({"Negatives": f"`{row['negatives']}`"} if points["negatives"].nunique() > 1 else {})
+            | {"Epoch": int(row["epoch"])}
+            | {"Train loss": f"{row['train_loss']:.3f}", "Dev loss": f"{row['dev_loss']:.3f}"}
+            | {f"`{name}`": f"{row[name] * 100:.2f}" for name in metrics}
+        )
 
 
 def prompts() -> Rows:
@@ -186,6 +216,7 @@ TABLES: dict[str, Callable[..., Rows]] = {
         dibs_rates,
         dibs_costs,
         spelling,
+        by_epoch,
         prompts,
     )
 }

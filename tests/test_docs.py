@@ -5,7 +5,7 @@ import shlex
 import pytest
 from synthetic import REPOSITORY
 
-from lightprobe.cli import build_parser
+from lightprobe.cli import build_parser, main
 from lightprobe.config.cells import load_experiment
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -62,3 +62,21 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
     assert names["frame"]["accuracy"].min() > 0.7
     assert names["results"]["metrics"]["accuracy"] > 0.8
     assert names["online_code_of"](names["portions"]).compression > 1
+
+
+def test_the_tutorial_shows_the_config_that_it_runs():
+    config = (REPOSITORY / "examples/tutorial.yaml").read_text()
+    assert f"```yaml\n{config}```" in (REPOSITORY / "docs/tutorial.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_readmes_monitor_flags_the_bundled_chats(tiny_models, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    readme = PAGES[0].read_text().replace("\\\n", "")
+    train, predict = re.findall(r"^lightprobe .*runs/monitor.*", readme, re.M)
+    small = [f"backbone.name={tiny_models['llama']}", "backbone.layer=1", "wandb.mode=disabled"]
+    assert main([*shlex.split(train)[1:], *small, "trainer.max_epochs=1"]) == 0
+    capsys.readouterr()
+    assert main(shlex.split(predict)[1:]) == 0
+    assert capsys.readouterr().out.count('"flagged"') == 240
+    assert (tmp_path / "tokens.html").exists()

@@ -17,13 +17,18 @@ Given = str | Path | InMemory | Any
 Origin = Path | InMemory
 
 
+def located(given: str | PathLike[str]) -> Path:
+    """`sample/NAME` is a bundled file, unless the user has one of that name."""
+    path = Path(given).expanduser()
+    bundled = Path(__file__).parents[1] / path
+    is_bundled = path.parent == Path("sample") and bundled.is_file() and not path.exists()
+    return bundled if is_bundled else path
+
+
 def origin_of(given: Given, name: str = "table") -> Origin:
-    """`name` is for a table in memory that has none. `sample/NAME` may be a bundled file."""
+    """`name` is for a table in memory that has none."""
     if isinstance(given, str | PathLike):
-        path = Path(given).expanduser()
-        bundled = Path(__file__).parents[1] / path
-        is_bundled = path.parent == Path("sample") and bundled.is_file() and not path.exists()
-        return bundled if is_bundled else path
+        return located(given)
     return given if isinstance(given, InMemory) else InMemory(given, name)
 
 

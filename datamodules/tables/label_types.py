@@ -45,7 +45,7 @@ def convert_labels(
             if all(row.label != rows[-1].label for row in rows[:-1]):
                 _refuse_total(rows[-1], [(values[str(row.label)],) for row in rows])
         hint = "The labels are read as classes. For quantities, set data.label_type=numbers."
-        return [hint, *_lookalike_classes(labels)]
+        return [hint] * (len({*values.values()}) > 2) + _lookalike_classes(labels)
     mostly_quantities = quantities and 2 * len(values) > len(labels)
     if label_type == "classes":
         return _lookalike_classes(labels)

@@ -172,7 +172,8 @@ def _extract(
             partial = stack.enter_context(atomic_write(_layer_file(folder, layer)))
             files[layer] = stack.enter_context(partial.open("wb"))
         bars = stack.enter_context(progress_bars())
-        bar = bars.add_task(f"Extracting {label}", total=int(offsets[-1]))
+        twin = " for the random twin" * (fingerprint.get("init", "pretrained") != "pretrained")
+        bar = bars.add_task(f"Extracting {label}{twin}", total=int(offsets[-1]))
         for encoded in backbone.encode(texts, list(shapes), device):
             starts = offsets[list(encoded.indices)]
             lengths = offsets[1:][list(encoded.indices)] - starts

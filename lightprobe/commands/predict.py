@@ -25,19 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from datamodules.formats.table_files import located
     from lightprobe.config.plugins import load_plugins
     from lightprobe.saved_probe import load_probe
     from lightprobe.workflows.parsing import parse_file
     from lightprobe.workflows.predicting import predict_file
 
     load_plugins(args.plugins)
+    path = located(args.text)
     with warnings.catch_warnings(record=True) as caught:
         probe, reading = load_probe(args.probe), {"encoding": args.encoding, "by_lines": args.lines}
         if args.conllu:
-            print(parse_file(probe, args.text, **reading), end="")
+            print(parse_file(probe, path, **reading), end="")
         else:
             more = {"text_column": args.text_column, "page": args.html}
-            for line in predict_file(probe, args.text, **reading, **more):
+            for line in predict_file(probe, path, **reading, **more):
                 print(json.dumps(line, ensure_ascii=False))
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"Warning: {message}", file=sys.stderr)

@@ -58,7 +58,7 @@ def _on_model(study: Study, row: Any) -> str:
         text += f" The {row.baseline_name} baseline gets {number(row.baseline)}."
     if pd.notna(row.text_only):
         text += f" Words and characters alone get {number(row.text_only)}."
-    for name, score, low, high, _ in study.transfer_scores(row.place):
+    for name, score, low, high in study.transfer_scores(row.place, with_own=False):
         verdict = ", so it is reversed there" * bool(row.headline == "auroc" and high < 0.5)
         text += f" On {name} it gets {number(score)} ({number(low)} to {number(high)}){verdict}."
     for twin in own(study.chosen).itertuples():

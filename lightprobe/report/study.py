@@ -132,18 +132,14 @@ class Study:
         own = self.cells[cell]
         return test == f"{TRANSFER}{own['config']['data']['train']}"
 
-    def transfer_scores(self, place: int) -> Iterator[tuple[str, float, float, float, float]]:
-        """For a row of `means`, each test's name, score, interval and text-only baseline."""
+    def transfer_scores(
+        self, place: int, with_own: bool = True
+    ) -> Iterator[tuple[str, float, float, float]]:
+        """For a row of `means`, each test's name, score and interval."""
         row = self.means.loc[place]
         for test, name in self.transfers.items():
-            if pd.notna(row[test]):
-                yield (
-                    name,
-                    row[test],
-                    row[f"{test}.low"],
-                    row[f"{test}.high"],
-                    row[f"{test}.text_only"],
-                )
+            if pd.notna(row[test]) and (with_own or not self.is_own_test(row["cell"], test)):
+                yield name, row[test], row[f"{test}.low"], row[f"{test}.high"]
 
     def candidates(self, row: Any) -> list[Mapping[str, Any]]:
         """The cells among which a row of `leading` was chosen, with its first seed."""
@@ -222,7 +218,6 @@ def _transfer_columns(cell: Mapping[str, Any], control: str) -> Iterator[tuple[s
             score = own["metrics"][name]
             low, high = own["intervals"].get(name, (score, score))
             yield from {split: score, f"{split}.low": low, f"{split}.high": high}.items()
-            yield f"{split}.text_only", test["baselines"].get("text_only", math.nan)
 
 
 def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:

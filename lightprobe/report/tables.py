@@ -80,7 +80,7 @@ def transfer(study: Study) -> Iterator[Table]:
         | {"Own test": row.score}
         | {
             f"On {name}": f"{number(score)} ({number(low)} to {number(high)})"
-            for name, score, low, high, _ in found
+            for name, score, low, high in found
         }
         for row in study.leading.itertuples()
         if (found := list(study.transfer_scores(row.place)))

@@ -1,7 +1,7 @@
 """A study on standard output: a row for each setting, then what matters most."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,9 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
         ranked = rows.sort_values("dev_loss", kind="stable")
         rows = ranked.drop_duplicates([k for k in keys if k != "backbone.head"]).sort_index()
         cut = "Each layer is at its best head on dev. summary.csv has all heads."
+    elif is_best.sum() > 1 and len(rows) > MAX_SHOWN_ROWS:
+        rows = rows[is_best].assign(mark="")
+        cut = "Each row is at its best layer on dev. summary.csv has all layers."
     _show_rows(rows, keys, columns | {"mark": ""}, console)
     if len(rows) < len(summary):
         console.print(cut)
@@ -67,12 +70,15 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
     else:
         _show_transfer(cells, best, keys, console)
         chosen = set(frame.merge(best[keys], on=keys)["cell"]) if keys else set()
-        for messages in warnings_by_kind(cells).values():
+        places = {n for n, cell in enumerate(cells) if cell["id"] in chosen or not is_best.any()}
+        warned = {k: x for k, x in warnings_by_kind(cells).items() if places & x.keys()}
+        for messages in warned.values():
             # A best layer's message is the one that the tables above bear out.
-            index = min(messages, key=lambda n: cells[n]["id"] not in chosen)
+            index = min(places & messages.keys())
             scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
             message = f"Warning {scope} {folders[cells[index]['id']].name}: {messages[index]}"
             console.print(message, style="yellow", soft_wrap=True)
+        _show_other_warnings(cells, warned, console)
         notes = dict.fromkeys(note for results in cells for note in results["notes"])
         show_cautions(map(Note, notes), console)
         if is_best.any() and any(cell["folds"] for cell in cells):
@@ -132,7 +138,10 @@ def _show_best(cells: Cells, best: Mapping[str, Any], console: Console) -> None:
         by_layer = {cell["provenance"]["layer"]: cell for cell in worst_first}
         scope = "At each layer's best head on dev: " * (len(by_layer) < len(cells))
         console.print(scope + describe_layers(name, [*by_layer.values()]), soft_wrap=True)
-    shown = set(map(warning_kind, best["warnings"]))
+    _show_other_warnings(cells, {*map(warning_kind, best["warnings"])}, console)
+
+
+def _show_other_warnings(cells: Cells, shown: Container[str], console: Console) -> None:
     others = [f"{k} ({len(own)})" for k, own in warnings_by_kind(cells).items() if k not in shown]
     if others:
         console.print(

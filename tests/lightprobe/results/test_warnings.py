@@ -1,11 +1,15 @@
 """Each warning fires on a real case of its fault, and none does on a sound run."""
 
+import re
 from pathlib import Path
 
 import pytest
-from synthetic import SAMPLE
+from synthetic import SAMPLE, SOLVED
 
+import lightprobe
+from lightprobe.results import study_terminal
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.terminal import plain_console
 from lightprobe.results.twins import describe_twin
 
 SOUND = "backbone.kind=trees task=distance trainer.lr=0.05 trainer.max_epochs=60 trainer.patience=2"
@@ -103,3 +107,19 @@ def test_a_solved_task_is_not_called_unconverged(quick):
     *_, before, last = (point["dev_loss"] for point in results["curves"]["training"])
     assert last < 0.99 * before < 0.01
     assert "not_converged" not in codes(results)
+
+
+@pytest.mark.slow
+def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, monkeypatch):
+    monkeypatch.setattr(study_terminal, "MAX_SHOWN_ROWS", 5)
+    rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("tas", "ins")]
+    Path("a.csv").write_text("text,label\n" + "".join(rows))  # Layer 0 sees only the s.
+    own = "task=label data.train=a.csv grid.backbone.layer=all grid.data.seed=[0,1] text_only=false"
+    done = lightprobe.run(SOLVED, own.split())
+    folders = dict(zip((x["id"] for x in done.results), done.folders, strict=True))
+    study_terminal.show_study(done.results, folders, plain_console())
+    shown = capsys.readouterr().out
+    assert len(re.findall(r"^[01] .* 1\.0000 ", shown, re.M)) == 2
+    assert "Each row is at its best layer" in shown
+    assert "Warning" not in shown
+    assert "Other layers also have these warnings: not_above_baseline (2)." in shown

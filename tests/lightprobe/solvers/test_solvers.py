@@ -143,6 +143,10 @@ def test_a_probe_that_is_best_after_one_epoch_is_pointed_to_exact():
     [message] = [w["message"] for w in noise["warnings"] if w["code"] == "best_after_one_epoch"]
     assert noise["training"]["best_epoch"] == 1
     assert "probe.solver=exact" in message
+    mlp = lightprobe.probe_tensors(
+        random.normal(size=(300, 200)), np.arange(300) % 2, [*own, "probe.kind=mlp"]
+    )
+    assert any(w["message"].endswith("too low. Lower trainer.lr.") for w in mlp["warnings"])
 
 
 @pytest.mark.cuda
