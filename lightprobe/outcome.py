@@ -58,6 +58,12 @@ class Outcome:
         self.states += other.states
         self.lists |= other.lists
 
+    def drop(self, metrics: Sequence[str]) -> None:
+        self.baselines = [own for own in self.baselines if own.metric not in metrics]
+        for name in metrics:
+            for by_metric in (self.metrics, self.resampled, self.units):
+                by_metric.pop(name, None)
+
     def trim(self, keep_network: bool, keep_states: bool) -> None:
         """Let go of what is large, and would otherwise be held until the last fold ends."""
         self.network = self.network if keep_network else None

@@ -22,6 +22,8 @@ from lightprobe.config.values import convert
 from lightprobe.core.errors import UserError, each
 
 MAX_CELLS = 200_000
+DEMONSTRATION = "pos_lstm"
+"""Earlier releases shipped it without a twin, and commands written for those must still work."""
 ONE_OF_ALL = {"backbone.layer": -1, "backbone.head": 0}
 """The axes that may say `all`, each with the value that stands for it until a plan is made."""
 
@@ -41,6 +43,8 @@ class Experiment:
     overridden: bool
     all_heads: bool = False
     """Whether each config that has a head stands for every head."""
+    adds_twin: bool = False
+    """Whether its control is the demonstration's, which nobody asked for by name."""
 
     @property
     def only_config(self) -> Config:
@@ -81,8 +85,10 @@ def load_experiment(
     counted = {key: [x] for key, x in ONE_OF_ALL.items() if axes.get(key) in ("all", ["all"])}
     points = _points(axes | counted, set(pinned))
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
-    if "controls" not in given and flat.get("backbone.kind") != written.get("backbone.kind"):
-        cells = [*map(_without_impossible_twins, cells)]
+    is_demonstration = name == DEMONSTRATION and written.get("backbone.name") == "demo"
+    adds_twin = is_demonstration and not {"controls", "grid.controls"} & {*given}
+    if adds_twin:
+        cells = [own if _has_a_twin(own) else own | {"controls": []} for own in cells]
     varied = list(dict.fromkeys(key for point in points for key in point))
     configs = _complete(cells)
     each(check_inputs, configs if names_inputs else ())
@@ -95,7 +101,8 @@ def load_experiment(
     if configs[0].shard and not varied:
         raise UserError("shard divides a study, and this config has no grid.")
     all_layers, all_heads = (key in counted for key in ONE_OF_ALL)
-    return Experiment(name, configs, varied, all_layers, bool(changed - STUDY_KEYS), all_heads)
+    overridden = bool(changed - STUDY_KEYS)
+    return Experiment(name, configs, varied, all_layers, overridden, all_heads, adds_twin)
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
@@ -125,12 +132,9 @@ def _typed(flat: dict[str, Any]) -> dict[str, Any]:
     return dict(each(lambda name: (name, convert(name, flat[name])), flat))
 
 
-def _without_impossible_twins(cell: dict[str, Any]) -> dict[str, Any]:
-    """A config's twins are for its own backbone, and one that replaces it may have none."""
+def _has_a_twin(cell: dict[str, Any]) -> bool:
     kind = registry.backbone_entry(cell.get("backbone.kind", DEFAULTS["backbone.kind"]))
-    if "init" in kind.options or "controls" not in cell:
-        return cell
-    return cell | {"controls": [name for name in cell["controls"] if name not in registry.TWINS]}
+    return "init" in kind.options and cell.get("backbone.init", "pretrained") == "pretrained"
 
 
 def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import each
+from lightprobe.results.earlier_demonstration import as_begun
 from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
 from lightprobe.running.banks import banks_of
 from lightprobe.running.cell_ids import CellIds
@@ -55,6 +56,7 @@ def runs_here(config: Config) -> bool:
 
 def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     """Every mistake that shows without loading a model is raised here."""
+    experiment = as_begun(experiment)
     first, inputs = experiment.configs[0], inputs or Inputs()
     if runs_here(first):
         choose_device(first.trainer.accelerator)

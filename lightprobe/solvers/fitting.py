@@ -200,6 +200,7 @@ class Fitter:
                 outcome.baselines += baselines[probe.head]
                 if more := target.breakdown(data, split, predicted):
                     outcome.add(*outcomes_of([more], data.splits[split].group_count, self.fold))
+            outcome.drop(target.misleading_on(split))
         return outcomes
 
 

@@ -74,6 +74,10 @@ class Target(ABC, Generic[Data]):
         """Set what a test needs from the dev split. Returns that, by member."""
         return {}
 
+    def misleading_on(self, split: str) -> Sequence[str]:
+        """The metrics that a test gives, but that mean nothing on this split."""
+        return ()
+
     def of_head(self, head: int) -> "Target[Data]":
         """Heads whose targets differ are trained in different banks."""
         return self

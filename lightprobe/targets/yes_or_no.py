@@ -54,6 +54,9 @@ class RareYes(YesOrNo):
         bank.tune_thresholds(data.evaluation[TUNING])
         return {member: {"tuned_threshold": own} for member, own in bank.thresholds.items()}
 
+    def misleading_on(self, split: str) -> Sequence[str]:
+        return ["f1_tuned"] * (split == "balanced")
+
     def baselines(self, data: ProbeDataModule, head: int, split: str) -> list[Baseline]:
         always_yes, *others = super().baselines(data, head, split)
         return [always_yes, *others, always_yes._replace(metric="f1_tuned")]

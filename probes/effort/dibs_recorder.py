@@ -1,7 +1,7 @@
 """Test losses during training, for DIBS."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from lightning.pytorch import Callback, Trainer
 
@@ -42,7 +42,6 @@ class DibsRecorder(Callback):
                 self.losses[index][step] = loss
 
 
-@runtime_checkable
 class Calibrates(Protocol):
     """A probe whose loss is no codelength, but whose targets have a code."""
 
@@ -68,7 +67,7 @@ class DibsBitsRecorder(Callback):
     def on_train_batch_end(
         self, trainer: Any, bank: Any, outputs: Any, batch: Any, index: int
     ) -> None:
-        if trainer.global_step not in self._steps or not isinstance(bank, Calibrates):
+        if trainer.global_step not in self._steps or not _calibrates(bank):
             return
         data, module = trainer.datamodule, trainer.lightning_module
         splits = (data.val_dataloader(), data.test_loss_batches())
@@ -79,6 +78,12 @@ class DibsBitsRecorder(Callback):
             self.bits[member][trainer.global_step] = bits
             if member not in self.trivial_bits:
                 self.trivial_bits[member] = _per_word(bank, _blank(dev), _blank(test)) or 0
+
+
+def _calibrates(bank: object) -> bool:
+    """Not a subclass with a `code` of its own, for which the inherited calibration is wrong."""
+    owner = next(own for own in type(bank).__mro__ if {"code", "calibrated_bits"} & {*vars(own)})
+    return "calibrated_bits" in vars(owner)
 
 
 def _per_word(bank: Calibrates, dev: Sequence[Output], test: Sequence[Output]) -> float | None:

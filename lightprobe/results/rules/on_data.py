@@ -6,6 +6,7 @@ from itertools import product
 
 from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
 from datamodules.tables.twins import MANY_TWINS
+from lightprobe.config.schema import DEFAULTS
 from lightprobe.results.cautions import Evidence, Note
 
 MANY_UNKNOWN = 0.05
@@ -13,8 +14,8 @@ MUCH_REPEATED = 0.02
 MUCH_LOST = 0.05
 FEW_TEST_ITEMS = 30
 DROPPED_ROWS = ("rows_without_label", "rows_without_text", "pairs_of_equal_texts")
-SPOILED = {"unseen_labels": "examples", "unlabelled_words": "words", "stand_in_words": "words"}
-"""Causes that can move a score, each with the size that it is a share of. Else that is words."""
+SPOILED = ("unseen_labels", "unlabelled_words", "stand_in_words", "shared_subword_words")
+"""Causes that move a score once they touch many of a split's items."""
 SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 """A split's name and one of these make a count of size. Every other count is of something lost."""
 
@@ -40,7 +41,11 @@ def few_negatives(test: Evidence) -> Iterator[str]:
     count = test.results["training"].get("threshold_negatives", math.inf)
     rate = test.results["config"]["data"]["false_positive_rate"]
     if test.split == "test" and rate and count * rate < 1:
-        kind = str if test.headline.name in ("recall_at_fpr", "false_positive_rate") else Note
+        is_relied_on = (
+            test.headline.name in ("recall_at_fpr", "false_positive_rate")
+            or rate != DEFAULTS["data.false_positive_rate"]
+        )
+        kind = str if is_relied_on else Note
         yield kind(
             f"The threshold of recall_at_fpr is rough: a rate of {rate:g} takes "
             f"{math.ceil(1 / rate):,} negatives to set, and dev has {count:,.0f}."
@@ -51,14 +56,17 @@ def unknown_words(test: Evidence) -> Iterator[str]:
     counts = test.results["counts"]
     # A word list, or a cross-validated table, is read as a whole.
     whole = [name for name in ("list", "table") if f"{name}_words" in counts]
-    read = whole[0] if whole and test.split == "test" else test.split
-    unknown = counts.get(f"{read}_unknown_words", 0) / max(counts.get(f"{read}_words", 0), 1)
-    if unknown > MANY_UNKNOWN:
-        yield f"The model does not know {unknown:.0%} of the words, and cannot tell them apart."
+    for read in (whole or ["test", "train"]) if test.split == "test" else [test.split]:
+        unknown = counts.get(f"{read}_unknown_words", 0) / max(counts.get(f"{read}_words", 0), 1)
+        if unknown > MANY_UNKNOWN:
+            which = f"{unknown:.0%} of the {'training ' * (read == 'train')}words"
+            yield f"The model does not know {which}, and cannot tell them apart."
+            return
 
 
 def skipped_or_replaced(test: Evidence) -> Iterator[str]:
-    lost = describe_lost(test.results["counts"], test.results["other_tests"], test.expected_counts)
+    counts, folds = test.results["counts"], len(test.results["folds"]) or 1
+    lost = describe_lost(counts, test.results["other_tests"], test.expected_counts, folds)
     if lost and test.split == "test":
         yield lost
 
@@ -100,7 +108,7 @@ def unmarked_punctuation(test: Evidence) -> Iterator[str]:
 
 
 def describe_lost(
-    counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str]
+    counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str], folds: int = 1
 ) -> str:
     """Empty if nothing was, and a `Note` unless the labelled data lost a large share."""
     splits = ("train", "dev", "test", "list", "table", *other_splits)
@@ -109,10 +117,16 @@ def describe_lost(
     if not lost:
         return ""
     listed = "; ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in lost.items())
-    rows = sum(counts.get(f"{split}_examples", 0) for split in SPLITS)
+    message = f"Skipped or replaced: {listed}."
+    if any(name.startswith("skipped_") for name in lost):  # Whole heads are missing from the mean.
+        return message
+    # Which file a dropped row came from is not known, so it counts against the smallest.
+    files = [counts.get(f"{x}_examples", 0) for x in splits if x.startswith(TRANSFER)]
+    rows = min([sum(counts.get(f"{x}_examples", 0) for x in SPLITS) / folds, *filter(None, files)])
     dropped = sum(count for name, count in lost.items() if name in DROPPED_ROWS)
     shares = [dropped / (rows + dropped)] if rows else []
     for split, cause in product(splits, SPOILED):
-        size = counts.get(f"{split}_{SPOILED[cause]}") or counts.get(f"{split}_words")
+        unit = "words" if cause.endswith("_words") else "examples"
+        size = counts.get(f"{split}_{unit}") or counts.get(f"{split}_words")
         shares += [lost.get(f"{split}_{cause}", 0) / size] if size else []
-    return (str if max(shares, default=0) > MUCH_LOST else Note)(f"Skipped or replaced: {listed}.")
+    return message if max(shares, default=0) > MUCH_LOST else Note(message)

@@ -74,5 +74,17 @@ def test_the_demonstration_still_takes_a_backbone_that_has_no_twin():
     assert lightprobe.load_config("pos_lstm").controls == ["random"]
     assert lightprobe.load_config("pos_lstm", ["backbone.kind=static"]).controls == ["random"]
     assert lightprobe.load_config("pos_lstm", ["backbone.kind=noise"]).controls == []
+    assert lightprobe.load_config("pos_lstm", ["backbone.init=random"]).controls == []
     asked = lightprobe.load_config("pos_lstm", ["backbone.kind=noise", "controls=[random]"])
     assert asked.controls == ["random"]
+
+
+@pytest.mark.parametrize("grid", [[], ["grid.backbone.layer=[0,1]"]])
+def test_a_folder_of_the_demonstration_without_its_twin_still_resumes(quick, grid):
+    from synthetic import QUICK
+
+    own = [f"plugins={QUICK['plugins'][0]}", "backbone.kind=suffix", "wandb.mode=disabled", *grid]
+    own += ["scores=[]", "data.limit=20", "trainer.max_epochs=1"]
+    earlier = lightprobe.run("pos_lstm", [*own, "output=old", "controls=[]"])
+    assert lightprobe.run("pos_lstm", [*own, "output=old"]).results == earlier.results
+    assert "random" in lightprobe.run("pos_lstm", [*own, "output=new"]).results[0]["controls"]

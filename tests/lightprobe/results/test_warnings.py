@@ -3,12 +3,16 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from synthetic import SAMPLE, SOLVED
 
 import lightprobe
+from lightprobe import Note
 from lightprobe.results import study_terminal
 from lightprobe.results.definitions import Definitions
+from lightprobe.results.frames import over_seeds
+from lightprobe.results.rules.on_data import describe_lost
 from lightprobe.results.terminal import plain_console
 from lightprobe.results.twins import describe_twin
 
@@ -59,11 +63,12 @@ def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):
     assert "unknown_words" in codes(found[1]) - codes(found[0])
 
 
+@pytest.mark.parametrize("folds", ["", "data.cross_validate=true data.folds=4"])
 @pytest.mark.parametrize(("blank", "warns"), [(4, False), (40, True)])
-def test_skipped_rows_are_a_note_until_they_are_many(solved, blank, warns):
+def test_skipped_rows_are_a_note_until_they_are_many(solved, blank, warns, folds):
     rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
     Path("a.csv").write_text("text,label\n" + "".join(rows) + "unlabelled,\n" * blank)
-    results = solved("task=label data.train=a.csv")
+    results = solved("task=label data.train=a.csv", folds)
     assert ("skipped_or_replaced" in codes(results)) == warns
     assert any(f"rows without label {blank}" in note for note in results["notes"]) != warns
 
@@ -123,3 +128,25 @@ def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, mo
     assert "Each row is at its best layer" in shown
     assert "Warning" not in shown
     assert "Other layers also have these warnings: not_above_baseline (2)." in shown
+
+
+@pytest.mark.parametrize(
+    ("lost", "warns"),
+    [
+        ({"test_shared_subword_words": 9}, False),
+        ({"test_shared_subword_words": 900}, True),
+        ({"skipped_positions": 1}, True),
+        ({"rows_without_label": 40}, False),
+        ({"rows_without_label": 40, "transfer:a_examples": 10}, True),
+    ],
+)
+def test_a_loss_is_judged_against_what_it_is_a_part_of(lost, warns):
+    counts = {"train_examples": 10_000, "test_words": 1000} | lost
+    assert isinstance(describe_lost(counts, ["transfer:a"], ()), Note) != warns
+
+
+def test_a_score_that_only_some_seeds_have_gets_no_mean():
+    scores = pd.DataFrame({"dibs": [1.0, 3, 5], "dibs_bits": [None, 4, 6]})
+    means = over_seeds(scores, [pd.Series(["mixed", "mixed", "new"])])
+    assert means["dibs"].tolist() == [2, 5]
+    assert means["dibs_bits"].isna().tolist() == [True, False]

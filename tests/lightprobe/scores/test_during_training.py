@@ -12,6 +12,8 @@ from lightprobe.report import effort_plots
 from lightprobe.report.study import Study
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.figures import _figure
+from lightprobe.targets.trees import Distances
+from probes import DistanceProbe
 
 TOKENS = (
     "backbone.kind=spelling data.name=null data.folds=3 data.run_folds=1 probe.hidden=16 "
@@ -117,5 +119,16 @@ def test_substrings_get_a_threshold_from_dev_pairs(quick):
     assert results["metrics"]["f1_tuned"] > results["metrics"]["f1_positive"]
     assert results["baselines_of"]["f1_tuned"] == ["always_yes"]
     assert list(results["other_tests"]) == ["balanced"]
+    assert "f1_tuned" not in results["other_tests"]["balanced"]["metrics"]
     low, high = results["intervals"]["f1_tuned"]
     assert results["controls"]["shuffle"]["metrics"]["f1_tuned"] < low < high
+
+
+def test_a_probe_with_a_code_of_its_own_does_not_inherit_the_calibration(quick, monkeypatch):
+    class OwnGeometry(DistanceProbe):
+        def code(self, outputs, labels, batch):
+            return None
+
+    monkeypatch.setattr(Distances, "probe", lambda self, members, data: OwnGeometry(members))
+    metrics = quick("task=distance scores=[dibs] trainer.max_epochs=1")["metrics"]
+    assert metrics.keys() & {"dibs", "dibs_bits"} == {"dibs"}
