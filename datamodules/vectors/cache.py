@@ -172,7 +172,7 @@ def _extract(
             partial = stack.enter_context(atomic_write(_layer_file(folder, layer)))
             files[layer] = stack.enter_context(partial.open("wb"))
         bars = stack.enter_context(progress_bars())
-        twin = " for the random twin" * (fingerprint.get("init", "pretrained") != "pretrained")
+        twin = " for the random twin" * (getattr(backbone, "init", "pretrained") != "pretrained")
         bar = bars.add_task(f"Extracting {label}{twin}", total=int(offsets[-1]))
         for encoded in backbone.encode(texts, list(shapes), device):
             starts = offsets[list(encoded.indices)]

@@ -73,7 +73,7 @@ def assemble_results(
             own |= writer.beside_rivals(heads[None][head], {TEXT_ONLY: heads[TEXT_ONLY][head]})
     results["definitions"] = defined.to_store(results, target.loss_unit)
     results["warnings"], notes = cautions_for(results, real.flags, run.leaks, task.expected_counts)
-    results["notes"][:0] = notes
+    results["notes"] += notes
     return results, real.resampled
 
 

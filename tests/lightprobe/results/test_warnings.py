@@ -58,7 +58,7 @@ def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):
     for name, known in (("most", words[:-2]), ("half", words[::2] + words[:20])):
         Path(name).write_text("".join(f"{word} {len(word)} 1\n" for word in dict.fromkeys(known)))
         found.append(quick(f"backbone.kind=static backbone.name={name} data.max_unknown=0.9"))
-    assert all("unknown words" in own["notes"][0] for own in found)
+    assert all("unknown words" in own["notes"][-1] for own in found)
     assert "skipped_or_replaced" not in codes(found[0]) | codes(found[1])
     assert "unknown_words" in codes(found[1]) - codes(found[0])
 

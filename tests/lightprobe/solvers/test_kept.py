@@ -164,7 +164,7 @@ def test_plain_data_comes_back_as_it_was_and_nothing_else_is_stored(tmp_path):
     found = slot.load()
     assert torch.equal(found.pop("weights"), torch.eye(2, dtype=torch.bfloat16))
     assert found == plain
-    save_file({}, slot.path, {"format": "2", "state": '{"dict": [{"tuple": ["a", 1]}]}'})
-    assert slot.load() == {}
     save_file({}, slot.path, {"format": "1", "state": '{"dict": [{"tuple": ["a", 1]}]}'})
+    assert slot.load() == {}
+    save_file({}, slot.path, {"format": "2", "state": '{"dict": [{"tuple": ["a", 1]}]}'})
     assert slot.load() == {"a": 1}

@@ -80,7 +80,7 @@ def test_spelling_is_solved_where_it_was_planted_and_not_in_noise(solved, own, l
         ("probe.penalty=[1,0]", "probe.penalty must be at least"),
         ("probe.penalty=strong", "probe.penalty must be auto or a number"),
         ("probe.solver=means", "needs two classes, and the labels are 17 classes"),
-        ("probe.solver=lbfgs", "must be one of adam, exact, means"),
+        ("probe.solver=lbfgs", "must be one of adam, adam_fixed, exact, means"),
         ("headline=precision", "headline must be auto or one of"),
     ],
 )
