@@ -6,6 +6,6 @@ scores: [epochs]
 data: {run_folds: 1, max_train_pairs: 100000, max_test_pairs: 50000}
 backbone: {name: google-bert/bert-base-cased}
 probe: {solver: adam_fixed, hidden: 256}
-trainer: {max_epochs: 32}
+trainer: {max_epochs: 24}
 grid:
   data.negatives: [random, length_matched]

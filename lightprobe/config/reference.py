@@ -10,9 +10,15 @@ from lightprobe.registry import SOLVERS, TASKS, solver_of
 INTRODUCTION = """\
 # Config reference
 
-A config is a YAML file, or the name of a shipped one. Any key can be overridden after it as
-`key=value` or `--key=value`. Later layers win: the defaults below, the protocol's, the task's, the
-solver's, the file, then the overrides.
+This page lists every key of a *config*, which is a YAML file or the name of a shipped one.
+Any key can be overridden after it, as `key=value` or `--key=value`:
+
+```
+lightprobe train --config pos_lstm backbone.layer=1 "scores=[dibs]"
+```
+
+Later layers win: the defaults below, the protocol's, the task's, the solver's, the file, then the
+overrides.
 
 - Paths are relative to the working folder.
 - `${backbone.name}` and `${oc.env:HOME}` are interpolated, as in OmegaConf.

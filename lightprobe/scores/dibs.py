@@ -37,7 +37,7 @@ class Dibs(Score):
         Curve("steps", "DIBS: loss at every step", "step", STEPS, detail_of="dibs"),
         Curve(
             *("dibs_bits", "DIBS in bits: code during one fit", "step", STEPS),
-            y_label="calibrated test bits per word",
+            y_label="test bits per word",
             trivial="trivial_dibs_bits",
         ),
     )
