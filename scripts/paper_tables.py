@@ -195,6 +195,13 @@ def by_epoch(study: str, epochs: str, *metrics: str) -> Rows:
         )
 
 
+def substring_readings() -> Rows:
+    for row in pd.read_csv(STORE / "substring_readings.csv").to_dict("records"):
+        named = {"Candidates": row.pop("candidates"), "Threshold": row.pop("threshold")}
+        if named["Threshold"] == 0.5 or named["Candidates"] == "Shorter test tokens":
+            yield named | {f"`{name}`": f"{value * 100:.2f}" for name, value in row.items()}
+
+
 def prompts() -> Rows:
     paper = published("spelling", ["level", "model"]).loc["word", "Prompt F1"]
     for row in stored("spelling_prompts_cpu").to_dict("records"):
@@ -217,6 +224,7 @@ TABLES: dict[str, Callable[..., Rows]] = {
         dibs_costs,
         spelling,
         by_epoch,
+        substring_readings,
         prompts,
     )
 }
