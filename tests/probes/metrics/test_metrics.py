@@ -28,6 +28,8 @@ def test_binary_scores_match_scikit_learn_with_ties_and_weights(seed):
             "f1_weighted": oracle.f1_score(**said, average="weighted"),
             "f1_macro": oracle.f1_score(**said, average="macro"),
             "accuracy": oracle.accuracy_score(**said),
+            "recall": oracle.recall_score(**said),
+            "false_positive_rate": 1 - oracle.recall_score(**said, pos_label=False),
             "average_precision": oracle.average_precision_score(
                 truths, logits, sample_weight=weights
             ),
