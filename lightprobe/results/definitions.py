@@ -37,7 +37,7 @@ class Definitions:
 
         metrics, curves = _typed(Metric, union("metrics")), _typed(Curve, union("curves"))
         for name, own in metrics.items():
-            scores = [cell["metrics"] for cell in cells if name in cell["metrics"]]
+            scores = (cell["metrics"] for cell in cells if name in cell["metrics"])
             if own.may_repeat and all(x[name] == x.get(own.may_repeat) for x in scores):
                 metrics[name] = replace(own, shown="nowhere")
         return cls(metrics, curves, union("tasks"), union("scores"))

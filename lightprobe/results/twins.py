@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightprobe.results.cautions import Evidence
 from lightprobe.results.definitions import Definitions
 
 
@@ -12,7 +13,7 @@ def describe_twin(results: Mapping[str, Any], defined: Definitions) -> str:
     gap = twin.get("difference")
     if results["config"]["backbone"]["init"] != "pretrained" or not gap:
         return ""
-    if not all(headline.sign * end > 0 for end in gap["interval"]):
+    if not Evidence(results, "test", results, headline).is_clearly_better(gap["interval"], than=0):
         return ""
     ours, theirs = results["metrics"], twin["metrics"]
     text = (

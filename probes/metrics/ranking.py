@@ -40,11 +40,9 @@ def threshold_at(negatives: Tensor, rate: float) -> Threshold:
 
 
 def best_f1_threshold(logits: Tensor, truths: Tensor, weights: Tensor) -> float:
-    """The logit from which on yes gives the best F1 of the positives. All are [items]."""
+    """The finite logit from which on yes gives the positives' best F1. All are [items]."""
     from sklearn.metrics import precision_recall_curve  # Slow to import.
 
-    if not logits.isfinite().all():
-        return math.nan
     precision, recall, cuts = precision_recall_curve(truths, logits, sample_weight=weights)
     f1 = 2 * precision * recall / np.maximum(precision + recall, np.finfo(float).tiny)
     return float(cuts[f1[:-1].argmax()])
