@@ -4,16 +4,17 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS
+from lightprobe.config.schema import SECTIONS, STUDY_KEYS
 from lightprobe.results.effects import effect_columns
+from lightprobe.results.upgrade import upgrade_settings
 
 
 def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, as it was given."""
-    flat = dict(DEFAULTS)  # An earlier release had fewer keys.
+    flat: dict[str, Any] = {}
     for name, value in results["config"].items():
         flat |= {f"{name}.{k}": x for k, x in value.items()} if name in SECTIONS else {name: value}
-    return flat
+    return upgrade_settings(flat, results.get("format", 1))
 
 
 def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
