@@ -3,7 +3,7 @@
 # With backbone.layer=N it is a single run. docs/tables.md has the rest.
 task: label
 probe:
-  solver: exact
+  solver: auto # exact, unless a score or key needs Adam
 scores: []
 headline: auto # AUROC for two classes, and R2 for quantities
 text_only: true # what words and characters alone give

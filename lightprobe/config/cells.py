@@ -15,7 +15,14 @@ from omegaconf.errors import OmegaConfBaseException
 from lightprobe import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
-from lightprobe.config.rules import check, check_inputs, ignored_keys, layered_defaults, reads_layer
+from lightprobe.config.rules import (
+    check,
+    check_inputs,
+    ignored_keys,
+    layered_defaults,
+    reads_layer,
+    with_solvers,
+)
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
 from lightprobe.config.steps import matching_paths
 from lightprobe.config.values import convert
@@ -163,7 +170,7 @@ def _loosely_typed(options: dict[str, Any]) -> dict[str, Any]:
 def _complete(cells: list[dict[str, Any]]) -> list[Config]:
     """Fill in defaults. A setting must matter to some cell, and the others go without it."""
     configs, used, refusals = [], set(), {}
-    for given in cells:
+    for given in with_solvers(cells):
         defaults = layered_defaults(given)
         flat = defaults | given
         ignored = ignored_keys(flat)

@@ -49,6 +49,10 @@ def reference_page() -> str:
         f"- With {', '.join(names)}, the task sets {settings}."
         for settings, names in groups.items()
     ]
+    lines.append(
+        '- Under `protocol: sound`, tables and tensors set `probe.solver` to `"auto"`. That is '
+        "`exact`, unless a score or key [needs Adam](tables.md#solvers)."
+    )
     for name in SOLVERS:
         if defaults := solver_of(name).defaults:
             lines.append(

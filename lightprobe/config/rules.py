@@ -24,6 +24,43 @@ ENCODING_KEYS = {"data.name", "data.words", "data.encoding", "data.max_unknown"}
 }
 
 
+def with_solvers(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The settings of each cell, with `probe.solver=auto` resolved.
+
+    If one such cell needs Adam they all get it, or a grid would compare solvers unasked.
+    """
+    automatic = [given for given in cells if _leaves_solver_open(given)]
+    solver = "adam" if any(map(_needs_adam, automatic)) else "exact"
+    return [
+        given | {"probe.solver": solver} if _leaves_solver_open(given) else given for given in cells
+    ]
+
+
+def _leaves_solver_open(given: dict[str, Any]) -> bool:
+    if "probe.solver" in given:
+        return given["probe.solver"] == "auto"
+    task = registry.task_entry(given.get("task", DEFAULTS["task"]))
+    return task.reads_table and given.get("protocol") != "paper"
+
+
+def _needs_adam(given: dict[str, Any]) -> bool:
+    task = registry.task_entry(given.get("task", DEFAULTS["task"]))
+    flat = DEFAULTS | dict(task.defaults) | given
+    if task.is_structural or not task.trains:
+        return True
+    if flat["probe.kind"] != "linear" or flat["backbone.layer"] in registry.BLENDS:
+        return True
+    keys = set(registry.solver_of("adam").keys)
+    for name, score in registry.scores_of(registry.SCORES).items():
+        if score.needs_steps:
+            leads = given.get("headline") in [metric.name for metric in score.metrics]
+            if leads or name in given.get("scores", ()):
+                return True
+            keys.update(score.keys)
+    of_exact = registry.solver_of("exact").defaults
+    return any(key not in of_exact or given[key] != of_exact[key] for key in keys & given.keys())
+
+
 def layered_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The schema's defaults, then the protocol's, the task's and the solver's."""
     task = registry.task_entry(given.get("task", DEFAULTS["task"]))

@@ -97,7 +97,8 @@ class BackboneConfig:
 class ProbeConfig:
     kind: str = key("linear", "`linear`, `mlp`, `attention` over a text's tokens, or a plugin's.")
     solver: str = key(
-        "adam", "`adam`, `adam_fixed` (no early stop), `exact` (linear) or `means` (two classes)."
+        "adam",
+        "`adam`, `adam_fixed` (no early stop), `exact` (linear), `means` (two classes) or `auto`.",
     )
     penalty: Literal["auto"] | float | list[float] = key(
         "auto", "The L2 penalty of `exact`, or several to choose from on dev.", least=1e-12

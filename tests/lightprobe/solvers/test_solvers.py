@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from synthetic import blobs, trainer
 
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
 from datamodules import Source, TaggingDataModule, load_treebank
+from lightprobe.config.cells import load_config, load_experiment
 from probes import ClassifierProbe, FrequencyStart, feed_forward
 
 SPELLED = "backbone.kind=spelling data.name=null data.folds=4 data.run_folds=1 data.limit=600"
@@ -18,6 +19,56 @@ SPELLED = "backbone.kind=spelling data.name=null data.folds=4 data.run_folds=1 d
 
 def splits(values, sizes):
     return dict(zip(("train", "dev", "test"), np.split(values, np.cumsum(sizes)), strict=True))
+
+
+@pytest.mark.parametrize("task", ["label", "tag"])
+@pytest.mark.parametrize(
+    ("keys", "solvers"),
+    [
+        ("", "exact"),
+        ("scores=[online,sdl,neurons] trainer.precision=float32 probe.penalty=1", "exact"),
+        ("protocol=paper", "adam"),
+        ("protocol=paper probe.solver=auto", "exact"),
+        ("grid.protocol=[sound,paper]", "exact adam"),
+        ("grid.probe.solver=[exact,adam] trainer.lr=0.1", "exact adam"),
+        ("scores=[dibs]", "adam"),
+        ("scores=[epochs]", "adam"),
+        ("scores=[variational]", "adam"),
+        ("headline=dibs", "adam"),
+        ("trainer.dibs_every_step=true", "adam"),
+        ("trainer.lr=0.001", "adam"),
+        ("trainer.precision=bfloat16", "adam"),
+        ("probe.dropout=0.1", "adam"),
+        ("probe.kind=mlp", "adam"),
+        ("backbone.layer=mix", "adam"),
+        ("grid.probe.kind=[linear,mlp]", "adam adam"),
+        ("grid.probe.bottleneck=[null,4]", "adam adam"),
+        ("grid.scores=[[online],[dibs]]", "adam adam"),
+    ],
+)
+def test_a_table_is_solved_exactly_unless_something_needs_adam(task, keys, solvers):
+    given = {"task": task, "data.train": "t.csv", "backbone.name": "model"}
+    configs = load_experiment(given, keys.split()).configs
+    assert [config.probe.solver for config in configs] == solvers.split()
+
+
+def test_treebanks_keep_adam_and_the_table_config_gives_way_to_it():
+    table = ["data.train=t.csv", "backbone.name=model", "backbone.layer=1"]
+    assert load_config({"backbone.name": "model"}).probe.solver == "adam"
+    assert load_config("table", [*table, "protocol=paper"]).probe.solver == "exact"
+    assert load_config("table", [*table, "scores=[dibs]"]).probe.solver == "adam"
+
+
+def test_tensors_reach_the_optimum_with_no_key_set():
+    random = np.random.default_rng(0)
+    # The label lies along directions of small variance, which Adam is slow to find.
+    factors = random.normal(size=(1000, 20))
+    vectors = (factors * np.geomspace(1, 0.01, 20)) @ random.normal(size=(20, 20))
+    x, y = splits(vectors, [600, 200]), splits(factors[:, -5:].sum(1), [600, 200])
+    y = {split: part + random.normal(size=len(part)) for split, part in y.items()}
+    wanted = LinearRegression().fit(x["train"], y["train"]).score(x["test"], y["test"])
+    assert wanted > 0.75
+    assert lightprobe.probe_tensors(x, y)["metrics"]["r2"] == pytest.approx(wanted, abs=0.02)
 
 
 def test_a_given_penalty_gives_scikit_learns_scores():
