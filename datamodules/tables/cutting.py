@@ -15,21 +15,34 @@ from datamodules.tables.table import Table, rows_of
 from lightprobe.core.errors import UserError
 
 
-def cut_splits(
-    splits: dict[str, list[Row]],
-    columns: Columns,
-    split_by: str,
-    origin: Origin,
-    sound: bool,
-    seed: int,
-) -> list[str]:
-    """Complete `splits` in place, first by the column `split_by` and then at random."""
-    notes = []
+SMALL_TABLE = 2000
+"""With fewer rows, a tenth of them is too few to test on or to choose a layer by."""
+MIN_FOLDS = 3
+"""With a group in each: one to train on, one for dev and one to test."""
+
+
+def take_column_splits(splits: dict[str, list[Row]], columns: Columns, split_by: str) -> list[str]:
+    """Move the rows that the column `split_by` puts in dev or test there, in place."""
     if columns.split:
-        notes += split_by_column(splits, split_by)
-    elif any(row.split for row in splits["train"]):
-        notes += split_by_default_column(splits, split_by)
-    notes += straddling_groups(splits)
+        return split_by_column(splits, split_by)
+    if any(row.split for row in splits["train"]):
+        return split_by_default_column(splits, split_by)
+    return []
+
+
+def folds_for_small(splits: Mapping[str, Sequence[Row]], most: int) -> int | None:
+    """How many folds suit a table. None if it is large, or has held-out rows of its own."""
+    if splits.keys() & {"dev", "test"} or len(splits["train"]) >= SMALL_TABLE:
+        return None
+    groups = int(group_numbers(splits["train"]).max()) + 1
+    return min(most, groups) if groups >= MIN_FOLDS else None
+
+
+def cut_splits(
+    splits: dict[str, list[Row]], columns: Columns, origin: Origin, sound: bool, seed: int
+) -> list[str]:
+    """Complete `splits` in place, at random."""
+    notes = straddling_groups(splits)
     pool = splits["train"]
     groups = dict(zip(map(id, pool), group_numbers(pool).tolist(), strict=True))
     label = attrgetter("label") if sound else None

@@ -11,7 +11,7 @@ from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import SPLITS, origins_by_split
 from datamodules.tables.columns import Columns, Names
-from datamodules.tables.cutting import check_limit, cross_validate, cut_splits, unseen_groups
+from datamodules.tables.cutting import check_limit, cross_validate, cut_splits, folds_for_small, take_column_splits, unseen_groups
 from datamodules.tables.label_types import LabelType, convert_labels
 from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row
@@ -37,6 +37,7 @@ def load_table(
     split_column: str | int | None = None,
     label_type: LabelType = "auto",
     folds: int | None = None,
+    folds_if_small: bool = False,
     sound: bool = False,
     limit: int | None = None,
     seed: int = 0,
@@ -52,23 +53,27 @@ def load_table(
     Rows that share a text, or a value of `group_column`, are never cut apart.
 
     `folds` cross-validates over `train`, or its first `limit` rows, and gives the first fold.
+    With `folds_if_small`, only a table of under 2,000 rows and no dev or test split of its own is.
     `sound` stratifies the cuts, uses a column named `split` unless `split_column` is "", and leaves
     only the test rows in a transfer file that is the training file.
     """
-    if folds is not None:
-        _check_folds(folds, dev=dev, test=test, split_column=split_column or None)
+    must_fold = folds is not None and not folds_if_small
+    if folds is not None and folds < 2:
+        raise UserError(f"data.folds must be at least 2, not {folds}.")
+    if must_fold:
+        _refuse_given_splits(dev=dev, test=test, split_column=split_column or None)
     columns = replace(
         Columns.of(text_column, label_column, span_column, minimal_pair),
         group=str(group_column or ""),
         split=str(split_column or ""),
-        guess_split=sound and split_column is None and not folds,
+        guess_split=sound and split_column is None and not must_fold,
     )
     if len(columns.labels) > 1 and label_type == "classes":
         raise UserError("data.label_type is classes, but several label columns must be numbers.")
     if columns.is_minimal_pair and label_type == "numbers":
         raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
     paths = origins_by_split(train, dev, test, transfer)
-    options = columns, label_type, folds, sound, limit, seed, encoding
+    options = columns, label_type, folds, folds_if_small, sound, limit, seed, encoding
     if limit is None or not all(isinstance(own, Path) for own in paths.values()):
         return _load(paths, *options)
     # Planning and each job load the table, and a few rows of a large one are dear to find.
@@ -86,6 +91,7 @@ def _load(
     columns: Columns,
     label_type: LabelType,
     folds: int | None,
+    folds_if_small: bool,
     sound: bool,
     limit: int | None,
     seed: int,
@@ -123,10 +129,13 @@ def _load(
         notes.append("The column {!r} is class 1, and {!r} is class 0.".format(*columns.texts))
     label_type = "classes" if are_classes and label_type == "auto" else label_type
     notes += _read_labels(table, columns.labels or ("",), label_type)
+    notes += take_column_splits(splits, columns, split_by)
+    if folds and folds_if_small:
+        folds = folds_for_small(splits, folds)
     if folds:
         table = cross_validate(table, folds, copies, paths["train"], limit, seed)
     else:
-        notes += cut_splits(splits, columns, split_by, paths["train"], sound, seed)
+        notes += cut_splits(splits, columns, paths["train"], sound, seed)
         notes += check_limit({split: splits[split] for split in SPLITS}, limit, paths["train"])
         splits |= dict.fromkeys(copies, splits["test"])
     notes += [
@@ -189,9 +198,7 @@ def _check_spans(splits: Mapping[str, Sequence[Row]]) -> None:
         )
 
 
-def _check_folds(folds: int, **given: object) -> None:
-    if folds < 2:
-        raise UserError(f"data.folds must be at least 2, not {folds}.")
+def _refuse_given_splits(**given: object) -> None:
     if keys := [f"data.{key}" for key, value in given.items() if value is not None]:
         raise UserError(
             f"data.cross_validate makes its own splits, so it cannot go with {' or '.join(keys)}."

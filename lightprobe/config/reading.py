@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from lightprobe.config.schema import FIELDS, SECTIONS
-from lightprobe.config.values import NULLS, takes_text
+from lightprobe.config.values import EMPTY_MEANS_NONE, NULLS, takes_text
 from lightprobe.core.errors import UserError, each
 from lightprobe.core.lines import read_lines
 
@@ -153,6 +153,8 @@ def _split(override: str) -> tuple[str, Any]:
     name, equals, text = override.removeprefix("--").partition("=")
     if not equals:
         raise UserError(f"{override!r} is not an override. Write key=value, with no spaces.")
+    if not text and name in EMPTY_MEANS_NONE:  # A shell leaves nothing of key=''.
+        return name, ""
     if takes_text(name, text):
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return name, text[1:-1] if quoted else None if text in NULLS else text

@@ -24,6 +24,7 @@ TWINS = ("random", "random_above_embeddings")
 _ALL_CONTROLS = ("word_type", "shuffle", *TWINS)
 _SURFACE = {
     "scores": ["dibs"],
+    "data.folds": 10,
     "probe.kind": "mlp",
     "probe.layers": 2,
     "trainer.batch_size": 256,

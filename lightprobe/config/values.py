@@ -13,6 +13,8 @@ from lightprobe.config.schema import FIELDS
 from lightprobe.core.errors import UserError
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
+EMPTY_MEANS_NONE = ("data.group_column", "data.split_column")
+"""For these, null finds a column by itself, and an empty name says that there is none."""
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 

@@ -73,10 +73,10 @@ def _sentences(study: Study) -> Iterator[str]:
         if trained["data.standardise"].all():
             yield "Features were standardised by the training data's mean and deviation."
     folds = [
-        f"{cell['config']['data']['run_folds'] or total} of {total}"
+        f"{data['run_folds']} of {data['folds']}" if data["run_folds"] else f"{run} of {run}"
         for cell in cells
-        if cell["folds"] or cell["config"]["data"]["run_folds"]
-        for total in [cell["config"]["data"]["folds"]]
+        for data, run in [(cell["config"]["data"], len(cell["folds"]))]
+        if run or data["run_folds"]
     ]
     if folds:
         yield f"Cross-validated probes were scored on {_listed(folds, 'or')} folds."

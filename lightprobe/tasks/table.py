@@ -40,6 +40,7 @@ class TableTask(LabelTask[TableDataModule]):
             group_column=data.group_column,
             split_column=data.split_column,
             folds=data.folds if data.cross_validate else None,
+            folds_if_small=data.cross_validate == "auto",
             sound=config.protocol == "sound",
             label_type=data.label_type,
             limit=data.limit,
@@ -47,7 +48,7 @@ class TableTask(LabelTask[TableDataModule]):
             encoding=data.encoding,
         )
         self.files, self.notes = self.table.files, self.table.notes
-        self.has_folds = self.pools_folds = data.cross_validate
+        self.has_folds = self.pools_folds = bool(self.table.folds)
         self.marks_spans = any(row.marked != row.text for row in self.table.splits["train"])
         if self.marks_spans:
             self.probe_target = Tags()

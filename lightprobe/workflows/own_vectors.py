@@ -53,7 +53,7 @@ def probe_tensors(
         )
     if config.interventions:
         raise UserError("interventions need a model. To erase from tensors, use probes.Eraser.fit.")
-    if (data := config.data).cross_validate or data.group_column or data.split_column:
+    if (data := config.data).cross_validate is True or data.group_column or data.split_column:
         raise UserError("Tensors have no columns or folds. To choose the splits, pass mappings.")
     if registry.probe_entry(config.probe.kind).pools_tokens:
         raise UserError(

@@ -110,3 +110,25 @@ def test_several_quantities_are_heads_and_a_row_that_lacks_one_is_skipped(save):
 def test_several_label_columns_must_all_be_there_and_hold_numbers(save, columns, cause):
     with pytest.raises(UserError, match=cause):
         load_table(save("text,x,y", [("a", 1, 2), ("b", 3, "big")]), label_column=columns)
+
+
+@pytest.mark.parametrize(("rows", "folds"), [(1999, 5), (2000, 0), (4, 4), (3, 3)])
+def test_only_a_small_table_is_cross_validated_unasked(save, rows, folds):
+    path = save("text,label", [(n, n % 2) for n in range(rows)])
+    table = load_table(path, folds=5, folds_if_small=True, sound=True)
+    assert len(table.folds) == folds
+    assert sum(len(table.splits[split]) for split in SPLITS) == rows
+
+
+def test_held_out_rows_of_the_users_own_rule_out_folds(save):
+    options = {"folds": 5, "folds_if_small": True, "sound": True}
+    path = save("text,label", [(n, n % 2) for n in range(40)])
+    other = save("text,label", [(n, n % 2) for n in range(40, 50)], "other.csv")
+    rows = [(n, n % 2, "test" if n < 8 else "train") for n in range(40)]
+    marked = save("text,label,split", rows, "marked.csv")
+    assert not load_table(path, dev=other, **options).folds
+    assert not load_table(path, test=other, **options).folds
+    assert len(load_table(marked, **options).splits["test"]) == 8
+    assert not load_table(marked, **options).folds
+    assert len(load_table(marked, split_column="", **options).folds) == 5
+    assert len(load_table(path, transfer=[str(other)], **options).folds) == 5
