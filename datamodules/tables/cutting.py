@@ -14,7 +14,6 @@ from datamodules.tables.split_column import split_by_column, split_by_default_co
 from datamodules.tables.table import Table, rows_of
 from lightprobe.core.errors import UserError
 
-
 SMALL_TABLE = 2000
 """With fewer rows, a tenth of them is too few to test on or to choose a layer by."""
 MIN_FOLDS = 3

@@ -11,7 +11,14 @@ from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import SPLITS, origins_by_split
 from datamodules.tables.columns import Columns, Names
-from datamodules.tables.cutting import check_limit, cross_validate, cut_splits, folds_for_small, take_column_splits, unseen_groups
+from datamodules.tables.cutting import (
+    check_limit,
+    cross_validate,
+    cut_splits,
+    folds_for_small,
+    take_column_splits,
+    unseen_groups,
+)
 from datamodules.tables.label_types import LabelType, convert_labels
 from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row

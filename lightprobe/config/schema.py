@@ -27,7 +27,9 @@ class DataConfig:
     test: str | None = key(None, "The file that is scored.")
     transfer: list[str] = key([], "Further treebanks or files to test the same probe on.")
     limit: int | None = key(
-        None, "The first N sentences of each split, or a sample of N words.", least=1
+        None,
+        "A treebank's first N sentences in each split, or a sample of N rows or words.",
+        least=1,
     )
     encoding: str = key("utf-8", "Of your own files.")
     seed: int = seed_key(0, "Of splits, folds and samples, which stay the same across `seed`.")
@@ -36,9 +38,14 @@ class DataConfig:
     feature: str | None = key(None, "The morphological feature to probe, such as `Number`.")
     text_column: str | list[str] = key("text", "A name or position, or two for a pair of texts.")
     label_column: str | list[str] = key("label", "The label's column, or several of quantities.")
-    group_column: str | None = key(None, "Rows that share its value stay in one split.")
+    group_column: str | None = key(
+        None,
+        "Rows that share its value stay together. Null finds related rows; `''` finds only copies.",
+    )
     split_column: str | None = key(None, "Holds each row's split. By default `split`, if there.")
-    cross_validate: bool = key(False, "Test every row of a table, over `data.folds` folds.")
+    cross_validate: Literal["auto"] | bool = key(
+        "auto", "Test every row of a table. `auto`: under 2,000 rows, with no test of its own."
+    )
     positive_class: str | None = key(None, "Of two. By default, the later in the alphabet.")
     false_positive_rate: float = key(0.01, "At which `recall_at_fpr` is taken.", least=0, below=1)
     span_column: str | list[str] = key(
@@ -50,7 +57,7 @@ class DataConfig:
     generation_prompt: bool = key(False, "End each chat with the opening of the model's reply.")
     level: Literal["subword", "word"] = key("subword", "A model's vocabulary, or a word list.")
     words: str | None = key(None, "A word list of your own.")
-    folds: int = key(10, "Of cross-validation.", least=2)
+    folds: int = key(5, "Of cross-validation. A word list has 10.", least=2)
     run_folds: int | None = key(None, "Run only the first N folds.", least=1)
     group_folds: bool = key(True, "Keep spellings that differ only in case in one fold.")
     negatives: Literal["random", "length_matched"] = key("random", "For substring training.")
@@ -219,6 +226,8 @@ DEFAULTS = flatten(Config())
 PAPER_PROTOCOL = {
     "data.standardise": False,
     "data.group_folds": False,
+    "data.cross_validate": False,
+    "data.folds": 10,
     "backbone.start_token": False,
     "trainer.min_steps": 1,
 }

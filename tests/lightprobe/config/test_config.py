@@ -108,7 +108,7 @@ def test_text_stays_text_in_a_file_saved_on_windows(tmp_path, monkeypatch):
         ("pos_lstm", "workers=0", "workers must be at least 1"),
         ("pos_lstm", "seed", "Write key=value"),
         ("pos_lstm", "data=3", "data takes keys of its own"),
-        ("pos_lstm", "data.folds=5", "data.folds has no effect with task=upos"),
+        ("pos_lstm", "data.folds=3", "data.folds has no effect with task=upos"),
         ("pos_lstm", "probe.rank=8", "probe.rank has no effect with task=upos"),
         ("pos_lstm", "probe.hidden=8", "no effect with probe.kind=linear"),
         ("pos_lstm", "backbone.pooling=last", "no effect with backbone.kind=lstm"),
