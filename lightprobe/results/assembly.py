@@ -14,11 +14,10 @@ from lightprobe.results.cautions import cautions_for
 from lightprobe.results.cell_run import TEXT_ONLY, CellRun
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.merging import merge, pooled
-from lightprobe.results.rules.on_data import FEW_TEST_ITEMS
 from lightprobe.results.store import Results
 from lightprobe.tasks.base import AnyTask
 from probes.metrics.bootstrap import interval, paired_difference
-from probes.metrics.ranking import auroc_interval
+from probes.metrics.intervals import score_difference, score_interval
 
 ByHead = Mapping[str, Outcome]
 
@@ -42,13 +41,14 @@ def assemble_results(
     if "word_type" in merged and target.headline == "accuracy":
         real = _with_selectivity(real, merged["word_type"])
     headline = _headline(config, task, run, real)
-    writer = _Writer(headline, task.allows_for_few_tests)
+    writer = _Writer(headline, config.protocol == "sound", task.scores_words)
+    pooled_writer = replace(writer, cross_validated=task.pools_folds and len(folds[None]) > 1)
     results: Results = {
         "config": asdict(config),
         "provenance": provenance,
         "headline": headline,
         "classes": list(run.classes),
-        **writer.beside_rivals(real, merged),
+        **pooled_writer.beside_rivals(real, merged),
         "spread": _spread(folds[None]),
         "counts": dict(sorted(run.counts.items())),
         "training": real.training,
@@ -56,7 +56,7 @@ def assemble_results(
             split: writer.beside_rivals(test, {k: x.other_tests[split] for k, x in merged.items()})
             for split, test in real.other_tests.items()
         },
-        "heads": {head: writer.of_part(own) for head, own in heads[None].items() if head},
+        "heads": {head: pooled_writer.of_part(own) for head, own in heads[None].items() if head},
         "folds": [writer.of_part(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
         "curves": real.curves,
         "notes": list(task.notes),
@@ -70,7 +70,8 @@ def assemble_results(
         control["curves"] = merged[name].curves
     for head, own in results["heads"].items():
         if TEXT_ONLY in heads:
-            own |= writer.beside_rivals(heads[None][head], {TEXT_ONLY: heads[TEXT_ONLY][head]})
+            rivals: dict[str | None, Outcome] = {TEXT_ONLY: heads[TEXT_ONLY][head]}
+            own |= pooled_writer.beside_rivals(heads[None][head], rivals)
     results["definitions"] = defined.to_store(results, target.loss_unit)
     results["warnings"], notes = cautions_for(results, real.flags, run.leaks, task.expected_counts)
     results["notes"] += notes
@@ -92,6 +93,7 @@ def _of_heads(task: AnyTask, heads: ByHead, defined: Definitions) -> Outcome:
             part, name = merge([heads[head] for head in chosen], defined), f"{headline}_{group}"
             outcome.metrics[name] = part.metrics[headline]
             outcome.resampled[name] = part.resampled[headline]
+            outcome.units[name] = part.units[headline]
             for curve, points in part.curves.items():
                 for point, own in zip(outcome.curves[curve], points, strict=False):
                     point |= {name: own[headline]} if headline in own else {}
@@ -131,7 +133,10 @@ class _Writer:
     """Outcomes as JSON."""
 
     headline: str
-    allows_for_few: bool
+    is_sound: bool
+    """Otherwise an interval is the bootstrap's plain one."""
+    of_words: bool
+    cross_validated: bool = False
 
     def scores(self, outcome: Outcome) -> Results:
         baselines_of: dict[str, list[str]] = {}
@@ -168,19 +173,25 @@ class _Writer:
         """A rival's scores, and the paired difference of the real probe from it."""
         name, difference = self.headline, None
         if name in real.resampled and name in rival.resampled:
-            value, units = real.metrics[name] - rival.metrics[name], self._units(real, name)
-            paired = paired_difference(value, real.resampled[name], rival.resampled[name], units)
+            value = real.metrics[name] - rival.metrics[name]
+            both = real.resampled[name], rival.resampled[name]
+            if self.is_sound and name in real.units:
+                paired = score_difference(
+                    name, value, *both, real.units[name], cross_validated=self.cross_validated
+                )
+            else:
+                paired = paired_difference(value, *both)
             difference = paired._asdict()
         return self.scores(rival) | {"difference": difference}
 
     def _interval(self, outcome: Outcome, metric: str) -> list[float]:
-        units = self._units(outcome, metric)
-        low, high = interval(outcome.resampled[metric], units)
-        if metric == "auroc" and units and units < FEW_TEST_ITEMS:
-            rare, rows = units / 2, outcome.units["accuracy"]
-            lowest, highest = auroc_interval(outcome.metrics[metric], rare, max(rows - rare, rare))
-            return [min(low, lowest), max(high, highest)]
-        return [low, high]
-
-    def _units(self, outcome: Outcome, metric: str) -> int | None:
-        return outcome.units.get(metric) if self.allows_for_few else None
+        if not (self.is_sound and metric in outcome.units):
+            return interval(outcome.resampled[metric])
+        return score_interval(
+            metric,
+            outcome.metrics[metric],
+            outcome.resampled[metric],
+            outcome.units,
+            cross_validated=self.cross_validated,
+            of_words=self.of_words,
+        )

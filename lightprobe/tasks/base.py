@@ -62,8 +62,8 @@ class Task(ABC, Generic[Data]):
     """An instance may refine its class's, which serves saved probes."""
     expected_counts: Sequence[str] = ()
     """Causes of skipping that are part of the task, and so deserve no warning."""
-    allows_for_few_tests = False
-    """Whether intervals are widened where the test set is small."""
+    scores_words = True
+    """Whether a test counts words, of which one draw of the bootstrap may hold many."""
     pools_folds = False
     """Whether the folds' tests are scored as one test set, rather than averaged."""
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from datamodules.tables.tensors import ItemDataModule
 from lightprobe import registry
-from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.records import Record, rounded
 from lightprobe.saved_probe import SavedProbe
@@ -21,10 +20,7 @@ Items = TypeVar("Items", bound=ItemDataModule)
 
 class LabelTask(TrainedTask[Items]):
     probe_target: Target[Items] = Classes()
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.allows_for_few_tests = config.protocol == "sound"
+    scores_words = False
 
     def use_numbers(self, several: bool = False) -> None:
         # Squared errors in different units have no meaningful mean.

@@ -1,14 +1,16 @@
 """How much a test score owes to the choice of test examples."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import special, stats
-from torchmetrics import MetricCollection
 
-from probes.metrics.summed import SummedMetric
+if TYPE_CHECKING:
+    from torchmetrics import MetricCollection
 
 RESAMPLES = 1000
 RESAMPLES_AT_ONCE = 50
@@ -24,6 +26,8 @@ def resample(
     The draws depend on `groups` and `fold` alone, so any two probes of one test set are paired.
     A draw with nothing to score, as can happen to a rare target, takes the whole set's score.
     """
+    from probes.metrics.summed import SummedMetric  # Stored resamples are judged without torch.
+
     tables = [
         (index, name, metric, metric.table(groups))
         for index, metrics in enumerate(members)
@@ -76,13 +80,18 @@ class Difference(NamedTuple):
 
 
 def paired_difference(
-    value: float, first: np.ndarray, second: np.ndarray, groups: int | None = None
+    value: float,
+    first: np.ndarray,
+    second: np.ndarray,
+    groups: int | None = None,
+    least_error: float = 0,
 ) -> Difference:
     """Judge the difference `value` of two scores by their resamples of one test set.
 
     With the test's count of `groups` this is a t-test that holds on small sets too, and the
     interval leaves out zero just when p is under 0.05. Without, the test set is taken as large.
     A score such as AUROC rests on its rarer class: count at most twice that class's groups.
+    With `groups`, the standard error is taken to be at least `least_error`.
     """
     differences = first - second
     error = float(np.std(differences, ddof=1))
@@ -95,7 +104,7 @@ def paired_difference(
     errors = stretch * error * (1 + SKEW_REACH * np.maximum([-skew, skew], 0))
     # A few groups can agree by luck and show no spread. So add what one of them would move the
     # score by changing sides: where all agree, p is then close to the exact sign test's.
-    below, above = np.hypot(errors, 2 * value / groups).tolist()
+    below, above = np.maximum(np.hypot(errors, 2 * value / groups), least_error).tolist()
     p = 2 * special.stdtr(freedom, -abs(value) / (below if value > 0 else above)) if value else 1
     reach = float(special.stdtrit(freedom, 0.975))
     return Difference(value, [value - reach * below, value + reach * above], float(p))

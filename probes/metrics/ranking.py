@@ -9,7 +9,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
-from probes.metrics.summed import Scores, SummedMetric
+from probes.metrics.summed import Scores, SummedMetric, class_units
 
 
 def log_odds(logits: Tensor) -> Tensor:
@@ -59,11 +59,7 @@ class Auroc(SummedMetric):
         super().__init__("scores", "labels", "weights")
 
     def units(self, group_count: int) -> int:
-        """However large the commonest class is, the score is no surer than the others allow."""
-        groups, labels = self.joined("groups"), self.joined("labels")
-        values, counts = np.unique(labels, return_counts=True)
-        others = groups[labels != values[counts.argmax()]] if len(labels) else groups
-        return min(group_count, 2 * len(np.unique(others)))
+        return min(group_count, class_units(self.joined("groups"), self.joined("labels")))
 
     def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         scores, labels, weights = fields
@@ -90,18 +86,6 @@ class Auroc(SummedMetric):
             total += np.where(pairs > 0, wins / pairs, 0)
             classes += pairs > 0
         return total / classes
-
-
-def auroc_interval(value: float, rare: float, common: float) -> tuple[float, float]:
-    """The 95% score interval from the sizes of the two classes alone (Newcombe 2006).
-
-    The bootstrap can only redraw the few members that a rare class has, and so is too sure.
-    """
-    truths, others = np.linspace(0, 1, 10_001), (rare + common) / 2 - 1
-    spread = 1 + others * ((1 - truths) / (2 - truths) + truths / (1 + truths))
-    variances = truths * (1 - truths) * spread / (rare * common)
-    inside = np.append(truths[(value - truths) ** 2 <= 1.96**2 * variances], value)
-    return float(inside.min()), float(inside.max())
 
 
 def _steps(scores: np.ndarray, truths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

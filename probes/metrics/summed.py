@@ -64,6 +64,20 @@ class SummedMetric(Metric):
         return torch.tensor(scores[0])
 
 
+def class_units(groups: np.ndarray, labels: np.ndarray) -> int:
+    """The groups of a balanced test that is as sure of a mean over classes. Both are [items].
+
+    However large the commonest class is, such a score is no surer than the others allow.
+    With one class it is 0.
+    """
+    stride = int(groups.max(initial=0)) + 1
+    pairs = np.unique(labels.astype(np.int64) * stride + groups)
+    _, sizes = np.unique(pairs // stride, return_counts=True)
+    if len(sizes) < 2:
+        return 0
+    return min(2 * int(sizes.sum() - sizes.max()), round(len(sizes) ** 2 / (1 / sizes).sum()))
+
+
 class Ratio(SummedMetric):
     """One sum over another: accuracy, UUAS, or the mean of an error."""
 
@@ -123,6 +137,10 @@ class WeightedF1(SummedMetric):
 
 class MacroF1(WeightedF1):
     """The plain mean of F1 over the classes that are ever the right answer."""
+
+    def units(self, group_count: int) -> int:
+        units = class_units(self.joined("groups"), self.joined("gold"))
+        return min(group_count, units or group_count)
 
     def score(self, sums: np.ndarray) -> Scores:
         # A draw that misses a rare class, which tends to score low, must not gain by that.
