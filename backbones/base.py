@@ -18,9 +18,6 @@ from lightprobe.core.errors import UserError
 
 Init = Literal["pretrained", "random", "random_above_embeddings"]
 
-READING = 2
-"""Stored with each probe. Raise it with each correction of a model's input, or of its layers."""
-
 
 @dataclass(frozen=True)
 class Encoded:
@@ -115,15 +112,6 @@ class Backbone(ABC):
         """The keys in which a fingerprint that was kept as JSON differs from this one."""
         own = json.loads(json.dumps(self.fingerprint))
         return sorted(key for key in {*own, *stored} if own.get(key) != stored.get(key))
-
-    def as_read_by(self, version: int) -> "Backbone":
-        """This model with the vectors and fingerprint of an earlier reading; `self` if the same."""
-        return self
-
-    @property
-    def corrections(self) -> list[str]:
-        """What is read differently from reading 1, each as a clause."""
-        return []
 
     @property
     def cautions(self) -> list[str]:

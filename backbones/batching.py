@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 BAND_RATIO = 1.25
 """Items share a batch only if their lengths are within this ratio, which bounds the padding."""
 MEMORY_ADVICE = "Try backbone.dtype=bfloat16, backbone.device_map=auto or trainer.accelerator=cpu."
+WINDOW_ADVICE = "Set backbone.window to fewer tokens, and a longer text is read in windows."
 
 
 def length_bands(lengths: Integers) -> Integers:
@@ -31,7 +32,7 @@ def map_batches(
 ) -> Iterator[Result]:
     """Call `run` on batches of indices into `lengths`, longest first.
 
-    A padded batch holds at most `max_tokens` tokens, or one item. When the GPU runs out of memory,
+    A padded batch holds at most `max_tokens` tokens, or one item. When memory runs out,
     the budget is halved and the batch is tried again. `item` names one in a message, where
     `lengths` do not count tokens.
     """
@@ -42,16 +43,34 @@ def map_batches(
         batch = order[start : start + max(max_tokens // longest, 1)]
         try:
             result = run(batch)
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             if len(batch) == 1:
-                item = item or f"text of {longest} tokens"
-                raise UserError(
-                    f"The GPU has too little memory for one {item}. {MEMORY_ADVICE}"
-                ) from error
+                raise UserError(_too_little_memory(error, item, longest)) from error
             max_tokens = len(batch) * longest // 2
             continue
         yield result
         start += len(batch)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a type for it on a GPU. On a CPU, only its allocator's message tells."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or "DefaultCPUAllocator" in str(error)
+
+
+def _too_little_memory(error: BaseException, item: str | None, tokens: int) -> str:
+    is_gpu = isinstance(error, torch.OutOfMemoryError)
+    sentences = [
+        f"{'The GPU' if is_gpu else 'This machine'} has too little memory for one "
+        f"{item or f'text of {tokens} tokens'}."
+    ]
+    if item is None:
+        sentences.append(WINDOW_ADVICE)
+    if is_gpu:
+        sentences.append(MEMORY_ADVICE)
+    return " ".join(sentences)
 
 
 def map_bands(

@@ -17,7 +17,8 @@ def choose_device(accelerator: str = "auto") -> torch.device:
 def precision_of(asked: str, device: torch.device) -> str:
     if asked != "auto":
         return asked
-    return "bfloat16" if has_native_bfloat16(device) else "float32"
+    # On a CPU it would move scores, and only on some processors.
+    return "bfloat16" if device.type == "cuda" and has_native_bfloat16(device) else "float32"
 
 
 def has_native_bfloat16(device: torch.device) -> bool:

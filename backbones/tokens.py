@@ -24,6 +24,8 @@ class Tokenised(NamedTuple):
     """[tokens]"""
     types: tuple[int, ...] = ()
     """As in `Tokens`."""
+    is_chat: bool = False
+    """Whether `string` is the output of a chat template."""
 
     def within(self, spans: Sequence[tuple[int, int]]) -> "Tokenised":
         """Keep chosen only the tokens that overlap one of these ranges of characters."""

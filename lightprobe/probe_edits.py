@@ -15,6 +15,7 @@ from backbones.hf.architectures import Architecture
 from backbones.hf.live_editing import editing_live
 from backbones.hf.loaded import name_of, transformers_model
 from backbones.hf.site_edits import site_of
+from backbones.threads import MODEL_LOCK
 from datamodules.vectors.examples import Examples
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
@@ -48,29 +49,40 @@ class ProbeEdits:
         """[dim]: along a unit `direction`, it moves the first class's mean onto the second's."""
         if self.mean_difference is None:
             raise UserError(
-                "This probe holds no class means to steer by. It must read one vector for each "
-                "label. If an earlier release saved it, train it again."
+                "This probe holds no class means to steer by. Train one that reads one vector "
+                "for each label."
             )
         return direction.detach() * float(direction @ self.mean_difference.to(direction))
 
-    def steer(self, model: Any, config: Config, shift: Tensor) -> AbstractContextManager[None]:
+    def steer(
+        self, model: Any, config: Config, shift: Tensor, spares_first_token: bool
+    ) -> AbstractContextManager[None]:
         if not shift.isfinite().all():
             raise UserError("strength must be a finite number.")
-        return self._editing(model, config, lambda states: states + shift.to(states))
+        return self._editing(
+            model, config, lambda states: states + shift.to(states), spares_first_token
+        )
 
-    def erase(self, model: Any, config: Config) -> AbstractContextManager[None]:
+    def erase(
+        self, model: Any, config: Config, spares_first_token: bool
+    ) -> AbstractContextManager[None]:
         if self.eraser is None:
             raise UserError("This probe has no eraser. Train it with interventions=[erase].")
-        return self._editing(model, config, self.eraser)
+        return self._editing(model, config, self.eraser, spares_first_token)
 
     @contextmanager
     def _editing(
-        self, model: Any, config: Config, change: Callable[[Tensor], Tensor]
+        self,
+        model: Any,
+        config: Config,
+        change: Callable[[Tensor], Tensor],
+        spares_first_token: bool,
     ) -> Iterator[None]:
         if config.backbone.kind in ("lstm", "static") or self.widths is None:
             raise UserError("Only a probe of a transformers model can edit one as it runs.")
         model = transformers_model(model)
-        site, head = site_of(model, config.backbone.site), config.backbone.head
+        with MODEL_LOCK:
+            site, head = site_of(model, config.backbone.site), config.backbone.head
         given = site.widths(head) if site else Architecture(model.config).widths
         own, layer = self.widths.tolist(), int(config.backbone.layer)
         if given != own:
@@ -86,7 +98,7 @@ class ProbeEdits:
                 stacklevel=3,
             )
         layer = site.resolve_layer(layer) if site else layer % len(own)
-        with editing_live(model, layer, change, site, head):
+        with editing_live(model, layer, change, site, head, spares_first_token):
             yield
 
 

@@ -1,21 +1,24 @@
 """`probe.safetensors`: a probe's tensors, and the record that says how to use them."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from backbones.base import READING
+from lightprobe.building.reading import TextOptions
 from lightprobe.config.schema import FIELDS, Config, flatten
 from lightprobe.core.errors import FormatError, UserError
 from lightprobe.core.storage import atomic_write, check_format
+from lightprobe.results.upgrade import upgrade_probe
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "probe.safetensors"
 
 
@@ -25,6 +28,7 @@ class ProbeRecord:
 
     config: dict[str, Any]
     fingerprint: dict[str, Any]
+    """Of its backbone: which weights it belongs to, and how they are read."""
     heads: list[str]
     classes: list[str]
     inputs: int
@@ -34,21 +38,22 @@ class ProbeRecord:
     reads_chats: bool = False
     threshold: float | None = None
     """Of two classes: the second is flagged where its log-odds are above this."""
-    reading: int = 1
-    """The version of the way that its texts were read."""
+    text_options: TextOptions = field(default_factory=TextOptions)
     blended_layers: Sequence[int] = ()
     """If it reads several. Its inputs are [words, dim, layers], the last two axes flattened."""
 
 
 def describe_probe(config: Config, fingerprint: Mapping[str, Any], **sizes: Any) -> ProbeRecord:
     stored = json.loads(json.dumps(fingerprint))
-    return ProbeRecord(flatten(config), stored, **sizes, reading=READING)
+    return ProbeRecord(flatten(config), stored, **sizes)
 
 
 def write_probe(path: Path, record: ProbeRecord, tensors: Mapping[str, Tensor]) -> None:
+    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {"format": str(FORMAT), "record": json.dumps(asdict(record))}
-    stored = {name: x.cpu().contiguous() for name, x in tensors.items()}
-    with atomic_write(path) as partial:
+    metadata["checksum"] = _checksum(metadata, stored)
+    # A folder, such as a run's, means what it does to `read_probe`.
+    with atomic_write(path / FILE_NAME if path.is_dir() else path) as partial:
         partial.write_bytes(save(stored, metadata))
 
 
@@ -60,17 +65,33 @@ def read_probe(path: Path) -> tuple[ProbeRecord, dict[str, Tensor]]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            check_format(path, int(metadata["format"]), FORMAT)
-            stored = json.loads(metadata["record"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        unknown = {*stored} - {own.name for own in fields(ProbeRecord)}
+            check_format(path, version := int(metadata["format"]), FORMAT)
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        has_checksum = version == FORMAT or "checksum" in metadata
+        if has_checksum and metadata.get("checksum") != _checksum(metadata, tensors):
+            raise FormatError(
+                f"{path} is damaged: its contents do not match its checksum. Copy it again from "
+                "where it came, or train the probe again."
+            )
+        stored = upgrade_probe(path, json.loads(metadata["record"]), tensors, version)
+        unknown = {*stored} - {known.name for known in fields(ProbeRecord)}
         if unknown := unknown | {*stored["config"]} - {*FIELDS}:
             raise FormatError(
                 f"{path} has settings that this lightprobe does not know: "
                 f"{', '.join(sorted(unknown))}. If a newer release wrote it, upgrade lightprobe."
             )
+        stored["text_options"] = TextOptions(**stored["text_options"])
         return ProbeRecord(**stored), tensors
     except UserError:
         raise
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a saved probe ({error}).") from None
+        raise UserError(f"{path} is not a saved probe, or is damaged ({error}).") from None
+
+
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    """The SHA-256 of the format, the record, and each tensor's name, type, shape and bytes."""
+    digest = hashlib.sha256(f"{metadata['format']}\n{metadata['record']}".encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.detach().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()

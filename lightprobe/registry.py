@@ -42,7 +42,9 @@ _HF = ("revision", "pooling", "start_token", "dtype", "device_map", "trust_remot
 _SITE = ("site", "head")
 BACKBONES: dict[str, Factory] = {
     "hf": Factory(
-        "backbones:HuggingFaceBackbone", [*_TWIN, *_HF, "max_tokens", "adapter", *_SITE], True
+        "backbones:HuggingFaceBackbone",
+        [*_TWIN, *_HF, "window", "max_tokens", "adapter", *_SITE],
+        True,
     ),
     "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
     "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),

@@ -12,18 +12,13 @@ from torch import Tensor, nn
 
 from backbones.base import Backbone
 from backbones.text import Text
+from backbones.threads import MODEL_LOCK
 from lightprobe import registry
 from lightprobe.building.backbones import Loaded
 from lightprobe.building.blends import blend_of
 from lightprobe.building.new_texts import Read, TextReader, needs_spans, words_of
 from lightprobe.building.reading import listed
-from lightprobe.building.trained_on import (
-    as_trained,
-    backbone_by_name,
-    backbone_over,
-    checked,
-    warn_of_adapter,
-)
+from lightprobe.building.trained_on import TrainedOn, warn_of_adapter
 from lightprobe.config.schema import Config, assemble
 from lightprobe.core.errors import UserError
 from lightprobe.probe_edits import ProbeEdits
@@ -67,8 +62,7 @@ class SavedProbe(nn.Module):
         self.edits = ProbeEdits()
         self.loaded: Loaded | None = None
         """A model in memory, which then reads the texts."""
-        self._backbone: Backbone | None = None
-        """Built at the first text: over `loaded`, or else from the stored config."""
+        self._trained_on = TrainedOn(self.config, record.fingerprint)
         self.eval()
 
     def forward(self, vectors: Any, head: str | None = None) -> Tensor:
@@ -136,12 +130,13 @@ class SavedProbe(nn.Module):
         Strength 1 is the distance between the class means along `direction`.
         """
         warn_of_adapter(model, self.record.fingerprint)
-        return self.edits.steer(model, self.config, strength * self.edits.step(self.direction))
+        shift = strength * self.edits.step(self.direction)
+        return self.edits.steer(model, self.config, shift, self._spares_first_token)
 
     def erase(self, model: nn.Module) -> AbstractContextManager[None]:
         """Within `with`, the label is erased at the probe's layer. The run must have erased."""
         warn_of_adapter(model, self.record.fingerprint)
-        return self.edits.erase(model, self.config)
+        return self.edits.erase(model, self.config, self._spares_first_token)
 
     def words(self, text: str | Sequence[str]) -> Text:
         """A text as `label` divides it, and as the probe's training texts were spaced."""
@@ -154,6 +149,10 @@ class SavedProbe(nn.Module):
     @property
     def _labels_rows(self) -> bool:
         return registry.task_entry(self.config.task).labels_rows
+
+    @property
+    def _spares_first_token(self) -> bool:
+        return self.record.reads_chats and not self.record.text_options.pools_first_token
 
     @property
     def _has_softmax(self) -> bool:
@@ -217,23 +216,20 @@ class SavedProbe(nn.Module):
         if spans is not None and not (self.record.marks_spans and len(spans) == len(texts)):
             raise needs_spans(self.record.marks_spans)
         spans = None if spans is None else list(spans)
-        answers = {own.place: answer(own) for own in self._reader(backbone)(texts, spans, pools)}
+        with MODEL_LOCK:
+            reads = self._reader(backbone)(texts, spans, pools)
+            answers = {read.place: answer(read) for read in reads}
         return [answers[index] for index in range(len(answers))]
 
-    def _reader(self, backbone: Backbone | None) -> TextReader:
-        record, config = self.record, self.config
-        if backbone is None and self.loaded:
-            self._backbone = backbone_over(self.loaded, config, record.fingerprint, self._backbone)
-            backbone = as_trained(self._backbone, record.reading)
-        else:
-            if backbone is None:
-                named = self._backbone or backbone_by_name(config, record.fingerprint)
-                backbone = self._backbone = as_trained(named, record.reading)
-            backbone = checked(as_trained(backbone, record.reading), config, record.fingerprint)
-        return TextReader(config, backbone, record.marks_spans, record.reads_chats, record.reading)
+    def _reader(self, given: Backbone | None) -> TextReader:
+        record, backbone = self.record, self._trained_on.backbone(given, self.loaded)
+        return TextReader(
+            self.config, backbone, record.marks_spans, record.reads_chats, record.text_options
+        )
 
-    def save(self, path: Path) -> None:
-        write_probe(path, self.record, self.state_dict() | self.edits.tensors())
+    def save(self, path: str | Path) -> None:
+        """Write it to this file, which `load_probe` opens."""
+        write_probe(Path(path), self.record, self.state_dict() | self.edits.tensors())
 
 
 def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) -> SavedProbe:

@@ -1,23 +1,39 @@
 """Everything that differs between architectures."""
 
-from dataclasses import dataclass, replace
+import sys
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 import transformers
 from torch import nn
 
-from backbones.base import READING
 from backbones.hf.tokenizing import Frame
 from lightprobe.core.errors import UserError
 
 Objective = Literal["causal", "masked", "seq2seq", "other", "unknown"]
 """`other` reads in both directions, and has no head that can answer a prompt."""
 
-DEFAULT_WINDOW = 512
-"""For models that declare no maximum. T5 and XLNet were trained on this many tokens."""
-MAX_WINDOW = 4096
-"""Attention over more tokens than this can take more memory than the model."""
+DEFAULT_CONTEXT = 512
+"""Of an encoder that declares none. T5 and XLNet were trained on this many tokens."""
+UNBOUNDED = sys.maxsize
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """Choices in reading a model that change its vectors. A saved probe keeps its own."""
+
+    fallback_context: int | None = None
+    """If set, the context is no more than the config and the tokenizer both declare, whatever the
+    architecture, and this many tokens if the config declares none."""
+    layers_as_listed: bool = False
+    """Number the layers as `hidden_states` does, even where that begins after the first block."""
+    objective_as_listed: bool = False
+    """Take the objective from the tables of text models in transformers, with no trial."""
+    opens_with_bos: bool = False
+    """Start a causal model with its beginning-of-text token, whatever its tokenizer puts first."""
+    applies_inner_adapter: bool = True
+    """If false, an adapter beside the weights is left to transformers, which needs peft for it."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,8 @@ class Quirks:
     """Which `hidden_states` count as layers, if not all."""
     may_omit_embeddings: bool = False
     """Whether, in some versions of transformers, `hidden_states` begins after the first block."""
+    is_recurrent: bool = False
+    """Whether it reads a text of any length, whatever length it was trained on."""
     trailing_pads: int = 0
     """For a model that sees its padding despite the mask, the exact number of pads to add."""
     character_tables: str | None = None
@@ -52,8 +70,11 @@ QUIRKS = {
     ),
     # Listed among the causal models, but it reads in both directions.
     "xlnet": Quirks(objective="other", ignores_dtype=True),
-    **dict.fromkeys(["mamba", "mamba2", "falcon_mamba"], Quirks(may_omit_embeddings=True)),
-    "rwkv": Quirks(may_omit_embeddings=True, edits_weights=True),
+    **dict.fromkeys(
+        ["mamba", "mamba2", "falcon_mamba"], Quirks(may_omit_embeddings=True, is_recurrent=True)
+    ),
+    "rwkv": Quirks(may_omit_embeddings=True, is_recurrent=True, edits_weights=True),
+    **dict.fromkeys(["recurrent_gemma", "xlstm"], Quirks(is_recurrent=True)),
     **dict.fromkeys(["t5", "mt5", "umt5"], T5),
     **dict.fromkeys(
         ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"], Quirks(attends_in_trees=True)
@@ -71,13 +92,13 @@ class Architecture:
     """What a model's config says about how to run it."""
 
     config: Any
-    reading: int = READING
-    """An earlier one keeps its faults, for the probes that were trained with them."""
+    conventions: Conventions = field(default_factory=Conventions)
+    asked_window: int | None = None
+    """`backbone.window`."""
 
     @property
     def quirks(self) -> Quirks:
-        quirks = QUIRKS.get(self.config.model_type, Quirks())
-        return quirks if self.reading > 1 else replace(quirks, may_omit_embeddings=False)
+        return QUIRKS.get(self.config.model_type, Quirks())
 
     @property
     def text_config(self) -> Any:
@@ -86,7 +107,7 @@ class Architecture:
 
     @cached_property
     def objective(self) -> Objective:
-        if self.reading == 1:
+        if self.conventions.objective_as_listed:
             return self._listed_objective
         if self._wrapper_class:
             return "other" if self._is_made_bidirectional else "causal"
@@ -128,7 +149,8 @@ class Architecture:
 
     def opening(self, tokenizer: Any, usual: list[int]) -> list[int]:
         """What a causal model reads first, given what its tokenizer puts before a text."""
-        if usual and self.reading > 1:  # XGLM and BioGPT have a `<s>`, but open with `</s>`.
+        # XGLM and BioGPT have a `<s>`, but open with `</s>`.
+        if usual and not self.conventions.opens_with_bos:
             return usual
         configured = getattr(self.text_config, "bos_token_id", None)
         for id_ in (tokenizer.bos_token_id, configured, tokenizer.eos_token_id):
@@ -187,17 +209,27 @@ class Architecture:
 
     def window(self, model: Any, tokenizer: Any) -> int:
         """The most tokens that one sequence may have, special ones included."""
-        positions = getattr(self.text_config, "max_position_embeddings", None) or 0
-        if positions <= 0:
-            positions = DEFAULT_WINDOW
+        context = min(self._context(model, tokenizer), self.asked_window or UNBOUNDED)
+        return int(context) - self.quirks.trailing_pads
+
+    def _context(self, model: Any, tokenizer: Any) -> int:
+        positions = max(getattr(self.text_config, "max_position_embeddings", None) or 0, 0)
         # RoBERTa and its kin number their positions from the padding index up.
         embeddings = None if model is None else getattr(model.base_model, "embeddings", None)
-        reserved = getattr(embeddings, "padding_idx", None)
-        if reserved is not None:
-            positions -= reserved + 1
-        return (
-            int(min(positions, tokenizer.model_max_length, MAX_WINDOW)) - self.quirks.trailing_pads
-        )
+        padding = getattr(embeddings, "padding_idx", None)
+        reserved = 0 if padding is None else padding + 1
+        if fallback := self.conventions.fallback_context:
+            return min((positions or fallback) - reserved, tokenizer.model_max_length)
+        if self.quirks.is_recurrent:
+            return UNBOUNDED
+        is_causal = self.objective == "causal"
+        if positions := positions or getattr(self.text_config, "max_seq_len", 0):  # As in MPT.
+            # A decoder's tokenizer often declares only the length at which it was last tuned.
+            return min(positions - reserved, UNBOUNDED if is_causal else tokenizer.model_max_length)
+        # With no table of positions, as in BLOOM and T5, nothing bounds a text.
+        if is_causal or self.asked_window:
+            return UNBOUNDED
+        return min(DEFAULT_CONTEXT, tokenizer.model_max_length)
 
     @cached_property
     def _listed_objective(self) -> Objective:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from torch import Tensor
 
-from backbones.base import READING, Backbone, Encoded, Init, Pieces, TokenTable
-from backbones.hf.architectures import HEAD_CLASSES, Architecture
+from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
+from backbones.hf.architectures import HEAD_CLASSES, Architecture, Conventions
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.chunks import aligned_chunks, pieces_of
 from backbones.hf.editing import HuggingFaceEditor
@@ -18,7 +18,6 @@ from backbones.hf.embeddings import draw_embeddings, read_embeddings
 from backbones.hf.extraction import Extraction, Pooling
 from backbones.hf.loading import load_model
 from backbones.hf.prompting import AnswerScorer
-from backbones.hf.readings import corrections_for, remembered_traits
 from backbones.hf.site_states import SiteReader
 from backbones.hf.sites import RESIDUAL, Site, find_site
 from backbones.hf.states import StateReader
@@ -31,6 +30,7 @@ from lightprobe.core.errors import UserError
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+MIN_WINDOW = 16
 
 
 @dataclass
@@ -54,9 +54,10 @@ class HuggingFaceBackbone(Backbone):
     max_tokens: int = 2048
     trust_remote_code: bool = False
     adapter: str | None = None
-    reading: int = READING
     site: str = RESIDUAL
     head: int | None = None
+    window: int | None = None
+    conventions: Conventions = field(default_factory=Conventions)
 
     def __post_init__(self) -> None:
         choices = {
@@ -71,6 +72,8 @@ class HuggingFaceBackbone(Backbone):
                 raise UserError(f"backbone.{key}: {value!r} is not one of {names}.")
         if self.max_tokens < 1:
             raise UserError(f"backbone.max_tokens must be at least 1, not {self.max_tokens}.")
+        if self.window is not None and self.window < MIN_WINDOW:
+            raise UserError(f"backbone.window must be at least {MIN_WINDOW}, not {self.window}.")
         if self.head is not None and self.site != "head":
             raise UserError(f"backbone.head needs backbone.site=head, not {self.site}.")
         self._models: dict[tuple[torch.device, bool], Any] = {}
@@ -109,24 +112,17 @@ class HuggingFaceBackbone(Backbone):
             "dtype": self.dtype,
             "trust_remote_code": self.trust_remote_code,
             **({"adapter": adapter.revision} if adapter else {}),
-            **({"reading": self.reading} if self.corrections else {}),
-            **self._place,
+            **self._rare_options,
         }
 
-    @property
-    def corrections(self) -> list[str]:
-        if self.reading == 1:
-            return []
-        return corrections_for(self._checkpoint, self._traits, self.init, self.start_token)
-
-    def as_read_by(self, version: int) -> Backbone:
-        if version < self.reading and self.corrections:
-            return replace(self, reading=version)
-        return self
+    def with_options(self, **options: Any) -> Self:
+        """The same model, read with some other options."""
+        return replace(self, **options)
 
     @property
     def cautions(self) -> list[str]:
-        return [describe_unknown(self._architecture)] if "unknown" in self._traits else []
+        is_unknown = self._architecture.objective == "unknown"
+        return [describe_unknown(self._architecture)] if is_unknown else []
 
     def encode(
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
@@ -202,17 +198,12 @@ class HuggingFaceBackbone(Backbone):
     def _checkpoint(self) -> Checkpoint:
         adapter = None if self.adapter is None else str(self.adapter)
         found = open_checkpoint(str(self.name), self.revision, self.trust_remote_code, adapter)
-        # Reading 1 left such an adapter to transformers, which ignores it unless peft is there.
-        is_left = self.reading == 1 and found.holds_its_adapter
+        is_left = found.holds_its_adapter and not self.conventions.applies_inner_adapter
         return replace(found, adapter=None) if is_left else found
 
     @cached_property
-    def _traits(self) -> list[str]:
-        return remembered_traits(self._checkpoint)
-
-    @cached_property
     def _architecture(self) -> Architecture:
-        return Architecture(self._checkpoint.config, self.reading)
+        return Architecture(self._checkpoint.config, self.conventions, self.window)
 
     @cached_property
     def _site(self) -> Site | None:
@@ -224,10 +215,15 @@ class HuggingFaceBackbone(Backbone):
         return site
 
     @property
-    def _place(self) -> dict[str, Any]:
-        """For a fingerprint, which at the defaults must stay as it was before there were sites."""
-        site = {} if self.site == RESIDUAL else {"site": self.site}
-        return site if self.head is None else site | {"head": self.head}
+    def _rare_options(self) -> dict[str, Any]:
+        """Those that a fingerprint names only where they are set."""
+        options = {
+            "site": None if self.site == RESIDUAL else self.site,
+            "head": self.head,
+            "window": self.window,
+            "conventions": None if self.conventions == Conventions() else asdict(self.conventions),
+        }
+        return {name: value for name, value in options.items() if value is not None}
 
     @cached_property
     def _all_heads(self) -> Self:
@@ -259,11 +255,11 @@ class HuggingFaceBackbone(Backbone):
     def _load(self, device: torch.device, head: bool, init: Init) -> Any:
         return load_model(
             self._checkpoint,
+            self._architecture,
             head=head,
             init=init,
             seed=self.init_seed,
             dtype=getattr(torch, self.dtype),
             device=device,
             device_map=self.device_map,
-            reading=self.reading,
         )

@@ -1,5 +1,7 @@
 """Where in a model each layer can be changed. A trial finds out, and no table of names."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -53,22 +55,35 @@ class Layout:
 
 
 @contextmanager
-def editing(model: nn.Module, point: Point, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Within this, the model runs on with `change` of its states [batch, tokens, dim] there."""
-    module, calls = model.get_submodule(point.module), count()
+def editing(
+    model: nn.Module,
+    point: Point,
+    change: Callable[[Tensor], Tensor],
+    holds_here: Callable[[], bool] = lambda: True,
+) -> Iterator[None]:
+    """Within this, the model runs on with `change` of its states [batch, tokens, dim] there.
 
-    def own(state: Tensor) -> Tensor:
+    `holds_here` says whether the calling thread is to be edited.
+    """
+    module = model.get_submodule(point.module)
+    calls: dict[threading.Thread, Iterator[int]] = defaultdict(count)
+
+    def edited(state: Tensor) -> Tensor:
         if point.columns:
             return _change_columns(state, point, slice(*point.columns), change)
-        return change(state) if next(calls) % point.calls == point.call else state
+        is_the_call = next(calls[threading.current_thread()]) % point.calls == point.call
+        return change(state) if is_the_call else state
 
-    def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # torch gives no `kwargs` to a hook that another thread is just adding or removing.
+    def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+        if kwargs is None or not holds_here():
+            return None
         if args:
-            return (own(args[0]), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": own(kwargs["hidden_states"])}
+            return (edited(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": edited(kwargs["hidden_states"])}
 
     def on_output(_: nn.Module, args: object, output: Any) -> Any:
-        return with_state(output, own(state_in(output)))
+        return with_state(output, edited(state_in(output))) if holds_here() else None
 
     # It goes first, so that hooks which only watch, as `output_hidden_states` has, see the edit.
     if point.is_input:

@@ -24,6 +24,8 @@ WORTH_SHARING = 0.7
 """Texts share their openings if that leaves at most this share of their tokens to compute."""
 MIN_SHARING_TOKENS = 1000
 """Fewer do not repay the two trials."""
+MAX_PACK_TOKENS = 4096
+"""A pack's attention mask takes memory by the square of its length."""
 ROUNDING = 1e-4
 """Of a vector's largest entry."""
 
@@ -72,7 +74,10 @@ class Extraction:
         ranges = self.alignment.text_tokens[texts].tolist()
         ids = [[*self._added.prefix, *self.alignment.ids[a:b].tolist()] for a, b in ranges]
         size, tokens = shared_length(ids), sum(map(len, ids))
-        packs = make_packs([own[size:] for own in ids], self.window - size)
+        rests = [text_ids[size:] for text_ids in ids]
+        if max(map(len, rests)) > MAX_PACK_TOKENS:
+            return None
+        packs = make_packs(rests, min(self.window - size, MAX_PACK_TOKENS))
         left = size + sum(len(pack.ids) for pack in packs)
         if tokens < MIN_SHARING_TOKENS or left > WORTH_SHARING * tokens:
             return None

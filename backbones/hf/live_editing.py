@@ -1,11 +1,13 @@
 """Editing a layer of a model that the user holds and calls, also while it generates."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
@@ -13,6 +15,7 @@ from backbones.hf.edit_points import Point, editing, find_layout
 from backbones.hf.shadow import shadow_of
 from backbones.hf.site_edits import site_point
 from backbones.hf.sites import Site
+from backbones.threads import MODEL_LOCK, open_edit
 from lightprobe.core.errors import UserError
 
 
@@ -23,25 +26,34 @@ def editing_live(
     change: Callable[[Tensor], Tensor],
     site: Site | None = None,
     head: int | None = None,
+    spares_first_token: bool = False,
 ) -> Iterator[None]:
-    """Within this, `change` maps a layer's states [batch, tokens, dim], but for a start token's."""
+    """Within this, `change` maps a layer's states [batch, tokens, dim], but for a start token's.
+
+    With `spares_first_token`, whatever token opens a text counts as one, as a chat's does.
+    """
     architecture = Architecture(model.config)
     if architecture.objective not in ("causal", "masked"):
         raise UserError(f"Only a causal or masked model can be edited, not {type(model).__name__}.")
-    point = site_point(model, site, layer, head) if site else _find_point(model, layer)
-    starts = _StartTokens(model, architecture)
+    starts = _StartTokens(model, architecture, spares_first_token)
 
     def change_the_rest(states: Tensor) -> Tensor:
         return torch.where(starts.among(states)[..., None], states, change(states))
 
-    with ExitStack() as hooks:
-        # What was compiled before would run on without the hooks, in silence.
-        hooks.enter_context(torch.compiler.set_stance("force_eager"))
-        # The user may call the model, or only the part of it under its head.
-        for part in dict.fromkeys([model, architecture.encoder(model)]):
-            hooks.enter_context(part.register_forward_pre_hook(starts.enter, with_kwargs=True))
-            hooks.enter_context(part.register_forward_hook(starts.leave, always_call=True))
-        hooks.enter_context(editing(model, point, change_the_rest))
+    def unhook() -> None:
+        with MODEL_LOCK:
+            hooks.close()
+
+    hooks = ExitStack()
+    with open_edit(model) as edit, ExitStack() as on_exit:
+        on_exit.callback(unhook)
+        with MODEL_LOCK:
+            point = site_point(model, site, layer, head) if site else _find_point(model, layer)
+            # The user may call the model, or only the part of it under its head.
+            for part in dict.fromkeys([model, architecture.encoder(model)]):
+                hooks.enter_context(part.register_forward_pre_hook(starts.enter, with_kwargs=True))
+                hooks.enter_context(part.register_forward_hook(starts.leave, always_call=True))
+            hooks.enter_context(editing(model, point, change_the_rest, edit.holds_here))
         yield
 
 
@@ -51,20 +63,24 @@ def _find_point(model: Any, layer: int) -> Point:
     return find_layout(twin, Architecture(twin.config)).point(layer)
 
 
-class _StartTokens:
-    """Tells, from the arguments of the call in progress, which positions hold a start token."""
+class _StartTokens(threading.local):
+    """Tells, from the arguments of this thread's call, which positions hold a start token."""
 
-    def __init__(self, model: Any, architecture: Architecture) -> None:
+    def __init__(self, model: Any, architecture: Architecture, is_any_token: bool) -> None:
         # A masked model's first token is always special, and its config does not name it.
-        self.is_causal = architecture.objective == "causal"
+        self.is_any_token = is_any_token or architecture.objective != "causal"
         configs = (architecture.text_config, getattr(model, "generation_config", None))
         named = [getattr(own, f"{end}_token_id", None) for own in configs for end in ("bos", "eos")]
         self.ids = [id_ for own in named for id_ in (own if isinstance(own, list) else [own])]
         self.calls: list[dict[str, Any]] = []
 
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> None:
         names = inspect.signature(module.forward).parameters
-        self.calls.append(dict(zip(names, args, strict=False)) | kwargs)
+        call = dict(zip(names, args, strict=False)) | (kwargs or {})
+        # The pass will add to its cache, so what that holds is noted now.
+        self.calls.append(call | {"continues": any(map(_holds_tokens, call.values()))})
 
     def leave(self, *_: object) -> None:
         del self.calls[-1:]
@@ -77,12 +93,23 @@ class _StartTokens:
             return found
         if mask is not None:  # With a cache, it covers the earlier tokens too.
             is_first = (mask.long().cumsum(1) <= 1)[:, -ids.shape[1] :]
+        elif self.calls[0]["continues"]:
+            return found
         else:
             is_first = (torch.arange(ids.shape[1]) if positions is None else positions) == 0
         is_start = torch.isin(ids, ids.new_tensor([id_ for id_ in self.ids if id_ is not None]))
-        found[:, : ids.shape[1]] = is_first.to(ids.device) & (is_start | (not self.is_causal))
+        found[:, : ids.shape[1]] = is_first.to(ids.device) & (is_start | self.is_any_token)
         return found
 
     def _given(self, name: str) -> Tensor | None:
         values = (call.get(name) for call in self.calls)
         return next((own for own in values if isinstance(own, Tensor) and own.ndim == 2), None)
+
+
+def _holds_tokens(argument: object) -> bool:
+    """Whether it is a key-value cache that earlier passes have filled."""
+    if not isinstance(argument, transformers.Cache):
+        return False
+    keys = (getattr(layer, "keys", None) for layer in getattr(argument, "layers", ()))
+    has_keys = any(isinstance(tensor, Tensor) for tensor in keys)
+    return has_keys and bool(argument.get_seq_length() > 0)

@@ -5,10 +5,10 @@ import inspect
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -19,7 +19,6 @@ from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.checksums import weights_digest
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
-from backbones.hf.readings import traits_of
 from backbones.hf.shadow import shadow_of
 from backbones.hf.states import StateReader
 from backbones.hf.trials import check_reading
@@ -61,11 +60,11 @@ class LoadedBackbone(HuggingFaceBackbone):
     def fingerprint(self) -> dict[str, Any]:
         """`trial` tells what the weights do not: a hook, or an adapter that is switched off."""
         if self.head is not None:
-            return self._all_heads.fingerprint | self._place
+            return self._all_heads.fingerprint | self._rare_options
         own = {"kind": "hf in memory", "weights": self._weights, "tokenizer": self._tokenizing}
         own |= {key: getattr(self, key) for key in ("init", "pooling", "start_token", "dtype")}
         seed = None if self.init == "pretrained" else self.init_seed
-        return own | {"init_seed": seed, "trial": self._trial()} | self._place
+        return own | {"init_seed": seed, "trial": self._trial()} | self._rare_options
 
     def refresh(self) -> None:
         """Look at the model again, which may have trained further or got a hook."""
@@ -73,11 +72,9 @@ class LoadedBackbone(HuggingFaceBackbone):
             vars(own).pop("fingerprint", None)
         self._models.clear()
 
-    def as_read_by(self, version: int) -> "LoadedBackbone":
-        if version >= self.reading or not self.corrections:
-            return self
-        options = asdict(self) | {"reading": version}
-        return LoadedBackbone(self.model, self._checkpoint.tokenizer, **options)
+    def with_options(self, **options: Any) -> Self:
+        present = {field.name: getattr(self, field.name) for field in fields(self)}
+        return type(self)(self.model, self._checkpoint.tokenizer, **present | options)
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         rounding = 1e-3 if self.dtype == "float32" else 5e-2
@@ -90,10 +87,6 @@ class LoadedBackbone(HuggingFaceBackbone):
             return super().token_table()
         [embeddings] = self._architecture.input_embeddings(self.model)
         return build_token_table(self._checkpoint.tokenizer, embeddings.detach().cpu())
-
-    @cached_property
-    def _traits(self) -> list[str]:
-        return traits_of(self._checkpoint)
 
     def _load(self, device: torch.device, head: bool, init: Init) -> Any:
         if init == "pretrained":

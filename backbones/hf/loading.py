@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from backbones.base import READING, Init
+from backbones.base import Init
 from backbones.batching import MEMORY_ADVICE
 from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint
@@ -18,6 +18,7 @@ from lightprobe.core.errors import UserError
 
 def load_model(
     checkpoint: Checkpoint,
+    architecture: Architecture,
     *,
     head: bool,
     init: Init,
@@ -25,10 +26,8 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     device_map: str | None,
-    reading: int = READING,
 ) -> Any:
     """The model with its language-model head, or else only the part that encodes text."""
-    architecture = Architecture(checkpoint.config, reading)
     # An adapter is added in main memory, as a twin is built there.
     places_itself = init == "pretrained" and not checkpoint.adapter
     # transformers draws from the global generator, even for a trained model's unused pooler.

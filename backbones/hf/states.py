@@ -61,7 +61,8 @@ class StateReader:
 
     def _all_states(self, ids: Tensor, mask: Tensor, **inputs: Tensor) -> Sequence[Tensor]:
         states = self._forward(ids, mask, output_hidden_states=True, **inputs).hidden_states
-        if self.architecture.quirks.may_omit_embeddings:
+        is_as_listed = self.architecture.conventions.layers_as_listed
+        if self.architecture.quirks.may_omit_embeddings and not is_as_listed:
             embeddings = self.model.get_input_embeddings()(ids)
             if not _same(embeddings, states[0]):  # Then the last block is there twice.
                 states = [embeddings, *states[:-2], states[-1]]

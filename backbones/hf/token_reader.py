@@ -76,7 +76,7 @@ class HuggingFaceTokenReader:
             string, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         ids, offsets = encoded["input_ids"], np.array(encoded["offset_mapping"]).reshape(-1, 2)
-        return Tokenised(string, ids, offsets, np.ones(len(ids), bool))
+        return Tokenised(string, ids, offsets, np.ones(len(ids), bool), is_chat=True)
 
     @cached_property
     def _special(self) -> list[str]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backbones.base import READING
 from backbones.errors import cause_of
 from backbones.hf.architectures import Architecture
 from backbones.hf.states import StateReader
@@ -33,15 +32,19 @@ class Influence(NamedTuple):
 def check_reading(read_states: StateReader) -> None:
     """Refuse a model that is not what it was taken for, and warn of one that is unknown."""
     architecture = read_states.architecture
-    if architecture.reading < READING:
+    conventions = architecture.conventions
+    if conventions.layers_as_listed and conventions.objective_as_listed:
         return
     name, influence = architecture.config.name_or_path, _influence(read_states)
     # MobileBERT's embeddings also look at their neighbours, hence the second trial.
-    if influence.on_layer_0 > NO_CHANGE and read_states.begins_after_a_block():
+    may_be_shifted = influence.on_layer_0 > NO_CHANGE and not conventions.layers_as_listed
+    if may_be_shifted and read_states.begins_after_a_block():
         raise UserError(
             f"backbone.name: {architecture.config.model_type} models are not supported, because "
             "their hidden states do not begin with the embeddings."
         )
+    if conventions.objective_as_listed:
+        return
     if architecture.objective == "unknown":
         warnings.warn(describe_unknown(architecture), stacklevel=2)
     elif architecture.objective != "causal":
@@ -61,8 +64,9 @@ def check_reading(read_states: StateReader) -> None:
 def check_summary(read_states: StateReader) -> None:
     """An unknown model's summary is its opening token, which has to see the rest."""
     architecture = read_states.architecture
-    is_unknown = architecture.objective == "unknown" and architecture.reading == READING
-    if is_unknown and _influence(read_states).is_causal:
+    if architecture.conventions.objective_as_listed:
+        return
+    if architecture.objective == "unknown" and _influence(read_states).is_causal:
         raise UserError(
             f"backbone.pooling: the summary position of {architecture.config.model_type} models "
             "is not known, and their opening token sees no other. Use last or mean."

@@ -82,7 +82,8 @@ class LstmBackbone(Backbone):
             vectors = {layer: states[layer][is_word] for layer in layers}
             return Encoded(batch, vectors, +Counter(unknown_words=unknown))
 
-        return map_batches(run, [len(prefix) + len(text.words) for text in texts], self.max_tokens)
+        lengths = [len(prefix) + len(text.words) for text in texts]
+        return map_batches(run, lengths, self.max_tokens, item="text")
 
     def pieces(self, texts: Sequence[Text]) -> Pieces:
         vocabulary = Vocabulary.read(self._vocab_file)

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from backbones.corpus import Corpus
-from backbones.devices import choose_device, has_native_bfloat16
+from backbones.devices import choose_device
 from backbones.errors import writing_to
 from backbones.lightning_setup import quiet_trainer
 from backbones.lstm.callbacks import Bar, Epochs, KeptSteps
@@ -120,8 +120,7 @@ def _train(
     model = LanguageModel(settings, streams["train"].bincount(minlength=len(vocabulary)))
     if precision == "auto":
         # cuDNN's LSTM runs in TF32, and autocast would take it to float16.
-        fast = device.type == "cpu" and has_native_bfloat16(device)
-        precision = "bfloat16" if fast else "float32"
+        precision = "float32"
     shape = settings.batch_size, settings.bptt
     epochs = Epochs(out / CHECKPOINT_FILE, settings.seed)
     kept = [KeptSteps(out / KEPT_FOLDER, vocabulary, checkpoints)] if checkpoints else []

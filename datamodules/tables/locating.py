@@ -34,12 +34,16 @@ class Locator:
     token by token, as is every text if `tokens` is `all` or a role.
 
     Without a `backbone`, every row is read word by word.
+
+    A chat's first token is left out, as a plain text's start token is, unless `pools_first_token`.
+    Its state says nothing of the text, and can be over a hundred times as long as any other.
     """
 
     backbone: Backbone | None = None
     pooling: str = "mean"
     tokens: str | None = None
     generation_prompt: bool = False
+    pools_first_token: bool = False
     seen: Counter[str] = field(default_factory=Counter, init=False)
     """How many rows were read in each way that a user may not expect."""
     _values: dict[Hashable, Hashable] = field(default_factory=dict, init=False)
@@ -67,7 +71,10 @@ class Locator:
             if row.second_span and self.pooling == ATTENTION:
                 raise UserError("an attention probe reads one span. For two, use probe.kind=mlp.")
             parts = [tokenised] if is_whole else [tokenised.within([span]) for span in spans]
-            return self._by_tokens(tokenised, [np.flatnonzero(own.chosen) for own in parts])
+            places = [np.flatnonzero(part.chosen) for part in parts]
+            if tokenised.is_chat and not self.pools_first_token:
+                places = [part[1:] if len(part) > 1 and part[0] == 0 else part for part in places]
+            return self._by_tokens(tokenised, places)
         except UserError as error:
             raise UserError(f"{row.where}: {error}") from None
 

@@ -25,7 +25,7 @@ from lightprobe.core.progress import progress_bars
 from lightprobe.core.storage import atomic_write, value_digest
 
 # Part of every key: raise it when a change to any backbone changes its vectors.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 
 @dataclass(frozen=True)

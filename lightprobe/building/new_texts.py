@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,19 @@ from backbones.base import Backbone
 from backbones.corpus import word_spans
 from backbones.devices import choose_device
 from backbones.text import Text
+from datamodules.tables.chats import chats_among
 from datamodules.tables.locating import Locator
 from datamodules.tables.pooling import ATTENTION, Located
 from datamodules.tables.rows import Row
 from lightprobe import registry
 from lightprobe.building.blends import blend_of
-from lightprobe.building.first_reading import with_offsets, word_by_word
-from lightprobe.building.reading import is_word_list, reading_options, rows_of
+from lightprobe.building.reading import (
+    TextOptions,
+    is_word_list,
+    reading_options,
+    rows_of,
+    span_offsets,
+)
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 
@@ -39,7 +45,7 @@ class TextReader:
     backbone: Backbone
     marks_spans: bool
     reads_chats: bool
-    reading: int
+    text_options: TextOptions
 
     def __call__(
         self, texts: Any, spans: Sequence[Any] | None, pools: bool = True
@@ -62,7 +68,8 @@ class TextReader:
 
     def _of_rows(self, texts: Any, spans: Sequence[Any] | None, pools: bool) -> Iterator[Read]:
         are_rows = isinstance(texts, list) and isinstance(texts[0], Row)
-        spans = with_offsets(texts, spans) if spans and self.reading < 2 else spans
+        if spans and self.text_options.spans_inside_words:
+            spans = list(map(span_offsets, texts, spans))
         rows = texts if are_rows else rows_of(self.config, texts, spans, self.reads_chats)
         if not pools and rows[0].second_span:
             raise UserError("A probe of two spans has no score for one token.")
@@ -70,9 +77,10 @@ class TextReader:
             raise needs_spans(self.marks_spans)
         options = reading_options(self.config)
         options["pooling"] = options["pooling"] if pools else ATTENTION
-        locator = Locator(self.backbone, **options)
-        if self.reading < 2:
-            parts = word_by_word(rows, Locator(self.backbone, self.config.backbone.pooling))
+        pools_first_token = self.text_options.pools_first_token
+        locator = Locator(self.backbone, **options, pools_first_token=pools_first_token)
+        if self.text_options.by_words:
+            parts = self._by_words(rows)
         else:
             parts = [locator.locate([row]) for row in rows]
         if self.reads_chats and locator.chats < len(rows):
@@ -90,6 +98,21 @@ class TextReader:
             pooling = options["pooling"]
             read = vectors[words] if pooling == ATTENTION else own.pool(vectors, pooling)
             yield Read(index, read, text.string, text.spans[words])
+
+    def _by_words(self, rows: Sequence[Row]) -> list[Located]:
+        plain = [
+            replace(row, text=row.chat, span=(0, len(row.chat)), chat="") if row.chat else row
+            for row in rows
+        ]
+        usual = Locator(self.backbone, self.config.backbone.pooling)
+        has_chats = chats_among([row.text for row in plain])
+        if has_chats or any(usual.read(row)[0].tokens for row in plain):
+            warnings.warn(
+                "This probe reads as it did in training, with chats spelt out as text and closing "
+                "white space dropped. To read as the model does, train it again.",
+                stacklevel=2,
+            )
+        return [Locator().locate([row]) for row in plain]
 
     def _encode(self, texts: Sequence[Text]) -> Iterator[Read]:
         layers = blend_of(self.config).layers(self.backbone)

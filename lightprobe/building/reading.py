@@ -1,6 +1,8 @@
 """From config keys to the way that a table's texts are read, in training and afterwards."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -9,7 +11,7 @@ from datamodules.formats.frames import InMemory
 from datamodules.formats.table_files import Given
 from datamodules.tables.loading import read_unlabelled
 from datamodules.tables.pooling import ATTENTION
-from datamodules.tables.rows import Row
+from datamodules.tables.rows import Row, find_span
 from lightprobe import registry
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
@@ -19,6 +21,18 @@ class ReadingOptions(TypedDict):
     pooling: str
     tokens: str | None
     generation_prompt: bool
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """Ways to read a table's texts that no config key chooses. A saved probe keeps its own."""
+
+    pools_first_token: bool = False
+    """Of a chat, as in `Locator`."""
+    by_words: bool = False
+    """Read every text word by word, with a chat's JSON and markers as ordinary text."""
+    spans_inside_words: bool = False
+    """Let a span that occurs once be a part of a word."""
 
 
 def reading_options(config: Config) -> ReadingOptions:
@@ -60,6 +74,15 @@ def rows_of(
     names = ["span", "span2"] if any("span2" in own for own in fields) else "span"
     table = InMemory(pd.DataFrame(fields), "texts")
     return read_unlabelled(table, span_column=names, parses_chats=parses_chats)
+
+
+def span_offsets(text: Any, span: Any) -> Any:
+    """Those of a span that occurs once in the text, even inside a word. Any other is left as is."""
+    if not (isinstance(text, str) and isinstance(span, str) and text.count(span) == 1):
+        return span
+    with suppress(UserError):
+        return find_span(text, {"span": span}, "")
+    return text.index(span), text.index(span) + len(span)
 
 
 def read_rows(config: Config, table: Given, **options: Any) -> list[Row]:

@@ -2,27 +2,54 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import backbones
 from backbones.base import Backbone
 from backbones.devices import choose_device
+from backbones.hf.architectures import Conventions
 from backbones.hf.loaded import transformers_model
 from lightprobe.building.backbones import Loaded, recipe_of, source_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 
 
+@dataclass
+class TrainedOn:
+    """Finds a probe's backbone, and keeps it with its weights from one call to the next."""
+
+    config: Config
+    fingerprint: Mapping[str, Any]
+    _built: Backbone | None = None
+    _given: tuple[Backbone, Backbone] | None = None
+    """The last one that a caller passed, and the same with the probe's options."""
+
+    def backbone(self, given: Backbone | None, loaded: Loaded | None) -> Backbone:
+        """The one that is `given`, or one over a `loaded` model, or the one that is named."""
+        config, fingerprint = self.config, self.fingerprint
+        if given is not None:
+            may_change = isinstance(given, backbones.LoadedBackbone)
+            if self._given is None or self._given[0] is not given or may_change:
+                self._given = given, as_trained(given, config, fingerprint)
+            return checked(self._given[1], config, fingerprint)
+        if loaded:
+            self._built = backbone_over(loaded, config, fingerprint, self._built)
+            return self._built
+        self._built = self._built or backbone_by_name(config, fingerprint)
+        return checked(self._built, config, fingerprint)
+
+
 def backbone_by_name(config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
     if config.backbone.trust_remote_code:
         raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
     if not was_in_memory(fingerprint):
-        return source_of(config).backbone
+        return as_trained(source_of(config).backbone, config, fingerprint)
     options: dict[str, Any] = dict(recipe_of(config).options)
     try:
         stored = replace(backbones.HuggingFaceBackbone(**options), init="pretrained")
         found = backbones.LoadedBackbone.like(stored, choose_device(), **options)
+        found = as_trained(found, config, fingerprint)
         if not found.differences(fingerprint):
             return found
     except UserError:
@@ -44,7 +71,8 @@ def backbone_over(
         earlier.refresh()
         return checked(earlier, config, fingerprint) if was_in_memory(fingerprint) else earlier
     if was_in_memory(fingerprint):
-        return checked(source_of(config, loaded).backbone, config, fingerprint)
+        backbone = as_trained(source_of(config, loaded).backbone, config, fingerprint)
+        return checked(backbone, config, fingerprint)
     options = dict(recipe_of(config).options) | dict.fromkeys(["revision", "device_map", "adapter"])
     given: dict[str, Any] = {k: x for k, x in options.items() if x is not None and k != "name"}
     found = backbones.LoadedBackbone(*loaded, **given) if config.backbone.kind == "hf" else None
@@ -59,19 +87,17 @@ def backbone_over(
             f"This probe was trained on {config.backbone.name} {'with' if adapted else 'without'} "
             "an adapter, not on this model."
         )
-    return found
+    return as_trained(found, config, fingerprint)
 
 
-def as_trained(backbone: Backbone, reading: int) -> Backbone:
-    """The model as it was read when the probe was trained."""
-    earlier = backbone.as_read_by(reading)
-    if earlier is not backbone:
-        warnings.warn(
-            f"This probe was trained when {backbone.name} was misread, and it still reads it so. "
-            f"Today, {'; '.join(backbone.corrections)}. Train the probe again to have that.",
-            stacklevel=2,
-        )
-    return earlier
+def as_trained(backbone: Backbone, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
+    """The model with the probe's own window and conventions, whichever it came with."""
+    if not isinstance(backbone, backbones.HuggingFaceBackbone):
+        return backbone
+    window, conventions = config.backbone.window, Conventions(**fingerprint.get("conventions", {}))
+    if (backbone.window, backbone.conventions) == (window, conventions):
+        return backbone
+    return backbone.with_options(window=window, conventions=conventions)
 
 
 def checked(backbone: Backbone, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     lstm.add_argument(
         "--precision",
         choices=["auto", "float32", "bfloat16"],
-        help="default: auto, which chooses from the hardware",
+        help="default: auto, which is float32",
     )
     lstm.add_argument(
         "--checkpoints", type=int, metavar="N", help="also keep the model at N log-spaced steps"

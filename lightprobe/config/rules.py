@@ -20,7 +20,16 @@ READ_IN_TRAINING = {name for name in FIELDS if name.startswith("trainer.")} | {
 # Without a text to read, a backbone is only a table of embeddings.
 ENCODING_KEYS = {"data.name", "data.words", "data.encoding", "data.max_unknown"} | {
     f"backbone.{name}"
-    for name in ("layer", "pooling", "start_token", "start", "dtype", "device_map", "max_tokens")
+    for name in (
+        "layer",
+        "pooling",
+        "start_token",
+        "start",
+        "dtype",
+        "device_map",
+        "max_tokens",
+        "window",
+    )
 }
 
 

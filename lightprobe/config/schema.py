@@ -91,6 +91,9 @@ class BackboneConfig:
     step: int | None = key(None, "A checkpoint's training step, if its name gives none.", least=0)
     dtype: Literal["float32", "bfloat16", "float16"] = key("float32", "Of the model's weights.")
     device_map: str | None = key(None, "`auto` spreads a large model over the visible GPUs.")
+    window: int | None = key(
+        None, "The most tokens read at once. By default, the model's own context.", least=16
+    )
     max_tokens: int = key(2048, "In one batch of extraction.", least=1)
     trust_remote_code: bool = key(False, "Run the Python code that comes with a model.")
     vocab: str | None = key(None, "An LSTM's vocabulary, if not `vocab.txt` beside it.")
@@ -130,7 +133,7 @@ class TrainerConfig:
     sdl_threshold: float = key(0.5, "The loss, in bits, that `sdl` measures down to.", least=0)
     accelerator: Literal["auto", "cpu", "cuda", "gpu"] = key("auto", "A GPU, if there is one.")
     precision: Literal["auto", "float32", "bfloat16"] = key(
-        "float32", "Of the probe's products. `auto` is bfloat16 where the hardware has it."
+        "float32", "Of the probe's products. `auto` is bfloat16 on a GPU that has it."
     )
     bank_memory_gb: float = key(2.0, "For the weights and optimiser of one bank.", least=0)
     save_probe: bool = key(True, "Write `probe.safetensors`.")

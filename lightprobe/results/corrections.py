@@ -32,13 +32,9 @@ def _may_hold_markers(results: Mapping[str, Any]) -> bool:
     return results["config"]["backbone"]["kind"] == "hf" and "test_examples" in results["counts"]
 
 
-def _is_misread_model(results: Mapping[str, Any]) -> bool:
-    own, revision = results["config"]["backbone"], results["provenance"].get("model_revision")
-    if own["kind"] != "hf" or not revision:
-        return False
-    from backbones.hf.readings import was_misread  # Slow to import, and rarely needed.
-
-    return was_misread(own["name"], revision, own["start_token"])
+def _may_be_misread_model(results: Mapping[str, Any]) -> bool:
+    """A stored result does not say which architecture its model had."""
+    return results["config"]["backbone"]["kind"] == "hf"
 
 
 def _has_plugins(results: Mapping[str, Any]) -> bool:
@@ -50,7 +46,7 @@ CORRECTIONS = (
     Correction(2, _may_hold_markers, "any chats in a table are read as the model's own tokens"),
     Correction(2, _is_sound_classifier, "a classifier's bias starts at the class frequencies"),
     Correction(2, _is_sound_table, "a table's splits are stratified, and its intervals wider"),
-    Correction(2, _is_misread_model, "this model's layers, tokens or adapter are read rightly"),
+    Correction(2, _may_be_misread_model, "this model's layers, tokens or adapter are read rightly"),
 )
 
 

@@ -39,7 +39,7 @@ class CellIds:
             first_plugins = registry.plugin_digests(config, as_first_released=True)
             self._known[key] = (
                 _Origin(backbone.fingerprint, registry.plugin_digests(config)),
-                _Origin(backbone.as_read_by(1).fingerprint, first_plugins),
+                _Origin(backbone.fingerprint, first_plugins),
             )
         return self._known[key]
 

@@ -10,7 +10,6 @@ import pytest
 import lightprobe
 from backbones import UserError
 from lightprobe import registry
-from lightprobe.building.backbones import Backbones
 from lightprobe.cli import main
 from lightprobe.report.study import Study
 from lightprobe.results.corrections import corrections_since
@@ -83,10 +82,8 @@ def test_a_cell_whose_id_would_now_differ_is_still_found(architectures, monkeypa
     else:
         keys |= {"backbone.name": architectures["mamba"]}
     with monkeypatch.context() as release:  # As it named a cell, and with no method stored.
-        digests, build = registry.plugin_digests, Backbones.__missing__
+        digests = registry.plugin_digests
         release.setattr(registry, "plugin_digests", lambda config, **_: digests(config, True))
-        release.setattr(Backbones, "__missing__", lambda *own: build(*own).as_read_by(1))
-        release.setattr(Backbones, "setdefault", lambda _, __, found: found, raising=False)
         [stored] = lightprobe.run(keys).results
     del stored["provenance"]["method"]
     Path("out/results.json").write_text(json.dumps(stored))

@@ -12,6 +12,7 @@ import transformers
 from tiny_models import CPU, assert_same, encode
 
 import lightprobe
+from backbones.hf.architectures import Conventions
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.text import Text
 from lightprobe.core.errors import UserError
@@ -178,16 +179,16 @@ def test_the_fingerprint_follows_the_adapters_files(trained, tmp_path):
     assert plain != own == named == copy != other
 
 
-def test_the_first_reading_leaves_an_adapter_to_transformers(trained, both, monkeypatch):
+def test_an_adapter_beside_the_weights_can_be_left_to_transformers(trained, both, monkeypatch):
     backbone = HuggingFaceBackbone(both, pooling="last")
-    today = backbone.fingerprint
-    assert_same(encode(backbone.as_read_by(1), [TEXT])[0][0], trained[2])
+    today, conventions = backbone.fingerprint, Conventions(applies_inner_adapter=False)
+    assert_same(encode(backbone.with_options(conventions=conventions), [TEXT])[0][0], trained[2])
     monkeypatch.setitem(sys.modules, "peft", None)
     for module in ("integrations.peft", "models.auto.auto_factory"):
         monkeypatch.setattr(f"transformers.{module}.is_peft_available", lambda: False)
-    earlier = backbone.as_read_by(1)
-    assert today.keys() - earlier.fingerprint.keys() == {"adapter", "reading"}
-    assert_same(encode(earlier, [TEXT])[0][0], vectors_of(trained[0]))
+    left = backbone.with_options(conventions=conventions)
+    assert today.keys() - left.fingerprint.keys() == {"adapter"}
+    assert_same(encode(left, [TEXT])[0][0], vectors_of(trained[0]))
 
 
 def test_without_peft_an_adapter_is_refused(trained, both, monkeypatch):

@@ -3,22 +3,21 @@
 import inspect
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from architectures import NAMES, TINY
+from format_1 import save_in_format_1
 from tiny_models import BLOCKS, CPU, assert_same, encode
 
 import lightprobe
-from backbones.hf.architectures import QUIRKS
+from backbones.hf.architectures import QUIRKS, Conventions
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.states import StateReader
 from backbones.text import Text
 from lightprobe.core.errors import UserError
-from lightprobe.results.corrections import corrections_since
 
 TEXT = Text.from_words(["The", "dog", "is", "running", "12", "miles", "."])
 LONGER = Text.from_words([*TEXT.words, "a"])
@@ -36,8 +35,6 @@ FRAMES = {
 BEGIN_AFTER_A_BLOCK = {"mamba", "falcon_mamba", "rwkv"}
 if "output_hidden_states" in inspect.signature(transformers.Mamba2Model.forward).parameters:
     BEGIN_AFTER_A_BLOCK.add("mamba2")  # As in transformers 5.17.
-MISREAD = {*BEGIN_AFTER_A_BLOCK, "xglm", "mistral3", "llava", "qwen2_5_vl"}
-MISREAD |= {"gemma2_both_ways", "gemma3_both_ways"}
 
 
 class Plain:
@@ -141,34 +138,22 @@ class TestEveryArchitecture:
         assert_same(vectors_of(above), expected := plain.vectors(TEXT, twin))
         assert not torch.equal(expected[0], random[0])
 
-    def test_only_a_misread_model_has_a_new_fingerprint(self, plain):
-        backbone = HuggingFaceBackbone(plain.folder)
-        earlier = backbone.as_read_by(1)
-        keys = "kind revision init init_seed pooling start_token dtype trust_remote_code"
-        assert list(earlier.fingerprint) == keys.split()
-        assert (earlier.fingerprint != backbone.fingerprint) == (plain.name in MISREAD)
-        assert (earlier is not backbone) == (plain.name in MISREAD)
-        assert backbone.as_read_by(2) is backbone
-
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "convention", "options"),
     [
-        ("mamba", {"as_listed": True}),
-        ("xglm", {"frame": (["<s>"], [])}),
-        ("gemma3_both_ways", {"frame": (["<bos>"], [])}),
+        ("mamba", "layers_as_listed", {"as_listed": True}),
+        ("xglm", "opens_with_bos", {"frame": (["<s>"], [])}),
+        ("gemma3_both_ways", "objective_as_listed", {"frame": (["<bos>"], [])}),
     ],
 )
-def test_the_first_reading_keeps_its_faults(architectures, name, options):
-    backbone = HuggingFaceBackbone(architectures[name])
+def test_a_convention_changes_the_vectors_and_their_key(architectures, name, convention, options):
+    usual = HuggingFaceBackbone(architectures[name])
+    other = usual.with_options(conventions=Conventions(**{convention: True}))
     expected = Plain(name, architectures[name]).vectors(TEXT, **options)
-    assert_same(vectors_of(backbone.as_read_by(1)), expected)
-    assert (vectors_of(backbone) - expected).abs().max() > 0.01
-
-
-def test_xglm_without_a_start_token_was_read_rightly(architectures):
-    backbone = HuggingFaceBackbone(architectures["xglm"], start_token=False)
-    assert backbone.as_read_by(1) is backbone
+    assert_same(vectors_of(other), expected)
+    assert (vectors_of(usual) - expected).abs().max() > 0.01
+    assert usual.differences(other.fingerprint) == ["conventions"]
 
 
 def test_a_second_fingerprint_loads_no_tokenizer(architectures, monkeypatch):
@@ -268,27 +253,15 @@ def test_states_that_begin_after_a_block_are_refused_unless_known(architectures,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "is_older"), [("mamba", True), ("gpt2", False)])
-def test_a_stored_result_of_a_misread_model_is_marked(architectures, solved, name, is_older):
-    results = solved(f"backbone.kind=hf backbone.name={architectures[name]} data.limit=10")
-    assert not corrections_since(results)
-    results["provenance"]["method"] = 1
-    assert any("read rightly" in own for own in corrections_since(results)) == is_older
-
-
-@pytest.mark.slow
-def test_a_probe_of_the_first_reading_keeps_it_and_warns(architectures, solved):
+def test_a_probe_of_the_first_release_keeps_its_layers(architectures, solved):
     folder = architectures["mamba"]
     solved(f"backbone.kind=hf backbone.name={folder} backbone.layer=1 data.limit=10 output=run")
     probe, plain = lightprobe.load_probe("run"), Plain("mamba", folder)
     assert_same(probe.probabilities([TEXT.words])[0], probe(plain.vectors(TEXT)[1]).softmax(-1))
-    stored = {key: value for key, value in probe.record.fingerprint.items() if key != "reading"}
-    probe.record = replace(probe.record, fingerprint=stored, reading=1)
-    probe.save(Path("first.safetensors"))
+    path = save_in_format_1(probe, "first.safetensors", first_release=True)
     expected = probe(plain.vectors(TEXT, as_listed=True)[1]).softmax(-1)
     for loaded in ({}, {"model": plain.model, "tokenizer": plain.tokenizer}):
-        with pytest.warns(UserWarning, match="was misread.*layer 0 is the embeddings"):
-            [found] = lightprobe.load_probe("first.safetensors", **loaded).probabilities(
-                [TEXT.words]
-            )
+        [found] = lightprobe.load_probe(path, **loaded).probabilities([TEXT.words])
         assert_same(found, expected)
+    [found] = lightprobe.load_probe(path).probabilities([TEXT.words], HuggingFaceBackbone(folder))
+    assert_same(found, expected)

@@ -13,7 +13,6 @@ from tiny_models import assert_same, encode
 
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.loaded import LoadedBackbone
-from backbones.hf.readings import was_misread
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 
@@ -73,7 +72,6 @@ def test_a_twin_runs_only_the_code_of_its_revision(tiny_models, publish, tmp_pat
         assert vectors_of("someone/own", init=init, **pinned).isfinite().all()
         backbone = HuggingFaceBackbone("someone/own", init=init, **pinned)
         assert backbone.token_table().tokens
-        assert ("reading" in backbone.fingerprint) == (init != "pretrained")
     model = transformers.AutoModel.from_pretrained("someone/own", **pinned)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_models["gpt2"])
     twin = LoadedBackbone(model, tokenizer, init="random", trust_remote_code=True)
@@ -107,10 +105,3 @@ def test_an_adapter_loads_by_its_id(tiny_models, publish, tmp_path):
     assert_same(vectors_of("someone/whole"), expected)
     fingerprint = HuggingFaceBackbone("someone/lora").fingerprint
     assert (fingerprint["revision"], fingerprint["adapter"]) == (NEW, OLD)
-
-
-def test_a_stored_revision_is_known_as_misread_if_it_is_at_hand(architectures, publish):
-    publish(architectures["xglm"], "someone/xglm")
-    assert was_misread("someone/xglm", NEW, True)
-    assert not was_misread("someone/xglm", NEW, False)
-    assert not was_misread("someone/xglm", OLD, True)

@@ -48,7 +48,7 @@ def test_a_chat_has_the_templates_ids_and_plain_vectors(chat_model, pooling, tok
         chat_model, [row(messages=TURNS)], pooling, torch.device(device), tokens=tokens
     )
     assert list(located.texts[0].tokens.ids) == ids
-    places = list(range(len(ids)))
+    places = list(range(len(ids)))  # The first is never pooled.
     if tokens:  # A user's tokens lie between the end of that turn's header and its closing marker.
         header = len(tokenizer("<|start|>user\n")["input_ids"])
         starts, ends = (
@@ -56,9 +56,21 @@ def test_a_chat_has_the_templates_ids_and_plain_vectors(chat_model, pooling, tok
             for marker in ("<|start|>", "<|end|>")
         )
         places = [n for turn in (1, 3) for n in range(starts[turn] + header, ends[turn])]
-    states = plain_states(chat_model, ids, 2)[places]
+    states = plain_states(chat_model, ids, 2)[places if tokens else places[1:]]
     pooled = {"mean": states.mean(0), "max": states.amax(0), "last": states[-1]}
     assert_same(found, pooled[pooling][None] if pooling in pooled else states)
+
+
+@pytest.mark.parametrize("tokens", [None, "all"])
+def test_the_first_token_of_a_text_with_markers_is_pooled_only_if_asked(chat_model, tokens):
+    tokenizer, ids = template_ids(chat_model, TURNS)
+    string = tokenizer.decode(ids)
+    marked = row(string.strip(), closing_space=string[len(string.strip()) :])
+    states = plain_states(chat_model, ids, 2)
+    assert_same(read(chat_model, [marked], tokens=tokens)[1][0], states[1:].mean(0))
+    whole = read(chat_model, [marked], tokens=tokens, pools_first_token=True)[1][0]
+    assert_same(whole, states.mean(0))
+    assert_same(read(chat_model, [row("<|start|>")], tokens=tokens)[1][0], states[0])
 
 
 @pytest.mark.parametrize("model", ["chat", "llama"])

@@ -148,5 +148,5 @@ def test_what_cannot_be_edited_is_refused(tiny_models, probe):
     probe.edits = ProbeEdits()  # As an earlier release left it.
     with pytest.raises(UserError, match=r"interventions=\[erase\]"):
         probe.erase(model)
-    with pytest.raises(UserError, match="train it again"):
+    with pytest.raises(UserError, match="no class means"):
         probe.steer(model)

@@ -1,11 +1,11 @@
 """`predict` reads what training read, and plain lines."""
 
 import json
-from dataclasses import replace
 
 import pandas as pd
 import pytest
 import torch
+from format_1 import save_in_format_1
 from tiny_models import encode
 
 import lightprobe
@@ -98,7 +98,7 @@ def test_pairs_and_two_spans_are_read_as_in_training(train, predict, tmp_path, k
 def test_a_probe_of_the_first_release_still_spells_markers_out_and_warns(train):
     probe, text = train(FRAME[["text", "label"]]), "<|start|>user\nThe cat<|end|>"
     today = probe.probabilities([text])
-    probe.record = replace(probe.record, reading=1)
+    probe = lightprobe.load_probe(save_in_format_1(probe, "old", first_release=True))
     with pytest.warns(UserWarning, match="spelt out as text"):
         then = probe.probabilities([text])
     [words], _ = encode(HuggingFaceBackbone(probe.config.backbone.name), [probe.words(text)], [1])
@@ -121,7 +121,7 @@ def test_spans_are_never_ignored_and_the_first_release_keeps_its_own(train):
     with pytest.raises(UserError, match="spans are in its columns"):
         probe.label(FRAME[["text"]][:1], spans=["cat"])
     expected = probe.probabilities(["He is running"], spans=[(10, 13)])
-    probe.record = replace(probe.record, reading=1)
+    probe = lightprobe.load_probe(save_in_format_1(probe, "old", first_release=True))
     assert torch.equal(probe.probabilities(["He is running"], spans=["ing"]), expected)
 
 
