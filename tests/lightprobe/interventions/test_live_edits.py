@@ -1,5 +1,8 @@
 """A saved probe that steers or erases in the user's own model."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pandas as pd
 import pytest
 import torch
@@ -150,3 +153,66 @@ def test_what_cannot_be_edited_is_refused(tiny_models, probe):
         probe.erase(model)
     with pytest.raises(UserError, match="no class means"):
         probe.steer(model)
+
+
+def logits_of(model, length):
+    with torch.no_grad():
+        return model(torch.tensor([[1, *range(300, 300 + length)]])).logits
+
+
+def test_threads_inside_one_block_are_all_steered(tiny_models, probe):
+    model, lengths = load(tiny_models["llama"])[0], [2, 9, 5, 14] * 25
+    with probe.steer(model, 5):
+        expected = {length: logits_of(model, length) for length in set(lengths)}
+        with ThreadPoolExecutor(3) as pool:
+            found = list(pool.map(lambda length: logits_of(model, length), lengths))
+    for length, logits in zip(lengths, found, strict=True):
+        assert_same(logits, expected[length])
+    assert (expected[2] - logits_of(model, 2)).abs().max() > 0.01
+
+
+def test_each_thread_gets_only_its_own_block(tiny_models, probe):
+    model, all_open = load(tiny_models["llama"])[0], threading.Barrier(3, timeout=60)
+    edits = [
+        lambda: probe.steer(model, 5),
+        lambda: probe.steer(model, -3),
+        lambda: probe.erase(model),
+    ]
+
+    def answers(edit, wait=lambda: None):
+        with edit():
+            wait()
+            found = [logits_of(model, 6)]
+        for _ in range(8):  # Blocks now open and close while other threads run the model.
+            with edit():
+                found.append(logits_of(model, 6))
+        return torch.cat(found)
+
+    expected = [answers(edit) for edit in edits]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(answers, edits, [all_open.wait] * 3))
+    assert_same(found, expected)
+    assert hooks_on(model) == 0
+
+
+def test_a_workers_block_holds_for_the_threads_it_starts_and_not_for_the_main_one(
+    tiny_models, probe
+):
+    model = load(tiny_models["llama"])[0]
+    clean, block = logits_of(model, 6), probe.steer(model, 5)
+
+    def on_a_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(logits_of, model, 6).result()
+
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(block.__enter__).result()
+        try:
+            steered = worker.submit(logits_of, model, 6).result()
+            assert_same(worker.submit(on_a_new_thread).result(), steered)
+            assert_same(logits_of(model, 6), clean)
+            with probe.erase(model), pytest.raises(UserError, match="whose edit"):
+                on_a_new_thread()
+        finally:
+            worker.submit(block.__exit__, None, None, None).result()
+    assert (steered - clean).abs().max() > 0.01
