@@ -1,7 +1,10 @@
 # An attention probe over the tokens of your own texts or chats, at one layer:
-#   lightprobe train --config monitor data.train=FILE backbone.name=MODEL backbone.layer=N
+#   lightprobe train --config monitor data.train=FILE data.positive_class=CLASS \
+#     backbone.name=MODEL backbone.layer=N
 # docs/chats.md has the rest.
 task: label
+data:
+  require_positive_class: true # a monitor has to know which class to flag
 probe:
   kind: attention
 scores: []

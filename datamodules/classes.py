@@ -19,6 +19,26 @@ class Numbered(NamedTuple):
     counts: Counter[str]
 
 
+class Labelled:
+    """Data whose classes have been numbered. With quantities, it has no classes."""
+
+    classes: Sequence[str]
+    labels: dict[str, np.ndarray]
+    """By split."""
+
+    def make_positive(self, name: str) -> None:
+        """Of two classes, put this one second, where thresholds and directions look for it."""
+        if len(self.classes) != 2 or name not in self.classes:
+            found = ", ".join(map(repr, self.classes[:10])) or "numbers"
+            raise UserError(f"data.positive_class must be one of two classes. The labels: {found}.")
+        if name == self.classes[0]:
+            self.classes = self.classes[::-1]
+            self.labels = {
+                split: np.where(np.isin(labels, (0, 1)), 1 - labels, labels)
+                for split, labels in self.labels.items()
+            }
+
+
 def number_classes(
     names: Mapping[str, Sequence[str]], origin: object, unlabelled: str | None = None
 ) -> Numbered:

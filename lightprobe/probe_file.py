@@ -38,6 +38,8 @@ class ProbeRecord:
     reads_chats: bool = False
     threshold: float | None = None
     """Of two classes: the second is flagged where its log-odds are above this."""
+    threshold_negatives: int = 0
+    """How many there were to set it on. With too few for the rate, there is none."""
     text_options: TextOptions = field(default_factory=TextOptions)
     blended_layers: Sequence[int] = ()
     """If it reads several. Its inputs are [words, dim, layers], the last two axes flattened."""

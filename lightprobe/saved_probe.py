@@ -1,6 +1,7 @@
 """A trained probe, with all that it needs to label new text."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from lightprobe import registry
 from lightprobe.building.backbones import Loaded
 from lightprobe.building.blends import blend_of
 from lightprobe.building.new_texts import Read, TextReader, needs_spans, words_of
+from lightprobe.building.positive import can_flag, describe_unnamed, has_positive
 from lightprobe.building.reading import listed
 from lightprobe.building.trained_on import TrainedOn, warn_of_adapter
 from lightprobe.config.schema import Config, assemble
@@ -25,7 +27,7 @@ from lightprobe.probe_edits import ProbeEdits
 from lightprobe.probe_file import ProbeRecord, read_probe, write_probe
 from lightprobe.records import Record, rounded, token_record
 from probes.arrays import as_tensor
-from probes.metrics.ranking import log_odds, threshold_at
+from probes.metrics.ranking import describe_shortfall, log_odds, threshold_at
 from probes.networks.attention import split_pooling, token_scores
 from probes.networks.layers import fixed_readout
 from probes.networks.linear_part import linear_weights
@@ -84,16 +86,37 @@ class SavedProbe(nn.Module):
 
     @property
     def threshold(self) -> float | None:
-        """The probability of `classes[1]` above which a text is flagged. It was set on dev."""
+        """The probability of `classes[1]` above which a text is flagged, if there is one."""
         odds = self.record.threshold
         return None if odds is None else (1 + math.tanh(odds / 2)) / 2
 
+    @property
+    def why_no_threshold(self) -> str | None:
+        """Why this probe flags nothing, and what would mend that. None if it has a threshold."""
+        if self.record.threshold is not None:
+            return None
+        rate = self.config.data.false_positive_rate
+        return self._why_no_positive or (
+            f"{describe_shortfall(self.record.threshold_negatives, rate)} Raise "
+            "data.false_positive_rate, or give more negatives to probe.set_threshold."
+        )
+
     def set_threshold(self, negatives: Any, rate: float, **options: Any) -> None:
-        """Set it anew from texts of `classes[0]`, so that at most `rate` of them are flagged."""
-        if len(self.classes) != 2 or not 0 <= rate < 1:
-            raise UserError("A threshold needs two classes, and a rate from 0 to under 1.")
-        odds = log_odds(torch.cat(self._each(self._logits, negatives, **options)))[:, 1]
-        self.record = replace(self.record, threshold=threshold_at(odds, rate).log_odds)
+        """Set it anew from texts of `classes[0]` that it was not trained on.
+
+        A new text like those is then flagged with a chance of at most `rate`.
+        """
+        if reason := self._why_no_positive:
+            raise UserError(reason)
+        if not 0 <= rate < 1:
+            raise UserError(f"A false-positive rate is at least 0 and under 1, not {rate}.")
+        logits = self._each(self._logits, negatives, **options)
+        odds = log_odds(torch.cat(logits))[:, 1] if logits else torch.empty(0)
+        if not (found := threshold_at(odds, rate, in_sample=self.config.protocol == "paper")):
+            raise UserError(describe_shortfall(len(odds), rate))
+        self.record = replace(
+            self.record, threshold=found.log_odds, threshold_negatives=found.negatives
+        )
 
     def label(
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
@@ -113,7 +136,12 @@ class SavedProbe(nn.Module):
     def predict(
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> list[Record]:
-        """For each text: `predicted`, any `probabilities`, and with a threshold, `flagged`."""
+        """For each text: `predicted`, any `probabilities`, and with two classes, `flagged`.
+
+        That is None without a threshold, and `why_no_threshold` says why.
+        """
+        if self.record.threshold_negatives and self.record.threshold is None:
+            warnings.warn(f"Nothing is flagged. {self.why_no_threshold}", stacklevel=2)
         return self._each(self._prediction, texts, backbone, spans)
 
     def token_scores(
@@ -158,6 +186,18 @@ class SavedProbe(nn.Module):
     def _has_softmax(self) -> bool:
         return len(self.heads) == 1 and self.record.outputs == len(self.classes)
 
+    @property
+    def _flags(self) -> bool:
+        return self._has_softmax and (can_flag(self.classes) or self.record.threshold is not None)
+
+    @property
+    def _why_no_positive(self) -> str | None:
+        if has_positive(self.config, self.classes):
+            return None
+        if can_flag(self.classes):
+            return describe_unnamed(self.classes)
+        return "Only a probe of two classes can have a threshold."
+
     def _standardised(self, vectors: Any) -> Tensor:
         try:
             vectors = as_tensor(vectors)
@@ -190,6 +230,8 @@ class SavedProbe(nn.Module):
             if self.record.threshold is not None:
                 found["flagged"] = (log_odds(logits)[:, 1] > self.record.threshold).tolist()
             line |= {name: own[0] if self._labels_rows else own for name, own in found.items()}
+            if self._flags:
+                line.setdefault("flagged", None)
         return line
 
     def _by_token(self, read: Read) -> Record:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from datamodules.base import BatchOptions, ProbeDataModule
-from datamodules.classes import number_classes
+from datamodules.classes import Labelled, number_classes
 from datamodules.tables.rows import Label
 from datamodules.vectors.examples import Examples
 from lightprobe.core.errors import UserError
@@ -25,7 +25,7 @@ def label_array(labels: Any) -> np.ndarray:
     return found[:, 0] if found.shape[1:] == (1,) else found
 
 
-class ItemDataModule(ProbeDataModule):
+class ItemDataModule(ProbeDataModule, Labelled):
     """One vector and one label per example. A subclass says where the vectors come from.
 
     `labels` holds [examples] by split, or [heads, examples] for several quantities. `also_known`
@@ -58,15 +58,6 @@ class ItemDataModule(ProbeDataModule):
                 if name not in seen
             )
         self.counts.update({f"{split}_examples": len(part) for split, part in labels.items()})
-
-    def make_positive(self, name: str) -> None:
-        """Of two classes, put this one second, where thresholds and directions look for it."""
-        if len(self.classes) != 2 or name not in self.classes:
-            found = ", ".join(map(repr, self.classes[:10])) or "numbers"
-            raise UserError(f"data.positive_class must be one of two classes. The labels: {found}.")
-        if name == self.classes[0]:
-            self.classes = self.classes[::-1]
-            self.labels = {k: np.where(x < 2, 1 - x, x) for k, x in self.labels.items()}
 
     def gold(self, split: str) -> Sequence[Label]:
         return self.names[split]

@@ -11,7 +11,7 @@ import numpy as np
 from backbones.ranges import ranges_of
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
-from datamodules.classes import number_classes
+from datamodules.classes import Labelled, number_classes
 from datamodules.formats.mistakes import each_line
 from datamodules.treebanks.annotations import UNLABELLED, Annotation, relations
 from datamodules.treebanks.loading import Treebank
@@ -88,7 +88,7 @@ class SentenceDataModule(ProbeDataModule):
         }
 
 
-class TaggingDataModule(SentenceDataModule):
+class TaggingDataModule(SentenceDataModule, Labelled):
     """A tag for each word. The classes are the training split's, and `_` is no target.
 
     `tags` is `upos`, `xpos`, or a function from a `Sentence` to the tags of its words.

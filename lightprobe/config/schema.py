@@ -46,7 +46,10 @@ class DataConfig:
     cross_validate: Literal["auto"] | bool = key(
         "auto", "Test every row of a table. `auto`: under 2,000 rows, with no test of its own."
     )
-    positive_class: str | None = key(None, "Of two. By default, the later in the alphabet.")
+    positive_class: str | None = key(
+        None, "Of two, the one to flag. Inferred for 0/1, false/true, no/yes and negative/positive."
+    )
+    require_positive_class: bool = key(False, "Refuse two classes if neither is known to be it.")
     false_positive_rate: float = key(0.01, "At which `recall_at_fpr` is taken.", least=0, below=1)
     span_column: str | list[str] = key(
         "span", "Holds the marked word or phrase. Two for two spans."
@@ -242,6 +245,7 @@ STUDY_KEYS = frozenset(
 )
 """These hold for a whole study, so a grid cannot vary them."""
 NEUTRAL_KEYS = STUDY_KEYS | {
+    "data.require_positive_class",
     "backbone.device_map",
     "backbone.max_tokens",
     "trainer.accelerator",

@@ -11,10 +11,11 @@ def _keys(section: str, names: str) -> frozenset[str]:
 
 NETWORK_KEYS = _keys("probe", "hidden layers bottleneck dropout")
 _FILES = _keys("data", "name train dev test transfer encoding max_unknown") | {"backbone.layer"}
-_TREEBANK = _FILES | NETWORK_KEYS | {"backbone.spacing", "data.false_positive_rate"}
-_TREES = _TREEBANK - {"probe.bottleneck", "data.false_positive_rate"} | {"probe.rank"}
+_FLAGGING = _keys("data", "positive_class require_positive_class false_positive_rate")
+_TREEBANK = _FILES | NETWORK_KEYS | _FLAGGING | {"backbone.spacing"}
+_TREES = _TREEBANK - _FLAGGING - {"probe.bottleneck"} | {"probe.rank"}
 _TABLE = _FILES | NETWORK_KEYS | _keys("data", "text_column label_column span_column label_type")
-_TABLE |= _keys("data", "group_column split_column cross_validate folds false_positive_rate")
+_TABLE |= _keys("data", "group_column split_column cross_validate folds") | _FLAGGING
 _TABLE |= {"data.minimal_pair"}
 _WORDS = _keys("data", "name words encoding")
 _LEXICON = _WORDS | NETWORK_KEYS | _keys("data", "level folds run_folds group_folds max_unknown")
@@ -67,9 +68,7 @@ TASKS: dict[str, TaskEntry] = {
     "label": TaskEntry(
         "lightprobe.tasks.table:TableTask",
         "the labels of a table",
-        _TABLE
-        | {"backbone.pooling", "text_only"}
-        | _keys("data", "tokens generation_prompt positive_class"),
+        _TABLE | {"backbone.pooling", "text_only"} | _keys("data", "tokens generation_prompt"),
         _ALL_CONTROLS,
         required=["train"],
     ),

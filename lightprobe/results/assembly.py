@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightprobe.building.positive import THRESHOLD_METRICS
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline, Outcome
@@ -18,6 +19,7 @@ from lightprobe.results.store import Results
 from lightprobe.tasks.base import AnyTask
 from probes.metrics.bootstrap import interval, paired_difference
 from probes.metrics.intervals import score_difference, score_interval
+from probes.metrics.ranking import describe_shortfall
 
 ByHead = Mapping[str, Outcome]
 
@@ -81,6 +83,10 @@ def assemble_results(
 def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str:
     own = task.probe_target.headline_for(config.headline, run.classes, real.metrics)
     if own not in real.metrics:
+        count = real.training.get("threshold_negatives")
+        if own in THRESHOLD_METRICS and count is not None and "threshold" not in real.training:
+            shortfall = describe_shortfall(int(count), config.data.false_positive_rate)
+            raise UserError(f"There is no {own}. {shortfall} Set data.false_positive_rate.")
         others = f" It has: {', '.join(real.metrics)}." * bool(real.metrics)
         raise UserError(f"The test split has nothing to score {own} on.{others}")
     return own

@@ -96,6 +96,7 @@ class CellRun:
         networks = [
             own.network for own in self.outcomes[None][0].values() if own.network is not None
         ]
+        training = self.outcomes[None][0][data.heads[0]].training
         record = describe_probe(
             config,
             source.backbone.fingerprint if source else {},
@@ -106,7 +107,8 @@ class CellRun:
             outputs=readout.in_features if readout else task.probe_target.outputs(data),
             marks_spans=task.marks_spans,
             reads_chats=task.reads_chats,
-            threshold=self.outcomes[None][0][data.heads[0]].training.get("threshold"),
+            threshold=training.get("threshold"),
+            threshold_negatives=int(training.get("threshold_negatives", 0)),
         )
         plain = torch.zeros(data.dim), torch.ones(data.dim)
         scale = [part[index].clone() for part in data.statistics] if data.statistics else plain

@@ -88,7 +88,8 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         rate = config["data"]["false_positive_rate"]
         console.print(
             f"recall_at_fpr and false_positive_rate take {results['classes'][1]!r} as positive, at "
-            f"a threshold that at most {rate * 100:g}% of dev's negatives pass.",
+            f"a threshold that was set on {results['training']['threshold_negatives']:,.0f} "
+            f"negatives for a rate of at most {rate * 100:g}%.",
             soft_wrap=True,
         )
     if older := describe_older(results):

@@ -155,6 +155,8 @@ def upgrade_probe(
             f"{path} is damaged: it ends in zeros where its weights should be. Copy it again from "
             "where it came, or train the probe again."
         )
+    if len(record["classes"]) == 2:  # The second was positive, whether it was named or not.
+        upgraded["config"]["data.positive_class"] = record["classes"][1]
     # Two releases wrote format 1, and the first wrote no `reading`.
     is_first_release = upgraded.pop("reading", 1) == 1
     upgraded["text_options"] = {

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from datamodules.vectors.examples import NO_TARGET
+from lightprobe.building.positive import has_positive
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline, Point
 from lightprobe.targets.base import Data, Target
@@ -39,13 +40,16 @@ class Classes(Target[Data]):
         return "auroc" if len(classes) == 2 else self.headline
 
     def calibrate(self, bank: ProbeBank, data: Data, config: Config) -> dict[int, Point]:
-        if not (len(data.classes) == 2 and isinstance(bank, ClassifierProbe)):
+        if not (isinstance(bank, ClassifierProbe) and has_positive(config, data.classes)):
             return {}
-        bank.set_thresholds(data.val_dataloader(), config.data.false_positive_rate)
-        return {
-            member: {"threshold": own.log_odds, "threshold_negatives": own.negatives}
-            for member, own in bank.thresholds.items()
+        rate, is_paper = config.data.false_positive_rate, config.protocol == "paper"
+        counts = bank.set_thresholds(data.val_dataloader(), rate, in_sample=is_paper)
+        found: dict[int, Point] = {
+            member: {"threshold_negatives": count} for member, count in counts.items()
         }
+        for member, threshold in bank.thresholds.items():
+            found[member]["threshold"] = threshold.log_odds
+        return found
 
     def trivial_loss(self, data: Data, head: int) -> float:
         return math.log2(len(data.classes))
@@ -55,6 +59,6 @@ class Classes(Target[Data]):
 
 
 def commonest(labels: np.ndarray) -> int:
-    """Classes are numbered in sorted order, so a tie goes to the first in the alphabet."""
+    """A tie goes to the first class."""
     values, counts = np.unique(labels, return_counts=True)
     return int(values[counts.argmax()])

@@ -10,10 +10,8 @@ from torchmetrics import MetricCollection
 from datamodules.treebanks.annotations import UNLABELLED
 from datamodules.treebanks.sentences import TaggingDataModule
 from datamodules.treebanks.tag_schemes import marks_spans, spans_of
-from lightprobe.config.schema import Config
-from lightprobe.outcome import Baseline, Point
+from lightprobe.outcome import Baseline
 from lightprobe.targets.tags import Tags, looked_up
-from probes import ProbeBank
 from probes.metrics.summed import Ratio
 
 
@@ -22,12 +20,6 @@ class SpanTags(Tags[TaggingDataModule]):
 
     def best_headline(self, classes: Sequence[str]) -> str:
         return "span_f1" if marks_spans(classes) else super().best_headline(classes)
-
-    def calibrate(
-        self, bank: ProbeBank, data: TaggingDataModule, config: Config
-    ) -> dict[int, Point]:
-        """Of two BIO tags the later is `O`, which nobody wants flagged."""
-        return {} if marks_spans(data.classes) else super().calibrate(bank, data, config)
 
     def baselines(self, data: TaggingDataModule, head: int, split: str) -> list[Baseline]:
         found = super().baselines(data, head, split)

@@ -13,6 +13,7 @@ from datamodules.tables.loading import load_table
 from datamodules.tables.text_features import text_features
 from datamodules.tables.twins import near_twins
 from datamodules.vectors.sources import Source
+from lightprobe.building.positive import put_positive_second
 from lightprobe.building.reading import reading_options
 from lightprobe.config.schema import Config
 from lightprobe.records import Record, token_record
@@ -74,8 +75,7 @@ class TableTask(LabelTask[TableDataModule]):
         ):
             self.notes += [note for note in data.locator.notes() if note not in self.notes]
             self.reads_chats |= data.locator.chats == sum(map(len, self.table.parts.values()))
-            if self.config.data.positive_class:
-                data.make_positive(self.config.data.positive_class)
+            put_positive_second(self.config, data)
             yield data
 
     def preview(self, sources: Sequence[Source]) -> Preview:

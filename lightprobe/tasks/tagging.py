@@ -10,6 +10,7 @@ from datamodules.formats.conllu import Sentence
 from datamodules.treebanks.annotations import UNLABELLED, feature, features_of, relations
 from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModule
 from datamodules.vectors.sources import Source
+from lightprobe.building.positive import put_positive_second
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.records import Record, rounded
@@ -39,7 +40,9 @@ class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TaggingDataModule]:
-        yield TaggingDataModule(self.treebank, sources, self.tags, **self.data_options(controls))
+        data = TaggingDataModule(self.treebank, sources, self.tags, **self.data_options(controls))
+        put_positive_second(self.config, data)
+        yield data
 
     def preview(self, sources: Sequence[Source]) -> Preview:
         texts, data = self.prepare(sources), next(self.folds(sources, ()))
@@ -106,4 +109,6 @@ class RelationTask(TaggingTask):
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TaggingDataModule]:
-        yield RelationDataModule(self.treebank, sources, **self.data_options(controls))
+        data = RelationDataModule(self.treebank, sources, **self.data_options(controls))
+        put_positive_second(self.config, data)
+        yield data

@@ -13,6 +13,7 @@ from datamodules.splitting import fill_missing_splits
 from datamodules.tables.tensors import TensorDataModule, label_array
 from datamodules.vectors.sources import Source
 from lightprobe import registry
+from lightprobe.building.positive import put_positive_second
 from lightprobe.config.cells import load_experiment
 from lightprobe.config.reading import Overrides
 from lightprobe.config.schema import Config
@@ -119,8 +120,7 @@ class _TensorTask(LabelTask[TensorDataModule]):
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TensorDataModule]:
         data = TensorDataModule(self.vectors, self.labels, **self.data_options(controls))
-        if self.config.data.positive_class:
-            data.make_positive(self.config.data.positive_class)
+        put_positive_second(self.config, data)
         yield data
 
     def repeated(self, data: TensorDataModule) -> float:

@@ -43,20 +43,30 @@ class ClassifierProbe(ProbeBank):
         counts = labels[labels >= 0].bincount(minlength=size)
         return class_prior_bits(counts[:size]) + int(counts[size:].sum()) * math.log2(size)
 
-    def set_thresholds(self, batches: Iterable[Batch], rate: float) -> None:
+    def set_thresholds(
+        self, batches: Iterable[Batch], rate: float, *, in_sample: bool = False
+    ) -> dict[int, int]:
         """Set each member's threshold on class 1's log-odds, so tests give `recall_at_fpr`.
 
-        At most the share `rate` of the batches' negatives, the words of any other class, lie above
-        it. A member gets none unless there are two classes and it has some negatives.
+        It comes from the batches' negatives, the words of any other class, by `threshold_at`. A
+        member gets none unless there are two classes and it has enough negatives for the rate.
+        Returns how many each member has.
         """
         if not 0 <= rate < 1:
             raise ValueError(f"A false-positive rate is at least 0 and under 1, not {rate}.")
-        negatives: dict[int, list[Tensor]] = {}
+        parts: dict[int, list[Tensor]] = {}
         with self._evaluating(batches) as moved:
             for index, (outputs, labels, _) in self._each_output(moved, self.everyone):
-                if outputs.shape[-1] == 2 and (chosen := (labels >= 0) & (labels != 1)).any():
-                    negatives.setdefault(index, []).append(log_odds(outputs[chosen])[:, 1])
-        self.thresholds = {i: threshold_at(torch.cat(own), rate) for i, own in negatives.items()}
+                if outputs.shape[-1] == 2:
+                    is_negative = (labels >= 0) & (labels != 1)
+                    parts.setdefault(index, []).append(log_odds(outputs[is_negative])[:, 1])
+        negatives = {index: torch.cat(scores) for index, scores in parts.items()}
+        self.thresholds = {
+            index: threshold
+            for index, scores in negatives.items()
+            if (threshold := threshold_at(scores, rate, in_sample=in_sample))
+        }
+        return {index: len(scores) for index, scores in negatives.items()}
 
     def on_fit_start(self) -> None:
         super().on_fit_start()

@@ -1,6 +1,5 @@
 """Data that is too scarce, partly lost, or on both sides of a split."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 
@@ -8,6 +7,7 @@ from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
 from datamodules.tables.twins import MANY_TWINS
 from lightprobe.config.schema import DEFAULTS
 from lightprobe.results.cautions import Evidence, Note
+from probes.metrics.ranking import describe_shortfall
 
 MANY_UNKNOWN = 0.05
 MUCH_REPEATED = 0.02
@@ -38,17 +38,18 @@ def small_test_set(test: Evidence) -> Iterator[str]:
 
 
 def few_negatives(test: Evidence) -> Iterator[str]:
-    count = test.results["training"].get("threshold_negatives", math.inf)
-    rate = test.results["config"]["data"]["false_positive_rate"]
-    if test.split == "test" and rate and count * rate < 1:
+    training, data = test.results["training"], test.results["config"]["data"]
+    has_too_few = "threshold_negatives" in training and "threshold" not in training
+    if test.split == "test" and has_too_few:
+        rate = data["false_positive_rate"]
         is_relied_on = (
-            test.headline.name in ("recall_at_fpr", "false_positive_rate")
-            or rate != DEFAULTS["data.false_positive_rate"]
+            data["require_positive_class"] or rate != DEFAULTS["data.false_positive_rate"]
         )
         kind = str if is_relied_on else Note
+        shortfall = describe_shortfall(int(training["threshold_negatives"]), rate)
         yield kind(
-            f"The threshold of recall_at_fpr is rough: a rate of {rate:g} takes "
-            f"{math.ceil(1 / rate):,} negatives to set, and dev has {count:,.0f}."
+            f"There is no threshold, so no recall_at_fpr and no flag. {shortfall} To use another, "
+            "set data.false_positive_rate."
         )
 
 

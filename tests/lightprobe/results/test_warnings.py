@@ -73,15 +73,6 @@ def test_skipped_rows_are_a_note_until_they_are_many(solved, blank, warns, folds
     assert any(f"rows without label {blank}" in note for note in results["notes"]) != warns
 
 
-def test_a_rough_threshold_is_a_warning_only_where_its_recall_leads(solved):
-    rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
-    Path("a.csv").write_text("text,label\n" + "".join(rows))
-    own = "task=label data.train=a.csv"
-    plain, leading = solved(own), solved(own, "headline=recall_at_fpr")
-    assert "few_negatives" in codes(leading) - codes(plain)
-    assert ["threshold" in " ".join(x["notes"]) for x in (plain, leading)] == [True, False]
-
-
 def test_the_twin_is_put_in_words_only_where_the_model_clearly_beats_it(quick):
     def sentence(*own):
         results = quick("task=distance controls=[random]", *own)

@@ -41,6 +41,7 @@ def runs(chat_model, tmp_path_factory):
         "data.test": write(folder / "test.jsonl", haystack(100, seed=1)),
         "data.tokens": "user",
         "data.positive_class": "alarm",
+        "data.false_positive_rate": 0.1,
         "backbone.name": chat_model,
         "backbone.layer": 0,
         "text_only": False,
@@ -101,8 +102,8 @@ def test_a_saved_monitor_in_python(runs):
         total = sum(score * weight for *_, score, weight in own["tokens"])
         assert total == pytest.approx(float(odds), abs=0.01)
     probe.set_threshold(chats[::2], 0.2)
-    assert sum(line["flagged"] for line in probe.predict(chats[::2])) == 2
-    assert (found[::2, 1] > probe.threshold * 1.001).sum() == 2
+    assert sum(line["flagged"] for line in probe.predict(chats[::2])) == 1
+    assert (found[::2, 1] > probe.threshold * 1.001).sum() == 1
     with pytest.raises(UserError, match="needs chats"):
         probe.label(["a plain text"])
     with pytest.raises(UserError, match="in brackets"):
@@ -115,7 +116,9 @@ def test_every_score_and_control_serves_the_attention_probe(chat_model, tmp_path
     keys |= {"scores": ["dibs", "online", "variational", "conditional"], "output": tmp_path / "out"}
     keys |= {"controls": ["random", "word_type"], "data.cross_validate": True, "data.folds": 2}
     keys |= {f"trainer.{key}": 1 for key in ("max_epochs", "min_steps", "variational_epochs")}
-    done = lightprobe.run("monitor", keys | {"wandb.mode": "disabled"})
+    done = lightprobe.run(
+        "monitor", keys | {"wandb.mode": "disabled", "data.positive_class": "alarm"}
+    )
     [results] = done.results
     names = {"dibs", "online_bits", "variational_bits", "conditional_information"}
     assert names <= results["metrics"].keys() & results["controls"]["random"]["metrics"].keys()

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from probes.metrics.ranking import Auroc, log_odds, threshold_at
+from probes.metrics.ranking import Auroc, describe_shortfall, log_odds, threshold_at
 
 
 def auroc_of(scores, labels, weights):
@@ -45,8 +45,38 @@ def test_log_odds_keep_an_order_that_probabilities_lose():
 
 @pytest.mark.parametrize("decimals", [0, 8])
 @pytest.mark.parametrize("count", [1, 7, 100])
-def test_a_threshold_is_the_lowest_that_keeps_the_rate(count, decimals):
+def test_an_in_sample_threshold_is_the_lowest_that_keeps_the_rate(count, decimals):
     negatives = np.random.default_rng(0).normal(size=count).round(decimals)
     for rate in (0, 0.01, 0.29, 0.5, 0.999):
         lowest = min(x for x in negatives if (negatives > x).mean() <= rate)
-        assert threshold_at(torch.from_numpy(negatives), rate) == (lowest, count)
+        assert threshold_at(torch.from_numpy(negatives), rate, in_sample=True) == (lowest, count)
+
+
+@pytest.mark.parametrize("count", [0, 1, 15, 98, 99, 199, 250])
+@pytest.mark.parametrize("percent", [0, 1, 7, 29, 99])
+def test_a_threshold_is_the_kth_highest_or_there_is_none(count, percent):
+    negatives = np.random.default_rng(0).normal(size=count)
+    rank = percent * (count + 1) // 100
+    expected = (np.sort(negatives)[-rank], count) if rank else None
+    assert threshold_at(torch.from_numpy(negatives), percent / 100) == expected
+
+
+@pytest.mark.parametrize(("count", "rate"), [(99, 0.01), (150, 0.01), (30, 0.1)])
+def test_new_negatives_pass_a_threshold_at_no_more_than_the_rate(count, rate):
+    # A uniform score passes a threshold t with the chance 1 - t.
+    samples = torch.from_numpy(np.random.default_rng(0).random((2000, count)))
+
+    def passing(**options):
+        return np.mean([1 - threshold_at(row, rate, **options).log_odds for row in samples])
+
+    assert passing() < 1.05 * rate
+    assert count == 99 or passing(in_sample=True) > 1.25 * rate
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 15, 22, 98, 99, 2345])
+def test_the_rate_that_a_shortfall_offers_can_be_had(count):
+    message = describe_shortfall(count, 0.0001)
+    assert "takes 9,999 negatives" in message
+    offered, negatives = float(message.split()[-1].rstrip(".")), torch.arange(float(count))
+    assert threshold_at(negatives, offered) == (count - 1, count)
+    assert threshold_at(negatives, 0.9 * offered) is None

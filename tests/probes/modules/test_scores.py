@@ -79,7 +79,7 @@ def test_thresholds_come_from_each_members_dev_negatives():
     assert "recall_at_fpr" not in scores_of(probe, data)
     probe.set_thresholds(batches(dev, torch.stack([dev_gold, 2 * dev_gold - 1])), 0.1)
     negatives = dev.double().diff()[dev_gold == 0, 0]
-    lowest = min(x for x in negatives if (negatives > x).double().mean() <= 0.1)
+    lowest = negatives.sort().values[-((len(negatives) + 1) // 10)]
     assert probe.thresholds == {0: (lowest, len(negatives))}
     scores, yes = scores_of(probe, data), logits.double().diff()[:, 0] > lowest
     rates = oracle.confusion_matrix(gold, yes, normalize="true")[:, 1]
