@@ -34,7 +34,9 @@ def not_above_baseline(test: Evidence) -> Iterator[str]:
     name, best = test.headline.name, best_baseline(test.scores, test.headline)
     value = test.scores["metrics"][name]
     interval = test.scores["intervals"].get(name, [value])
-    if best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
+    if name == "auroc" and value == 0.5:
+        yield "Nothing was found: the auroc is exactly that of giving every example one score."
+    elif best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
         yield (
             f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
             f"{best[1]:.3f}, which needs no model."

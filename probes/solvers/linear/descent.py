@@ -10,7 +10,7 @@ from torch import Tensor
 from probes.solvers.linear.fits import Fit, Request
 from probes.solvers.linear.hessians import hessian_factors, hessians_pay
 from probes.solvers.linear.lbfgs import Evaluation, minimise
-from probes.solvers.linear.objectives import Loss
+from probes.solvers.linear.objectives import CrossEntropy, Loss
 from probes.solvers.linear.rows import DenseRows, Rows
 
 # A free bias would give a class that training lacks no probability at all. So such a class counts
@@ -25,6 +25,12 @@ NEAR = 4
 MIN_CURVATURE = 1e-7
 # The share of its objective that a fit may still expect to gain.
 TOLERANCE, ROUGH_TOLERANCE = 1e-5, 1e-3
+# In multiples of the features' summed variance. Past it the weights shrink, but no longer turn.
+MAX_PENALTY = 1e4
+# Logits that vary less than this are rounded to ties once float32 adds the bias.
+MIN_SPREAD = 1e-4
+# A smaller correlation of features and labels is rounding.
+MIN_CORRELATION = 1e-7
 
 
 class Descent:
@@ -46,18 +52,40 @@ class Descent:
     def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
         start, factors = torch.stack([self._start(request) for request in requests]), None
         if self._tall and requests[0].earlier:
-            factors = self._factors(self._tall, start[0], requests[0].penalty)
+            factors = self._factors(self._tall, start[0], self._capped(requests[0]))
         sources = [self.sources[request.source] for request in requests]
-        penalties = start.new_tensor([request.penalty for request in requests])
+        penalties = start.new_tensor([self._capped(request) for request in requests])
         problems = _Objectives(sources, self.labels, self.loss, penalties, factors)
         tolerance = ROUGH_TOLERANCE if rough else TOLERANCE
         points, values, converged = minimise(problems, start.flatten(1), tolerance)
+        if isinstance(self.loss, CrossEntropy) and not rough:
+            for rows, point, penalty in zip(sources, points.view_as(start), penalties, strict=True):
+                point[:, :-1] *= self._stretch(rows, point[:, :-1], float(penalty))
         return [
             Fit.through(rows.mean, point[:, -1], point[:, :-1], value, done)
             for rows, point, value, done in zip(
                 sources, points.view_as(start), values.tolist(), converged.tolist(), strict=True
             )
         ]
+
+    def _capped(self, request: Request) -> float:
+        scale = self.loss.gain * self.sources[request.source].variance
+        return min(request.penalty, MAX_PENALTY * (scale or 1))
+
+    def _stretch(self, rows: Rows, weights: Tensor, penalty: float) -> float:
+        """The factor that keeps the ranking by `weights` [size, dim] in float32.
+
+        It is 1 unless the probabilities are all but constant, and 0 if there is nothing to rank by.
+        """
+        blocks = rows.labelled(self.labels)
+        squares = sum(float(block.outputs(weights).double().square().sum()) for block, _ in blocks)
+        spread = math.sqrt(self.loss.gain * squares / max(rows.count, 1))
+        if not spread < MIN_SPREAD:
+            return 1
+        # At the optimum, the penalty's pull is the covariance of the features with the errors.
+        pull = penalty * float(weights.double().norm())
+        has_signal = pull > MIN_CORRELATION * math.sqrt(self.loss.gain * rows.variance)
+        return MIN_SPREAD / spread if spread and has_signal else 0
 
     def _factors(self, rows: DenseRows, point: Tensor, penalty: float) -> Tensor:
         """The Hessians' factors at `point` [size, dim + 1], or the last ones if they are near."""

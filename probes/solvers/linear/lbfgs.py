@@ -55,7 +55,9 @@ def minimise(problems: Problems, start: Tensor, tolerance: float) -> Minima:
         slope = torch.linalg.vecdot(direction, here.gradient)
         solved = slope.abs() / 2 < tolerance * here.value + RESOLUTION
         if solved.any():
-            for column, own in zip(minima, (points, here.value, solved), strict=True):
+            # However little there is to gain, zeros would not rank as the optimum does.
+            reached = torch.where(points.any(1, keepdim=True), points, direction)
+            for column, own in zip(minima, (reached, here.value, solved), strict=True):
                 column[which[solved]] = own[solved]
             if solved.all():
                 return minima

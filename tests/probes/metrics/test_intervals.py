@@ -173,7 +173,6 @@ def test_cross_validated_scores_are_covered(rows, gap):
                 for name, score in zip(units, scores, strict=True)
             ]
     for column, truth in enumerate(np.transpose(truths)):
-        print(rows, gap, [coverage(found[k][column::2], truth) for k in found])
         assert coverage(found[True][column::2], truth) >= 0.92
     if (rows, gap) == (200, 0):
         assert coverage(found[False][0::2], 0.5) < 0.9
