@@ -4,7 +4,7 @@ from .base import Pieces as Pieces
 from .base import TokenTable as TokenTable
 from .errors import UserError as UserError
 from .hf.backbone import HuggingFaceBackbone as HuggingFaceBackbone
-from .hf.loaded import LoadedBackbone as LoadedBackbone
+from .hf.in_memory import LoadedBackbone as LoadedBackbone
 from .lstm.backbone import LstmBackbone as LstmBackbone
 from .static.backbone import StaticBackbone as StaticBackbone
 from .text import Text as Text

@@ -26,7 +26,7 @@ from timing import speed_up
 import lightprobe
 from backbones import HuggingFaceBackbone
 from backbones.devices import choose_device
-from backbones.hf import extraction
+from backbones.hf import forward as extraction
 from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
 

@@ -24,8 +24,8 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from backbones import HuggingFaceBackbone, Text
-from backbones.editing.base import Edit
-from backbones.editing.measures import Prompt, answer_bits, token_losses
+from backbones.editor import Edit
+from backbones.scoring import Prompt, answer_bits, token_losses
 from datamodules import load_table, load_treebank
 from probes import Eraser
 

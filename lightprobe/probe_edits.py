@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backbones.base import MODEL_LOCK
 from backbones.hf.architectures import Architecture
+from backbones.hf.edit_points import site_of
+from backbones.hf.in_memory import name_of, transformers_model
 from backbones.hf.live_editing import editing_live
-from backbones.hf.loaded import name_of, transformers_model
-from backbones.hf.site_edits import site_of
-from backbones.threads import MODEL_LOCK
 from datamodules.vectors.examples import Examples
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError

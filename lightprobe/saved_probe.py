@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backbones.base import Backbone
+from backbones.base import MODEL_LOCK, Backbone
 from backbones.text import Text
-from backbones.threads import MODEL_LOCK
 from lightprobe import registry
 from lightprobe.building.backbones import Loaded
 from lightprobe.building.blends import blend_of

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import transformers
 from torch import nn
 
-from backbones.hf.tokenizing import Frame
+from backbones.hf.tokenizer import Frame
 from lightprobe.core.errors import UserError
 
 Objective = Literal["causal", "masked", "seq2seq", "other", "unknown"]

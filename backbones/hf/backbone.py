@@ -10,21 +10,19 @@ import torch
 from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
+from backbones.hf.alignment import aligned_chunks, pieces_of
 from backbones.hf.architectures import HEAD_CLASSES, Architecture, Conventions
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
-from backbones.hf.chunks import aligned_chunks, pieces_of
-from backbones.hf.editing import HuggingFaceEditor
-from backbones.hf.embeddings import draw_embeddings, read_embeddings
-from backbones.hf.extraction import Extraction, Pooling
-from backbones.hf.loading import load_model
+from backbones.hf.editor import HuggingFaceEditor
+from backbones.hf.forward import Extraction, Pooling
+from backbones.hf.loading import draw_embeddings, load_model, read_embeddings
 from backbones.hf.prompting import AnswerScorer
-from backbones.hf.site_states import SiteReader
 from backbones.hf.sites import RESIDUAL, Site, find_site
-from backbones.hf.states import StateReader
+from backbones.hf.states import SiteReader, StateReader
 from backbones.hf.token_reader import HuggingFaceTokenReader
-from backbones.hf.tokenizing import Frame, PlainTokenizer
+from backbones.hf.token_table import build_token_table
+from backbones.hf.tokenizer import Frame, PlainTokenizer
 from backbones.hf.trials import check_summary, describe_unknown
-from backbones.hf.vocabulary import build_token_table
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 

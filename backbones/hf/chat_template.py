@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from backbones.hf.tokenizing import special_added_tokens
+from backbones.hf.tokenizer import special_added_tokens
 from backbones.ranges import common_length
 from backbones.text import Message
 from lightprobe.core.errors import UserError

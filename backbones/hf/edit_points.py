@@ -1,10 +1,11 @@
 """Where in a model each layer can be changed. A trial finds out, and no table of names."""
 
+import copy
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
 from backbones.hf.hooks import state_given, state_in, with_state
+from backbones.hf.sites import RESIDUAL, Site, find_site
 from backbones.hf.states import StateReader
 from lightprobe.core.errors import UserError
 
@@ -163,3 +165,26 @@ def _watch(model: Any, encoder: nn.Module, ids: Tensor) -> dict[Point, Tensor]:
                 hooks.enter_context(module.register_forward_hook(partial(on_output, name)))
         model(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True)
     return {Point(name, side, call, calls[name, side]): x for name, side, call, x in events}
+
+
+def site_point(model: Any, site: Site, layer: int, head: int | None) -> Point:
+    """`model` may have its language-model head."""
+    tap, columns = site.taps[layer], site.columns(layer, head)
+    module = Architecture(model.config).encoder(model).get_submodule(tap.module)
+    path = next(name for name, own in model.named_modules() if own is module)
+    return Point(path, tap.is_input, columns=(columns.start, columns.stop))
+
+
+def at_site(layout: Layout, model: Any, site: Site, head: int | None) -> Layout:
+    """The layout of a model's residual stream, with the points of a site in place of its own."""
+    layers = range(site.top + 1)
+    points = [site_point(model, site, n, head) if n in site.taps else None for n in layers]
+    return replace(layout, points=points, is_within_blocks=True)
+
+
+def site_of(model: Any, name: str) -> Site | None:
+    """In a model that the user holds. None for the residual stream."""
+    if name == RESIDUAL:
+        return None
+    config = copy.deepcopy(model.config)
+    return find_site(lambda _: type(model)(config), Architecture(config), name)

@@ -10,12 +10,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from backbones.base import MODEL_LOCK, open_edit
 from backbones.hf.architectures import Architecture
-from backbones.hf.edit_points import Point, editing, find_layout
-from backbones.hf.shadow import shadow_of
-from backbones.hf.site_edits import site_point
+from backbones.hf.edit_points import Point, editing, find_layout, site_point
+from backbones.hf.in_memory import shadow_of
 from backbones.hf.sites import Site
-from backbones.threads import MODEL_LOCK, open_edit
 from lightprobe.core.errors import UserError
 
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from backbones.corpus import word_spans
 from backbones.hf.chat_template import ChatTemplate
-from backbones.hf.tokenizing import Frame, PlainTokenizer, special_added_tokens
-from backbones.text import Message, Text
-from backbones.tokens import ALL, Tokenised
+from backbones.hf.tokenizer import Frame, PlainTokenizer, special_added_tokens
+from backbones.text import ALL, Message, Text, Tokenised
 from lightprobe.core.errors import UserError
 
 

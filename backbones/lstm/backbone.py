@@ -1,32 +1,118 @@
 """A word-level LSTM language model as a backbone."""
 
+import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.batching import map_batches, pad_ids
+from backbones.corpus import word_spans
+from backbones.editor import Batch, Edit, Editor, Query, Spelling
 from backbones.lstm import demo
 from backbones.lstm.convert import gulordava_folder
-from backbones.lstm.editing import LstmEditor
-from backbones.lstm.layers import build_layers, run_layers
-from backbones.lstm.vocabulary import Vocabulary
 from backbones.lstm.weights import (
+    EMBEDDINGS,
+    LAYER_PARTS,
+    Vocabulary,
     find_vocab,
     find_weights,
     layer_widths,
     read_vocabulary,
     read_weights,
 )
+from backbones.ranges import ranges_of
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import file_digest
+
+
+def build_layers(
+    weights: Mapping[str, Tensor], init: Init, seed: int
+) -> tuple[Tensor, nn.ModuleList]:
+    """The embeddings [words, width], and one `nn.LSTM` for each layer."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def load(key: str, is_random: bool, bound: float) -> Tensor:
+        if is_random:
+            return torch.empty(weights[key].shape).uniform_(-bound, bound, generator=generator)
+        return weights[key].detach().to(torch.float32, copy=True)
+
+    # The bounds are those with which these models begin their training.
+    lstms = nn.ModuleList()
+    for layer, (below, width) in enumerate(pairwise(layer_widths(weights))):
+        parts = {
+            f"{part}_l0": load(f"rnn.{part}_l{layer}", init != "pretrained", width**-0.5)
+            for part in LAYER_PARTS
+        }
+        lstms.append(nn.LSTM(below, width, batch_first=True, device="meta"))
+        lstms[-1].load_state_dict(parts, assign=True)
+    return load(EMBEDDINGS, init == "random", 0.1), lstms.eval()
+
+
+def run_layers(lstms: Iterable[nn.Module], state: Tensor) -> list[Tensor]:
+    """`state` and then each layer's output, all [batch, words, width]."""
+    states = [state]
+    # TF32 rounding would make a vector depend on the shape of its batch.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for lstm in lstms:
+            states.append(lstm(states[-1])[0])
+    return states
+
+
+@dataclass
+class LstmEditor(Editor):
+    """An edit changes what a layer hands upwards. Its own memory, along the sentence, stays."""
+
+    name: str
+    vocabulary: Vocabulary
+    prefix: list[int]
+    load: Callable[[], tuple[Tensor, nn.ModuleList]]
+    """Gives the embeddings and the layers."""
+    decoder: list[Tensor]
+    """The output layer's weight [words, width], and its bias if it has one."""
+    device: torch.device
+    max_tokens: int
+
+    @property
+    def window(self) -> int:
+        return sys.maxsize
+
+    def spell(self, texts: Sequence[Text]) -> list[Spelling]:
+        rows = [np.array(self.vocabulary.look_up(text.words)) for text in texts]
+        return [
+            Spelling(self.prefix, ids, (), ranges_of(np.ones_like(ids)), np.arange(len(ids)))
+            for ids in rows
+        ]
+
+    def spell_answer(self, answer: str, after: Text) -> list[int]:
+        ids = self.vocabulary.look_up(answer[start:end] for start, end in word_spans(answer))
+        if not ids or self.vocabulary.unknown in ids:
+            raise UserError(f"steer.answers: {answer!r} is not in the vocabulary of {self.name}.")
+        return ids
+
+    @torch.no_grad()
+    def run(self, queries: Sequence[Query], edits: Sequence[Edit]) -> Tensor:
+        embeddings, lstms = self.load()
+        lstms, batch = lstms.to(self.device), Batch(queries, embeddings.device)
+        self.decoder = [part.to(self.device, torch.float32) for part in self.decoder]
+        clean = run_layers(lstms, embeddings[batch.ids].to(self.device))
+
+        def top_after(edit: Edit) -> Tensor:
+            return run_layers(lstms[edit.layer :], batch.apply(edit, clean[edit.layer]))[-1]
+
+        def score(top: Tensor) -> Tensor:
+            return batch.log_probabilities(nn.functional.linear(top[batch.scored], *self.decoder))
+
+        return torch.stack([score(clean[-1]), *(score(top_after(edit)) for edit in edits)])
 
 
 @dataclass

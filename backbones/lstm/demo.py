@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from backbones.lstm.settings import LstmSettings
+from backbones.pretrain_settings import LstmSettings
 from lightprobe.core.storage import atomic_write, cache_folder, file_digest, value_digest
 
 TEXT = Path(__file__).with_name("demo.txt")

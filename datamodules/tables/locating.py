@@ -12,8 +12,7 @@ import numpy as np
 
 from backbones.base import Backbone
 from backbones.corpus import word_spans
-from backbones.text import Text, Tokens
-from backbones.tokens import ALL, Tokenised, TokenReader
+from backbones.text import ALL, Text, Tokenised, TokenReader, Tokens
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS
 from datamodules.tables.pooling import ATTENTION, Located
 from datamodules.tables.rows import Row

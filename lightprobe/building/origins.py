@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from backbones.base import Backbone
-from backbones.origin import Origin
+from backbones.base import Backbone, Origin
 from lightprobe import registry
 from lightprobe.config.plugins import check_imports
 from lightprobe.core.errors import UserError

@@ -9,7 +9,7 @@ import backbones
 from backbones.base import Backbone
 from backbones.devices import choose_device
 from backbones.hf.architectures import Conventions
-from backbones.hf.loaded import transformers_model
+from backbones.hf.in_memory import transformers_model
 from lightprobe.building.backbones import Loaded, recipe_of, source_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     if args.out is None and (args.source != "gulordava" or args.trust_pickle):
         raise UserError("convert needs --out.")
     if args.trust_pickle:
-        from backbones.static.saving import convert_pickle
+        from backbones.static.pretrain import convert_pickle
 
         convert_pickle(Path(args.source), args.out)
         print(f"Probe them with: backbone.kind=static backbone.name={args.out}")

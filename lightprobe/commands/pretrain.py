@@ -6,8 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from backbones.lstm.settings import LstmSettings
-from backbones.static.settings import SkipGramSettings
+from backbones.pretrain_settings import LstmSettings, SkipGramSettings
 from lightprobe.core.errors import UserError
 
 SETTINGS: dict[str, Any] = {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backbones.editing.base import Editor
+from backbones.editor import Editor
 from datamodules.base import ProbeDataModule
 from lightprobe.config.schema import Config
 from lightprobe.interventions.passages import Passages

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from backbones.editing.base import Edit
-from backbones.editing.measures import NO_WORD, token_losses
+from backbones.editor import Edit
+from backbones.scoring import NO_WORD, token_losses
 from datamodules.control_labels import control_labels, has_target
 from datamodules.vectors.examples import NO_TARGET
 from lightprobe.interventions.base import Measured, verdict_of

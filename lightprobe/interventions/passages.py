@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from backbones.editing.measures import Prompt
 from backbones.ranges import Integers, members_of, ranges_of, sizes_of
+from backbones.scoring import Prompt
 from backbones.text import Text
 from datamodules.base import ProbeDataModule
 from datamodules.tables.groups import group_numbers

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from backbones.editing.base import Edit
-from backbones.editing.measures import answer_bits
+from backbones.editor import Edit
+from backbones.scoring import answer_bits
 from lightprobe.interventions.base import Measured, verdict_of
 from lightprobe.interventions.bench import Bench, Subject
 from lightprobe.interventions.estimates import Estimates

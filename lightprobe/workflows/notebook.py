@@ -60,7 +60,7 @@ def _tables(given: Any) -> dict[str, InMemory]:
 
 
 def _backbone_keys(model: Any) -> dict[str, str]:
-    from backbones.hf.loaded import name_of, transformers_model
+    from backbones.hf.in_memory import name_of, transformers_model
 
     own = transformers_model(model)
     dtype = str(own.dtype).removeprefix("torch.")

@@ -10,7 +10,7 @@ from tiny_models import CPU
 from backbones import HuggingFaceBackbone
 from backbones.hf.alignment import align
 from backbones.hf.checkpoint import Checkpoint
-from backbones.hf.tokenizing import PlainTokenizer
+from backbones.hf.tokenizer import PlainTokenizer
 from datamodules.formats.conllu import read_conllu
 from datamodules.vectors.cache import cached_vectors
 

@@ -12,7 +12,7 @@ from tiny_models import ALPHABET, ARCHITECTURES, CORPUS, assert_same, encode
 
 from backbones.hf.alignment import align
 from backbones.hf.backbone import HuggingFaceBackbone
-from backbones.hf.tokenizing import PlainTokenizer
+from backbones.hf.tokenizer import PlainTokenizer
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 

@@ -10,7 +10,7 @@ from tiny_models import CPU, encode
 from backbones.hf.alignment import align
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
-from backbones.hf.tokenizing import PlainTokenizer
+from backbones.hf.tokenizer import PlainTokenizer
 from backbones.text import Text
 from datamodules.formats.conllu import read_conllu
 

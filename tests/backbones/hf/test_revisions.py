@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from tiny_models import assert_same, encode
 
 from backbones.hf.backbone import HuggingFaceBackbone
-from backbones.hf.loaded import LoadedBackbone
+from backbones.hf.in_memory import LoadedBackbone
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 

@@ -10,9 +10,9 @@ from architectures import NAMES, TINY
 from tiny_models import BLOCKS, CPU
 
 from backbones import HuggingFaceBackbone, LoadedBackbone, Text, UserError
-from backbones.editing.base import Edit
-from backbones.editing.measures import token_losses
-from backbones.hf.site_states import SiteReader
+from backbones.editor import Edit
+from backbones.hf.states import SiteReader
+from backbones.scoring import token_losses
 from backbones.text import Tokens
 from datamodules.vectors.cache_entries import list_entries
 from datamodules.vectors.sources import Source, extract_sources

@@ -9,7 +9,7 @@ import transformers
 from tiny_models import ARCHITECTURES, CAUSAL, WINDOW, assert_same, encode
 
 from backbones.hf.backbone import HuggingFaceBackbone
-from backbones.hf.extraction import Extraction
+from backbones.hf.forward import Extraction
 from backbones.text import Text, Tokens
 from lightprobe.core.errors import UserError
 
@@ -170,7 +170,7 @@ def test_a_corpus_read_in_chunks_keeps_its_order(tiny_models, monkeypatch):
     backbone = HuggingFaceBackbone(tiny_models["bert"])
     texts = [SHORT, LONG, MEDIUM, SHORT, MEDIUM]
     expected, _ = encode(backbone, texts)
-    monkeypatch.setattr("backbones.hf.chunks.CHUNK_CHARACTERS", 50)
+    monkeypatch.setattr("backbones.hf.alignment.CHUNK_CHARACTERS", 50)
     assert_same(encode(backbone, texts)[0], expected)
 
 

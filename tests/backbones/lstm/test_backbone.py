@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from backbones.lstm.backbone import LstmBackbone
-from backbones.lstm.vocabulary import Vocabulary
+from backbones.lstm.weights import Vocabulary
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 

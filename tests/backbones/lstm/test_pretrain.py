@@ -15,12 +15,10 @@ from torch import nn
 
 from backbones.lstm import pretrain
 from backbones.lstm.backbone import LstmBackbone
-from backbones.lstm.callbacks import Bar, spaced_steps
-from backbones.lstm.language_model import sample_words, sampling_rates
-from backbones.lstm.pretrain import pretrain_lstm
-from backbones.lstm.settings import LstmSettings
-from backbones.lstm.vocabulary import Vocabulary
-from backbones.lstm.windows import TrainingWindows
+from backbones.lstm.language_model import TrainingWindows, sample_words, sampling_rates
+from backbones.lstm.pretrain import Bar, pretrain_lstm, spaced_steps
+from backbones.lstm.weights import Vocabulary
+from backbones.pretrain_settings import LstmSettings
 from lightprobe.cli import main
 from lightprobe.core.errors import UserError
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from backbones.static import named
+from backbones.static import backbone as named
 from backbones.static.backbone import StaticBackbone
 from lightprobe.core.downloads import fetch
 from lightprobe.core.errors import UserError

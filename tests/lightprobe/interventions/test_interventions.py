@@ -19,7 +19,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
-from backbones.lstm.editing import LstmEditor
+from backbones.lstm.backbone import LstmEditor
 from datamodules import load_treebank
 from datamodules.treebanks.named import SAMPLE_FOLDER
 from lightprobe.config.cells import load_experiment

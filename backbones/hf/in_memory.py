@@ -4,27 +4,73 @@ import copy
 import inspect
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from backbones.base import Init, TokenTable
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
-from backbones.hf.checksums import weights_digest
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
-from backbones.hf.shadow import shadow_of
 from backbones.hf.states import StateReader
+from backbones.hf.token_table import build_token_table
 from backbones.hf.trials import check_reading
-from backbones.hf.vocabulary import build_token_table
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import value_digest
+
+
+def shadow_of(model: nn.Module) -> Any:
+    """A copy for evaluation that shares the weights."""
+    return copy.deepcopy(model, dict(_not_copied(model))).eval()
+
+
+def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
+    """By id, what stands for it in a copy: weights, and whatever the user has hung on a module."""
+    copied = (nn.Module, transformers.PreTrainedConfig, dict, set, list, partial)
+    for module in model.modules():
+        values = vars(module).values()
+        for value in chain(values, *(own.values() for own in values if isinstance(own, dict))):
+            if type(value) is nn.Parameter:
+                yield id(value), nn.Parameter(value.detach(), requires_grad=False)
+            elif not (isinstance(value, copied) and _belongs(value, module)):
+                yield id(value), value
+
+
+def _belongs(value: object, module: nn.Module) -> bool:
+    """A partial does if it stands for a method, as accelerate's `forward` does. A hook does not."""
+    return not isinstance(value, partial) or value is vars(module).get("forward")
+
+
+CHECKSUM_CHUNK = 2**24
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+
+
+def weights_digest(model: nn.Module) -> str:
+    """A pooler is left out: it is not read, and a model with a head may have none."""
+    return value_digest(
+        {
+            name: _checksum(tensor)
+            for name, tensor in model.state_dict().items()
+            if torch.is_tensor(tensor) and not tensor.is_meta and "pooler" not in name
+        }
+    )
+
+
+def _checksum(tensor: Tensor) -> list[int]:
+    """Fletcher's sums of its bits, which are the same on any device, and take no copy off it."""
+    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
+    sums = (
+        chunk.cumsum(0, dtype=torch.int64) for chunk in bits.split(CHECKSUM_CHUNK) if len(chunk)
+    )
+    return [*tensor.shape, *(int(x) for own in sums for x in (own[-1], own.sum()))]
+
 
 TRIAL_TOKENS = 16
 

@@ -7,8 +7,8 @@ from tiny_models import CPU
 from torch import nn
 
 from backbones import LstmBackbone, Text, UserError
-from backbones.editing.base import Edit
-from backbones.editing.measures import Prompt, answer_bits, token_losses
+from backbones.editor import Edit
+from backbones.scoring import Prompt, answer_bits, token_losses
 
 WORDS = ["<unk>", "<eos>", ".", "a", "b", "c"]
 TEXTS = [Text.from_words(own) for own in ("abcaz", "cbab", "b")]

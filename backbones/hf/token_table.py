@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from backbones.base import TokenTable
-from backbones.hf.tokenizing import special_added_tokens
+from backbones.hf.tokenizer import special_added_tokens
 
 NOT_TEXT = {
     "unused_tokens": re.compile(r"\[unused\d+\]|<unused\d+>|madeupword\d+"),

@@ -14,9 +14,8 @@ from backbones.batching import length_bands, map_bands, map_batches
 from backbones.hf.alignment import Alignment
 from backbones.hf.sharing import Opening, Pack, hardest_texts, make_packs, shared_length
 from backbones.hf.states import StateReader
-from backbones.hf.tokenizing import Frame
-from backbones.ranges import Integers, members_of, ranges_of, sizes_of
-from backbones.windows import cut_windows
+from backbones.hf.tokenizer import Frame
+from backbones.ranges import Integers, cut_windows, members_of, ranges_of, sizes_of
 
 Pooling = Literal["mean", "max", "first", "last", "summary"]
 

@@ -7,10 +7,10 @@ from plain_hooks import load, log2_p
 from tiny_models import BLOCKS, CORPUS, CPU, WIDTH, WINDOW, assert_same, encode
 
 from backbones import HuggingFaceBackbone, LoadedBackbone, Text, UserError
-from backbones.editing.base import Edit
-from backbones.editing.measures import NO_WORD, Prompt, answer_bits, token_losses
+from backbones.editor import Edit
 from backbones.hf.edit_points import Point, find_layout
 from backbones.hf.states import StateReader
+from backbones.scoring import NO_WORD, Prompt, answer_bits, token_losses
 from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
 

@@ -1,1 +1,0 @@
-"""Running a language model on with an edit at one of its layers."""
