@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightprobe.config.entries import Factory, TaskEntry
-from lightprobe.config.plugins import code_digest, defining_file_digest
+from lightprobe.config.plugins import code_digest
 from lightprobe.config.schema import FIELDS, Config
 from lightprobe.config.task_entries import TASKS, TWINS
 from lightprobe.core.errors import UserError
@@ -176,7 +176,7 @@ def load_target(entry: TaskEntry | Factory) -> Any:
     return pkgutil.resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
 
 
-def plugin_digests(config: Config, as_first_released: bool = False) -> list[str]:
+def plugin_digests(config: Config) -> list[str]:
     """Of the code that defines a cell's plugins, so that an edit there makes it a new cell."""
     entries: list[TaskEntry | Factory] = [
         task_entry(config.task),
@@ -184,8 +184,4 @@ def plugin_digests(config: Config, as_first_released: bool = False) -> list[str]
         backbone_entry(config.backbone.kind),
         *(SCORES[name] for name in sorted(config.scores)),
     ]
-    return [
-        (as_first_released and defining_file_digest(entry.target)) or entry.code
-        for entry in entries
-        if entry.code
-    ]
+    return [entry.code for entry in entries if entry.code]

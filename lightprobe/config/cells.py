@@ -30,7 +30,7 @@ from lightprobe.core.errors import UserError, each
 
 MAX_CELLS = 200_000
 DEMONSTRATION = "pos_lstm"
-"""Earlier releases shipped it without a twin, and commands written for those must still work."""
+"""The config with which any backbone is tried. One that has no random twin goes without it."""
 ONE_OF_ALL = {"backbone.layer": -1, "backbone.head": 0}
 """The axes that may say `all`, each with the value that stands for it until a plan is made."""
 
@@ -50,8 +50,8 @@ class Experiment:
     overridden: bool
     all_heads: bool = False
     """Whether each config that has a head stands for every head."""
-    adds_twin: bool = False
-    """Whether its control is the demonstration's, which nobody asked for by name."""
+    given: frozenset[str] = frozenset()
+    """The keys that the config or an override sets. The others have their defaults."""
 
     @property
     def only_config(self) -> Config:
@@ -93,8 +93,7 @@ def load_experiment(
     points = _points(axes | counted, set(pinned))
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
     is_demonstration = name == DEMONSTRATION and written.get("backbone.name") == "demo"
-    adds_twin = is_demonstration and not {"controls", "grid.controls"} & {*given}
-    if adds_twin:
+    if is_demonstration and not {"controls", "grid.controls"} & {*given}:
         cells = [own if _has_a_twin(own) else own | {"controls": []} for own in cells]
     varied = list(dict.fromkeys(key for point in points for key in point))
     configs = _complete(cells)
@@ -109,7 +108,8 @@ def load_experiment(
         raise UserError("shard divides a study, and this config has no grid.")
     all_layers, all_heads = (key in counted for key in ONE_OF_ALL)
     overridden = bool(changed - STUDY_KEYS)
-    return Experiment(name, configs, varied, all_layers, overridden, all_heads, adds_twin)
+    set_keys = frozenset(key for cell in cells for key in cell)
+    return Experiment(name, configs, varied, all_layers, overridden, all_heads, set_keys)
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:

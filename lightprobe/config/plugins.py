@@ -80,12 +80,6 @@ def code_digest(target: Any) -> str:
     return digest
 
 
-def defining_file_digest(target: Any) -> str | None:
-    """All that release 1 knew a plugin by."""
-    file = getattr(inspect.getmodule(target), "__file__", None)
-    return _digest(Path(file)) if file else None
-
-
 def check_imports(code: str | None) -> None:
     """Refuse a plugin that may since have imported other code than its digest stands for."""
     for name, path, digest, module in _IMPORTS_OF.get(code or "", ()):

@@ -198,7 +198,7 @@ class Config:
     plugins: list[str] = key([], "Modules or `.py` files that register pieces of your own.")
     seed: int = seed_key(0, "Of the probe's first weights, batches, portions and controls.")
     output: str | None = key(None, "A folder. By default, `runs/` and the config's name.")
-    rerun_older: bool = key(False, "Replace stored cells whose method has since been corrected.")
+    rerun_older: bool = key(True, "Run again the stored cells that are from an older method.")
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
 

@@ -9,8 +9,8 @@ from lightprobe.report.effects import effect_findings
 from lightprobe.report.over_steps import describe_courses
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import warnings_by_kind
-from lightprobe.results.corrections import describe_older
 from lightprobe.results.nested import describe_nested
+from lightprobe.results.older import describe_older
 from lightprobe.results.places import describe_place
 from lightprobe.results.terminal import number
 

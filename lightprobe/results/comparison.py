@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from lightprobe.core.errors import UserError
 from lightprobe.results.current import read_current_cells
 from lightprobe.results.frames import frame_of, varied_keys
-from lightprobe.results.store import RESAMPLES
+from lightprobe.results.store import load_resamples
 from probes.metrics.bootstrap import holm, paired_difference
 
 MAX_CELLS = 300
@@ -33,7 +31,7 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     folders, cells = [*found], [*found.values()]
     if not 2 <= len(folders) <= MAX_CELLS:
         raise UserError(f"compare takes 2 to {MAX_CELLS} cells, and found {len(folders):,}.")
-    resampled = [_resamples(folder) for folder in folders]
+    resampled = [load_resamples(folder) for folder in folders]
     names = _names(cells, folders)
     rows: list[dict[str, Any]] = []
     offered: set[str] = set()
@@ -42,12 +40,12 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
             continue
         shared = resampled[a].keys() & resampled[b].keys()
         headlines = cells[a]["headline"], cells[b]["headline"]
-        name = metric or headlines[headlines[0] not in shared]  # An older cell has fewer metrics.
+        name = metric or headlines[headlines[0] not in shared]
         offered |= shared
         if name not in shared:
             continue
         value = cells[a]["metrics"][name] - cells[b]["metrics"][name]
-        units = min(_units(cells[a], name), _units(cells[b], name))
+        units = min(cells[a]["units"][name], cells[b]["units"][name])
         _, (low, high), p = paired_difference(value, resampled[a][name], resampled[b][name], units)
         pair = {"first": names[a], "second": names[b], "metric": name}
         rows.append(pair | {"difference": value, "low": low, "high": high, "p": p})
@@ -59,20 +57,6 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     if not rows:
         raise UserError("No two of these cells share a task and a test set, so none can be paired.")
     return pd.DataFrame(rows).assign(p_corrected=holm([row["p"] for row in rows]))
-
-
-def _units(results: dict[str, Any], metric: str) -> int:
-    """The first release stored no `units`, so its test set's size stands in for them."""
-    counts = results["counts"]
-    size = counts.get("test_sentences") or counts.get("test_examples") or counts["test_words"]
-    return results.get("units", {}).get(metric, size)
-
-
-def _resamples(folder: Path) -> dict[str, Any]:
-    try:
-        return load_file(folder / RESAMPLES)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {folder / RESAMPLES}: {error}") from None
 
 
 def _names(cells: list[dict[str, Any]], folders: list[Path]) -> list[str]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.core.errors import FormatError, UserError
 from lightprobe.core.storage import value_digest
-from lightprobe.results.plans import PLANNED, Planned, read_plan, settings_digest
-from lightprobe.results.rows import config_columns, flat_config
+from lightprobe.results.plans import PLANNED, Planned, read_plan
+from lightprobe.results.rows import config_columns
 from lightprobe.results.store import CELLS, Results, damaged_files, load_results, result_folders
 
 DATA_PATHS = tuple(f"data.{key}" for key in ("name", "train", "dev", "test", "transfer", "words"))
@@ -68,7 +68,7 @@ def read_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredCells:
         raise UserError(*errors[:MAX_NAMED])
     for study in sorted({*studies, *(path.parent for path in Path(output).rglob(PLANNED))}):
         try:
-            plan = read_plan(study)
+            plan = read_plan(study, studies.get(study, {}).values())
         except FormatError:
             raise
         except UserError as error:
@@ -92,16 +92,14 @@ def read_current_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredC
 
 def _outdated(cells: Mapping[Path, Results], plan: Planned) -> list[Path]:
     """The cell that was planned last has the last word on what each of its inputs holds."""
-    planned, settings = set(plan.cells), set(plan.settings)
+    planned, outdated = set(plan.cells), set(plan.outdated)
     age = {id_: number for number, id_ in enumerate([*plan.cells, *plan.earlier])}
     order = sorted(cells, key=lambda folder: cells[folder]["provenance"]["finished"], reverse=True)
     order.sort(key=lambda folder: age.get(cells[folder]["id"], len(age)))
     latest, found = dict[str, object](), set()
     for folder, results in ((folder, cells[folder]) for folder in order):
         differs = [latest.setdefault(name, held) != held for name, held in _inputs(results)]
-        if results["id"] not in planned and (
-            any(differs) or settings_digest(flat_config(results)) in settings
-        ):
+        if results["id"] not in planned and (any(differs) or results["id"] in outdated):
             found.add(folder)
     return [folder for folder in cells if folder in found]
 
@@ -112,13 +110,13 @@ def _inputs(results: Results) -> Iterator[tuple[str, object]]:
     for file, digest in origin["data_hashes"].items():
         yield repr([file, *(config[key] for key in DATA_PATHS)]), digest
     model = {k: x for k, x in config.items() if k.startswith("backbone.") and k not in NEUTRAL_KEYS}
-    # A corrected reading, or a wider digest of plugins, is another method and not another input.
-    read = origin["backbone"] | {"reading": None}
+    read = origin["backbone"]
     seed = config["seed"] if config["backbone.init"] != "pretrained" else None
     # A model in memory has another kind of fingerprint than the same model by its name.
     yield value_digest([model | {"backbone.layer": None}, seed, read.get("kind")]), read
+    # A plugin's digests are comparable only within one method.
     pieces = [config[key] for key in ("task", "probe.kind", "backbone.kind")]
     yield (
-        repr([pieces, sorted(results["config"]["scores"]), origin.get("method")]),
-        origin.get("plugins", []),
+        repr([pieces, sorted(results["config"]["scores"]), origin["method"]]),
+        origin["plugins"],
     )

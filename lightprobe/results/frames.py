@@ -14,7 +14,6 @@ from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.core.storage import value_digest
 from lightprobe.results.cautions import warning_kind
 from lightprobe.results.checkpoints import with_steps
-from lightprobe.results.corrections import corrections_since
 from lightprobe.results.current import read_cells, read_current_cells
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import Results, write_text
@@ -37,7 +36,7 @@ def load_study(output: str | Path) -> pd.DataFrame:
 def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     frame = pd.DataFrame(
         {key: x for key, x in config_columns(results).items() if key != "headline"}
-        | {"method": "older" if corrections_since(results) else "current"}
+        | {"method": "older" if "older" in results else "current"}
         | {"inputs": _inputs(results), "headline": results["headline"]}
         | score_columns(results)
         | {"warnings": " ".join(map(warning_kind, results["warnings"])), "cell": results["id"]}

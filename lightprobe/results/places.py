@@ -17,7 +17,7 @@ def describe_place(results: Mapping[str, Any]) -> str:
     """Such as "layer 3", "layer 3, head 7" or "a mix of layers, site mlp"."""
     layer, backbone = results["provenance"]["layer"], results["config"]["backbone"]
     place = describe_layer(layer)
-    site, head = backbone.get("site", "residual"), backbone.get("head")
+    site, head = backbone["site"], backbone["head"]
     if head is not None:
         return f"{place}, head {head}"
     return place if site == "residual" else f"{place}, site {site}"

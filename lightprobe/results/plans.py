@@ -1,15 +1,14 @@
 """`study.json`: which cells a study's folder was last asked for, and which before that."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
-from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, flatten
 from lightprobe.core.errors import FormatError, UserError
-from lightprobe.core.storage import value_digest
-from lightprobe.results.store import FORMAT, Cell, read_stored, write_text
+from lightprobe.results.store import FORMAT, Cell, Results, read_stored, write_text
+from lightprobe.results.upgrade import upgrade_plan
 
 PLANNED = "study.json"
 
@@ -18,15 +17,10 @@ PLANNED = "study.json"
 class Planned:
     cells: list[str] = field(default_factory=list)
     """The ids of the last grid to be started."""
-    settings: list[str] = field(default_factory=list)
-    """Their `settings_digest`. Another cell with one of these has had its inputs changed."""
+    outdated: list[str] = field(default_factory=list)
+    """The stored cells that had the settings of one of these, and other inputs."""
     earlier: list[str] = field(default_factory=list)
     """The other ids ever planned, the latest first."""
-
-
-def settings_digest(flat: Mapping[str, Any]) -> str:
-    settings = {k: x for k, x in flat.items() if k not in NEUTRAL_KEYS and x != DEFAULTS.get(k)}
-    return value_digest(settings)[:12]
 
 
 def write_plan(output: Path, cells: Sequence[Cell]) -> None:
@@ -38,16 +32,20 @@ def write_plan(output: Path, cells: Sequence[Cell]) -> None:
     except UserError:
         before = Planned()
     ids = dict.fromkeys(cell.id for cell in cells)
-    settings = [settings_digest(flatten(cell.config)) for cell in cells]
-    plan = Planned([*ids], settings, [x for x in [*before.cells, *before.earlier] if x not in ids])
+    outdated = [cell_id for cell in cells for cell_id in cell.outdates]
+    earlier = [cell_id for cell_id in [*before.cells, *before.earlier] if cell_id not in ids]
+    plan = Planned([*ids], outdated, earlier)
     write_text(output / PLANNED, json.dumps({"format": FORMAT, **asdict(plan)}))
 
 
-def read_plan(output: Path) -> Planned:
+def read_plan(output: Path, cells: Iterable[Results] = ()) -> Planned:
+    """Only those among the study's `cells` are sure to be in `outdated`."""
     if not (path := output / PLANNED).exists():
         return Planned()
     stored = read_stored(path)
-    lists = [stored.get(own.name, []) for own in fields(Planned)]
-    if not all(isinstance(own, list) and all(isinstance(x, str) for x in own) for own in lists):
-        raise UserError(f"{path} is damaged.")
-    return Planned(*lists)
+    lists = [value for name, value in stored.items() if name != "format"]
+    if all(isinstance(ids, list) and all(isinstance(id_, str) for id_ in ids) for ids in lists):
+        with suppress(KeyError):
+            plan = upgrade_plan(stored, cells)
+            return Planned(*(plan[part.name] for part in fields(Planned)))
+    raise UserError(f"{path} is damaged.")

@@ -4,22 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lightprobe.config.schema import SECTIONS, STUDY_KEYS
+from lightprobe.config.schema import STUDY_KEYS
 from lightprobe.results.effects import effect_columns
-from lightprobe.results.upgrade import upgrade_settings
-
-
-def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key, as it was given."""
-    flat: dict[str, Any] = {}
-    for name, value in results["config"].items():
-        flat |= {f"{name}.{k}": x for k, x in value.items()} if name in SECTIONS else {name: value}
-    return upgrade_settings(flat, results.get("format", 1))
+from lightprobe.results.identity import dotted_config
 
 
 def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
-    flat = flat_config(results)
+    flat = dotted_config(results["config"])
     # A blend of layers brings a score of its own name, which is no further setting.
     flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
     flat["backbone.layer"] = results["provenance"]["layer"]

@@ -3,47 +3,46 @@
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
+from safetensors import SafetensorError, safe_open
 
-from lightprobe.config.cells import Experiment
-from lightprobe.config.schema import Config, flatten
-from lightprobe.core.errors import UserError
+from lightprobe.config.schema import Config
+from lightprobe.core.errors import FormatError, UserError
 from lightprobe.core.storage import atomic_write, check_format
-from lightprobe.results.corrections import corrections_since
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import config_columns, score_columns
+from lightprobe.results.upgrade import upgrade_results
 
 if TYPE_CHECKING:
     from lightprobe.results.cell_run import CellRun
 
-FORMAT = 1
+FORMAT = 2
 RESULTS = "results.json"
-OLDER_RESULTS = "results.older.json"
 RESAMPLES = "resamples.safetensors"
 ERROR = "error.txt"
 PREDICTIONS = "predictions.jsonl"
 TRANSFER_PREDICTIONS = "transfer_predictions.jsonl"
+PROBE = "probe.safetensors"
+FILES_BESIDE = (PREDICTIONS, TRANSFER_PREDICTIONS, RESAMPLES, PROBE)
+"""Those whose sizes `results.json` records."""
+CURVES = "curves.png"
 CELLS = "cells"
+OLDER = "older"
+"""The folder, in a run's or a study's, of the older results that have been replaced."""
 FITS = ".fits"
 """The folder in which an unfinished cell keeps its bank's finished fits."""
-# What every release has stored, and every view relies on.
+# What every view relies on.
 SHAPE = {
     str: "id headline",
     list: "lower_bounds folds notes warnings",
     dict: "config provenance metrics intervals baselines baselines_of spread counts training "
-    "controls other_tests heads curves",
-}
-# Results that were stored without their definitions show their loss by their headline.
-FIRST_LOSS_UNITS = {
-    "mse": "squared error",
-    "uuas": "absolute error",
-    "root_accuracy": "absolute error",
+    "controls other_tests heads curves units file_sizes",
 }
 
 Results = dict[str, Any]
@@ -56,78 +55,33 @@ class Cell:
     id: str
     folder: Path
     study: Path | None = None
-
-
-def choose_output(experiment: Experiment, first_id: str, is_study: bool) -> Path:
-    """The folder that the config names, or one under `runs/` that holds nothing else."""
-
-    def is_taken(folder: Path) -> bool:
-        if folder.is_file() or (not is_study and (folder / CELLS).exists()):
-            return True
-        return (folder / RESULTS).exists() and (is_study or _stored_id(folder) != first_id)
-
-    if chosen := experiment.configs[0].output:
-        output = Path(chosen).expanduser()
-    else:
-        output = Path("runs", experiment.name)
-        # A sweep's runs may start together, so overrides never compete for the plain name.
-        if is_taken(output) or (experiment.overridden and not is_study):
-            output = output.with_name(f"{output.name}-{'study' if is_study else first_id[:8]}")
-    if is_taken(output):
-        raise _taken(output)
-    return output
-
-
-def place_cells(configs: Mapping[str, Config], output: Path, axes: Sequence[str]) -> list[Cell]:
-    """A study's cell is found by the id that ends its folder's name, whatever grid made it."""
-    if not axes:
-        return [Cell(config, cell_id, output) for cell_id, config in configs.items()]
-    existing = {folder.name.rpartition("-")[2]: folder for folder in (output / CELLS).glob("*")}
-    cells = []
-    for cell_id, config in configs.items():
-        flat = flatten(config)
-        name = ",".join(f"{key.rpartition('.')[2]}={Path(str(flat[key])).name}" for key in axes)
-        name = re.sub(r"[^\w=,.-]+", "_", name, flags=re.ASCII)[:80]
-        folder = existing.get(cell_id, output / CELLS / f"{name}-{cell_id}")
-        cells.append(Cell(config, cell_id, folder, output))
-    return cells
+    replaces: tuple[Path, ...] = ()
+    """The folders of its results by an older method, which are set aside when it runs."""
+    outdates: tuple[str, ...] = ()
+    """The ids of stored cells with its settings, whose data, model or plugins were others."""
 
 
 def is_finished(cell: Cell) -> bool:
     """A cell whose `results.json` is damaged is not."""
-    stored = _stored(cell.folder)
-    if stored.get("id") != cell.id:
+    if stored_id(cell.folder) != cell.id:
         return False
-    if stored.get("format") != FORMAT:  # Another release's is never written over.
+    try:
+        results = load_results(cell.folder)
+    except FormatError:  # A later release's is never written over.
         return True
-    return _is_whole(stored) and not (cell.config.rerun_older and corrections_since(stored))
+    except UserError:
+        return False
+    return not (cell.config.rerun_older and "older" in results)
 
 
-def _stored(folder: Path) -> Results:
+def stored_id(folder: Path) -> str | None:
+    """Also of a result that is damaged in other ways, or of a later format."""
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / RESULTS).read_bytes()))
-    return {}
+        return dict(json.loads((folder / RESULTS).read_bytes())).get("id")
+    return None
 
 
-def _stored_id(folder: Path) -> str | None:
-    return _stored(folder).get("id")
-
-
-def _is_whole(results: Results) -> bool:
-    with suppress(LookupError, TypeError, ValueError, AttributeError):
-        config_columns(results), score_columns(results)
-        if "definitions" in results:
-            Definitions.stored_in(results)
-        return (
-            all(isinstance(results[k], kind) for kind, keys in SHAPE.items() for k in keys.split())
-            and isinstance(results.get("file_sizes", {}), dict)
-            and {"finished", "data_hashes", "backbone", "test_set"} <= results["provenance"].keys()
-            and isinstance(results["metrics"][results["headline"]], int | float)
-        )
-    return False
-
-
-def _taken(output: Path) -> UserError:
+def taken(output: Path) -> UserError:
     return UserError(
         f"output: {output} holds another experiment, or one whose data or model has changed "
         "since. Choose another folder, or delete that one."
@@ -138,31 +92,25 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
     """`results.json` comes last, so a folder that has it has everything."""
     from safetensors.numpy import save
 
-    from lightprobe.probe_file import FILE_NAME
     from lightprobe.results.figures import draw_curves
 
     folder = cell.folder
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        if (earlier := _stored(folder)).get("id") not in (None, cell.id):
-            raise _taken(folder)
+        if stored_id(folder) not in (None, cell.id):
+            raise taken(folder)
         drop_fits(cell)
         for leftover in [*folder.glob(".*.partial"), folder / ERROR]:
             leftover.unlink(missing_ok=True)
-        # An older result is set aside first, since it would vouch for files that are not its own.
-        if _is_whole(earlier) and corrections_since(earlier):
-            (folder / RESULTS).replace(folder / OLDER_RESULTS)
         write_text(folder / PREDICTIONS, _json_lines(run.predictions))
         if run.transfer_predictions:
             write_text(folder / TRANSFER_PREDICTIONS, _json_lines(run.transfer_predictions))
         with atomic_write(folder / RESAMPLES) as partial:
             partial.write_bytes(save(resampled, {"format": str(FORMAT)}))
         if run.probe is not None:
-            run.probe.save(folder / FILE_NAME)
-        draw_curves(results, folder / "curves.png")
-        beside = (
-            folder / name for name in (PREDICTIONS, TRANSFER_PREDICTIONS, RESAMPLES, FILE_NAME)
-        )
+            run.probe.save(folder / PROBE)
+        draw_curves(results, folder / CURVES)
+        beside = (folder / name for name in FILES_BESIDE)
         sizes = {path.name: path.stat().st_size for path in beside if path.exists()}
         stored = {"format": FORMAT, "id": cell.id, **results, "file_sizes": sizes}
         write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
@@ -174,7 +122,7 @@ def _json_lines(records: Sequence[object]) -> str:
 
 def damaged_files(folder: Path, results: Results) -> list[Path]:
     """Those beside `results.json` that are not as it left them. One that is absent is not."""
-    sizes = {folder / name: size for name, size in results.get("file_sizes", {}).items()}
+    sizes = {folder / name: size for name, size in results["file_sizes"].items()}
     return [path for path, size in sizes.items() if path.is_file() and path.stat().st_size != size]
 
 
@@ -218,24 +166,52 @@ def _damaged(path: Path) -> UserError:
 
 
 def load_results(path: str | Path) -> Results:
-    """A `results.json`, or the one in a run's folder."""
+    """A `results.json`, or the one in a run's folder, in today's format whoever wrote it."""
     path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
-    results = read_stored(path)
-    if path.name == RESULTS and not _is_whole(results):
-        raise _damaged(path)
-    if "metrics" in results and "definitions" not in results:
-        defined = Definitions.registered(results["config"]["task"], results["config"]["scores"])
-        unit = FIRST_LOSS_UNITS.get(results["headline"], "bits")
-        results["definitions"] = defined.to_store(results, unit)
-    return results
+    stored = read_stored(path)
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        if _is_whole(results := upgrade_results(stored, FORMAT)):
+            return results
+    raise _damaged(path)
+
+
+def _is_whole(results: Results) -> bool:
+    """Raises if a part is of the wrong shape."""
+    config_columns(results), score_columns(results), Definitions.stored_in(results)
+    return (
+        all(isinstance(results[k], kind) for kind, keys in SHAPE.items() for k in keys.split())
+        and {"finished", "data_hashes", "backbone", "test_set"} <= results["provenance"].keys()
+        and isinstance(results["metrics"][results["headline"]], int | float)
+    )
+
+
+def load_resamples(folder: Path) -> dict[str, Any]:
+    """For each metric, [resamples]: its score on each of the bootstrap's draws."""
+    path = folder / RESAMPLES
+    try:
+        with safe_open(path, "np") as file:
+            version = (file.metadata() or {}).get("format", "")
+            resampled = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    check_format(path, int(version) if version.isdecimal() else version, FORMAT)
+    return resampled
 
 
 def result_folders(output: str | Path) -> list[Path]:
-    """Every finished cell in a run's or a study's folder."""
-    folders = sorted((path.parent for path in Path(output).rglob(RESULTS)), key=natural_order)
+    """Every finished cell in a run's or a study's folder, less those that were set aside."""
+    paths = Path(output).rglob(RESULTS)
+    folders = [path.parent for path in paths if not _is_set_aside(path.relative_to(output))]
     if not folders:
-        raise UserError(f"{output} holds no finished run.")
-    return folders
+        older = Path(output, OLDER)
+        aside = f" Its former results are in {older}." if older.is_dir() else ""
+        raise UserError(f"{output} holds no finished run.{aside}")
+    return sorted(folders, key=natural_order)
+
+
+def _is_set_aside(path: Path) -> bool:
+    """Under an id, so that a folder which the user has called `older` is not hidden."""
+    return bool(re.search(rf"(^|/){OLDER}/\.?[0-9a-f]{{12}}\b[^/]*/{RESULTS}$", path.as_posix()))
 
 
 def natural_order(name: object) -> list[str | float]:

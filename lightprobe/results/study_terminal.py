@@ -11,11 +11,11 @@ from rich.console import Console
 from datamodules.splitting import TRANSFER
 from lightprobe.results.cautions import Note, warning_kind, warnings_by_kind
 from lightprobe.results.checkpoints import STEP
-from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.effects import describe_layers, interventions_in
 from lightprobe.results.frames import CHOSEN_ON_DEV, frame_of, short_names, summarise, telling_keys
 from lightprobe.results.nested import describe_nested
+from lightprobe.results.older import describe_older
 from lightprobe.results.terminal import show_cautions, show_results, table_of, with_deviation
 
 MAX_SHOWN_ROWS = 60

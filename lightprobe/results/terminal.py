@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.table import Table
 
 from lightprobe.results.cautions import Note
-from lightprobe.results.corrections import describe_older
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.effects import interventions_in
 from lightprobe.results.lists import shown_lists
+from lightprobe.results.older import describe_older
 from lightprobe.results.places import describe_place
 from lightprobe.results.twins import describe_twin
 

@@ -19,7 +19,7 @@ from lightprobe.core.progress import console
 from lightprobe.core.storage import value_digest
 from lightprobe.results.assembly import assemble_results
 from lightprobe.results.cell_run import CellRun
-from lightprobe.results.corrections import METHOD
+from lightprobe.results.older import set_aside
 from lightprobe.results.provenance import provenance
 from lightprobe.results.store import (
     FITS,
@@ -30,6 +30,7 @@ from lightprobe.results.store import (
     write_cell,
     write_failure,
 )
+from lightprobe.results.upgrade import METHOD
 from lightprobe.running.inputs import Inputs
 from lightprobe.running.intervening import add_interventions
 from lightprobe.running.pledge import Pledge
@@ -71,6 +72,8 @@ class Job:
         left = [own for own in zip(self.cells, self.probes, strict=True) if not is_finished(own[0])]
         if not left:
             return {}
+        for cell, _ in left:
+            set_aside(cell)
         # Adam's moments for dead units decay to denormals, on which a CPU is tens of times slower.
         torch.set_flush_denormal(True)
         with ExitStack() as stack:

@@ -15,13 +15,12 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import each
-from lightprobe.results.earlier_demonstration import as_begun
-from lightprobe.results.store import Cell, choose_output, is_finished, place_cells
+from lightprobe.results.store import OLDER, Cell, is_finished
 from lightprobe.running.banks import banks_of
-from lightprobe.running.cell_ids import CellIds
 from lightprobe.running.extraction import Extraction
 from lightprobe.running.inputs import Inputs
 from lightprobe.running.job import Job
+from lightprobe.running.placing import identify, place_cells
 from lightprobe.running.reads import Reads, reads_of
 from lightprobe.running.training import CellProbes
 
@@ -38,14 +37,24 @@ class Plan:
     """Only those that the cache does not hold yet."""
     disk_bytes: int
 
+    @property
+    def renewal(self) -> str:
+        """A sentence on the older results that this plan replaces, or nothing."""
+        if not (count := sum(len(cell.replaces) for job in self.jobs for cell in job.cells)):
+            return ""
+        return (
+            f"Results from an older method: {count:,}. They run again, and the former ones move to "
+            f"{self.output / OLDER}. With rerun_older=false they count as finished."
+        )
+
     def __str__(self) -> str:
         to_run = sum(len(job.cells) for job in self.jobs)
-        small = f" ({self.disk_bytes / 1e6:.2f} MB)" * (0 < self.disk_bytes < 1e8)
+        small = f" ({self.disk_bytes / 1e6:.2f} MB)" if 0 < self.disk_bytes < 1e8 else ""
         return (
             f"Cells: {len(self.cells):,}, of which {self.finished:,} finished and {to_run:,} to "
             f"run here. Banks: {len(self.jobs):,}. Extractions: {len(self.extractions):,}, which "
-            f"need {self.disk_bytes / 1e9:,.2f} GB of disk{small}."
-        )
+            f"need {self.disk_bytes / 1e9:,.2f} GB of disk{small}.\n{self.renewal}"
+        ).rstrip()
 
 
 def runs_here(config: Config) -> bool:
@@ -56,20 +65,14 @@ def runs_here(config: Config) -> bool:
 
 def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     """Every mistake that shows without loading a model is raised here."""
-    experiment = as_begun(experiment)
     first, inputs = experiment.configs[0], inputs or Inputs()
     if runs_here(first):
         choose_device(first.trainer.accelerator)
-    ids = CellIds(experiment, inputs.backbones)
-
-    def identified(config: Config) -> tuple[str, Reads]:
-        own = reads_of(config, inputs)
-        return ids.of(own), own
-
-    reads = dict(each(identified, _expand(experiment, inputs)))
+    wanted_reads = each(lambda config: reads_of(config, inputs), _expand(experiment, inputs))
+    identified = identify(wanted_reads, inputs.backbones)
+    output, cells = place_cells(experiment, identified)
+    reads = {cell.id: wanted.reads for cell, wanted in zip(cells, identified, strict=True)}
     is_study = bool(experiment.axes)
-    output = choose_output(experiment, next(iter(reads)), is_study)
-    cells = place_cells({id_: own.config for id_, own in reads.items()}, output, experiment.axes)
     done = {cell.id for cell in cells if is_finished(cell)}
     # Banks are dealt out before the finished are dropped, so that shards never trade cells.
     shard, shards = shard_of(first)

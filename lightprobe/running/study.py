@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from lightprobe.config.cells import ConfigSource, load_experiment
-from lightprobe.config.reading import Overrides
 from lightprobe.core.errors import UserError
 from lightprobe.core.progress import console
+from lightprobe.results.older import set_aside
 from lightprobe.results.plans import write_plan
 from lightprobe.results.store import Results, is_finished, load_results, write_failure
 from lightprobe.running.job import Job
-from lightprobe.running.plan import Plan, make_plan, runs_here
+from lightprobe.running.plan import Plan, runs_here
 from lightprobe.tracking.runs import check_sweep, publish_stored
 
 Ended = Iterator[tuple[Job, dict[str, str]]]
@@ -29,17 +28,17 @@ class Run:
     """The error of each cell that failed, by its folder."""
 
 
-def run(config: ConfigSource, overrides: Overrides = ()) -> Run:
-    """`lightprobe.run` as release 1 defined it here, for programs that import it from here."""
-    return run_plan(make_plan(load_experiment(config, overrides)))
-
-
 def run_plan(plan: Plan) -> Run:
     config = plan.cells[0].config
     check_sweep(plan.is_study, config)
     failures: dict[Path, str] = {}
     if plan.is_study:
         write_plan(plan.output, plan.cells)
+    elif plan.renewal:
+        console.print(plan.renewal, soft_wrap=True)
+    for cell in plan.cells:  # The others do so as they start.
+        if cell.replaces and is_finished(cell):
+            set_aside(cell)
     if plan.jobs:
         if runs_here(config):
             ended = _in_this_process(plan)

@@ -114,8 +114,8 @@ def test_the_cache_is_listed_and_pruned(call):
 def test_files_of_a_newer_format_are_refused(call):
     from safetensors.torch import save_file
 
-    Path("results.json").write_text('{"format": 2}')
-    save_file({}, "probe.safetensors", {"format": "2"})
+    Path("results.json").write_text('{"format": 99}')
+    save_file({}, "probe.safetensors", {"format": "99"})
     for load in (lightprobe.load_results, lightprobe.load_probe):
         with pytest.raises(UserError, match="upgrade lightprobe"):
             load(".")

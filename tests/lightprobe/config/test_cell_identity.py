@@ -9,6 +9,9 @@ from synthetic import QUICK, SAMPLE
 import lightprobe
 from backbones import UserError
 from lightprobe.config.cells import load_experiment
+from lightprobe.config.schema import DEFAULTS
+from lightprobe.results.identity import Identity
+from lightprobe.running.plan import make_plan
 
 PLUGIN = """
 import lightprobe
@@ -79,12 +82,25 @@ def test_the_demonstration_still_takes_a_backbone_that_has_no_twin():
     assert asked.controls == ["random"]
 
 
-@pytest.mark.parametrize("grid", [[], ["grid.backbone.layer=[0,1]"]])
-def test_a_folder_of_the_demonstration_without_its_twin_still_resumes(quick, grid):
-    from synthetic import QUICK
+def cell_id(*overrides):
+    keys = ["output=out", "backbone.kind=suffix", f"plugins={QUICK['plugins'][0]}", *overrides]
+    return make_plan(load_experiment("pos_lstm", keys)).cells[0].id
 
-    own = [f"plugins={QUICK['plugins'][0]}", "backbone.kind=suffix", "wandb.mode=disabled", *grid]
-    own += ["scores=[]", "data.limit=20", "trainer.max_epochs=1"]
-    earlier = lightprobe.run("pos_lstm", [*own, "output=old", "controls=[]"])
-    assert lightprobe.run("pos_lstm", [*own, "output=old"]).results == earlier.results
-    assert "random" in lightprobe.run("pos_lstm", [*own, "output=new"]).results[0]["controls"]
+
+def test_an_id_follows_the_settings_and_not_the_defaults(monkeypatch):
+    before, of_seed_1 = cell_id(), cell_id("seed=1")
+    monkeypatch.setitem(DEFAULTS, "seed", 1)
+    assert (cell_id("seed=0"), cell_id()) == (before, of_seed_1)
+    assert before != of_seed_1
+
+
+def test_an_id_ignores_a_key_that_its_cell_does_not_read(monkeypatch):
+    before = cell_id()
+    monkeypatch.setitem(DEFAULTS, "data.max_train_pairs", 7)
+    assert cell_id() == before
+
+
+@pytest.mark.parametrize(("value", "counts"), [(None, 0), ([], 0), (False, 0), (0, 1), ("", 1)])
+def test_a_new_key_counts_only_where_it_is_set(value, counts):
+    plain, added = (Identity.of(keys, 0, {}, {}, []) for keys in ({}, {"data.new": value}))
+    assert (plain.digest_of_settings(()) != added.digest_of_settings(())) == counts
