@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from lightprobe import registry
 from lightprobe.config.schema import Config
@@ -14,21 +14,10 @@ if TYPE_CHECKING:
     from lightprobe.interventions.bench import Bench, Subject
 
 Measured = dict[str, Any]
-"""An entry of `interventions` in `results.json`. It has `intervals` and a `verdict`."""
-Verdict = Literal["used", "not used", "unclear", "reversed"]
+"""An entry of `interventions` in `results.json`.
 
-TIMES_CHANCE = 2
-"""One control is one draw, and its interval covers only the test texts. Hence this margin."""
-MIN_BITS = 0.001
-"""A smaller effect is none."""
-
-
-def verdict_of(effect: float, chance: float, above_controls: Sequence[Sequence[float]]) -> Verdict:
-    """From an effect, the size of a meaningless edit's, and the paired intervals over controls."""
-    if effect <= max(abs(chance), MIN_BITS):
-        return "not used"
-    is_clear = effect > TIMES_CHANCE * abs(chance) and all(low > 0 for low, _ in above_controls)
-    return "used" if is_clear else "unclear"
+It has `intervals`, `chance_bits`, a `verdict` and its `reason`.
+"""
 
 
 class Intervention(ABC):

@@ -39,10 +39,14 @@ class Estimates:
         }
         return {key: self.means.get(name) for key, name in keys.items()} | {"intervals": intervals}
 
-    def add_difference(self, measured: Measured, key: str, first: str, second: str) -> list[float]:
-        """Store how far one mean lies above another, and return the interval of that."""
+    def difference(self, first: str, second: str) -> tuple[float, list[float]]:
+        """How far one mean lies above another, and the paired interval of that."""
         value = self.means[first] - self.means[second]
         both = self._resampled[first], self._resampled[second]
-        found = paired_difference(value, *both, self._units[first])
-        measured[key], measured["intervals"][key] = value, found.interval
-        return found.interval
+        return value, paired_difference(value, *both, self._units[first]).interval
+
+    def add_difference(self, measured: Measured, key: str, first: str, second: str) -> list[float]:
+        """Store a `difference`, and return its interval."""
+        value, bounds = self.difference(first, second)
+        measured[key], measured["intervals"][key] = value, bounds
+        return bounds

@@ -9,9 +9,10 @@ from torch.nn.functional import normalize
 
 from backbones.editor import Edit
 from backbones.scoring import answer_bits
-from lightprobe.interventions.base import Measured, verdict_of
+from lightprobe.interventions.base import Measured
 from lightprobe.interventions.bench import Bench, Subject
 from lightprobe.interventions.estimates import Estimates
+from lightprobe.interventions.verdicts import judge_either_way
 
 LEADING = 1.0
 """The strength that a result leads with. It is measured even if `steer.strengths` lacks it."""
@@ -81,11 +82,9 @@ def _summary(
     # With a direction of its own for each row, one pass bounds the spread over all directions.
     chance = float(np.sqrt(np.square(edited[-1] - clean).mean()))
     leading = at(LEADING)
-    effect, (low, high) = leading["effect_bits"], leading["intervals"]["above_control_bits"]
-    is_reversed = verdict_of(-effect, chance, [(-high, -low)]) == "used"
-    rows = [{"strength": own} | at(own) for own in sorted(bench.config.steer.strengths)]
-    return leading | {
-        "chance_bits": chance,
-        "verdict": "reversed" if is_reversed else verdict_of(effect, chance, [(low, high)]),
-        "strengths": rows,
-    }
+    intervals = leading["intervals"]
+    above = {"a random direction": intervals["above_control_bits"]}
+    judged = judge_either_way(leading["effect_bits"], intervals["effect_bits"], chance, above)
+    strengths = sorted(bench.config.steer.strengths)
+    rows = [{"strength": strength} | at(strength) for strength in strengths]
+    return leading | {"chance_bits": chance} | judged._asdict() | {"strengths": rows}

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 EXAMPLE = '{singular: " is", plural: " are"}'
 CONCLUSIONS = {
     "used": "Used: the model's answer follows the probe's direction.",
-    "unclear": "Unclear: there is an effect, but it is not clearly above its control.",
-    "not used": "Not used, as far as these answers show: the effect is not above its control.",
+    "unclear": "Unclear.",
+    "not used": "Not used, as far as these answers show.",
     "reversed": "Reversed: the answer moves against the direction. Are steer.answers swapped?",
 }
 
@@ -92,6 +92,5 @@ class Steer(Intervention):
                 f" Of the answers that were right, it flips {measured['flipped']:.0%}, and the "
                 f"random direction {measured['control_flipped']:.0%}."
             )
-        if measured["verdict"] != "used":
-            text += f" Other random directions give about ±{measured['chance_bits']:.2g} bits."
-        return f"{text} {CONCLUSIONS[measured['verdict']]}"
+        text += f" Chance, over many random directions, is {measured['chance_bits']:.3g} bits."
+        return f"{text} {CONCLUSIONS[measured['verdict']]} {measured['reason']}"

@@ -29,6 +29,7 @@ from lightprobe.results.style import GREY, line_style
 MAX_MODELS = 3
 MAX_CLASSES = 20
 CONTROL: dict[str, Any] = {"linestyle": "--", "markerfacecolor": "white"}
+CHANCE: dict[str, Any] = {"linestyle": ":", "marker": ""}
 CROSS: dict[str, Any] = {"marker": "x", "color": "k", "linestyle": "none", "ms": 6, "mew": 0.7}
 
 
@@ -52,6 +53,7 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
                 for key, look in (("effect", style), ("control", style | CONTROL)):
                     values = own[[key, f"{key}_low", f"{key}_high"]]
                     line_with_band(axes, own["layer"], values, look)
+                axes.plot(own["layer"], own["chance"], **style | CHANCE)
                 if len(unused := own[own["verdict"] != "used"]):
                     axes.plot(unused["layer"], unused["effect"], **CROSS)
             legend.add(short(setting) or "real labels", **style)
@@ -62,6 +64,7 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
         top.set_title(short(model))
         layer_axis(others[-1])
     legend.add("control", **line_style(0) | CONTROL | {"color": "0.3"})
+    legend.add("chance", **line_style(0) | CHANCE | {"color": "0.3"})
     if (joined["verdict"] != "used").any():
         legend.add("not shown to be used", **CROSS)
     grid[0, 0].set_ylabel(f"read:\n{means['headline'].iloc[0]}")
@@ -71,7 +74,8 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
     legend.draw(figure)
     controls = " and ".join(kinds[name].control_label for name in found)
     caption = f"{question}: how well each layer's probe reads the label, and how much the model "
-    caption += f"relies on it. The control is {controls}. Bands are 95% intervals."
+    caption += f"relies on it. The control is {controls}. A clear effect is over twice chance."
+    caption += " Bands are 95% intervals."
     caption += " Each layer is at its best head on dev." * has_heads(study)
     caption += f" Only {MAX_LINES} of {len(settings)} settings are drawn." * (
         len(settings) > MAX_LINES

@@ -22,7 +22,7 @@ def effects_of(study: Study, name: str) -> pd.DataFrame:
             for column, key in (("effect", kind.effect), ("control", kind.control)):
                 low, high = own["intervals"][key]
                 found |= {column: own[key], f"{column}_low": low, f"{column}_high": high}
-            rows.append(found | {"verdict": own["verdict"]})
+            rows.append(found | {"chance": own["chance_bits"], "verdict": own["verdict"]})
     groups = pd.DataFrame(rows).groupby(PLACE)
     verdicts = groups["verdict"].agg(lambda own: " or ".join(dict.fromkeys(own)))
     means = groups.mean(numeric_only=True).assign(cell=groups["cell"].first(), verdict=verdicts)
@@ -76,8 +76,9 @@ def effect_tables(study: Study) -> Iterator[tuple[str, str, list[dict[str, Any]]
                 )
                 for column in ("effect", "control")
             }
-            | {"Verdict": row["verdict"]}
+            | {"Chance": row["chance"], "Verdict": row["verdict"]}
             for row in effects_of(study, name).to_dict("records")
         ]
         caption = f"{kind.doing.capitalize()}: the {kind.unit}, with 95% intervals, beside its "
-        yield name, caption + f"control ({kind.control_label}).", rows
+        caption += f"control ({kind.control_label}). A clear effect is over twice chance."
+        yield name, caption, rows

@@ -23,7 +23,8 @@ from backbones.lstm.backbone import LstmEditor
 from datamodules import load_treebank
 from datamodules.treebanks.named import SAMPLE_FOLDER
 from lightprobe.config.cells import load_experiment
-from lightprobe.interventions.base import verdict_of
+from lightprobe.interventions.erase import Erase
+from lightprobe.interventions.steer import Steer
 from lightprobe.results.study_terminal import show_study
 from lightprobe.running.plan import make_plan
 from probes import Eraser
@@ -58,6 +59,10 @@ def test_both_features_are_read_and_only_one_is_used(toy, label, verdict):
     assert results["metrics"]["auroc"] == 1
     assert erase["verdict"] == steer["verdict"] == verdict
     assert codes(results).count("not_above_control") == 2 * (verdict == "not used")
+    for name, kind in (("erase", Erase), ("steer", Steer)):
+        measured = results["interventions"][name]
+        assert kind.finding(measured).endswith(measured["reason"])
+        assert (measured["reason"] in str(results["warnings"])) == (verdict == "not used")
     assert steer["flipped"] > 0.95 if verdict == "used" else steer["flipped"] < 0.1
     assert (erase["rank"], erase["fresh_score"]) == (1, erase["fresh_constant"])
 
@@ -65,7 +70,9 @@ def test_both_features_are_read_and_only_one_is_used(toy, label, verdict):
 @pytest.mark.parametrize(("columns", "rank", "damage"), [("[size,hue]", 2, 1.9), ("hue", 1, 0)])
 def test_quantities_are_erased_too(toy, columns, rank, damage):
     config = config_for(toy) | {"steer": None, "interventions": ["erase"]}
-    results = run(config, f"data.label_column={columns} probe.solver=exact")
+    results = run(
+        config, f"data.label_column={columns} probe.solver=exact data.cross_validate=false"
+    )
     erase = results["interventions"]["erase"]
     assert results["metrics"]["r2"] > 0.99
     assert (erase["rank"], erase["damage_bits"]) == (rank, pytest.approx(damage, abs=0.1))
@@ -79,6 +86,8 @@ def test_an_eraser_that_fails_is_caught_by_the_fresh_probe(toy, monkeypatch):
     assert erase["erased_bits"] == erase["clean_bits"]
     assert erase["fresh_score"] == 1
     assert "label_not_erased" in codes(results)
+    assert erase["verdict"] == "unclear"
+    assert "fresh probe still reads" in erase["reason"]
 
 
 @pytest.mark.parametrize("solver", ["means", "exact", "adam"])
@@ -138,7 +147,7 @@ def test_erasing_tags_gives_what_the_authors_eraser_and_a_plain_hook_do(tiny_mod
     files = {split: split for split in ("train", "dev", "test")}
     name, splits = tiny_models["gpt2"], load_treebank(None, **files).splits
     config = SOLVED | {"backbone": {"name": name, "layer": 2}, "interventions": ["erase"]}
-    results = run(config | {"data": files}, "controls=[word_type] probe.penalty=0.1 output=out")
+    results = run(config | {"data": files}, "probe.penalty=0.1 output=out")
     erase = results["interventions"]["erase"]
 
     texts = [sentence.text("spaces") for sentence in splits["train"]]
@@ -299,21 +308,6 @@ def test_mistakes_are_refused_while_planning(toy, overrides, message):
 def test_other_models_and_tasks_are_refused_while_planning(overrides, message):
     with pytest.raises(UserError, match=message):
         make_plan(load_experiment(SOLVED, overrides.split()))
-
-
-@pytest.mark.parametrize(
-    ("effect", "chance", "low", "verdict"),
-    [
-        (0.5, 0.1, 0.2, "used"),
-        (0.5, 0.1, -0.1, "unclear"),
-        (0.15, 0.1, 0.04, "unclear"),
-        (0.09, 0.1, -0.02, "not used"),
-        (0.0, -0.3, 0.2, "not used"),
-        (1e-5, 0.0, 1e-6, "not used"),
-    ],
-)
-def test_an_effect_must_be_well_above_a_meaningless_one(effect, chance, low, verdict):
-    assert verdict_of(effect, chance, [(low, 1)]) == verdict
 
 
 @pytest.mark.cuda
