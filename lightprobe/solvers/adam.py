@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 STILL_IMPROVING = 0.01
 # A task that is solved gains such a share for ever. Its loss is under this share of a guess's.
 SOLVED = 0.01
+# A small table is often learnt within an epoch, and a lower rate gains nothing. But a first epoch
+# that ends at this many times a guess's loss, and is never bettered, has passed its best.
+OVERSHOT = 2
 
 
 class Adam(Solver):
@@ -56,6 +59,11 @@ class Adam(Solver):
         window = max(min(self.config.trainer.patience, course.epochs - 1), 1)
         earlier = min(course.dev_losses[:-window], default=math.inf)
         improving = SOLVED * trivial_loss < course.best_loss < (1 - STILL_IMPROVING) * earlier
+        flags = set()
+        if improving and course.best_epoch + 1 >= course.epochs:
+            flags.add("unconverged")
+        if course.best_epoch == 1 < course.epochs and course.best_loss > OVERSHOT * trivial_loss:
+            flags.add("overshot")
         return Outcome(
             training={
                 "epochs": course.epochs,
@@ -64,7 +72,5 @@ class Adam(Solver):
                 "steps_per_epoch": self.plateau.steps_per_epoch,
             },
             curves={"training": points},
-            flags={"unconverged"}
-            if improving and course.best_epoch + 1 >= course.epochs
-            else set(),
+            flags=flags,
         )

@@ -18,15 +18,12 @@ def not_converged(test: Evidence) -> Iterator[str]:
 
 
 def best_after_one_epoch(test: Evidence) -> Iterator[str]:
-    training, config = test.results["training"], test.results["config"]
-    name = test.headline.name
-    is_perfect = name in ("accuracy", "auroc") and test.scores["metrics"][name] == 1
-    is_early = training.get("best_epoch", 2) < 1.5 < training["epochs"]
-    if test.split == "test" and is_early and not is_perfect:
+    if "overshot" in test.flags:
+        config = test.results["config"]
         is_tree = registry.task_entry(config["task"]).is_structural
         has_exact = config["probe"]["kind"] == "linear" and not is_tree
         advice = "Set probe.solver=exact." if has_exact else "Lower trainer.lr."
         yield (
-            "The probe was at its best after one epoch, so it overfits at once and the score may "
-            f"be too low. {advice}"
+            "The probe was at its best after one epoch, with a dev loss far above a trivial "
+            f"guess's, so it overfits at once and the score may be too low. {advice}"
         )

@@ -187,7 +187,22 @@ def test_with_100_words_adam_is_under_the_majority_only_without_that_start(real_
     )
 
 
-def test_a_probe_that_is_best_after_one_epoch_is_pointed_to_exact():
+def test_a_probe_that_learns_within_one_epoch_is_not_warned_of():
+    labels = np.arange(600) % 2
+    vectors = np.random.default_rng(0).normal(size=(600, 576)) + 0.1 * labels[:, None]
+    usual, slow = (
+        lightprobe.probe_tensors(vectors, labels, ["scores=[]", "probe.kind=mlp", *rate])
+        for rate in (
+            ["data.cross_validate=false"],
+            ["data.cross_validate=false", "trainer.lr=1e-4"],
+        )
+    )
+    assert usual["training"]["best_epoch"] == 1 < slow["training"]["best_epoch"]
+    assert slow["metrics"]["auroc"] - 0.02 < usual["metrics"]["auroc"] < 1
+    assert "best_after_one_epoch" not in [warning["code"] for warning in usual["warnings"]]
+
+
+def test_a_probe_that_overshoots_in_its_first_epoch_is_pointed_to_exact():
     random = np.random.default_rng(0)
     own = ["scores=[]", "trainer.lr=0.05"]
     noise = lightprobe.probe_tensors(random.normal(size=(300, 200)), np.arange(300) % 2, own)
