@@ -57,11 +57,11 @@ def run_plan(plan: Plan) -> Run:
         from lightprobe.results.frames import write_tables  # So is pandas.
         from lightprobe.tracking.summary import publish_study
 
-        table, left_out = write_tables(plan.output)
+        _, left_out = write_tables(plan.output)
         for remark in left_out:
             console.print(remark, style="yellow", soft_wrap=True)
         if (plan.jobs or left_out) and (len(results) == len(plan.cells) or not config.shard):
-            publish_study(config, plan.output, table, left_out)
+            publish_study(config, plan.output)
     return Run(plan.output, results, failures)
 
 

@@ -13,12 +13,29 @@ RETRY_SECONDS = 900
 """How long a server that kept a run waiting is left alone."""
 SLOW_SECONDS = 1
 
+NOTHING_GATHERED: dict[str, Any] = {
+    "console": "off",
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "disable_job_creation": True,
+    "label_disable": True,
+    **dict.fromkeys(["host", "program", "program_abspath", "program_relpath"], "lightprobe"),
+}
+"""The client would send the output, arguments, code and paths of the process by itself."""
+
 _DOWN: dict[str, tuple[float, str]] = {}
 """By server, when it last failed, and how."""
 
 
 def session_settings() -> Any:
     """Those of this process, whose service is started if need be."""
+    # The client's reports of its own errors may name paths.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
     try:
@@ -87,13 +104,9 @@ def _start_run(mode: Any, **run: Any) -> Any:
     server, started = session_settings().base_url, time.monotonic()
     if mode != "offline" and server in _DOWN and started - _DOWN[server][0] < RETRY_SECONDS:
         raise ConnectionError(_DOWN[server][1])
-    # A bank's runs share a process, so its output and load belong to none of them.
     settings = wandb.Settings(
         silent=mode == "offline",
-        console="off",
-        x_disable_stats=True,
-        x_disable_meta=True,
-        x_save_requirements=False,
+        **NOTHING_GATHERED,
         init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", INIT_SECONDS)),
         finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", FINISH_SECONDS)),
     )

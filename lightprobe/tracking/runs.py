@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
-from lightprobe.config.schema import STUDY_KEYS, Config, flatten
+from lightprobe.config.schema import Config
 from lightprobe.config.steps import saved_at
 from lightprobe.core.errors import UserError
 from lightprobe.results.corrections import corrections_since
@@ -14,6 +14,13 @@ from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import score_columns
 from lightprobe.results.store import Cell, load_results
 from lightprobe.tracking.connection import open_run
+from lightprobe.tracking.sharing import (
+    run_name,
+    shared_scores,
+    shared_settings,
+    warning_kinds,
+    with_shared_names,
+)
 
 _OPEN: set["Tracker"] = set()
 
@@ -29,7 +36,7 @@ class Tracker:
 
     def __enter__(self) -> Self:
         cell = self.cell
-        settings = {k: v for k, v in flatten(cell.config).items() if k not in STUDY_KEYS}
+        settings = shared_settings(cell.config)
         saved = saved_at(cell.config.backbone.name or "", cell.config.backbone.revision)
         if saved and cell.config.backbone.step is None:
             settings["backbone.step"] = saved.step
@@ -38,7 +45,7 @@ class Tracker:
             cell.study,
             cell.study or cell.folder,
             self.notes,
-            name=cell.folder.name,
+            name=run_name(cell),
             job_type="cell",
             config=settings | {"cell": cell.id},
         )
@@ -77,14 +84,15 @@ class Tracker:
                         row = rows.setdefault(point[axis], {f"{name}/{axis}": point[axis]})
                         row |= {f"{name}/{prefix}{k}": x for k, x in point.items() if k != axis}
                 for place in sorted(rows):
-                    self.run.log(rows[place])
+                    self.run.log(shared_scores(rows[place]))
             for row in results.get("interventions", {}).get("steer", {}).get("strengths", []):
                 self._own_axis("steering", "strength")
                 self.run.log({f"steering/{k}": x for k, x in row.items() if isinstance(x, float)})
             # A sweep's search reads its metric from the history, not only from the summary.
-            scores = {_path_of(name): x for name, x in score_columns(results).items()}
+            columns = shared_scores(score_columns(with_shared_names(results)))
+            scores = {_path_of(name): x for name, x in columns.items()}
             self.run.log(scores)
-            warnings = [warning["message"] for warning in results["warnings"]]
+            warnings = warning_kinds(results)
             lower = [name for name, metric in defined.metrics.items() if metric.lower_is_better]
             method = "older" if corrections_since(results) else "current"
             self.run.summary.update(

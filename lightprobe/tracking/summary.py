@@ -3,32 +3,72 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from lightprobe.config.schema import Config
-from lightprobe.results.checkpoints import MODEL_KEYS, STEP, steps_of
-from lightprobe.results.frames import summarise, telling_keys
+from lightprobe.config.schema import FIELDS, Config
+from lightprobe.results.checkpoints import MODEL_KEYS, RUN, STEP, steps_of
+from lightprobe.results.current import read_cells
+from lightprobe.results.frames import frame_of, summarise, telling_keys
+from lightprobe.results.rows import flat_config
+from lightprobe.results.store import Results
 from lightprobe.tracking.connection import open_run
+from lightprobe.tracking.sharing import (
+    base_name,
+    distinct_names,
+    is_shared_score,
+    shared_setting,
+    with_shared_names,
+)
 
 AXIS = "checkpoints/step"
+OWN_WORDS = ("method", "inputs", "headline", "warnings", "cell")
+"""The columns that hold only lightprobe's own names and digests."""
 
 
-def publish_study(
-    config: Config, output: Path, table: pd.DataFrame, left_out: Sequence[str] = ()
-) -> None:
+def publish_study(config: Config, output: Path) -> None:
     """One more run in the study's group, holding a table with a row for each current cell."""
     run = open_run(config, output, output, [], name=f"{output.name} summary", job_type="summary")
     if run is not None:
         import wandb
 
         with suppress(Exception), run:
-            run.summary["left_out"] = list(left_out)
+            stored = read_cells(output)
+            left_out = {"outdated": len(stored.outdated), "damaged": len(stored.damaged)}
+            run.summary["left_out"] = [f"{n:,} {why}" for why, n in left_out.items() if n]
+            table = _shared_table([*stored.current.values()])
             texts = table.select_dtypes(exclude=["number", "bool"]).columns
             run.log({"cells": wandb.Table(dataframe=table.astype(dict.fromkeys(texts, str)))})
             run.define_metric("checkpoints/*", step_metric=AXIS, summary="last")
             for row in _step_rows(table):
                 run.log(row)
+
+
+def _shared_table(cells: Sequence[Results]) -> pd.DataFrame:
+    """The rows of `results.csv`, with only what may leave the machine."""
+    table = frame_of([with_shared_names(results) for results in cells])
+    settings = [flat_config(results) for results in cells]
+    for key in table.select_dtypes(exclude=["number", "bool"]).columns.difference(OWN_WORDS):
+        if key == RUN:
+            table[key] = table[key].map(distinct_names(table[key].dropna(), base_name))
+        elif key in FIELDS:
+            table[key] = _shared_column(key, table[key], [flat[key] for flat in settings])
+        elif not all(is_shared_score(key, value) for value in table[key]):
+            del table[key]
+    return table
+
+
+def _shared_column(key: str, column: pd.Series, values: Sequence[Any]) -> pd.Series:
+    """`values` are the settings as they were given. In the `column`, a list is joined into text."""
+    given = {text: x for text, x in zip(column, values, strict=True) if isinstance(text, str)}
+
+    def shorten(text: str) -> str:
+        shared = shared_setting(key, given[text])
+        return " ".join(map(str, shared)) if isinstance(shared, list) else str(shared)
+
+    names = distinct_names(given, shorten)
+    return column.map(lambda value: names.get(value, value))
 
 
 def _step_rows(cells: pd.DataFrame) -> Iterator[dict[str, float]]:

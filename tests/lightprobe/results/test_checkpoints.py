@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +20,7 @@ from lightprobe.config.cells import load_experiment
 from lightprobe.config.steps import saved_at
 from lightprobe.report.findings import findings
 from lightprobe.report.study import Study
-from lightprobe.results.frames import frame_of, summarise
+from lightprobe.results.frames import summarise
 from lightprobe.results.study_terminal import show_study
 from lightprobe.tracking.summary import publish_study
 
@@ -159,8 +160,9 @@ def test_which_models_are_checkpoints_of_one_run(done, tmp_path, keys, steps, mo
 
 @pytest.mark.slow
 def test_wandb_gets_each_line_against_the_step(done, tmp_path):
+    shutil.copytree(done.output, tmp_path / "study")
     config = lightprobe.load_config(SOLVED, {"wandb.mode": "offline"})
-    publish_study(config, tmp_path, frame_of(done.results[::-1]))
+    publish_study(config, tmp_path / "study")
     [run] = offline_runs(tmp_path)
     assert run["axes"]["checkpoints/*"] == "checkpoints/step"
     rows = [row for row in run["history"] if "checkpoints/step" in row]

@@ -60,7 +60,7 @@ def test_every_view_shows_the_current_cells_and_says_that_older_ones_exist(capsy
     assert said in Path("out/report/index.html").read_text()
     [run] = [run for run in offline_runs("out") if run["job_type"] == "summary"]
     [table] = {path.read_text() for path in Path("out/wandb").rglob("*.table.json")}
-    assert said in run["summary"]["left_out"][0]
+    assert run["summary"]["left_out"] == ["2 outdated"]
     assert {id_ for id_ in old | new if id_ in table} == new
     with pytest.warns(UserWarning, match=said):
         assert set(lightprobe.load_study("out")["cell"]) == new
