@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from datamodules import load_word_list
-from datamodules.spelling.substring_pairs import positive_pairs
+from datamodules.spelling.substrings import positive_pairs
 
 SAMPLED_WORDS = 100
 

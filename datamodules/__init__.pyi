@@ -2,8 +2,8 @@ from .base import ProbeDataModule as ProbeDataModule
 from .formats.conllu import Sentence as Sentence
 from .formats.frames import InMemory as InMemory
 from .formats.word_lists import load_word_list as load_word_list
-from .spelling.folds import make_folds as make_folds
 from .spelling.lexicon import Lexicon as Lexicon
+from .spelling.lexicon import make_folds as make_folds
 from .spelling.substrings import SubstringDataModule as SubstringDataModule
 from .spelling.tokens import CharacterDataModule as CharacterDataModule
 from .spelling.tokens import LengthDataModule as LengthDataModule
@@ -12,9 +12,9 @@ from .tables.labelled_texts import TableDataModule as TableDataModule
 from .tables.loading import load_table as load_table
 from .tables.tensors import TensorDataModule as TensorDataModule
 from .treebanks.loading import load_treebank as load_treebank
-from .treebanks.parses import ParseDataModule as ParseDataModule
+from .treebanks.sentences import ParseDataModule as ParseDataModule
 from .treebanks.sentences import RelationDataModule as RelationDataModule
 from .treebanks.sentences import TaggingDataModule as TaggingDataModule
 from .treebanks.sentences import TreeDataModule as TreeDataModule
-from .treebanks.tag_loading import load_tagged as load_tagged
+from .treebanks.tagged import load_tagged as load_tagged
 from .vectors.sources import Source as Source

@@ -35,7 +35,7 @@ class Words(NamedTuple):
         sums = values.new_zeros(len(numbers), len(units)).index_add_(0, owners, values)
         means = sums / (owners.bincount() + PSEUDO_COUNT)[:, None]
         best, names = means.argsort(dim=0, descending=True, stable=True)[:count], list(numbers)
-        return [[names[index] for index in own] for own in best.T.tolist()]
+        return [[names[index] for index in column] for column in best.T.tolist()]
 
 
 def training_words(data: ProbeDataModule, width: int) -> Words | None:
@@ -46,7 +46,9 @@ def training_words(data: ProbeDataModule, width: int) -> Words | None:
         texts, rows = data.located[part].texts, members_of(ranges)
         found = extract_sources(data.sources, {part: texts}, data.device, data.max_unknown)
         words = [word for text in texts for word in text.words]
-        return Words([words[row] for row in rows], rows, [own.matrices[part] for own in found])
+        return Words(
+            [words[row] for row in rows], rows, [source.matrices[part] for source in found]
+        )
     train, forms = data.splits["train"], data.forms("train")
     if len(forms) != len(train.rows) or train.vectors.matrices[0].shape[1] != width:
         return None

@@ -14,9 +14,8 @@ import pandas as pd
 import torch
 from sklearn.metrics import f1_score
 
-from datamodules.spelling.folds import make_folds
-from datamodules.spelling.lexicon import Lexicon
-from datamodules.spelling.substring_pairs import Pairs
+from datamodules.spelling.lexicon import Lexicon, make_folds
+from datamodules.spelling.substrings import Pairs
 from lightprobe import load_probe
 from lightprobe.building.backbones import source_of
 

@@ -52,7 +52,7 @@ class Sentence:
                     start += len(word)
             else:
                 spans += [(start, start + len(token))] * count
-            string += token + " " * space_after
+            string += f"{token} " if space_after else token
         return Text(self.words, string[: spans[-1][1]], tuple(spans))
 
 
@@ -100,11 +100,7 @@ def _sentence(path: Path, name: str, rows: list[tuple[int, list[str]]]) -> Sente
 
     for number, columns in rows:
         if (count := len(columns)) != 10:
-            hint = " Spaces cannot stand for tabs." * (len(" ".join(columns).split()) >= 10 > count)
-            hint += " For a table, set task=label." * (".csv" in path.name or ".tsv" in path.name)
-            hint += " For a word and its tag on each line, set task=tag." * (
-                not hint and count < 6 and len(rows) > 1
-            )
+            hint = _hint_on_columns(path, columns, len(rows))
             raise fault(
                 number, f"expected 10 tab-separated columns of CoNLL-U, found {count}.{hint}"
             )
@@ -141,3 +137,13 @@ def _sentence(path: Path, name: str, rows: list[tuple[int, list[str]]]) -> Sente
         name, path, tuple(lines), forms, upos_tags, xpos_tags, features, heads, deprels,
         tuple(tokens),
     )  # fmt: skip
+
+
+def _hint_on_columns(path: Path, columns: list[str], lines: int) -> str:
+    if ".csv" in path.name or ".tsv" in path.name:
+        return " For a table, set task=label."
+    if len(columns) < 10 <= len(" ".join(columns).split()):
+        return " Spaces cannot stand for tabs."
+    if len(columns) < 6 and lines > 1:
+        return " For a word and its tag on each line, set task=tag."
+    return ""

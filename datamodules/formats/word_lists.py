@@ -26,7 +26,8 @@ Entry = tuple[int, list[str]]
 """A line's number, and its columns."""
 
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
-_TOTAL = re.compile(r"(grand )?totals?(:? [\d.,]+( words)?|:)?", re.IGNORECASE)
+# In lower case and alone, `total` is a word like any other.
+_TOTAL = re.compile(r"(?!totals?$)(?i:(grand )?totals?(:? [\d.,]+( words)?|:)?)")
 _COUNT = re.compile(r"[\d.,\s]+([eE][-+]?\d+)?")
 _COUNT_WITHOUT_TAB = re.compile(r".*\D[,; ]\d+|\d+[,; ]\D.*")
 
@@ -62,7 +63,7 @@ def _read(path: Path, encoding: str) -> WordList:
     digest = content_digest(path)
     words: dict[str, None] = {}
     counts: Counter[str] = Counter()
-    for number, (word, *rest) in _without_frame(_entries(path, encoding, counts), counts):
+    for number, (word, *rest) in _without_margins(_entries(path, encoding, counts), counts):
         if rest and not _COUNT.fullmatch(rest[0]):
             if words or counts["header_lines"]:
                 raise UserError(
@@ -101,16 +102,18 @@ def _entries(path: Path, encoding: str, counts: Counter[str]) -> list[Entry]:
     return entries
 
 
-def _without_frame(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
+def _without_margins(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
     """Take off what a spreadsheet puts around the words: quotes, a title and a total."""
     first = _first_word(entries)
     if all(_QUOTED.fullmatch(columns[0]) for _, columns in entries[first:]):
         entries = [(number, [*map(_unquoted, columns)]) for number, columns in entries]
         entries = [entry for entry in entries if entry[1][0]]
         first = _first_word(entries)
-    ends_in_total = len(entries) > first + 1 and _is_total(entries[first:])
-    counts += Counter(title_lines=first, total_lines=int(ends_in_total))
-    return entries[first : len(entries) - ends_in_total]
+    counts += Counter(title_lines=first)
+    if len(entries) > first + 1 and _TOTAL.fullmatch(entries[-1][1][0]):
+        counts["total_lines"] += 1
+        return entries[first:-1]
+    return entries[first:]
 
 
 def _first_word(entries: Sequence[Entry]) -> int:
@@ -122,22 +125,6 @@ def _first_word(entries: Sequence[Entry]) -> int:
         if rest or not (counted or (" " in word and not spaced)):
             return index if len(entries) > 2 * index else 0
     return len(top) if len(entries) > 2 * len(top) else 0
-
-
-def _is_total(entries: Sequence[Entry]) -> bool:
-    """`Total` may be a word of the list, but then it has a count like the others'."""
-    *above, (word, *rest) = (columns for _, columns in entries)
-    if not _TOTAL.fullmatch(word):
-        return False
-    if rest and all(len(columns) > 1 for columns in above):
-        sizes = [_size(columns[1]) for columns in above]
-        return _size(rest[0]) > max(sizes) and _size(rest[0]) >= 0.99 * sum(sizes)
-    return bool(rest) or not word.islower() or not word.isalpha()
-
-
-def _size(count: str) -> float:
-    match = re.fullmatch(r"\d+(\.\d+)?", re.sub(r"[,\s]", "", count))
-    return float(match[0]) if match else 0
 
 
 def _unquoted(field: str) -> str:

@@ -1,6 +1,7 @@
-"""Tokens or words out of context, each with its spelling and its vectors."""
+"""Tokens or words out of context, with their spellings and vectors, and folds over them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,8 +12,13 @@ from backbones.base import Backbone
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.formats.word_lists import WordList
+from datamodules.splitting import HELD_OUT_SHARE
+from datamodules.stratifying import numbered
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
 from lightprobe.core.errors import UserError
+
+Fold = dict[str, np.ndarray]
+"""The indices of `train`, `dev` and `test`."""
 
 
 @dataclass(frozen=True)
@@ -84,3 +90,29 @@ def sample_texts(word_list: WordList, limit: int | None, seed: int) -> list[Text
 def seeded_sample(count: int, limit: int | None, seed: int) -> np.ndarray:
     """At most `limit` indices below `count`, in order."""
     return np.sort(np.random.default_rng(seed).permutation(count)[:limit])
+
+
+def make_folds(
+    surfaces: Sequence[str], folds: int = 10, *, grouped: bool = True, seed: int = 0
+) -> list[Fold]:
+    """Test on each fold in turn, with a dev share cut from the others.
+
+    `grouped` keeps spellings that differ only in case, such as `cat`, `Cat` and `##cat`, together.
+    """
+    keys = [surface.casefold() for surface in surfaces] if grouped else range(len(surfaces))
+    groups = numbered(keys)
+    if (count := int(groups.max(initial=-1)) + 1) < max(folds, 4):
+        raise UserError(
+            f"data.folds: {folds} folds need at least {max(folds, 4)} distinct words, and there "
+            f"are {count}."
+        )
+    random = np.random.default_rng([seed, folds])
+    group_of = random.permutation(count)[groups]
+    result = []
+    for fold in range(folds):
+        test = group_of % folds == fold
+        others = random.permutation(np.unique(group_of[~test]))
+        dev = np.isin(group_of, others[: max(round(len(others) * HELD_OUT_SHARE), 1)])
+        parts = {"train": ~test & ~dev, "dev": dev, "test": test}
+        result.append({split: np.flatnonzero(chosen) for split, chosen in parts.items()})
+    return result

@@ -9,8 +9,7 @@ from typing import Unpack
 import numpy as np
 
 from datamodules.base import BatchOptions, DataOptions, ProbeDataModule
-from datamodules.spelling.folds import Fold
-from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.lexicon import Fold, Lexicon
 from datamodules.vectors.examples import NO_TARGET, Examples
 from lightprobe.core.errors import UserError
 
@@ -72,12 +71,12 @@ class FoldDataModule(ProbeDataModule):
         self, heads: Sequence[str], labels: dict[str, np.ndarray], what: str
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Set `heads` to those that have a target in every split, and count the others."""
-        kept = np.all([(part != NO_TARGET).any(axis=1) for part in labels.values()], axis=0)
-        if not kept.any():
+        answerable = np.all([(part != NO_TARGET).any(axis=1) for part in labels.values()], axis=0)
+        if not answerable.any():
             raise UserError(f"There are too few words to train and test any of the {what}.")
-        self.heads = [head for head, keep in zip(heads, kept, strict=True) if keep]
+        self.heads = [head for head, keep in zip(heads, answerable, strict=True) if keep]
         self.counts += Counter({f"skipped_{what}": len(heads) - len(self.heads)})
-        return {split: (self.fold[split], part[kept]) for split, part in labels.items()}
+        return {split: (self.fold[split], part[answerable]) for split, part in labels.items()}
 
 
 class LengthDataModule(FoldDataModule):
@@ -120,7 +119,7 @@ class CharacterDataModule(FoldDataModule):
                 for word, surface in enumerate(surfaces):
                     if len(surface) < abs(position):
                         continue
-                    character = surface[position - (position > 0)]
+                    character = surface[position - 1 if position > 0 else position]
                     if character not in ids:
                         character = character.lower()
                         cause = "lowered_characters" if character in ids else "unseen_labels"
@@ -145,10 +144,10 @@ class PresenceDataModule(FoldDataModule):
     ) -> None:
         super().__init__(lexicon, fold, **options)
         if letters is None:
-            seen = Counter(
-                c for s in lexicon.surfaces for c in sorted(set(s.lower())) if c.isalpha()
-            )
-            letters = "".join(sorted(c for c, _ in seen.most_common(DEFAULT_LETTER_COUNT)))
+            seen = Counter[str]()
+            for surface in lexicon.surfaces:
+                seen.update(filter(str.isalpha, sorted(set(surface.lower()))))
+            letters = "".join(sorted(dict(seen.most_common(DEFAULT_LETTER_COUNT))))
         self.letters = list(dict.fromkeys(letters.lower()))
 
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:

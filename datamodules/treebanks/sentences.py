@@ -1,25 +1,31 @@
-"""DataModules over a treebank: tags and trees. Vectors are extracted on first use."""
+"""DataModules over a treebank: tags, relations, distances and depths, and whole parses."""
 
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 from typing import Literal, Unpack
 from unicodedata import category
 
 import numpy as np
+import torch
 
 from backbones.ranges import ranges_of
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.classes import Labelled, number_classes
+from datamodules.formats.conllu import Sentence
 from datamodules.formats.mistakes import each_line
-from datamodules.treebanks.annotations import UNLABELLED, Annotation, relations
+from datamodules.treebanks.annotations import UNLABELLED, Annotation, Tree, read_tree, relations
 from datamodules.treebanks.loading import Treebank
-from datamodules.treebanks.trees import Tree, read_tree
 from datamodules.vectors.examples import Examples, TreeExamples
 from datamodules.vectors.gathering import Vectors
 from datamodules.vectors.sources import Sources, extract_sources, resolve_sources
 from lightprobe.core.errors import UserError, each
+
+ROOT = "root"
 
 
 class SentenceOptions(BatchOptions, total=False):
@@ -60,7 +66,8 @@ class SentenceDataModule(ProbeDataModule):
 
     def column(self, split: str, name: str) -> list[str]:
         """One attribute of `Sentence`, for all the words of a split."""
-        return [x for sentence in self.treebank.splits[split] for x in getattr(sentence, name)]
+        sentences = self.treebank.splits[split]
+        return [value for sentence in sentences for value in getattr(sentence, name)]
 
     def forms(self, split: str) -> list[str]:
         return self.column(split, "words")
@@ -105,13 +112,13 @@ class TaggingDataModule(SentenceDataModule, Labelled):
         annotate: Annotation = attrgetter(tags) if isinstance(tags, str) else tags
         self.names: dict[str, list[str]] = {}
         for split, sentences in treebank.splits.items():
-            tagged = [annotate(sentence) for sentence in sentences]
-            for sentence, own in zip(sentences, tagged, strict=True):
-                if len(own) != len(sentence.words):
+            self.names[split] = []
+            for sentence in sentences:
+                if len(names := annotate(sentence)) != len(sentence.words):
                     raise UserError(
-                        f"{sentence.where()}: {len(own)} tags for {len(sentence.words)} words."
+                        f"{sentence.where()}: {len(names)} tags for {len(sentence.words)} words."
                     )
-            self.names[split] = [tag for own in tagged for tag in own]
+                self.names[split] += names
             if set(self.names[split]) == {UNLABELLED}:
                 raise UserError(
                     f"No word in the {split} sentences of {sentences[0].path} has a label for "
@@ -170,7 +177,7 @@ class TreeDataModule(SentenceDataModule):
         )
         for split in (split for split in treebank.splits if split not in ("train", "dev")):
             if not self._punctuation(split).any():
-                marks = sum(all(category(c)[0] == "P" for c in x) for x in self.forms(split))
+                marks = sum(map(_is_punctuation, self.forms(split)))
                 self.counts += Counter({f"{split}_unmarked_punctuation": marks})
 
     def gold(self, split: str) -> object:
@@ -192,6 +199,77 @@ class TreeDataModule(SentenceDataModule):
     def _punctuation(self, split: str) -> np.ndarray:
         """[words], boolean."""
         return np.array([tag == "PUNCT" for tag in self.column(split, "upos")])
+
+
+@dataclass(frozen=True)
+class ParseExamples(TreeExamples):
+    """Sentences labelled with relations."""
+
+    heads: np.ndarray
+    """[items], as in `Tree.heads`."""
+
+    def batch(self, ids: np.ndarray) -> dict[str, object]:
+        batch = super().batch(ids)
+        return batch | {"heads": torch.from_numpy(self.heads[self.items(batch["ids"].numpy())])}
+
+
+class ParseDataModule(TreeDataModule):
+    """Each word's head and universal relation, and the distances between all words of a sentence.
+
+    The classes are the training split's relations, with `root` among them.
+    """
+
+    def __init__(
+        self, treebank: Treebank, sources: Sources, **options: Unpack[SentenceOptions]
+    ) -> None:
+        super().__init__(treebank, sources, "distance", **options)
+        self.relations = {
+            split: each(_relations_with_root, part) for split, part in treebank.splits.items()
+        }
+        """By split, for each sentence."""
+        names = {split: list(chain.from_iterable(part)) for split, part in self.relations.items()}
+        origin = treebank.splits["train"][0].path
+        self.classes, self.labels, counts = number_classes(names, origin)
+        self.counts += counts
+        del self.counts["test_edges"]  # They leave punctuation out, which is scored here.
+        self.root = self.classes.index(ROOT)
+        self.mean_length = self.counts["train_words"] / self.counts["train_sentences"]
+
+    def gold_heads(self, split: str) -> np.ndarray:
+        """[words], as in `Tree.heads`."""
+        return np.concatenate([tree.heads for tree in self.trees[split]])
+
+    def gold(self, split: str) -> object:
+        return [super().gold(split), self.relations[split]]
+
+    def exported(self, part: str) -> dict[str, torch.Tensor]:
+        return super().exported(part) | {"tree_heads": torch.from_numpy(self.gold_heads(part))}
+
+    def examples(
+        self, split: str, vectors: Vectors, rows: np.ndarray, lengths: np.ndarray
+    ) -> Examples:
+        labels, trees = self.labels[split][np.newaxis], self.trees[split]
+        return ParseExamples(
+            vectors, rows, labels, lengths, self._punctuation(split), trees, self.gold_heads(split)
+        )
+
+
+def _relations_with_root(sentence: Sentence) -> Sequence[str]:
+    """The root's is `root`, however the file spells it."""
+    names = relations(sentence)
+    for word, (head, name) in enumerate(zip(sentence.heads, names, strict=True)):
+        if int(head) == 0:
+            names[word] = ROOT
+        elif name in (UNLABELLED, ROOT):
+            raise UserError(
+                f"{sentence.where(word)}: DEPREL is {name!r}, and task=parse needs this word's "
+                "relation to its head. For trees without relations, set task=distance."
+            )
+    return names
+
+
+def _is_punctuation(word: str) -> bool:
+    return all(category(character).startswith("P") for character in word)
 
 
 def _read_trees(treebank: Treebank) -> dict[str, list[Tree]]:

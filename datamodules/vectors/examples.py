@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from backbones.ranges import members_of, ranges_of, sizes_of
-from datamodules.treebanks.trees import Tree
+from datamodules.treebanks.annotations import Tree
 from datamodules.vectors.gathering import Vectors
 
 NO_TARGET = -1

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from datamodules.classes import Labelled
-from datamodules.treebanks.tag_schemes import marks_spans
+from datamodules.treebanks.annotations import marks_spans
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 

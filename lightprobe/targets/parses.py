@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones.ranges import ranges_of
-from datamodules.treebanks.parses import ROOT, ParseDataModule
+from datamodules.treebanks.sentences import ROOT, ParseDataModule
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.targets.base import Target

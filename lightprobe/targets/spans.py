@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from datamodules.treebanks.annotations import UNLABELLED
+from datamodules.treebanks.annotations import UNLABELLED, marks_spans, spans_of
 from datamodules.treebanks.sentences import TaggingDataModule
-from datamodules.treebanks.tag_schemes import marks_spans, spans_of
 from lightprobe.outcome import Baseline
 from lightprobe.targets.tags import Tags, looked_up
 from probes.metrics.summed import Ratio

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from datamodules.spelling.folds import Fold
-from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.lexicon import Fold, Lexicon
 from datamodules.spelling.tokens import CharacterDataModule, FoldOptions
 from lightprobe.config.schema import Config
 from lightprobe.records import Record, rounded

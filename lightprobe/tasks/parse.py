@@ -6,7 +6,7 @@ from statistics import fmean
 
 import torch
 
-from datamodules.treebanks.parses import ParseDataModule
+from datamodules.treebanks.sentences import ParseDataModule
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.records import Record

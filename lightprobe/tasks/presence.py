@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from datamodules.spelling.folds import Fold
-from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.lexicon import Fold, Lexicon
 from datamodules.spelling.tokens import FoldOptions, PresenceDataModule
 from lightprobe.records import Record, rounded
 from lightprobe.saved_probe import SavedProbe

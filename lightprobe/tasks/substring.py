@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datamodules.spelling.folds import Fold
-from datamodules.spelling.lexicon import Lexicon
+from datamodules.spelling.lexicon import Fold, Lexicon
 from datamodules.spelling.substrings import SubstringDataModule
 from datamodules.spelling.tokens import FoldOptions
 from lightprobe.records import Record

@@ -5,8 +5,7 @@ from typing import cast
 
 from datamodules.formats.conllu import Sentence
 from datamodules.treebanks.loading import Treebank
-from datamodules.treebanks.tag_loading import load_tagged
-from datamodules.treebanks.tagged import TaggedSentence
+from datamodules.treebanks.tagged import TaggedSentence, load_tagged
 from lightprobe.config.schema import Config, DataConfig
 from lightprobe.targets.spans import SpanTags
 from lightprobe.tasks.base import Tables

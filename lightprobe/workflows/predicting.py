@@ -10,7 +10,7 @@ from datamodules.formats.conllu import read_conllu
 from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.signatures import is_parquet
 from datamodules.tables.rows import Row
-from datamodules.treebanks.tag_loading import read_untagged
+from datamodules.treebanks.tagged import read_untagged
 from lightprobe import registry
 from lightprobe.building.reading import read_rows
 from lightprobe.core.errors import UserError

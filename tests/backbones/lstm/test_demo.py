@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from backbones.lstm import demo
 from backbones.lstm.backbone import LstmBackbone
 from datamodules.formats.conllu import read_conllu
-from datamodules.treebanks.trees import read_tree
+from datamodules.treebanks.annotations import read_tree
 
 SAMPLE = files("datamodules") / "sample"
 

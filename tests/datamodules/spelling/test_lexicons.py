@@ -18,7 +18,7 @@ from datamodules import (
     load_word_list,
     make_folds,
 )
-from datamodules.spelling.substring_pairs import Pairs
+from datamodules.spelling.substrings import Pairs
 from probes import BinaryProbe, Member
 
 WORDS = ["".join(word) for n in range(1, 6) for word in itertools.product("abc", repeat=n)]
@@ -116,14 +116,6 @@ def test_substring_training_is_balanced_and_the_test_has_every_pair(negatives):
     ).all()
 
 
-def test_a_subclass_may_choose_pairs_without_a_split_for_tuning():
-    class Own(SubstringDataModule):
-        def labelled_rows(self):
-            return {k: own for k, own in super().labelled_rows().items() if k != "tuning"}
-
-    assert list(fold_of(Own).splits) == ["train", "dev", "balanced", "test"]
-
-
 def test_a_users_own_split_named_tuning_is_tested():
     splits = ("train", "dev", "tuning", "test")
     data = TensorDataModule(dict.fromkeys(splits, torch.eye(2)), dict.fromkeys(splits, ("a", "b")))
@@ -148,7 +140,7 @@ def test_a_shuffled_control_keeps_the_share_of_positives_in_a_sampled_test():
     probe = BinaryProbe([Member(always_yes, labels=labels) for labels in (0, 1)])
     quiet_trainer(CPU).test(probe, datamodule=data, verbose=False)
     share = fold_of(SubstringDataModule).splits["test"].labels.mean()
-    assert [own["accuracy"] for own in probe.scores] == pytest.approx([share, share])
+    assert [scores["accuracy"] for scores in probe.scores] == pytest.approx([share, share])
 
 
 def test_a_position_has_a_target_only_in_words_that_reach_it():

@@ -5,8 +5,8 @@ import pytest
 
 from backbones import UserError
 from datamodules import load_tagged
-from datamodules.treebanks.tag_loading import read_untagged
-from datamodules.treebanks.tag_schemes import marks_spans, spans_of
+from datamodules.treebanks.annotations import marks_spans, spans_of
+from datamodules.treebanks.tagged import read_untagged
 
 WORDS = [["[", "New", "York", '"'], ["#", "null", "#win"], ["#tag", "007"]]
 TAGS = [["O", "B-LOC", "I-LOC", "O"], ["O", "O", "B-X"], ["O", "O"]]
@@ -16,7 +16,9 @@ FRAME = pd.DataFrame({"text": WORDS, "label": TAGS})
 def lines(form, top="", before="", gap="\n"):
     sentences = (
         before
-        + "".join(form.format(*own, n=n) + "\n" for n, own in enumerate(zip(*pair, strict=True), 1))
+        + "".join(
+            form.format(*word, n=n) + "\n" for n, word in enumerate(zip(*pair, strict=True), 1)
+        )
         for pair in zip(WORDS, TAGS, strict=True)
     )
     content = top + gap.join(sentences)
@@ -29,8 +31,8 @@ SAVED = {
     "windows.tsv": lines("{}\t{}\r", top="\ufeffWord\tTag\r\n"),
     "quoted.tsv": lambda path: path.write_text(
         "\n".join(
-            pd.DataFrame([*own]).T.to_csv(sep="\t", quoting=1, header=False, index=False)
-            for own in zip(WORDS, TAGS, strict=True)
+            pd.DataFrame([*pair]).T.to_csv(sep="\t", quoting=1, header=False, index=False)
+            for pair in zip(WORDS, TAGS, strict=True)
         )
     ),
     "eng.train": lines("{} NN B-NP {}", top="-DOCSTART- -X- -X- O\n\n"),
@@ -46,14 +48,16 @@ SAVED = {
 
 def read(source, **options):
     sentences = load_tagged(source, source, source, **options).splits["train"]
-    return [list(own.words) for own in sentences], [list(own.tags) for own in sentences]
+    return [list(sentence.words) for sentence in sentences], [
+        list(sentence.tags) for sentence in sentences
+    ]
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_each_layout_gives_the_same_words_and_tags(tmp_path, name):
     SAVED[name](tmp_path / name)
     assert read(tmp_path / name) == read(FRAME) == (WORDS, TAGS)
-    assert [list(own.words) for own in read_untagged(tmp_path / name)] == WORDS
+    assert [list(sentence.words) for sentence in read_untagged(tmp_path / name)] == WORDS
 
 
 def test_a_column_is_chosen_by_position_and_a_guess_is_stated(tmp_path):
@@ -67,7 +71,7 @@ def test_a_datasets_numbers_become_its_names(tmp_path):
     from datasets import ClassLabel, Dataset, List
 
     names = ["O", "B-LOC", "I-LOC", "B-X"]
-    numbers = [[*map(names.index, own)] for own in TAGS]
+    numbers = [[*map(names.index, tags)] for tags in TAGS]
     plain = Dataset.from_dict({"tokens": WORDS, "ner_tags": numbers})
     named = plain.cast_column("ner_tags", List(ClassLabel(names=names)))
     named.to_parquet(tmp_path / "t.parquet")
@@ -101,7 +105,7 @@ def test_a_mistake_names_its_line(tmp_path, name, content, cause):
 
 def test_new_words_need_no_tags_and_plain_sentences_are_told_apart(tmp_path):
     lines("{}")(path := tmp_path / "new.txt")
-    assert [list(own.words) for own in read_untagged(path)] == WORDS
+    assert [list(sentence.words) for sentence in read_untagged(path)] == WORDS
     path.write_text("Cats purr.\nDogs bark.\n")
     assert read_untagged(path) is None
 
@@ -109,14 +113,22 @@ def test_new_words_need_no_tags_and_plain_sentences_are_told_apart(tmp_path):
 def test_wnut_has_its_published_sizes(real_data):
     names = ("wnut17train.conll.gz", "emerging.dev.conll.gz", "emerging.test.annotated.gz")
     splits = load_tagged(*(real_data / "ner" / name for name in names)).splits.values()
-    assert [len(own) for own in splits] == [3394, 1009, 1287]
-    assert [sum(len(x.words) for x in own) for own in splits] == [62_730, 15_733, 23_394]
-    assert [sum(len(spans_of(x.tags)) for x in own) for own in splits] == [1975, 836, 1079]
+    assert [len(part) for part in splits] == [3394, 1009, 1287]
+    assert [sum(len(sentence.words) for sentence in part) for part in splits] == [
+        62_730,
+        15_733,
+        23_394,
+    ]
+    assert [sum(len(spans_of(sentence.tags)) for sentence in part) for part in splits] == [
+        1975,
+        836,
+        1079,
+    ]
 
 
 def test_only_tags_of_a_scheme_mark_spans(tmp_path):
     schemes = ["O B-X I-X", "O I-X", "B I O", "O S-X E-X", "S O", "S M L", "O B-X NOUN", "O"]
-    assert [marks_spans(own.split()) for own in schemes] == [True] * 4 + [False] * 4
+    assert [marks_spans(tags.split()) for tags in schemes] == [True] * 4 + [False] * 4
     bilou = ["U-X", "B-X", "I-X", "L-X", "I-X"]
     assert spans_of(bilou) == {(0, 1, "X"), (1, 4, "X"), (4, 5, "X")}
     (path := tmp_path / "t").write_text("a\tB-X\nb\t0\n")

@@ -11,7 +11,7 @@ from synthetic import SAMPLE, conllu
 from backbones import UserError
 from datamodules import load_treebank
 from datamodules.formats.conllu import read_conllu
-from datamodules.treebanks.trees import read_tree
+from datamodules.treebanks.annotations import read_tree
 
 CLEAN = (
     "# sent_id = one\n"
@@ -111,11 +111,11 @@ def test_one_file_is_split_with_a_seed_and_no_named_data_is_mixed_in():
     def ids(treebank):
         return {split: {s.id for s in part} for split, part in treebank.splits.items()}
 
-    own = [load_treebank("en_ewt", train=SAMPLE / "train.conllu", seed=seed) for seed in (0, 0, 1)]
-    assert [len(part) for part in ids(own[0]).values()] == [252, 32, 32]
-    assert len(set.union(*ids(own[0]).values())) == 316
-    assert ids(own[0]) == ids(own[1]) != ids(own[2])
-    assert "252 train, 32 dev, 32 test" in own[0].notes[0]
+    cut = [load_treebank("en_ewt", train=SAMPLE / "train.conllu", seed=seed) for seed in (0, 0, 1)]
+    assert [len(part) for part in ids(cut[0]).values()] == [252, 32, 32]
+    assert len(set.union(*ids(cut[0]).values())) == 316
+    assert ids(cut[0]) == ids(cut[1]) != ids(cut[2])
+    assert "252 train, 32 dev, 32 test" in cut[0].notes[0]
 
 
 def test_a_treebank_is_downloaded_by_name_and_ewt_must_match_its_checksum(tmp_path, monkeypatch):
@@ -124,7 +124,7 @@ def test_a_treebank_is_downloaded_by_name_and_ewt_must_match_its_checksum(tmp_pa
     from functools import partial
     from http.server import HTTPServer, SimpleHTTPRequestHandler
 
-    from datamodules.treebanks import named as named_treebanks
+    from datamodules.treebanks import loading
 
     with zipfile.ZipFile(tmp_path / "UD_Welsh-CCG.zip", "w") as archive:
         for split in ("train", "dev", "test"):
@@ -135,8 +135,8 @@ def test_a_treebank_is_downloaded_by_name_and_ewt_must_match_its_checksum(tmp_pa
     ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(named_treebanks, "ARCHIVE_URL", address + "/{repository}.zip")
-        monkeypatch.setattr(named_treebanks, "FILE_URL", address + "/{file}")
+        monkeypatch.setattr(loading, "ARCHIVE_URL", address + "/{repository}.zip")
+        monkeypatch.setattr(loading, "FILE_URL", address + "/{file}")
         assert len(load_treebank("cy_ccg").splits["dev"]) == 50
         with pytest.raises(UserError, match=re.escape("(wrong checksum). Save it by hand")):
             load_treebank("en_ewt")
@@ -146,13 +146,13 @@ def test_a_treebank_is_downloaded_by_name_and_ewt_must_match_its_checksum(tmp_pa
 
 def test_a_named_transfer_treebank_is_utf8_whatever_the_users_files_are(tmp_path, monkeypatch):
     text = conllu([("été", "NOUN", 0)])
-    (own := tmp_path / "own.conllu").write_text(text, encoding="cp1252")
+    (path := tmp_path / "own.conllu").write_text(text, encoding="cp1252")
     (folder := tmp_path / "ud" / "UD_French-Sequoia").mkdir(parents=True)
     for split in ("train", "dev", "test"):
         (folder / f"fr_sequoia-ud-{split}.conllu").write_text(text, encoding="utf-8")
     monkeypatch.setenv("LIGHTPROBE_DATA", str(tmp_path))
-    files = dict.fromkeys(("train", "dev", "test"), own)
-    found = load_treebank(**files, transfer=["fr_sequoia", str(own)], encoding="cp1252")
+    files = dict.fromkeys(("train", "dev", "test"), path)
+    found = load_treebank(**files, transfer=["fr_sequoia", str(path)], encoding="cp1252")
     assert [part[0].words for part in found.splits.values()] == [("été",)] * 5
 
 

@@ -8,7 +8,7 @@ import pytest
 from forking import needs_linux
 from synthetic import SAMPLE
 
-from datamodules.treebanks.named import treebank_files
+from datamodules.treebanks.loading import treebank_files
 
 
 def leave_archive(cache, prefix):
@@ -30,7 +30,7 @@ def test_files_with_another_prefix_than_the_short_name_are_found_again(cache):
 def test_two_processes_that_unpack_one_archive_both_succeed(cache, monkeypatch):
     leave_archive(cache, "cy_ccg")
     read = zipfile.ZipFile.read
-    monkeypatch.setattr(zipfile.ZipFile, "read", lambda *own: time.sleep(0.3) or read(*own))
+    monkeypatch.setattr(zipfile.ZipFile, "read", lambda *given: time.sleep(0.3) or read(*given))
 
     def unpack():
         [test] = treebank_files("cy_ccg")["test"]

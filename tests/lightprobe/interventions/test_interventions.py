@@ -21,7 +21,7 @@ import lightprobe
 from backbones import HuggingFaceBackbone, UserError
 from backbones.lstm.backbone import LstmEditor
 from datamodules import load_treebank
-from datamodules.treebanks.named import SAMPLE_FOLDER
+from datamodules.treebanks.loading import SAMPLE_FOLDER
 from lightprobe.config.cells import load_experiment
 from lightprobe.interventions.erase import Erase
 from lightprobe.interventions.steer import Steer

@@ -13,7 +13,7 @@ from tiny_models import BLOCKS, WIDTH, assert_same
 import lightprobe
 from backbones import UserError
 from backbones.hf.live_editing import editing_live
-from datamodules.treebanks.named import SAMPLE_FOLDER
+from datamodules.treebanks.loading import SAMPLE_FOLDER
 from lightprobe.probe_edits import ProbeEdits
 
 PROMPTS = ["The cat sat on the mat", "She"]

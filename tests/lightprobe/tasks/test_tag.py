@@ -10,7 +10,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 from synthetic import SOLVED, conllu
 
 import lightprobe
-from datamodules.treebanks.tag_schemes import spans_of
+from datamodules.treebanks.annotations import spans_of
 from lightprobe.cli import main
 
 PHRASES = [

@@ -13,7 +13,7 @@ from synthetic import REPOSITORY, SAMPLE, conllu
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
 from datamodules import load_treebank
-from datamodules.treebanks.trees import read_tree
+from datamodules.treebanks.annotations import read_tree
 
 TREES = "backbone.kind=trees trainer.max_epochs=15 trainer.lr=0.03 trainer.batch_size=24"
 

@@ -9,8 +9,8 @@ import torch
 from scipy.sparse.csgraph import breadth_first_order, minimum_spanning_tree
 from synthetic import all_trees
 
-from datamodules.treebanks.parses import ParseExamples
-from datamodules.treebanks.trees import Tree
+from datamodules.treebanks.annotations import Tree
+from datamodules.treebanks.sentences import ParseExamples
 from datamodules.vectors.gathering import Vectors
 from probes import ParseProbe
 
