@@ -6,11 +6,4 @@ The public names are listed in `__init__.pyi`. They load on first use, which kee
 
 import lazy_loader
 
-from lightprobe.core.moved import keep_importable
-
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-keep_importable(
-    __name__,
-    "bank classifier dibs_recorder direct_steps effort networks plateau portions regression "
-    "structural variational",
-)

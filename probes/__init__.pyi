@@ -22,7 +22,6 @@ from .networks.layers import projection as projection
 from .networks.mixing import MixingMember as MixingMember
 from .networks.mixing import ScalarMix as ScalarMix
 from .parts import Member as Member
-from .solvers.direct_steps import DirectSteps as DirectSteps
 from .solvers.exact import ExactFit as ExactFit
 from .solvers.frequency_start import FrequencyStart as FrequencyStart
 from .solvers.means import ClassMeans as ClassMeans

@@ -23,7 +23,7 @@ class Answer(NamedTuple):
 
 
 def answers_of(lines: Iterable[Mapping[str, Any]]) -> Iterator[Answer]:
-    """None for records of another kind, or from before they held probabilities."""
+    """None for records that hold no probability of a class."""
     for line in lines:
         sure = line.get("probability")
         if isinstance(sure, float) and "text" in line:

@@ -69,7 +69,7 @@ def telling_keys(cells: pd.DataFrame, keys: Sequence[str], known: Sequence[str])
 def over_seeds(scores: pd.DataFrame, by: list[Any]) -> pd.DataFrame:
     """Each group's means, its deviations as `NAME_seed_sd`, and its number of `seeds`."""
     groups = scores.groupby(by, dropna=False)
-    # A cell of an earlier release lacks the newer scores, and the others' mean would pass for all.
+    # Where a cell lacks a score, the others' mean would pass for that of all.
     counts = groups.count()
     is_whole = counts.ge(counts.filter(regex=r"^(?!control\.)").max(axis=1), axis=0)
     means, deviations = groups.mean().where(is_whole), groups.std().where(is_whole)

@@ -13,7 +13,6 @@ from probes.metrics.ranking import Auroc, Threshold, log_odds, threshold_at
 from probes.metrics.summed import MacroF1, Ratio
 from probes.metrics.tally import Readings
 from probes.modules.bank import ProbeBank
-from probes.modules.binary import BinaryProbe as BinaryProbe  # Its released place.
 from probes.parts import Batch, Code, Losses, groups_of_words
 
 MAX_RANKED_CLASSES = 32
