@@ -29,6 +29,7 @@ class DataOptions(TypedDict, total=False):
     seed: int
     controls: Sequence[str]
     accelerator: str
+    whole_groups: bool
 
 
 class BatchOptions(DataOptions, total=False):
@@ -40,7 +41,8 @@ class ProbeDataModule(LightningDataModule, ABC):
 
     `min_steps` repeats a small training set within an epoch. `standardise` scales features by the
     training data's mean and deviation. `seed` fixes the order of portions and batches. `controls`
-    adds label sets after the real ones: `word_type`, `shuffle`.
+    adds label sets after the real ones: `word_type`, `shuffle`. `whole_groups` keeps the examples
+    of a group in one portion.
     """
 
     heads: Sequence[str] = ("",)
@@ -56,6 +58,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         seed: int = 0,
         controls: Sequence[str] = (),
         accelerator: str = "auto",
+        whole_groups: bool = False,
     ) -> None:
         super().__init__()
         self.batch_size = batch_size
@@ -63,6 +66,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         self.standardise = standardise
         self.seed = seed
         self.controls = controls
+        self.whole_groups = whole_groups
         self.test_split = "test"
         """The split that `Trainer.test` reads."""
         self.accelerator = accelerator
@@ -102,8 +106,14 @@ class ProbeDataModule(LightningDataModule, ABC):
             return
         real = self.build()
         self.splits = {split: self._with_controls(split, real) for split in real}
-        self._order = np.random.default_rng(self.seed).permutation(len(self.splits["train"]))
         self.evaluation = _evaluation_of(self.splits)
+        train = self.splits["train"]
+        groups = train.groups if self.whole_groups else None
+        groups = np.arange(len(train)) if groups is None else groups
+        shuffled = np.random.default_rng(self.seed).permutation(groups.max() + 1)
+        self._order = shuffled.argsort()[groups].argsort(stable=True)
+        self.cuts = np.bincount(groups)[shuffled].cumsum()
+        """The sizes that a portion may have."""
 
     def _with_controls(self, split: str, real: dict[str, Examples]) -> Examples:
         label_sets = [
@@ -145,14 +155,24 @@ class ProbeDataModule(LightningDataModule, ABC):
         return train.labels[:, train.items(self._order[: self.portion])]
 
     @property
+    def other_tests(self) -> list[str]:
+        return [name for name in self.splits if name not in SPLITS]
+
+    @property
     def tests(self) -> list[str]:
         """The splits that are scored, with `test` last."""
-        return [*(name for name in self.splits if name not in SPLITS), "test"]
+        return [*self.other_tests, "test"]
 
     def tested_on(self, split: str) -> Self:
         """The same data, for a `Trainer.test` of another split."""
         other = copy(self)
         other.test_split = split
+        return other
+
+    def without_other_tests(self) -> Self:
+        """The same data, with only `train`, `dev` and `test`."""
+        other = copy(self)
+        other.splits = {split: self.splits[split] for split in SPLITS}
         return other
 
     def with_vectors(self, matrices: Mapping[str, Tensor]) -> Self:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torchmetrics import MetricCollection
 
+    from probes.metrics.out_of_fold import HeldOut
+
 Point = dict[str, float]
 Row = dict[str, object]
 
@@ -45,6 +47,8 @@ class Outcome:
     """The torchmetrics behind `resampled`, each with its count of groups, for pooling folds."""
     lists: dict[str, list[Row]] = field(default_factory=dict)
     """Findings that are no numbers, as JSON. Those of the first fold are stored and shown."""
+    held_out: HeldOut | None = None
+    """A fold's test scores, where they set the thresholds of the other fits."""
 
     def add(self, other: Outcome) -> None:
         self.metrics |= other.metrics

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from datamodules.splitting import SPLITS
 from datamodules.tables.folds import Fold
 from datamodules.tables.rows import Row
 
@@ -27,6 +30,11 @@ class Table:
     fold_number: int = 0
 
     @property
+    def own_transfers(self) -> list[str]:
+        """Under cross-validation, the transfer tests that are this very table."""
+        return [split for split in self.fold if split not in SPLITS]
+
+    @property
     def fold(self) -> Fold:
         """Where this fold's splits lie in `rows`. Empty without cross-validation."""
         return self.folds[self.fold_number] if self.folds else {}
@@ -43,6 +51,22 @@ class Table:
             replace(self, splits=rows_of(fold, self.rows), counts=Counter(), fold_number=number)
             for number, fold in enumerate(self.folds[1:], start=1)
         ]
+
+    def final_fold(self, holds_out_dev: bool) -> "Table":
+        """The first fold, to train on every row, or on all but its dev rows.
+
+        Its `test` is trained on too, so only its transfer tests are held out.
+        """
+        first = self.folds[0]
+        train = np.setdiff1d(np.arange(len(self.rows)), first["dev"] if holds_out_dev else [])
+        fold = {"train": train, "dev": first["dev"], "test": first["test"]}
+        splits = {split: rows for split, rows in self.splits.items() if split not in first}
+        return replace(
+            self,
+            splits=rows_of(fold, self.rows) | splits,
+            folds=[*self.folds, fold],
+            fold_number=len(self.folds),
+        )
 
 
 def rows_of(fold: Fold, rows: Sequence[Row]) -> dict[str, list[Row]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.splitting import TRANSFER
 from lightprobe.building.positive import THRESHOLD_METRICS
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
@@ -14,9 +15,9 @@ from lightprobe.outcome import Baseline, Outcome
 from lightprobe.results.cautions import cautions_for
 from lightprobe.results.cell_run import TEXT_ONLY, CellRun
 from lightprobe.results.definitions import Definitions
-from lightprobe.results.merging import merge, pooled
+from lightprobe.results.merging import CHOICES, merge, pooled
 from lightprobe.results.store import Results
-from lightprobe.tasks.base import AnyTask
+from lightprobe.tasks.base import AnyTask, TrainedTask
 from probes.metrics.bootstrap import interval, paired_difference
 from probes.metrics.intervals import score_difference, score_interval
 from probes.metrics.ranking import describe_shortfall
@@ -35,6 +36,8 @@ def assemble_results(
             f"Training diverged: a loss is not finite. Lower trainer.lr from {config.trainer.lr:g}."
         )
     heads = {name: _by_head(task, own, defined) for name, own in run.outcomes.items()}
+    for (name, head), final in run.final.items():
+        _take_from_final(heads[name][head], final)
     merged = {
         name: _of_heads(task, heads[name], defined) if task.pools_folds else merge(own, defined)
         for name, own in folds.items()
@@ -64,6 +67,11 @@ def assemble_results(
         "notes": list(task.notes),
         **({"lists": real.lists} if real.lists else {}),
     }
+    if isinstance(task, TrainedTask) and task.own_transfers:
+        tests = results["other_tests"]
+        tests |= {split: pooled_writer.beside_rivals(real, merged) for split in task.own_transfers}
+        places = [TRANSFER + name for name in config.data.transfer]
+        results["other_tests"] = {split: tests[split] for split in [*places, *tests]}
     if run.interventions:
         results["interventions"] = run.interventions
         if len(folds[None]) > 1:
@@ -115,6 +123,13 @@ def _by_head(task: AnyTask, folds: Sequence[ByHead], defined: Definitions) -> By
     join = pooled if task.pools_folds else merge
     names = dict.fromkeys(head for fold in folds for head in fold)
     return {head: join([fold[head] for fold in folds if head in fold], defined) for head in names}
+
+
+def _take_from_final(folds: Outcome, final: Outcome) -> None:
+    """The fit to all the rows gives the transfer tests, and the choices that are saved with it."""
+    folds.other_tests = final.other_tests
+    folds.flags |= final.flags
+    folds.training |= {name: final.training[name] for name in CHOICES if name in final.training}
 
 
 def _with_selectivity(real: Outcome, control: Outcome) -> Outcome:

@@ -10,8 +10,8 @@ from lightprobe.outcome import Baseline, Outcome, Point, outcomes_of
 from lightprobe.results.definitions import Definitions
 from probes.metrics.pooling import pool
 
-CHOICES = ("penalty", "threshold", "tuned_threshold")
-"""A mean of these is none that any probe has, so they are the first fold's and head's."""
+CHOICES = ("penalty", "threshold", "threshold_negatives", "tuned_threshold")
+"""A mean of these is none that any probe has, so they are the saved probe's first head's."""
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")

@@ -86,9 +86,12 @@ def show_results(results: Mapping[str, Any], console: Console) -> None:
         console.print(direction, soft_wrap=True)
     if "recall_at_fpr" in results["metrics"]:
         rate = config["data"]["false_positive_rate"]
+        count = f"{results['training']['threshold_negatives']:,.0f}"
+        is_by_folds = results["folds"] and config["protocol"] == "sound"
+        whose = "the other folds'" if is_by_folds else count
         console.print(
             f"recall_at_fpr and false_positive_rate take {results['classes'][1]!r} as positive, at "
-            f"a threshold that was set on {results['training']['threshold_negatives']:,.0f} "
+            f"a threshold that was set on {whose} "
             f"negatives for a rate of at most {rate * 100:g}%.",
             soft_wrap=True,
         )

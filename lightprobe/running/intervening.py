@@ -24,12 +24,13 @@ def add_interventions(
     # The cells of each head have a backbone of their own, which knows where to edit.
     by_backbone: dict[int, list[tuple[CellRun, tuple[Config, Source, SavedProbe]]]] = {}
     for cell, run in zip(cells, runs, strict=True):
-        if run.probe is not None and not run.diverged:
+        if run.first_probe is not None and not run.diverged:
             source = sources[cell.probes[None].source]
-            subject = cell.config, source, run.probe
+            subject = cell.config, source, run.first_probe
             by_backbone.setdefault(id(source.backbone), []).append((run, subject))
     for own in by_backbone.values():
         found = intervene(task, [subject for _, subject in own])
-        for (run, _), measured in zip(own, found, strict=True):
+        for (run, (_, _, tested)), measured in zip(own, found, strict=True):
             run.interventions = measured
-            run.probe = run.probe if task.config.trainer.save_probe else None
+            if run.probe is not None:
+                run.probe.edits.eraser = tested.edits.eraser

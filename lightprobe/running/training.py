@@ -1,20 +1,23 @@
-"""Training the probes of several cells together, fold by fold."""
+"""Training the probes of several cells together, fold by fold and then on all the rows."""
 
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
+from lightprobe import registry
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Outcome
-from lightprobe.results.cell_run import TEXT_ONLY, CellRun
+from lightprobe.results.cell_run import TEXT_ONLY, CellRun, Outcomes, saved_probe
 from lightprobe.scores.measuring import fit_and_score, fit_count
+from lightprobe.solvers.exact import median_penalty
 from lightprobe.solvers.fitting import Fitter, Probe
+from lightprobe.solvers.fold_thresholds import add_recalls
 from lightprobe.solvers.kept import KeptFits
 from lightprobe.tasks.base import TrainedTask
 from lightprobe.tracking.watching import Log, watching
@@ -62,67 +65,113 @@ def train_cells(
 ) -> list[CellRun]:
     """The cells differ only in what a `Probe` holds, and so share their batches."""
     controls = sorted({probe.labels for cell in cells for probe in cell.probes.values()} - {""})
-    runs = [CellRun() for _ in cells]
+    training, runs = _Training(task, cells, logs, kept or KeptFits()), [CellRun() for _ in cells]
+    config, first = task.config, None
     for fold, data in enumerate(task.folds(sources, controls)):
         data.setup()
+        if task.refits:
+            first, data = first or data, data.without_other_tests()
+        saves = fold == 0 and config.trainer.save_probe and not task.refits
+        intervenes = fold == 0 and bool(config.interventions)
+        by_cell, leaks = training.fit(data, keeps_networks=saves or intervenes), task.leaks(data)
+        for run, cell, outcomes in zip(runs, cells, by_cell, strict=True):
+            run.add_fold(task, data, cell.probes[None].source, outcomes, leaks)
+            if saves or intervenes:
+                probe = saved_probe(cell.config, task, data, cell.probes[None], sources, outcomes)
+                run.probe, run.first_probe = probe if saves else None, probe
+    if first is None:
+        return runs
+    for folds in (*training.outcomes.values(), *training.text_only.values()):
+        add_recalls(folds, config.data.false_positive_rate)
+    if config.trainer.save_probe or first.other_tests:
+        data = task.final_fold(first, registry.solver_of(config.probe.solver).needs_dev)
+        data.setup()
+        by_cell = training.fit(data, keeps_networks=config.trainer.save_probe, is_final=True)
+        leaks = task.leaks(data)
+        for run, cell, outcomes in zip(runs, cells, by_cell, strict=True):
+            run.add_final(task, data, outcomes, leaks)
+            if config.trainer.save_probe:
+                run.probe = saved_probe(
+                    cell.config, task, data, cell.probes[None], sources, outcomes
+                )
+    return runs
+
+
+@dataclass
+class _Training:
+    """Fits all the cells' probes to one fold after another, and remembers how each did."""
+
+    task: TrainedTask[ProbeDataModule]
+    cells: Sequence[CellProbes]
+    logs: Sequence[Log]
+    kept: KeptFits
+    fold: int = 0
+    outcomes: dict[Probe, list[Outcome]] = field(default_factory=dict)
+    text_only: dict[int, list[Outcome]] = field(default_factory=dict)
+    """By probe or by head, then by fold."""
+
+    def fit(
+        self, data: ProbeDataModule, *, keeps_networks: bool, is_final: bool = False
+    ) -> list[Outcomes]:
+        """By cell. A final fit with no transfer test leaves out the controls and the baseline."""
+        has_rivals = not is_final or bool(data.other_tests)
         by_cell = [
             {
                 (control, head): replace(probe, head=index)
                 for control, probe in cell.probes.items()
+                if has_rivals or control is None
                 for index, head in enumerate(data.heads)
             }
-            for cell in cells
+            for cell in self.cells
         ]
-        saves = fold == 0 and bool(task.config.trainer.save_probe or task.config.interventions)
-        saved = {own[None, head] for own in by_cell for head in data.heads if saves}
-        outcomes, fits = dict[Probe, Outcome](), fit_count(task.config, data.train_size)
-        for fitter, bank in _banks(task, data, fold, {p for own in by_cell for p in own.values()}):
-            with (
-                watching(fitter, bank, fits, zip(by_cell, logs, strict=False)) as watch,
-                _signals(),
-            ):
-                own_kept = (kept or KeptFits()).part(fold, repr(bank))
-                measured = fit_and_score(replace(fitter, watch=watch, kept=own_kept), bank)
+        saved = {own[None, head] for own in by_cell for head in data.heads if keeps_networks}
+        found = dict[Probe, Outcome]()
+        for fitter, bank in self._banks(data, {p for own in by_cell for p in own.values()}):
+            fitter = replace(fitter, earlier=self.outcomes) if is_final else fitter
+            listeners, kept = (
+                zip(by_cell, self.logs, strict=False),
+                self.kept.part(self.fold, repr(bank)),
+            )
+            with watching(fitter, bank, fit_count(fitter), listeners) as watch, _signals():
+                measured = fit_and_score(replace(fitter, watch=watch, kept=kept), bank)
             for probe, outcome in zip(bank, measured, strict=True):
-                outcome.trim(keep_network=probe in saved, keep_states=task.pools_folds)
-                outcomes[probe] = outcome
-        leaks, rivals = task.leaks(data), _text_only(task, data, fold)
-        for run, cell, own in zip(runs, cells, by_cell, strict=True):
-            source = cell.probes[None].source
-            found = {key: outcomes[probe] for key, probe in own.items()}
-            run.add_fold(task, data, source, found | rivals, leaks)
-            if saves:
-                read = sources[source] if sources else None
-                run.keep_probe(cell.config, task, data, cell.probes[None], read)
-    return runs
+                outcome.trim(keep_network=probe in saved, keep_states=self.task.pools_folds)
+                found[probe] = outcome
+                self.outcomes.setdefault(probe, []).append(outcome)
+        rivals = (
+            self._text_only(data, is_final) if has_rivals and self.task.config.text_only else {}
+        )
+        self.fold += 1
+        return [{key: found[probe] for key, probe in own.items()} | rivals for own in by_cell]
 
+    def _banks(
+        self, data: ProbeDataModule, wanted: Iterable[Probe]
+    ) -> Iterator[tuple[Fitter, list[Probe]]]:
+        """For the heads that share a target, as few equal banks as fit the memory budget."""
+        task = self.task
+        targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
+        for target in (own for head, own in enumerate(targets) if own not in targets[:head]):
+            fitter = Fitter(task, target, data, self.fold)
+            probes = sorted(probe for probe in wanted if targets[probe.head] == target)
+            weights = fitter.member(probes[0]).network.parameters()
+            needed = COPIES_OF_WEIGHTS * sum(own.nbytes for own in weights if own.requires_grad)
+            most = max(int(task.config.trainer.bank_memory_gb * 1e9 // max(needed, 1)), 1)
+            count = -(-len(probes) // most)
+            for n in range(count):
+                yield fitter, probes[n * len(probes) // count : (n + 1) * len(probes) // count]
 
-def _banks(
-    task: TrainedTask[ProbeDataModule], data: ProbeDataModule, fold: int, wanted: Iterable[Probe]
-) -> Iterator[tuple[Fitter, list[Probe]]]:
-    """For the heads that share a target, as few equal banks as fit the memory budget."""
-    targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
-    for target in (own for head, own in enumerate(targets) if own not in targets[:head]):
-        fitter = Fitter(task, target, data, fold)
-        probes = sorted(probe for probe in wanted if targets[probe.head] == target)
-        weights = fitter.member(probes[0]).network.parameters()
-        needed = COPIES_OF_WEIGHTS * sum(own.nbytes for own in weights if own.requires_grad)
-        most = max(int(task.config.trainer.bank_memory_gb * 1e9 // max(needed, 1)), 1)
-        count = -(-len(probes) // most)
-        for n in range(count):
-            yield fitter, probes[n * len(probes) // count : (n + 1) * len(probes) // count]
-
-
-def _text_only(
-    task: TrainedTask[ProbeDataModule], data: ProbeDataModule, fold: int
-) -> dict[tuple[str | None, str], Outcome]:
-    """One for each head serves all the cells."""
-    found = task.text_only_outputs(data) if task.config.text_only else ()
-    return {
-        (TEXT_ONLY, data.heads[head]): fitter.test_rival(outputs, head)
-        for head, outputs in enumerate(found)
-        for fitter in [Fitter(task, task.probe_target.of_head(head), data, fold)]
-    }
+    def _text_only(self, data: ProbeDataModule, is_final: bool) -> Outcomes:
+        """One for each head serves all the cells."""
+        penalties = list(map(median_penalty, self.text_only.values())) if is_final else []
+        found: Outcomes = {}
+        for head, fit in enumerate(self.task.text_only_fits(data, penalties)):
+            fitter = Fitter(self.task, self.task.probe_target.of_head(head), data, self.fold)
+            folds = self.text_only.setdefault(head, [])
+            outcome = fitter.test_rival(fit.outputs, head, folds if is_final else ())
+            outcome.training["penalty"] = fit.penalty
+            folds.append(outcome)
+            found[TEXT_ONLY, data.heads[head]] = outcome
+        return found
 
 
 @contextmanager

@@ -27,6 +27,7 @@ class LossCurve(Score):
         ),
     )
     needs_portions = True
+    measures_effort = True
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
         for member, trivial in enumerate(fit.trivial_losses):

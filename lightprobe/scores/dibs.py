@@ -43,6 +43,7 @@ class Dibs(Score):
     )
     keys = ("trainer.dibs_every_step",)
     needs_steps = True
+    measures_effort = True
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from lightprobe import registry
-from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
 from lightprobe.outcome import Outcome
 from lightprobe.scores.base import Score
@@ -12,15 +11,17 @@ from lightprobe.solvers.fitting import Fitter, Probe
 from probes.effort.formulas import portion_sizes
 
 
-def fit_count(config: Config, examples: int) -> int:
-    scores = registry.scores_of(config.scores).values()
-    portions = len(portion_sizes(examples)) if any(s.needs_portions for s in scores) else 1
+def fit_count(fitter: Fitter) -> int:
+    scores = _scores_for(fitter).values()
+    portions = (
+        len(portion_sizes(len(fitter.data.cuts))) if any(s.needs_portions for s in scores) else 1
+    )
     return portions + sum(score.further_fits for score in scores)
 
 
 def fit_and_score(fitter: Fitter, probes: Sequence[Probe]) -> Sequence[Outcome]:
     config = fitter.task.config
-    scores = {name: kind(config) for name, kind in registry.scores_of(config.scores).items()}
+    scores = {name: kind(config) for name, kind in _scores_for(fitter).items()}
     callbacks = [callback for score in scores.values() for callback in score.callbacks()]
     fit = fitter.fit(probes, callbacks, any(score.needs_portions for score in scores.values()))
     for name, score in scores.items():
@@ -36,6 +37,13 @@ def fit_and_score(fitter: Fitter, probes: Sequence[Probe]) -> Sequence[Outcome]:
         if not all(map(math.isfinite, [*outcome.metrics.values(), *outcome.training.values()])):
             outcome.flags.add("diverged")
     return fit.outcomes
+
+
+def _scores_for(fitter: Fitter) -> dict[str, type[Score]]:
+    """A final fit has no test rows left to score."""
+    scores = {} if fitter.earlier else registry.scores_of(fitter.task.config.scores)
+    skips_effort = fitter.task.refits and fitter.fold > 0
+    return {name: x for name, x in scores.items() if not (skips_effort and x.measures_effort)}
 
 
 def _check(name: str, score: Score, measured: Outcome, earlier: Outcome) -> None:

@@ -42,6 +42,7 @@ class OnlineCode(Score):
         ),
     )
     needs_portions = True
+    measures_effort = True
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
         from probes.effort.prior import prior_bits

@@ -24,6 +24,7 @@ class SurplusLength(Score):
     curves = LossCurve.curves
     keys = ("trainer.sdl_threshold",)
     needs_classes = needs_portions = True
+    measures_effort = True
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
         for member, trivial in enumerate(fit.trivial_losses):

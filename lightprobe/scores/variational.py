@@ -27,6 +27,7 @@ class VariationalLength(Score):
     )
     keys = ("trainer.variational_epochs",)
     needs_classes = needs_steps = True
+    measures_effort = True
     further_fits = 1
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:

@@ -16,6 +16,7 @@ class FixedAdam(Adam):
         "{trainer.lr} for {trainer.max_epochs} epochs, and the last weights were scored"
     )
     keys = tuple(key for key in Adam.keys if key != "trainer.patience")
+    needs_dev = False
 
     def _steering(self) -> Courses:
         from probes.solvers.plateau import Courses

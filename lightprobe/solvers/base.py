@@ -25,6 +25,8 @@ class Solver(ABC):
     defaults: Mapping[str, object] = {}
     takes_steps = False
     """If not, the Trainer runs no epoch, and the callbacks do the work."""
+    needs_dev = True
+    """Whether dev rows must steer even a fit that follows cross-validation."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -40,6 +42,9 @@ class Solver(ABC):
     @property
     def epochs(self) -> int:
         return self.config.trainer.max_epochs if self.takes_steps else 0
+
+    def follow(self, folds: Sequence[Sequence[Outcome]]) -> None:
+        """Before a fit to all the rows, take over what each member's folds chose on dev."""
 
     @abstractmethod
     def callbacks(self) -> list[Callback]: ...

@@ -11,12 +11,14 @@ from backbones.lightning_setup import quiet_trainer
 from datamodules.base import ProbeDataModule
 from lightprobe import registry
 from lightprobe.building.blends import blend_of
+from lightprobe.building.positive import has_positive
 from lightprobe.outcome import Outcome, outcomes_of
 from lightprobe.solvers.base import Solver
+from lightprobe.solvers.fold_thresholds import held_out_scores, set_final_thresholds
 from lightprobe.solvers.kept import KeptFits, can_keep, restore, state_of
 from lightprobe.targets.base import Target
 from lightprobe.tasks.base import TrainedTask
-from probes import Member, PortionSchedule, ProbeBank, fit_portions
+from probes import ClassifierProbe, Member, PortionSchedule, ProbeBank, fit_portions
 from probes.effort.portions import Portion, Progress
 
 Watcher = Callable[[str, int | None], Sequence[Callback]]
@@ -50,6 +52,8 @@ class Fitter:
     fold: int = 0
     watch: Watcher = lambda name, portion: ()
     kept: KeptFits = field(default_factory=KeptFits)
+    earlier: Mapping[Probe, Sequence[Outcome]] = field(default_factory=dict)
+    """For the final fit of a task that `refits`, each probe's outcome in every fold."""
 
     def member(self, probe: Probe, joined: tuple[int, ...] = ()) -> Member:
         """With fresh weights. Any `joined` sources take the place of the probe's own."""
@@ -137,6 +141,8 @@ class Fitter:
     ) -> tuple[ProbeBank, list[Portion], list[Outcome]]:
         """The trained bank, the portions' records, and how each member's training went."""
         last, slot = self._solver(), self.kept.slot("fit")
+        if self.earlier:
+            last.follow([self.earlier[probe] for probe in probes])
 
         def make_bank() -> ProbeBank:
             return self.bank([self.member(probe) for probe in probes])
@@ -168,22 +174,42 @@ class Fitter:
             keep(progress, solved=[*map(vars, solved)], **state_of(bank, callbacks))
         return bank, progress.portions, solved
 
-    def test_rival(self, outputs: Mapping[str, Tensor], head: int) -> Outcome:
-        """Score some other model's outputs, by split [items, size], just as a probe's are."""
-        own = replace(self, data=self.data.with_vectors(outputs), watch=Fitter.watch)
+    def test_rival(
+        self, outputs: Mapping[str, Tensor], head: int, folds: Sequence[Outcome] = ()
+    ) -> Outcome:
+        """Score some other model's outputs, by split [items, size], just as a probe's are.
+
+        In a final fit, `folds` are that model's earlier outcomes.
+        """
+        probe, data = Probe(source=0, head=head), self.data.with_vectors(outputs)
+        own = replace(self, data=data, watch=Fitter.watch, earlier={probe: folds} if folds else {})
         bank = own.bank([Member(nn.Identity(), labels=self.data.label_set(head))])
         bank.trainer = own.trainer("rival")
-        [outcome] = own.test(bank, [Probe(source=0, head=head)])
+        [outcome] = own.test(bank, [probe])
         return outcome
 
     def test(self, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
-        settings = self.target.calibrate(bank, self.data, self.task.config)
+        calibrations = self._calibrate(bank, probes)
         tests = {split: self._test(bank, probes, split) for split in self.data.tests}
         outcomes = tests.pop("test")
         for index, outcome in enumerate(outcomes):
             outcome.other_tests = {split: own[index] for split, own in tests.items()}
-            outcome.training |= settings.get(index, {})
+            outcome.training |= calibrations[index].training
+            outcome.held_out = calibrations[index].held_out
         return outcomes
+
+    def _calibrate(self, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
+        """Set what the bank's tests need. A fold's threshold has to wait for the other folds."""
+        config, data = self.task.config, self.data
+        flags_by_folds = self.task.refits and has_positive(config, data.classes)
+        if not (flags_by_folds and isinstance(bank, ClassifierProbe)):
+            settings = self.target.calibrate(bank, data, config)
+        elif self.earlier:
+            folds = [self.earlier[probe] for probe in probes]
+            settings = set_final_thresholds(bank, data, folds, config.data.false_positive_rate)
+        else:
+            return [Outcome(held_out=scores) for scores in held_out_scores(bank, data)]
+        return [Outcome(training=settings.get(member, {})) for member in bank.everyone]
 
     def _solver(self) -> Solver:
         return registry.solver_of(self.task.config.probe.solver)(self.task.config)

@@ -24,6 +24,7 @@ class LinearSolver(Solver):
         "headline": "auto",
         "text_only": True,
     }
+    needs_dev = False
     callback: ExactFit | ClassMeans
 
     @classmethod

@@ -55,6 +55,14 @@ class Leak(NamedTuple):
     example: str = ""
 
 
+class TextFit(NamedTuple):
+    """A linear model of the bare texts, for one head."""
+
+    outputs: dict[str, Tensor]
+    """By split, [items, size]."""
+    penalty: float
+
+
 class Task(ABC, Generic[Data]):
     """The constructor reads the data. It loads no model."""
 
@@ -87,6 +95,10 @@ class TrainedTask(Task[Data]):
 
     default_hidden = 256
     has_folds = False
+    refits = False
+    """Whether the probe that is saved and transferred is fitted anew, to the `final_fold`."""
+    own_transfers: Sequence[str] = ()
+    """The transfer tests that are the cross-validated data itself, and so share its scores."""
     marks_spans = False
     """Whether labels are about marked parts of texts, which a saved probe must then be given."""
     reads_chats = False
@@ -103,6 +115,10 @@ class TrainedTask(Task[Data]):
     @abstractmethod
     def repeated(self, data: Data) -> float:
         """The share of the test split that also occurs in training."""
+
+    def final_fold(self, first: Data, holds_out_dev: bool) -> Data:
+        """Where the task `refits`: the first fold, with all the data to train on."""
+        raise NotImplementedError
 
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
         data = next(self.folds(sources, ()))
@@ -121,8 +137,8 @@ class TrainedTask(Task[Data]):
         """By test split."""
         return {"test": Leak(self.repeated(data))}
 
-    def text_only_outputs(self, data: Data) -> Iterator[dict[str, Tensor]]:
-        """For each head and by split, the outputs [items, size] of a model of the bare texts."""
+    def text_only_fits(self, data: Data, penalties: Sequence[float] = ()) -> Iterator[TextFit]:
+        """One for each head. Without `penalties`, by head, each chooses its own on dev."""
         return iter(())
 
     @classmethod

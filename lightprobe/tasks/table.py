@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backbones.ranges import sizes_of
 from datamodules.splitting import UNSEEN
-from datamodules.tables.labelled_texts import TableDataModule, table_folds
+from datamodules.tables.labelled_texts import TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.text_features import text_features
 from datamodules.tables.twins import near_twins
@@ -18,7 +18,7 @@ from lightprobe.building.reading import reading_options
 from lightprobe.config.schema import Config
 from lightprobe.records import Record, token_record
 from lightprobe.targets.tags import Tags
-from lightprobe.tasks.base import Leak, Predictions, Preview, Tables
+from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit
 from lightprobe.tasks.label import LabelTask
 from probes.modules.bank import TOKEN_KEYS
 from probes.networks.attention import token_scores
@@ -50,6 +50,8 @@ class TableTask(LabelTask[TableDataModule]):
         )
         self.files, self.notes = self.table.files, self.table.notes
         self.has_folds = self.pools_folds = bool(self.table.folds)
+        self.refits = self.has_folds and config.protocol == "sound"
+        self.own_transfers = self.table.own_transfers
         self.marks_spans = any(row.marked != row.text for row in self.table.splits["train"])
         if self.marks_spans:
             self.probe_target = Tags()
@@ -66,17 +68,25 @@ class TableTask(LabelTask[TableDataModule]):
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TableDataModule]:
-        for data in table_folds(
-            self.table,
-            sources,
-            max_unknown=self.config.data.max_unknown,
-            **reading_options(self.config),
-            **self.data_options(controls),
-        ):
+        for data in table_folds(self.table, sources, **self._options(controls)):
             self.notes += [note for note in data.locator.notes() if note not in self.notes]
             self.reads_chats |= data.locator.chats == sum(map(len, self.table.parts.values()))
             put_positive_second(self.config, data)
             yield data
+
+    def final_fold(self, first: TableDataModule, holds_out_dev: bool) -> TableDataModule:
+        table, options = self.table.final_fold(holds_out_dev), self._options(first.controls)
+        data = TableDataModule(table, first.sources, pooler=first.pooler, **options)
+        put_positive_second(self.config, data)
+        return data
+
+    def _options(self, controls: Sequence[str]) -> TableOptions:
+        return TableOptions(
+            max_unknown=self.config.data.max_unknown,
+            whole_groups=self.config.protocol == "sound",
+            **reading_options(self.config),
+            **self.data_options(controls),
+        )
 
     def preview(self, sources: Sequence[Source]) -> Preview:
         data = next(self.folds(sources, ()))
@@ -103,14 +113,17 @@ class TableTask(LabelTask[TableDataModule]):
             leaks[split] = Leak(_copies(data, split), share, example)
         return leaks
 
-    def text_only_outputs(self, data: TableDataModule) -> Iterator[dict[str, Tensor]]:
-        features = text_features(data.table.splits)
+    def text_only_fits(
+        self, data: TableDataModule, penalties: Sequence[float] = ()
+    ) -> Iterator[TextFit]:
+        features = text_features({split: data.table.splits[split] for split in data.splits})
         for head in range(len(data.heads)):
             train, dev = (data.real_labels(split, head) for split in ("train", "dev"))
-            model = fit_sparse(
-                features["train"], train, features["dev"], dev, len(data.classes) or None
-            )
-            yield {split: model(matrix) for split, matrix in features.items()}
+            classes, tried = len(data.classes) or None, [penalties[head]] if penalties else None
+            model = fit_sparse(features["train"], train, features["dev"], dev, classes, tried)
+            assert model.solution.penalty is not None
+            outputs = {split: model(matrix) for split, matrix in features.items()}
+            yield TextFit(outputs, model.solution.penalty)
 
     def records_of(
         self, data: TableDataModule, split: str, predictions: Predictions

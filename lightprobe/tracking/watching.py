@@ -23,7 +23,8 @@ def watching(
 ) -> Iterator[Watcher]:
     """One bar for all the fits of a bank."""
     title = f"{len(probes)} probes" if len(probes) > 1 else "1 probe"
-    title += f", fold {fitter.fold + 1}" * fitter.task.has_folds
+    if fitter.task.has_folds:
+        title += ", final fit" if fitter.earlier else f", fold {fitter.fold + 1}"
     listeners = list(listeners)
 
     def watch(name: str, portion: int | None) -> list[Callback]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 from lightning.pytorch import Callback, Trainer
 
 from probes.effort.formulas import OnlineCode, online_code, portion_sizes
@@ -18,6 +19,8 @@ class PortionedData(Protocol):
 
     portion: int | None
     """Train on only this many of the first examples."""
+    cuts: np.ndarray
+    """The sizes that a portion may have, rising: one for each example, or each group of them."""
 
     @property
     def train_size(self) -> int: ...
@@ -79,7 +82,7 @@ class PortionSchedule(Callback):
     def __init__(self, data: PortionedData) -> None:
         data.setup("fit")
         self.data = data
-        self.shares = portion_sizes(data.train_size)
+        self.shares = {int(data.cuts[n - 1]): x for n, x in portion_sizes(len(data.cuts)).items()}
         self.sizes = list(self.shares)
         self.progress = Progress()
 

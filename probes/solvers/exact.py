@@ -37,6 +37,8 @@ class ExactFit(Callback):
     ) -> None:
         self.penalties = checked(penalties)
         self.memory = memory
+        self.settled: dict[int, float] = {}
+        """By member, a penalty that takes the place of the search."""
         self.solutions: list[Solution] = []
         """By member, from the last fit."""
 
@@ -47,7 +49,8 @@ class ExactFit(Callback):
             is_ridge, solutions = isinstance(bank, RegressionProbe), {}
             for solver, own in _ridges(groups) if is_ridge else _descents(groups, bank, maps):
                 splits = [(group.train, group.splits(index)[1]) for index, group in own.items()]
-                found = search(solver, splits, maps[min(own)].loss, self.penalties)
+                tried = [[self.settled[i]] if i in self.settled else self.penalties for i in own]
+                found = search(solver, splits, maps[min(own)].loss, tried)
                 for index, (fit, solution) in zip(own, found, strict=True):
                     maps[index].fill(fit)
                     solutions[index] = solution

@@ -55,7 +55,7 @@ def fit_sparse(
 
     rows, labels = split(train, train_labels)
     solver, splits = Descent([rows], labels, loss), [(rows, split(dev, dev_labels))]
-    [(fit, solution)] = search(solver, splits, loss, checked(penalties))
+    [(fit, solution)] = search(solver, splits, loss, [checked(penalties)])
     weights, bias = fit.weights, (fit.bias + centre).float()
     if classes == 2:
         weights, bias = (torch.cat([-part, part]) / 2 for part in (weights, bias))

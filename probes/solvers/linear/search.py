@@ -49,19 +49,20 @@ def search(
     solver: Solver,
     splits: Sequence[tuple[Rows, Split]],
     loss: Loss,
-    penalties: Sequence[float] | None,
+    penalties: Sequence[Sequence[float] | None],
 ) -> list[tuple[Fit, Solution]]:
     """The fit with the best dev loss, among `checked` penalties or else automatic ones.
 
-    `splits` are the training rows and the dev split of each of the solver's sources.
+    `splits` are the training rows and the dev split of each of the solver's sources, and
+    `penalties` are by source too.
     """
     paths = [_Path(source, *own, loss) for source, own in enumerate(splits)]
-    _descend(solver, {path: penalties or path.automatic(FIRST) for path in paths})
-    if penalties is None:
-        for end, widenings in ((max, STRONGER), (min, WEAKER)):
-            for steps in widenings:
-                at_end = [path for path in paths if path.best == end(path.losses)]
-                _descend(solver, {path: path.automatic(steps) for path in at_end})
+    _descend(solver, {path: penalties[path.source] or path.automatic(FIRST) for path in paths})
+    automatic = [path for path in paths if penalties[path.source] is None]
+    for end, widenings in ((max, STRONGER), (min, WEAKER)):
+        for steps in widenings:
+            at_end = [path for path in automatic if path.best == end(path.losses)]
+            _descend(solver, {path: path.automatic(steps) for path in at_end})
     return [path.result() for path in paths]
 
 

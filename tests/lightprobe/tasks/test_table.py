@@ -53,7 +53,8 @@ def codes(results):
 def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
     write_tenses("a.csv")
     write_tenses("b.csv", flipped=True)
-    results = table("data.train=a.csv data.group_column=stem data.transfer=[b.csv] output=out")
+    splits = "data.group_column=stem data.cross_validate=false"
+    results = table(f"data.train=a.csv {splits} data.transfer=[b.csv] output=out")
     own, other = lines(), lines("out/transfer_predictions.jsonl")
     assert results["headline"] == "auroc"
     assert results["metrics"]["auroc"] == pytest.approx(auroc(own), abs=0.01)
@@ -99,7 +100,7 @@ def test_cross_validation_tests_every_row_once_as_one_test_set():
     assert high - low < 0.7 * np.mean([np.ptp(x["intervals"]["auroc"]) for x in results["folds"]])
     assert results["controls"]["shuffle"]["difference"]["interval"][0] > 0.1
     with pytest.raises(UserError, match=r"data.folds has no effect unless data.cross_validate"):
-        table("data.train=a.csv data.folds=4")
+        table("data.train=a.csv data.cross_validate=false data.folds=4")
 
 
 @pytest.mark.parametrize("solver", ["exact", "adam trainer.lr=0.05 trainer.max_epochs=3"])
