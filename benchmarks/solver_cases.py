@@ -74,7 +74,7 @@ def last_tokens(model: str, strings: Sequence[str], layers: Sequence[int]) -> Te
 def cities() -> Arrays:
     """Pooled by mean and split by city, as the config `table` would."""
     path = data_file("truth/cities.csv")
-    table = load_table(path, text_column="statement", group_column="city", sound=True)
+    table = load_table(path, text_column="statement", group_column="city")
     backbone = HuggingFaceBackbone(SMOL)
     sources = [datamodules.Source(backbone, layer) for layer in range(31)]
     data = TableDataModule(table, sources, standardise=False, accelerator="cpu")

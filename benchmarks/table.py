@@ -31,7 +31,7 @@ RIVALS = {"script": (2, 0.01), "lmprobe": (2.5, 0.05)}
 
 def write_splits(path: Path) -> None:
     source = data_file("truth/cities.csv")
-    table = load_table(source, text_column="statement", group_column="city", sound=True)
+    table = load_table(source, text_column="statement", group_column="city")
     rows = [(x.text, x.label, split) for split, own in table.splits.items() for x in own]
     pd.DataFrame(rows, columns=["text", "label", "split"]).to_csv(path, index=False)
 

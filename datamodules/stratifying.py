@@ -20,6 +20,7 @@ SIZE_WEIGHT = 4
 # A held-out part must still resemble the whole, so rare strata get only so many reserved places.
 RESERVED_SHARE = 0.25
 MIN_RESERVED = 5
+MIN_SAMPLED_GROUPS = 20
 
 ALL = 0
 """The stratum that every row is in, which keeps count of the parts' sizes."""
@@ -51,6 +52,36 @@ def hold_out(
     deal = _Deal(groups, labels, [*shares, 1 - sum(shares)], random)
     deal.reserve()
     return deal.finish()[groups]
+
+
+def sample_groups(
+    groups: np.ndarray, labels: Sequence[Hashable], limit: int, random: np.random.Generator
+) -> np.ndarray:
+    """The sorted indices of at most `limit` rows, in whole groups, each stratum with its share.
+
+    Where groups are so large that only a few would fit, rows are drawn from all of them instead.
+    """
+    if len(groups) <= limit:
+        return np.arange(len(groups))
+    if np.bincount(groups)[groups].mean() > max(limit / MIN_SAMPLED_GROUPS, min(limit / 2, 2)):
+        groups = np.arange(len(groups))
+    sizes, strata = np.bincount(groups), _strata(labels)[:, 1]
+    # A group of mixed labels is known by the least and the greatest of its strata.
+    least, greatest = np.full(len(sizes), strata.max()), np.zeros(len(sizes), int)
+    np.minimum.at(least, groups, strata)
+    np.maximum.at(greatest, groups, strata)
+    kinds = numbered(zip(least.tolist(), greatest.tolist(), strict=True))
+    counts, shuffled = np.bincount(kinds), np.lexsort((random.random(len(kinds)), kinds))
+    ranks = shuffled.argsort() - (counts.cumsum() - counts)[kinds]
+    # Each kind is spread evenly along one queue. If there is room, each has a place at its head.
+    has_room = len(counts) <= max(RESERVED_SHARE * limit, MIN_RESERVED)
+    offsets = np.zeros(len(counts)) if has_room else random.random(len(counts))
+    queue = np.argsort((ranks + offsets[kinds]) / counts[kinds], kind="stable")
+    is_kept, room = np.zeros(len(sizes), bool), limit
+    for group, size in zip(queue.tolist(), sizes[queue].tolist(), strict=True):
+        if size <= room:
+            is_kept[group], room = True, room - size
+    return np.flatnonzero(is_kept[groups])
 
 
 def _strata(labels: Sequence[Hashable]) -> np.ndarray:

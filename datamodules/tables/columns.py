@@ -1,18 +1,25 @@
 """Which column of a table holds what."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from datamodules.formats.sheets import Sheet, Wanted
 from datamodules.tables.rows import MARKS
+from datamodules.tables.spellings import MISSING
 from datamodules.tables.split_column import DEFAULT, names_splits
 from lightprobe.core.errors import UserError
 
 Names = str | int | Sequence[str | int]
 """One column or several, each by its name or its position from 1."""
 
+MIN_KEY_VALUES = 20
+LARGEST_SHARE = 0.1
+"""Of the rows, in a group that nobody asked for."""
+
 _GROUP = r"(group|pair|cluster|doc|document)[-_ ]?id|group|pair"
+_KEY = rf"{_GROUP}|.+[-_ ]id"
 _HINTS = {
     _GROUP: "To keep rows that share a value in one split, set data.group_column={name}.",
     r"split|partition|subset|(is|in)[-_ ]?(train|dev|val|valid|test)": (
@@ -38,6 +45,10 @@ class Columns:
     labels: tuple[str, ...]
     spans: tuple[str, ...] = ("span",)
     group: str = ""
+    finds_groups: bool = False
+    """Whether to look for related rows, as no group column is named."""
+    keys: tuple[str, ...] = ()
+    """Columns that are read because they may show which rows are related."""
     split: str = ""
     guess_split: bool = False
     """Whether to read the default split column, if the file has it and it serves nothing else."""
@@ -91,7 +102,7 @@ class Columns:
             return Wanted(required, optional, self.labels, self.texts)
         optional += self.labels
         guess = self.guess_split and DEFAULT not in map(str.casefold, required + optional)
-        return Wanted(required, optional, [DEFAULT] * guess, self.texts)
+        return Wanted(required, optional, [*[DEFAULT] * guess, *self.keys], self.texts)
 
     def check(self, origin: object, sheet: Sheet) -> None:
         labels = self.labels if self.needs_labels else ()
@@ -115,6 +126,15 @@ class Columns:
             return DEFAULT if DEFAULT in self.wanted.guessed else ""
         return next(iter(_unnamed_splits(sheet)), "")
 
+    def named_like_keys(self, sheet: Sheet) -> tuple[str, ...]:
+        """Of the columns that serve nothing else."""
+        return tuple(
+            name
+            for index, name in enumerate(sheet.columns)
+            if self.finds_groups and index not in sheet.found.values()
+            if re.fullmatch(_KEY, name.casefold())
+        )
+
     def unused(self, sheet: Sheet) -> list[str]:
         """A note for each column that is not read, though it seems to matter."""
         if not sheet.has_header:
@@ -124,13 +144,26 @@ class Columns:
                 for name in _unnamed_splits(sheet)
                 if name != self.split_in(sheet)
             ]
+        used = {sheet.found.get(name) for names in self.wanted for name in names}
         return [
             f"The column {name!r} is not used. {hint.format(name=name, text=self.texts[0])}"
             for index, name in enumerate(sheet.columns)
             for pattern, hint in _HINTS.items()
-            if index not in sheet.found.values() and re.fullmatch(pattern, name.casefold())
+            if index not in used and re.fullmatch(pattern, name.casefold())
             if not (self.is_minimal_pair and pattern == _GROUP and "pair" in name.casefold())
         ]
+
+
+def key_values(sheet: Sheet, name: str) -> list[str]:
+    """Empty where a row has none."""
+    values = (str(field).strip() for field in sheet.fields[name])
+    return ["" if value.casefold() in MISSING else value for value in values]
+
+
+def is_key(sheet: Sheet, name: str) -> bool:
+    """Whether a column has many values, some of them repeated and none of them common."""
+    counts = Counter(filter(None, key_values(sheet, name))).values()
+    return len(counts) >= MIN_KEY_VALUES and 1 < max(counts) <= LARGEST_SHARE * len(sheet.numbers)
 
 
 def _unnamed_splits(sheet: Sheet) -> list[str]:

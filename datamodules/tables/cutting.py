@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
+import numpy as np
+
 from datamodules.formats.table_files import Origin
-from datamodules.splitting import TRANSFER, UNSEEN, fill_missing_splits
+from datamodules.splitting import SPLITS, TRANSFER, UNSEEN, fill_missing_splits
+from datamodules.stratifying import sample_groups
 from datamodules.tables.columns import Columns
 from datamodules.tables.folds import stratified_folds
 from datamodules.tables.groups import group_numbers, straddling_groups
@@ -52,15 +55,14 @@ def cut_splits(
     elif columns.is_minimal_pair:
         unit, together = "pairs", " The two rows of a pair stay together."
     cut = fill_missing_splits(splits, lambda row: groups[id(row)], origin, seed, label, unit)
-    return notes + [note + together for note in cut]
+    return notes + (cut if sound else [note + together for note in cut])
 
 
 def cross_validate(
-    table: Table, count: int, copies: Sequence[str], origin: Origin, limit: int | None, seed: int
+    table: Table, count: int, copies: Sequence[str], origin: Origin, seed: int
 ) -> Table:
     """The first fold. The splits in `copies` hold its test rows."""
-    table.notes.extend(check_limit({"the table": table.splits["train"]}, limit, origin))
-    rows = table.splits["train"][:limit]
+    rows = table.splits["train"]
     folds = stratified_folds(rows, count, origin, seed)
     folds[0] |= dict.fromkeys(copies, folds[0]["test"])
     table.notes.append(
@@ -70,10 +72,31 @@ def cross_validate(
     return replace(table, splits=table.splits | rows_of(folds[0], rows), rows=rows, folds=folds)
 
 
-def check_limit(parts: Mapping[str, Sequence[Row]], limit: int | None, origin: Origin) -> list[str]:
+def keep_sample(splits: dict[str, list[Row]], limit: int, seed: int) -> list[str]:
+    """Cut each split to a stratified sample of its groups, in place."""
+    sizes = []
+    for split, rows in splits.items():
+        if len(rows) > limit:
+            labels, random = [row.label for row in rows], np.random.default_rng([seed, 1])
+            kept = sample_groups(group_numbers(rows), labels, limit, random)
+            splits[split] = [rows[index] for index in kept]
+            sizes.append(f"{len(kept):,} of {len(rows):,} {split.removeprefix(TRANSFER)} rows")
+    if not sizes:
+        return []
+    return [f"data.limit keeps a stratified sample (data.seed={seed}): {', '.join(sizes)}."]
+
+
+def keep_first(splits: dict[str, list[Row]], limit: int, origin: Origin) -> list[str]:
+    """Cut each split to its first rows, in place."""
+    notes = _lost_classes({k: splits[k] for k in SPLITS if k in splits}, limit, origin)
+    splits |= {split: rows[:limit] for split, rows in splits.items()}
+    return notes
+
+
+def _lost_classes(parts: Mapping[str, Sequence[Row]], limit: int, origin: Origin) -> list[str]:
     """The first rows of a sorted table are not like the rest. The first part is trained on."""
     for number, (name, rows) in enumerate(parts.items()):
-        if limit is None or len(rows) <= limit or not isinstance(rows[0].label, str):
+        if len(rows) <= limit or not isinstance(rows[0].label, str):
             continue
         kept, classes = ({row.label for row in own} for own in (rows[:limit], rows))
         cause = (

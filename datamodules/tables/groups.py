@@ -1,6 +1,8 @@
 """Which rows must stay together: in a split, in a fold and in a draw of the bootstrap."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 import numpy as np
@@ -9,22 +11,101 @@ from scipy.sparse.csgraph import connected_components
 
 from datamodules.splitting import SPLITS
 from datamodules.stratifying import numbered
+from datamodules.tables.columns import LARGEST_SHARE, Columns
+from datamodules.tables.copies import plain_text
+from datamodules.tables.neighbours import LARGEST_FAMILY, families
 from datamodules.tables.rows import Row
 
 
 def group_numbers(rows: Sequence[Row]) -> np.ndarray:
-    """[rows]: one number for all that a chain of shared texts and shared groups connects."""
-    texts = numbered(map(attrgetter("identity"), rows))
-    if not any(map(attrgetter("group"), rows)):
-        return texts
-    # A graph of texts, in which each grouped row links its own to that of its group's first row.
-    first_texts: dict[str, int] = {}
+    """[rows]: one number for each set of related rows, counted from 0 in order of appearance.
+
+    Rows that `link_related` has not seen are related by the very same text, or by `Row.group`.
+    """
+    if all(row.related is not None for row in rows):
+        return numbered(map(attrgetter("related"), rows))
+    return _joined(numbered(map(attrgetter("identity"), rows)), (row.group for row in rows))
+
+
+def link_related(splits: dict[str, list[Row]], columns: Columns) -> list[str]:
+    """Set `Row.related` in place, and say what was linked.
+
+    Each split is searched alone, so that a test's groups do not depend on what was trained on.
+    """
+    notes, start = [], 0
+    for split, rows in splits.items():
+        groups, causes, remarks = _related(rows, columns)
+        numbers = (start + groups).tolist()
+        splits[split] = [replace(row, related=n) for row, n in zip(rows, numbers, strict=True)]
+        start += len(rows)
+        if causes:
+            name = "the table" if split == "train" else split.split(":", 1)[-1]
+            notes.append(
+                f"Related rows stay together: the {len(rows):,} rows of {name} make "
+                f"{groups.max() + 1:,} groups of up to {np.bincount(groups).max():,}. Linked: "
+                f"{'; '.join(causes)}."
+            )
+        notes += remarks
+    return notes
+
+
+def _related(rows: Sequence[Row], columns: Columns) -> tuple[np.ndarray, list[str], list[str]]:
+    """The groups [rows], what linked any rows, and notes on what was not allowed to."""
+    groups = texts = numbered(map(plain_text, rows))
+    causes = [f"{count:,} copies of a text"] if (count := _linked(texts)) else []
+    if (joined := _joined(groups, (row.group for row in rows))).max() < groups.max():
+        groups = joined
+        named = f"the rows with one {columns.group!r}" if columns.group else "each minimal pair"
+        causes.append(named)
+    if not columns.finds_groups:
+        return groups, causes, []
+    links: dict[str, Sequence[Hashable]] = {}
+    for name in dict.fromkeys(name for row in rows for name, _ in row.keys):
+        values = [dict(row.keys)[name] for row in rows]
+        if not _names_the_classes(values, rows):
+            links[f"the rows with one {name!r}"] = values
+    distinct = [rows[index].text for index in np.unique(texts, return_index=True)[1]]
+    family = families(distinct, min(LARGEST_FAMILY, int(LARGEST_SHARE * len(distinct))))
+    links[f"{_linked(family):,} texts that are each other's nearest neighbours"] = [*family[texts]]
+    remarks = []
+    for cause, keys in links.items():
+        joined = _joined(groups, keys)
+        # Two kinds of link, such as a user's id and a product's, can chain the whole table.
+        largest = np.bincount(joined).max()
+        if largest > max(LARGEST_SHARE * len(rows), 2 * LARGEST_FAMILY, np.bincount(groups).max()):
+            remarks.append(
+                f"Not linked, as that would make one group of {largest:,} rows: {cause}. "
+                "data.group_column names the one column to go by."
+            )
+        elif joined.max() < groups.max():
+            groups = joined
+            causes.append(cause)
+    return groups, causes, remarks
+
+
+def _linked(groups: np.ndarray) -> int:
+    return int((np.bincount(groups)[groups] > 1).sum())
+
+
+def _names_the_classes(values: Sequence[str], rows: Sequence[Row]) -> bool:
+    """As `intent_id` may. Kept together, such rows would be tested on classes never trained on."""
+    if not isinstance(rows[0].label, str):
+        return False
+    pairs = {(row.label, value) for row, value in zip(rows, values, strict=True)}
+    values_by_class = Counter(label for label, _ in pairs)
+    return 2 * sum(count == 1 for count in values_by_class.values()) > len(values_by_class)
+
+
+def _joined(groups: np.ndarray, keys: Iterable[Hashable]) -> np.ndarray:
+    """[rows]: `groups`, merged wherever rows share a key other than ""."""
+    # A graph of groups, in which each row links its own to that of its key's first row.
+    first_groups: dict[Hashable, int] = {}
     firsts = [
-        first_texts.setdefault(row.group, text) if row.group else text
-        for row, text in zip(rows, texts.tolist(), strict=True)
+        group if key == "" else first_groups.setdefault(key, group)
+        for key, group in zip(keys, groups.tolist(), strict=True)
     ]
-    links = coo_array((np.ones(len(rows)), (texts, firsts)), shape=(len(rows), len(rows)))
-    return numbered(connected_components(links, directed=False)[1][texts].tolist())
+    links = coo_array((np.ones(len(groups)), (groups, firsts)), shape=(len(groups), len(groups)))
+    return numbered(connected_components(links, directed=False)[1][groups].tolist())
 
 
 def straddling_groups(splits: Mapping[str, Sequence[Row]]) -> list[str]:

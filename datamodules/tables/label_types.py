@@ -19,6 +19,7 @@ _DRESSED = re.compile(
     r"[-+−]?[$€£¥]? ?[-+−]?(\d{1,3}([,.'’\s]\d{3})+|\d+)([.,]\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?"
 )
 _PLAIN_DIGITS = "Write numbers in plain digits, with no unit or thousands separator."
+_TWO_IDS = re.compile(r"(\d{1,2}),([1-9]\d?)")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 LabelType = Literal["auto", "classes", "numbers"]
@@ -55,6 +56,29 @@ def convert_labels(
     _convert(splits, [_numbers(labels, advice)])
     hint = "The labels are read as quantities. For classes, set data.label_type=classes."
     return [hint] if label_type == "auto" else []
+
+
+def refuse_ambiguous(splits: Mapping[str, Sequence[Row]]) -> None:
+    """Numbers that might as well be the ids of classes, or sets of such ids."""
+    places = {str(row.label): row.where for row in first_of_each_label(splits)}
+    values = _parse(places)
+    if len(values) < len(places):
+        return
+    advice = "Set data.label_type=classes or data.label_type=numbers."
+    ordered = sorted({*values.values()})
+    runs_on = ordered[0] in (0, 1) and ordered == [ordered[0] + n for n in range(len(ordered))]
+    if runs_on and len(ordered) > MAX_NUMBERED_CLASSES:
+        raise UserError(
+            f"{next(iter(places.values()))}: the labels run from {ordered[0]:.0f} to "
+            f"{ordered[-1]:.0f}, so they may be the ids of classes, or quantities. {advice}"
+        )
+    others = [label for label in places if not label.isdigit()]
+    sets = [_TWO_IDS.fullmatch(label) for label in others]
+    if others and all(ids and int(ids[1]) < int(ids[2]) for ids in sets):
+        raise UserError(
+            f"{places[others[0]]}: the label {others[0]!r} may be a decimal number, or a set of "
+            f"two classes. {advice}"
+        )
 
 
 def first_of_each_label(splits: Mapping[str, Sequence[Row]]) -> list[Row]:
@@ -127,7 +151,7 @@ def _refuse_total(row: Row, labels: Sequence[tuple[float, ...]]) -> None:
 
 
 def _lookalike_classes(places: Mapping[str, str]) -> list[str]:
-    """They may be slips, or may be meant, as in a probe for letter case. So none are merged."""
+    """Of those that were not merged. They may be meant, as in a probe for letter case."""
     first: dict[str, str] = {}
     for label, where in places.items():
         key = normalize("NFKC", label).casefold().removesuffix(".")

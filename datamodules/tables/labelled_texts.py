@@ -74,6 +74,14 @@ class TableDataModule(ItemDataModule):
             for row in self.table.splits[split]
         ]
 
+    def gold(self, split: str) -> object:
+        """With the groups, if any were linked: paired intervals need the same draws of them."""
+        rows = self.table.splits[split]
+        groups = group_numbers(rows)
+        if rows[0].related is None or groups.max() + 1 == len(rows):
+            return self.names[split]
+        return [self.names[split], groups.tolist()]
+
     def exported(self, part: str) -> dict[str, Tensor]:
         """Also each row's `words` [rows, 2], and its `pooled` vector from the first source."""
         self.setup()

@@ -7,27 +7,39 @@ from dataclasses import replace
 from pathlib import Path
 
 from datamodules.formats.bulk import without_collection
-from datamodules.formats.sheets import MissingColumns
-from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
+from datamodules.formats.sheets import MissingColumns, Sheet
+from datamodules.formats.table_files import (
+    Given,
+    Origin,
+    digest_of,
+    lines_of,
+    origin_of,
+    read_sheet,
+    sheet_of,
+)
 from datamodules.splitting import SPLITS, origins_by_split
-from datamodules.tables.columns import Columns, Names
+from datamodules.tables.columns import Columns, Names, is_key
+from datamodules.tables.copies import drop_copies, drop_transfer_copies
 from datamodules.tables.cutting import (
-    check_limit,
+    MIN_FOLDS,
     cross_validate,
     cut_splits,
     folds_for_small,
+    keep_first,
+    keep_sample,
     take_column_splits,
     unseen_groups,
 )
-from datamodules.tables.label_types import LabelType, convert_labels
+from datamodules.tables.groups import link_related
+from datamodules.tables.label_types import LabelType
 from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row
-from datamodules.tables.spellings import skip_missing, spell_alike
+from datamodules.tables.spellings import read_labels
 from datamodules.tables.table import Table
 from lightprobe.core.errors import UserError, each
 
-_limited: dict[Hashable, Table] = {}
-"""The last table that was cut to a limit, by its files and options."""
+_last: dict[Hashable, Table] = {}
+"""The last table that was loaded, by its files and options."""
 
 
 def load_table(
@@ -45,7 +57,7 @@ def load_table(
     label_type: LabelType = "auto",
     folds: int | None = None,
     folds_if_small: bool = False,
-    sound: bool = False,
+    sound: bool = True,
     limit: int | None = None,
     seed: int = 0,
     encoding: str = "utf-8",
@@ -57,12 +69,15 @@ def load_table(
     columns `span`, or `start` and `end`, mark a part. A second span column, or `start2` and `end2`,
     marks another.
     Several label columns are several quantities. Each file of `transfer` is a further test split.
-    Rows that share a text, or a value of `group_column`, are never cut apart.
 
-    `folds` cross-validates over `train`, or its first `limit` rows, and gives the first fold.
-    With `folds_if_small`, only a table of under 2,000 rows and no dev or test split of its own is.
-    `sound` stratifies the cuts, uses a column named `split` unless `split_column` is "", and leaves
-    only the test rows in a transfer file that is the training file.
+    Related rows are never cut apart: copies of a text, and those that share a value of
+    `group_column`. If that is None, key columns and nearest neighbours link rows instead.
+    `limit` keeps a sample of each split. `folds` cross-validates over `train`, and gives the first
+    fold. With `folds_if_small`, only a table of under 2,000 rows and no dev or test of its own is.
+
+    Without `sound`, as under `protocol=paper`, only the very same text and `group_column` link
+    rows, no copy is dropped, cuts are not stratified, `limit` keeps the first rows, and a column
+    named `split` must be asked for.
     """
     must_fold = folds is not None and not folds_if_small
     if folds is not None and folds < 2:
@@ -72,6 +87,7 @@ def load_table(
     columns = replace(
         Columns.of(text_column, label_column, span_column, minimal_pair),
         group=str(group_column or ""),
+        finds_groups=sound and group_column is None,
         split=str(split_column or ""),
         guess_split=sound and split_column is None and not must_fold,
     )
@@ -81,13 +97,13 @@ def load_table(
         raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
     paths = origins_by_split(train, dev, test, transfer)
     options = columns, label_type, folds, folds_if_small, sound, limit, seed, encoding
-    if limit is None or not all(isinstance(own, Path) for own in paths.values()):
+    if not all(isinstance(own, Path) for own in paths.values()):
         return _load(paths, *options)
-    # Planning and each job load the table, and a few rows of a large one are dear to find.
-    table = _limited.get(key := (*paths.items(), options))
+    # Planning and each job load the table, and the related rows of a large one are dear to find.
+    table = _last.get(key := (*paths.items(), options))
     if table is None or list(table.files.values()) != list(map(digest_of, paths.values())):
-        _limited.clear()
-        table = _limited[key] = _load(paths, *options)
+        _last.clear()
+        table = _last[key] = _load(paths, *options)
     splits = {split: list(rows) for split, rows in table.splits.items()}
     return replace(table, splits=splits, notes=list(table.notes), counts=table.counts.copy())
 
@@ -117,7 +133,7 @@ def _load(
             copies.append(split)
             return
         own = columns if split == "train" else replace(columns, split="", guess_split=False)
-        sheet = read_sheet(origin, own.wanted, encoding)
+        sheet, own = _read_with_keys(origin, own, encoding)
         (own if split in SPLITS else replace(own, group="")).check(origin, sheet)
         reader = RowReader(sheet, own)
         if not (rows := reader.rows()):
@@ -135,23 +151,44 @@ def _load(
     if columns.is_minimal_pair:
         notes.append("The column {!r} is class 1, and {!r} is class 0.".format(*columns.texts))
     label_type = "classes" if are_classes and label_type == "auto" else label_type
-    notes += _read_labels(table, columns.labels or ("",), label_type)
+    notes += read_labels(splits, table.counts, columns.labels or ("",), label_type, sound)
     notes += take_column_splits(splits, columns, split_by)
+    if sound:
+        notes += drop_copies(splits, table.counts)
+        notes += link_related(splits, columns)
+    origin = paths["train"]
     if folds and folds_if_small:
         folds = folds_for_small(splits, folds)
+    if not folds:
+        notes += cut_splits(splits, columns, origin, sound, seed)
+    if limit is not None:
+        notes += keep_sample(splits, limit, seed) if sound else keep_first(splits, limit, origin)
+    if sound:
+        trained_on = [*splits["train"], *splits.get("dev", ())]
+        notes += drop_transfer_copies(splits, trained_on, table.counts)
     if folds:
-        table = cross_validate(table, folds, copies, paths["train"], limit, seed)
+        if folds_if_small:  # A limit may have left fewer groups than folds.
+            folds = folds_for_small(splits, folds) or MIN_FOLDS
+        table = cross_validate(table, folds, copies, origin, seed)
     else:
-        notes += cut_splits(splits, columns, paths["train"], sound, seed)
-        notes += check_limit({split: splits[split] for split in SPLITS}, limit, paths["train"])
         splits |= dict.fromkeys(copies, splits["test"])
     notes += [
         f"The transfer file {paths[split].name} is the training file, so the held-out test rows "
         f"{'of the first fold ' * bool(folds)}stand for it."
         for split in copies
     ]
-    kept = {split: table.splits[split][:limit] for split in dict.fromkeys([*SPLITS, *paths])}
+    kept = {split: table.splits[split] for split in dict.fromkeys([*SPLITS, *paths])}
     return replace(table, splits=kept | unseen_groups(kept))
+
+
+def _read_with_keys(origin: Origin, columns: Columns, encoding: str) -> tuple[Sheet, Columns]:
+    """The columns gain those that are plainly keys, which only the header can name."""
+    lines = lines_of(origin, encoding)
+    sheet = sheet_of(origin, lines, columns.wanted)
+    if not (names := columns.named_like_keys(sheet)):
+        return sheet, columns
+    sheet = sheet_of(origin, lines, replace(columns, keys=names).wanted)
+    return sheet, replace(columns, keys=tuple(name for name in names if is_key(sheet, name)))
 
 
 def read_unlabelled(
@@ -185,15 +222,6 @@ def read_unlabelled(
     for note in reader.notes:
         warnings.warn(note, stacklevel=2)
     return reader.rows()
-
-
-def _read_labels(table: Table, names: Sequence[str], label_type: LabelType) -> list[str]:
-    if len(names) > 1:
-        return convert_labels(table.splits, names, label_type)
-    notes = [] if label_type == "classes" else skip_missing(table.splits, table.counts)
-    spelt = spell_alike(table.splits)
-    converted = convert_labels(table.splits, names, label_type)
-    return notes + spelt * isinstance(table.splits["train"][0].label, str) + converted
 
 
 def _check_spans(splits: Mapping[str, Sequence[Row]]) -> None:

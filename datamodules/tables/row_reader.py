@@ -11,7 +11,7 @@ from datamodules.formats.conllu import MAX_WORD_CHARACTERS
 from datamodules.formats.mistakes import each_line
 from datamodules.formats.sheets import Sheet
 from datamodules.tables.chats import chats_among, read_chat
-from datamodules.tables.columns import Columns
+from datamodules.tables.columns import Columns, key_values
 from datamodules.tables.rows import Label, Row, find_span
 from datamodules.tables.spellings import MISSING
 from lightprobe.core.errors import UserError
@@ -40,6 +40,7 @@ class RowReader:
         ]
         self._has_marks = any(self._marks)
         self._groups = self._column(columns.group)
+        self._keys = {name: key_values(sheet, name) for name in columns.keys}
         self._splits = self._column(columns.split_in(sheet))
         self._labels = self._read_labels()
 
@@ -136,7 +137,8 @@ class RowReader:
             if not (chat or pair):
                 span, second = self._spans(raw, text, marks, where)
         group, split = self._groups[index], self._splits[index]
-        return Row(text, span, label, where, group, split, chat, pair, second, closing)
+        keys = tuple((name, values[index]) for name, values in self._keys.items())
+        return Row(text, span, label, where, group, split, chat, pair, second, closing, keys)
 
     def _spans(
         self, raw: str, text: str, marks: Sequence[dict[str, str]], where: str

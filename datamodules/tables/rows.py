@@ -39,6 +39,10 @@ class Row:
     """Where the label is about how `span` relates to another part."""
     closing_space: str = ""
     """What was stripped from the end of `text`. It is read where the last token is."""
+    keys: tuple[tuple[str, str], ...] = ()
+    """The name and value of each column that is plainly a key, such as `pair_id`."""
+    related: int | None = None
+    """Shared by the rows of a table that must stay together, once those have been looked for."""
 
     @property
     def marked(self) -> str:

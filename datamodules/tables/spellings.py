@@ -1,12 +1,17 @@
-"""Labels that programs spell in different ways: 1 and 1.0, True and true, and a missing one."""
+"""Labels that programs spell in different ways: 1 and 1.0, pos and Pos, and a missing one."""
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from operator import attrgetter
 
-from datamodules.tables.label_types import first_of_each_label, is_number
+from datamodules.tables.label_types import (
+    LabelType,
+    convert_labels,
+    first_of_each_label,
+    is_number,
+    refuse_ambiguous,
+)
 from datamodules.tables.rows import Row
 from lightprobe.core.errors import UserError
 
@@ -18,7 +23,25 @@ _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(?:\.0+)?", re.ASCII)
 _NUMBER_OF = {"false": "0", "true": "1"}
 
 
-def skip_missing(splits: dict[str, list[Row]], counts: Counter[str]) -> list[str]:
+def read_labels(
+    splits: dict[str, list[Row]],
+    counts: Counter[str],
+    columns: Sequence[str],
+    label_type: LabelType,
+    sound: bool,
+) -> list[str]:
+    """From written labels to classes or quantities, in place, for tables and tensors alike."""
+    if len(columns) > 1:
+        return convert_labels(splits, columns, label_type)
+    notes = [] if label_type == "classes" else _skip_missing(splits, counts)
+    spelt = _spell_alike(splits, folds_case=sound and label_type == "auto")
+    if sound and label_type == "auto":
+        refuse_ambiguous(splits)
+    converted = convert_labels(splits, columns, label_type)
+    return notes + (spelt if isinstance(splits["train"][0].label, str) else []) + converted
+
+
+def _skip_missing(splits: dict[str, list[Row]], counts: Counter[str]) -> list[str]:
     """In place. Among numbers `NA` is a gap. Among names it may be one, and is pointed out."""
     places = {str(row.label): row.where for row in first_of_each_label(splits)}
     gaps = [label for label in places if label.casefold() in MISSING]
@@ -37,10 +60,10 @@ def skip_missing(splits: dict[str, list[Row]], counts: Counter[str]) -> list[str
     return [f"{found} is read as missing. To make it a class, set data.label_type=classes."]
 
 
-def spell_alike(splits: dict[str, list[Row]]) -> list[str]:
-    """Give each class one spelling in place: the training file's, if that has just one."""
-    by_file = [dict.fromkeys(map(attrgetter("label"), rows)) for rows in splits.values()]
-    values = {label: _value(label) for labels in by_file for label in labels}
+def _spell_alike(splits: dict[str, list[Row]], folds_case: bool) -> list[str]:
+    """Give each class one spelling in place: its commonest in the first file that has it."""
+    by_file = [Counter(str(row.label) for row in rows) for rows in splits.values()]
+    values = {label: _value(label, folds_case) for labels in by_file for label in labels}
     if {*values.values()} <= {*_NUMBER_OF, *_NUMBER_OF.values()}:
         values = {label: _NUMBER_OF.get(str(value), value) for label, value in values.items()}
     spellings: dict[str, list[str]] = {}
@@ -49,15 +72,22 @@ def spell_alike(splits: dict[str, list[Row]]) -> list[str]:
             spellings.setdefault(value, []).append(label)
     mixed = any(_repeats(own, labels) for own in spellings.values() for labels in by_file)
     # Where one file has `True` and `true` among other words, letter case may be the very question.
-    if all(len(own) == 1 for own in spellings.values()) or (mixed and None in values.values()):
+    if mixed and None in values.values() and not folds_case:
         return []
-    plain = any(_repeats(own, by_file[0]) for own in spellings.values())
+    names = {
+        value: max(own, key=lambda label: [labels[label] for labels in by_file])
+        for value, own in spellings.items()
+    }
+    if names.keys() == {"0", "1"} and is_number(names["0"]) != is_number(names["1"]):
+        names = {"0": "0", "1": "1"}  # As `false` and `1`, they would sort the wrong way round.
     renamed = {
-        label: name
+        label: names[value]
         for value, own in spellings.items()
         for label in own
-        if (name := value if plain else own[0]) != label
+        if label != names[value]
     }
+    if not renamed:
+        return []
     for rows in splits.values():
         rows[:] = [
             replace(row, label=renamed[str(row.label)]) if row.label in renamed else row
@@ -67,10 +97,13 @@ def spell_alike(splits: dict[str, list[Row]]) -> list[str]:
     return [f"Labels that differ only in spelling are one class: {label!r} is read as {name!r}."]
 
 
-def _value(label: str) -> str | None:
+def _value(label: str, folds_case: bool) -> str | None:
+    """What the spellings of one class share. None for a label that has only its own."""
     if whole := _WHOLE.fullmatch(label):
         return whole[1]
-    return label.casefold() if label.casefold() in _NUMBER_OF else None
+    if label.casefold() in _NUMBER_OF or (folds_case and len(label) > 1):
+        return label.casefold()
+    return None
 
 
 def _repeats(spellings: Collection[str], labels: Collection[str]) -> bool:

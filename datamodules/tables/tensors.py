@@ -59,7 +59,7 @@ class ItemDataModule(ProbeDataModule, Labelled):
             )
         self.counts.update({f"{split}_examples": len(part) for split, part in labels.items()})
 
-    def gold(self, split: str) -> Sequence[Label]:
+    def gold(self, split: str) -> object:
         return self.names[split]
 
     def examples_of(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.tables.copies import plain_text
 from datamodules.tables.rows import UNSPACED, Row
 
 MANY_TWINS = 0.25
@@ -31,17 +32,17 @@ class Twins(NamedTuple):
 def near_twins(train: Sequence[Row], held_out: Sequence[Row]) -> Twins:
     """The share of `held_out`, or of a fixed sample of it, with a near twin in `train`.
 
-    A row whose very text is in `train` is a copy, and does not count.
+    A copy of a row of `train` does not count.
     """
     from sklearn.feature_extraction.text import HashingVectorizer
 
-    known = {row.identity: row for row in train}
+    known = {plain_text(row): row for row in train}
     rows = list(known.values())
     texts = [row.text for row in rows]
     sample = [
         held_out[index] for index in np.random.default_rng(0).permutation(len(held_out))[:SAMPLE]
     ]
-    if not (new := [row for row in sample if row.identity not in known]):
+    if not (new := [row for row in sample if plain_text(row) not in known]):
         return Twins(0.0, None)
     words = HashingVectorizer(token_pattern=_WORD, binary=True, norm=None, dtype=np.float32)
     ours, theirs = words.transform(row.text for row in new), words.transform(texts)

@@ -41,7 +41,8 @@ def provenance(
 ) -> dict[str, Any]:
     fingerprint = source.backbone.fingerprint if source else {}
     cautions = source.backbone.cautions if source else []
-    groups = filter(None, [config.data.group_column])  # They decide what the bootstrap draws.
+    # Groups decide what the bootstrap draws. Under `sound`, `run.test_sets` covers them.
+    groups = filter(None, [config.data.group_column] if config.protocol == "paper" else [])
     on_gpu = run.device.type == "cuda"
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),

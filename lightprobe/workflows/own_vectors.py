@@ -1,6 +1,9 @@
 """Probing vectors that came from anywhere, with the same scores and controls."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, cast, overload
 
@@ -10,6 +13,10 @@ from pandas import isna
 
 from datamodules.base import ProbeDataModule
 from datamodules.splitting import fill_missing_splits
+from datamodules.tables.copies import drop_copies
+from datamodules.tables.cutting import keep_first, keep_sample
+from datamodules.tables.rows import Row
+from datamodules.tables.spellings import read_labels
 from datamodules.tables.tensors import TensorDataModule, label_array
 from datamodules.vectors.sources import Source
 from lightprobe import registry
@@ -23,7 +30,6 @@ from lightprobe.results.assembly import assemble_results
 from lightprobe.results.provenance import provenance
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.saved_probe import SavedProbe
-from lightprobe.targets.quantities import Quantities
 from lightprobe.tasks.base import Predictions, TrainedTask
 from lightprobe.tasks.label import LabelTask
 from probes.arrays import as_tensor
@@ -42,7 +48,7 @@ def probe_tensors(
 
     `vectors` is [examples, dim]: a tensor, an array, a list or a DataFrame. It is split with
     `data.seed`. Both arguments may instead be mappings with the keys `train`, `dev` and `test`.
-    Floats are predicted as quantities, and any other labels as classes. `overrides` sets `probe.*`,
+    Labels are classes or quantities by the same rule as a table's. `overrides` sets `probe.*`,
     `trainer.*`, `scores` and `controls`. `return_probe` gives the results and the probe.
     """
     own = {"task": "label", "trainer.save_probe": return_probe}
@@ -76,23 +82,36 @@ class _TensorTask(LabelTask[TensorDataModule]):
         super().__init__(config)
         if "train" not in vectors or not isinstance(labels, Mapping) or {*labels} != {*vectors}:
             raise UserError("vectors and labels must have the same splits, one of them train.")
+        self._vector_of: dict[str, torch.Tensor] = {}
+        self._counts = Counter[str]()
         names = {split: label_array(part) for split, part in labels.items()}
-        quantities = all(part.dtype.kind == "f" for part in names.values())
-        if config.data.label_type == "numbers" or (config.data.label_type == "auto" and quantities):
+        splits = {split: self._rows(split, vectors[split], names[split]) for split in vectors}
+        data, sound, origin = config.data, config.protocol == "sound", Path("The data")
+        label_type = data.label_type
+        if label_type == "auto" and not sound:
+            are_floats = all(part.dtype.kind == "f" for part in names.values())
+            label_type = "numbers" if are_floats else "classes"
+        self.notes = read_labels(splits, self._counts, ("",), label_type, sound)
+        if not isinstance(splits["train"][0].label, str):
             self.use_numbers()
-        items = {split: self._items(split, vectors[split], names[split]) for split in vectors}
-        self.notes = fill_missing_splits(
-            items,
-            lambda item: item[0].numpy().tobytes(),
-            Path("The data"),
-            config.data.seed,
-            (lambda item: item[1]) if config.protocol == "sound" else None,
+        if sound:
+            self.notes += drop_copies(splits, self._counts)
+        label = attrgetter("label") if sound else None
+        self.notes += fill_missing_splits(
+            splits, attrgetter("text"), origin, data.seed, label, "distinct vectors"
         )
-        items = {split: part[: config.data.limit] for split, part in items.items()}
-        self.vectors = {split: torch.stack([x for x, _ in part]) for split, part in items.items()}
-        self.labels = {split: [label for _, label in part] for split, part in items.items()}
+        if data.limit and sound:
+            self.notes += keep_sample(splits, data.limit, data.seed)
+        elif data.limit:
+            self.notes += keep_first(splits, data.limit, origin)
+        self.labels = {split: [row.label for row in rows] for split, rows in splits.items()}
+        self.vectors = {
+            split: torch.stack([self._vector_of[row.text] for row in rows])
+            for split, rows in splits.items()
+        }
 
-    def _items(self, split: str, vectors: Any, names: np.ndarray) -> list[tuple[torch.Tensor, Any]]:
+    def _rows(self, split: str, vectors: Any, names: np.ndarray) -> list[Row]:
+        """As a table's, with the digest of each vector as its text, so that copies are known."""
         try:
             matrix = as_tensor(vectors).detach().float().cpu()
         except ValueError as error:
@@ -108,8 +127,12 @@ class _TensorTask(LabelTask[TensorDataModule]):
             raise UserError(f"{split}: the vectors or labels hold NaN or infinity.")
         if names.dtype == object and any(map(isna, names)):
             raise UserError(f"{split}: some labels are missing.")
-        convert = float if isinstance(self.probe_target, Quantities) else str
-        return list(zip(matrix, map(convert, names.tolist()), strict=True))
+        texts = [sha256(vector.tobytes()).hexdigest() for vector in matrix.numpy()]
+        self._vector_of.update(zip(texts, matrix, strict=True))
+        return [
+            Row(text, (0, len(text)), str(name), f"{split}, example {index}")
+            for index, (text, name) in enumerate(zip(texts, names.tolist(), strict=True))
+        ]
 
     def records_of(
         self, data: TensorDataModule, split: str, predictions: Predictions
@@ -120,6 +143,7 @@ class _TensorTask(LabelTask[TensorDataModule]):
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TensorDataModule]:
         data = TensorDataModule(self.vectors, self.labels, **self.data_options(controls))
+        data.counts += self._counts
         put_positive_second(self.config, data)
         yield data
 

@@ -23,17 +23,18 @@ SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 def small_test_set(test: Evidence) -> Iterator[str]:
     counts, split = test.results["counts"], test.split
     unit = next(unit for unit in ("sentences", "examples", "words") if f"{split}_{unit}" in counts)
+    advice = "Bring more data."
+    is_cut = not test.results["folds"] and not test.results["config"]["data"]["test"]
+    if is_cut and split == "test" and unit == "examples":
+        advice = "Bring more data, or test every row of a table with data.cross_validate=true."
     if (size := counts[f"{split}_{unit}"]) < FEW_TEST_ITEMS:
-        yield (
-            f"The test set has only {size} {unit}, so the score is rough and its interval too "
-            "narrow. Bring more data, or a larger data.test of your own."
-        )
+        yield f"The test set has only {size} {unit}, so the score is rough. {advice}"
     elif (
         units := test.scores["units"].get(test.headline.name, size)
     ) < FEW_TEST_ITEMS and test.headline.name == "auroc":
         yield (
             f"The auroc rests on only about {units // 2} independent rows of the rarer class, so "
-            "it is rough. Bring more, or test them all with data.cross_validate=true."
+            f"it is rough. {advice}"
         )
 
 
@@ -114,6 +115,7 @@ def describe_lost(
     """Empty if nothing was, and a `Note` unless the labelled data lost a large share."""
     splits = ("train", "dev", "test", "list", "table", *other_splits)
     ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
+    ordinary |= {name for name in counts if "_copies_of_" in name}  # They have notes of their own.
     lost = {name: count for name, count in counts.items() if count and name not in ordinary}
     if not lost:
         return ""

@@ -59,12 +59,12 @@ def test_a_twin_is_neither_a_copy_nor_only_of_one_template(monkeypatch):
     assert near_twins(rows("太郎は東京に住む。", "雨だ。"), rows("太郎は東京に住んだ。")).share == 1
 
 
-@pytest.mark.parametrize(("group", "share", "accuracy"), [(None, 0.8, 0.2), ("city", 0, 0.5)])
+@pytest.mark.parametrize(("group", "share", "accuracy"), [("", 0.8, 0.2), ("city", 0, 0.5)])
 def test_cities_split_by_row_have_twins_that_mislead_the_text_alone(
     real_data, group, share, accuracy
 ):
     path = real_data / "truth/cities.csv"
-    splits = load_table(path, text_column="statement", group_column=group, sound=True).splits
+    splits = load_table(path, text_column="statement", group_column=group).splits
     assert near_twins(splits["train"], splits["test"]).share == pytest.approx(share, abs=0.05)
     found, gold = text_features(splits), {k: [row.label for row in x] for k, x in splits.items()}
     model = LogisticRegression().fit(found["train"], gold["train"])

@@ -31,7 +31,7 @@ def test_every_row_is_tested_once_in_whole_groups_and_read_once(save, cache):
     path = save("text,label,g", [*PAIRS, ("", "a", 0)])
     other = save("text,label", [("99", "b")], "other.csv")
     transfer = [str(other), str(path)]
-    table = load_table(path, group_column="g", folds=5, transfer=transfer, sound=True)
+    table = load_table(path, group_column="g", folds=5, transfer=transfer)
     model, tested, counts = Numbers(), [], Counter()
     for number, data in enumerate(table_folds(table, model, standardise=False, accelerator="cpu")):
         data.setup()
@@ -42,10 +42,10 @@ def test_every_row_is_tested_once_in_whole_groups_and_read_once(save, cache):
         for split, examples in data.splits.items():
             vectors = examples.vectors.gather(examples.rows).flatten().tolist()
             assert vectors == list(map(float, data.forms(split)))
-            assert [data.classes[label] for label in examples.labels[0]] == data.gold(split)
+            assert [data.classes[label] for label in examples.labels[0]] == data.names[split]
         assert data.splits["test"].groups.tolist() == np.arange(6).repeat(2).tolist()
         assert number or data.forms(f"transfer:{path}") == data.forms("test")
-        tested += zip(data.forms("test"), data.gold("test"), strict=True)
+        tested += zip(data.forms("test"), data.names["test"], strict=True)
         counts += data.counts
     assert sorted(tested) == sorted(row[:2] for row in PAIRS)
     assert model.read == list(data.texts().values())
@@ -66,7 +66,7 @@ def test_folds_are_stratified_and_follow_the_seed(save):
 
 
 def test_a_limit_cuts_the_table_before_it_is_folded(save):
-    table = load_table(save("text,label,g", PAIRS), folds=4, limit=20)
+    table = load_table(save("text,label,g", PAIRS), folds=4, limit=20, sound=False)
     tested = [row for fold in [table, *table.later_folds()] for row in fold.splits["test"]]
     assert sorted(int(row.text) for row in tested) == list(range(20))
 
@@ -88,14 +88,16 @@ def test_folds_that_cannot_be_made_are_refused(save, options, cause):
 
 def test_several_quantities_are_heads_and_a_row_that_lacks_one_is_skipped(save):
     path = save("text,x,y", [(1, "0,1", 7), (2, "", 8), (3, 5, "NA"), (4, -2, 9), (5, 1)])
-    table = load_table(path, path, path, label_column=["y", "X"])
+    table = load_table(path, path, path, sound=False, label_column=["y", "X"])
     data = TableDataModule(table, Numbers(), controls=["shuffle"], accelerator="cpu")
     data.setup()
     assert (list(data.heads), data.gold("test")) == (["y", "X"], [(7, 0.1), (9, -2)])
     assert data.splits["test"].labels.shape == (4, 2)
     assert (data.splits["test"].labels[:2] == np.float32([[7, 9], [0.1, -2]])).all()
     assert data.counts["rows_without_label"] == 3 * 3
-    assert load_table(path, path, path, label_column=["text"], text_column="x").heads == ("",)
+    assert load_table(
+        path, path, path, sound=False, label_column=["text"], text_column="x"
+    ).heads == ("",)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ def test_several_label_columns_must_all_be_there_and_hold_numbers(save, columns,
 @pytest.mark.parametrize(("rows", "folds"), [(1999, 5), (2000, 0), (4, 4), (3, 3)])
 def test_only_a_small_table_is_cross_validated_unasked(save, rows, folds):
     path = save("text,label", [(n, n % 2) for n in range(rows)])
-    table = load_table(path, folds=5, folds_if_small=True, sound=True)
+    table = load_table(path, folds=5, folds_if_small=True)
     assert len(table.folds) == folds
     assert sum(len(table.splits[split]) for split in SPLITS) == rows
 

@@ -57,7 +57,7 @@ BY_POSITION = {
 @pytest.fixture
 def clean(tmp_path):
     FRAME.to_csv(tmp_path / "clean.csv", index=False)
-    rows = rows_of(load_table(tmp_path / "clean.csv", sound=True))
+    rows = rows_of(load_table(tmp_path / "clean.csv"))
     assert sorted(r.text + r.closing_space for own in rows.values() for r in own) == sorted(TEXTS)
     return rows
 
@@ -65,30 +65,30 @@ def clean(tmp_path):
 @pytest.mark.parametrize("name", SAVED)
 def test_each_format_reads_like_the_csv(tmp_path, clean, name):
     SAVED[name](tmp_path / name)
-    assert rows_of(load_table(tmp_path / name, sound=True)) == clean
+    assert rows_of(load_table(tmp_path / name)) == clean
     assert [row.text + row.closing_space for row in read_unlabelled(tmp_path / name)] == TEXTS
 
 
 @pytest.mark.parametrize("name", BY_POSITION)
 def test_columns_by_position_read_like_the_csv(tmp_path, clean, name, recwarn):
     BY_POSITION[name](path := tmp_path / name)
-    assert rows_of(load_table(path, text_column=2, label_column="3", sound=True)) == clean
+    assert rows_of(load_table(path, text_column=2, label_column="3")) == clean
     assert len(read_unlabelled(path, text_column=2, label_column=3)) == 12
     assert sum("read as a header" in str(own.message) for own in recwarn) == (name == "header.csv")
 
 
 def test_a_name_wins_over_a_position_but_a_rows_numbers_are_no_names(tmp_path):
     (path := tmp_path / "t.csv").write_text("0,1,2\n7,one text,a\n8,another,b\n")
-    rows = load_table(path, path, path, text_column=1, label_column=2).splits["train"]
+    rows = load_table(path, path, path, sound=False, text_column=1, label_column=2).splits["train"]
     assert [(row.text, row.label) for row in rows] == [("one text", "a"), ("another", "b")]
     path.write_text("3,2,one text\n4,1,another\n")
-    rows = load_table(path, path, path, text_column=3, label_column=2).splits["train"]
+    rows = load_table(path, path, path, sound=False, text_column=3, label_column=2).splits["train"]
     assert [(row.text, row.label) for row in rows] == [("one text", "2"), ("another", "1")]
 
 
 def test_a_first_row_that_may_be_a_header_is_pointed_out(save):
     path = save("noun,number", zip("abcd", ["one", "many"] * 2, strict=True))
-    table = load_table(path, path, path, text_column=1, label_column=2)
+    table = load_table(path, path, path, sound=False, text_column=1, label_column=2)
     assert "line 1: this is read as a row, though no other row is like it in 'num" in table.notes[0]
 
 
@@ -98,11 +98,11 @@ def test_without_a_header_the_splits_are_found_by_their_values(save):
     )
     options = {"text_column": 3, "label_column": 2}
     for table in (
-        load_table(path, sound=True, **options),
+        load_table(path, **options),
         load_table(path, split_column=1, **options),
     ):
         assert [len(rows) for rows in table.splits.values()] == [4, 2, 2]
-    assert "set data.split_column=1" in load_table(path, **options).notes[0]
+    assert "set data.split_column=1" in load_table(path, sound=False, **options).notes[0]
     with pytest.raises(UserError, match="Without a header, give positions"):
         load_table(path)
 
@@ -125,7 +125,7 @@ def test_a_format_that_is_not_read_is_named(tmp_path, name, write, cause):
 
 
 def test_a_frame_reads_like_its_csv_and_its_digest_follows_its_content(clean):
-    table = load_table(FRAME, sound=True)
+    table = load_table(FRAME)
     assert rows_of(table) == clean
     assert load_table(FRAME.copy()).files == table.files
     assert load_table(FRAME.replace("u", "t")).files != table.files
@@ -148,7 +148,7 @@ def test_typed_columns_and_their_gaps_read_like_the_csv(tmp_path):
     frame.to_csv(csv := tmp_path / "t.csv")
     frame.to_parquet(parquet := tmp_path / "t.parquet")
     for source in (csv, parquet, frame):
-        table = load_table(source, source, source)
+        table = load_table(source, source, source, sound=False)
         rows = table.splits["test"]
         assert [(row.marked, row.label) for row in rows] == [("cat", 0.1), ("a cat", 3.0)]
         assert table.counts == {"rows_without_text": 3, "rows_without_label": 3}
@@ -159,13 +159,13 @@ def test_a_dataset_reads_like_its_csv_in_its_own_order(clean):
     from datasets import ClassLabel, Dataset, DatasetDict
 
     dataset = Dataset.from_list(RECORDS[::-1]).select(range(11, -1, -1))
-    assert rows_of(load_table(dataset.with_format("torch"), sound=True)) == clean
+    assert rows_of(load_table(dataset.with_format("torch"))) == clean
     assert load_table(dataset).files != load_table(dataset.select(range(11))).files
     with pytest.raises(UserError, match=r"has the splits train. Pass one"):
         load_table(DatasetDict(train=dataset))
     many = Dataset.from_dict({"text": [f"t{n}" for n in range(31)], "label": range(-1, 30)})
     many = many.cast_column("label", ClassLabel(30))
-    table = load_table(many, many, many)
+    table = load_table(many, many, many, sound=False)
     assert [row.label for row in table.splits["test"]] == [str(n) for n in range(30)]
 
 

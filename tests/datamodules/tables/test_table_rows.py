@@ -24,7 +24,7 @@ def jsonl(tmp_path):
 
 
 def whole(source, **options):
-    return load_table(source, source, source, **options)
+    return load_table(source, source, source, sound=False, **options)
 
 
 def labels_in(table):
@@ -89,7 +89,7 @@ def test_rows_are_one_text_only_if_their_chats_or_pairs_are(jsonl):
 
 def test_the_real_chats_read_with_their_pairs_together(real_data):
     options = {"text_column": "inputs", "label_column": "labels", "group_column": "pair_id"}
-    table = load_table(real_data / "chat/high_stakes.jsonl", sound=True, **options)
+    table = load_table(real_data / "chat/high_stakes.jsonl", **options)
     rows = [row for own in table.splits.values() for row in own]
     assert [[m["role"] for m in json.loads(row.chat)] for row in rows] == [["system", "user"]] * 290
     groups = [{row.group for row in own} for own in table.splits.values()]
@@ -99,7 +99,7 @@ def test_the_real_chats_read_with_their_pairs_together(real_data):
 def test_a_minimal_pair_is_two_rows_of_one_group_and_the_first_is_positive(save):
     pairs = [(f"{n} falls", f"{n} fall") for n in range(20)]
     path = save("right,wrong", [*pairs, ("same", "same"), ("half", "")])
-    table = load_table(path, minimal_pair=["right", "wrong"], sound=True)
+    table = load_table(path, minimal_pair=["right", "wrong"])
     assert [len(rows) for rows in table.splits.values()] == [32, 4, 4]
     for rows in table.splits.values():
         assert [(row.text[-1], row.label) for row in rows] == [("s", "1"), ("l", "0")] * (
@@ -167,7 +167,8 @@ def test_a_span_is_a_whole_word_or_is_refused(text, span, found):
         ("0 1", "0.0 1.0", "0 1"),
         ("False True", "false TRUE", "False True"),
         ("False True", "0 1", "False True"),
-        ("false True true", "false true true", "0 1 1"),
+        ("false True true true", "false true true true", "false true true true"),
+        ("false 1 1 true", "0 1 1 1", "0 1 1 1"),
         ("False True maybe", "false true maybe", "False True maybe"),
         ("1.1 1.10 1", "1.1 1.10 1.0", "1.1 1.10 1"),
         ("True true cat", "True true cat", "True true cat"),
@@ -175,7 +176,7 @@ def test_a_span_is_a_whole_word_or_is_refused(text, span, found):
 )
 def test_one_class_may_be_spelt_in_several_ways(save, train, test, wanted):
     paths = [save("text,label", enumerate(own.split()), own) for own in (train, test)]
-    table = load_table(paths[0], paths[1], paths[1], label_type="classes")
+    table = load_table(paths[0], paths[1], paths[1], label_type="classes", sound=False)
     assert labels_in(table) == [wanted.split()] * 3
 
 
@@ -202,20 +203,20 @@ def test_a_second_text_that_is_not_used_is_pointed_out(save):
 
 
 @pytest.mark.parametrize("options", [{}, {"folds": 2}])
-def test_a_limit_that_leaves_one_class_is_named(save, options):
+def test_under_paper_a_limit_that_leaves_one_class_is_named(save, options):
     path = save("text,label", [(n, "ab"[n // 20]) for n in range(40)])
     with pytest.raises(UserError, match=r"data.limit=10 keeps the first rows.* 1 of its 2 classes"):
-        load_table(path, limit=10, sound=True, **options)
+        load_table(path, limit=10, sound=False, **options)
 
 
-def test_a_limited_table_is_read_once_until_it_changes(save, monkeypatch):
+def test_a_table_is_read_once_until_it_changes(save, monkeypatch):
     path = save("text,label", [(n, "ab"[n % 2]) for n in range(200)])
-    wanted = {split: rows[:9] for split, rows in load_table(path, sound=True).splits.items()}
-    first = load_table(path, limit=9, sound=True)
+    wanted = load_table(path, limit=9).splits
+    first = load_table(path, limit=9)
     first.notes.append("A task's own.")
     with monkeypatch.context() as patch:
-        patch.setattr("datamodules.tables.loading.read_sheet", None)
-        again = load_table(path, limit=9, sound=True)
+        patch.setattr("datamodules.tables.loading.lines_of", None)
+        again = load_table(path, limit=9)
     assert (first.splits, again.splits, again.notes) == (wanted, wanted, first.notes[:-1])
     save("text,label", [(f"new {n}", "ab"[n % 2]) for n in range(200)])
-    assert load_table(path, limit=9, sound=True).splits["test"][0].text.startswith("new")
+    assert load_table(path, limit=9).splits["test"][0].text.startswith("new")

@@ -32,7 +32,7 @@ def stratified(labels, groups=None, seed=0):
 
 
 def test_plain_random_splits_are_those_of_the_first_release(save):
-    found = texts(load_table(save("text,label,split", numbered_rows(*["train"] * 20))))
+    found = texts(load_table(save("text,label,split", numbered_rows(*["train"] * 20)), sound=False))
     ranks = np.random.default_rng(0).permutation(20)
     assert found["dev"] == [f"t{n}" for n in range(20) if ranks[n] < 2]
     assert found["test"] == [f"t{n}" for n in range(20) if 2 <= ranks[n] < 4]
@@ -58,14 +58,14 @@ def test_a_group_stays_in_one_split_and_a_transfer_file_needs_none(save, sound):
 def test_a_json_row_may_lack_its_group_and_the_span_may_be_the_group(tmp_path):
     rows = [{"text": "a b", "label": 1, "span": "b"}, {"text": "c", "label": 0}]
     (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    rows = load_table(path, path, path, group_column="span").splits["train"]
+    rows = load_table(path, path, path, sound=False, group_column="span").splits["train"]
     assert [(row.marked, row.group) for row in rows] == [("b", "b"), ("c", "")]
 
 
 def test_given_splits_that_cut_a_group_are_pointed_out(save):
     rows = zip("abcd", "xyxy", "1223", ["train", "train", "test", "dev"], strict=True)
     table = load_table(save("text,label,g,s", rows), group_column="g", split_column="s")
-    assert "1 of 3 groups, such as '2' in train and test" in table.notes[1]
+    assert "1 of 3 groups, such as '2' in train and test" in table.notes[-1]
 
 
 def test_a_split_column_is_read_in_its_usual_spellings(save):
@@ -74,9 +74,9 @@ def test_a_split_column_is_read_in_its_usual_spellings(save):
     )
     wanted = {"train": ["t0", "t4"], "dev": ["t1", "t3"], "test": ["t2"]}
     assert texts(load_table(path, split_column="split")) == wanted
-    assert texts(table := load_table(path, sound=True)) == wanted
+    assert texts(table := load_table(path)) == wanted
     assert table.notes == ["The column 'split' gives the splits: 2 train, 2 dev, 1 test."]
-    for unused in (load_table(path), load_table(path, sound=True, split_column="")):
+    for unused in (load_table(path, sound=False), load_table(path, split_column="")):
         assert "set data.split_column=Split" in unused.notes[0]
 
 
@@ -104,14 +104,15 @@ def test_a_true_or_false_column_is_read_by_its_name_and_dev_is_cut(save, name, t
 def test_a_column_that_gives_no_splits_is_refused(save, name, values, options, cause):
     path = save(f"text,label,{name}", numbered_rows(*values))
     with pytest.raises(UserError, match=cause):
-        load_table(path, sound=True, **{"split_column": name} | options)
+        load_table(path, **{"split_column": name} | options)
 
 
 def test_a_split_that_is_given_twice_is_refused_only_if_the_column_was_asked_for(save):
     path = save("text,label,split", numbered_rows("train", "train", "test"))
     with pytest.raises(UserError, match=r"line 4: .* data.test gives that split too"):
         load_table(path, test=path, split_column="split")
-    assert "not used, as data.test is given" in load_table(path, test=path, sound=True).notes[0]
+    other = save("text,label", [("x", "a")], "other.csv")
+    assert "not used, as data.test is given" in load_table(path, test=other).notes[0]
 
 
 @pytest.mark.parametrize("value", ["left", 1, "test", ["a", "b"]])
@@ -120,7 +121,7 @@ def test_a_column_named_split_may_hold_something_else(tmp_path, value):
         {"text": f"t{n}", "label": "ab"[n % 2], "split": value, "pair_id": n} for n in range(20)
     ]
     (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    table = load_table(path, sound=True)
+    table = load_table(path)
     assert sizes(table) == [16, 2, 2]
     assert "set data.group_column=pair_id" in table.notes[0]
     assert "'split' is not used" in table.notes[1]
@@ -159,14 +160,14 @@ def test_no_split_is_empty_however_uneven_the_groups():
 def test_the_training_file_as_a_transfer_file_holds_only_the_test_rows(save):
     rows = numbered_rows(*range(30))
     path, copy = save("text,label,n", rows), str(save("text,label,n", rows, "copy.csv"))
-    table = load_table(path, transfer=[copy], sound=True)
+    table = load_table(path, transfer=[copy])
     assert table.splits[f"transfer:{copy}"] == table.splits["test"]
     assert "copy.csv is the training file" in table.notes[-1]
-    assert len(load_table(path, transfer=[copy]).splits[f"transfer:{copy}"]) == 30
+    assert len(load_table(path, transfer=[copy], sound=False).splits[f"transfer:{copy}"]) == 30
 
 
 def test_a_split_column_that_nobody_asked_for_never_stops_a_run(save):
     path = save("text,label,split", numbered_rows(*["train", "test", "unsupervised"] * 10))
-    table = load_table(path, sound=True)
+    table = load_table(path)
     assert sum(sizes(table)) == 30
     assert any("'unsupervised' at" in note and "line 4" in note for note in table.notes)

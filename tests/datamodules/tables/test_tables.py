@@ -29,7 +29,7 @@ def spreadsheet(delimiter, header=("text", "label"), rows=ROWS):
 def read(tmp_path, content, **options):
     path = tmp_path / "table"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_table(path, path, path, **options)
+    return load_table(path, path, path, sound=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_span_pools_exactly_its_own_words():
 
 def three_splits(path, text):
     path.write_text(text, encoding="utf-8")
-    return load_table(path, path, path)
+    return load_table(path, path, path, sound=False)
 
 
 @pytest.mark.parametrize("slip", ["Pos", "pos.", "ｐｏｓ"])
@@ -141,6 +141,9 @@ def test_a_spreadsheets_total_is_not_taken_for_an_example(tmp_path):
 
 def test_the_span_may_be_in_a_column_of_any_name_which_must_then_exist(tmp_path):
     (path := tmp_path / "t.csv").write_text("text,Noun,label\nthe cats sleep,cats,plural\n")
-    assert load_table(path, path, path, span_column="noun").splits["test"][0].marked == "cats"
+    assert (
+        load_table(path, path, path, sound=False, span_column="noun").splits["test"][0].marked
+        == "cats"
+    )
     with pytest.raises(UserError, match="'verb'"):
-        load_table(path, path, path, span_column="verb")
+        load_table(path, path, path, sound=False, span_column="verb")

@@ -107,4 +107,4 @@ def test_a_tensor_datamodule_takes_labels_in_any_container(convert):
 
 def test_offsets_count_a_texts_leading_spaces(tmp_path):
     (path := tmp_path / "t.csv").write_text("label,start,end,text\n" + "x,2,5,  cat sat\n")
-    assert load_table(path, path, path).splits["train"][0].marked == "cat"
+    assert load_table(path, path, path, sound=False).splits["train"][0].marked == "cat"
