@@ -26,7 +26,8 @@ def test_a_spreadsheets_table_gives_a_result_with_baseline_and_interval(quick):
         for stem in STEMS
         for end, name in (("ted", "past"), ("ing", "now"))
     ]
-    results = quick(save_table(rows), "scores=[dibs,online,curve] controls=[shuffle,word_type]")
+    own = "data.cross_validate=false scores=[dibs,online,curve] controls=[shuffle,word_type]"
+    results = quick(save_table(rows), own)
     assert results["intervals"]["accuracy"][0] > 0.9 > results["baselines"]["majority"]
     assert [results["counts"][f"{split}_examples"] for split in ("train", "dev", "test")] == [
         320,
