@@ -61,15 +61,15 @@ def cut_splits(
 def cross_validate(
     table: Table, count: int, copies: Sequence[str], origin: Origin, seed: int
 ) -> Table:
-    """The first fold. The splits in `copies` hold its test rows."""
+    """The first fold. `copies` are the transfer tests that are the table itself."""
     rows = table.splits["train"]
     folds = stratified_folds(rows, count, origin, seed)
-    folds[0] |= dict.fromkeys(copies, folds[0]["test"])
     table.notes.append(
         f"Each of {len(rows):,} rows of {origin.name} is tested once, in {count} stratified folds "
         f"(data.seed={seed})."
     )
-    return replace(table, splits=table.splits | rows_of(folds[0], rows), rows=rows, folds=folds)
+    splits = table.splits | rows_of(folds[0], rows)
+    return replace(table, splits=splits, rows=rows, folds=folds, own_transfers=copies)
 
 
 def keep_sample(splits: dict[str, list[Row]], limit: int, seed: int) -> list[str]:
@@ -110,9 +110,9 @@ def _lost_classes(parts: Mapping[str, Sequence[Row]], limit: int, origin: Origin
     return []
 
 
-def unseen_groups(splits: dict[str, list[Row]]) -> dict[str, list[Row]]:
+def unseen_groups(splits: dict[str, list[Row]], trained_on: Sequence[Row]) -> dict[str, list[Row]]:
     """A transfer file may be about the very groups that the probe has learned by heart."""
-    seen = {row.group for split in ("train", "dev") for row in splits[split]} - {""}
+    seen = {row.group for row in trained_on} - {""}
     return {
         split.replace(TRANSFER, UNSEEN, 1): unseen
         for split, rows in splits.items()

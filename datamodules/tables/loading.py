@@ -174,11 +174,13 @@ def _load(
         splits |= dict.fromkeys(copies, splits["test"])
     notes += [
         f"The transfer file {paths[split].name} is the training file, so the held-out test rows "
-        f"{'of the first fold ' * bool(folds)}stand for it."
+        f"{'of all the folds ' if folds else ''}stand for it."
         for split in copies
     ]
-    kept = {split: table.splits[split] for split in dict.fromkeys([*SPLITS, *paths])}
-    return replace(table, splits=kept | unseen_groups(kept))
+    names = [split for split in [*SPLITS, *paths] if split not in table.own_transfers]
+    kept = {split: table.splits[split] for split in names}
+    seen = table.rows if sound and folds else [*kept["train"], *kept["dev"]]
+    return replace(table, splits=kept | unseen_groups(kept, seen))
 
 
 def _read_with_keys(origin: Origin, columns: Columns, encoding: str) -> tuple[Sheet, Columns]:

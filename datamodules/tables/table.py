@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from datamodules.splitting import SPLITS
 from datamodules.tables.folds import Fold
 from datamodules.tables.rows import Row
 
@@ -28,11 +27,8 @@ class Table:
     """All that `folds` index."""
     folds: Sequence[Fold] = ()
     fold_number: int = 0
-
-    @property
-    def own_transfers(self) -> list[str]:
-        """Under cross-validation, the transfer tests that are this very table."""
-        return [split for split in self.fold if split not in SPLITS]
+    own_transfers: Sequence[str] = ()
+    """Under cross-validation, the transfer tests that are this very table. They have no split."""
 
     @property
     def fold(self) -> Fold:
@@ -46,7 +42,7 @@ class Table:
         return {WHOLE: self.rows, **apart} if self.folds else {**apart}
 
     def later_folds(self) -> list["Table"]:
-        """Transfer files and the counts of skipped rows belong to the first fold alone."""
+        """Only the first fold carries the transfer files and the counts of skipped rows."""
         return [
             replace(self, splits=rows_of(fold, self.rows), counts=Counter(), fold_number=number)
             for number, fold in enumerate(self.folds[1:], start=1)
@@ -59,11 +55,10 @@ class Table:
         """
         first = self.folds[0]
         train = np.setdiff1d(np.arange(len(self.rows)), first["dev"] if holds_out_dev else [])
-        fold = {"train": train, "dev": first["dev"], "test": first["test"]}
-        splits = {split: rows for split, rows in self.splits.items() if split not in first}
+        fold = first | {"train": train}
         return replace(
             self,
-            splits=rows_of(fold, self.rows) | splits,
+            splits=self.splits | rows_of(fold, self.rows),
             folds=[*self.folds, fold],
             fold_number=len(self.folds),
         )

@@ -91,8 +91,9 @@ def assemble_results(
 def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str:
     own = task.probe_target.headline_for(config.headline, run.classes, real.metrics)
     if own not in real.metrics:
-        count = real.training.get("threshold_negatives")
-        if own in THRESHOLD_METRICS and count is not None and "threshold" not in real.training:
+        training = next(iter(run.outcomes[None][0].values())).training
+        count = training.get("threshold_negatives")
+        if own in THRESHOLD_METRICS and count is not None and "threshold" not in training:
             shortfall = describe_shortfall(int(count), config.data.false_positive_rate)
             raise UserError(f"There is no {own}. {shortfall} Set data.false_positive_rate.")
         others = f" It has: {', '.join(real.metrics)}." * bool(real.metrics)

@@ -52,9 +52,9 @@ class CellRun:
 
     @property
     def diverged(self) -> bool:
-        heads = [fold.values() for folds in self.outcomes.values() for fold in folds]
-        heads.append(self.final.values())
-        return any("diverged" in outcome.flags for own in heads for outcome in own)
+        folds = (fold for folds in self.outcomes.values() for fold in folds)
+        outcomes = [outcome for fold in folds for outcome in fold.values()]
+        return any("diverged" in outcome.flags for outcome in [*outcomes, *self.final.values()])
 
     def add_fold(
         self,
@@ -74,7 +74,7 @@ class CellRun:
             self.predictions += [{"fold": fold, **x} if task.has_folds else x for x in lines]
             for split in task.own_transfers:
                 self.transfer_predictions += [{"test": split, "fold": fold, **x} for x in lines]
-                self.counts[f"{split}_examples"] += len(lines) if fold else 0
+                self.counts[f"{split}_examples"] += len(lines)
         self._add_transfers(task, data, outcomes)
         self.test_sets.append(value_digest([data.forms("test"), data.heads, data.gold("test")]))
         self.leaks.append(leaks)

@@ -40,18 +40,22 @@ def small_test_set(test: Evidence) -> Iterator[str]:
 
 def few_negatives(test: Evidence) -> Iterator[str]:
     training, data = test.results["training"], test.results["config"]["data"]
-    has_too_few = "threshold_negatives" in training and "threshold" not in training
-    if test.split == "test" and has_too_few:
+    # A fold has only the other folds' negatives, so it may lack the threshold that the whole has.
+    fits = [training, *(fold.get("training", {}) for fold in test.results["folds"])]
+    lacking = [fit for fit in fits if "threshold_negatives" in fit and "threshold" not in fit]
+    if test.split == "test" and lacking:
         rate = data["false_positive_rate"]
         is_relied_on = (
             data["require_positive_class"] or rate != DEFAULTS["data.false_positive_rate"]
         )
         kind = str if is_relied_on else Note
-        shortfall = describe_shortfall(int(training["threshold_negatives"]), rate)
-        yield kind(
-            f"There is no threshold, so no recall_at_fpr and no flag. {shortfall} To use another, "
-            "set data.false_positive_rate."
+        shortfall = describe_shortfall(int(lacking[0]["threshold_negatives"]), rate)
+        loss = (
+            "The saved probe has a threshold, but its folds have none, so no recall_at_fpr."
+            if "threshold" in training
+            else "There is no threshold, so no recall_at_fpr and no flag."
         )
+        yield kind(f"{loss} {shortfall} To use another, set data.false_positive_rate.")
 
 
 def unknown_words(test: Evidence) -> Iterator[str]:

@@ -36,7 +36,7 @@ def test_every_row_is_tested_once_in_whole_groups_and_read_once(save, cache):
     for number, data in enumerate(table_folds(table, model, standardise=False, accelerator="cpu")):
         data.setup()
         assert data.classes == ["a", "b", "rare"]
-        assert len(data.splits) == (5 if number == 0 else 3)
+        assert len(data.splits) == (4 if number == 0 else 3)
         groups = [{row.group for row in data.table.splits[split]} for split in SPLITS]
         assert ([len(part) for part in groups], len(set.union(*groups))) == ([22, 2, 6], 30)
         for split, examples in data.splits.items():
@@ -44,7 +44,7 @@ def test_every_row_is_tested_once_in_whole_groups_and_read_once(save, cache):
             assert vectors == list(map(float, data.forms(split)))
             assert [data.classes[label] for label in examples.labels[0]] == data.names[split]
         assert data.splits["test"].groups.tolist() == np.arange(6).repeat(2).tolist()
-        assert number or data.forms(f"transfer:{path}") == data.forms("test")
+        assert data.table.own_transfers == [f"transfer:{path}"]
         tested += zip(data.forms("test"), data.names["test"], strict=True)
         counts += data.counts
     assert sorted(tested) == sorted(row[:2] for row in PAIRS)

@@ -139,6 +139,14 @@ def test_cross_validation_intervenes_on_the_first_fold(toy):
     assert not Path("out/probe.safetensors").exists()
 
 
+def test_the_final_fit_is_saved_with_the_eraser_that_was_tested(toy):
+    own = "data.cross_validate=true data.folds=3 interventions=[erase,steer]"
+    saved = run(config_for(toy), f"{own} output=out")
+    unsaved = run(config_for(toy), f"{own} trainer.save_probe=false output=other")
+    assert saved["interventions"] == unsaved["interventions"]
+    assert lightprobe.load_probe("out").edits.eraser.rank == saved["interventions"]["erase"]["rank"]
+
+
 def test_erasing_tags_gives_what_the_authors_eraser_and_a_plain_hook_do(tiny_models):
     for split, sentences in load_treebank("sample").splits.items():
         short = [own for own in sentences if len(" ".join(own.words)) < WINDOW][:40]

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from spelt_vectors import SPELT, WIDTH
 
 import lightprobe
+from backbones import UserError
 from datamodules.tables.text_features import text_features
 from lightprobe.building.backbones import source_of
 from lightprobe.tasks.base import make_task
@@ -75,6 +76,8 @@ def test_the_saved_and_transferred_probe_is_the_optimum_on_all_rows_at_the_media
     transfer = tests["transfer:b.csv"]
     assert transfer["metrics"]["auroc"] == pytest.approx(roc_auc_score(gold, said), abs=2e-3)
     assert transfer["controls"]["shuffle"]["difference"]["value"] > 0
+    # Groups 40 to 49 are in the table, whichever fold tests them.
+    assert results["counts"]["unseen:b.csv_examples"] == 30
 
     # The saved threshold has every negative behind it, and the transfer's recall is at that one.
     assert probe.record.threshold == results["training"]["threshold"]
@@ -165,3 +168,6 @@ def test_a_threshold_may_exist_where_the_folds_have_too_few_negatives_for_a_reca
     results = run(*BARE)
     assert "recall_at_fpr" not in results["metrics"]
     assert lightprobe.load_probe("out").record.threshold_negatives == 105
+    assert any("no recall_at_fpr" in note for note in results["notes"])
+    with pytest.raises(UserError, match=r"no recall_at_fpr.* takes 99 negatives"):
+        run(*BARE, "headline=recall_at_fpr", "output=other")
