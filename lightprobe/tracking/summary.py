@@ -11,7 +11,7 @@ from lightprobe.config.schema import FIELDS, Config
 from lightprobe.results.checkpoints import MODEL_KEYS, RUN, STEP, steps_of
 from lightprobe.results.current import read_cells
 from lightprobe.results.frames import frame_of, summarise, telling_keys
-from lightprobe.results.rows import flat_config
+from lightprobe.results.identity import dotted_config
 from lightprobe.results.store import Results
 from lightprobe.tracking.connection import open_run
 from lightprobe.tracking.sharing import (
@@ -48,7 +48,7 @@ def publish_study(config: Config, output: Path) -> None:
 def _shared_table(cells: Sequence[Results]) -> pd.DataFrame:
     """The rows of `results.csv`, with only what may leave the machine."""
     table = frame_of([with_shared_names(results) for results in cells])
-    settings = [flat_config(results) for results in cells]
+    settings = [dotted_config(results["config"]) for results in cells]
     for key in table.select_dtypes(exclude=["number", "bool"]).columns.difference(OWN_WORDS):
         if key == RUN:
             table[key] = table[key].map(distinct_names(table[key].dropna(), base_name))
