@@ -15,7 +15,7 @@ HASHES = 32
 SORT_DEPTH = 6
 """How many hashes one ordering of the texts looks at."""
 # In each ordering a text meets the next few. Few texts can afford to meet more.
-MEETINGS = 200_000
+MEETINGS = 50_000
 MAX_REACH = 32
 CANDIDATES = 10
 """For each text, the fewest others that have their cosine with it worked out."""

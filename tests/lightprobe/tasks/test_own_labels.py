@@ -34,7 +34,7 @@ def test_a_spreadsheets_table_gives_a_result_with_baseline_and_interval(quick):
         40,
         40,
     ]
-    assert "split at random" in results["notes"][0]
+    assert any("split at random" in note for note in results["notes"])
     assert lightprobe.load_probe("out").label(["they waited.", "they sing."]) == ["past", "now"]
 
 
