@@ -16,7 +16,7 @@ from lightprobe.config.schema import Config
 from lightprobe.core.storage import value_digest
 from lightprobe.registry import plugin_digests
 from lightprobe.results.cell_run import CellRun
-from lightprobe.results.corrections import METHOD
+from lightprobe.results.upgrade import METHOD
 
 PACKAGES = (
     "lightprobe",

@@ -9,9 +9,14 @@ from lightprobe.results.effects import effect_columns
 from lightprobe.results.identity import dotted_config
 
 
+def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, as it was given."""
+    return dotted_config(results["config"])
+
+
 def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
-    flat = dotted_config(results["config"])
+    flat = flat_config(results)
     # A blend of layers brings a score of its own name, which is no further setting.
     flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
     flat["backbone.layer"] = results["provenance"]["layer"]

@@ -9,7 +9,6 @@ from typing import Any, Self
 from lightprobe.config.schema import Config
 from lightprobe.config.steps import saved_at
 from lightprobe.core.errors import UserError
-from lightprobe.results.corrections import corrections_since
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.rows import score_columns
 from lightprobe.results.store import Cell, load_results
@@ -94,7 +93,7 @@ class Tracker:
             self.run.log(scores)
             warnings = warning_kinds(results)
             lower = [name for name, metric in defined.metrics.items() if metric.lower_is_better]
-            method = "older" if corrections_since(results) else "current"
+            method = "older" if "older" in results else "current"
             self.run.summary.update(
                 scores | {"warnings": warnings, "lower_is_better": lower, "method": method}
             )
