@@ -26,7 +26,8 @@ class Metric:
     shown: Literal["everywhere", "in_report", "in_run", "nowhere"] = "everywhere"
     """Beyond a run's own table: in the report's tables, or also in a study's short table."""
     may_repeat: str = ""
-    """Another metric. Tables leave this one out where the two are equal."""
+    """The paper's form of this metric. Views show only that one where the two are equal, and
+    under `sound` only this one where they differ."""
 
     @property
     def title(self) -> str:

@@ -36,10 +36,10 @@ class Definitions:
             return {k: x for cell in cells for k, x in cell["definitions"][key].items()}
 
         metrics, curves = _typed(Metric, union("metrics")), _typed(Curve, union("curves"))
-        for name, own in metrics.items():
-            scores = (cell["metrics"] for cell in cells if name in cell["metrics"])
-            if own.may_repeat and all(x[name] == x.get(own.may_repeat) for x in scores):
-                metrics[name] = replace(own, shown="nowhere")
+        for name in filter(None, [_passed_over(metric, cells) for metric in metrics.values()]):
+            metrics[name] = replace(metrics[name], shown="nowhere")
+            if not any(curve.detail_of == name for curve in curves.values()):
+                curves.pop(name, None)
         return cls(metrics, curves, union("tasks"), union("scores"))
 
     def to_store(self, results: Mapping[str, Any], loss_unit: str) -> dict[str, Any]:
@@ -61,6 +61,22 @@ class Definitions:
         shown = [own for own in map(self.metric, dict.fromkeys(names)) if own.shown != "nowhere"]
         lower = [own.label or own.name for own in shown if own.lower_is_better]
         return f"Lower is better for: {', '.join(lower)}." if lower else ""
+
+
+def _passed_over(metric: Metric, cells: Sequence[Mapping[str, Any]]) -> str | None:
+    """Which of a metric and its `may_repeat` is not shown for these cells, if either."""
+    name, plain = metric.name, metric.may_repeat
+    if not plain:
+        return None
+    scores = [cell["metrics"] for cell in cells]
+    if all(score[name] == score.get(plain) for score in scores if name in score):
+        return name
+    is_replaced = [
+        name in cell["metrics"] and cell["config"]["protocol"] == "sound"
+        for cell in cells
+        if plain in cell["metrics"]
+    ]
+    return plain if is_replaced and all(is_replaced) else None
 
 
 def _typed(kind: type[Kind], stored: Mapping[str, Mapping[str, Any]]) -> dict[str, Kind]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightprobe.core.errors import UserError
 
-LAYER_SCORES = ("accuracy", "uuas", "selectivity", "compression", "dibs")
+LAYER_SCORES = ("accuracy", "uuas", "selectivity", "compression", "dibs_bits")
 
 
 def build_dashboard(entity: str, project: str) -> Any:
@@ -28,12 +28,16 @@ def build_dashboard(entity: str, project: str) -> Any:
         "Score by layer": [scatter(name, "layer", name) for name in LAYER_SCORES],
         "DIBS and MDL": [
             lines("DIBS: test loss during one fit", "dibs", "step", "test_loss"),
+            lines(
+                "DIBS of trees and numbers: bits during one fit", "dibs_bits", "step", "test_loss"
+            ),
             lines("MDL: test loss of each portion", "curve", "examples", "test_loss"),
             lines("MDL: online code", "online", "examples", "total_bits"),
-            scatter("DIBS against the online code", "online_bits", "dibs"),
+            scatter("DIBS against the online code", "online_bits", "dibs_bits"),
         ],
         "Trained against random": [
-            scatter(name, f"control/random/{name}", name) for name in ("accuracy", "uuas", "dibs")
+            scatter(name, f"control/random/{name}", name)
+            for name in ("accuracy", "uuas", "dibs_bits")
         ],
         "Training": [lines("Dev loss", "train", "epoch", "dev_loss")],
     }

@@ -1,10 +1,13 @@
 """What is recorded during one fit: DIBS in bits, and the scores of each epoch."""
 
+import io
 import math
+import re
 from pathlib import Path
 
 import pytest
-from synthetic import TreeOracle
+from rich.console import Console
+from synthetic import QUICK, TreeOracle
 
 import lightprobe
 from lightprobe.cli import main
@@ -12,6 +15,7 @@ from lightprobe.report import effort_plots
 from lightprobe.report.study import Study
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.figures import _figure
+from lightprobe.results.terminal import show_results
 from lightprobe.targets.trees import Distances
 from probes import DistanceProbe
 
@@ -68,6 +72,24 @@ def test_for_classes_it_is_dibs_and_is_shown_once(quick, capsys):
     assert Definitions.stored_in(results).metric("dibs_bits").shown == "nowhere"
     trees = quick("task=distance scores=[dibs] trainer.max_epochs=1")
     assert Definitions.stored_in(trees, results).metric("dibs_bits").shown == "everywhere"
+
+
+@pytest.mark.parametrize("protocol", ["sound", "paper"])
+def test_only_the_paper_shows_the_plain_dibs_of_trees(quick, protocol):
+    keys = f"task=distance scores=[dibs] trainer.max_epochs=1 protocol={protocol} output=out"
+    done = lightprobe.run(QUICK, [*keys.split(), "grid.seed=[0,1]"])
+    results, printed = done.results[0], io.StringIO()
+    show_results(results, Console(file=printed, width=200))
+    assert ("trivial_dibs " in printed.getvalue()) == (protocol == "paper")
+    assert "trivial_dibs_bits" in printed.getvalue()
+
+    assert main(["report", "out"]) == 0
+    titles = re.findall(r"<th[^>]*>\s*(DIBS[^<]*)", Path("out/report/index.html").read_text())
+    expected = {"DIBS in bits", "DIBS"} if protocol == "paper" else {"DIBS in bits"}
+    assert set(titles) == expected
+    figure = _figure(results, [*Definitions.stored_in(results).curves.values()])
+    assert {axes.get_title().partition(":")[0] for axes in figure.axes} == expected
+    assert results["metrics"]["dibs"] != results["metrics"]["dibs_bits"]  # Both stay stored.
 
 
 @pytest.mark.slow

@@ -82,6 +82,7 @@ def test_a_study_leaves_one_offline_run_per_cell_and_a_table():
         "uuas",
         "selectivity",
         "control/random/uuas",
+        *("dibs_bits/step", "dibs_bits/test_loss", "dibs_bits/random/test_loss"),
     }  # Other configs' scores.
 
 
