@@ -178,6 +178,10 @@ def upgrade_results(stored: Mapping[str, Any], newest: int) -> dict[str, Any]:
         results["provenance"]["backbone"].pop("reading", None)
         if results["provenance"]["method"] == 1:
             _complete_first_release(results)
+        for measured in results.get("interventions", {}).values():
+            measured["reason"] = "An earlier release judged this, by looser rules."
+            if "control_damage_bits" in measured:
+                measured["chance_bits"] = abs(measured["control_damage_bits"])
     method = results["provenance"]["method"]
     older = [c.description for c in CORRECTIONS if c.method > method and c.touches(results)]
     return results | {"older": older} if older else results
@@ -258,8 +262,8 @@ def _has_sound_threshold(results: Mapping[str, Any]) -> bool:
     return _is_sound(results) and "recall_at_fpr" in results["metrics"]
 
 
-def _has_sound_verdicts(results: Mapping[str, Any]) -> bool:
-    return _is_sound(results) and bool(results["config"]["interventions"])
+def _has_verdicts(results: Mapping[str, Any]) -> bool:
+    return bool(results["config"]["interventions"])
 
 
 def _had_windows(results: Mapping[str, Any]) -> bool:
@@ -339,7 +343,7 @@ CORRECTIONS = (
         "labels are read by one rule",
     ),
     Correction(3, _has_sound_threshold, "a threshold needs a positive class and enough negatives"),
-    Correction(3, _has_sound_verdicts, "erasing and steering are judged by stricter rules"),
+    Correction(3, _has_verdicts, "erasing and steering are judged by stricter rules"),
     Correction(3, _had_windows, "a long text is read in the model's own context"),
     Correction(3, _had_chats, "a chat's first token is left out"),
     Correction(3, _took_bfloat16_on_a_cpu, "a CPU trains in float32"),

@@ -105,6 +105,7 @@ def test_they_are_marked_and_kept_apart_from_a_new_seed(first_release, capsys):
         ({"notes": ["1,200 chats go through the model's own template."]}, "first token"),
         ({"notes": ["3 texts hold the model's chat markers, which are read"]}, "first token"),
         ({"config__trainer__precision": "auto", "provenance__precision": "bfloat16"}, "float32"),
+        ({"config__interventions": ["erase"]}, "stricter rules"),
     ],
 )
 def test_few_corrections_touch_the_papers_protocol(changes, reason):

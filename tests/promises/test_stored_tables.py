@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightprobe
+from lightprobe.interventions.erase import Erase
 
 STORED = Path(__file__).with_name("format-1-tables")
 ANSWERS = json.loads((STORED / "answers.json").read_text())
@@ -75,3 +76,9 @@ def test_a_study_loads_and_compares():
 def test_a_report_shows_the_stored_scores(output):
     page = lightprobe.write_report(output).read_text()
     assert any(f"{auroc:.4f}" in page for auroc in lightprobe.load_study(output)["auroc"])
+
+
+def test_a_stored_verdict_is_told_with_the_chance_that_it_was_judged_by():
+    erase = lightprobe.load_results("eraser")["interventions"]["erase"]
+    assert erase["chance_bits"] == abs(erase["control_damage_bits"])
+    assert Erase.finding(erase).endswith("An earlier release judged this, by looser rules.")
