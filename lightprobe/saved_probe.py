@@ -76,12 +76,17 @@ class SavedProbe(nn.Module):
     @property
     def direction(self) -> Tensor:
         """[dim], of length 1, in the model's own coordinates, towards `classes[1]`."""
-        if self.record.blended_layers:
-            raise UserError("This probe reads several layers, and so has no direction in any one.")
-        weights = linear_weights(self.networks[0])
-        if len(self.classes) != 2 or weights is None or weights.shape != (2, len(self.mean)):
-            raise UserError("Only a linear probe of two classes has a direction.")
-        return nn.functional.normalize((weights[1] - weights[0]) / self.deviation, dim=0).float()
+        if not (direction := self._direction_or_zeros()).any():
+            raise UserError(
+                "Nothing was found: this probe gives every text the same score, and so has no "
+                "direction."
+            )
+        return direction
+
+    @property
+    def steering_step(self) -> Tensor:
+        """[dim]: what `steer` adds at strength 1. It is zero if the probe found nothing."""
+        return self.edits.step(self._direction_or_zeros())
 
     @property
     def threshold(self) -> float | None:
@@ -196,6 +201,15 @@ class SavedProbe(nn.Module):
         if can_flag(self.classes):
             return describe_unnamed(self.classes)
         return "Only a probe of two classes can have a threshold."
+
+    def _direction_or_zeros(self) -> Tensor:
+        if self.record.blended_layers:
+            raise UserError("This probe reads several layers, and so has no direction in any one.")
+        weights = linear_weights(self.networks[0])
+        if len(self.classes) != 2 or weights is None or weights.shape != (2, len(self.mean)):
+            raise UserError("Only a linear probe of two classes has a direction.")
+        slopes = (weights[1] - weights[0]) / self.deviation
+        return (slopes / (slopes.norm() or 1)).float()
 
     def _standardised(self, vectors: Any) -> Tensor:
         try:

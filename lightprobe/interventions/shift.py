@@ -44,7 +44,7 @@ def _edits(
     bench: Bench, subject: Subject, strengths: Sequence[float], towards: np.ndarray
 ) -> list[Edit]:
     """At each strength the probe's step and the control's; then a random step for each row."""
-    device, step = bench.data.device, subject.probe.edits.step(subject.probe.direction).cpu()
+    device, step = bench.data.device, subject.probe.steering_step.cpu()
     drawn = np.random.default_rng(subject.config.seed).normal(size=(1 + len(towards), len(step)))
     random = normalize(torch.from_numpy(drawn).float(), dim=1) * step.norm()
     signs = torch.from_numpy(towards[:, None]).to(device)

@@ -5,6 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import lightprobe
+from backbones import UserError
 
 
 def fit(vectors, labels, penalty):
@@ -38,8 +39,11 @@ def test_the_ranking_is_that_of_the_true_optimum(penalty, one_in):
 def test_vectors_that_hold_nothing_are_said_to(penalty, scale):
     # Each vector comes once with each label.
     vectors = 0.3 + scale * np.random.default_rng(0).normal(size=(90, 5)).repeat(2, 0)
+    vectors += np.arange(180)[:, None] // 60  # So that no split copies another.
     results, probe = fit(vectors.astype(np.float32), np.arange(180) % 2, penalty)
     assert any("Nothing was found" in warning["message"] for warning in results["warnings"])
     low, high = results["intervals"]["auroc"]
     assert low < 0.4 < 0.6 < high
     assert len(probe.probabilities(vectors).unique(dim=0)) == 1
+    with pytest.raises(UserError, match="Nothing was found"):
+        _ = probe.direction
