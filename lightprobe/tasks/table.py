@@ -8,6 +8,7 @@ from torch import Tensor
 
 from backbones.ranges import sizes_of
 from datamodules.splitting import UNSEEN
+from datamodules.tables.copies import plain_text
 from datamodules.tables.labelled_texts import TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.text_features import text_features
@@ -154,5 +155,5 @@ def _by_token(
 
 
 def _copies(data: TableDataModule, split: str) -> float:
-    known, test = {row.identity for row in data.table.splits["train"]}, data.table.splits[split]
-    return sum(row.identity in known for row in test) / len(test)
+    known, test = set(map(plain_text, data.table.splits["train"])), data.table.splits[split]
+    return sum(plain_text(row) in known for row in test) / len(test)
