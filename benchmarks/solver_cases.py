@@ -13,7 +13,7 @@ import datamodules
 from backbones import HuggingFaceBackbone
 from backbones.corpus import word_spans
 from backbones.text import Text
-from datamodules.tables.labelled_texts import TableDataModule
+from datamodules.tables.datamodule import TableDataModule
 from datamodules.tables.loading import load_table
 from datamodules.vectors.cache import cached_vectors
 from datamodules.vectors.examples import Examples

@@ -8,9 +8,9 @@ from .spelling.substrings import SubstringDataModule as SubstringDataModule
 from .spelling.tokens import CharacterDataModule as CharacterDataModule
 from .spelling.tokens import LengthDataModule as LengthDataModule
 from .spelling.tokens import PresenceDataModule as PresenceDataModule
-from .tables.labelled_texts import TableDataModule as TableDataModule
+from .tables.datamodule import TableDataModule as TableDataModule
+from .tables.datamodule import TensorDataModule as TensorDataModule
 from .tables.loading import load_table as load_table
-from .tables.tensors import TensorDataModule as TensorDataModule
 from .treebanks.loading import load_treebank as load_treebank
 from .treebanks.sentences import ParseDataModule as ParseDataModule
 from .treebanks.sentences import RelationDataModule as RelationDataModule

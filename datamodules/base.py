@@ -14,7 +14,7 @@ from torch import Tensor
 
 from backbones.devices import choose_device
 from backbones.text import Text
-from datamodules.control_labels import control_labels
+from datamodules.classes import control_labels
 from datamodules.splitting import SPLITS
 from datamodules.vectors.batches import EvaluationBatches, TrainingBatches
 from datamodules.vectors.examples import Examples

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from backbones.ranges import members_of
 from datamodules.base import ProbeDataModule
-from datamodules.tables.labelled_texts import TableDataModule
+from datamodules.tables.datamodule import TableDataModule
 from datamodules.vectors.sources import extract_sources
 
 # A word's mean is taken as if it had this many more occurrences at the unit's mean, so that words

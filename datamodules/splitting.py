@@ -1,7 +1,9 @@
-"""Cutting a dev and a test split from data that came without them."""
+"""The names of splits, and cutting a dev and a test split from data that came without them."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
+from unicodedata import normalize
 
 import numpy as np
 
@@ -19,6 +21,20 @@ UNSEEN = "unseen:"
 HELD_OUT_SHARE = 0.1
 
 Item = TypeVar("Item")
+Fold = dict[str, np.ndarray]
+"""Of a cross-validation: the indices of `train`, `dev` and `test`."""
+
+_SPELLINGS = {
+    "train": ("train", "training", "trn", "tr"),
+    "dev": ("dev", "devel", "development", "val", "valid", "validate", "validation", "va"),
+    "test": ("test", "testing", "tst", "te", "holdout", "heldout"),
+}
+
+
+def split_named(value: str) -> str:
+    """The split that a value such as `VAL` or `test set` names, or else ""."""
+    word = re.sub(r"[-_. ]", "", normalize("NFKC", value).casefold()).removesuffix("set")
+    return next((split for split, words in _SPELLINGS.items() if word in words), "")
 
 
 def origins_by_split(
@@ -27,7 +43,11 @@ def origins_by_split(
     """Of the splits that are given."""
     given = dict(zip(SPLITS, (train, dev, test), strict=True))
     given |= {TRANSFER + name: name for name in transfer}
-    return {k: origin_of(own, f"{k} table") for k, own in given.items() if own is not None}
+    return {
+        split: origin_of(table, f"{split} table")
+        for split, table in given.items()
+        if table is not None
+    }
 
 
 def fill_missing_splits(

@@ -104,15 +104,15 @@ def _strata(labels: Sequence[Hashable]) -> np.ndarray:
 def _contents(groups: np.ndarray, strata: np.ndarray) -> list[Content]:
     """By group. Groups that are alike share one, since most are one row of one of a few classes."""
     _, first_rows, sizes = np.unique(groups, return_index=True, return_counts=True)
-    alone = cache(lambda own: tuple((stratum, 1) for stratum in own))
+    alone = cache(lambda row: tuple((stratum, 1) for stratum in row))
     rows = list(zip(*strata.T.tolist(), strict=True))
     contents = [alone(rows[row]) for row in first_rows.tolist()]
     larger: dict[int, list[int]] = {}
     [shared] = np.nonzero(sizes[groups] > 1)
     for row, group in zip(shared.tolist(), groups[shared].tolist(), strict=True):
         larger.setdefault(group, []).extend(rows[row])
-    for group, own in larger.items():
-        contents[group] = tuple(Counter(own).items())
+    for group, members in larger.items():
+        contents[group] = tuple(Counter(members).items())
     return contents
 
 
@@ -145,7 +145,7 @@ class _Deal:
         for group in self.order:
             for stratum, _ in self.contents[group]:
                 holders[stratum].append(group)
-        commonest_first = sorted(range(1, len(holders)), key=lambda s: -len(holders[s]))
+        commonest_first = sorted(range(1, len(holders)), key=lambda stratum: -len(holders[stratum]))
         spare = len(self.order) - len(self.shares)
         for part, share in reversed(list(enumerate(self.shares))):
             is_training, size = part == len(self.shares) - 1, share * self.totals[ALL]
@@ -156,7 +156,8 @@ class _Deal:
                 if self.held[part][stratum] or taken >= min(places, spare + 1):
                     continue
                 candidates = holders[stratum] if is_training else reversed(holders[stratum])
-                if (group := next((own for own in candidates if self.parts[own] < 0), -1)) < 0:
+                unplaced = (group for group in candidates if self.parts[group] < 0)
+                if (group := next(unplaced, -1)) < 0:
                     continue
                 # A part with one class can't be scored, so a second may overfill it a little.
                 room = max(size, self.totals[ALL] / 4) if taken < 2 else size

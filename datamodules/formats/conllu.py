@@ -7,8 +7,7 @@ from pathlib import Path
 from sys import intern
 
 from backbones.text import Text
-from datamodules.formats.mistakes import each_line
-from lightprobe.core.errors import UserError
+from lightprobe.core.errors import UserError, each_line
 from lightprobe.core.lines import read_lines
 
 MAX_SENTENCE_WORDS = 20_000

@@ -1,93 +1,73 @@
-"""CSV and TSV, with a header or without, and what R's `write.table` writes."""
+"""CSV and TSV, with a header or without, and what R's `write.table` writes.
+
+The `csv` module parses, and this finds the header and the separator. pyarrow's reader is not used:
+it lets an open quote swallow the rows below in silence, and it knows no row's line.
+"""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from datamodules.formats.headers import judge_first_row
-from datamodules.formats.mistakes import each_line
-from datamodules.formats.sheets import MissingColumns, Sheet, Wanted, find_columns, positions
-from lightprobe.core.errors import UserError
+from datamodules.formats.sheets import (
+    MissingColumns,
+    Sheet,
+    find_column,
+    has_columns,
+    is_position,
+    positions,
+)
+from lightprobe.core.errors import UserError, each_line
 from lightprobe.core.lines import MAX_LINE_CHARACTERS
 
 DELIMITERS = ("\t", ";", ",")
 MAX_LINES_ABOVE_HEADER = 50
+COMPARED_ROWS = 1000
+USUAL_NAME = re.compile(
+    r"(text|sentence|statement|prompt|input|word|token|label|class|(ner|pos)?_?tag|target)s?_?\d?",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
-Numbered = tuple[int, list[str]]
-"""The line on which a row begins, and its fields."""
+Line = tuple[int, list[str]]
+"""The number of the line on which a row begins, and its fields."""
 
 
-class _Layout(NamedTuple):
-    header_line: int
-    """0 if there is none."""
+class _Header(NamedTuple):
+    line: int
+    """0 if the file has none, and `names` are positions."""
     delimiter: str
     names: list[str]
-    found: dict[str, int]
 
 
-def read_delimited(path: Path, lines: list[str], wanted: Wanted) -> Sheet:
+def read_delimited(path: Path, lines: list[str], required: Sequence[str]) -> Sheet:
+    """The `required` columns, of which the text's is the first, show where the header is."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    layout = (_by_position if wanted.by_position else _by_header)(path, lines, wanted)
-    if layout is None:
-        raise MissingColumns(path, wanted.required, next(filter(str.strip, lines), ""))
-    return _read(path, lines, wanted, layout)
-
-
-def _read(path: Path, lines: list[str], wanted: Wanted, layout: _Layout) -> Sheet:
-    header_line, delimiter, names, found = layout
-    width = max(index for index, name in enumerate(names) if name.strip()) + 1
-    width = max(width, max(found.values()) + 1)
-    header = lines[header_line - 1] if header_line else ""
-    # Offsets count a text's leading spaces, unless the header shows those to be padding.
-    trim = "start" not in found or f"{delimiter} " in header
-    rows = _split_rows(path, lines, layout, trim)
-    rows = [row for row in rows if "".join(row[1]).strip() or len(row[1]) == width == 1]
-    if header_line and _has_row_names(rows, width, header):
-        rows = [(number, row[1:]) for number, row in rows]
-    least = max(found[name] for name in wanted.required) + 1
-
-    def fit(numbered: Numbered) -> None:
-        number, row = numbered
-        if len(row) < least or "".join(row[width:]).strip():
-            others = "under a header of" if header_line else "where other rows have"
-            raise UserError(
-                f"{path}, line {number}: {len(row)} fields {others} {width}. A text that "
-                f"holds {delimiter!r} needs double quotes around it."
-            )
-        row += [""] * (width - len(row))
-
-    each_line(fit, (row for row in rows if len(row[1]) != width))
-    notes = []
-    if not header_line and rows:
-        is_header, note = judge_first_row([row for _, row in rows], [*found.values()])
-        notes = [f"{path}, line {rows[0][0]}: {note}"] if note else []
+    find = _header_by_position if all(map(is_position, required)) else _header_by_name
+    if (header := find(path, lines, required)) is None:
+        raise MissingColumns(path, required, next(filter(str.strip, lines)))
+    rows, notes = _rows(path, lines, header, required), []
+    if rows and not header.line:
+        number, first = rows[0]
+        is_header, note = _judge_first_row(rows, [int(name) - 1 for name in required])
+        notes = [f"{path}, line {number}: {note}"] if note else []
         if is_header:
-            number, names = rows[0]
-            named = find_columns(names, wanted, f"{path}, line {number}") or found
-            sheet = _read(path, lines, wanted, _Layout(number, delimiter, names, named))
-            return replace(sheet, notes=notes)
-    kept = found if header_line else dict(zip(names, range(width), strict=True))
-    return Sheet(
-        [name.strip() for name in names[:width]],
-        found,
-        {name: [row[index] for _, row in rows] for name, index in kept.items()},
-        f"{path}, line",
-        [number for number, _ in rows],
-        notes,
-        has_header=bool(header_line),
-    )
+            header = _Header(number, header.delimiter, first)
+            rows = _rows(path, lines, header, required)
+    names = [name.strip() for name in header.names]
+    columns = [[fields[index] for _, fields in rows] for index in range(len(names))]
+    numbers = [number for number, _ in rows]
+    return Sheet(path, names, columns.__getitem__, "line", numbers, notes, bool(header.line))
 
 
 def _fields(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
-def _by_header(path: Path, lines: list[str], wanted: Wanted) -> _Layout | None:
+def _header_by_name(path: Path, lines: list[str], required: Sequence[str]) -> _Header | None:
     """The first line that names the columns. It also shows what separates them."""
     top = list(enumerate(lines[:MAX_LINES_ABOVE_HEADER], start=1))
     tries = [(number, line, delimiter) for number, line in top for delimiter in DELIMITERS]
@@ -95,90 +75,142 @@ def _by_header(path: Path, lines: list[str], wanted: Wanted) -> _Layout | None:
     tries += [
         (number, line, " ")
         for number, line in top
-        if re.fullmatch(r'("[^"]*" +)+"[^"]*" *', line) or len(line.split()) == len(wanted.required)
+        if re.fullmatch(r'("[^"]*" +)+"[^"]*" *', line) or len(line.split()) == len(required)
     ]
     for number, line, delimiter in tries:
-        names = _fields(line, delimiter)
-        if found := find_columns(names, wanted, f"{path}, line {number}"):
-            return _Layout(number, delimiter, names, found)
+        if has_columns(names := _fields(line, delimiter), required, f"{path}, line {number}"):
+            return _Header(number, delimiter, names)
     return None
 
 
-def _by_position(path: Path, lines: list[str], wanted: Wanted) -> _Layout | None:
-    """The delimiter is the one that gives the most rows one width."""
+def _header_by_position(path: Path, lines: list[str], required: Sequence[str]) -> _Header | None:
+    """The delimiter is a tab if that fits, and else the one that gives the most rows one width."""
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
-    if not (top := list(islice(filled, MAX_LINES_ABOVE_HEADER))):
-        return None
+    top = list(islice(filled, MAX_LINES_ABOVE_HEADER))
     number, first = top[0]
-    options: list[tuple[bool, int, int, str, int]] = []
-    for delimiter in (*DELIMITERS, *[" "] * bool(re.search(r'^".*" |^\S+ ".*"', first))):
-        rows = (_fields(line, delimiter) for _, line in top)
-        [(width, count)] = Counter(map(len, rows)).most_common(1)
-        if width > 1 and 2 * count > len(top):
-            options.append((delimiter == "\t", count, -len(options), delimiter, width))
-    *_, delimiter, width = max(options, default=(True, 0, 0, "\t", 1))
+    is_from_r = re.search(r'^".*" |^\S+ ".*"', first)
+    delimiter, width, most = "\t", 1, len(top) // 2
+    for candidate in (*DELIMITERS, " ") if is_from_r else DELIMITERS:
+        [(size, count)] = Counter(len(_fields(line, candidate)) for _, line in top).most_common(1)
+        if size > 1 and count > most:
+            delimiter, width, most = candidate, size, count
+            if candidate == "\t":
+                break
     names = [name.strip() for name in _fields(first, delimiter)]
-    at_text = names[int(wanted.required[0]) - 1 :][:1]
-    # Columns may be named by numbers, as pandas does. A row's own numbers stand beside a text.
-    if {*wanted.required} <= {*names} and not any(" " in name for name in at_text):
-        found = find_columns(names, wanted, f"{path}, line {number}")
-        return _Layout(number, delimiter, names, found) if found else None
-    found = find_columns(positions(width), wanted, path)
-    return _Layout(0, delimiter, positions(width), found) if found else None
+    at_text = names[int(required[0]) - 1 :][:1]
+    # Columns may be named by numbers, as pandas does. The numbers of a row stand beside a text.
+    if set(required) <= set(names) and not any(" " in name for name in at_text):
+        return _Header(number, delimiter, names)
+    return _Header(0, delimiter, positions(width)) if max(map(int, required)) <= width else None
 
 
-def _has_row_names(rows: Sequence[Numbered], width: int, header: str) -> bool:
-    """R puts a name before each row, and none above them."""
-    return (
-        all(len(row) == width + 1 for _, row in rows)
-        and any(row[-1].strip() for _, row in rows)
-        and len({row[0] for _, row in rows}) == len(rows)
-        and (header.startswith('"') or all(row[0].isdecimal() for _, row in rows))
+def _judge_first_row(rows: Sequence[Line], columns: Sequence[int]) -> tuple[bool, str]:
+    """Whether it is a header, and a note. `columns` are those that are read, from the text's."""
+    first, text = rows[0][1], columns[0]
+    odd = [index for index in range(len(first)) if _stands_out([row[index] for _, row in rows])]
+    names = ", ".join(repr(first[index][:40]) for index in odd)
+    if text in odd and (len(odd) > 1 or USUAL_NAME.fullmatch(first[text].strip())):
+        return True, f"this is read as a header, since it holds {names}."
+    if set(odd) & set(columns[1:]):
+        return False, (
+            f"this is read as a row, though no other row is like it in {names}. If it is a "
+            "header, give the columns by name."
+        )
+    return False, ""
+
+
+def _stands_out(column: Sequence[str]) -> bool:
+    """Whether the first field looks like a name for the others."""
+    first, *rest = map(str.strip, column)
+    others = Counter(filter(None, rest[:COMPARED_ROWS]))
+    if not first or not others or _NUMBER.fullmatch(first) or first in rest:
+        return False
+    spaced = sum(count for value, count in others.items() if " " in value)
+    return bool(
+        USUAL_NAME.fullmatch(first)
+        or all(map(_NUMBER.fullmatch, others))
+        or min(others.values()) > 1
+        or (" " not in first and spaced > 0.9 * others.total())
     )
 
 
-def _split_rows(path: Path, lines: list[str], layout: _Layout, trim: bool) -> list[Numbered]:
-    first, delimiter = layout.header_line + 1, layout.delimiter
-    body = lines[layout.header_line :]
+def _rows(path: Path, lines: list[str], header: _Header, required: Sequence[str]) -> list[Line]:
+    """Those under the header that are not empty, each with a field for every name."""
+    least = 1 + max(find_column(header.names, name, path) or 0 for name in required)
+    width = max(least, *(index + 1 for index, name in enumerate(header.names) if name.strip()))
+    rows = _split_rows(path, lines, header)
+    rows = [row for row in rows if "".join(row[1]).strip() or len(row[1]) == width == 1]
+    if header.line and _have_row_names(rows, width, lines[header.line - 1]):
+        rows = [(number, fields[1:]) for number, fields in rows]
+
+    def pad(row: Line) -> None:
+        number, fields = row
+        if len(fields) < least or "".join(fields[width:]).strip():
+            others = "under a header of" if header.line else "where other rows have"
+            raise UserError(
+                f"{path}, line {number}: {len(fields)} fields {others} {width}. A text that "
+                f"holds {header.delimiter!r} needs double quotes around it."
+            )
+        fields += [""] * (len(header.names) - len(fields))
+
+    each_line(pad, (row for row in rows if not len(row[1]) == width == len(header.names)))
+    return rows
+
+
+def _have_row_names(rows: Sequence[Line], width: int, header: str) -> bool:
+    """R puts a name before each row, and none above them."""
+    return (
+        all(len(fields) == width + 1 for _, fields in rows)
+        and any(fields[-1].strip() for _, fields in rows)
+        and len({fields[0] for _, fields in rows}) == len(rows)
+        and (header.startswith('"') or all(fields[0].isdecimal() for _, fields in rows))
+    )
+
+
+def _split_rows(path: Path, lines: list[str], header: _Header) -> list[Line]:
+    first, delimiter = header.line + 1, header.delimiter
+    top, body = lines[max(header.line - 1, 0)], lines[header.line :]
+    # Offsets count a text's leading spaces, unless the header shows those to be padding.
+    trim = "start" not in map(str.casefold, header.names) or f"{delimiter} " in top
     bodies = [body]
-    if lines[max(first - 2, 0)].startswith('"') and any('\\"' in line for line in body):
+    if top.startswith('"') and any('\\"' in line for line in body):
         # R writes a quote in a text as \", and leaves other backslashes as they are.
         is_likely = any(re.search(r'\\"(?!")', line) for line in body)
         bodies.insert(0 if is_likely else 1, [line.replace('\\"', '""') for line in body])
-    faults = []
-    for own in bodies:
-        rows, fault = _parse(own, first, delimiter, trim)
-        if not fault:
+    strays = []
+    for candidate in bodies:
+        rows, stray = _parse(candidate, first, delimiter, trim)
+        if not stray:
             return rows
-        faults.append(fault)
+        strays.append(stray)
     if delimiter == "\t":  # Spreadsheets quote fields, but in most other TSV a quote is plain text.
         return list(enumerate((line.split("\t") for line in body), start=first))
     raise UserError(
-        f"{path}, line {faults[0]}: a double quote is not closed where its field ends. "
+        f"{path}, line {strays[0]}: a double quote is not closed where its field ends. "
         'Quote the whole field, and write a quote inside it as "".'
     )
 
 
-def _parse(body: list[str], first: int, delimiter: str, trim: bool) -> tuple[list[Numbered], int]:
-    """The rows, and the line of a quote that is out of place, or 0."""
+def _parse(body: list[str], first: int, delimiter: str, trim: bool) -> tuple[list[Line], int]:
+    """The rows, and the line of a stray quote, or 0."""
     reader = csv.reader(
         (f"{line}\n" for line in body), delimiter=delimiter, strict=True, skipinitialspace=trim
     )
     rows, number = [], first
     try:
-        for row in reader:
-            rows.append((number, row))
+        for fields in reader:
+            rows.append((number, fields))
             number = first + reader.line_num
     except csv.Error:
         return rows, number
     return rows, _swallowing_row(rows, delimiter) if len(rows) < len(body) else 0
 
 
-def _swallowing_row(rows: list[Numbered], delimiter: str) -> int:
+def _swallowing_row(rows: list[Line], delimiter: str) -> int:
     """The line of a quoted field that seems to have run on through other rows, or 0."""
-    last_fields = {row[-1] for _, row in rows if row}
-    for number, row in rows:
-        for field in row:
+    last_fields = {fields[-1] for _, fields in rows if fields}
+    for number, fields in rows:
+        for field in fields:
             first_line, more, _ = field.partition("\n")
             _, split, ending = first_line.rpartition(delimiter)
             if more and (

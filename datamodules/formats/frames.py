@@ -1,17 +1,15 @@
-"""Tables whose columns have types: Parquet, a DataFrame, or a Hugging Face `Dataset`."""
+"""Tables whose columns have types: Parquet, a Hugging Face `Dataset`, Arrow or a DataFrame."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from datamodules.formats.mistakes import each_line
-from datamodules.formats.sheets import Field, MissingColumns, Sheet, Wanted, field_of, find_columns
+from datamodules.formats.sheets import Sheet
 from lightprobe.core.errors import UserError
 from lightprobe.core.lines import check_unpacked_size, opened
 
@@ -28,26 +26,19 @@ class InMemory:
 
     def digest(self) -> str:
         """The SHA-256 of the names and values of the columns, as they are now."""
-        frame, digest = _frame_of(self), hashlib.sha256()
-        for index, name in enumerate(frame.names):
-            column = [name, frame.class_names.get(name), frame.values(index)]
+        sheet, digest = _of_memory(self), hashlib.sha256()
+        for index, name in enumerate(sheet.names):
+            column = [name, sheet.class_names.get(index), sheet.values(index)]
             digest.update(json.dumps(column, default=_stable, skipkeys=True).encode())
         return digest.hexdigest()
 
 
-class _Frame(NamedTuple):
-    names: list[str]
-    values: Callable[[int], list[Any]]
-    """Of one column, with None for what is missing."""
-    class_names: Mapping[str, Sequence[str]] = {}
-
-
-def read_in_memory(source: InMemory, wanted: Wanted) -> Sheet:
+def read_in_memory(source: InMemory) -> Sheet:
     """Rows are numbered from 0, as Python indexes them."""
-    return _sheet(_frame_of(source), source, 0, wanted)
+    return _with_plain_values(_of_memory(source))
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Sheet:
+def read_parquet(path: Path) -> Sheet:
     import pyarrow
     from pyarrow import parquet
 
@@ -56,72 +47,55 @@ def read_parquet(path: Path, wanted: Wanted) -> Sheet:
             stored = parquet.ParquetFile(file)
             groups = map(stored.metadata.row_group, range(stored.num_row_groups))
             check_unpacked_size(path, sum(group.total_byte_size for group in groups))
-            schema = stored.schema_arrow
-            frame = _arrow_frame(schema, lambda at: stored.read([schema.names[at]]).column(0))
-            return _sheet(frame, path, 1, wanted)
+            (table := stored.read()).validate(full=True)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"{path} is a damaged Parquet file: {error}") from None
+    return _with_plain_values(_of_arrow(table, path, first_row=1))
 
 
-def _sheet(frame: _Frame, origin: object, first: int, wanted: Wanted) -> Sheet:
-    if (found := find_columns(frame.names, wanted, origin)) is None:
-        raise MissingColumns(origin, wanted.required, ", ".join(frame.names))
-
-    def column(name: str, index: int) -> Sequence[Field]:
-        def read(numbered: tuple[int, Any]) -> Field:
-            number, value = numbered
-            if type(value) is str:
-                return value
-            return field_of(_plain(value), name, wanted, f"{origin}, row {number}")
-
-        return each_line(read, enumerate(frame.values(index), start=first))
-
-    fields = {name: column(name, index) for name, index in found.items()}
-    numbers = range(first, first + len(fields[wanted.required[0]]))
-    named = {name: frame.class_names.get(frame.names[index]) for name, index in found.items()}
-    class_names = {name: own for name, own in named.items() if own}
-    for name in class_names:  # Hugging Face withholds a label as -1.
-        fields[name] = ["" if value == "-1" else value for value in fields[name]]
-    return Sheet(frame.names, found, fields, f"{origin}, row", numbers, class_names=class_names)
-
-
-def _frame_of(source: InMemory) -> _Frame:
+def _of_memory(source: InMemory) -> Sheet:
     import pandas
     import pyarrow
 
     table = source.table
-    if isinstance(table, pandas.DataFrame):
+    if isinstance(table, pandas.DataFrame):  # Arrow would refuse a column of mixed shapes.
         if any(table.index.names):
             table = table.reset_index(allow_duplicates=True)
-        return _Frame([*map(str, table.columns)], lambda at: _series_values(table.iloc[:, at]))
+        names, numbers = list(map(str, table.columns)), range(len(table))
+        return Sheet(source, names, lambda at: _series_values(table.iloc[:, at]), "row", numbers)
     if hasattr(table, "with_format"):
-        if isinstance(table, Mapping):
+        if isinstance(table, dict):
             raise UserError(f"{source} has the splits {', '.join(map(str, table))}. Pass one.")
         if not hasattr(table, "__len__"):
             raise UserError(f"{source} is streamed. Load it without streaming=True.")
         table = table.with_format("arrow")[:]
     try:
-        arrow = pyarrow.table(table)
+        return _of_arrow(pyarrow.table(table), source, first_row=0)
     except (TypeError, ValueError):
         raise UserError(
             f"{source} must be a path, a pandas DataFrame or a Hugging Face Dataset, not a "
             f"{type(source.table).__name__}."
         ) from None
-    return _arrow_frame(arrow.schema, arrow.column)
+
+
+def _of_arrow(table: Any, origin: object, first_row: int) -> Sheet:
+    def values(index: int) -> list[Any]:
+        column = table.column(index)
+        if column.type == "float32":
+            return _series_values(column.to_pandas())
+        return list(column.to_pylist())
+
+    names, declared = table.schema.names, _class_names(table.schema)
+    classes = {index: declared[name] for index, name in enumerate(names) if name in declared}
+    numbers = range(first_row, first_row + len(table))
+    return Sheet(origin, names, values, "row", numbers, class_names=classes)
 
 
 def _series_values(series: Any) -> list[Any]:
     # As a Python float, the float32 0.1 would be spelt 0.10000000149011612.
     values = list(series.to_numpy()) if series.dtype == np.float32 else series.tolist()
-    return [None if lacks else x for x, lacks in zip(values, series.isna().tolist(), strict=True)]
-
-
-def _arrow_frame(schema: Any, column: Callable[[int], Any]) -> _Frame:
-    def values(index: int) -> list[Any]:
-        own = column(index)
-        return _series_values(own.to_pandas()) if own.type == "float32" else own.to_pylist()
-
-    return _Frame(schema.names, values, _class_names(schema))
+    gaps = series.isna().tolist()
+    return [None if is_gap else value for value, is_gap in zip(values, gaps, strict=True)]
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
@@ -136,6 +110,16 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         if inner.get("_type") == "ClassLabel" and inner.get("names"):
             found[name] = inner["names"]
     return found
+
+
+def _with_plain_values(sheet: Sheet) -> Sheet:
+    def values(index: int) -> list[Any]:
+        column = [value if type(value) is str else _plain(value) for value in sheet.values(index)]
+        if index in sheet.class_names:  # Hugging Face withholds a label as -1.
+            return [None if value == -1 else value for value in column]
+        return column
+
+    return replace(sheet, values=values)
 
 
 def _plain(value: Any) -> Any:

@@ -1,23 +1,25 @@
-"""Tables in JSON: an object on each line, or one array of them."""
+"""Tables in JSON: an object on each line, or one array of them.
+
+Arrow's types are not used: they would respell numbers, and refuse or pad with nulls the chats whose
+fields differ from row to row.
+"""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from datamodules.formats.mistakes import each_line
-from datamodules.formats.sheets import (
-    Field,
-    MissingColumns,
-    Numeral,
-    Sheet,
-    Wanted,
-    field_of,
-    find_columns,
-    positions,
-)
-from lightprobe.core.errors import UserError
+from datamodules.formats.sheets import Sheet, find_column, has_columns, is_position, positions
+from lightprobe.core.errors import UserError, each_line
+
+
+class Numeral(str):
+    """A number of JSON, spelt as it was written."""
+
+    __slots__ = ()
+
 
 _decode = json.JSONDecoder(
     parse_int=Numeral,
@@ -33,19 +35,12 @@ def is_json(path: Path, lines: Sequence[str]) -> bool:
     return bool(re.match(r"\[\s*[\[{]", opening)) and not {".csv", ".tsv"} & {*path.suffixes}
 
 
-def read_json(path: Path, lines: Sequence[str], wanted: Wanted) -> Sheet:
+def read_json(path: Path, lines: Sequence[str], required: Sequence[str]) -> Sheet:
     numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
-
-    def on_line(number: int) -> Any:
-        try:
-            return _decode(lines[number - 1])
-        except (ValueError, RecursionError):
-            return None
-
-    if not numbers or (len(numbers) > 1 and _is_row(on_line(numbers[0]))):
-        return _sheet(f"{path}, line", numbers, on_line, wanted)
+    if len(numbers) > 1 and _is_row(_on_line(lines[numbers[0] - 1])):
+        return _sheet(path, "line", numbers, map(_on_line, filter(str.strip, lines)), required)
     try:
-        whole = _decode("\n".join(lines))
+        document = _decode("\n".join(lines))
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Expected one JSON object "
@@ -53,68 +48,59 @@ def read_json(path: Path, lines: Sequence[str], wanted: Wanted) -> Sheet:
         ) from None
     except RecursionError:
         raise UserError(f"{path}: the JSON is nested too deeply.") from None
-    if (rows := _rows_in(whole, wanted)) is None:
-        return _sheet(f"{path}, line", numbers[:1], lambda _: whole, wanted)
-    return _sheet(f"{path}, row", range(1, len(rows) + 1), lambda n: rows[n - 1], wanted)
+    if (rows := _rows_in(document, required, path)) is None:
+        return _sheet(path, "line", numbers[:1], [document], required)
+    return _sheet(path, "row", range(1, len(rows) + 1), rows, required)
+
+
+def _on_line(line: str) -> Any:
+    try:
+        return _decode(line)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _is_row(value: Any) -> bool:
     return isinstance(value, dict | list)
 
 
-def _rows_in(whole: Any, wanted: Wanted) -> list[Any] | None:
-    """The rows of a document, or None if it is itself the only row."""
-    if not isinstance(whole, dict):
-        return whole if isinstance(whole, list) else None
-    values = list(whole.values())
-    if find_columns(list(whole), wanted, "JSON") is None:  # Such as {"data": [rows]}.
-        inner = [own for own in values if isinstance(own, list) and own and _is_row(own[0])]
+def _rows_in(document: Any, required: Sequence[str], path: Path) -> list[Any] | None:
+    """None if the document is itself the only row."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else None
+    values = list(document.values())
+    if not has_columns(list(document), required, path):  # Such as {"data": [rows]}.
+        inner = [rows for rows in values if isinstance(rows, list) and rows and _is_row(rows[0])]
         if len(inner) != 1 or not isinstance(inner[0][0], list):
             return inner[0] if len(inner) == 1 else None
-        names = list(map(str, whole.get("columns") or positions(len(inner[0][0]))))
+        names = list(map(str, document.get("columns") or positions(len(inner[0][0]))))
         return [dict(zip(names, row, strict=False)) if _is_row(row) else row for row in inner[0]]
-    if all(isinstance(own, dict) for own in values):  # By column, as pandas writes by default.
-        return [{name: own.get(key) for name, own in whole.items()} for key in values[0]]
+    if all(isinstance(column, dict) for column in values):  # As pandas writes by default.
+        return [{name: column.get(key) for name, column in document.items()} for key in values[0]]
     return None
 
 
 def _sheet(
-    place: str, numbers: Sequence[int], row_at: Callable[[int], Any], wanted: Wanted
+    path: Path, unit: str, numbers: Sequence[int], rows: Iterable[Any], required: Sequence[str]
 ) -> Sheet:
-    layouts: dict[tuple[str, ...], dict[str, int] | None] = {}
-    asked = [*dict.fromkeys([*wanted.required, *wanted.optional, *wanted.guessed])]
+    columns: dict[str, dict[int, Any]] = defaultdict(dict)
 
-    def read(number: int) -> tuple[Field, ...]:
-        row, where = row_at(number), f"{place} {number}"
-        if isinstance(row, list) and wanted.by_position:
+    def add(numbered: tuple[int, Any]) -> None:
+        number, row = numbered
+        if isinstance(row, list) and all(map(is_position, required)):
             row = dict(zip(positions(len(row)), row, strict=True))
         if not isinstance(row, dict):
-            raise UserError(f"{where}: expected one JSON object for each row.")
-        if (names := tuple(row)) not in layouts:
-            layouts[names] = find_columns(names, wanted, where)
-        if (found := layouts[names]) is None:
-            raise MissingColumns(where, wanted.required, ", ".join(names))
-        return tuple(
-            field_of(_spelt(row[names[found[name]]]), name, wanted, where) if name in found else ""
-            for name in asked
-        )
+            raise UserError(f"{path}, {unit} {number}: expected one JSON object for each row.")
+        for name, value in row.items():
+            columns[name][number] = json.dumps(value) if isinstance(value, bool) else value
 
-    try:
-        rows = each_line(read, numbers)
-    except UserError:
-        if layouts and not any(layouts.values()):
-            names = ", ".join(next(iter(layouts)))
-            raise MissingColumns(place.rpartition(",")[0], wanted.required, names) from None
-        raise
-    columns = [*dict.fromkeys(name.strip() for names in layouts for name in names)]
-    found = {
-        name: columns.index(names[index].strip())
-        for names, own in layouts.items()
-        for name, index in (own or {}).items()
-    }
-    fields = {name: [row[at] for row in rows] for at, name in enumerate(asked) if name in found}
-    return Sheet(columns, found, {**fields}, place, numbers)
+    def refuse_gap(gap: tuple[int, str]) -> None:
+        raise UserError(f"{path}, {unit} {gap[0]}: this row has no key {gap[1]!r}.")
 
-
-def _spelt(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, bool) else value
+    each_line(add, zip(numbers, rows, strict=True))
+    names = list(columns)
+    for name in required:
+        if (index := find_column(names, name, path)) is not None:
+            column = columns[names[index]]
+            each_line(refuse_gap, ((number, name) for number in numbers if number not in column))
+    return Sheet(path, names, lambda at: list(map(columns[names[at]].get, numbers)), unit, numbers)

@@ -1,52 +1,68 @@
-"""What every reader of a table is asked for, and what it gives."""
+"""What every reader of a table gives: named columns, and the place of each row in its file."""
 
+import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-from lightprobe.core.errors import UserError
+from lightprobe.core.errors import UserError, each_line
 
-Field = str | list[Any]
-"""Text, which is empty where a value is missing. Only a `nested` column may hold a list."""
-
-
-class Wanted(NamedTuple):
-    """Names of columns, matched without regard to case, or else their positions from 1."""
-
-    required: Sequence[str]
-    """The text's column comes first."""
-    optional: Sequence[str] = ()
-    guessed: Sequence[str] = ()
-    """Optional too, but they may hold anything, so nothing in them is a mistake."""
-    nested: Sequence[str] = ()
-    """Those of the others that may hold lists."""
-
-    @property
-    def by_position(self) -> bool:
-        return all(map(position_of, self.required))
+Names = str | int | Sequence[str | int]
+"""One column or several, each by its name or its position from 1."""
+Field = str | list[Any] | dict[str, Any]
+"""Text, which is empty where a value is missing, or a nested value as its file has it."""
 
 
 @dataclass(frozen=True)
 class Sheet:
-    columns: list[str]
-    """The names of all the columns, wanted or not. Without a header, their positions."""
-    found: dict[str, int]
-    """Where in `columns` each wanted one is."""
-    fields: dict[str, Sequence[Field]]
-    """By wanted name, one for each row. Without a header, every column is here."""
-    place: str
-    """With one of `numbers`, it says where a row is: `a.csv, line`."""
+    """A column is asked for by its name, in any case, or else by its position from 1."""
+
+    origin: object
+    names: list[str]
+    """Without a header, the positions."""
+    values: Callable[[int], Sequence[Any]]
+    """Those of the column at an index of `names`, with None for what is missing."""
+    unit: str
+    """What `numbers` count: `line` or `row`."""
     numbers: Sequence[int]
     notes: list[str] = field(default_factory=list)
     has_header: bool = True
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For the wanted columns that are declared to hold the numbers of classes."""
+    class_names: Mapping[int | None, Sequence[str]] = field(default_factory=dict)
+    """By index, for the columns that are declared to hold the numbers of classes."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __contains__(self, name: str) -> bool:
+        return self.index(name) is not None
+
+    def index(self, name: str) -> int | None:
+        return find_column(self.names, name, self.origin)
 
     def where(self, row: int) -> str:
-        return f"{self.place} {self.numbers[row]}"
+        return f"{self.origin}, {self.unit} {self.numbers[row]}"
+
+    def fields(self, name: str) -> list[Field]:
+        """Numbers are spelt as a CSV file would. A column that is not there is empty."""
+        if (index := self.index(name)) is None:
+            return [""] * len(self)
+        values = ("" if value is None else value for value in self.values(index))
+        return [value if isinstance(value, list | dict) else str(value) for value in values]
+
+    def strings(self, name: str) -> list[str]:
+        """Stripped, from a column that may hold no nested value."""
+        fields = self.fields(name)
+
+        def stripped(row: int) -> str:
+            if isinstance(value := fields[row], str):
+                return value.strip()
+            hint = " For a label on each word, set task=tag." if isinstance(value, list) else ""
+            raise UserError(f"{self.where(row)}: {name!r} must be one text or number.{hint}")
+
+        return each_line(stripped, range(len(self)))
 
 
 class MissingColumns(UserError):
@@ -61,43 +77,46 @@ class MissingColumns(UserError):
         return UserError, self.args
 
 
-class Numeral(str):
-    """A number of JSON, spelt as it was written."""
-
-    __slots__ = ()
-
-
-def position_of(name: str) -> int | None:
-    return int(name) if re.fullmatch(r"[1-9][0-9]{0,5}", name) else None
+def names_of(given: Names | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    return (str(given),) if isinstance(given, str | int) else tuple(map(str, given))
 
 
-def find_columns(names: Sequence[str], wanted: Wanted, where: object) -> dict[str, int] | None:
-    """Where in `names` each wanted column is, or None if a required one is not there."""
-    folded, found = [name.strip().casefold() for name in names], {}
-    for name in chain(wanted.required, wanted.optional, wanted.guessed):
-        if name.casefold() in folded:
-            found[name] = folded.index(name.casefold())
-        elif (position := position_of(name)) and position <= len(names):
-            found[name] = position - 1
-        elif name in wanted.required:
-            return None
-    for name in found:
-        if folded.count(name.casefold()) > 1 and name not in wanted.guessed:
+def find_column(names: Sequence[str], name: str, where: object) -> int | None:
+    """Its index. A name wins over a position."""
+    folded = [other.strip().casefold() for other in names]
+    if name and name.casefold() in folded:
+        if folded.count(name.casefold()) > 1:
             raise UserError(f"{where}: more than one column is named {name!r}. Rename the others.")
-    return found
+        return folded.index(name.casefold())
+    return int(name) - 1 if is_position(name) and int(name) <= len(names) else None
+
+
+def has_columns(names: Sequence[str], required: Sequence[str], where: object) -> bool:
+    return all(find_column(names, name, where) is not None for name in required)
+
+
+def is_position(name: str) -> bool:
+    return bool(re.fullmatch(r"[1-9][0-9]{0,5}", name))
 
 
 def positions(count: int) -> list[str]:
     return [str(position) for position in range(1, count + 1)]
 
 
-def field_of(value: Any, name: str, wanted: Wanted, where: str) -> Field:
-    """A typed value as a CSV file would spell it."""
-    if isinstance(value, list | dict):
-        if name in wanted.guessed:
-            return json.dumps(value, default=str)
-        if isinstance(value, dict) or name not in wanted.nested:
-            hint = " For a label on each word, set task=tag." * isinstance(value, list)
-            raise UserError(f"{where}: {name!r} must be one text or number.{hint}")
-        return value
-    return "" if value is None else str(value)
+def parse_list(text: str) -> list[Any] | None:
+    """A list in a field: JSON, or the Python literal that pandas writes. No code is run."""
+    if not text.lstrip().startswith("["):
+        return None if text.strip() else []
+    for parse in (json.loads, _literal):
+        try:
+            return found if isinstance(found := parse(text), list) else None
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None
+
+
+def _literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # About odd escapes.
+        return ast.literal_eval(text.strip())

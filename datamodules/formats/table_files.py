@@ -1,5 +1,7 @@
-"""Reading a table of any format, from a file or from memory."""
+"""Reading a table of any format, from a file or from memory. One that is not read is named."""
 
+import re
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -7,14 +9,69 @@ from typing import Any
 from datamodules.formats.delimited import read_delimited
 from datamodules.formats.frames import InMemory, read_in_memory, read_parquet
 from datamodules.formats.json_rows import is_json, read_json
-from datamodules.formats.sheets import Sheet, Wanted
-from datamodules.formats.signatures import is_parquet, refuse_other_formats
+from datamodules.formats.sheets import MissingColumns, Sheet, has_columns
 from lightprobe.core.errors import UserError
-from lightprobe.core.lines import content_digest, read_lines
+from lightprobe.core.lines import content_digest, opened, read_lines
 
 Given = str | Path | InMemory | Any
 """A path, or a table in memory."""
 Origin = Path | InMemory
+
+_SAVE = "which is not read. Save it as CSV, JSON Lines or Parquet."
+_UNPACK = "Unpack it, or give it a name that ends in"
+_OTHER_FORMATS = {
+    rb"PK\x03\x04.*(\[Content_Types\]|_rels/|docProps/|xl/)": f"an Office file, {_SAVE}",
+    rb"PK\x03\x04.*opendocument": f"an OpenDocument file, {_SAVE}",
+    rb"PK\x03\x04": f"a zip archive. {_UNPACK} .zip.",
+    rb"\x1f\x8b": f"compressed with gzip. {_UNPACK} .gz.",
+    rb"BZh\d1AY": f"compressed with bzip2. {_UNPACK} .bz2.",
+    rb"\xfd7zXZ": f"compressed with xz. {_UNPACK} .xz.",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard, which is not read. Unpack it.",
+    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar(\0|  \0)": "an archive, which is not read. Unpack it.",
+    rb"\xd0\xcf\x11\xe0": f"an Excel file, {_SAVE}",
+    rb"ARROW1\0|FEA1\0|\xff\xff\xff\xff": f"an Arrow or Feather file, {_SAVE}",
+    rb"\x80[\x02-\x05]": f"a pickle, {_SAVE}",
+    rb"\x93NUMPY": f"a NumPy array, {_SAVE}",
+    rb"\x89HDF": f"an HDF5 file, {_SAVE}",
+    rb"SQLite format 3\0": f"an SQLite database, {_SAVE}",
+    rb"<stata_dta>|\$FL[23]@": f"a Stata or SPSS file, {_SAVE}",
+    rb"<\?xml |<!(?i:doctype html)": f"XML or a web page, {_SAVE}",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`.",
+}
+
+
+def read_sheet(origin: Origin, required: Sequence[str], encoding: str) -> Sheet:
+    """It has at least one row, and the `required` columns, of which the text's comes first."""
+    return sheet_of(origin, lines_of(origin, encoding), required)
+
+
+def lines_of(origin: Origin, encoding: str) -> list[str] | None:
+    """None for a table whose columns have types, which has no lines."""
+    if isinstance(origin, InMemory) or is_parquet(origin):
+        return None
+    if origin.suffix.lower() in (".rds", ".rda", ".rdata"):
+        raise UserError(f"{origin} is in R's own format, {_SAVE}")
+    opening = _opening(origin)
+    for pattern, what in _OTHER_FORMATS.items():
+        if re.match(pattern, opening, re.DOTALL):
+            raise UserError(f"{origin} is {what}")
+    return [line for _, line in read_lines(origin, encoding)]
+
+
+def sheet_of(origin: Origin, lines: list[str] | None, required: Sequence[str]) -> Sheet:
+    """From what `lines_of` gave."""
+    sheet = None
+    if isinstance(origin, InMemory):
+        sheet = read_in_memory(origin)
+    elif lines is None:
+        sheet = read_parquet(origin)
+    elif any(map(str.strip, lines)):
+        sheet = (read_json if is_json(origin, lines) else read_delimited)(origin, lines, required)
+    if not sheet:
+        raise UserError(f"{origin} holds no rows.")
+    if not has_columns(sheet.names, required, origin):
+        raise MissingColumns(origin, required, ", ".join(sheet.names))
+    return sheet
 
 
 def located(given: str | PathLike[str]) -> Path:
@@ -37,28 +94,10 @@ def digest_of(origin: Origin) -> str:
     return origin.digest() if isinstance(origin, InMemory) else content_digest(origin)
 
 
-def lines_of(origin: Origin, encoding: str) -> list[str] | None:
-    """None for a table whose columns have types, which has no lines."""
-    if isinstance(origin, InMemory) or is_parquet(origin):
-        return None
-    refuse_other_formats(origin)
-    return [line for _, line in read_lines(origin, encoding)]
+def is_parquet(path: Path) -> bool:
+    return _opening(path).startswith(b"PAR1")
 
 
-def read_sheet(origin: Origin, wanted: Wanted, encoding: str) -> Sheet:
-    return sheet_of(origin, lines_of(origin, encoding), wanted)
-
-
-def sheet_of(origin: Origin, lines: list[str] | None, wanted: Wanted) -> Sheet:
-    """From what `lines_of` gave."""
-    if isinstance(origin, InMemory):
-        sheet = read_in_memory(origin, wanted)
-    elif lines is None:
-        sheet = read_parquet(origin, wanted)
-    elif any(map(str.strip, lines)):
-        sheet = (read_json if is_json(origin, lines) else read_delimited)(origin, lines, wanted)
-    else:
-        raise UserError(f"{origin} holds no rows.")
-    if not sheet.numbers:
-        raise UserError(f"{origin} holds no rows.")
-    return sheet
+def _opening(path: Path) -> bytes:
+    with opened(path, "rb") as file:
+        return bytes(file.read(300))

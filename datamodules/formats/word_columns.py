@@ -5,19 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 
-from datamodules.formats.headers import is_usual_name
-from datamodules.formats.mistakes import each_line
+from datamodules.formats.delimited import USUAL_NAME, Line
 from datamodules.formats.sheets import positions
-from lightprobe.core.errors import UserError
+from lightprobe.core.errors import UserError, each_line
 
 NEW_DOCUMENT = "-DOCSTART-"
 
-Line = tuple[int, list[str]]
-"""Its number, and its fields."""
-
 _ALL_QUOTED = re.compile(r'("([^"\t]|"")*"(\t|$))*')
+_ID = re.compile(r"\d{1,9}")
 _SETTING = re.compile(r"#+ ?[\w. -]+ = ")
 _REMARK = re.compile(r"#( |#|$|\S+=)")
 
@@ -35,9 +33,11 @@ class WordColumns:
     def is_numbered(self) -> bool:
         """Whether the first column counts the words, in each sentence or through the file."""
         firsts = [[fields[0] for _, fields in lines] for lines in self.sentences]
-        if len(self.names) < 2 or not all(x.isdecimal() and len(x) < 10 for x in self.column(0)):
+        if len(self.names) < 2 or not all(map(_ID.fullmatch, self.column(0))):
             return False
-        return all(int(x) == int(own[0]) + n for own in firsts for n, x in enumerate(own))
+        return all(
+            int(later) == int(earlier) + 1 for ids in firsts for earlier, later in pairwise(ids)
+        )
 
 
 def read_word_columns(path: Path, lines: Sequence[str], asked: Sequence[str]) -> WordColumns:
@@ -60,13 +60,13 @@ def read_word_columns(path: Path, lines: Sequence[str], asked: Sequence[str]) ->
                 "Expected a word and its tag on each line, and a blank line after each sentence."
             )
 
-    each_line(check, (line for own in sentences for line in own))
+    each_line(check, chain.from_iterable(sentences))
     names = positions(width)
     if sentences and _is_header(sentences[0][0][1], asked):
         _, names = sentences[0].pop(0)
     if not any(sentences):
         raise UserError(f"{path} holds no sentences.")
-    return WordColumns(names, [own for own in sentences if own])
+    return WordColumns(names, list(filter(None, sentences)))
 
 
 def _fields(line: str, tabs: bool) -> list[str]:
@@ -97,4 +97,4 @@ def _is_comment(line: str, tabs: bool, fits: bool) -> bool:
 def _is_header(fields: Sequence[str], asked: Sequence[str]) -> bool:
     named = {name.casefold() for name in asked if not name.isdecimal()}
     is_named = len(named) > 1 and named <= {field.casefold() for field in fields}
-    return is_named or sum(map(is_usual_name, fields)) > 1
+    return is_named or sum(1 for field in fields if USUAL_NAME.fullmatch(field)) > 1

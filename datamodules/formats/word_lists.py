@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from datamodules.formats.bulk import without_collection
 from datamodules.formats.conllu import MAX_WORD_CHARACTERS
 from lightprobe.core.downloads import fetch, find_local
 from lightprobe.core.errors import UserError
-from lightprobe.core.lines import content_digest, read_lines
+from lightprobe.core.lines import content_digest, read_lines, without_collection
 from lightprobe.core.storage import atomic_write, cache_folder
 
 WIKTIONARY_URL = (

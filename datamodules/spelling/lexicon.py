@@ -12,13 +12,10 @@ from backbones.base import Backbone
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.formats.word_lists import WordList
-from datamodules.splitting import HELD_OUT_SHARE
+from datamodules.splitting import HELD_OUT_SHARE, Fold
 from datamodules.stratifying import numbered
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
 from lightprobe.core.errors import UserError
-
-Fold = dict[str, np.ndarray]
-"""The indices of `train`, `dev` and `test`."""
 
 
 @dataclass(frozen=True)

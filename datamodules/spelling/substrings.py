@@ -7,9 +7,9 @@ from typing import Literal, Unpack
 
 import numpy as np
 
-from datamodules.spelling.lexicon import Fold, Lexicon
+from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import FoldDataModule, FoldOptions
-from datamodules.splitting import TUNING
+from datamodules.splitting import TUNING, Fold
 from datamodules.vectors.examples import Examples, SharedPairs
 from lightprobe.core.errors import UserError
 

@@ -9,7 +9,8 @@ from typing import Unpack
 import numpy as np
 
 from datamodules.base import BatchOptions, DataOptions, ProbeDataModule
-from datamodules.spelling.lexicon import Fold, Lexicon
+from datamodules.spelling.lexicon import Lexicon
+from datamodules.splitting import Fold
 from datamodules.vectors.examples import NO_TARGET, Examples
 from lightprobe.core.errors import UserError
 

@@ -1,18 +1,19 @@
-"""Which column of a table holds what."""
+"""From the columns of a table to rows: which column holds what, and reading them."""
 
+import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from datamodules.formats.sheets import Sheet, Wanted
-from datamodules.tables.rows import MARKS
-from datamodules.tables.spellings import MISSING
-from datamodules.tables.split_column import DEFAULT, names_splits
-from lightprobe.core.errors import UserError
-
-Names = str | int | Sequence[str | int]
-"""One column or several, each by its name or its position from 1."""
+from backbones.corpus import word_spans
+from datamodules.formats.conllu import MAX_WORD_CHARACTERS
+from datamodules.formats.sheets import MissingColumns, Names, Sheet, names_of
+from datamodules.formats.table_files import Given, digest_of, origin_of, read_sheet
+from datamodules.splitting import split_named
+from datamodules.tables.rows import MISSING, Label, Row, chats_among, find_span, read_chat
+from lightprobe.core.errors import UserError, each_line
 
 MIN_KEY_VALUES = 20
 LARGEST_SHARE = 0.1
@@ -30,29 +31,25 @@ _HINTS = {
     ),
     r"span[-_ ]?[12ab]": "To read one span or two, name their columns in data.span_column.",
 }
-
-
-def names_of(given: Names | None) -> tuple[str, ...]:
-    if given is None:
-        return ()
-    return (str(given),) if isinstance(given, str | int) else tuple(map(str, given))
+# Several labels are always numbers, so none of these can be the name of a class.
+_NO_NUMBER = {"", "none", *MISSING}
 
 
 @dataclass(frozen=True)
 class Columns:
+    """What the user asks of a table."""
+
     texts: tuple[str, ...]
     """One, or the two of a pair or a minimal pair."""
     labels: tuple[str, ...]
     spans: tuple[str, ...] = ("span",)
+    is_minimal_pair: bool = False
     group: str = ""
     finds_groups: bool = False
     """Whether to look for related rows, as no group column is named."""
-    keys: tuple[str, ...] = ()
-    """Columns that are read because they may show which rows are related."""
     split: str = ""
-    guess_split: bool = False
-    """Whether to read the default split column, if the file has it and it serves nothing else."""
-    is_minimal_pair: bool = False
+    finds_split: bool = False
+    """Whether to look for a column of splits, as none is named."""
     needs_labels: bool = True
     parses_chats: bool = True
     """Whether a string that spells a list of messages is a chat."""
@@ -78,97 +75,254 @@ class Columns:
         return cls(pair, (), spans, is_minimal_pair=True)
 
     @property
-    def marks(self) -> list[dict[str, str]]:
-        """For the first span and the second, the column of each of `MARKS`."""
-        first = {"span": self.spans[0], "start": "start", "end": "end"}
-        second = dict(zip(MARKS[::-1], ["end2", "start2", *self.spans[1:]], strict=False))
-        taken = {name.casefold() for name in (*self.texts, *self.labels)}
-        return [
-            {mark: name for mark, name in own.items() if name not in taken or self._is_named(name)}
-            for own in (first, second)
-        ]
-
-    def _is_named(self, span: str) -> bool:
-        return span in self.spans and self.spans != ("span",)
+    def required(self) -> list[str]:
+        """Those that every row must have."""
+        label = self.labels if len(self.labels) == 1 and self.needs_labels else ()
+        return [*self.texts, *label, *self._named_spans]
 
     @property
-    def wanted(self) -> Wanted:
-        """What a row may leave out is optional here. `check` sees that the file has it."""
-        label = self.labels if len(self.labels) == 1 and self.needs_labels else ()
-        required = [*self.texts, *label, *filter(self._is_named, self.spans)]
-        optional = [name for own in self.marks for name in own.values()]
-        optional += filter(None, [self.group, self.split])
-        if not self.needs_labels:  # They still help to tell a header from a row.
-            return Wanted(required, optional, self.labels, self.texts)
-        optional += self.labels
-        guess = self.guess_split and DEFAULT not in map(str.casefold, required + optional)
-        return Wanted(required, optional, [*[DEFAULT] * guess, *self.keys], self.texts)
+    def marks(self) -> list[dict[str, str]]:
+        """For the first span and the second, the columns of its text and its offsets."""
+        first = {"span": self.spans[0], "start": "start", "end": "end"}
+        second = {"span": "".join(self.spans[1:]), "start": "start2", "end": "end2"}
+        taken = {name.casefold() for name in (*self.texts, *self.labels)} - {*self._named_spans}
+        return [
+            {mark: name for mark, name in marks.items() if name not in taken}
+            for marks in (first, second)
+        ]
 
-    def check(self, origin: object, sheet: Sheet) -> None:
-        labels = self.labels if self.needs_labels else ()
+    @property
+    def _named_spans(self) -> tuple[str, ...]:
+        return () if self.spans == ("span",) else self.spans
+
+    def check(self, sheet: Sheet) -> None:
         others = [("group", self.group), ("split", self.split)]
-        for key, name in [*(("label", name) for name in labels), *others]:
-            if name and name not in sheet.found:
+        for key, name in [*(("label", name) for name in self.labels), *others]:
+            if name and name not in sheet:
                 raise UserError(
-                    f"data.{key}_column: {origin} has no column named {name!r}, only "
-                    f"{', '.join(sheet.columns)[:200]!r}."
+                    f"data.{key}_column: {sheet.origin} has no column named {name!r}, only "
+                    f"{', '.join(sheet.names)[:200]!r}."
                 )
-        of_labels = {sheet.found[name] for name in labels}
         for key, name in [*(("text", name) for name in self.texts), *others]:
-            if sheet.found.get(name) in of_labels:
+            if sheet.index(name) in map(sheet.index, self.labels):
                 raise UserError(f"data.{key}_column and data.label_column are both {name!r}.")
 
-    def split_in(self, sheet: Sheet) -> str:
-        """The column that gives the splits, or may. Without a header, its values show which."""
-        if self.split or not self.guess_split:
-            return self.split
-        if sheet.has_header:
-            return DEFAULT if DEFAULT in self.wanted.guessed else ""
-        return next(iter(_unnamed_splits(sheet)), "")
 
-    def named_like_keys(self, sheet: Sheet) -> tuple[str, ...]:
-        """Of the columns that serve nothing else."""
-        return tuple(
-            name
-            for index, name in enumerate(sheet.columns)
-            if self.finds_groups and index not in sheet.found.values()
-            if re.fullmatch(_KEY, name.casefold())
-        )
+class RowReader:
+    """Where labels are needed, a row without a text or a label is skipped and counted."""
 
-    def unused(self, sheet: Sheet) -> list[str]:
+    def __init__(self, sheet: Sheet, columns: Columns) -> None:
+        self.sheet, self.columns = sheet, columns
+        self.counts = Counter[str]()
+        self.notes = list(sheet.notes)
+        self._texts = {name: sheet.fields(name) for name in columns.texts}
+        self._chats = {name for name in columns.texts if self._holds_chats(name)}
+        self._is_pair = len(columns.texts) == 2 and not columns.is_minimal_pair
+        if self._chats and self._is_pair:
+            raise UserError(
+                f"data.text_column: {min(self._chats)!r} holds chats, which cannot be half of a "
+                "pair. Add the other text to the chat as a message."
+            )
+        self._marks = [
+            {mark: sheet.strings(name) for mark, name in marks.items() if name in sheet}
+            for marks in columns.marks
+        ]
+        self._labels = self._read_labels()
+        self._groups = sheet.strings(columns.group)
+        asked = [*columns.texts, columns.group, columns.split]
+        asked += columns.labels if columns.needs_labels else ()
+        asked += [name for marks in columns.marks for name in marks.values()]
+        used = set(map(sheet.index, asked))
+        self._unused = {index: name for index, name in enumerate(sheet.names) if index not in used}
+        self.split_column, self._splits = self._find_splits()
+        self._keys = self._find_keys() if columns.finds_groups else {}
+
+    def rows(self) -> list[Row]:
+        indices = range(len(self.sheet))
+        if self.columns.is_minimal_pair:
+            return [row for pair in each_line(self._minimal_pair, indices) for row in pair]
+        return [row for row in each_line(self._labelled, indices) if row]
+
+    def unused_columns(self) -> list[str]:
         """A note for each column that is not read, though it seems to matter."""
-        if not sheet.has_header:
+        if not self.sheet.has_header:
             return [
                 f"Column {name} is not used. To take the splits from it, set "
                 f"data.split_column={name}."
-                for name in _unnamed_splits(sheet)
-                if name != self.split_in(sheet)
+                for index, name in self._unused.items()
+                if self._names_splits(index)
             ]
-        used = {sheet.found.get(name) for names in self.wanted for name in names}
+        text, is_minimal_pair = self.columns.texts[0], self.columns.is_minimal_pair
         return [
-            f"The column {name!r} is not used. {hint.format(name=name, text=self.texts[0])}"
-            for index, name in enumerate(sheet.columns)
+            f"The column {name!r} is not used. {hint.format(name=name, text=text)}"
+            for name in self._unused.values()
             for pattern, hint in _HINTS.items()
-            if index not in used and re.fullmatch(pattern, name.casefold())
-            if not (self.is_minimal_pair and pattern == _GROUP and "pair" in name.casefold())
+            if re.fullmatch(pattern, name.casefold())
+            if not (is_minimal_pair and name.casefold().startswith("pair"))
         ]
 
+    def _read_labels(self) -> Sequence[Label]:
+        """Empty for a row that lacks one."""
+        names = self.columns.labels if self.columns.needs_labels else ()
+        if len(names) < 2:
+            return self.sheet.strings(names[0] if names else "")
+        rows = zip(*map(self.sheet.strings, names), strict=True)
+        return [label if _NO_NUMBER.isdisjoint(map(str.casefold, label)) else "" for label in rows]
 
-def key_values(sheet: Sheet, name: str) -> list[str]:
-    """Empty where a row has none."""
-    values = (str(field).strip() for field in sheet.fields[name])
-    return ["" if value.casefold() in MISSING else value for value in values]
+    def _find_splits(self) -> tuple[str, list[str]]:
+        """The column that was named, or else `split`. Without a header, its values show which."""
+        for index, name in self._unused.items() if self.columns.finds_split else ():
+            if name.casefold() == "split" if self.sheet.has_header else self._names_splits(index):
+                return self._unused.pop(index), self._anything(index)
+        return self.columns.split, self.sheet.strings(self.columns.split)
+
+    def _find_keys(self) -> dict[str, list[str]]:
+        """Columns named like keys, with many values of which some repeat and none is common."""
+        keys = {}
+        for index, name in list(self._unused.items()):
+            if re.fullmatch(_KEY, name.casefold()):
+                values = ["" if key.casefold() in MISSING else key for key in self._anything(index)]
+                sizes = Counter(filter(None, values)).values()
+                if len(sizes) >= MIN_KEY_VALUES and 1 < max(sizes) <= LARGEST_SHARE * len(values):
+                    keys[self._unused.pop(index)] = values
+        return keys
+
+    def _names_splits(self, index: int) -> bool:
+        values = set(self._anything(index))
+        return all(map(split_named, values)) and len(set(map(split_named, values))) > 1
+
+    def _anything(self, index: int) -> list[str]:
+        """Nobody asked for this column, so nothing in it is a mistake."""
+        return ["" if value is None else str(value).strip() for value in self.sheet.values(index)]
+
+    def _holds_chats(self, name: str) -> bool:
+        fields = self._texts[name]
+        if not all(isinstance(field, str) for field in fields):
+            return True
+        if not (chats := chats_among(fields) if self.columns.parses_chats else []):
+            return False
+        if 2 * len(chats) >= sum(map(bool, fields)):
+            return True
+        self.notes.append(
+            f"{self.sheet.where(chats[0])}: this looks like a chat, but most rows do not, so all "
+            f"are read as plain text (rows like it: {len(chats):,})."
+        )
+        return False
+
+    def _labelled(self, index: int) -> Row | None:
+        label = self._labels[index]
+        if not label and self.columns.needs_labels:
+            has_text = all(str(fields[index]).strip() for fields in self._texts.values())
+            self.counts["rows_without_label" if has_text else "rows_without_text"] += 1
+            return None
+        if not (row := self._row(index, self.columns.texts[0], label)):
+            self._skip(index)
+        return row
+
+    def _minimal_pair(self, index: int) -> list[Row]:
+        """Of two classes the later is the positive one, so the first text is labelled 1."""
+        labels = "10" if self.columns.needs_labels else ["", ""]
+        good, bad = map(self._row, [index] * 2, self.columns.texts, labels)
+        if not (good and bad):
+            self._skip(index)
+            return []
+        if good.identity == bad.identity and self.columns.needs_labels:
+            self.counts["pairs_of_equal_texts"] += 1
+            return []
+        group = good.group or f"{good.chat or good.text} / {bad.chat or bad.text}"
+        return [replace(good, group=group), replace(bad, group=group)]
+
+    def _skip(self, index: int) -> None:
+        if not self.columns.needs_labels:
+            raise UserError(f"{self.sheet.where(index)}: this row has no text. Remove it.")
+        self.counts["rows_without_text"] += 1
+
+    def _row(self, index: int, name: str, label: Label) -> Row | None:
+        """None if it has no text."""
+        field, where = self._texts[name][index], self.sheet.where(index)
+        chat, pair, closing = "", None, ""
+        if name in self._chats:
+            messages = read_chat(field, where)
+            raw = text = "\n".join(message["content"] for message in messages)
+            chat = json.dumps(messages, ensure_ascii=False, default=str)
+        else:
+            raw = str(field)
+            text = raw.strip()
+            if self._is_pair:
+                raw = str(self._texts[self.columns.texts[1]][index])
+                pair = text, raw.strip()
+                text = "\n".join(pair) if all(pair) else ""
+            closing = raw[len(raw.rstrip()) :]
+        if not text or text.isspace():
+            return None
+        if len(text) > MAX_WORD_CHARACTERS:
+            _check_words(text, where)
+        span, second = (0, len(text)), None
+        if any(self._marks):
+            marks = [{mark: part[mark][index] for mark in part} for part in self._marks]
+            if not (chat or pair):
+                span, second = _spans(raw, text, marks, where)
+            elif any(any(part.values()) for part in marks):
+                raise UserError(
+                    f"{where}: a span cannot be marked in a chat or in a pair of texts. Remove or "
+                    "rename the columns that mark it."
+                )
+        group, split = self._groups[index], self._splits[index]
+        keys = tuple((name, values[index]) for name, values in self._keys.items())
+        return Row(text, span, label, where, group, split, chat, pair, second, closing, keys)
 
 
-def is_key(sheet: Sheet, name: str) -> bool:
-    """Whether a column has many values, some of them repeated and none of them common."""
-    counts = Counter(filter(None, key_values(sheet, name))).values()
-    return len(counts) >= MIN_KEY_VALUES and 1 < max(counts) <= LARGEST_SHARE * len(sheet.numbers)
+def read_unlabelled(
+    source: Given,
+    *,
+    text_column: Names = "text",
+    label_column: Names = "label",
+    span_column: Names = "span",
+    minimal_pair: Names | None = None,
+    encoding: str = "utf-8",
+    parses_chats: bool = True,
+) -> list[Row]:
+    """Every row in order, each with an empty label. One without a text is refused.
+
+    The columns are those of `load_table`, and the label's need not be there. A minimal pair gives
+    two rows, unless the table has a column `text` instead. `MissingColumns` says that it has none.
+    """
+    digest_of(origin := origin_of(source))
+    columns = Columns.of(text_column, label_column, span_column, minimal_pair)
+    columns = replace(columns, needs_labels=False, parses_chats=parses_chats)
+    try:
+        sheet = read_sheet(origin, columns.required, encoding)
+    except MissingColumns:
+        if not columns.is_minimal_pair:
+            raise
+        return read_unlabelled(
+            origin, span_column=span_column, encoding=encoding, parses_chats=parses_chats
+        )
+    reader = RowReader(sheet, columns)
+    for note in reader.notes:
+        warnings.warn(note, stacklevel=2)
+    return reader.rows()
 
 
-def _unnamed_splits(sheet: Sheet) -> list[str]:
-    unread = (name for name in sheet.columns if name not in sheet.found)
-    return [name for name in unread if names_splits({*map(str, sheet.fields[name])})]
+def _spans(
+    raw: str, text: str, marks: Sequence[dict[str, str]], where: str
+) -> tuple[tuple[int, int], tuple[int, int] | None]:
+    """In `text`. The offsets among the `marks` count the white space that `raw` has around it."""
+
+    def find(part: dict[str, str]) -> tuple[int, int]:
+        start, end = (offset - raw.index(text) for offset in find_span(raw, part, where))
+        return max(start, 0), min(end, len(text))
+
+    if not marks[1]:
+        return find(marks[0]), None
+    if not all(any(part.values()) for part in marks):
+        raise UserError(f"{where}: the table marks two spans, and this row lacks one of them.")
+    return find(marks[0]), find(marks[1])
+
+
+def _check_words(text: str, where: str) -> None:
+    if any(end - start > MAX_WORD_CHARACTERS for start, end in word_spans(text)):
+        raise UserError(f"{where}: a word is over the limit of {MAX_WORD_CHARACTERS:,} characters.")
 
 
 def _repeat(names: Sequence[str]) -> bool:

@@ -1,42 +1,90 @@
-"""The user's own labelled texts: a table with a text and a label in each row."""
+"""Loading a table of labelled texts, step by step.
 
-import warnings
+`columns` turns each file into rows, `labels` makes their labels classes or quantities, `related`
+finds the rows that must stay together, and `splits` divides them.
+"""
+
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from datamodules.formats.bulk import without_collection
-from datamodules.formats.sheets import MissingColumns, Sheet
-from datamodules.formats.table_files import (
-    Given,
-    Origin,
-    digest_of,
-    lines_of,
-    origin_of,
-    read_sheet,
-    sheet_of,
-)
-from datamodules.splitting import SPLITS, origins_by_split
-from datamodules.tables.columns import Columns, Names, is_key
-from datamodules.tables.copies import drop_copies, drop_transfer_copies
-from datamodules.tables.cutting import (
+import numpy as np
+
+from datamodules.formats.sheets import Names
+from datamodules.formats.table_files import Given, Origin, digest_of, read_sheet
+from datamodules.splitting import SPLITS, Fold, origins_by_split
+from datamodules.tables.columns import Columns, RowReader
+from datamodules.tables.labels import LabelType, read_labels
+from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
+from datamodules.tables.rows import Row, Splits
+from datamodules.tables.splits import (
     MIN_FOLDS,
-    cross_validate,
-    cut_splits,
     folds_for_small,
     keep_first,
     keep_sample,
-    take_column_splits,
+    split_at_random,
+    split_by_column,
+    stratified_folds,
     unseen_groups,
 )
-from datamodules.tables.groups import link_related
-from datamodules.tables.label_types import LabelType
-from datamodules.tables.row_reader import RowReader
-from datamodules.tables.rows import Row
-from datamodules.tables.spellings import read_labels
-from datamodules.tables.table import Table
 from lightprobe.core.errors import UserError, each
+from lightprobe.core.lines import without_collection
+
+WHOLE = "table"
+"""The name of the part that holds all the rows of a cross-validation."""
+
+
+@dataclass(frozen=True)
+class Table:
+    splits: Splits
+    """Under cross-validation, those of one fold."""
+    files: dict[str, str]
+    """The SHA-256 of each file read, uncompressed."""
+    notes: list[str]
+    counts: Counter[str]
+    heads: tuple[str, ...] = ("",)
+    """The label columns, if there are several."""
+    rows: Sequence[Row] = ()
+    """All that `folds` index."""
+    folds: Sequence[Fold] = ()
+    fold_number: int = 0
+    self_transfers: Sequence[str] = ()
+    """Under cross-validation, the transfer tests that are this very table. They have no split."""
+
+    @property
+    def fold(self) -> Fold:
+        """Where this fold's splits lie in `rows`. Empty without cross-validation."""
+        return self.folds[self.fold_number] if self.folds else {}
+
+    @property
+    def parts(self) -> dict[str, Sequence[Row]]:
+        """What a model reads: the rows of all the folds as one, and each other split apart."""
+        apart = {split: rows for split, rows in self.splits.items() if split not in self.fold}
+        return {WHOLE: self.rows, **apart} if self.folds else {**apart}
+
+    def later_folds(self) -> list["Table"]:
+        """Only the first fold carries the transfer files and the counts of skipped rows."""
+        return [
+            replace(self, splits=_rows_of(fold, self.rows), counts=Counter(), fold_number=number)
+            for number, fold in enumerate(self.folds[1:], start=1)
+        ]
+
+    def final_fold(self, holds_out_dev: bool) -> "Table":
+        """The first fold, to train on every row, or on all but its dev rows.
+
+        Its `test` is trained on too, so only its transfer tests are held out.
+        """
+        first = self.folds[0]
+        train = np.setdiff1d(np.arange(len(self.rows)), first["dev"] if holds_out_dev else [])
+        fold = first | {"train": train}
+        return replace(
+            self,
+            splits=self.splits | _rows_of(fold, self.rows),
+            folds=[*self.folds, fold],
+            fold_number=len(self.folds),
+        )
+
 
 _last: dict[Hashable, Table] = {}
 """The last table that was loaded, by its files and options."""
@@ -82,35 +130,38 @@ def load_table(
     must_fold = folds is not None and not folds_if_small
     if folds is not None and folds < 2:
         raise UserError(f"data.folds must be at least 2, not {folds}.")
-    if must_fold:
-        _refuse_given_splits(dev=dev, test=test, split_column=split_column or None)
+    given = {"data.dev": dev, "data.test": test, "data.split_column": split_column or None}
+    if must_fold and (keys := [key for key, value in given.items() if value is not None]):
+        raise UserError(
+            f"data.cross_validate makes its own splits, so it cannot go with {' or '.join(keys)}."
+        )
     columns = replace(
         Columns.of(text_column, label_column, span_column, minimal_pair),
         group=str(group_column or ""),
         finds_groups=sound and group_column is None,
         split=str(split_column or ""),
-        guess_split=sound and split_column is None and not must_fold,
+        finds_split=sound and split_column is None and not must_fold,
     )
     if len(columns.labels) > 1 and label_type == "classes":
         raise UserError("data.label_type is classes, but several label columns must be numbers.")
     if columns.is_minimal_pair and label_type == "numbers":
         raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
-    paths = origins_by_split(train, dev, test, transfer)
+    origins = origins_by_split(train, dev, test, transfer)
     options = columns, label_type, folds, folds_if_small, sound, limit, seed, encoding
-    if not all(isinstance(own, Path) for own in paths.values()):
-        return _load(paths, *options)
+    if not all(isinstance(origin, Path) for origin in origins.values()):
+        return _load(origins, *options)
     # Planning and each job load the table, and the related rows of a large one are dear to find.
-    table = _last.get(key := (*paths.items(), options))
-    if table is None or list(table.files.values()) != list(map(digest_of, paths.values())):
+    table = _last.get(request := (*origins.items(), options))
+    if table is None or list(table.files.values()) != list(map(digest_of, origins.values())):
         _last.clear()
-        table = _last[key] = _load(paths, *options)
+        table = _last[request] = _load(origins, *options)
     splits = {split: list(rows) for split, rows in table.splits.items()}
     return replace(table, splits=splits, notes=list(table.notes), counts=table.counts.copy())
 
 
 @without_collection()
 def _load(
-    paths: Mapping[str, Origin],
+    origins: Mapping[str, Origin],
     columns: Columns,
     label_type: LabelType,
     folds: int | None,
@@ -120,123 +171,97 @@ def _load(
     seed: int,
     encoding: str,
 ) -> Table:
-    heads = columns.labels if len(columns.labels) > 1 else ("",)
-    table = Table({}, {}, [], Counter(), heads)
-    splits, notes, digests, copies = table.splits, table.notes, {}, []
-    split_by, are_classes = "", columns.is_minimal_pair
+    table, split_column, declares_classes = _read_files(origins, columns, sound, encoding)
+    splits, notes, counts, origin = table.splits, table.notes, table.counts, origins["train"]
+    self_transfers = [split for split in origins if split not in splits]
 
-    def read(split: str) -> None:
-        nonlocal split_by, are_classes
-        origin = paths[split]
-        digests[split] = table.files[f"{split}/{origin.name}"] = digest_of(origin)
-        if sound and split not in SPLITS and digests[split] == digests.get("train"):
-            copies.append(split)
-            return
-        own = columns if split == "train" else replace(columns, split="", guess_split=False)
-        sheet, own = _read_with_keys(origin, own, encoding)
-        (own if split in SPLITS else replace(own, group="")).check(origin, sheet)
-        reader = RowReader(sheet, own)
-        if not (rows := reader.rows()):
-            raise UserError(f"No row of {origin} has both a text and a label.")
-        splits[split] = rows
-        table.counts.update(reader.counts)
-        notes.extend(reader.notes)
-        if split == "train":
-            notes.extend(own.unused(sheet))
-            split_by = own.split_in(sheet)
-            are_classes |= len(heads) == 1 and any(x in sheet.class_names for x in own.labels)
+    if declares_classes and label_type == "auto":
+        label_type = "classes"
+    notes += read_labels(splits, counts, columns.labels or ("",), label_type, sound)
 
-    each(read, paths)
-    _check_spans(splits)
-    if columns.is_minimal_pair:
-        notes.append("The column {!r} is class 1, and {!r} is class 0.".format(*columns.texts))
-    label_type = "classes" if are_classes and label_type == "auto" else label_type
-    notes += read_labels(splits, table.counts, columns.labels or ("",), label_type, sound)
-    notes += take_column_splits(splits, columns, split_by)
+    notes += split_by_column(splits, split_column, is_asked_for=bool(columns.split))
     if sound:
-        notes += drop_copies(splits, table.counts)
+        notes += drop_copies(splits, counts)
         notes += link_related(splits, columns)
-    origin = paths["train"]
+
     if folds and folds_if_small:
         folds = folds_for_small(splits, folds)
     if not folds:
-        notes += cut_splits(splits, columns, origin, sound, seed)
+        notes += split_at_random(splits, columns, origin, sound, seed)
     if limit is not None:
         notes += keep_sample(splits, limit, seed) if sound else keep_first(splits, limit, origin)
+    trained_on = [*splits["train"], *splits.get("dev", ())]
     if sound:
-        trained_on = [*splits["train"], *splits.get("dev", ())]
-        notes += drop_transfer_copies(splits, trained_on, table.counts)
+        notes += drop_transfer_copies(splits, trained_on, counts)
+
     if folds:
         if folds_if_small:  # A limit may have left fewer groups than folds.
             folds = folds_for_small(splits, folds) or MIN_FOLDS
-        table = cross_validate(table, folds, copies, origin, seed)
-    else:
-        splits |= dict.fromkeys(copies, splits["test"])
-    notes += [
-        f"The transfer file {paths[split].name} is the training file, so the held-out test rows "
-        f"{'of all the folds ' if folds else ''}stand for it."
-        for split in copies
-    ]
-    names = [split for split in [*SPLITS, *paths] if split not in table.own_transfers]
-    kept = {split: table.splits[split] for split in names}
-    seen = table.rows if sound and folds else [*kept["train"], *kept["dev"]]
-    return replace(table, splits=kept | unseen_groups(kept, seen))
-
-
-def _read_with_keys(origin: Origin, columns: Columns, encoding: str) -> tuple[Sheet, Columns]:
-    """The columns gain those that are plainly keys, which only the header can name."""
-    lines = lines_of(origin, encoding)
-    sheet = sheet_of(origin, lines, columns.wanted)
-    if not (names := columns.named_like_keys(sheet)):
-        return sheet, columns
-    sheet = sheet_of(origin, lines, replace(columns, keys=names).wanted)
-    return sheet, replace(columns, keys=tuple(name for name in names if is_key(sheet, name)))
-
-
-def read_unlabelled(
-    source: Given,
-    *,
-    text_column: Names = "text",
-    label_column: Names = "label",
-    span_column: Names = "span",
-    minimal_pair: Names | None = None,
-    encoding: str = "utf-8",
-    parses_chats: bool = True,
-) -> list[Row]:
-    """Every row in order, each with an empty label. One without a text is refused.
-
-    The columns are those of `load_table`, and the label's need not be there. A minimal pair gives
-    two rows, unless the table has a column `text` instead. `MissingColumns` says that it has none.
-    """
-    origin = origin_of(source)
-    digest_of(origin)
-    columns = Columns.of(text_column, label_column, span_column, minimal_pair)
-    columns = replace(columns, needs_labels=False, parses_chats=parses_chats)
-    try:
-        sheet = read_sheet(origin, columns.wanted, encoding)
-    except MissingColumns:
-        if not columns.is_minimal_pair:
-            raise
-        return read_unlabelled(
-            origin, span_column=span_column, encoding=encoding, parses_chats=parses_chats
+        rows = splits["train"]
+        cut = stratified_folds(rows, folds, origin, seed)
+        table = replace(table, rows=rows, folds=cut, self_transfers=self_transfers)
+        splits |= _rows_of(cut[0], rows)
+        notes.append(
+            f"Each of {len(rows):,} rows of {origin.name} is tested once, in {folds} stratified "
+            f"folds (data.seed={seed})."
         )
-    reader = RowReader(sheet, columns)
-    for note in reader.notes:
-        warnings.warn(note, stacklevel=2)
-    return reader.rows()
+        if not sound:
+            trained_on = [*splits["train"], *splits["dev"]]
+    else:
+        splits |= dict.fromkeys(self_transfers, splits["test"])
+    notes += [
+        f"The transfer file {origins[split].name} is the training file, so the held-out test rows "
+        f"{'of all the folds ' if folds else ''}stand for it."
+        for split in self_transfers
+    ]
+    ordered = {split: splits[split] for split in [*SPLITS, *origins] if split in splits}
+    return replace(table, splits=ordered | unseen_groups(ordered, trained_on))
 
 
-def _check_spans(splits: Mapping[str, Sequence[Row]]) -> None:
-    firsts = {rows[0].second_span is None: rows[0] for rows in splits.values()}
+def _read_files(
+    origins: Mapping[str, Origin], columns: Columns, sound: bool, encoding: str
+) -> tuple[Table, str, bool]:
+    """A split for each file, the column that gives further splits, and whether labels are classes.
+
+    Under `sound`, a transfer file that is the training file gets no split.
+    """
+    table = Table({}, {}, [], Counter(), columns.labels if len(columns.labels) > 1 else ("",))
+    digests, split_column, declares_classes = {}, "", columns.is_minimal_pair
+
+    def read(split: str) -> None:
+        nonlocal split_column, declares_classes
+        origin = origins[split]
+        digests[split] = table.files[f"{split}/{origin.name}"] = digest_of(origin)
+        if sound and split not in SPLITS and digests[split] == digests.get("train"):
+            return
+        asked = columns if split == "train" else replace(columns, split="", finds_split=False)
+        sheet = read_sheet(origin, asked.required, encoding)
+        (asked if split in SPLITS else replace(asked, group="")).check(sheet)
+        reader = RowReader(sheet, asked)
+        if not (rows := reader.rows()):
+            raise UserError(f"No row of {origin} has both a text and a label.")
+        table.splits[split] = rows
+        table.counts.update(reader.counts)
+        table.notes.extend(reader.notes)
+        if split == "train":
+            table.notes.extend(reader.unused_columns())
+            split_column = reader.split_column
+            if len(columns.labels) == 1:
+                declares_classes = sheet.index(columns.labels[0]) in sheet.class_names
+
+    each(read, origins)
+    firsts = {rows[0].second_span is None: rows[0] for rows in table.splits.values()}
     if len(firsts) > 1:
         raise UserError(
             f"{firsts[False].where} marks two spans, and {firsts[True].where} does not. A probe "
             "reads the same number in every file."
         )
-
-
-def _refuse_given_splits(**given: object) -> None:
-    if keys := [f"data.{key}" for key, value in given.items() if value is not None]:
-        raise UserError(
-            f"data.cross_validate makes its own splits, so it cannot go with {' or '.join(keys)}."
+    if columns.is_minimal_pair:
+        table.notes.append(
+            "The column {!r} is class 1, and {!r} is class 0.".format(*columns.texts)
         )
+    return table, split_column, declares_classes
+
+
+def _rows_of(fold: Fold, rows: Sequence[Row]) -> Splits:
+    return {split: [rows[index] for index in indices] for split, indices in fold.items()}

@@ -1,4 +1,4 @@
-"""From the rows of a table to the texts that a model reads, and the parts that labels are about."""
+"""From the rows of a table to the texts that a model reads, and back to a vector for each row."""
 
 import json
 import re
@@ -6,17 +6,23 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from backbones.base import Backbone
 from backbones.corpus import word_spans
+from backbones.ranges import members_of, ranges_of, sizes_of
 from backbones.text import ALL, Text, Tokenised, TokenReader, Tokens
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS
-from datamodules.tables.pooling import ATTENTION, Located
 from datamodules.tables.rows import Row
 from lightprobe.core.errors import UserError, each
+
+ATTENTION = "attention"
+"""In place of a pooling, it leaves a vector for each token, for the probe to weigh."""
 
 Value = TypeVar("Value", bound=Hashable)
 Span = tuple[int, int]
@@ -47,7 +53,7 @@ class Locator:
     """How many rows were read in each way that a user may not expect."""
     _values: dict[Hashable, Hashable] = field(default_factory=dict, init=False)
 
-    def locate(self, rows: Sequence[Row]) -> Located:
+    def locate(self, rows: Sequence[Row]) -> "Located":
         first_words: dict[Text, int] = {}
         words, total = [], 0
         for text, ranges in each(self.read, rows):
@@ -114,17 +120,24 @@ class Locator:
             self.seen[f"texts hold {others[0]}, which is no chat marker and is read as text."] += 1
         return bool(markers)
 
-    def _by_tokens(self, own: Tokenised, parts: Sequence[np.ndarray]) -> tuple[Text, list[Span]]:
+    def _by_tokens(
+        self, tokenised: Tokenised, parts: Sequence[np.ndarray]
+    ) -> tuple[Text, list[Span]]:
         """Each run of chosen tokens is one word, which the backbone pools. So little is cached."""
         if not all(map(len, parts)):
             cause = "the span" if self.tokens in (None, ALL) else f"data.tokens={self.tokens}"
             raise UserError(f"{cause} leaves no token to read.")
         runs = [self._runs(places) for places in parts]
         of_words = self._shared(run for part in runs for run in part)
-        offsets = own.offsets.tolist()
+        offsets = tokenised.offsets.tolist()
         spans = self._shared((offsets[a][0], offsets[b - 1][1]) for a, b in of_words)
-        words = self._shared(own.string[start:stop] for start, stop in spans)
-        text = Text(words, own.string, spans, Tokens(self._shared(own.ids), of_words, own.types))
+        words = self._shared(tokenised.string[start:stop] for start, stop in spans)
+        text = Text(
+            words,
+            tokenised.string,
+            spans,
+            Tokens(self._shared(tokenised.ids), of_words, tokenised.types),
+        )
         return text, list(pairwise(np.cumsum([0, *map(len, runs)]).tolist()))
 
     def _runs(self, places: np.ndarray) -> list[Span]:
@@ -137,6 +150,45 @@ class Locator:
     def _shared(self, values: Iterable[Value]) -> tuple[Value, ...]:
         """Millions of tokens have only thousands of ids, places and spellings, each held once."""
         return tuple(self._values.setdefault(value, value) for value in values)  # type: ignore[misc]
+
+
+class Located(NamedTuple):
+    """The distinct texts of some rows, and where each row's span lies in them."""
+
+    texts: list[Text]
+    words: np.ndarray
+    """[rows, 2]: a half-open range among the words of all the texts."""
+    second_words: np.ndarray | None = None
+    """The same, where the rows have second spans."""
+
+    def pool(self, vectors: Tensor, pooling: str) -> Tensor:
+        """[words, dim] to [rows, dim]. The vectors of two spans are joined."""
+        if pooling == ATTENTION:
+            return vectors
+        if self.second_words is None:
+            return self._pool(vectors, self.words, pooling)
+        parts = [self._pool(vectors, span, pooling) for span in (self.words, self.second_words)]
+        return torch.cat(parts, dim=1)
+
+    def weights(self) -> np.ndarray:
+        """[words]: each one's weight in a mean. A run of tokens counts as its tokens do."""
+        return np.concatenate(
+            [
+                sizes_of(np.array(text.tokens.of_words)) if text.tokens else [1] * len(text.words)
+                for text in self.texts
+            ]
+        )
+
+    def _pool(self, vectors: Tensor, words: np.ndarray, pooling: str) -> Tensor:
+        if pooling in ("first", "last"):
+            return vectors[words[:, 0] if pooling == "first" else words[:, 1] - 1]
+        members, starts = members_of(words), ranges_of(sizes_of(words))[:, 0].copy()
+        bags = torch.from_numpy(members), vectors, torch.from_numpy(starts)
+        if pooling == "max" or not any(text.tokens for text in self.texts):
+            return embedding_bag(*bags, mode="max" if pooling == "max" else "mean")
+        weights = self.weights()[members]
+        shares = weights / np.add.reduceat(weights, starts).repeat(sizes_of(words))
+        return embedding_bag(*bags, mode="sum", per_sample_weights=torch.from_numpy(shares).float())
 
 
 def _by_words(string: str, spans: Sequence[Span]) -> tuple[Text, list[Span]]:

@@ -1,11 +1,12 @@
-"""Finding texts that are each other's nearest neighbours, without comparing all pairs."""
+"""Texts that are alike: mutual nearest neighbours, and near duplicates of training rows."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from datamodules.tables.rows import UNSPACED
+from datamodules.tables.rows import UNSPACED, Row, plain_text
 
 LARGEST_FAMILY = 8
 CLEAR_GAP = 1.3
@@ -22,6 +23,20 @@ CANDIDATES = 10
 BLOCK_ENTRIES = 2_000_000
 
 _WORD = rf"[^\W{UNSPACED}]+|[{UNSPACED}]"
+
+MANY_NEAR_DUPLICATES = 0.25
+"""The share above which a split deserves a warning."""
+
+# Near duplicates have most of their words in common. So do texts from one template, so they must
+# also be alike when rare words weigh most.
+MIN_SHARED_WORDS = 3
+MIN_SHARED_SHARE = 0.7
+MIN_COSINE = 0.6
+
+SAMPLED_ROWS = 500
+BLOCK_ROWS = 4096
+
+_WORD_OR_MARK = rf"[^\W{UNSPACED}]+|\S"
 
 
 def families(texts: Sequence[str], largest: int = LARGEST_FAMILY) -> np.ndarray:
@@ -134,3 +149,46 @@ def _cosines(vectors: csr_array, first: np.ndarray, second: np.ndarray) -> np.nd
         block = slice(start, start + step)
         cosines[block] = vectors[first[block]].multiply(vectors[second[block]]).sum(axis=1)
     return cosines
+
+
+class NearDuplicates(NamedTuple):
+    share: float
+    example: tuple[Row, Row] | None
+    """A held-out row and its near duplicate in training: a pair of middling likeness."""
+
+
+def near_duplicates(train: Sequence[Row], held_out: Sequence[Row]) -> NearDuplicates:
+    """The share of `held_out`, or of a fixed sample of it, with a near duplicate in `train`.
+
+    A copy of a row of `train` does not count.
+    """
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    known = {plain_text(row): row for row in train}
+    rows = list(known.values())
+    texts = [row.text for row in rows]
+    sample = [
+        held_out[index]
+        for index in np.random.default_rng(0).permutation(len(held_out))[:SAMPLED_ROWS]
+    ]
+    if not (new := [row for row in sample if plain_text(row) not in known]):
+        return NearDuplicates(0.0, None)
+    words = HashingVectorizer(token_pattern=_WORD_OR_MARK, binary=True, norm=None, dtype=np.float32)
+    ours, theirs = words.transform(row.text for row in new), words.transform(texts)
+    weights = np.log((len(texts) + 1) / (theirs.getnnz(0) + 0.5), dtype=np.float32) ** 2
+    weighted = ours.multiply(weights).tocsr()
+    best, nearest = np.zeros(len(new)), np.zeros(len(new), int)
+    for start in range(0, len(texts), BLOCK_ROWS):
+        block = theirs[start : start + BLOCK_ROWS]
+        shared = (ours @ block.T).toarray()
+        longer = np.maximum.outer(ours.getnnz(1), block.getnnz(1))
+        cosines = (weighted @ block.T).toarray() / np.sqrt(
+            np.outer(ours @ weights, block @ weights)
+        )
+        cosines[shared < np.maximum(MIN_SHARED_SHARE * longer, MIN_SHARED_WORDS)] = 0
+        nearest = np.where(cosines.max(1) > best, start + cosines.argmax(1), nearest)
+        best = np.maximum(best, cosines.max(1))
+    if not (count := int((best >= MIN_COSINE).sum())):
+        return NearDuplicates(0.0, None)
+    middle = np.argsort(-best)[count // 2]
+    return NearDuplicates(count / len(sample), (new[middle], rows[nearest[middle]]))

@@ -32,7 +32,8 @@ def text_features(splits: Mapping[str, Sequence[Row]]) -> dict[str, sparse.csr_m
 
     train = splits["train"]
     views = [_marked, _context] if any(row.marked != row.text for row in train) else [_marked]
-    views += [_second] * bool(train[0].second_span)
+    if train[0].second_span:
+        views.append(_second)
     order = np.random.default_rng(0).permutation(len(train))
     sample = _chunks([train[index] for index in order])[0]
     fitted: list[tuple[Callable[[Row], str], TfidfVectorizer]] = []

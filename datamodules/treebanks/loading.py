@@ -98,8 +98,8 @@ def load_treebank(
     notes = _notes_on(name, named, digests) if name and named else []
     origin = next(splits[split][0].path for split in SPLITS if split in splits)
     notes += fill_missing_splits(splits, lambda sentence: sentence.words, origin, seed)
-    kept = {split: splits[split][:limit] for split in (*SPLITS, *further)}
-    return Treebank(kept, digests, notes)
+    limited = {split: splits[split][:limit] for split in (*SPLITS, *further)}
+    return Treebank(limited, digests, notes)
 
 
 @lru_cache(maxsize=6)

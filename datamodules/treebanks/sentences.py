@@ -17,13 +17,12 @@ from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.classes import Labelled, number_classes
 from datamodules.formats.conllu import Sentence
-from datamodules.formats.mistakes import each_line
 from datamodules.treebanks.annotations import UNLABELLED, Annotation, Tree, read_tree, relations
 from datamodules.treebanks.loading import Treebank
 from datamodules.vectors.examples import Examples, TreeExamples
 from datamodules.vectors.gathering import Vectors
 from datamodules.vectors.sources import Sources, extract_sources, resolve_sources
-from lightprobe.core.errors import UserError, each
+from lightprobe.core.errors import UserError, each, each_line
 
 ROOT = "root"
 

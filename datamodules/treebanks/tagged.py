@@ -6,17 +6,22 @@ from pathlib import Path
 from sys import intern
 
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS, MAX_WORD_CHARACTERS, Sentence
+from datamodules.formats.delimited import Line
 from datamodules.formats.json_rows import is_json
-from datamodules.formats.lists import parse_list
-from datamodules.formats.mistakes import each_line
-from datamodules.formats.sheets import Field, MissingColumns, Wanted, find_columns
+from datamodules.formats.sheets import (
+    Field,
+    MissingColumns,
+    Names,
+    find_column,
+    names_of,
+    parse_list,
+)
 from datamodules.formats.table_files import Given, Origin, digest_of, lines_of, origin_of, sheet_of
-from datamodules.formats.word_columns import Line, WordColumns, read_word_columns
+from datamodules.formats.word_columns import WordColumns, read_word_columns
 from datamodules.splitting import SPLITS, fill_missing_splits, origins_by_split
-from datamodules.tables.columns import Names, names_of
 from datamodules.treebanks.annotations import UNLABELLED, fits_scheme, marks_spans
 from datamodules.treebanks.loading import Treebank
-from lightprobe.core.errors import UserError, each
+from lightprobe.core.errors import UserError, each, each_line
 
 TEXT, LABEL = "text", "label"
 """The default columns. In a file of words they stand for wherever the words and tags are."""
@@ -34,6 +39,54 @@ class TaggedSentence(Sentence):
 
     def where(self, word: int = 0) -> str:
         return f"{self.place} {self.lines[word]}"
+
+
+def load_tagged(
+    train: Given,
+    dev: Given | None = None,
+    test: Given | None = None,
+    *,
+    transfer: Sequence[str] = (),
+    text_column: Names = TEXT,
+    label_column: Names = LABEL,
+    limit: int | None = None,
+    seed: int = 0,
+    encoding: str = "utf-8",
+) -> Treebank:
+    """Read files with a word on each line, or tables with a list of words and a list of tags.
+
+    Each sentence has its `tags`. The other arguments are those of `load_treebank`.
+    """
+    text, label = _one(text_column, "text"), _one(label_column, "label")
+    origins = origins_by_split(train, dev, test, transfer)
+    splits: dict[str, list[TaggedSentence]] = {}
+    digests, notes = {}, list[str]()
+
+    def read(split: str) -> None:
+        origin = origins[split]
+        digests[f"{split}/{origin.name}"] = digest_of(origin)
+        splits[split], remarks = read_tagged(origin, text, label, encoding)
+        notes.extend(note for note in remarks if note not in notes)
+        if len(splits[split]) > 1 and all(len(sentence.words) == 1 for sentence in splits[split]):
+            raise UserError(
+                f"Every sentence of {origin} has one word. Give a word on each line with blank "
+                "lines only between sentences, or a list of words in each row. For words without "
+                "a context, set task=label."
+            )
+
+    each(read, origins)
+    notes += _notes_on_tags(splits)
+    notes += fill_missing_splits(splits, lambda sentence: sentence.words, origins["train"], seed)
+    limited = {split: list[Sentence](splits[split][:limit]) for split in (*SPLITS, *origins)}
+    return Treebank(limited, digests, notes)
+
+
+def read_untagged(
+    source: Given, text_column: Names = TEXT, encoding: str = "utf-8"
+) -> list[TaggedSentence] | None:
+    """Every sentence in order, or None for a file of plain text."""
+    digest_of(origin := origin_of(source))
+    return read_tagged(origin, _one(text_column, "text"), None, encoding)[0] or None
 
 
 def read_tagged(
@@ -65,7 +118,9 @@ def _holds_lists(path: Path, lines: Sequence[str]) -> bool:
 def _holds_columns(path: Path, lines: Sequence[str]) -> bool:
     """And not a sentence on each line."""
     filled = [line for line in lines if line.strip() and not line.startswith("#")]
-    if {".conll", ".iob", ".iob2", ".bio"} & {*path.suffixes} or all("\t" in x for x in filled):
+    if {".conll", ".iob", ".iob2", ".bio"} & {*path.suffixes} or all(
+        "\t" in line for line in filled
+    ):
         return True
     rows = [line.split() for line in filled]
     is_one_word = all(len(row) == 1 for row in rows) and len(filled) < len(lines)
@@ -77,7 +132,7 @@ def _from_columns(
 ) -> tuple[list[TaggedSentence], list[str]]:
     names = file.names
     asked = [name for name in (text, label) if name]
-    found = find_columns(names, Wanted([], asked), path) or {}
+    found = {name: at for name in asked if (at := find_column(names, name, path)) is not None}
     if lacking := [name for name in asked if name not in found and name not in (TEXT, LABEL)]:
         raise MissingColumns(path, lacking, " ".join(file.sentences[0][0][1]))
     of_words = found.get(text, int(file.is_numbered))
@@ -125,38 +180,42 @@ def _from_lists(
     origin: Origin, lines: list[str] | None, text: str, label: str | None
 ) -> tuple[list[TaggedSentence], list[str]]:
     asked = [name for name in (text, label) if name]
-    sheet = sheet_of(origin, lines, Wanted(asked, nested=asked))
-    named = {str(n): name for n, name in enumerate(sheet.class_names.get(label or "", ()))}
+    sheet = sheet_of(origin, lines, asked)
+    columns = {name: sheet.fields(name) for name in asked}
+    classes = sheet.class_names.get(sheet.index(label or ""), ())
+    named = {str(number): name for number, name in enumerate(classes)}
     path = Path(str(origin))
 
     def read(row: int) -> TaggedSentence:
         where = sheet.where(row)
-        words = _items(sheet.fields[text][row], text, where)
-        tags = _items(sheet.fields[label][row], label, where) if label else [""] * len(words)
+        words = _items(columns[text][row], text, where)
+        tags = _items(columns[label][row], label, where) if label else [""] * len(words)
         if not words:
             raise UserError(f"{where}: this row has no words. Remove it.")
         if len(tags) != len(words):
-            hint = " For a label on the whole text, set task=label." * (len(tags) == 1)
+            hint = " For a label on the whole text, set task=label." if len(tags) == 1 else ""
             raise UserError(f"{where}: {len(tags)} tags for {len(words)} words.{hint}")
         tags = [named.get(tag, "") if named and tag != UNLABELLED else tag for tag in tags]
-        return _sentence(path, sheet.place, row + 1, [sheet.numbers[row]] * len(words), words, tags)
+        return _sentence(
+            path, f"{origin}, {sheet.unit}", row + 1, [sheet.numbers[row]] * len(words), words, tags
+        )
 
     unused = [
         f"The column {name!r} is not used. Give the splits as data.train, data.dev and data.test."
-        for name in sheet.columns
+        for name in sheet.names
         if name.casefold() == "split"
     ]
-    return each_line(read, range(len(sheet.numbers))), sheet.notes + unused
+    return each_line(read, range(len(sheet))), sheet.notes + unused
 
 
 def _items(field: Field, name: str, where: str) -> list[str]:
     """A list, a list that is written as text, or text with spaces between its items."""
-    items = field if isinstance(field, list) else parse_list(field)
+    items = parse_list(field) if isinstance(field, str) else field
     if items is None or (isinstance(field, str) and "," not in field and len(field.split()) > 1):
         if str(field).startswith("['") and str(field).endswith("']"):
             raise UserError(f"{where}: the list in {name!r} has no commas. Save it as JSON Lines.")
         return str(field).split()
-    if any(isinstance(item, list | dict) for item in items):
+    if isinstance(items, dict) or any(isinstance(item, list | dict) for item in items):
         raise UserError(f"{where}: {name!r} must be a list with one text or number for each word.")
     return ["" if item is None else str(item) for item in items]
 
@@ -179,54 +238,6 @@ def _sentence(
     return TaggedSentence(
         str(count), path, tuple(lines), forms, none, none, none, none, none, tokens, labels, place
     )
-
-
-def load_tagged(
-    train: Given,
-    dev: Given | None = None,
-    test: Given | None = None,
-    *,
-    transfer: Sequence[str] = (),
-    text_column: Names = TEXT,
-    label_column: Names = LABEL,
-    limit: int | None = None,
-    seed: int = 0,
-    encoding: str = "utf-8",
-) -> Treebank:
-    """Read files with a word on each line, or tables with a list of words and a list of tags.
-
-    Each sentence has its `tags`. The other arguments are those of `load_treebank`.
-    """
-    text, label = _one(text_column, "text"), _one(label_column, "label")
-    origins = origins_by_split(train, dev, test, transfer)
-    splits: dict[str, list[TaggedSentence]] = {}
-    digests, notes = {}, list[str]()
-
-    def read(split: str) -> None:
-        origin = origins[split]
-        digests[f"{split}/{origin.name}"] = digest_of(origin)
-        splits[split], own = read_tagged(origin, text, label, encoding)
-        notes.extend(note for note in own if note not in notes)
-        if len(splits[split]) > 1 and all(len(sentence.words) == 1 for sentence in splits[split]):
-            raise UserError(
-                f"Every sentence of {origin} has one word. Give a word on each line with blank "
-                "lines only between sentences, or a list of words in each row. For words without "
-                "a context, set task=label."
-            )
-
-    each(read, origins)
-    notes += _notes_on_tags(splits)
-    notes += fill_missing_splits(splits, lambda sentence: sentence.words, origins["train"], seed)
-    kept = {split: list[Sentence](splits[split][:limit]) for split in (*SPLITS, *origins)}
-    return Treebank(kept, digests, notes)
-
-
-def read_untagged(
-    source: Given, text_column: Names = TEXT, encoding: str = "utf-8"
-) -> list[TaggedSentence] | None:
-    """Every sentence in order, or None for a file of plain text."""
-    digest_of(origin := origin_of(source))
-    return read_tagged(origin, _one(text_column, "text"), None, encoding)[0] or None
 
 
 def _one(given: Names, key: str) -> str:

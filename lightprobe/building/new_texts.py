@@ -13,10 +13,8 @@ from backbones.base import Backbone
 from backbones.corpus import word_spans
 from backbones.devices import choose_device
 from backbones.text import Text
-from datamodules.tables.chats import chats_among
-from datamodules.tables.locating import Locator
-from datamodules.tables.pooling import ATTENTION, Located
-from datamodules.tables.rows import Row
+from datamodules.tables.locating import ATTENTION, Located, Locator
+from datamodules.tables.rows import Row, chats_among
 from lightprobe import registry
 from lightprobe.building.blends import blend_of
 from lightprobe.building.reading import (

@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 from backbones.text import Text
 from datamodules.formats.frames import InMemory
 from datamodules.formats.table_files import Given
-from datamodules.tables.loading import read_unlabelled
-from datamodules.tables.pooling import ATTENTION
+from datamodules.tables.columns import read_unlabelled
+from datamodules.tables.locating import ATTENTION
 from datamodules.tables.rows import Row, find_span
 from lightprobe import registry
 from lightprobe.config.schema import Config

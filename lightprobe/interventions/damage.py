@@ -7,7 +7,7 @@ import torch
 
 from backbones.editor import Edit
 from backbones.scoring import NO_WORD, token_losses
-from datamodules.control_labels import control_labels, has_target
+from datamodules.classes import control_labels, has_target
 from datamodules.treebanks.sentences import TaggingDataModule
 from datamodules.vectors.examples import NO_TARGET
 from lightprobe.interventions.base import Measured

@@ -8,8 +8,8 @@ from backbones.ranges import Integers, members_of, ranges_of, sizes_of
 from backbones.scoring import Prompt
 from backbones.text import Text
 from datamodules.base import ProbeDataModule
-from datamodules.tables.groups import group_numbers
-from datamodules.tables.labelled_texts import TableDataModule
+from datamodules.tables.datamodule import TableDataModule
+from datamodules.tables.related import group_numbers
 from datamodules.treebanks.sentences import TaggingDataModule
 from datamodules.vectors.examples import NO_TARGET
 from lightprobe.core.errors import UserError

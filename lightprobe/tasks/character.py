@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from datamodules.spelling.lexicon import Fold, Lexicon
+from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import CharacterDataModule, FoldOptions
+from datamodules.splitting import Fold
 from lightprobe.config.schema import Config
 from lightprobe.records import Record, rounded
 from lightprobe.saved_probe import SavedProbe

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from datamodules.tables.tensors import ItemDataModule
+from datamodules.tables.datamodule import ItemDataModule
 from lightprobe import registry
 from lightprobe.core.errors import UserError
 from lightprobe.records import Record, rounded

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from datamodules.spelling.lexicon import Fold, Lexicon
+from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import FoldOptions, LengthDataModule
+from datamodules.splitting import Fold
 from lightprobe.records import Record
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.quantities import Quantities

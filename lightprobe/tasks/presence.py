@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from datamodules.spelling.lexicon import Fold, Lexicon
+from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import FoldOptions, PresenceDataModule
+from datamodules.splitting import Fold
 from lightprobe.records import Record, rounded
 from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.yes_or_no import YesOrNo

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datamodules.spelling.lexicon import Fold, Lexicon
+from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.substrings import SubstringDataModule
 from datamodules.spelling.tokens import FoldOptions
+from datamodules.splitting import Fold
 from lightprobe.records import Record
 from lightprobe.targets.yes_or_no import RareYes
 from lightprobe.tasks.base import Predictions

@@ -8,8 +8,9 @@ from typing import TypeVar
 from backbones.base import Backbone
 from backbones.text import Text
 from datamodules.formats.word_lists import WordList, load_word_list
-from datamodules.spelling.lexicon import Fold, Lexicon, make_folds, require_encoder, sample_texts
+from datamodules.spelling.lexicon import Lexicon, make_folds, require_encoder, sample_texts
 from datamodules.spelling.tokens import FoldDataModule, FoldOptions
+from datamodules.splitting import Fold
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
 from lightprobe.records import Record

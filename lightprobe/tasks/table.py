@@ -8,11 +8,11 @@ from torch import Tensor
 
 from backbones.ranges import sizes_of
 from datamodules.splitting import UNSEEN
-from datamodules.tables.copies import plain_text
-from datamodules.tables.labelled_texts import TableDataModule, TableOptions, table_folds
+from datamodules.tables.datamodule import TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
+from datamodules.tables.neighbours import near_duplicates
+from datamodules.tables.rows import plain_text
 from datamodules.tables.text_features import text_features
-from datamodules.tables.twins import near_twins
 from datamodules.vectors.sources import Source
 from lightprobe.building.positive import put_positive_second
 from lightprobe.building.reading import reading_options
@@ -52,7 +52,7 @@ class TableTask(LabelTask[TableDataModule]):
         self.files, self.notes = self.table.files, self.table.notes
         self.has_folds = self.pools_folds = bool(self.table.folds)
         self.refits = self.has_folds and config.protocol == "sound"
-        self.own_transfers = self.table.own_transfers
+        self.own_transfers = self.table.self_transfers
         self.marks_spans = any(row.marked != row.text for row in self.table.splits["train"])
         if self.marks_spans:
             self.probe_target = Tags()
@@ -109,7 +109,7 @@ class TableTask(LabelTask[TableDataModule]):
     def leaks(self, data: TableDataModule) -> dict[str, Leak]:
         leaks = {}
         for split in (split for split in data.tests if not split.startswith(UNSEEN)):
-            share, pair = near_twins(data.table.splits["train"], data.table.splits[split])
+            share, pair = near_duplicates(data.table.splits["train"], data.table.splits[split])
             example = " and ".join(repr(row.text[:80]) for row in pair or ())
             leaks[split] = Leak(_copies(data, split), share, example)
         return leaks

@@ -13,11 +13,11 @@ from pandas import isna
 
 from datamodules.base import ProbeDataModule
 from datamodules.splitting import fill_missing_splits
-from datamodules.tables.copies import drop_copies
-from datamodules.tables.cutting import keep_first, keep_sample
+from datamodules.tables.datamodule import TensorDataModule, label_array
+from datamodules.tables.labels import read_labels
+from datamodules.tables.related import drop_copies
 from datamodules.tables.rows import Row
-from datamodules.tables.spellings import read_labels
-from datamodules.tables.tensors import TensorDataModule, label_array
+from datamodules.tables.splits import keep_first, keep_sample
 from datamodules.vectors.sources import Source
 from lightprobe import registry
 from lightprobe.building.positive import put_positive_second

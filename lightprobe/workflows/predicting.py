@@ -8,7 +8,7 @@ from typing import Any
 
 from datamodules.formats.conllu import read_conllu
 from datamodules.formats.sheets import MissingColumns
-from datamodules.formats.signatures import is_parquet
+from datamodules.formats.table_files import is_parquet
 from datamodules.tables.rows import Row
 from datamodules.treebanks.tagged import read_untagged
 from lightprobe import registry

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 
 from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
-from datamodules.tables.twins import MANY_TWINS
+from datamodules.tables.neighbours import MANY_NEAR_DUPLICATES
 from lightprobe.config.schema import DEFAULTS
 from lightprobe.results.cautions import Evidence, Note
 from probes.metrics.ranking import describe_shortfall
@@ -97,7 +97,7 @@ def near_twins(test: Evidence) -> Iterator[str]:
                 f"those can raise or reverse the score. On the other {rows:,}, the {name} is "
                 f"{scores['metrics'][name]:.3f} ({low:.3f} to {high:.3f})."
             )
-    elif test.leak.twins > MANY_TWINS:
+    elif test.leak.twins > MANY_NEAR_DUPLICATES:
         yield (
             f"{test.leak.twins:.0%} of the test rows have a near twin in training, such as "
             f"{test.leak.example}. That can raise or lower the score. Name a column that such rows "

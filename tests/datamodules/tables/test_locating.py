@@ -80,8 +80,8 @@ def test_a_text_with_markers_is_read_as_its_messages_are(tiny_models, chat_model
     tokenizer, ids = template_ids(name, messages)
     string = tokenizer.apply_chat_template(messages, tokenize=False)
     marked = row(string.strip(), closing_space=string[len(string.strip()) :])
-    for own in (marked, row(messages=messages)):
-        [text] = read(name, [own], tokens=role)[0].texts
+    for given in (marked, row(messages=messages)):
+        [text] = read(name, [given], tokens=role)[0].texts
         assert list(text.tokens.ids) == ids
         assert spelt(tokenizer, text) == {"user": ["a", "dog"], "assistant": ["cat"]}[role]
 
@@ -93,8 +93,8 @@ def test_a_real_template_adds_its_system_turn_and_no_second_start_token():
     tokenizer, ids = template_ids(name, messages, add_generation_prompt=True)
     locator = Locator(HuggingFaceBackbone(name), tokens="user", generation_prompt=True)
     string = tokenizer.decode(ids)
-    for own in (row(messages=messages), row(string.strip(), closing_space="\n")):
-        [text] = locator.locate([own]).texts
+    for given in (row(messages=messages), row(string.strip(), closing_space="\n")):
+        [text] = locator.locate([given]).texts
         assert list(text.tokens.ids) == ids
         assert spelt(tokenizer, text) == ["Hello", "Who are you?"]
 
@@ -141,7 +141,7 @@ def test_a_pair_has_the_tokenizers_own_form(tiny_models, name):
 def test_two_spans_are_pooled_apart_and_joined(chat_model, tokens):
     spans = [(4, 7), (15, 22)]
     both = row("The cat sat on the mat", span=spans[0], second_span=spans[1])
-    alone = read(chat_model, [row(both.text, span=own) for own in spans], tokens=tokens)[1]
+    alone = read(chat_model, [row(both.text, span=span) for span in spans], tokens=tokens)[1]
     assert_same(read(chat_model, [both], tokens=tokens)[1], alone.view(1, -1))
 
 
@@ -166,6 +166,6 @@ def test_what_cannot_be_read_is_refused_with_its_line(tiny_models, chat_model):
         (HuggingFaceBackbone(chat_model), row("plain"), "user", "needs chats"),
         (HuggingFaceBackbone(chat_model), row(messages=chat("a")), "assistant", "no token to read"),
     ]
-    for backbone, own, tokens, message in cases:
+    for backbone, given, tokens, message in cases:
         with pytest.raises(UserError, match=f"line 7: .*{message}"):
-            Locator(backbone, tokens=tokens).locate([own])
+            Locator(backbone, tokens=tokens).locate([given])

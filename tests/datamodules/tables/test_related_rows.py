@@ -11,8 +11,8 @@ from sklearn.metrics import adjusted_rand_score, roc_auc_score
 from backbones import UserError
 from datamodules import load_table
 from datamodules.splitting import SPLITS
-from datamodules.tables.groups import group_numbers
 from datamodules.tables.neighbours import families
+from datamodules.tables.related import group_numbers
 
 
 def sentences(count, seed=0, words=12):
@@ -176,7 +176,9 @@ def test_another_part_of_a_test_text_is_no_copy():
 def test_a_transfer_file_loses_what_was_trained_on_and_training_nothing(tmp_path, folds):
     rows = frame(sentences(150))
     rows[50:].to_csv(other := tmp_path / "other.csv")
-    table, alone = (load_table(rows[:100], transfer=own, folds=folds) for own in ([str(other)], []))
+    table, alone = (
+        load_table(rows[:100], transfer=files, folds=folds) for files in ([str(other)], [])
+    )
     assert all(table.splits[split] == alone.splits[split] for split in SPLITS)
     trained_on = {row.text for row in table.rows or table.splits["train"] + table.splits["dev"]}
     scored = [row.text for row in table.splits[f"transfer:{other}"]]
@@ -225,8 +227,8 @@ def test_a_limit_on_a_sorted_file_reaches_all_of_it(real_data):
 def test_real_pairs_score_as_with_their_true_groups(real_data, name, text, label, group):
     options = {"text_column": text, "label_column": label, "folds": 5}
     found, true, by_row = (
-        word_auroc(load_table(real_data / name, group_column=own, **options))
-        for own in (None, group, "")
+        word_auroc(load_table(real_data / name, group_column=column, **options))
+        for column in (None, group, "")
     )
     assert found == pytest.approx(true, abs=0.06)
     assert by_row < true - 0.2

@@ -3,11 +3,11 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from datamodules import load_table
+from datamodules.tables import neighbours
 from datamodules.tables import text_features as features_module
-from datamodules.tables import twins as twins_module
+from datamodules.tables.neighbours import near_duplicates
 from datamodules.tables.rows import Row
 from datamodules.tables.text_features import text_features
-from datamodules.tables.twins import near_twins
 
 
 def rows(*texts):
@@ -50,22 +50,28 @@ def test_a_huge_table_keeps_the_heaviest_features_of_every_row(monkeypatch):
     assert (cut.toarray().max(1) == whole.max(1)).all()
 
 
-def test_a_twin_is_neither_a_copy_nor_only_of_one_template(monkeypatch):
-    monkeypatch.setattr(twins_module, "BLOCK", 7)
+def test_a_near_duplicate_is_neither_a_copy_nor_only_of_one_template(monkeypatch):
+    monkeypatch.setattr(neighbours, "BLOCK_ROWS", 7)
     train = rows(*(f"The town of t{n} lies in c{n % 3}." for n in range(30)))
     test = rows("The town of t9 lies in c1.", "The town of x lies in c1.", train[0].text, "Hello")
-    assert near_twins(train, test) == (0.25, (test[0], train[9]))
-    assert near_twins(train, train) == (0, None)
-    assert near_twins(rows("太郎は東京に住む。", "雨だ。"), rows("太郎は東京に住んだ。")).share == 1
+    assert near_duplicates(train, test) == (0.25, (test[0], train[9]))
+    assert near_duplicates(train, train) == (0, None)
+    assert (
+        near_duplicates(rows("太郎は東京に住む。", "雨だ。"), rows("太郎は東京に住んだ。")).share
+        == 1
+    )
 
 
 @pytest.mark.parametrize(("group", "share", "accuracy"), [("", 0.8, 0.2), ("city", 0, 0.5)])
-def test_cities_split_by_row_have_twins_that_mislead_the_text_alone(
+def test_cities_split_by_row_have_near_duplicates_that_mislead_the_text_alone(
     real_data, group, share, accuracy
 ):
     path = real_data / "truth/cities.csv"
     splits = load_table(path, text_column="statement", group_column=group).splits
-    assert near_twins(splits["train"], splits["test"]).share == pytest.approx(share, abs=0.05)
-    found, gold = text_features(splits), {k: [row.label for row in x] for k, x in splits.items()}
+    assert near_duplicates(splits["train"], splits["test"]).share == pytest.approx(share, abs=0.05)
+    found, gold = (
+        text_features(splits),
+        {split: [row.label for row in part] for split, part in splits.items()},
+    )
     model = LogisticRegression().fit(found["train"], gold["train"])
     assert model.score(found["test"], gold["test"]) == pytest.approx(accuracy, abs=0.12)

@@ -8,7 +8,7 @@ from backbones import Backbone, UserError
 from backbones.base import Encoded
 from datamodules import TableDataModule, load_table
 from datamodules.splitting import SPLITS
-from datamodules.tables.labelled_texts import table_folds
+from datamodules.tables.datamodule import table_folds
 
 PAIRS = [(str(n), "rare" if n == 0 else "ab"[n % 2], n // 2) for n in range(60)]
 
@@ -44,7 +44,7 @@ def test_every_row_is_tested_once_in_whole_groups_and_read_once(save, cache):
             assert vectors == list(map(float, data.forms(split)))
             assert [data.classes[label] for label in examples.labels[0]] == data.names[split]
         assert data.splits["test"].groups.tolist() == np.arange(6).repeat(2).tolist()
-        assert data.table.own_transfers == [f"transfer:{path}"]
+        assert data.table.self_transfers == [f"transfer:{path}"]
         tested += zip(data.forms("test"), data.names["test"], strict=True)
         counts += data.counts
     assert sorted(tested) == sorted(row[:2] for row in PAIRS)

@@ -10,7 +10,7 @@ import pytest
 from backbones import UserError
 from datamodules import InMemory, load_table
 from datamodules.formats.sheets import MissingColumns
-from datamodules.tables.loading import read_unlabelled
+from datamodules.tables.columns import read_unlabelled
 
 TEXTS = ['She said "no", twice', "null", "007", "a\\b; c", "é ", '5" tall', *"uvwxyz"]
 FRAME = pd.DataFrame({"id": range(12), "text": TEXTS, "label": [0, 1] * 6})
@@ -58,7 +58,9 @@ BY_POSITION = {
 def clean(tmp_path):
     FRAME.to_csv(tmp_path / "clean.csv", index=False)
     rows = rows_of(load_table(tmp_path / "clean.csv"))
-    assert sorted(r.text + r.closing_space for own in rows.values() for r in own) == sorted(TEXTS)
+    assert sorted(row.text + row.closing_space for part in rows.values() for row in part) == sorted(
+        TEXTS
+    )
     return rows
 
 
@@ -74,7 +76,9 @@ def test_columns_by_position_read_like_the_csv(tmp_path, clean, name, recwarn):
     BY_POSITION[name](path := tmp_path / name)
     assert rows_of(load_table(path, text_column=2, label_column="3")) == clean
     assert len(read_unlabelled(path, text_column=2, label_column=3)) == 12
-    assert sum("read as a header" in str(own.message) for own in recwarn) == (name == "header.csv")
+    assert sum("read as a header" in str(warning.message) for warning in recwarn) == (
+        name == "header.csv"
+    )
 
 
 def test_a_name_wins_over_a_position_but_a_rows_numbers_are_no_names(tmp_path):
@@ -94,7 +98,7 @@ def test_a_first_row_that_may_be_a_header_is_pointed_out(save):
 
 def test_without_a_header_the_splits_are_found_by_their_values(save):
     path = save(
-        "tr,0,t", [(x, n % 2, f"t{n}") for n, x in enumerate(["tr"] * 3 + ["va", "te"] * 2)]
+        "tr,0,t", [(split, n % 2, f"t{n}") for n, split in enumerate(["tr"] * 3 + ["va", "te"] * 2)]
     )
     options = {"text_column": 3, "label_column": 2}
     for table in (

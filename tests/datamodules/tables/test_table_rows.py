@@ -7,8 +7,8 @@ import pytest
 
 from backbones import UserError
 from datamodules import load_table
-from datamodules.tables.groups import group_numbers
-from datamodules.tables.loading import read_unlabelled
+from datamodules.tables.columns import read_unlabelled
+from datamodules.tables.related import group_numbers
 from datamodules.tables.rows import find_span
 
 CHAT = [{"role": "system", "content": "Be brief. "}, {"role": "user", "content": 'Say "é"'}]
@@ -37,8 +37,8 @@ def test_a_chat_is_the_same_as_a_list_as_json_and_as_pandas_writes_it(tmp_path, 
     frame.to_parquet(tmp_path / "t.parquet")
     shared = [{"from": "system", "value": "Be brief. "}, {"from": "human", "value": 'Say "é"'}]
     parts = [
-        {"role": own["role"].title(), "content": [{"type": "text", "text": own["content"]}]}
-        for own in CHAT
+        {"role": turn["role"].title(), "content": [{"type": "text", "text": turn["content"]}]}
+        for turn in CHAT
     ]
     sources = [
         frame,
@@ -47,7 +47,7 @@ def test_a_chat_is_the_same_as_a_list_as_json_and_as_pandas_writes_it(tmp_path, 
         pd.read_parquet(tmp_path / "t.parquet"),
     ]
     rows = [whole(source).splits["train"][0] for source in sources]
-    path = jsonl(*({"text": own, "label": 1} for own in (CHAT, json.dumps(CHAT), shared, parts)))
+    path = jsonl(*({"text": chat, "label": 1} for chat in (CHAT, json.dumps(CHAT), shared, parts)))
     rows += whole(path).splits["train"]
     assert [json.loads(row.chat) for row in rows] == [CHAT] * 8
     assert {(row.text, row.span) for row in rows} == {('Be brief. \nSay "é"', (0, 18))}
@@ -77,9 +77,9 @@ def test_a_bad_message_names_its_line(jsonl, chat, cause):
 
 
 def test_rows_are_one_text_only_if_their_chats_or_pairs_are(jsonl):
-    turned = [own | {"role": "assistant"} for own in CHAT]
-    reordered = [dict(reversed(own.items())) for own in CHAT]
-    chats = read_unlabelled(jsonl(*({"text": own} for own in (CHAT, turned, reordered))))
+    turned = [turn | {"role": "assistant"} for turn in CHAT]
+    reordered = [dict(reversed(turn.items())) for turn in CHAT]
+    chats = read_unlabelled(jsonl(*({"text": chat} for chat in (CHAT, turned, reordered))))
     halves = [("a\nb", "c"), ("a", "b\nc"), ("a", "b\nc ")]
     pairs = read_unlabelled(jsonl(*({"x": x, "y": y} for x, y in halves)), text_column=["x", "y"])
     assert len({row.text for row in chats}) == len({row.text for row in pairs}) == 1
@@ -90,9 +90,9 @@ def test_rows_are_one_text_only_if_their_chats_or_pairs_are(jsonl):
 def test_the_real_chats_read_with_their_pairs_together(real_data):
     options = {"text_column": "inputs", "label_column": "labels", "group_column": "pair_id"}
     table = load_table(real_data / "chat/high_stakes.jsonl", **options)
-    rows = [row for own in table.splits.values() for row in own]
+    rows = [row for part in table.splits.values() for row in part]
     assert [[m["role"] for m in json.loads(row.chat)] for row in rows] == [["system", "user"]] * 290
-    groups = [{row.group for row in own} for own in table.splits.values()]
+    groups = [{row.group for row in part} for part in table.splits.values()]
     assert sum(map(len, groups)) == len(set.union(*groups))
 
 
@@ -175,7 +175,7 @@ def test_a_span_is_a_whole_word_or_is_refused(text, span, found):
     ],
 )
 def test_one_class_may_be_spelt_in_several_ways(save, train, test, wanted):
-    paths = [save("text,label", enumerate(own.split()), own) for own in (train, test)]
+    paths = [save("text,label", enumerate(labels.split()), labels) for labels in (train, test)]
     table = load_table(paths[0], paths[1], paths[1], label_type="classes", sound=False)
     assert labels_in(table) == [wanted.split()] * 3
 
@@ -215,7 +215,7 @@ def test_a_table_is_read_once_until_it_changes(save, monkeypatch):
     first = load_table(path, limit=9)
     first.notes.append("A task's own.")
     with monkeypatch.context() as patch:
-        patch.setattr("datamodules.tables.loading.lines_of", None)
+        patch.setattr("datamodules.tables.loading.read_sheet", None)
         again = load_table(path, limit=9)
     assert (first.splits, again.splits, again.notes) == (wanted, wanted, first.notes[:-1])
     save("text,label", [(f"new {n}", "ab"[n % 2]) for n in range(200)])

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from operator import itemgetter
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 from backbones import UserError
 from datamodules import load_table
 from datamodules.splitting import SPLITS, fill_missing_splits
-from datamodules.tables.groups import group_numbers
+from datamodules.tables.related import group_numbers
 from datamodules.tables.rows import Row
 
 
@@ -75,7 +76,7 @@ def test_a_split_column_is_read_in_its_usual_spellings(save):
     wanted = {"train": ["t0", "t4"], "dev": ["t1", "t3"], "test": ["t2"]}
     assert texts(load_table(path, split_column="split")) == wanted
     assert texts(table := load_table(path)) == wanted
-    assert table.notes == ["The column 'split' gives the splits: 2 train, 2 dev, 1 test."]
+    assert table.notes == ["The column 'Split' gives the splits: 2 train, 2 dev, 1 test."]
     for unused in (load_table(path, sound=False), load_table(path, split_column="")):
         assert "set data.split_column=Split" in unused.notes[0]
 
@@ -112,7 +113,7 @@ def test_a_split_that_is_given_twice_is_refused_only_if_the_column_was_asked_for
     with pytest.raises(UserError, match=r"line 4: .* data.test gives that split too"):
         load_table(path, test=path, split_column="split")
     other = save("text,label", [("x", "a")], "other.csv")
-    assert "not used, as data.test is given" in load_table(path, test=other).notes[0]
+    assert re.search("not used.* data.test gives that", load_table(path, test=other).notes[0])
 
 
 @pytest.mark.parametrize("value", ["left", 1, "test", ["a", "b"]])
@@ -170,4 +171,4 @@ def test_a_split_column_that_nobody_asked_for_never_stops_a_run(save):
     path = save("text,label,split", numbered_rows(*["train", "test", "unsupervised"] * 10))
     table = load_table(path)
     assert sum(sizes(table)) == 30
-    assert any("'unsupervised' at" in note and "line 4" in note for note in table.notes)
+    assert re.search("is not used.* line 4: 'unsupervised' in the column", table.notes[0])

@@ -7,8 +7,8 @@ import torch
 
 from backbones import UserError
 from datamodules import load_table
-from datamodules.tables.groups import group_numbers
 from datamodules.tables.locating import Locator
+from datamodules.tables.related import group_numbers
 from datamodules.tables.rows import Row
 
 ROWS = [
@@ -84,7 +84,9 @@ def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, content, cause):
     ],
 )
 def test_labels_are_classes_or_quantities(tmp_path, labels, label_type, wanted):
-    table = read(tmp_path, spreadsheet(";", rows=[("a", x) for x in labels]), label_type=label_type)
+    table = read(
+        tmp_path, spreadsheet(";", rows=[("a", label) for label in labels]), label_type=label_type
+    )
     assert [row.label for row in table.splits["train"]] == wanted
 
 

@@ -12,7 +12,7 @@ from datamodules import (
     TreeDataModule,
     load_treebank,
 )
-from datamodules.control_labels import control_labels
+from datamodules.classes import control_labels
 from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts
 from datamodules.vectors.gathering import Vectors, statistics_of
 

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import Trainer
 from synthetic import blobs, trainer
 
-from datamodules.tables.tensors import ItemDataModule
+from datamodules.tables.datamodule import ItemDataModule
 from probes import ClassifierProbe, Member, Plateau, feed_forward
 from probes.networks.pairs import run_on_pairs
 

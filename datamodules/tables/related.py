@@ -1,7 +1,11 @@
-"""Which rows must stay together: in a split, in a fold and in a draw of the bootstrap."""
+"""Related rows, which must stay together in a split, a fold and a draw of the bootstrap.
+
+Copies of a text are related, as are rows that share a key and texts that are each other's nearest
+neighbours. Across splits that the user gave, nothing can be moved, so copies are dropped.
+"""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
@@ -9,12 +13,12 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from datamodules.splitting import SPLITS
+from datamodules.splitting import SPLITS, TRANSFER
 from datamodules.stratifying import numbered
 from datamodules.tables.columns import LARGEST_SHARE, Columns
-from datamodules.tables.copies import plain_text
 from datamodules.tables.neighbours import LARGEST_FAMILY, families
-from datamodules.tables.rows import Row
+from datamodules.tables.rows import Row, Splits, folded, plain_text
+from lightprobe.core.errors import UserError
 
 
 def group_numbers(rows: Sequence[Row]) -> np.ndarray:
@@ -27,7 +31,7 @@ def group_numbers(rows: Sequence[Row]) -> np.ndarray:
     return _joined(numbered(map(attrgetter("identity"), rows)), (row.group for row in rows))
 
 
-def link_related(splits: dict[str, list[Row]], columns: Columns) -> list[str]:
+def link_related(splits: Splits, columns: Columns) -> list[str]:
     """Set `Row.related` in place, and say what was linked.
 
     Each split is searched alone, so that a test's groups do not depend on what was trained on.
@@ -108,7 +112,7 @@ def _joined(groups: np.ndarray, keys: Iterable[Hashable]) -> np.ndarray:
     return numbered(connected_components(links, directed=False)[1][groups].tolist())
 
 
-def straddling_groups(splits: Mapping[str, Sequence[Row]]) -> list[str]:
+def straddling_groups(splits: Splits) -> list[str]:
     """A note if the splits that the user gave cut through groups."""
     homes: dict[str, str] = {}
     strays: dict[str, str] = {}
@@ -124,3 +128,63 @@ def straddling_groups(splits: Mapping[str, Sequence[Row]]) -> list[str]:
         f"The given splits cut through {len(strays):,} of {len(homes):,} groups, such as "
         f"{next(iter(strays.values()))}. That can raise or lower the score."
     ]
+
+
+def drop_copies(splits: Splits, counts: Counter[str]) -> list[str]:
+    """In place, among the splits that the user gave. The test stays whole.
+
+    A dev split of nothing but copies is removed, so that one is cut from the training rows.
+    """
+    notes = []
+    for split, other in (("train", "test"), ("dev", "test"), ("dev", "train")):
+        if split not in splits or other not in splits:
+            continue
+        rows = splits[split]
+        splits[split] = _without(rows, set(map(_question, splits[other])))
+        if not splits["train"]:
+            raise UserError(
+                f"{rows[0].where}: this training row is a copy of a test row, as are all the "
+                "others. Give a test of other rows, or give none and it is cut from the table."
+            )
+        if dropped := len(rows) - len(splits[split]):
+            counts[f"{split}_copies_of_{other}"] = dropped
+            notes.append(
+                f"{dropped:,} of {len(rows):,} {split} rows are copies of {other} rows, and were "
+                "dropped."
+            )
+        if not splits[split]:
+            del splits[split]
+    return notes
+
+
+def drop_transfer_copies(
+    splits: Splits, trained_on: Iterable[Row], counts: Counter[str]
+) -> list[str]:
+    """In place. Here training stays whole, since a further test must not change the probe.
+
+    A file of nothing but copies, such as the table in capitals, is a question of its own and stays.
+    """
+    notes, transfers = [], [split for split in splits if split.startswith(TRANSFER)]
+    known = set(map(_question, trained_on)) if transfers else set()
+    for split in transfers:
+        rows = splits[split]
+        if 0 < len(others := _without(rows, known)) < len(rows):
+            splits[split] = others
+            counts[f"{split}_copies_of_train"] = dropped = len(rows) - len(others)
+            notes.append(
+                f"{dropped:,} of {len(rows):,} rows of {split.removeprefix(TRANSFER)} are copies "
+                "of training rows, and are not scored."
+            )
+    return notes
+
+
+def _question(row: Row) -> Hashable:
+    """Rows about different parts of one text are related, but neither is a copy of the other."""
+    if row.span == (0, len(row.text)) and not row.second_span:
+        return plain_text(row)
+    parts = (row.text[slice(*span)] for span in (row.span, row.second_span) if span)
+    return plain_text(row), *map(folded, parts)
+
+
+def _without(rows: Iterable[Row], known: set[Hashable]) -> list[Row]:
+    return [row for row in rows if _question(row) not in known]
