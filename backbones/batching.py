@@ -78,8 +78,8 @@ def map_bands(
 ) -> Iterator[Result]:
     """As `map_batches`, but only items of one band share a batch. The highest band is first."""
 
-    def map_band(own: Integers) -> Iterator[Result]:
-        return map_batches(lambda batch: run(own[batch]), lengths[own].tolist(), max_tokens)
+    def map_band(items: Integers) -> Iterator[Result]:
+        return map_batches(lambda batch: run(items[batch]), lengths[items].tolist(), max_tokens)
 
     for band in np.unique(bands)[::-1]:
         yield from map_band(np.flatnonzero(bands == band))
@@ -91,6 +91,6 @@ def pad_ids(
     side: Literal["left", "right"] = "right",
 ) -> tuple[Tensor, Tensor]:
     """Ids padded with 0, and a mask that is 0 at the pads, both [sequences, tokens]."""
-    rows = [torch.as_tensor(own, dtype=torch.long) for own in sequences]
+    rows = [torch.as_tensor(ids, dtype=torch.long) for ids in sequences]
     padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side).to(device)
     return padded.clamp(min=0), (padded >= 0).long()

@@ -1,4 +1,4 @@
-"""Half-open ranges of integers, many at a time."""
+"""Half-open ranges of integers, many at a time, and the windows of a text that is too long."""
 
 from collections.abc import Iterable
 from itertools import takewhile

@@ -26,7 +26,7 @@ from timing import speed_up
 import lightprobe
 from backbones import HuggingFaceBackbone
 from backbones.devices import choose_device
-from backbones.hf import forward as extraction
+from backbones.hf import forward
 from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
 
@@ -51,13 +51,13 @@ def openings(count: int, repeats: int) -> None:
 
     def timed(worth_sharing: float) -> tuple[float, torch.Tensor]:
         started, vectors = time.perf_counter(), torch.empty(len(texts), 31, 576)
-        with patch.object(extraction, "WORTH_SHARING", worth_sharing):
+        with patch.object(forward, "WORTH_SHARING", worth_sharing):
             for own in backbone.encode(texts, range(31), device):
                 vectors[list(own.indices)] = torch.stack([*own.vectors.values()], 1).cpu()
         return time.perf_counter() - started, vectors
 
     list(backbone.encode(texts[:2], [30], device))  # Loads the model.
-    turns = [(timed(extraction.WORTH_SHARING), timed(0)) for _ in range(repeats)]
+    turns = [(timed(forward.WORTH_SHARING), timed(0)) for _ in range(repeats)]
     ratios = [plain[0] / shared[0] for shared, plain in turns]
     (seconds, found), (_, expected) = turns[0]
     gap = float(((found - expected).abs().amax(-1) / expected.abs().amax(-1)).max())
@@ -65,7 +65,7 @@ def openings(count: int, repeats: int) -> None:
         f"{len(texts)} chats, {share:.0%} of whose tokens are the opening: {speed_up(ratios)}, "
         f"target {TARGET}, {seconds:.1f} s. Vectors differ by {gap:.0e} of their largest entry."
     )
-    if gap > extraction.ROUNDING:
+    if gap > forward.ROUNDING:
         raise SystemExit("The vectors differ.")
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from backbones.base import MODEL_LOCK
 from backbones.hf.architectures import Architecture
-from backbones.hf.edit_points import site_of
 from backbones.hf.in_memory import name_of, transformers_model
 from backbones.hf.live_editing import editing_live
+from backbones.hf.sites import site_of
 from datamodules.vectors.examples import Examples
 from lightprobe.config.schema import Config
 from lightprobe.core.errors import UserError
@@ -82,8 +82,8 @@ class ProbeEdits:
             raise UserError("Only a probe of a transformers model can edit one as it runs.")
         model = transformers_model(model)
         with MODEL_LOCK:
-            site, head = site_of(model, config.backbone.site), config.backbone.head
-        given = site.widths(head) if site else Architecture(model.config).widths
+            site = site_of(model, config.backbone.site, config.backbone.head)
+        given = site.widths if site else Architecture(model.config).widths
         own, layer = self.widths.tolist(), int(config.backbone.layer)
         if given != own:
             raise UserError(
@@ -98,7 +98,7 @@ class ProbeEdits:
                 stacklevel=3,
             )
         layer = site.resolve_layer(layer) if site else layer % len(own)
-        with editing_live(model, layer, change, site, head, spares_first_token):
+        with editing_live(model, layer, change, site, spares_first_token):
             yield
 
 

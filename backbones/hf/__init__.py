@@ -1,1 +1,11 @@
-"""Hugging Face models as backbones."""
+"""Hugging Face models. `backbone.py` joins these parts, and `in_memory.py` is its other form.
+
+    The model     repository, checkpoint, adapters, loading, trials, cpu_kernels, token_table
+    Its quirks    architectures
+    1. Tokens     token_reader, over tokenizer, chat_template and alignment; prompts
+    2. States     forward, over states, sites and sharing
+    3. Vectors    pooling
+    Edits         editor and live_editing, over edit_points and hooks
+
+Making tokens needs no weights, and running the model sees no string.
+"""

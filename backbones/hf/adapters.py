@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from backbones.hf.architectures import TOKEN_TABLES
 from backbones.hf.repository import ADAPTER_CONFIG, Repository
 from lightprobe.core.errors import UserError
 
@@ -23,10 +24,7 @@ UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "
 PREFIX = "base_model.model."
 HARMLESS = re.compile(r"pooler|\.ranknum\.|\.(modules_to_save|original_module)\.weight$")
 """A pooler is not read, AdaLoRA's rank is a constant, and a resized table is saved three times."""
-TOKEN_TABLE = re.compile(
-    r"\.(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings|shared)"
-    r"(\.token_adapter)?(\.base_layer)?\.weight$"
-)
+TOKEN_TABLE = re.compile(rf"\.({'|'.join(TOKEN_TABLES)})(\.token_adapter)?(\.base_layer)?\.weight$")
 
 
 class Adapter(Repository):
@@ -105,11 +103,13 @@ class Adapter(Repository):
         paths = [name for name, _ in root.named_modules()]
         saved = getattr(config, "modules_to_save", None) or []
         if saved:
-            config.modules_to_save = [own for own in saved if any(p.endswith(own) for p in paths)]
+            config.modules_to_save = [
+                name for name in saved if any(path.endswith(name) for path in paths)
+            ]
 
     def _refuse_misfits(self, adapted: Any, used: nn.Module, report: Any) -> None:
         """peft would leave the gaps at their starting values, and drop the rest."""
-        needed, missing = {id(own) for own in used.parameters()}, set(report.missing_keys)
+        needed, missing = set(map(id, used.parameters())), set(report.missing_keys)
         gaps = [
             name
             for name, weight in adapted.named_parameters()

@@ -1,16 +1,14 @@
 """Which tokens belong to which word, for many texts at once."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, groupby
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from backbones.base import Pieces
-from backbones.hf.architectures import Architecture
-from backbones.hf.tokenizer import Frame, PlainTokenizer
+from backbones.hf.tokenizer import NO_FRAME, Frame, PlainTokenizer
 from backbones.ranges import Integers, ranges_of, sizes_of
 from backbones.text import Text, Tokens
 
@@ -29,26 +27,33 @@ class Alignment:
     """[words, 2]: each word's range of tokens, which is never empty."""
     flags: dict[str, NDArray[np.bool_]]
     """[words] for each cause that is counted."""
+    frame: Frame
+    """The special tokens that the model wants around a sequence."""
     is_framed: bool = False
-    """Whether `ids` hold the model's special tokens already."""
+    """Whether `ids` hold them already."""
     types: Integers | None = None
     """[tokens], if the texts are pairs and the model tells their parts apart."""
+
+    @property
+    def added(self) -> Frame:
+        """What is still to be put around each whole text."""
+        return NO_FRAME if self.is_framed else self.frame
 
     def count(self, words: Integers) -> Counter[str]:
         """How many of these words each cause applies to. Causes that never do are left out."""
         return +Counter({cause: int(flag[words].sum()) for cause, flag in self.flags.items()})
 
 
-def align(texts: Sequence[Text], tokenizer: PlainTokenizer) -> Alignment:
+def align(texts: Sequence[Text], tokenizer: PlainTokenizer, frame: Frame = NO_FRAME) -> Alignment:
     """Give each word the tokens whose characters overlap its own, or else a stand-in token.
 
     Either all the texts bring their own `tokens`, or none does.
     """
     if given := [text.tokens for text in texts if text.tokens]:
-        return _as_given(given, tokenizer.unknown_id)
+        return _as_given(given, tokenizer.unknown_id, frame)
     text_ids, text_offsets = tokenizer.ids_and_offsets(texts)
     ids = np.fromiter(chain.from_iterable(text_ids), np.int64)
-    token_counts = np.array([len(each) for each in text_ids])
+    token_counts = np.array([*map(len, text_ids)])
     word_counts = np.array([len(text.spans) for text in texts])
 
     # On one axis of characters, a single search aligns all the texts.
@@ -79,10 +84,11 @@ def align(texts: Sequence[Text], tokenizer: PlainTokenizer) -> Alignment:
         ranges_of(word_counts),
         np.stack([first, stop], axis=1),
         {"unknown_words": unknown, "stand_in_words": empty, "shared_subword_words": shared},
+        frame,
     )
 
 
-def _as_given(texts: Sequence[Tokens], unknown_id: int | None) -> Alignment:
+def _as_given(texts: Sequence[Tokens], unknown_id: int | None, frame: Frame) -> Alignment:
     ids = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64)
     tokens = ranges_of(np.array([len(text.ids) for text in texts]))
     word_counts = np.array([len(text.of_words) for text in texts])
@@ -93,54 +99,8 @@ def _as_given(texts: Sequence[Tokens], unknown_id: int | None) -> Alignment:
     types = None
     if any(text.types for text in texts):
         types = np.concatenate([text.types or (0,) * len(text.ids) for text in texts])
-    return Alignment(ids, tokens, ranges_of(word_counts), words, flags, True, types)
+    return Alignment(ids, tokens, ranges_of(word_counts), words, flags, frame, True, types)
 
 
 def _pairs(groups: Iterable[Iterable[tuple[int, int]]]) -> Integers:
     return np.fromiter(chain.from_iterable(chain.from_iterable(groups)), np.int64).reshape(-1, 2)
-
-
-CHUNK_CHARACTERS = 2_000_000
-"""How much text is tokenised and sorted at a time, which bounds memory on any corpus."""
-
-
-def aligned_chunks(
-    texts: Sequence[Text], architecture: Architecture, tokenizer: PlainTokenizer, frame: Frame
-) -> Iterator[tuple[list[int], Alignment]]:
-    """Indices into `texts`, with those texts' tokens. An id that has no embedding is refused."""
-    for chunk in _chunks(texts):
-        alignment = align([texts[index] for index in chunk], tokenizer)
-        highest = int(alignment.ids.max(initial=0))
-        architecture.check_ids(max([highest, *frame.prefix, *frame.suffix]))
-        yield chunk, alignment
-
-
-def pieces_of(
-    texts: Sequence[Text], architecture: Architecture, tokenizer: PlainTokenizer, frame: Frame
-) -> Pieces:
-    """The tokens of each word, as the vocabulary writes them."""
-    found: dict[int, list[list[str]]] = {}
-    counts, window = Counter[str](), architecture.window(None, tokenizer.tokenizer)
-    for chunk, alignment in aligned_chunks(texts, architecture, tokenizer, frame):
-        ids, places = np.unique(alignment.ids, return_inverse=True)
-        spellings = np.array(tokenizer.tokenizer.convert_ids_to_tokens(ids.tolist()), object)
-        tokens = spellings[places].tolist()
-        words = [tokens[start:stop] for start, stop in alignment.word_tokens.tolist()]
-        for index, (start, stop) in zip(chunk, alignment.text_words.tolist(), strict=True):
-            found[index] = words[start:stop]
-        counts += alignment.count(np.arange(len(alignment.word_tokens)))
-        sizes = sizes_of(alignment.text_tokens) + len(frame) * (not alignment.is_framed)
-        counts += Counter(windowed_texts=int((sizes > window).sum()))
-    return Pieces([word for index in range(len(texts)) for word in found[index]], counts)
-
-
-def _chunks(texts: Sequence[Text]) -> Iterator[list[int]]:
-    """Runs of indices into `texts`, each of about `CHUNK_CHARACTERS`.
-
-    Texts that bring their own tokens are kept apart from the others.
-    """
-    ends = list(accumulate(len(text.string) for text in texts))
-    for _, run in groupby(range(len(texts)), key=lambda index: ends[index] // CHUNK_CHARACTERS):
-        indices = sorted(run, key=lambda index: texts[index].tokens is None)
-        for _, own in groupby(indices, key=lambda index: texts[index].tokens is None):
-            yield list(own)

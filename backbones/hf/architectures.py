@@ -1,4 +1,4 @@
-"""Everything that differs between architectures."""
+"""Everything that differs between architectures: tables of quirks, and what a config implies."""
 
 import sys
 from dataclasses import dataclass, field
@@ -60,6 +60,8 @@ class Quirks:
     """Whether its first pass rescales weights in place, which misses any that are offloaded."""
     ignores_dtype: bool = False
     """Whether some weights are built in float32 whatever is asked for, and so need a cast."""
+    tokens_first: bool = False
+    """Whether its modules lay their states out as [tokens, batch, dim]."""
 
 
 T5 = Quirks("seq2seq", "AutoModelForTextEncoding", sentinel="<extra_id_0>")
@@ -69,7 +71,7 @@ QUIRKS = {
         "other", states=(0, 1, -2, -1), trailing_pads=8, character_tables="HashBucket"
     ),
     # Listed among the causal models, but it reads in both directions.
-    "xlnet": Quirks(objective="other", ignores_dtype=True),
+    "xlnet": Quirks(objective="other", ignores_dtype=True, tokens_first=True),
     **dict.fromkeys(
         ["mamba", "mamba2", "falcon_mamba"], Quirks(may_omit_embeddings=True, is_recurrent=True)
     ),
@@ -80,11 +82,45 @@ QUIRKS = {
         ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"], Quirks(attends_in_trees=True)
     ),
 }
-HEAD_CLASSES = {
+LM_HEAD_CLASSES = {
     "causal": "AutoModelForCausalLM",
     "masked": "AutoModelForMaskedLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
 }
+# The last matrix of a block's attention, and that of its MLP, by their paths in the block.
+ATTENTION_OUTPUTS = (
+    "self_attn.o_proj",  # Llama and most later decoders
+    "self_attn.out_proj",  # OPT, XGLM
+    "self_attn.dense",  # Phi
+    "self_attention.dense",  # BLOOM, Falcon
+    "attn.c_proj",  # GPT-2
+    "attn.out_proj",  # GPT-J
+    "attn.attention.out_proj",  # GPT-Neo
+    "attn.Wo",  # ModernBERT
+    "attention.dense",  # GPT-NeoX
+    "attention.output.dense",  # BERT, RoBERTa, DeBERTa
+    "attention.out_lin",  # DistilBERT
+    "attention.attn.o",  # MPNet
+    "layer.0.SelfAttention.o",  # T5
+)
+MLP_OUTPUTS = (
+    *("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "mlp.Wo"),
+    *("fc2", "output.dense", "ffn.lin2", "ff.layer_2", "feed_forward.value"),
+    "layer.1.DenseReluDense.wo",
+)
+# Gemma 2 and later, OLMo 2 and GLM-4 normalise attention's output before they add it. The second
+# name tells them from Llama, where a norm of the first name belongs to the MLP.
+NORMS_AFTER_ATTENTION = {
+    "post_attention_layernorm": "post_feedforward_layernorm",
+    "post_self_attn_layernorm": "post_mlp_layernorm",
+}
+TANH_GELUS = {"NewGELUActivation", "FastGELUActivation"}
+"""These spell out in eight tensor operations what torch does in one."""
+TOKEN_TABLES = (
+    *("embed_tokens", "embed_in", "wte", "word_embeddings", "tok_embeddings"),
+    *("embeddings", "shared"),
+)
+"""What the module of input embeddings may be called."""
 
 
 @dataclass
@@ -116,6 +152,17 @@ class Architecture:
         return self._listed_objective
 
     @property
+    def is_causal(self) -> bool:
+        return self.objective == "causal"
+
+    @property
+    def longest_in_tree(self) -> int:
+        """The most tokens of a text in a pack that needs no trial. Its mask replaces any window."""
+        if not (self.is_causal and self.quirks.attends_in_trees):
+            return 0
+        return getattr(self.text_config, "sliding_window", None) or UNBOUNDED
+
+    @property
     def image_text_class(self) -> Any:
         """The class with a head that keeps a multimodal model whole, if this is one."""
         from transformers.models.auto import modeling_auto
@@ -141,13 +188,13 @@ class Architecture:
     def frame(self, tokenizer: Any, start_token: bool, is_summarised: bool) -> Frame:
         """The special tokens around each plain text."""
         usual = Frame.usual(tokenizer)
-        if self.objective != "causal":
+        if not self.is_causal:
             return usual
         # A closing token cannot change the states before it, so only the summary has use for it.
         suffix = usual.suffix if is_summarised else []
-        return Frame(self.opening(tokenizer, usual.prefix) if start_token else [], suffix)
+        return Frame(self._start_tokens(tokenizer, usual.prefix) if start_token else [], suffix)
 
-    def opening(self, tokenizer: Any, usual: list[int]) -> list[int]:
+    def _start_tokens(self, tokenizer: Any, usual: list[int]) -> list[int]:
         """What a causal model reads first, given what its tokenizer puts before a text."""
         # XGLM and BioGPT have a `<s>`, but open with `</s>`.
         if usual and not self.conventions.opens_with_bos:
@@ -169,12 +216,12 @@ class Architecture:
                 f"its model. It gives the id {highest}, and the model has {rows} embeddings."
             )
 
-    def auto_class(self, head: bool) -> Any:
+    def auto_class(self, lm_head: bool) -> Any:
         """The class that loads the model, with its language-model head if it has one."""
         name = self.quirks.encoder_class
         # A model that brings its own code may offer no class without a head.
-        if head or (self._own_classes and name not in self._own_classes):
-            name = self._wrapper_class or HEAD_CLASSES.get(self._listed_objective, name)
+        if lm_head or (self._custom_classes and name not in self._custom_classes):
+            name = self._wrapper_class or LM_HEAD_CLASSES.get(self._listed_objective, name)
         return getattr(transformers, name)
 
     def encoder(self, model: Any) -> Any:
@@ -222,12 +269,12 @@ class Architecture:
             return min((positions or fallback) - reserved, tokenizer.model_max_length)
         if self.quirks.is_recurrent:
             return UNBOUNDED
-        is_causal = self.objective == "causal"
         if positions := positions or getattr(self.text_config, "max_seq_len", 0):  # As in MPT.
             # A decoder's tokenizer often declares only the length at which it was last tuned.
-            return min(positions - reserved, UNBOUNDED if is_causal else tokenizer.model_max_length)
+            declared = UNBOUNDED if self.is_causal else tokenizer.model_max_length
+            return min(positions - reserved, declared)
         # With no table of positions, as in BLOOM and T5, nothing bounds a text.
-        if is_causal or self.asked_window:
+        if self.is_causal or self.asked_window:
             return UNBOUNDED
         return min(DEFAULT_CONTEXT, tokenizer.model_max_length)
 
@@ -248,7 +295,10 @@ class Architecture:
         if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
             return "causal"
         for objective, model_types in tables.items():
-            if config.model_type in model_types or HEAD_CLASSES[objective] in self._own_classes:
+            if (
+                config.model_type in model_types
+                or LM_HEAD_CLASSES[objective] in self._custom_classes
+            ):
                 return objective
         return "unknown"
 
@@ -265,7 +315,7 @@ class Architecture:
             "AutoModelForMultimodalLM": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
         }
         for name, model_types in tables.items():
-            if self.config.model_type in model_types or name in self._own_classes:
+            if self.config.model_type in model_types or name in self._custom_classes:
                 return None if self.text_config.is_encoder_decoder else name
         return None
 
@@ -279,5 +329,10 @@ class Architecture:
         return gemmas or encodes or getattr(config, "is_causal", None) is False
 
     @property
-    def _own_classes(self) -> dict[str, str]:
+    def _custom_classes(self) -> dict[str, str]:
         return getattr(self.config, "auto_map", None) or {}
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is [inputs, outputs]."""
+    return type(module).__name__ == "Conv1D"

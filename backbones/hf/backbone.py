@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
-from backbones.hf.alignment import aligned_chunks, pieces_of
-from backbones.hf.architectures import HEAD_CLASSES, Architecture, Conventions
+from backbones.hf.architectures import LM_HEAD_CLASSES, Architecture, Conventions
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.editor import HuggingFaceEditor
-from backbones.hf.forward import Extraction, Pooling
+from backbones.hf.forward import ForwardPasses
 from backbones.hf.loading import draw_embeddings, load_model, read_embeddings
-from backbones.hf.prompting import AnswerScorer
+from backbones.hf.pooling import Pooling, WordPooling, pool_words
+from backbones.hf.prompts import question_of
 from backbones.hf.sites import RESIDUAL, Site, find_site
 from backbones.hf.states import SiteReader, StateReader
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.hf.token_table import build_token_table
-from backbones.hf.tokenizer import Frame, PlainTokenizer
 from backbones.hf.trials import check_summary, describe_unknown
+from backbones.scoring import score_questions
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 
@@ -79,7 +79,7 @@ class HuggingFaceBackbone(Backbone):
     @property
     def widths(self) -> Sequence[int]:
         with self._checkpoint.reading("config"):
-            return self._site.widths(self.head) if self._site else self._architecture.widths
+            return self._site.widths if self._site else self._architecture.widths
 
     def resolve_layer(self, layer: int) -> int:
         return self._site.resolve_layer(layer) if self._site else super().resolve_layer(layer)
@@ -92,7 +92,7 @@ class HuggingFaceBackbone(Backbone):
     def stored_with(self, layer: int) -> tuple[Backbone, slice]:
         if self._site is None or self.head is None:
             return super().stored_with(layer)
-        return self._all_heads, self._site.columns(layer, self.head)
+        return self._all_heads, self._site.columns(layer)
 
     @property
     def fingerprint(self) -> dict[str, Any]:
@@ -125,33 +125,36 @@ class HuggingFaceBackbone(Backbone):
     def encode(
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
     ) -> Iterator[Encoded]:
-        tokenizer, frame = self._plain_tokenizer, self._frame
-        model = self._model(device, head=False)
-        read_states = StateReader(model, self._architecture)
-        if self.pooling == "summary" and frame.prefix:
-            check_summary(read_states)
-        if self._site:
-            read_states = SiteReader(model, self._architecture, self._site, self.head)
-        for chunk, alignment in aligned_chunks(texts, self._architecture, tokenizer, frame):
-            extraction = Extraction(
-                alignment,
-                read_states,
-                layers,
-                frame,
-                window=self._architecture.window(model, tokenizer.tokenizer),
-                pooling=self.pooling,
-                max_tokens=self.max_tokens,
+        reader, architecture = self.token_reader, self._architecture
+        model = self._model(device, lm_head=False)
+        read_states = StateReader(model, architecture)
+        summary: Literal["first", "last"] | None = None
+        pooling: WordPooling
+        if self.pooling == "summary":
+            # It is an opening token such as `[CLS]`, if there is one that sees what follows it.
+            pooling = summary = (
+                "first" if reader.frame.prefix and not architecture.is_causal else "last"
             )
-            for encoded in extraction:
+            if reader.frame.prefix:
+                check_summary(read_states)
+        else:
+            pooling = self.pooling
+        if self._site:
+            read_states = SiteReader(model, architecture, self._site)
+        window = architecture.window(model, reader.tokenizer)
+        for chunk, alignment in reader.aligned_chunks(texts):
+            passes = ForwardPasses(alignment, read_states, layers, window, self.max_tokens, summary)
+            for encoded in passes.map(partial(pool_words, alignment, pooling)):
                 yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
 
     def pieces(self, texts: Sequence[Text]) -> Pieces:
-        return pieces_of(texts, self._architecture, self._plain_tokenizer, self._frame)
+        return self.token_reader.pieces(texts)
 
     @cached_property
     def token_reader(self) -> HuggingFaceTokenReader:
-        is_causal = self._architecture.objective == "causal"
-        return HuggingFaceTokenReader(self._plain_tokenizer, self._frame, is_causal)
+        tokenizer = self._checkpoint.tokenizer
+        frame = self._architecture.frame(tokenizer, self.start_token, self.pooling == "summary")
+        return HuggingFaceTokenReader(tokenizer, self._architecture, frame)
 
     @property
     def has_token_table(self) -> bool:
@@ -172,21 +175,26 @@ class HuggingFaceBackbone(Backbone):
         self, prompts: Sequence[str], answers: Sequence[str], device: torch.device
     ) -> Tensor:
         """[prompts, answers]: the natural log-probability of each number in the last `{answer}`."""
-        if self._architecture.objective not in HEAD_CLASSES:
+        if self._architecture.objective not in LM_HEAD_CLASSES:
             raise UserError(
                 f"backbone.name: {self.name} has no head that can answer a prompt. Choose a "
                 "causal, masked or encoder-decoder language model."
             )
         if not prompts:
             return torch.empty(0, len(answers))
-        tokenizer, frame = self._plain_tokenizer, self._frame
-        model = self._model(device, head=True)
-        return AnswerScorer(model, self._architecture, tokenizer, frame, answers)(prompts)
+        editor, reader = self._editor(device), self.token_reader
+        questions = [question_of(reader, prompt, answers, editor.window) for prompt in prompts]
+        return torch.from_numpy(score_questions(editor, questions, edits=[])[0]).float()
 
     def editor(self, device: torch.device) -> HuggingFaceEditor:
-        load = partial(self._model, device, head=True)
-        parts = self._architecture, self._plain_tokenizer, self._frame
-        return HuggingFaceEditor(self.name, *parts, load, self.max_tokens, self._site, self.head)
+        editor = self._editor(device)
+        if not self._architecture.is_causal and editor.mask_id is None:
+            reason = {
+                "seq2seq": "is an encoder-decoder, whose encoder predicts no token",
+                "masked": "has no mask token",
+            }.get(self._architecture.objective, "is neither a causal nor a masked language model")
+            raise UserError(f"interventions: {self.name} {reason}, so it has no loss to measure.")
+        return editor
 
     def release(self) -> None:
         self._models.clear()
@@ -203,14 +211,19 @@ class HuggingFaceBackbone(Backbone):
     def _architecture(self) -> Architecture:
         return Architecture(self._checkpoint.config, self.conventions, self.window)
 
-    @cached_property
+    @property
     def _site(self) -> Site | None:
         if self.site == RESIDUAL:
             return None
-        site = find_site(self._checkpoint.build, self._architecture, self.site)
+        site = self._whole_site
         if self.head is not None and not 0 <= self.head < site.heads:
             raise UserError(f"backbone.head: {self.name} has heads 0 to {site.heads - 1}.")
-        return site
+        return replace(site, head=self.head)
+
+    @cached_property
+    def _whole_site(self) -> Site:
+        model = self._checkpoint.without_weights(self._architecture.auto_class(lm_head=False))
+        return find_site(model, self._architecture, self.site)
 
     @property
     def _rare_options(self) -> dict[str, Any]:
@@ -234,27 +247,22 @@ class HuggingFaceBackbone(Backbone):
         vars(other).pop("fingerprint", None)
         return other
 
-    @cached_property
-    def _plain_tokenizer(self) -> PlainTokenizer:
-        return PlainTokenizer(self._checkpoint.tokenizer)
+    def _editor(self, device: torch.device) -> HuggingFaceEditor:
+        load = partial(self._model, device, lm_head=True)
+        return HuggingFaceEditor(self.name, self.token_reader, load, self.max_tokens, self._site)
 
-    @property
-    def _frame(self) -> Frame:
-        is_summarised = self.pooling == "summary"
-        return self._architecture.frame(self._checkpoint.tokenizer, self.start_token, is_summarised)
-
-    def _model(self, device: torch.device, head: bool) -> Any:
+    def _model(self, device: torch.device, lm_head: bool) -> Any:
         """The model, loaded on first use. At most one is kept."""
-        if (device, head) not in self._models:
+        if (device, lm_head) not in self._models:
             self.release()
-            self._models[device, head] = self._load(device, head, self.init)
-        return self._models[device, head]
+            self._models[device, lm_head] = self._load(device, lm_head, self.init)
+        return self._models[device, lm_head]
 
-    def _load(self, device: torch.device, head: bool, init: Init) -> Any:
+    def _load(self, device: torch.device, lm_head: bool, init: Init) -> Any:
         return load_model(
             self._checkpoint,
             self._architecture,
-            head=head,
+            lm_head=lm_head,
             init=init,
             seed=self.init_seed,
             dtype=getattr(torch, self.dtype),

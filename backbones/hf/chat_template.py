@@ -17,6 +17,8 @@ ROLES = ("system", "user", "assistant", "user", "assistant")
 
 
 class ChatTemplate:
+    """Ranges of characters are half-open, and lie in the text that the template writes."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.name = tokenizer, tokenizer.name_or_path or "the model"
 
@@ -49,7 +51,8 @@ class ChatTemplate:
                 other = self.render(others, prompts_reply)
                 start = common_length(whole, other)
                 stop = len(whole) - common_length(whole[::-1], other[::-1])
-                spans += [(start, stop)] * (start < stop)
+                if start < stop:
+                    spans.append((start, stop))
         return spans
 
     def content_in(self, string: str, role: str) -> list[tuple[int, int]]:
@@ -67,7 +70,8 @@ class ChatTemplate:
     @cached_property
     def _markers(self) -> list[str]:
         """The special tokens that the template writes."""
-        return [own for own in special_added_tokens(self.tokenizer).values() if own in self.sample]
+        special = special_added_tokens(self.tokenizer).values()
+        return [token for token in special if token in self.sample]
 
     @cached_property
     def sample(self) -> str:
@@ -104,8 +108,8 @@ def _patterns(samples: Mapping[tuple[str, ...], str], start: str) -> dict[str, r
     openings: dict[str, set[str]] = {}
     for roles, chat in samples.items():
         for last, role, before in zip(("", *roles), roles, chat.split(GAP), strict=False):
-            own = before.removeprefix(closings[last])
-            openings.setdefault(role, set()).add(own if own.strip() else before)
+            opening = before.removeprefix(closings[last])
+            openings.setdefault(role, set()).add(opening if opening.strip() else before)
     patterns = {}
     for role, ways in openings.items():
         choices = "|".join(map(re.escape, sorted(ways, key=len, reverse=True)))
@@ -124,4 +128,4 @@ def _found(pattern: re.Pattern[str], string: str) -> list[tuple[int, int]]:
 
 def _gaps(role: str, roles: Sequence[str], chat: str) -> list[tuple[int, int]]:
     gaps = zip(roles, re.finditer(GAP, chat), strict=True)
-    return [gap.span() for own, gap in gaps if own == role]
+    return [gap.span() for speaker, gap in gaps if speaker == role]

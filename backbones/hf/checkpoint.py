@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from backbones.hf.adapters import Adapter
@@ -112,20 +113,25 @@ class Checkpoint(Repository):
     def build(self, auto_class: Any, **options: Any) -> Any:
         """Call `from_config`, with exactly this version of any code that comes with the model."""
         config = copy.deepcopy(self.config)  # Models write to their config.
-        own_class = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
+        custom_class = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
         with self.reading("config"), quiet_transformers():
             # `--` points into another repository, which our commit says nothing about.
-            if own_class and "--" not in own_class and self.trust_remote_code:
-                config.name_or_path = str(self.folder or self._download_code(own_class))
+            if custom_class and "--" not in custom_class and self.trust_remote_code:
+                config.name_or_path = str(self.folder or self._download_code(custom_class))
             return auto_class.from_config(
                 config, trust_remote_code=self.trust_remote_code, **options
             )
 
-    def _download_code(self, own_class: str) -> Path:
+    def without_weights(self, auto_class: Any) -> Any:
+        """The model's names and shapes, with no memory behind them."""
+        with torch.device("meta"):
+            return self.build(auto_class)
+
+    def _download_code(self, custom_class: str) -> Path:
         """A folder with this commit's code. Given a hub id, `from_config` takes the main branch."""
         from transformers.dynamic_module_utils import get_cached_module_file
 
-        filename = f"{own_class.partition('.')[0]}.py"
+        filename = f"{custom_class.partition('.')[0]}.py"
         get_cached_module_file(self.name, filename, revision=self.revision)  # With its imports.
         return self.shard(filename).parent
 
@@ -150,13 +156,13 @@ def open_checkpoint(
         return named
     if adapter is not None:
         raise UserError(f"backbone.adapter: {name} holds an adapter already. Name its base model.")
-    own = Adapter(name, revision)
+    named_adapter = Adapter(name, revision)
     if named.find(MODEL_CONFIG) and any(map(named.find, WEIGHT_FILES)):
-        named.adapter = own
+        named.adapter = named_adapter
         return named
-    base, base_revision = own.base_model
+    base, base_revision = named_adapter.base_model
     key = f"backbone.name (the base model of {name})"
-    found = Checkpoint(base, base_revision, key, trust_remote_code, own)
+    found = Checkpoint(base, base_revision, key, trust_remote_code, named_adapter)
     try:
         _ = found.revision
     except UserError as error:

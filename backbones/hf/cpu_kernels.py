@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-TANH_GELUS = {"NewGELUActivation", "FastGELUActivation"}
-"""These spell out in eight tensor operations what torch does in one."""
+from backbones.hf.architectures import TANH_GELUS, is_transposed
 
 
 def use_fast_cpu_kernels(model: nn.Module) -> None:
@@ -34,7 +33,7 @@ def _linear_weight(module: nn.Module) -> Tensor | None:
     """[out, in], if the module is a plain float32 linear layer. Subclasses may do anything."""
     if type(module) is nn.Linear:
         weight: Tensor = module.weight
-    elif type(module).__name__ == "Conv1D":  # GPT-2's linear layer, stored transposed.
+    elif is_transposed(module):
         weight = module.get_parameter("weight").T
     else:
         return None

@@ -1,12 +1,70 @@
-"""What a hook finds among a module's arguments and outputs, and how it ends a forward pass."""
+"""Hooks: what they find in a module's call, how they edit it, and how they end a pass."""
 
-from typing import Any
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from lightprobe.core.errors import UserError
 
 
 class EndOfPass(Exception):
     """Raised by a hook once it has all that it needs, so that nothing above it runs."""
+
+
+class HookPoint(NamedTuple):
+    """The input or the output of a module, on one of the calls that a forward pass makes to it."""
+
+    module: str
+    is_input: bool = False
+    call: int = 0
+    calls: int = 1
+    columns: slice | None = None
+    """At a site, the range of each token's numbers that is changed."""
+
+
+@contextmanager
+def editing_at(
+    model: nn.Module,
+    point: HookPoint,
+    change: Callable[[Tensor], Tensor],
+    holds_here: Callable[[], bool] = lambda: True,
+) -> Iterator[None]:
+    """Within this, the model runs on with `change` of its states [batch, tokens, dim] there.
+
+    `holds_here` says whether the calling thread is to be edited.
+    """
+    module = model.get_submodule(point.module)
+    calls: dict[threading.Thread, Iterator[int]] = defaultdict(count)
+
+    def edited(state: Tensor) -> Tensor:
+        if point.columns:
+            return _change_columns(state, point, point.columns, change)
+        is_the_call = next(calls[threading.current_thread()]) % point.calls == point.call
+        return change(state) if is_the_call else state
+
+    # torch gives no `kwargs` to a hook that another thread is just adding or removing.
+    def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+        if kwargs is None or not holds_here():
+            return None
+        if args:
+            return (edited(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": edited(kwargs["hidden_states"])}
+
+    def on_output(_: nn.Module, args: object, output: Any) -> Any:
+        return with_state(output, edited(state_in(output))) if holds_here() else None
+
+    # It goes first, so that hooks which only watch, as `output_hidden_states` has, see the edit.
+    if point.is_input:
+        handle = module.register_forward_pre_hook(on_input, with_kwargs=True, prepend=True)
+    else:
+        handle = module.register_forward_hook(on_output, prepend=True)
+    with handle:
+        yield
 
 
 def state_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -21,3 +79,16 @@ def state_in(output: Any) -> Any:
 
 def with_state(output: Any, state: Tensor) -> Any:
     return type(output)([state, *output[1:]]) if isinstance(output, tuple | list) else state
+
+
+def _change_columns(
+    state: Tensor, point: HookPoint, columns: slice, change: Callable[[Tensor], Tensor]
+) -> Tensor:
+    if state.ndim < 3:
+        raise UserError(
+            f"backbone.site: {point.module} cannot be edited, because it takes the tokens of all "
+            "the texts in one row."
+        )
+    changed = state.flatten(2).clone()
+    changed[..., columns] = change(state.flatten(2)[..., columns])
+    return changed.view_as(state)

@@ -21,57 +21,12 @@ from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.states import StateReader
 from backbones.hf.token_table import build_token_table
-from backbones.hf.trials import check_reading
+from backbones.hf.trials import check_architecture
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import value_digest
 
-
-def shadow_of(model: nn.Module) -> Any:
-    """A copy for evaluation that shares the weights."""
-    return copy.deepcopy(model, dict(_not_copied(model))).eval()
-
-
-def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
-    """By id, what stands for it in a copy: weights, and whatever the user has hung on a module."""
-    copied = (nn.Module, transformers.PreTrainedConfig, dict, set, list, partial)
-    for module in model.modules():
-        values = vars(module).values()
-        for value in chain(values, *(own.values() for own in values if isinstance(own, dict))):
-            if type(value) is nn.Parameter:
-                yield id(value), nn.Parameter(value.detach(), requires_grad=False)
-            elif not (isinstance(value, copied) and _belongs(value, module)):
-                yield id(value), value
-
-
-def _belongs(value: object, module: nn.Module) -> bool:
-    """A partial does if it stands for a method, as accelerate's `forward` does. A hook does not."""
-    return not isinstance(value, partial) or value is vars(module).get("forward")
-
-
 CHECKSUM_CHUNK = 2**24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
-
-
-def weights_digest(model: nn.Module) -> str:
-    """A pooler is left out: it is not read, and a model with a head may have none."""
-    return value_digest(
-        {
-            name: _checksum(tensor)
-            for name, tensor in model.state_dict().items()
-            if torch.is_tensor(tensor) and not tensor.is_meta and "pooler" not in name
-        }
-    )
-
-
-def _checksum(tensor: Tensor) -> list[int]:
-    """Fletcher's sums of its bits, which are the same on any device, and take no copy off it."""
-    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    sums = (
-        chunk.cumsum(0, dtype=torch.int64) for chunk in bits.split(CHECKSUM_CHUNK) if len(chunk)
-    )
-    return [*tensor.shape, *(int(x) for own in sums for x in (own[-1], own.sum()))]
-
-
 TRIAL_TOKENS = 16
 
 
@@ -94,28 +49,33 @@ class LoadedBackbone(HuggingFaceBackbone):
         self._checkpoint.tokenizer = copy.deepcopy(tokenizer)
         self._checkpoint.config = copy.deepcopy(self.model.config)
         if type(self.model).__module__.startswith("transformers_modules"):
-            # A twin is built by the code that this model runs, not by what the hub holds now.
+            # A random model is built by the code that this one runs, not by the hub's latest.
             self._checkpoint.folder = Path(inspect.getfile(type(self.model))).parent
 
     @classmethod
     def like(cls, backbone: HuggingFaceBackbone, device: torch.device, **options: Any) -> Any:
         """The model that `backbone` names, fingerprinted as if the user had loaded it."""
-        return cls(backbone._model(device, head=False), backbone._checkpoint.tokenizer, **options)  # noqa: SLF001
+        model = backbone._model(device, lm_head=False)  # noqa: SLF001
+        return cls(model, backbone.token_reader.tokenizer, **options)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
         """`trial` tells what the weights do not: a hook, or an adapter that is switched off."""
         if self.head is not None:
             return self._all_heads.fingerprint | self._rare_options
-        own = {"kind": "hf in memory", "weights": self._weights, "tokenizer": self._tokenizing}
-        own |= {key: getattr(self, key) for key in ("init", "pooling", "start_token", "dtype")}
+        identity = {
+            "kind": "hf in memory",
+            "weights": self._weights_digest,
+            "tokenizer": self._tokenizer_digest,
+        }
+        identity |= {key: getattr(self, key) for key in ("init", "pooling", "start_token", "dtype")}
         seed = None if self.init == "pretrained" else self.init_seed
-        return own | {"init_seed": seed, "trial": self._trial()} | self._rare_options
+        return identity | {"init_seed": seed, "trial": self._trial()} | self._rare_options
 
     def refresh(self) -> None:
         """Look at the model again, which may have trained further or got a hook."""
-        for own in (self, self._all_heads):
-            vars(own).pop("fingerprint", None)
+        for backbone in (self, self._all_heads):
+            vars(backbone).pop("fingerprint", None)
         self._models.clear()
 
     def with_options(self, **options: Any) -> Self:
@@ -134,25 +94,24 @@ class LoadedBackbone(HuggingFaceBackbone):
         [embeddings] = self._architecture.input_embeddings(self.model)
         return build_token_table(self._checkpoint.tokenizer, embeddings.detach().cpu())
 
-    def _load(self, device: torch.device, head: bool, init: Init) -> Any:
+    def _load(self, device: torch.device, lm_head: bool, init: Init) -> Any:
         if init == "pretrained":
-            return self._shadow(head)
-        twin = super()._load(device, head, "random")
+            return self._working_copy(lm_head)
+        random_model = super()._load(device, lm_head, "random")
         if init == "random_above_embeddings":
-            tables = map(self._architecture.input_embeddings, (twin, self.model))
+            tables = map(self._architecture.input_embeddings, (random_model, self.model))
             for weight, trained in zip(*tables, strict=True):
                 weight.copy_(trained.detach())
-        return twin
+        return random_model
 
-    def _shadow(self, head: bool) -> Any:
-        """Other modules around the same weights, on which modes, settings and hooks are ours."""
-        if head and self.model.get_output_embeddings() is None:
+    def _working_copy(self, lm_head: bool) -> Any:
+        if lm_head and self.model.get_output_embeddings() is None:
             raise UserError(
                 f"This needs the language-model head, and a {type(self.model).__name__} has none. "
                 "Load the model with AutoModelForCausalLM or AutoModelForMaskedLM."
             )
-        shadow = shadow_of(self.model)
-        used = shadow if head else self._architecture.encoder(shadow)
+        model = copy_sharing_weights(self.model)
+        used = model if lm_head else self._architecture.encoder(model)
         self._architecture.prepare(used)
         is_plain = not any("forward" in vars(module) for module in used.modules())
         if is_plain and all(weight.is_cpu for weight in used.parameters()):
@@ -160,32 +119,32 @@ class LoadedBackbone(HuggingFaceBackbone):
         return used
 
     @property
-    def _weights(self) -> str:
+    def _weights_digest(self) -> str:
         """Of the part that reads text, so that the same model has the same under any head."""
-        return weights_digest(self._architecture.encoder(self.model))
+        return _digest_of_weights(self._architecture.encoder(self.model))
 
     @cached_property
-    def _tokenizing(self) -> str:
-        tokenizer, frame = self._checkpoint.tokenizer, self._frame
-        backend = self._plain_tokenizer.backend
+    def _tokenizer_digest(self) -> str:
+        tokenizer, frame = self._checkpoint.tokenizer, self.token_reader.frame
+        backend = self.token_reader.plain.backend
         rules = json.loads(backend.to_str()) if backend else type(tokenizer).__name__
         return value_digest([rules, tokenizer.chat_template, frame.prefix, frame.suffix])
 
     def _trial(self) -> list[float]:
         """For each layer, two moments of its states on some fixed tokens."""
-        model, layers = self._shadow(head=False), range(len(self.widths))
+        model, layers = self._working_copy(lm_head=False), range(len(self.widths))
         read_states = StateReader(model, self._architecture)
-        check_reading(read_states)
+        check_architecture(read_states)
         ids = torch.arange(1, TRIAL_TOKENS + 1, device=model.device)[None]
         states = read_states(ids, torch.ones_like(ids), layers)
-        moments = (x for own in states.values() for x in (own.double(), own.double().abs()))
-        return [float(own.mean().nan_to_num()) for own in moments]
+        exact = [state.double() for state in states.values()]
+        return [float(part.mean().nan_to_num()) for state in exact for part in (state, state.abs())]
 
 
 def transformers_model(model: Any) -> Any:
     """The model inside any wrapper, such as PEFT's or that of `torch.compile`."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = next((own for own in modules if isinstance(own, transformers.PreTrainedModel)), None)
+    found = next((part for part in modules if isinstance(part, transformers.PreTrainedModel)), None)
     if found is None:
         raise UserError(
             f"model must be a model of transformers, not a {type(model).__name__}. For one on "
@@ -198,3 +157,45 @@ def transformers_model(model: Any) -> Any:
 
 def name_of(model: Any) -> str:
     return model.name_or_path or type(model).__name__
+
+
+def copy_sharing_weights(model: nn.Module) -> Any:
+    """A copy for evaluation that takes no memory. Its modes, settings and hooks are ours."""
+    return copy.deepcopy(model, dict(_not_copied(model))).eval()
+
+
+def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
+    """By id, what stands for it in a copy: weights, and whatever the user has hung on a module."""
+    copied = (nn.Module, transformers.PreTrainedConfig, dict, set, list, partial)
+    for module in model.modules():
+        values = vars(module).values()
+        for value in chain(values, *(held.values() for held in values if isinstance(held, dict))):
+            if type(value) is nn.Parameter:
+                yield id(value), nn.Parameter(value.detach(), requires_grad=False)
+            elif not (isinstance(value, copied) and _belongs(value, module)):
+                yield id(value), value
+
+
+def _belongs(value: object, module: nn.Module) -> bool:
+    """A partial does if it stands for a method, as accelerate's `forward` does. A hook does not."""
+    return not isinstance(value, partial) or value is vars(module).get("forward")
+
+
+def _digest_of_weights(model: nn.Module) -> str:
+    """A pooler is left out: it is not read, and a model with a head may have none."""
+    return value_digest(
+        {
+            name: _checksum(tensor)
+            for name, tensor in model.state_dict().items()
+            if torch.is_tensor(tensor) and not tensor.is_meta and "pooler" not in name
+        }
+    )
+
+
+def _checksum(tensor: Tensor) -> list[int]:
+    """Fletcher's sums of its bits, which are the same on any device, and take no copy off it."""
+    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
+    sums = (
+        chunk.cumsum(0, dtype=torch.int64) for chunk in bits.split(CHECKSUM_CHUNK) if len(chunk)
+    )
+    return [*tensor.shape, *(int(total) for run in sums for total in (run[-1], run.sum()))]

@@ -4,16 +4,18 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from backbones.base import MODEL_LOCK, open_edit
+from backbones.base import MODEL_LOCK
 from backbones.hf.architectures import Architecture
-from backbones.hf.edit_points import Point, editing, find_layout, site_point
-from backbones.hf.in_memory import shadow_of
+from backbones.hf.edit_points import find_edit_points
+from backbones.hf.hooks import HookPoint, editing_at
+from backbones.hf.in_memory import copy_sharing_weights
 from backbones.hf.sites import Site
 from lightprobe.core.errors import UserError
 
@@ -24,7 +26,6 @@ def editing_live(
     layer: int,
     change: Callable[[Tensor], Tensor],
     site: Site | None = None,
-    head: int | None = None,
     spares_first_token: bool = False,
 ) -> Iterator[None]:
     """Within this, `change` maps a layer's states [batch, tokens, dim], but for a start token's.
@@ -44,22 +45,22 @@ def editing_live(
             hooks.close()
 
     hooks = ExitStack()
-    with open_edit(model) as edit, ExitStack() as on_exit:
+    with _open_edit(model) as edit, ExitStack() as on_exit:
         on_exit.callback(unhook)
         with MODEL_LOCK:
-            point = site_point(model, site, layer, head) if site else _find_point(model, layer)
+            point = site.point(model, layer) if site else _find_point(model, layer)
             # The user may call the model, or only the part of it under its head.
             for part in dict.fromkeys([model, architecture.encoder(model)]):
                 hooks.enter_context(part.register_forward_pre_hook(starts.enter, with_kwargs=True))
                 hooks.enter_context(part.register_forward_hook(starts.leave, always_call=True))
-            hooks.enter_context(editing(model, point, change_the_rest, edit.holds_here))
+            hooks.enter_context(editing_at(model, point, change_the_rest, edit.holds_here))
         yield
 
 
-def _find_point(model: Any, layer: int) -> Point:
+def _find_point(model: Any, layer: int) -> HookPoint:
     """On a copy that shares the weights, since transformers would leave hooks of its own behind."""
-    twin = shadow_of(model)
-    return find_layout(twin, Architecture(twin.config)).point(layer)
+    copy = copy_sharing_weights(model)
+    return find_edit_points(copy, Architecture(copy.config)).point(layer)
 
 
 class _StartTokens(threading.local):
@@ -67,10 +68,11 @@ class _StartTokens(threading.local):
 
     def __init__(self, model: Any, architecture: Architecture, is_any_token: bool) -> None:
         # A masked model's first token is always special, and its config does not name it.
-        self.is_any_token = is_any_token or architecture.objective != "causal"
+        self.is_any_token = is_any_token or not architecture.is_causal
         configs = (architecture.text_config, getattr(model, "generation_config", None))
-        named = [getattr(own, f"{end}_token_id", None) for own in configs for end in ("bos", "eos")]
-        self.ids = [id_ for own in named for id_ in (own if isinstance(own, list) else [own])]
+        keys = ("bos_token_id", "eos_token_id")
+        named = [getattr(config, key, None) for config in configs for key in keys]
+        self.ids = [id_ for ids in named for id_ in (ids if isinstance(ids, list) else [ids])]
         self.calls: list[dict[str, Any]] = []
 
     def enter(
@@ -102,7 +104,8 @@ class _StartTokens(threading.local):
 
     def _given(self, name: str) -> Tensor | None:
         values = (call.get(name) for call in self.calls)
-        return next((own for own in values if isinstance(own, Tensor) and own.ndim == 2), None)
+        tensors = (value for value in values if isinstance(value, Tensor))
+        return next((tensor for tensor in tensors if tensor.ndim == 2), None)
 
 
 def _holds_tokens(argument: object) -> bool:
@@ -112,3 +115,55 @@ def _holds_tokens(argument: object) -> bool:
     keys = (getattr(layer, "keys", None) for layer in getattr(argument, "layers", ()))
     has_keys = any(isinstance(tensor, Tensor) for tensor in keys)
     return has_keys and bool(argument.get_seq_length() > 0)
+
+
+@dataclass(eq=False)
+class _OpenEdit:
+    """A `with` block that edits a model. Hooks run on every thread, so each asks `holds_here`."""
+
+    model: nn.Module
+    opener: threading.Thread = field(default_factory=threading.current_thread)
+    earlier_threads: list[threading.Thread] = field(default_factory=threading.enumerate)
+
+    def holds_here(self) -> bool:
+        """A thread with blocks of its own gets just those.
+
+        Any other may work for the opener, as a streamer's does: it gets the blocks of the main
+        thread, or those that were open when it began.
+        """
+        thread = threading.current_thread()
+        edits = [edit for edit in tuple(_OPEN_EDITS) if edit.model is self.model]
+        if any(edit.opener is thread for edit in edits):
+            return self in edits and self.opener is thread
+        inherited = [
+            edit
+            for edit in edits
+            if edit.opener is threading.main_thread() or thread not in edit.earlier_threads
+        ]
+        if len({edit.opener for edit in inherited}) > 1:
+            raise UserError(
+                "Several threads are editing this model, and it is not clear whose edit this "
+                "thread should get. Open its own `with probe.steer` or `with probe.erase` in it."
+            )
+        return self in inherited
+
+
+_OPEN_EDITS: list[_OpenEdit] = []
+_WHILE_ANY_IS_OPEN = ExitStack()
+
+
+@contextmanager
+def _open_edit(model: nn.Module) -> Iterator[_OpenEdit]:
+    edit = _OpenEdit(model)
+    with MODEL_LOCK:
+        if not _OPEN_EDITS:
+            # What was compiled before would run on without the hooks, in silence.
+            _WHILE_ANY_IS_OPEN.enter_context(torch.compiler.set_stance("force_eager"))
+        _OPEN_EDITS.append(edit)
+    try:
+        yield edit
+    finally:
+        with MODEL_LOCK:
+            _OPEN_EDITS.remove(edit)
+            if not _OPEN_EDITS:
+                _WHILE_ANY_IS_OPEN.close()

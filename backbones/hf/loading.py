@@ -1,4 +1,7 @@
-"""Building a frozen model: trained, or its seeded random twin."""
+"""Loading a frozen model, trained or random, or only its input embeddings.
+
+Weights that transformers would fill in at random are refused.
+"""
 
 from collections.abc import Collection
 from itertools import chain
@@ -14,7 +17,7 @@ from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint, quiet_transformers
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.states import StateReader
-from backbones.hf.trials import check_reading
+from backbones.hf.trials import check_architecture
 from lightprobe.core.errors import UserError
 
 DOES_NOT_FIT = (
@@ -23,22 +26,61 @@ DOES_NOT_FIT = (
 )
 
 
-def load_trained(
+def load_model(
     checkpoint: Checkpoint,
     architecture: Architecture,
-    head: bool,
+    *,
+    lm_head: bool,
+    init: Init,
+    seed: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    device_map: str | None,
+) -> Any:
+    """The model with its language-model head, or else only the part that encodes text."""
+    # An adapter is added in main memory, as a random model is built there.
+    places_itself = init == "pretrained" and not checkpoint.adapter
+    # transformers draws from the global generator, even for a trained model's unused pooler.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        if init == "pretrained":
+            places = device_map if places_itself else None
+            model = _load_trained(checkpoint, architecture, lm_head, dtype, places)
+        else:
+            model = checkpoint.build(architecture.auto_class(lm_head), dtype=dtype)
+    used = model if lm_head else architecture.encoder(model)
+    model.eval().requires_grad_(False)
+    if architecture.quirks.ignores_dtype:
+        model.to(dtype)
+    architecture.prepare(used)
+    if init == "random_above_embeddings":
+        tables = zip(architecture.input_embeddings(model), read_embeddings(checkpoint), strict=True)
+        for weight, trained in tables:
+            weight.copy_(trained)
+    if device_map is None:
+        _move(used, device)
+    elif not places_itself:
+        _dispatch(model, device_map)
+    _check_runs(architecture.encoder(model), architecture)
+    return used
+
+
+def _load_trained(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    lm_head: bool,
     dtype: torch.dtype,
     device_map: str | None = None,
 ) -> Any:
-    """The whole model, with its adapter. Without `head`, only its encoder is fit for use."""
-    auto_class, adapter = architecture.auto_class(head), checkpoint.adapter
+    """The whole model, with its adapter. Without `lm_head`, only its encoder is fit for use."""
+    auto_class, adapter = architecture.auto_class(lm_head), checkpoint.adapter
     if adapter:
         adapter.check()
         # Its keys are paths in the class that it was trained on.
         whole = architecture.image_text_class if adapter.touches({"language_model"}) else None
-        auto_class = whole or architecture.auto_class(head=True)
-    model, missing = _load(checkpoint, auto_class, dtype, device_map)
-    used = model if head else architecture.encoder(model)
+        auto_class = whole or architecture.auto_class(lm_head=True)
+    model, missing = _load_with_report(checkpoint, auto_class, dtype, device_map)
+    used = model if lm_head else architecture.encoder(model)
     _refuse_missing(checkpoint, model, used, missing)
     if adapter:
         with quiet_transformers():
@@ -46,7 +88,7 @@ def load_trained(
     return model
 
 
-def _load(
+def _load_with_report(
     checkpoint: Checkpoint, auto_class: Any, dtype: torch.dtype, device_map: str | None
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that the checkpoint could not fill."""
@@ -82,22 +124,61 @@ def _refuse_missing(checkpoint: Checkpoint, model: Any, used: Any, missing: set[
         )
 
 
+def _move(model: Any, device: torch.device) -> None:
+    try:
+        model.to(device)
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"The model does not fit on the GPU. {MEMORY_ADVICE}") from error
+    if device.type == "cpu":
+        use_fast_cpu_kernels(model)
+
+
+def _dispatch(model: Any, device_map: str) -> None:
+    """Place a model that was built in memory as `from_pretrained` would have placed it."""
+    import accelerate  # Slow to import, and rarely needed.
+
+    blocks = list(model._no_split_modules or [])  # noqa: SLF001
+    memory = None
+    if device_map != "sequential":
+        memory = accelerate.utils.get_balanced_memory(
+            model, no_split_module_classes=blocks, low_zero=device_map == "balanced_low_0"
+        )
+    places = accelerate.infer_auto_device_map(model, memory, no_split_module_classes=blocks)
+    if "disk" in places.values():
+        raise UserError(DOES_NOT_FIT)
+    accelerate.dispatch_model(model, places)
+
+
+def _check_runs(encoder: Any, architecture: Architecture) -> None:
+    """Offloaded weights are fetched for each pass, which not every model can work with."""
+    is_offloaded = any(weight.is_meta for weight in encoder.parameters())
+    if is_offloaded and (encoder.device.type == "meta" or architecture.quirks.edits_weights):
+        raise UserError(DOES_NOT_FIT)
+    try:
+        check_architecture(StateReader(encoder, architecture))
+    except UserError as error:
+        if is_offloaded and error.__cause__:
+            raise UserError(DOES_NOT_FIT) from error
+        raise
+
+
 def read_embeddings(checkpoint: Checkpoint) -> list[Tensor]:
     """The trained values of `Architecture.input_embeddings`, each [rows, dim], as stored."""
-    model = _skeleton(checkpoint)
-    weights = Architecture(checkpoint.config).input_embeddings(model)
+    architecture = Architecture(checkpoint.config)
+    model = checkpoint.without_weights(architecture.auto_class(lm_head=True))
+    weights = architecture.input_embeddings(model)
     names = [_names_of(model, weight) for weight in weights]
     modules = {name.split(".")[-2] for name in chain(*names)}
     if checkpoint.adapter and checkpoint.adapter.touches(modules):
         return _adapted_embeddings(checkpoint)
     tables = []
-    for weight, own in zip(weights, names, strict=True):
+    for weight, aliases in zip(weights, names, strict=True):
         with checkpoint.reading("weights"):
-            table = _read(checkpoint, model, own)
+            table = _read_tensor(checkpoint, model, aliases)
         if table is None or table.shape != weight.shape:
             raise UserError(
-                f"backbone.name: the weights of {checkpoint.name} have no {own[0]} of the shape "
-                f"{list(weight.shape)} that its config describes."
+                f"backbone.name: the weights of {checkpoint.name} have no {aliases[0]} of the "
+                f"shape {list(weight.shape)} that its config describes."
             )
         tables.append(table)
     return tables
@@ -106,7 +187,8 @@ def read_embeddings(checkpoint: Checkpoint) -> list[Tensor]:
 def draw_embeddings(checkpoint: Checkpoint, seed: int) -> Tensor:
     """[rows, dim]: an untrained token table, at the scale that the model starts from."""
     architecture = Architecture(checkpoint.config)
-    [weight] = architecture.input_embeddings(_skeleton(checkpoint))
+    model = checkpoint.without_weights(architecture.auto_class(lm_head=True))
+    [weight] = architecture.input_embeddings(model)
     generator = torch.Generator().manual_seed(seed)
     return torch.empty(weight.shape).normal_(std=architecture.embedding_std, generator=generator)
 
@@ -117,18 +199,11 @@ def _adapted_embeddings(checkpoint: Checkpoint) -> list[Tensor]:
     architecture = Architecture(checkpoint.config)
     if architecture.quirks.character_tables:
         raise UserError("backbone.adapter: an adapter of character embeddings cannot be kept.")
-    model = load_trained(checkpoint, architecture, head=False, dtype=torch.float32)
+    model = _load_trained(checkpoint, architecture, lm_head=False, dtype=torch.float32)
     layer = architecture.encoder(model).eval().get_input_embeddings()
     # Gemma's and XGLM's layers scale their rows on the way out.
-    scale = next((own.embed_scale for own in layer.modules() if hasattr(own, "embed_scale")), 1)
+    scale = next((part.embed_scale for part in layer.modules() if hasattr(part, "embed_scale")), 1)
     return [layer(torch.arange(len(layer.weight))) / scale]
-
-
-def _skeleton(checkpoint: Checkpoint) -> Any:
-    """The model's names and shapes, with no memory behind them."""
-    auto_class = Architecture(checkpoint.config).auto_class(head=True)
-    with torch.device("meta"):
-        return checkpoint.build(auto_class)
 
 
 def _names_of(model: Any, weight: Tensor) -> list[str]:
@@ -136,7 +211,7 @@ def _names_of(model: Any, weight: Tensor) -> list[str]:
     return [name for name, tied in model.named_parameters(remove_duplicate=False) if tied is weight]
 
 
-def _read(checkpoint: Checkpoint, model: Any, names: list[str]) -> Tensor | None:
+def _read_tensor(checkpoint: Checkpoint, model: Any, names: list[str]) -> Tensor | None:
     path, key = checkpoint.weights, None
     if checkpoint.shards:
         if not (key := _stored_key(model, names, checkpoint.shards)):
@@ -156,86 +231,10 @@ def _stored_key(model: Any, names: list[str], stored: Collection[str]) -> str | 
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
     # Multimodal models are stored under the names that their parts once had.
-    rules = [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
+    conversions = get_model_conversion_mapping(model)
+    rules = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
     keys = {rename_source_key(key, rules, [])[0]: key for key in stored}
     keys |= {key: key for key in stored}
     prefix = f"{model.base_model_prefix}."
-    spellings = (own for name in names for own in (name, name.removeprefix(prefix), prefix + name))
+    spellings = (key for name in names for key in (name, name.removeprefix(prefix), prefix + name))
     return next((keys[spelling] for spelling in spellings if spelling in keys), None)
-
-
-def load_model(
-    checkpoint: Checkpoint,
-    architecture: Architecture,
-    *,
-    head: bool,
-    init: Init,
-    seed: int,
-    dtype: torch.dtype,
-    device: torch.device,
-    device_map: str | None,
-) -> Any:
-    """The model with its language-model head, or else only the part that encodes text."""
-    # An adapter is added in main memory, as a twin is built there.
-    places_itself = init == "pretrained" and not checkpoint.adapter
-    # transformers draws from the global generator, even for a trained model's unused pooler.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        if init == "pretrained":
-            places = device_map if places_itself else None
-            model = load_trained(checkpoint, architecture, head, dtype, places)
-        else:
-            model = checkpoint.build(architecture.auto_class(head), dtype=dtype)
-    used = model if head else architecture.encoder(model)
-    model.eval().requires_grad_(False)
-    if architecture.quirks.ignores_dtype:
-        model.to(dtype)
-    architecture.prepare(used)
-    if init == "random_above_embeddings":
-        tables = zip(architecture.input_embeddings(model), read_embeddings(checkpoint), strict=True)
-        for weight, trained in tables:
-            weight.copy_(trained)
-    if device_map is None:
-        _move(used, device)
-    elif not places_itself:
-        _spread(model, device_map)
-    _try_out(architecture.encoder(model), architecture)
-    return used
-
-
-def _try_out(encoder: Any, architecture: Architecture) -> None:
-    """Offloaded weights are fetched for each pass, which not every model can work with."""
-    is_offloaded = any(weight.is_meta for weight in encoder.parameters())
-    if is_offloaded and (encoder.device.type == "meta" or architecture.quirks.edits_weights):
-        raise UserError(DOES_NOT_FIT)
-    try:
-        check_reading(StateReader(encoder, architecture))
-    except UserError as error:
-        if is_offloaded and error.__cause__:
-            raise UserError(DOES_NOT_FIT) from error
-        raise
-
-
-def _move(model: Any, device: torch.device) -> None:
-    try:
-        model.to(device)
-    except torch.OutOfMemoryError as error:
-        raise UserError(f"The model does not fit on the GPU. {MEMORY_ADVICE}") from error
-    if device.type == "cpu":
-        use_fast_cpu_kernels(model)
-
-
-def _spread(model: Any, device_map: str) -> None:
-    """Place a model that was built in memory as `from_pretrained` would have placed it."""
-    import accelerate  # Slow to import, and rarely needed.
-
-    blocks = list(model._no_split_modules or [])  # noqa: SLF001
-    memory = None
-    if device_map != "sequential":
-        memory = accelerate.utils.get_balanced_memory(
-            model, no_split_module_classes=blocks, low_zero=device_map == "balanced_low_0"
-        )
-    places = accelerate.infer_auto_device_map(model, memory, no_split_module_classes=blocks)
-    if "disk" in places.values():
-        raise UserError(DOES_NOT_FIT)
-    accelerate.dispatch_model(model, places)

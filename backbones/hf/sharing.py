@@ -8,6 +8,7 @@ which each token keeps the position that it has in its texts, and attends to its
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from backbones.ranges import Integers, common_length
 # Attention costs the square of a pack's size, so a pack holds only a few texts' worth of tokens.
 MIN_PACK_TOKENS = 128
 TEXTS_WORTH = 4
+MAX_PACK_TOKENS = 4096
 # A shorter opening costs less to repeat in each pack than to copy from the cache.
 MIN_OPENING_TOKENS = 16
 
@@ -39,9 +41,12 @@ def shared_length(texts: Sequence[list[int]]) -> int:
     return size if size >= MIN_OPENING_TOKENS else 0
 
 
-def make_packs(texts: Sequence[list[int]], window: int) -> list[Pack]:
-    """From each text's token ids, none more than `window`."""
-    size = min(max(MIN_PACK_TOKENS, TEXTS_WORTH * max(map(len, texts))), window)
+def pack_size(texts: Sequence[list[int]], window: int) -> int:
+    return min(max(MIN_PACK_TOKENS, TEXTS_WORTH * max(map(len, texts))), window, MAX_PACK_TOKENS)
+
+
+def make_packs(texts: Sequence[list[int]], size: int) -> list[Pack]:
+    """Packs of at most `size` tokens, from each text's token ids, of which none has more."""
     packs: list[Pack] = []
     previous: list[int] = []
     path: list[int] = []
@@ -64,9 +69,11 @@ def hardest_texts(packs: Sequence[Pack]) -> list[tuple[Pack, int]]:
     A recurrent model ignores the mask, and some others go by places in the pack: that shows in the
     most scattered text. A sliding window, which the mask would replace, shows in the longest.
     """
-    paths = [(path, pack, index) for pack in packs for index, path in pack.paths.items()]
-    scattered = max(paths, key=lambda own: (own[0][-1] - own[0][0] - len(own[0]), own[0][0]))
-    return [own[1:] for own in (scattered, max(paths, key=lambda own: len(own[0])))]
+    pack_of = {text: pack for pack in packs for text in pack.paths}
+    paths = {text: pack.paths[text] for text, pack in pack_of.items()}
+    gaps = {text: (path[-1] - path[0] - len(path), path[0]) for text, path in paths.items()}
+    hardest = max(gaps, key=gaps.__getitem__), max(paths, key=lambda text: len(paths[text]))
+    return [(pack_of[text], text) for text in hardest]
 
 
 class Opening:
@@ -85,18 +92,19 @@ class Opening:
 
     def run(self, packs: Sequence[Pack]) -> tuple[dict[int, Tensor], dict[int, Integers]]:
         """By layer, states [rows, dim]; and for each text, the rows of all its tokens."""
-        device, size = self.read_states.model.device, len(self.ids)
-        ids, positions, mask = (part.to(device) for part in _pack_inputs(packs))
+        size = len(self.ids)
+        ids, positions, mask = pack_inputs(packs, self.read_states.model)
         inputs: dict[str, Any] = {"position_ids": positions + size}
         if size:
             cache = transformers.DynamicCache()
-            for block, own in enumerate(self.past):
-                keys, values = (x.expand(len(packs), -1, -1, -1) for x in (own.keys, own.values))
-                cache.update(keys, values, block)
+            shape = len(packs), -1, -1, -1
+            for block, past in enumerate(self.past):
+                cache.update(past.keys.expand(shape), past.values.expand(shape), block)
             inputs |= cache_inputs(self.read_states.model, cache)
         found = self.read_states(ids, pad(mask, (size, 0)), self.layers, **inputs)
-        states = {layer: own.flatten(0, 1) for layer, own in found.items()}
-        states |= {layer: torch.cat([own[0], states[layer]]) for layer, own in self.states.items()}
+        states = {layer: packed.flatten(0, 1) for layer, packed in found.items()}
+        for layer, shared in self.states.items():
+            states[layer] = torch.cat([shared[0], states[layer]])
         places = {
             index: np.append(np.arange(size), size + row * ids.shape[1] + np.array(path, np.int64))
             for row, pack in enumerate(packs)
@@ -111,7 +119,7 @@ def cache_inputs(model: Any, cache: Any) -> dict[str, Any]:
     return {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
 
 
-def _pack_inputs(packs: Sequence[Pack]) -> tuple[Tensor, Tensor, Tensor]:
+def pack_inputs(packs: Sequence[Pack], model: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Ids and positions [packs, n], and a mask to add to attention, [packs, 1, n, n]."""
     size = max(len(pack.ids) for pack in packs)
     ids, positions = np.zeros((2, len(packs), size), np.int64)
@@ -121,5 +129,6 @@ def _pack_inputs(packs: Sequence[Pack]) -> tuple[Tensor, Tensor, Tensor]:
         for path in pack.paths.values():
             positions[row, path] = range(len(path))
             sees[row][np.ix_(path, path)] = np.tri(len(path), dtype=bool)
-    mask = torch.where(torch.from_numpy(sees), 0, torch.finfo(torch.float32).min)
-    return torch.from_numpy(ids), torch.from_numpy(positions), mask[:, None]
+    on_device = partial(torch.as_tensor, device=model.device)
+    mask = torch.where(on_device(sees), 0, torch.finfo(model.dtype).min).to(model.dtype)
+    return on_device(ids), on_device(positions), mask[:, None]

@@ -1,12 +1,13 @@
-"""Where each architecture keeps its attention, its heads and its MLP's neurons.
+"""Sites: the places within a block that a probe can read, such as attention, a head or the MLP.
 
 At layer n, a site lies in the block whose output is layer n. Modules are found in a model that has
 shapes and no weights, so that a study is planned, and a full cache is read, without loading any.
 """
 
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,99 +17,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from backbones.errors import cause_of
-from backbones.hf.architectures import Architecture
-from backbones.hf.hooks import state_in
+from backbones.hf.architectures import (
+    ATTENTION_OUTPUTS,
+    MLP_OUTPUTS,
+    NORMS_AFTER_ATTENTION,
+    Architecture,
+    is_transposed,
+)
+from backbones.hf.hooks import HookPoint, state_in
 from lightprobe.core.errors import UserError
 
 TRIAL_SHAPE = (2, 11)
 """No model has 11 heads, which could be taken for tokens."""
-
-
-@torch.no_grad()
-def outputs_in_trial(model: nn.Module, paths: Sequence[str]) -> dict[str, list[object]]:
-    """What these modules give on each call, in the order in which they first return.
-
-    `model` is on the meta device, where it could not run code that looks at values. It is used up.
-    """
-    for module in model.eval().modules():
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            setattr(module, name, nn.Parameter(_zeros_like(weight), requires_grad=False))
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(module, name, _zeros_like(buffer))
-    calls: dict[str, list[object]] = {}
-
-    def record(path: str, _: nn.Module, args: object, output: object) -> None:
-        calls.setdefault(path, []).append(output)
-
-    for path in dict.fromkeys(paths):
-        model.get_submodule(path).register_forward_hook(partial(record, path))
-    ids = torch.ones(TRIAL_SHAPE, dtype=torch.long)
-    try:
-        with _NoProducts():
-            model(input_ids=ids, attention_mask=ids)
-    except Exception as error:  # A model may need its weights in any way.
-        raise UserError(
-            f"backbone.site: a trial of this model's modules failed: {cause_of(error)}"
-        ) from error
-    return calls
-
-
-def _zeros_like(tensor: Tensor) -> Tensor:
-    """It takes the memory of one number."""
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return torch.zeros((), dtype=dtype).expand(tensor.shape)
-
-
-class _NoProducts(TorchFunctionMode):
-    """A product would spell its weights out in memory."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if function is nn.functional.linear and len(args) > 1:
-            return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
-        if function is torch.addmm and len(args) == 3:
-            return args[1].new_zeros(len(args[1]), args[2].shape[1])
-        if function is getattr(torch, "_grouped_mm", None):  # The experts of a mixture.
-            return args[0].new_zeros(len(args[0]), args[1].shape[-1])
-        return function(*args, **kwargs or {})
-
-
 RESIDUAL = "residual"
-
-# The last matrix of a block's attention, and that of its MLP, by their paths in the block.
-ATTENTION_OUTPUTS = (
-    "self_attn.o_proj",  # Llama and most later decoders
-    "self_attn.out_proj",  # OPT, XGLM
-    "self_attn.dense",  # Phi
-    "self_attention.dense",  # BLOOM, Falcon
-    "attn.c_proj",  # GPT-2
-    "attn.out_proj",  # GPT-J
-    "attn.attention.out_proj",  # GPT-Neo
-    "attn.Wo",  # ModernBERT
-    "attention.dense",  # GPT-NeoX
-    "attention.output.dense",  # BERT, RoBERTa, DeBERTa
-    "attention.out_lin",  # DistilBERT
-    "attention.attn.o",  # MPNet
-    "layer.0.SelfAttention.o",  # T5
-)
-MLP_OUTPUTS = (
-    *("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2", "mlp.fc_out", "mlp.Wo"),
-    *("fc2", "output.dense", "ffn.lin2", "ff.layer_2", "feed_forward.value"),
-    "layer.1.DenseReluDense.wo",
-)
-# Gemma 2 and later, OLMo 2 and GLM-4 normalise attention's output before they add it. The second
-# name tells them from Llama, where a norm of the first name belongs to the MLP.
-NORMS_AFTER_ATTENTION = {
-    "post_attention_layernorm": "post_feedforward_layernorm",
-    "post_self_attn_layernorm": "post_mlp_layernorm",
-}
-TOKENS_FIRST = {"xlnet"}
-"""These lay their states out as [tokens, batch, dim]."""
 LACKS = {
     "attention": "no attention with an output projection that lightprobe knows",
     "head": "no attention with an output projection that lightprobe knows",
@@ -116,11 +37,11 @@ LACKS = {
 }
 
 
-class Tap(NamedTuple):
-    """A module's input or output."""
+class SiteModule(NamedTuple):
+    """The module whose input or output is a site, at one layer."""
 
-    module: str
-    """Its path in the part of the model that encodes text."""
+    path: str
+    """In the part of the model that encodes text."""
     is_input: bool
     width: int
 
@@ -128,27 +49,36 @@ class Tap(NamedTuple):
 @dataclass(frozen=True)
 class Site:
     name: str
-    taps: dict[int, Tap]
+    modules: dict[int, SiteModule]
     """For the layers that have the site."""
     top: int
     """The model's highest layer."""
     heads: int = 0
-    """How many equal parts a tap's vectors have, at the site `head`."""
-    tokens_first: bool = False
+    """How many equal parts a module's vectors have, at the site `head`."""
+    head: int | None = None
+    """The one part that is read, if not all."""
 
-    def widths(self, head: int | None = None) -> list[int]:
+    @property
+    def widths(self) -> list[int]:
         """By layer. 0 where there is no such site."""
-        parts = 1 if head is None else self.heads
-        return [self.taps[n].width // parts if n in self.taps else 0 for n in range(self.top + 1)]
+        parts = 1 if self.head is None else self.heads
+        widths = {layer: module.width // parts for layer, module in self.modules.items()}
+        return [widths.get(layer, 0) for layer in range(self.top + 1)]
 
-    def columns(self, layer: int, head: int | None) -> slice:
-        width = self.widths(head)[layer]
-        return slice((head or 0) * width, ((head or 0) + 1) * width)
+    def columns(self, layer: int) -> slice:
+        width, part = self.widths[layer], self.head or 0
+        return slice(part * width, (part + 1) * width)
+
+    def point(self, model: Any, layer: int) -> HookPoint:
+        """Where to edit it in `model`, which may have its language-model head."""
+        module = Architecture(model.config).encoder(model).get_submodule(self.modules[layer].path)
+        path = next(name for name, other in model.named_modules() if other is module)
+        return HookPoint(path, self.modules[layer].is_input, columns=self.columns(layer))
 
     def resolve_layer(self, layer: int) -> int:
         """One below 0 counts from the top among the layers that have the site."""
-        layers = sorted(self.taps)
-        if layer in self.taps or -len(layers) <= layer < 0:
+        layers = sorted(self.modules)
+        if layer in layers or -len(layers) <= layer < 0:
             return layer if layer >= 0 else layers[layer]
         is_run = len(layers) > 2 and layers[-1] - layers[0] + 1 == len(layers)
         which = f"{layers[0]} to {layers[-1]}" if is_run else ", ".join(map(str, layers))
@@ -157,28 +87,40 @@ class Site:
         )
 
 
-def find_site(build: Callable[[Any], Any], architecture: Architecture, name: str) -> Site:
-    """`name` is `attention`, `mlp`, `head`, or a module's path. `build` takes an Auto class."""
-    with torch.device("meta"):
-        model = build(architecture.auto_class(head=False))
+def find_site(model: Any, architecture: Architecture, name: str) -> Site:
+    """`name` is `attention`, `mlp`, `head`, or a module's path.
+
+    `model` is on the meta device, and is used up.
+    """
     encoder, model_type = architecture.encoder(model), architecture.config.model_type
     blocks, top = _blocks(encoder, architecture), len(architecture.widths) - 1
-    tokens_first = model_type in TOKENS_FIRST
     if name not in LACKS:
         path = name.removeprefix(f"{model.base_model_prefix}.")
         path = path.removeprefix("encoder.") if architecture.objective == "seq2seq" else path
         architecture.prepare(encoder)
-        return Site(name, _by_path(encoder, blocks, path, tokens_first), top, 0, tokens_first)
+        return Site(name, _by_path(encoder, blocks, path, architecture.quirks.tokens_first), top)
     found = {n: _in_block(encoder, block, name) for n, block in enumerate(blocks, start=1)}
-    if not (taps := {layer: tap for layer, tap in found.items() if tap}):
+    if not (modules := {layer: module for layer, module in found.items() if module}):
         raise UserError(
             f"backbone.site={name}: {model_type} models have {LACKS[name]}. Name a module by its "
             f"path instead, such as {', '.join(_children(encoder, blocks[0]))}."
         )
-    heads = architecture.text_config.num_attention_heads if name == "head" else 0
-    if name == "head" and (type(heads) is not int or any(x.width % heads for x in taps.values())):
+    if name != "head":
+        return Site(name, modules, top)
+    heads = architecture.text_config.num_attention_heads
+    if type(heads) is not int or any(module.width % heads for module in modules.values()):
         raise UserError(f"backbone.site=head: the heads of {model_type} models are not all alike.")
-    return Site(name, taps, top, heads, tokens_first)
+    return Site(name, modules, top, heads)
+
+
+def site_of(model: Any, name: str, head: int | None) -> Site | None:
+    """In a model that the user holds. None for the residual stream."""
+    if name == RESIDUAL:
+        return None
+    config = copy.deepcopy(model.config)
+    with torch.device("meta"):
+        weightless = type(model)(config)
+    return replace(find_site(weightless, Architecture(config), name), head=head)
 
 
 def by_token(state: object, shape: Sequence[int], tokens_first: bool) -> Tensor | None:
@@ -207,23 +149,22 @@ def _blocks(encoder: Any, architecture: Architecture) -> list[str]:
     return max(stacks, key=lambda paths: tokens.startswith(".".join(paths[0].split(".")[:-2])))
 
 
-def _in_block(encoder: nn.Module, block: str, site: str) -> Tap | None:
+def _in_block(encoder: nn.Module, block: str, site: str) -> SiteModule | None:
     modules = dict(encoder.get_submodule(block).named_modules())
     known = MLP_OUTPUTS if site == "mlp" else ATTENTION_OUTPUTS
     if (path := next((path for path in known if path in modules), None)) is None:
         return None
     shape = modules[path].get_parameter("weight").shape
-    # GPT-2's Conv1D is a linear layer that is stored transposed.
-    inputs, outputs = shape if type(modules[path]).__name__ == "Conv1D" else shape[::-1]
+    inputs, outputs = shape if is_transposed(modules[path]) else shape[::-1]
     if site != "attention":
-        return Tap(f"{block}.{path}", True, inputs)
+        return SiteModule(f"{block}.{path}", True, inputs)
     norms = (norm for norm, sign in NORMS_AFTER_ATTENTION.items() if {norm, sign} <= modules.keys())
-    return Tap(f"{block}.{next(norms, path)}", False, outputs)
+    return SiteModule(f"{block}.{next(norms, path)}", False, outputs)
 
 
 def _by_path(
     encoder: nn.Module, blocks: list[str], path: str, tokens_first: bool
-) -> dict[int, Tap]:
+) -> dict[int, SiteModule]:
     """The path is one within each block, or else a whole one, where `*` stands for any number."""
     names = [name for name, _ in encoder.named_modules() if name]
     whole = re.compile(re.escape(path).replace(r"\*", r"\d+"))
@@ -236,21 +177,75 @@ def _by_path(
             f"backbone.site must be residual, attention, mlp, head or a module's path, and the "
             f"model has no {path!r}. Perhaps: {', '.join(close or _children(encoder, blocks[0]))}."
         )
-    calls, taps = outputs_in_trial(encoder, [blocks[0], *found]), dict[int, Tap]()
+    calls, modules = _outputs_without_weights(encoder, [blocks[0], *found]), dict[int, SiteModule]()
     for name in found:
-        states = [by_token(own, TRIAL_SHAPE, tokens_first) for own in calls.get(name, [])]
+        states = [by_token(output, TRIAL_SHAPE, tokens_first) for output in calls.get(name, [])]
         if len(states) != 1 or states[0] is None:
             fault = f"runs {len(states)} times" if len(states) != 1 else "gives no vector per token"
             raise UserError(f"backbone.site: the module {name} {fault} in a pass of the model.")
         inside = (n for n, block in enumerate(blocks, 1) if f"{name}.".startswith(f"{block}."))
         is_above = [*calls].index(name) > [*calls].index(blocks[0])
-        if (layer := next(inside, len(blocks) * is_above)) in taps:
+        if (layer := next(inside, len(blocks) * is_above)) in modules:
             raise UserError(f"backbone.site: {path} names several modules of layer {layer}.")
-        taps[layer] = Tap(name, False, states[0].shape[-1])
-    return taps
+        modules[layer] = SiteModule(name, False, states[0].shape[-1])
+    return modules
 
 
 def _children(encoder: nn.Module, block: str) -> list[str]:
     """As whole paths, which the names of sites cannot be taken for."""
     stack = block.rpartition(".")[0]
     return [f"{stack}.*.{name}" for name, _ in encoder.get_submodule(block).named_children()]
+
+
+@torch.no_grad()
+def _outputs_without_weights(model: nn.Module, paths: Sequence[str]) -> dict[str, list[object]]:
+    """What these modules give on each call, in the order in which they first return.
+
+    `model` is on the meta device, where it could not run code that looks at values. It is used up.
+    """
+    for module in model.eval().modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            setattr(module, name, nn.Parameter(_zeros_like(weight), requires_grad=False))
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, _zeros_like(buffer))
+    calls: dict[str, list[object]] = {}
+
+    def record(path: str, _: nn.Module, args: object, output: object) -> None:
+        calls.setdefault(path, []).append(output)
+
+    for path in dict.fromkeys(paths):
+        model.get_submodule(path).register_forward_hook(partial(record, path))
+    ids = torch.ones(TRIAL_SHAPE, dtype=torch.long)
+    try:
+        with _SkipProducts():
+            model(input_ids=ids, attention_mask=ids)
+    except Exception as error:  # A model may need its weights in any way.
+        raise UserError(
+            f"backbone.site: a trial of this model's modules failed: {cause_of(error)}"
+        ) from error
+    return calls
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    """It takes the memory of one number."""
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return torch.zeros((), dtype=dtype).expand(tensor.shape)
+
+
+class _SkipProducts(TorchFunctionMode):
+    """A product would spell its weights out in memory."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if function is nn.functional.linear and len(args) > 1:
+            return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        if function is torch.addmm and len(args) == 3:
+            return args[1].new_zeros(len(args[1]), args[2].shape[1])
+        if function is getattr(torch, "_grouped_mm", None):  # The experts of a mixture.
+            return args[0].new_zeros(len(args[0]), args[1].shape[-1])
+        return function(*args, **kwargs or {})

@@ -1,4 +1,4 @@
-"""One forward pass that returns the wanted layers, and goes no deeper than it must."""
+"""One forward pass that returns the wanted layers or sites, and goes no deeper than it must."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -49,7 +49,7 @@ class StateReader:
         """Whether layer 0 is the output of the first block, where it should be the input."""
         first = self._all_states(*self._trial)[0]
         found = (self._block_inputs(stack[:2], *self._trial) for stack in self._stacks())
-        return any([_same(state, first) for state in own] == [False, True] for own in found)
+        return any([_same(state, first) for state in two] == [False, True] for two in found)
 
     @property
     def _trial(self) -> tuple[Tensor, Tensor]:
@@ -99,45 +99,43 @@ class StateReader:
         return self.model(input_ids=ids, attention_mask=mask, return_dict=True, **options)
 
 
-def _same(found: object, expected: Tensor) -> bool:
-    return torch.is_tensor(found) and torch.equal(found.to(expected.device), expected)
-
-
 class SiteReader(StateReader):
-    """Reads a site in place of the residual stream. With `head`, only that one's part of it."""
+    """Reads a site in place of the residual stream."""
 
-    def __init__(
-        self, model: Any, architecture: Architecture, site: Site, head: int | None = None
-    ) -> None:
+    def __init__(self, model: Any, architecture: Architecture, site: Site) -> None:
         super().__init__(model, architecture)
-        self.site, self.head = site, head
+        self.site = site
 
     @torch.no_grad()
     def __call__(
         self, ids: Tensor, mask: Tensor, layers: Sequence[int], **inputs: Tensor
     ) -> dict[int, Tensor]:
-        """From ids [batch, tokens] and their mask to [batch, tokens, dim] for each layer."""
         states: dict[int, Tensor] = {}
-        wanted = {layer: self.site.taps[self.site.resolve_layer(layer)] for layer in layers}
+        wanted = {layer: self.site.modules[self.site.resolve_layer(layer)] for layer in layers}
+        tokens_first = self.architecture.quirks.tokens_first
 
         def record(layer: int, _: nn.Module, args: object, *output: object) -> None:
-            state = by_token(output[0] if output else args, ids.shape, self.site.tokens_first)
+            state = by_token(output[0] if output else args, ids.shape, tokens_first)
             if state is not None and state.shape[-1] == wanted[layer].width:
                 # A copy, since the model may go on to change it in place.
-                states[layer] = state[..., self.site.columns(layer, self.head)].clone()
+                states[layer] = state[..., self.site.columns(layer)].clone()
             if len(states) == len(wanted):
                 raise EndOfPass
 
         with ExitStack() as hooks, suppress(EndOfPass):
-            for layer, tap in wanted.items():
-                module, hook = self.model.get_submodule(tap.module), partial(record, layer)
-                if tap.is_input:
+            for layer, (path, is_input, _) in wanted.items():
+                module, hook = self.model.get_submodule(path), partial(record, layer)
+                if is_input:
                     hooks.enter_context(module.register_forward_pre_hook(hook))
                 else:
                     hooks.enter_context(module.register_forward_hook(hook))
             self._forward(ids, mask, **inputs)
-        if missing := [tap.module for layer, tap in wanted.items() if layer not in states]:
+        if missing := [wanted[layer].path for layer in wanted if layer not in states]:
             raise UserError(
                 f"backbone.site: {missing[0]} did not handle one vector for each token."
             )
         return states
+
+
+def _same(found: object, expected: Tensor) -> bool:
+    return torch.is_tensor(found) and torch.equal(found.to(expected.device), expected)

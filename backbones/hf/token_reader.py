@@ -1,36 +1,87 @@
-"""Texts, pairs and chats as the ids that a Hugging Face model gets in real use."""
+"""Texts, pairs and chats as the ids that a Hugging Face model gets. Nothing here needs weights."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 
+from backbones.base import Pieces
 from backbones.corpus import word_spans
+from backbones.editor import ModelInput
+from backbones.hf.alignment import Alignment, align
+from backbones.hf.architectures import Architecture
 from backbones.hf.chat_template import ChatTemplate
 from backbones.hf.tokenizer import Frame, PlainTokenizer, special_added_tokens
-from backbones.text import ALL, Message, Text, Tokenised
+from backbones.ranges import sizes_of
+from backbones.text import ALL, Message, Text, Tokenised, Tokens
 from lightprobe.core.errors import UserError
+
+CHUNK_CHARACTERS = 2_000_000
+"""How much text is tokenised and sorted at a time, which bounds memory on any corpus."""
 
 
 class HuggingFaceTokenReader:
-    """A `TokenReader`. `frame` is what the backbone puts around a plain text."""
+    """A `TokenReader`, and the source of every token that the backbone and its editor run.
 
-    def __init__(self, plain: PlainTokenizer, frame: Frame, is_causal: bool) -> None:
-        self.plain, self.tokenizer = plain, plain.tokenizer
-        self.frame, self.is_causal = frame, is_causal
-        self.template = ChatTemplate(self.tokenizer)
+    `frame` is what goes around a plain text.
+    """
+
+    def __init__(self, tokenizer: Any, architecture: Architecture, frame: Frame) -> None:
+        self.tokenizer, self.architecture, self.frame = tokenizer, architecture, frame
+        self.plain, self.template = PlainTokenizer(tokenizer), ChatTemplate(tokenizer)
+        self._special = special_added_tokens(tokenizer)
+
+    def aligned_chunks(self, texts: Sequence[Text]) -> Iterator[tuple[list[int], Alignment]]:
+        """Indices into `texts`, with those texts' tokens. An id with no embedding is refused."""
+        for chunk in _chunks(texts):
+            alignment = align([texts[index] for index in chunk], self.plain, self.frame)
+            highest = int(alignment.ids.max(initial=0))
+            self.architecture.check_ids(max([highest, *self.frame.prefix, *self.frame.suffix]))
+            yield chunk, alignment
+
+    def pieces(self, texts: Sequence[Text]) -> Pieces:
+        """The tokens of each word, as the vocabulary writes them."""
+        by_text: dict[int, list[list[str]]] = {}
+        counts, window = Counter[str](), self.architecture.window(None, self.tokenizer)
+        for chunk, alignment in self.aligned_chunks(texts):
+            ids, places = np.unique(alignment.ids, return_inverse=True)
+            tokens = np.array(self.spell(ids.tolist()), object)[places].tolist()
+            words = [tokens[start:stop] for start, stop in alignment.word_tokens.tolist()]
+            for index, (start, stop) in zip(chunk, alignment.text_words.tolist(), strict=True):
+                by_text[index] = words[start:stop]
+            counts += alignment.count(np.arange(len(alignment.word_tokens)))
+            sizes = sizes_of(alignment.text_tokens) + len(alignment.added)
+            counts += Counter(windowed_texts=int((sizes > window).sum()))
+        return Pieces([word for index in range(len(texts)) for word in by_text[index]], counts)
+
+    def model_inputs(self, texts: Sequence[Text]) -> list[ModelInput]:
+        """The tokens of `aligned_chunks`, text by text."""
+        by_text = {}
+        for chunk, alignment in self.aligned_chunks(texts):
+            ranges = zip(chunk, alignment.text_tokens, alignment.text_words, strict=True)
+            for index, (start, stop), (first, last) in ranges:
+                if tokens := texts[index].tokens:
+                    by_text[index] = self._without_frame(tokens)
+                    continue
+                ids, words = alignment.ids[start:stop], alignment.word_tokens[first:last] - start
+                prefix, suffix = self.frame.prefix, self.frame.suffix
+                by_text[index] = ModelInput(prefix, ids, suffix, words, np.arange(len(ids)))
+        return [by_text[index] for index in range(len(texts))]
 
     def special_tokens(self, string: str) -> tuple[list[str], list[str]]:
         markers = self.template.markers_in(string)
-        return markers, [own for own in self._special if own in string and own not in markers]
+        spelt = [token for token in self._special.values() if token in string]
+        return markers, [token for token in spelt if token not in markers]
 
     def of_text(self, string: str) -> Tokenised:
         [ids], [offsets] = self.plain.ids_and_offsets([Text((), string, (*word_spans(string),))])
         if not ids:
             ids, offsets = [self.plain.stand_in_id], [(0, len(string))]
-        own = Tokenised(string, ids, np.array(offsets), np.ones(len(ids), bool))
-        return _framed(own, self.frame.prefix, self.frame.suffix)
+        text = Tokenised(string, ids, np.array(offsets), np.ones(len(ids), bool))
+        return _framed(text, self.frame.prefix, self.frame.suffix)
 
     def of_pair(self, first: str, second: str) -> Tokenised:
         texts = {"first": (first, 0), "second": (second, len(first) + 1)}
@@ -39,27 +90,28 @@ class HuggingFaceTokenReader:
             if isinstance(part, int):
                 tokens.append((part, (0, 0), False, kind))
                 continue
-            own, shift = self.of_text(texts[part][0]), texts[part][1]
-            for n in np.flatnonzero(own.chosen):
-                tokens.append((own.ids[n], own.offsets[n] + shift, True, kind))
+            text, shift = self.of_text(texts[part][0]), texts[part][1]
+            for n in np.flatnonzero(text.chosen):
+                tokens.append((text.ids[n], text.offsets[n] + shift, True, kind))
         ids, offsets, chosen, types = zip(*tokens, strict=True)
         string, types = f"{first}\n{second}", types if any(types) else ()
         return Tokenised(string, list(ids), np.array(offsets), np.array(chosen), types)
 
     def of_chat(self, messages: Sequence[Message], role: str, prompts_reply: bool) -> Tokenised:
-        own = self._with_markers(self.template.render(messages, prompts_reply))
+        chat = self._with_markers(self.template.render(messages, prompts_reply))
         if role == ALL:
-            return own
-        return own.within(self.template.content_of(messages, role, prompts_reply))
+            return chat
+        return chat.within(self.template.content_of(messages, role, prompts_reply))
 
     def of_marked(self, string: str, role: str) -> Tokenised:
-        own = self._with_markers(string)
+        chat = self._with_markers(string)
         if role != ALL:
-            own = own.within(self.template.content_in(string, role))
+            chat = chat.within(self.template.content_in(string, role))
         # Where the template opens with the start token, a text cut from its output may lack it.
         start = self.tokenizer.bos_token
         opens = bool(start) and self.template.sample.startswith(start)
-        return _framed(own, self.frame.prefix * (opens and not string.startswith(start)), [])
+        lacks_start = opens and not string.startswith(start)
+        return _framed(chat, self.frame.prefix if lacks_start else [], [])
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         return self.tokenizer.convert_ids_to_tokens(list(ids))
@@ -77,9 +129,21 @@ class HuggingFaceTokenReader:
         ids, offsets = encoded["input_ids"], np.array(encoded["offset_mapping"]).reshape(-1, 2)
         return Tokenised(string, ids, offsets, np.ones(len(ids), bool), is_chat=True)
 
-    @cached_property
-    def _special(self) -> list[str]:
-        return list(special_added_tokens(self.tokenizer).values())
+    def _without_frame(self, tokens: Tokens) -> ModelInput:
+        """No token is added. Those that stand where the frame would are taken for it."""
+        ids, prefix, suffix = list(tokens.ids), self.frame.prefix, self.frame.suffix
+        start = len(prefix) if ids[: len(prefix)] == prefix else 0
+        stop = len(ids) - (len(suffix) if ids[len(ids) - len(suffix) :] == suffix else 0)
+        inner = np.array(ids[start:stop], np.int64)
+        markers = [id_ for id_ in self._special if id_ != self.plain.unknown_id]
+        return ModelInput(
+            ids[:start],
+            inner,
+            ids[stop:],
+            np.clip(tokens.of_words, start, stop) - start,
+            np.flatnonzero(~np.isin(inner, markers)),
+            np.array(tokens.types[start:stop]) if tokens.types else None,
+        )
 
     @cached_property
     def _pair_form(self) -> list[tuple[int | str, int]]:
@@ -94,7 +158,7 @@ class HuggingFaceTokenReader:
             for n in range(len(ids))
             if n in places or n not in words
         ]
-        if not self.is_causal:
+        if not self.architecture.is_causal:
             return form
         # As for any text, the start token follows `backbone.start_token`, and types mean nothing.
         texts = [n for n, (part, _) in enumerate(form) if isinstance(part, str)]
@@ -102,7 +166,20 @@ class HuggingFaceTokenReader:
         return [(part, 0) for part in (*self.frame.prefix, *inner, *self.frame.suffix)]
 
 
-def _framed(own: Tokenised, prefix: list[int], suffix: list[int]) -> Tokenised:
+def _framed(text: Tokenised, prefix: list[int], suffix: list[int]) -> Tokenised:
     sizes = (len(prefix), len(suffix))
-    offsets, chosen = np.pad(own.offsets, (sizes, (0, 0))), np.pad(own.chosen, sizes)
-    return own._replace(ids=[*prefix, *own.ids, *suffix], offsets=offsets, chosen=chosen)
+    offsets, chosen = np.pad(text.offsets, (sizes, (0, 0))), np.pad(text.chosen, sizes)
+    return text._replace(ids=[*prefix, *text.ids, *suffix], offsets=offsets, chosen=chosen)
+
+
+def _chunks(texts: Sequence[Text]) -> Iterator[list[int]]:
+    """Runs of indices into `texts`, each of about `CHUNK_CHARACTERS`.
+
+    Texts that bring their own tokens are kept apart from the others.
+    """
+    ends = accumulate(len(text.string) for text in texts)
+    keys = [
+        (end // CHUNK_CHARACTERS, not text.tokens) for end, text in zip(ends, texts, strict=True)
+    ]
+    for _, chunk in groupby(sorted(range(len(texts)), key=keys.__getitem__), keys.__getitem__):
+        yield list(chunk)

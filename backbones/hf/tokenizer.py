@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -32,6 +33,9 @@ class Frame:
         return len(self.prefix) + len(self.suffix)
 
 
+NO_FRAME = Frame([], [])
+
+
 class PlainTokenizer:
     """Reads everything as text, `[SEP]` and `</s>` too, and adds no special token."""
 
@@ -43,6 +47,12 @@ class PlainTokenizer:
         if self.unknown_id is None and not self.backend:
             self.unknown_id = self._encode("\ufffd")[0]
         self.stand_in_id = self.ids(["?"])[0][-1] if self.unknown_id is None else self.unknown_id
+
+    @cached_property
+    def digit_ids(self) -> list[int]:
+        """The tokens that would turn `1` into `12`."""
+        vocabulary, digits = self.tokenizer.get_vocab(), tuple("0123456789")
+        return [id_ for token, id_ in vocabulary.items() if token.startswith(digits)]
 
     def ids(self, strings: Sequence[str]) -> list[list[int]]:
         """The token ids of each string."""
@@ -69,7 +79,7 @@ class PlainTokenizer:
         strings = [text.string for text in texts]
         if self.backend:
             encodings = self.backend.encode_batch(strings, add_special_tokens=False)
-            return [each.ids for each in encodings], [each.offsets for each in encodings]
+            return [text.ids for text in encodings], [text.offsets for text in encodings]
         ids = self.ids(strings)
         return ids, [self._recover_offsets(*pair) for pair in zip(texts, ids, strict=True)]
 
@@ -92,7 +102,8 @@ class PlainTokenizer:
 
 def special_added_tokens(tokenizer: Any) -> dict[int, str]:
     """By id. Unlike `all_special_ids`, these include the markers that have no named role."""
-    return {id_: own.content for id_, own in tokenizer.added_tokens_decoder.items() if own.special}
+    added = tokenizer.added_tokens_decoder
+    return {id_: token.content for id_, token in added.items() if token.special}
 
 
 def _plain_backend(tokenizer: Any) -> tokenizers.Tokenizer:

@@ -29,7 +29,7 @@ class Influence(NamedTuple):
         return self.of_later_tokens < NO_CHANGE < self.of_earlier_tokens
 
 
-def check_reading(read_states: StateReader) -> None:
+def check_architecture(read_states: StateReader) -> None:
     """Refuse a model that is not what it was taken for, and warn of one that is unknown."""
     architecture = read_states.architecture
     conventions = architecture.conventions

@@ -1,4 +1,4 @@
-"""A word-level LSTM language model as a backbone."""
+"""A word-level LSTM language model as a backbone, in separate layers that can each be edited."""
 
 import sys
 from collections import Counter
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.batching import map_batches, pad_ids
 from backbones.corpus import word_spans
-from backbones.editor import Batch, Edit, Editor, Query, Spelling
+from backbones.editor import Edit, Editor, ModelInput, Query, QueryBatch
 from backbones.lstm import demo
 from backbones.lstm.convert import gulordava_folder
 from backbones.lstm.weights import (
@@ -33,86 +33,6 @@ from backbones.ranges import ranges_of
 from backbones.text import Text
 from lightprobe.core.errors import UserError
 from lightprobe.core.storage import file_digest
-
-
-def build_layers(
-    weights: Mapping[str, Tensor], init: Init, seed: int
-) -> tuple[Tensor, nn.ModuleList]:
-    """The embeddings [words, width], and one `nn.LSTM` for each layer."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def load(key: str, is_random: bool, bound: float) -> Tensor:
-        if is_random:
-            return torch.empty(weights[key].shape).uniform_(-bound, bound, generator=generator)
-        return weights[key].detach().to(torch.float32, copy=True)
-
-    # The bounds are those with which these models begin their training.
-    lstms = nn.ModuleList()
-    for layer, (below, width) in enumerate(pairwise(layer_widths(weights))):
-        parts = {
-            f"{part}_l0": load(f"rnn.{part}_l{layer}", init != "pretrained", width**-0.5)
-            for part in LAYER_PARTS
-        }
-        lstms.append(nn.LSTM(below, width, batch_first=True, device="meta"))
-        lstms[-1].load_state_dict(parts, assign=True)
-    return load(EMBEDDINGS, init == "random", 0.1), lstms.eval()
-
-
-def run_layers(lstms: Iterable[nn.Module], state: Tensor) -> list[Tensor]:
-    """`state` and then each layer's output, all [batch, words, width]."""
-    states = [state]
-    # TF32 rounding would make a vector depend on the shape of its batch.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for lstm in lstms:
-            states.append(lstm(states[-1])[0])
-    return states
-
-
-@dataclass
-class LstmEditor(Editor):
-    """An edit changes what a layer hands upwards. Its own memory, along the sentence, stays."""
-
-    name: str
-    vocabulary: Vocabulary
-    prefix: list[int]
-    load: Callable[[], tuple[Tensor, nn.ModuleList]]
-    """Gives the embeddings and the layers."""
-    decoder: list[Tensor]
-    """The output layer's weight [words, width], and its bias if it has one."""
-    device: torch.device
-    max_tokens: int
-
-    @property
-    def window(self) -> int:
-        return sys.maxsize
-
-    def spell(self, texts: Sequence[Text]) -> list[Spelling]:
-        rows = [np.array(self.vocabulary.look_up(text.words)) for text in texts]
-        return [
-            Spelling(self.prefix, ids, (), ranges_of(np.ones_like(ids)), np.arange(len(ids)))
-            for ids in rows
-        ]
-
-    def spell_answer(self, answer: str, after: Text) -> list[int]:
-        ids = self.vocabulary.look_up(answer[start:end] for start, end in word_spans(answer))
-        if not ids or self.vocabulary.unknown in ids:
-            raise UserError(f"steer.answers: {answer!r} is not in the vocabulary of {self.name}.")
-        return ids
-
-    @torch.no_grad()
-    def run(self, queries: Sequence[Query], edits: Sequence[Edit]) -> Tensor:
-        embeddings, lstms = self.load()
-        lstms, batch = lstms.to(self.device), Batch(queries, embeddings.device)
-        self.decoder = [part.to(self.device, torch.float32) for part in self.decoder]
-        clean = run_layers(lstms, embeddings[batch.ids].to(self.device))
-
-        def top_after(edit: Edit) -> Tensor:
-            return run_layers(lstms[edit.layer :], batch.apply(edit, clean[edit.layer]))[-1]
-
-        def score(top: Tensor) -> Tensor:
-            return batch.log_probabilities(nn.functional.linear(top[batch.scored], *self.decoder))
-
-        return torch.stack([score(clean[-1]), *(score(top_after(edit)) for edit in edits)])
 
 
 @dataclass
@@ -163,7 +83,7 @@ class LstmBackbone(Backbone):
             ids, mask = pad_ids(rows, device)
             is_word = mask.bool()
             is_word[:, : len(prefix)] = False
-            states = run_layers(lstms, embeddings[ids])
+            states = _run_layers(lstms, embeddings[ids])
             unknown = int((ids[is_word] == vocabulary.unknown).sum())
             vectors = {layer: states[layer][is_word] for layer in layers}
             return Encoded(batch, vectors, +Counter(unknown_words=unknown))
@@ -183,7 +103,7 @@ class LstmBackbone(Backbone):
         left_out = Counter(special_tokens=len(vocabulary) - len(words))
         return TokenTable(words, words, embeddings[list(vocabulary.ids.values())], left_out)
 
-    def editor(self, device: torch.device) -> LstmEditor:
+    def editor(self, device: torch.device) -> "LstmEditor":
         weights = read_weights(self._weights_file)
         vocabulary = read_vocabulary(self._vocab_file, weights)
         shapes = {
@@ -191,7 +111,7 @@ class LstmBackbone(Backbone):
             "decoder.bias": (len(vocabulary),),
         }
         found = {key: weights[key] for key in shapes if key in weights}
-        if "decoder.weight" not in found or any(x.shape != shapes[k] for k, x in found.items()):
+        if "decoder.weight" not in found or any(found[key].shape != shapes[key] for key in found):
             raise UserError(
                 f"interventions: {self._weights_file} has no decoder.weight and decoder.bias that "
                 "fit its vocabulary, so it predicts no text."
@@ -234,4 +154,84 @@ class LstmBackbone(Backbone):
         """The vocabulary, its embeddings [words, width], and one `nn.LSTM` for each layer."""
         weights = read_weights(self._weights_file)
         vocabulary = read_vocabulary(self._vocab_file, weights)
-        return vocabulary, *build_layers(weights, self.init, self.init_seed)
+        return vocabulary, *_build_layers(weights, self.init, self.init_seed)
+
+
+@dataclass
+class LstmEditor(Editor):
+    """An edit changes what a layer hands upwards. Its own memory, along the sentence, stays."""
+
+    name: str
+    vocabulary: Vocabulary
+    prefix: list[int]
+    load: Callable[[], tuple[Tensor, nn.ModuleList]]
+    """Gives the embeddings and the layers."""
+    decoder: list[Tensor]
+    """The output layer's weight [words, width], and its bias if it has one."""
+    device: torch.device
+    max_tokens: int
+
+    @property
+    def window(self) -> int:
+        return sys.maxsize
+
+    def tokenize(self, texts: Sequence[Text]) -> list[ModelInput]:
+        rows = [np.array(self.vocabulary.look_up(text.words)) for text in texts]
+        return [
+            ModelInput(self.prefix, ids, (), ranges_of(np.ones_like(ids)), np.arange(len(ids)))
+            for ids in rows
+        ]
+
+    def answer_ids(self, answer: str, after: Text) -> list[int]:
+        ids = self.vocabulary.look_up(answer[start:end] for start, end in word_spans(answer))
+        if not ids or self.vocabulary.unknown in ids:
+            raise UserError(f"steer.answers: {answer!r} is not in the vocabulary of {self.name}.")
+        return ids
+
+    @torch.no_grad()
+    def run(self, queries: Sequence[Query], edits: Sequence[Edit]) -> Tensor:
+        embeddings, lstms = self.load()
+        lstms, batch = lstms.to(self.device), QueryBatch(queries, embeddings.device)
+        self.decoder = [part.to(self.device, torch.float32) for part in self.decoder]
+        clean = _run_layers(lstms, embeddings[batch.ids].to(self.device))
+
+        def top_after(edit: Edit) -> Tensor:
+            return _run_layers(lstms[edit.layer :], batch.apply(edit, clean[edit.layer]))[-1]
+
+        def score(top: Tensor) -> Tensor:
+            return batch.log_probabilities(nn.functional.linear(top[batch.scored], *self.decoder))
+
+        return torch.stack([score(clean[-1]), *(score(top_after(edit)) for edit in edits)])
+
+
+def _build_layers(
+    weights: Mapping[str, Tensor], init: Init, seed: int
+) -> tuple[Tensor, nn.ModuleList]:
+    """The embeddings [words, width], and one `nn.LSTM` for each layer."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def load(key: str, is_random: bool, bound: float) -> Tensor:
+        if is_random:
+            return torch.empty(weights[key].shape).uniform_(-bound, bound, generator=generator)
+        return weights[key].detach().to(torch.float32, copy=True)
+
+    # The bounds are those with which these models begin their training.
+    lstms = nn.ModuleList()
+    for layer, (below, width) in enumerate(pairwise(layer_widths(weights))):
+        parts = {
+            f"{part}_l0": load(f"rnn.{part}_l{layer}", init != "pretrained", width**-0.5)
+            for part in LAYER_PARTS
+        }
+        lstms.append(nn.LSTM(below, width, batch_first=True, device="meta"))
+        lstms[-1].load_state_dict(parts, assign=True)
+    return load(EMBEDDINGS, init == "random", 0.1), lstms.eval()
+
+
+def _run_layers(lstms: Iterable[nn.Module], state: Tensor) -> list[Tensor]:
+    """`state` and then each layer's output, all [batch, words, width]."""
+    states = [state]
+    # TF32 rounding would make a vector depend on the shape of its batch.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for lstm in lstms:
+            states.append(lstm(states[-1])[0])
+    return states

@@ -21,6 +21,14 @@ from lightprobe.core.storage import atomic_write, check_format
 
 UNKNOWN = "<unk>"
 END = "<eos>"
+FORMAT = 1
+RECORD_FILE = "pretraining.json"
+DAMAGED_RECORD = (json.JSONDecodeError, UnicodeError, KeyError, TypeError)
+"""What reading one raises."""
+WEIGHTS_FILE = "model.pt"
+VOCAB_FILE = "vocab.txt"
+EMBEDDINGS = "encoder.weight"
+LAYER_PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Vocabulary:
@@ -63,16 +71,6 @@ class Vocabulary:
     def look_up(self, words: Iterable[str]) -> list[int]:
         """The id of each word, or that of `<unk>`."""
         return [self.ids.get(word, self.unknown) for word in words]
-
-
-FORMAT = 1
-RECORD_FILE = "pretraining.json"
-DAMAGED_RECORD = (json.JSONDecodeError, UnicodeError, KeyError, TypeError)
-"""What reading one raises."""
-WEIGHTS_FILE = "model.pt"
-VOCAB_FILE = "vocab.txt"
-EMBEDDINGS = "encoder.weight"
-LAYER_PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 def find_weights(path: Path) -> Path:

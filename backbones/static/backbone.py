@@ -36,16 +36,6 @@ NAMES = {
     "fasttext-wiki-news-subwords-300": "de2bb3a20c46ce65c9c131e1ad9a77af",
     "conceptnet-numberbatch-17-06-300": "fd642d457adcd0ea94da0cd21b150847",
 }
-
-
-def fetch_named(name: str) -> Path:
-    """The set's data file alone: `gensim.downloader` would also fetch Python, and run it."""
-    gensim_data = Path(os.environ.get("GENSIM_DATA_DIR", "~/gensim-data")).expanduser()
-    if (earlier := gensim_data / name / f"{name}.gz").is_file():
-        return earlier
-    return fetch(f"vectors/{name}.gz", f"{URL}/{name}/{name}.gz", f"md5:{NAMES[name]}")
-
-
 SPECIAL_TOKENS = frozenset({"<s>", "</s>", "<unk>", "<eos>", "<pad>"})
 TEXTS_PER_BATCH = 256
 
@@ -148,6 +138,14 @@ class StaticBackbone(Backbone):
         if self.init == "random":
             _randomize(table, self.init_seed)
         return table
+
+
+def fetch_named(name: str) -> Path:
+    """The set's data file alone: `gensim.downloader` would also fetch Python, and run it."""
+    gensim_data = Path(os.environ.get("GENSIM_DATA_DIR", "~/gensim-data")).expanduser()
+    if (earlier := gensim_data / name / f"{name}.gz").is_file():
+        return earlier
+    return fetch(f"vectors/{name}.gz", f"{URL}/{name}/{name}.gz", f"md5:{NAMES[name]}")
 
 
 def _scale(table: KeyedVectors) -> np.float32:

@@ -17,7 +17,6 @@ import numpy as np
 from gensim.models import KeyedVectors
 from gensim.models.fasttext import FastTextKeyedVectors, load_facebook_vectors
 
-from backbones.static import formats as fasttext
 from lightprobe.core.errors import UserError
 from lightprobe.core.lines import opened, read_lines
 from lightprobe.core.storage import cache_folder
@@ -25,41 +24,6 @@ from lightprobe.core.storage import cache_folder
 FASTTEXT_MAGIC = struct.pack("<i", 793712314)
 # The width, seven settings, the buckets, four more settings, and the number of words.
 FASTTEXT_LAYOUT = struct.Struct("<i28xi20xi")
-
-
-class FastTextHeader(NamedTuple):
-    width: int
-    buckets: int
-    words: int
-
-
-def _read_fasttext_header(head: bytes) -> FastTextHeader | None:
-    """The sizes in a file's first bytes, if they are those of a fastText model."""
-    if head.startswith(FASTTEXT_MAGIC):
-        head = head[8:]
-    header = FastTextHeader(*FASTTEXT_LAYOUT.unpack_from(head.ljust(FASTTEXT_LAYOUT.size)))
-    # Models from before 2017 have no magic number. No text starts with so small an integer.
-    return header if 0 < header.width < 2**16 else None
-
-
-def _read_fasttext(path: Path, encoding: str) -> FastTextKeyedVectors:
-    """The word and n-gram vectors of a plain or gzipped model."""
-    if path.suffix == ".gz":
-        # gensim would take the compressed bytes for the matrix, and raise nothing.
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-            plain = Path(scratch, "model.bin")
-            with gzip.open(path) as source, plain.open("wb") as target:
-                shutil.copyfileobj(source, target)
-            return _read_fasttext(plain, encoding)
-    with path.open("rb") as file:
-        header = _read_fasttext_header(file.read(4096))
-    # gensim would loop for ever on a file that ends inside its vocabulary.
-    if not header or path.stat().st_size < 4 * header.width * (header.buckets + header.words):
-        raise ValueError("it is cut short, or quantised.")
-    return load_facebook_vectors(str(path.absolute()), encoding=encoding)
-
-
 ENCODING_OPTION = "backbone.encoding"
 # `words width` on a line, and then bytes that no text holds.
 WORD2VEC_BINARY = re.compile(rb"\d+ (\d+) *\n.*[\x00-\x08]", re.DOTALL)
@@ -117,6 +81,39 @@ def _read_binary(file: VectorFile) -> KeyedVectors:
         ) from None
     except Exception as error:  # A damaged file can raise nearly anything.
         raise UserError(f"Cannot read {file.path} as {file.format} vectors: {error}") from None
+
+
+class FastTextHeader(NamedTuple):
+    width: int
+    buckets: int
+    words: int
+
+
+def _read_fasttext_header(head: bytes) -> FastTextHeader | None:
+    """The sizes in a file's first bytes, if they are those of a fastText model."""
+    if head.startswith(FASTTEXT_MAGIC):
+        head = head[8:]
+    header = FastTextHeader(*FASTTEXT_LAYOUT.unpack_from(head.ljust(FASTTEXT_LAYOUT.size)))
+    # Models from before 2017 have no magic number. No text starts with so small an integer.
+    return header if 0 < header.width < 2**16 else None
+
+
+def _read_fasttext(path: Path, encoding: str) -> FastTextKeyedVectors:
+    """The word and n-gram vectors of a plain or gzipped model."""
+    if path.suffix == ".gz":
+        # gensim would take the compressed bytes for the matrix, and raise nothing.
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+            plain = Path(scratch, "model.bin")
+            with gzip.open(path) as source, plain.open("wb") as target:
+                shutil.copyfileobj(source, target)
+            return _read_fasttext(plain, encoding)
+    with path.open("rb") as file:
+        header = _read_fasttext_header(file.read(4096))
+    # gensim would loop for ever on a file that ends inside its vocabulary.
+    if not header or path.stat().st_size < 4 * header.width * (header.buckets + header.words):
+        raise ValueError("it is cut short, or quantised.")
+    return load_facebook_vectors(str(path.absolute()), encoding=encoding)
 
 
 def _text_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:

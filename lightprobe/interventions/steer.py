@@ -72,7 +72,7 @@ class Steer(Intervention):
                 "data.generation_prompt=true."
             )
         text = self.bench.passages.texts[0]
-        first, second = (editor.spell_answer(own, text) for own in config.steer.answers.values())
+        first, second = (editor.answer_ids(own, text) for own in config.steer.answers.values())
         if first == second:
             raise UserError(f"steer.answers: {editor.name} reads the two answers as the same.")
 

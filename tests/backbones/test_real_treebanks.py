@@ -50,13 +50,13 @@ def test_each_word_gets_its_own_tokens_and_one_vector(real_data, model, spacing)
         assert len(ranges) == sum(len(text.words) for text in texts)
         flags = (alignment.flags[key].tolist() for key in alignment.flags)
         # The oracle is the way back: a word's tokens must decode to the word.
-        for word, own, unknown, stand_in, shared in {
+        for word, ids, unknown, stand_in, shared in {
             (word, tuple(ids[start:stop]), *marks)
             for word, (start, stop), *marks in zip(written, ranges, *flags, strict=True)
         }:
-            assert own
+            assert ids
             if not (unknown or stand_in):
-                decoded, wanted = (letters(plain, x) for x in (own, plain.ids([word])[0]))
+                decoded, wanted = (letters(plain, spelt) for spelt in (ids, plain.ids([word])[0]))
                 assert wanted in decoded if shared else wanted == decoded, (path.name, word)
     vectors = cached_vectors(HuggingFaceBackbone(model), sample, [1], CPU).matrices[1]
     assert vectors.shape == (sum(len(text.words) for text in sample), 16)

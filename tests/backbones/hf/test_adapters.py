@@ -165,7 +165,7 @@ def test_prompts_are_answered_by_the_adapted_model(trained, tmp_path):
 def test_the_fingerprint_follows_the_adapters_files(trained, tmp_path):
     base, adapter, _ = trained
     adapt(base, tmp_path / "other", seed=1)
-    plain, own, named, copy, other = (
+    plain, inner, named, copy, other = (
         HuggingFaceBackbone(name, adapter=adapter).fingerprint
         for name, adapter in [
             (base, None),
@@ -176,7 +176,7 @@ def test_the_fingerprint_follows_the_adapters_files(trained, tmp_path):
         ]
     )
     assert "adapter" not in plain
-    assert plain != own == named == copy != other
+    assert plain != inner == named == copy != other
 
 
 def test_an_adapter_beside_the_weights_can_be_left_to_transformers(trained, both, monkeypatch):
@@ -245,9 +245,9 @@ def test_the_key_is_named_when_it_holds_no_adapter_or_a_second(trained, both):
 @pytest.mark.slow
 def test_a_run_with_an_adapter_misses_the_cache_and_its_probe_keeps_it(trained, solved):
     base, adapter, _ = trained
-    own = f"backbone.kind=hf backbone.name={base} data.limit=20"
-    plain = solved(own, "output=plain")
-    assert solved(own, f"backbone.adapter={adapter} output=own")["metrics"] != plain["metrics"]
+    options = f"backbone.kind=hf backbone.name={base} data.limit=20"
+    plain = solved(options, "output=plain")
+    assert solved(options, f"backbone.adapter={adapter} output=own")["metrics"] != plain["metrics"]
     probe = lightprobe.load_probe("own")
     assert len(probe.label([WORDS])[0]) == len(WORDS)
     with pytest.raises(UserError, match="differs from that in: adapter"):

@@ -25,7 +25,7 @@ backbone_of = cache(HuggingFaceBackbone)
 
 def tokens_of(folder, text):
     """The tokens of each word."""
-    tokenizer = backbone_of(folder)._plain_tokenizer
+    tokenizer = backbone_of(folder).token_reader.plain
     alignment = align([text], tokenizer)
     tokens = tokenizer.tokenizer.convert_ids_to_tokens(alignment.ids.tolist())
     return [tokens[start:stop] for start, stop in alignment.word_tokens]
@@ -78,11 +78,11 @@ def test_a_word_with_no_token_is_read_as_the_unknown_token(tiny_models):
 @every_architecture
 @pytest.mark.parametrize("word", ["10 000", "🙂", "e\u0301", "\u200b", "東京", "\ue001"])
 def test_the_words_around_an_awkward_one_keep_their_tokens(tiny_models, name, word):
-    before, own, after = tokens_of(tiny_models[name], Text.from_words(["cat", word, "mat"]))
+    before, middle, after = tokens_of(tiny_models[name], Text.from_words(["cat", word, "mat"]))
     assert [before, after] == tokens_of(tiny_models[name], Text.from_words(["cat", "mat"]))
-    assert own
+    assert middle
     if word == "10 000":
-        assert "".join(own).count("0") == 4
+        assert "".join(middle).count("0") == 4
 
 
 def test_bytes_stand_in_for_characters_outside_the_vocabulary(tiny_models):
@@ -192,7 +192,7 @@ def test_a_folder_with_only_a_sentencepiece_file_gives_its_tokens(
     text = Text.from_words(["The", "東京", "犬", "singing"])
     expected = sentencepiece.SentencePieceProcessor(str(folder / filename)).encode(text.string)
     backbone = HuggingFaceBackbone(str(folder))
-    assert backbone._plain_tokenizer.ids([text.string]) == [expected]
+    assert backbone.token_reader.plain.ids([text.string]) == [expected]
     [vectors], counts = encode(backbone, [text])
     assert vectors.shape[1] == 4
     assert counts == ({"unknown_words": 1} if name == "rinna" else {})

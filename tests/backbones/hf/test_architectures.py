@@ -58,8 +58,8 @@ class Plain:
         model, tokenizer = model or self.model, self.tokenizer
         frame = frame or FRAMES[TINY[self.name].tokenizer]
         before, after = map(tokenizer.convert_tokens_to_ids, frame)
-        own = tokenizer(text.string, add_special_tokens=False, return_offsets_mapping=True)
-        ids = torch.tensor([before + own.input_ids + after])
+        encoded = tokenizer(text.string, add_special_tokens=False, return_offsets_mapping=True)
+        ids = torch.tensor([before + encoded.input_ids + after])
         # Gemma 2 builds a causal mask whatever its config says, unless it is told otherwise.
         options = {"is_causal": False} if self.name == "gemma2_both_ways" else {}
         output = model(input_ids=ids, output_hidden_states=True, use_cache=False, **options)
@@ -67,7 +67,7 @@ class Plain:
         if self.name in BEGIN_AFTER_A_BLOCK and not as_listed:
             rows = model.embeddings.weight[ids]
             states = [rows, *states[: BLOCKS - 1], output.last_hidden_state]
-        offsets = [(0, 0)] * len(before) + own.offset_mapping + [(0, 0)] * len(after)
+        offsets = [(0, 0)] * len(before) + encoded.offset_mapping + [(0, 0)] * len(after)
         return torch.cat(list(states)), offsets
 
     def vectors(self, text, model=None, **options):
@@ -105,18 +105,18 @@ class TestEveryArchitecture:
             assert_same(vectors_of(backbone, [layer])[0], expected[layer])
         assert torch.allclose(longer[:, :-1], found, atol=2e-4) == TINY[plain.name].causal
         other = Text.from_words(["The", "cat", *TEXT.words[2:]])
-        if len({len(plain.tokenizer(own.string).input_ids) for own in (TEXT, other)}) == 1:
+        if len({len(plain.tokenizer(text.string).input_ids) for text in (TEXT, other)}) == 1:
             assert_same(encode(backbone, [other], [0])[0][0][0, -1], found[0, -1])
 
-        reader = StateReader(backbone._model(CPU, head=False), backbone._architecture)
+        reader = StateReader(backbone._model(CPU, lm_head=False), backbone._architecture)
         assert len(reader.blocks) == BLOCKS
 
     def test_the_summary_has_seen_the_word(self, plain):
         words = [Text.from_words([word]) for word in ("cats", "dog")]
         found, _ = encode(HuggingFaceBackbone(plain.folder, pooling="summary"), words)
         position = -1 if TINY[plain.name].causal or plain.name == "t5" else 0
-        for word, own in zip(words, found, strict=True):
-            assert_same(own[:, 0], plain.states(word)[0][:, position])
+        for word, vectors in zip(words, found, strict=True):
+            assert_same(vectors[:, 0], plain.states(word)[0][:, position])
         assert (found[0][-1] - found[1][-1]).abs().max() > 0.01
 
     def test_the_subword_table(self, plain):

@@ -33,7 +33,7 @@ def test_each_role_gets_its_own_content_alone(chat_model, source):
             for role in ("user", "assistant"):
                 spans = template.content_in(string, role)
                 assert spans == template.content_of(messages, role, False)
-                expected = [own["content"] for own in messages if own["role"] == role]
+                expected = [turn["content"] for turn in messages if turn["role"] == role]
                 assert [string[a:b] for a, b in spans] == expected
 
 

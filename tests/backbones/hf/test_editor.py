@@ -8,7 +8,8 @@ from tiny_models import BLOCKS, CORPUS, CPU, WIDTH, WINDOW, assert_same, encode
 
 from backbones import HuggingFaceBackbone, LoadedBackbone, Text, UserError
 from backbones.editor import Edit
-from backbones.hf.edit_points import Point, find_layout
+from backbones.hf.edit_points import find_edit_points
+from backbones.hf.hooks import HookPoint
 from backbones.hf.states import StateReader
 from backbones.scoring import NO_WORD, Prompt, answer_bits, token_losses
 from datamodules.tables.locating import Locator
@@ -37,18 +38,18 @@ def close(expected):
 def plain_losses(model, editor, texts, layer):
     """Of a causal model."""
     bits = []
-    for spelling in editor.spell(texts):
-        start, ids = len(spelling.prefix), [*spelling.prefix, *spelling.ids, *spelling.suffix]
-        log_p = log2_p(model, ids, layer, turn, range(start, start + len(spelling.ids)))
+    for tokenized in editor.tokenize(texts):
+        start, ids = len(tokenized.prefix), [*tokenized.prefix, *tokenized.ids, *tokenized.suffix]
+        log_p = log2_p(model, ids, layer, turn, range(start, start + len(tokenized.ids)))
         bits += [-log_p[n - 1, ids[n]] for n in range(1, len(ids))]
     return bits
 
 
 def plain_answer(model, editor, text, answer, layer, places, **inputs):
-    [spelling], ids = editor.spell([text]), editor.spell_answer(answer, text)
-    opening, is_causal = [*spelling.prefix, *spelling.ids], editor.mask_id is None
-    given = [*opening, *(ids if is_causal else [editor.mask_id] * len(ids)), *spelling.suffix]
-    read = list(range(len(spelling.prefix), len(opening)))[places]
+    [tokenized], ids = editor.tokenize([text]), editor.answer_ids(answer, text)
+    opening, is_causal = [*tokenized.prefix, *tokenized.ids], editor.mask_id is None
+    given = [*opening, *(ids if is_causal else [editor.mask_id] * len(ids)), *tokenized.suffix]
+    read = list(range(len(tokenized.prefix), len(opening)))[places]
     log_p = log2_p(model, given, layer, turn, read, **inputs)
     return sum(log_p[len(opening) + n - is_causal, id_] for n, id_ in enumerate(ids))
 
@@ -71,14 +72,18 @@ def test_every_layer_of_every_architecture(architectures, name):
     seen, answers = {layer: {} for layer in LAYERS}, [" the", " singing cats"]
 
     def watch(layer):
-        return Edit(layer, lambda x, rows: seen[layer].update(zip(rows.tolist(), x)) or x)  # noqa: B905
+        def note(states, rows):
+            seen[layer].update(zip(rows.tolist(), states, strict=True))
+            return states
+
+        return Edit(layer, note)
 
     bits = answer_bits(editor, PROMPTS, answers, [*map(watch, LAYERS), *real], "last")
     clean, unchanged, changed = np.split(bits, [1, 1 + len(LAYERS)])
     assert (unchanged == clean).all()
     last = slice(-1, None)
     assert changed[:, 1] == close(
-        [[plain_answer(model, editor, TEXTS[1], own, n, last) for own in answers] for n in LAYERS]
+        [[plain_answer(model, editor, TEXTS[1], text, n, last) for text in answers] for n in LAYERS]
     )
     if TINY[name].causal:  # What is edited is what a probe reads.
         for row, vectors in enumerate(encode(backbone, TEXTS)[0]):
@@ -117,10 +122,12 @@ def test_the_tokens_that_are_pooled_are_the_ones_edited(tiny_models, pooling, pl
     editor = HuggingFaceBackbone(tiny_models["llama"]).editor(CPU)
     model, tokenizer = load(tiny_models["llama"])
     whole = tokenizer(TEXTS[0].string + " is")["input_ids"]
-    [spelling] = editor.spell(TEXTS[:1])
-    assert [*spelling.prefix, *spelling.ids, *editor.spell_answer(" is", TEXTS[0])] == whole
+    [tokenized] = editor.tokenize(TEXTS[:1])
+    assert [*tokenized.prefix, *tokenized.ids, *editor.answer_ids(" is", TEXTS[0])] == whole
     bits = answer_bits(editor, PROMPTS, [" is"], [Edit(1, turn)], pooling)
-    assert bits[1, :, 0] == close([plain_answer(model, editor, x, " is", 1, places) for x in TEXTS])
+    assert bits[1, :, 0] == close(
+        [plain_answer(model, editor, text, " is", 1, places) for text in TEXTS]
+    )
 
 
 def test_a_pair_keeps_its_token_types(tiny_models):
@@ -155,9 +162,9 @@ def test_a_chat_is_edited_after_its_start_token_and_its_markers_are_not_scored(t
 def test_a_long_text_is_scored_in_windows(tiny_models, start_token):
     editor = HuggingFaceBackbone(tiny_models["gpt2"], start_token=start_token).editor(CPU)
     (model, _), text = load(tiny_models["gpt2"]), Text.from_words(" ".join(CORPUS[:6]).split())
-    [spelling], found = editor.spell([text]), token_losses(editor, [text], [Edit(2, turn)], 0)
-    assert len(found.words) == len(spelling.ids) - (not start_token) > 2 * WINDOW
-    ids = [*spelling.prefix, *spelling.ids[start_token - WINDOW :]]
+    [tokenized], found = editor.tokenize([text]), token_losses(editor, [text], [Edit(2, turn)], 0)
+    assert len(found.words) == len(tokenized.ids) - (not start_token) > 2 * WINDOW
+    ids = [*tokenized.prefix, *tokenized.ids[start_token - WINDOW :]]
     log_p = log2_p(model, ids, 2, turn, range(start_token, WINDOW))
     assert found.bits[1, -1] == close(-log_p[-2, ids[-1]])
     with pytest.raises(UserError, match="cannot see both"):
@@ -166,7 +173,7 @@ def test_a_long_text_is_scored_in_windows(tiny_models, start_token):
 
 def test_no_work_is_done_twice(tiny_models):
     backbone = HuggingFaceBackbone(tiny_models["gpt2"])
-    editor, model = backbone.editor(CPU), backbone._model(CPU, head=True)
+    editor, model = backbone.editor(CPU), backbone._model(CPU, lm_head=True)
     edits, tokens = [Edit(2, turn)] * 10, {}
     answer_bits(editor, PROMPTS, [" the", " cat"], edits, "last")  # The trials come first.
 
@@ -196,7 +203,7 @@ def test_layers_that_share_one_module_are_told_apart(tiny_models):
         num_hidden_layers=BLOCKS, num_attention_heads=2, initializer_range=0.2, **sizes
     )
     backbone, seen = tiny(tiny_models, config, transformers.AlbertForMaskedLM), {}
-    edits = [Edit(n, lambda x, _, n=n: turn(seen.setdefault(n, x))) for n in LAYERS]
+    edits = [Edit(n, lambda states, _, n=n: turn(seen.setdefault(n, states))) for n in LAYERS]
     found = answer_bits(backbone.editor(CPU), PROMPTS[2:], [" is"], edits, "mean")
     ids = backbone._checkpoint.tokenizer(TEXTS[2].string + " [MASK]", return_tensors="pt")
     states = backbone.model(**ids, output_hidden_states=True).hidden_states
@@ -207,8 +214,8 @@ def test_layers_that_share_one_module_are_told_apart(tiny_models):
 def test_blocks_are_run_again_if_those_above_need_more_than_their_outputs(tiny_models):
     model, tokenizer = load(tiny_models["gpt2"])
     passed = []
-    model.transformer.h[0].mlp.register_forward_hook(lambda _, args, x: passed.append(x))
-    model.transformer.h[2].mlp.register_forward_hook(lambda _, args, x: x + passed.pop())
+    model.transformer.h[0].mlp.register_forward_hook(lambda _, args, output: passed.append(output))
+    model.transformer.h[2].mlp.register_forward_hook(lambda _, args, output: output + passed.pop())
     model.transformer.register_forward_pre_hook(lambda *_: passed.clear())
     editor = LoadedBackbone(model, tokenizer).editor(CPU)
     found = token_losses(editor, TEXTS, [Edit(1, turn)], 0)
@@ -217,10 +224,14 @@ def test_blocks_are_run_again_if_those_above_need_more_than_their_outputs(tiny_m
 
 def test_a_layer_that_no_module_hands_on_is_refused(tiny_models, monkeypatch):
     backbone, read = HuggingFaceBackbone(tiny_models["gpt2"]), StateReader.__call__
-    model = backbone._model(CPU, head=True)
-    assert find_layout(model, backbone._architecture).point(BLOCKS) == Point("transformer.ln_f")
+    model = backbone._model(CPU, lm_head=True)
+    assert find_edit_points(model, backbone._architecture).point(BLOCKS) == HookPoint(
+        "transformer.ln_f"
+    )
     monkeypatch.setattr(
-        StateReader, "__call__", lambda *args: (own := read(*args)) | {BLOCKS: 2 * own[BLOCKS]}
+        StateReader,
+        "__call__",
+        lambda *args: (states := read(*args)) | {BLOCKS: 2 * states[BLOCKS]},
     )
     with pytest.raises(UserError, match=f"Layer {BLOCKS} of a gpt2 model cannot be edited"):
         token_losses(backbone.editor(CPU), TEXTS, [Edit(BLOCKS, turn)], 0)

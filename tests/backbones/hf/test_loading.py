@@ -58,7 +58,7 @@ def test_a_random_twin_depends_on_its_seed_alone(tiny_models, name):
 @every_architecture
 def test_a_twin_above_the_embeddings_keeps_them_and_nothing_else(tiny_models, name):
     def weights(init):
-        model = HuggingFaceBackbone(tiny_models[name], init=init)._model(CPU, head=False)
+        model = HuggingFaceBackbone(tiny_models[name], init=init)._model(CPU, lm_head=False)
         return dict(model.named_parameters())
 
     trained, twin, random = map(weights, ["pretrained", "random_above_embeddings", "random"])
@@ -293,4 +293,4 @@ def test_blocks_that_stay_on_disk_give_the_same_vectors(tiny_models, little_memo
     little_memory(0.6, tiny_models["llama"])
     backbone = HuggingFaceBackbone(tiny_models["llama"], device_map="auto")
     assert_same(encode(backbone, [TEXT])[0][0], vectors_of(tiny_models["llama"]))
-    assert "disk" in backbone._model(CPU, head=False).hf_device_map.values()
+    assert "disk" in backbone._model(CPU, lm_head=False).hf_device_map.values()

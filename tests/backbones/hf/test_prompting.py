@@ -10,6 +10,7 @@ from tiny_models import CPU, assert_same
 
 from backbones.hf.architectures import QUIRKS, Quirks
 from backbones.hf.backbone import HuggingFaceBackbone
+from backbones.hf.editor import HuggingFaceEditor
 from lightprobe.core.errors import UserError
 
 BEFORE = ["The number in cat is", "The number in singing is", "A dog :"]
@@ -100,16 +101,15 @@ def test_an_encoder_decoder_writes_what_fills_the_gap(tiny_models, name):
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "t5"])
-def test_scores_do_not_depend_on_the_other_prompts(tiny_models, name, monkeypatch):
-    together = scores_of(tiny_models[name])
-    monkeypatch.setattr("backbones.hf.prompting.PROMPTS_PER_PASS", 1)
-    assert_same(scores_of(tiny_models[name]), together)
+def test_scores_do_not_depend_on_the_other_prompts(tiny_models, name):
+    alone = [scores_of(tiny_models[name], [prompt]) for prompt in PROMPTS]
+    assert_same(scores_of(tiny_models[name]), torch.cat(alone))
 
 
 @pytest.mark.parametrize(("name", "word"), [("bert", "[MASK]"), ("llama", "</s>")])
 def test_a_special_token_or_a_slot_in_the_word_is_text(tiny_models, name, word):
     backbone = HuggingFaceBackbone(tiny_models[name])
-    model, inputs = backbone._model(CPU, head=True), []
+    model, inputs = backbone._model(CPU, lm_head=True), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: inputs.extend(args[0]))
     scores = backbone.score_answers([f"{word} {{answer}} is {{answer}} ."], ["1"], CPU)
     [ids] = inputs
@@ -158,20 +158,35 @@ def test_a_gpu_gives_the_cpus_scores(tiny_models, name):
 
 @pytest.mark.parametrize("name", ["gpt2", "bert"])
 def test_a_pass_that_runs_out_of_memory_is_halved(tiny_models, name, monkeypatch):
-    from backbones.hf.prompting import AnswerScorer
+    wanted, most, run = scores_of(tiny_models[name]), 1, HuggingFaceEditor.run
 
-    wanted, most = scores_of(tiny_models[name]), 1
-    method = "_score_causal" if name == "gpt2" else "_score_masked"
-    score = getattr(AnswerScorer, method)
+    def with_little_memory(editor, queries, edits):
+        if len({query.text for query in queries}) > most:
+            raise torch.OutOfMemoryError
+        return run(editor, queries, edits)
 
-    def with_little_memory(scorer, halves):
-        for number, row in enumerate(score(scorer, halves)):
-            if number == most:
-                raise torch.OutOfMemoryError
-            yield row
-
-    monkeypatch.setattr(AnswerScorer, method, with_little_memory)
+    monkeypatch.setattr(HuggingFaceEditor, "run", with_little_memory)
     assert_same(scores_of(tiny_models[name]), wanted)
     most = 0
     with pytest.raises(UserError, match="too little memory for one prompt"):
         scores_of(tiny_models[name])
+
+
+def test_a_prompt_longer_than_a_sliding_window_is_read_through_it(tiny_models, tmp_path):
+    folder = shutil.copytree(tiny_models["gpt2"], tmp_path / "mistral")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MistralConfig(
+        vocab_size=len(tokenizer), sliding_window=3, initializer_range=0.2, **sizes, **heads
+    )
+    torch.manual_seed(0)
+    model = transformers.MistralForCausalLM(config).eval()
+    model.save_pretrained(folder)
+
+    def score(before, answer):
+        ids = [tokenizer.bos_token_id, *plain_ids(tokenizer, f"{before} {answer}")]
+        start = 1 + len(plain_ids(tokenizer, before))
+        return whole_number(tokenizer, model(torch.tensor([ids])).logits, ids, start)
+
+    assert_same(scores_of(folder), table(score))

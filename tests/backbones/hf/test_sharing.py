@@ -92,7 +92,7 @@ def test_a_model_that_would_misread_a_pack_is_given_none(
 
 def test_each_path_spells_its_text_and_no_pack_outgrows_the_window():
     texts = [[1, 2, 3], [1, 2], [1, 2, 3], [1, 4, 5, 6], [7], [1, 4, 8]]
-    packs = make_packs(texts, window=6)
-    spelt = {n: [pack.ids[x] for x in path] for pack in packs for n, path in pack.paths.items()}
+    packs = make_packs(texts, size=6)
+    spelt = {n: [pack.ids[k] for k in path] for pack in packs for n, path in pack.paths.items()}
     assert [spelt[n] for n in range(len(texts))] == texts
     assert [pack.ids for pack in packs] == [[1, 2, 3, 4, 5, 6], [1, 4, 8, 7]]

@@ -54,8 +54,10 @@ class Hooked:
         with torch.no_grad():
             for ids in IDS:
                 (run or model)(input_ids=torch.tensor([ids]))
-        lists = (own for own in (run or model).modules() if type(own) is torch.nn.ModuleList)
-        self.blocks = next(own for own in lists if len(own) == BLOCKS)
+        lists = (
+            module for module in (run or model).modules() if type(module) is torch.nn.ModuleList
+        )
+        self.blocks = next(module for module in lists if len(module) == BLOCKS)
 
     def keep(self, module, args, kwargs, output):
         given = args[0] if args else kwargs.get("hidden_states")
@@ -73,11 +75,11 @@ class Hooked:
 def read(backbone, layers=None, texts=TEXTS, device=CPU):
     layers = layers or [n for n, width in enumerate(backbone.widths) if width]
     found = {}
-    for own in backbone.encode(texts, layers, device):
-        sizes = [len(texts[index].words) for index in own.indices]
+    for batch in backbone.encode(texts, layers, device):
+        sizes = [len(texts[index].words) for index in batch.indices]
         for layer in layers:
-            assert own.vectors[layer].shape[1] == backbone.widths[layer]
-            found |= zip([(layer, n) for n in own.indices], own.vectors[layer].split(sizes))  # noqa: B905
+            assert batch.vectors[layer].shape[1] == backbone.widths[layer]
+            found |= zip([(layer, n) for n in batch.indices], batch.vectors[layer].split(sizes))  # noqa: B905
     return {n: torch.cat([found[n, index].cpu() for index in range(len(texts))]) for n in layers}
 
 
@@ -92,7 +94,9 @@ def test_each_site_is_what_a_plain_hook_sees(architectures, name):
         model.config.is_causal = False
     plain = Hooked(model, model.encoder if name == "t5" else None)
     attention, mlp, between = PARTS.get(name, LLAMA)
-    at = {own: HuggingFaceBackbone(architectures[name], site=own) for own in ("attention", "head")}
+    at = {
+        site: HuggingFaceBackbone(architectures[name], site=site) for site in ("attention", "head")
+    }
     at["mlp"] = HuggingFaceBackbone(architectures[name], site="mlp")
     for site, backbone in at.items():
         if (mlp if site == "mlp" else attention) is None:
@@ -105,7 +109,7 @@ def test_each_site_is_what_a_plain_hook_sees(architectures, name):
             close(found, plain.into(layer, mlp))
     if not attention:
         return
-    added, heads = read(at["attention"]), [read(own) for own in at["head"].split_into_heads()]
+    added, heads = read(at["attention"]), [read(head) for head in at["head"].split_into_heads()]
     assert len(heads) == 2  # With one head of keys and values, in most of these.
     assert [*added] == ([2] if name == "qwen3_5" else [1, 2, 3])
     for layer, found in added.items():
@@ -114,11 +118,11 @@ def test_each_site_is_what_a_plain_hook_sees(architectures, name):
             close(found, plain.into(layer, between) - plain.into(layer))
         else:
             close(found, plain.out_of(layer) - plain.into(layer) - plain.out_of(layer, "mlp"))
-        for own, expected in zip(heads, plain.into(layer, attention).chunk(2, 1), strict=True):
-            close(own[layer], expected)
+        for head, expected in zip(heads, plain.into(layer, attention).chunk(2, 1), strict=True):
+            close(head[layer], expected)
         projection = block.get_submodule(attention)
         weights = (projection.weight if name == "gpt2" else projection.weight.T).detach().chunk(2)
-        total = sum(own[layer] @ weight for own, weight in zip(heads, weights, strict=True))
+        total = sum(head[layer] @ weight for head, weight in zip(heads, weights, strict=True))
         total = total if projection.bias is None else total + projection.bias.detach()
         if "gemma" in name or name == "olmo2":
             total = block.post_attention_layernorm.forward(total).detach()
@@ -193,7 +197,7 @@ def test_texts_that_share_an_opening_get_their_own_values(architectures, monkeyp
 
     monkeypatch.setattr(SiteReader, "__call__", counting)
     for layer, found in read(backbone, [1, 2], texts, device).items():
-        expected = torch.cat([own[layer] for own in alone])
+        expected = torch.cat([vectors[layer] for vectors in alone])
         close(found[-len(expected) :], expected)
     assert sum(sizes) < 0.5 * sum(map(len, backbone.pieces(texts).of_words))
 
@@ -221,8 +225,8 @@ def test_an_edit_at_a_site_is_that_of_a_plain_hook(architectures, name, options,
     texts = [Text.from_words(["The", "cat", "sat", "on", "the", "mat"])]
     clean, *edited = token_losses(editor, texts, [Edit(n, turn) for n in (1, BLOCKS)], 0).bits
     model = transformers.AutoModelForCausalLM.from_pretrained(architectures[name])
-    [spelling] = editor.spell(texts)
-    ids = torch.tensor([[*spelling.prefix, *spelling.ids]])
+    [tokenized] = editor.tokenize(texts)
+    ids = torch.tensor([[*tokenized.prefix, *tokenized.ids]])
     for layer, found in zip((1, BLOCKS), edited, strict=True):
         module = model.get_submodule(path.format(layer - 1))
         hook = module.register_forward_pre_hook if columns else module.register_forward_hook
@@ -236,12 +240,12 @@ def test_an_edit_at_a_site_is_that_of_a_plain_hook(architectures, name, options,
 
 def test_all_heads_come_from_one_pass_and_one_entry(architectures, monkeypatch):
     heads = HuggingFaceBackbone(architectures["qwen3"], site="head").split_into_heads()
-    expected = [read(own)[layer] for own in heads for layer in (1, 3)]
+    expected = [read(head)[layer] for head in heads for layer in (1, 3)]
     passes, call = [], SiteReader.__call__
     monkeypatch.setattr(SiteReader, "__call__", lambda *args: passes.append(1) or call(*args))
-    sources = [Source(own, layer) for own in heads for layer in (1, 3)]
-    for found, own in zip(extract_sources(sources, {"x": TEXTS}, CPU, 1), expected, strict=True):
-        close(found.matrices["x"], own)
+    sources = [Source(head, layer) for head in heads for layer in (1, 3)]
+    for found, wanted in zip(extract_sources(sources, {"x": TEXTS}, CPU, 1), expected, strict=True):
+        close(found.matrices["x"], wanted)
     assert passes == [1]
     assert [(entry.data, entry.layers) for entry in list_entries()] == [("x (head)", [1, 3])]
 

@@ -9,7 +9,7 @@ import transformers
 from tiny_models import ARCHITECTURES, CAUSAL, WINDOW, assert_same, encode
 
 from backbones.hf.backbone import HuggingFaceBackbone
-from backbones.hf.forward import Extraction
+from backbones.hf.forward import ForwardPasses
 from backbones.text import Text, Tokens
 from lightprobe.core.errors import UserError
 
@@ -170,7 +170,7 @@ def test_a_corpus_read_in_chunks_keeps_its_order(tiny_models, monkeypatch):
     backbone = HuggingFaceBackbone(tiny_models["bert"])
     texts = [SHORT, LONG, MEDIUM, SHORT, MEDIUM]
     expected, _ = encode(backbone, texts)
-    monkeypatch.setattr("backbones.hf.alignment.CHUNK_CHARACTERS", 50)
+    monkeypatch.setattr("backbones.hf.token_reader.CHUNK_CHARACTERS", 50)
     assert_same(encode(backbone, texts)[0], expected)
 
 
@@ -179,7 +179,7 @@ def test_running_out_of_memory_gives_the_same_vectors(tiny_models, monkeypatch):
     texts = [*(Text.from_words([letter, "cat"]) for letter in "abcde")]
     texts.append(Text.from_words(LONG.words * 6))
     expected = encode(backbone, texts)
-    run, refused = Extraction._token_states, []
+    run, refused = ForwardPasses._run, []
 
     def small_gpu(self, read, *rest):
         if len(read) > 2:
@@ -187,7 +187,7 @@ def test_running_out_of_memory_gives_the_same_vectors(tiny_models, monkeypatch):
             raise torch.OutOfMemoryError
         return run(self, read, *rest)
 
-    monkeypatch.setattr(Extraction, "_token_states", small_gpu)
+    monkeypatch.setattr(ForwardPasses, "_run", small_gpu)
     assert_same(encode(backbone, texts), expected)
     assert len(refused) >= 2  # Among the short texts, and among the windows.
 
@@ -197,7 +197,7 @@ def test_a_window_too_large_for_the_gpu_names_the_keys_to_change(tiny_models, mo
     def full_gpu(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Extraction, "_token_states", full_gpu)
+    monkeypatch.setattr(ForwardPasses, "_run", full_gpu)
     text = replace(Text.from_words(["cat " * 200]), tokens=tokens)
     with pytest.raises(UserError, match=r"one text of 64 tokens.*backbone\.dtype"):
         encode(HuggingFaceBackbone(tiny_models["gpt2"]), [text])

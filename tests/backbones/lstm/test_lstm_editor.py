@@ -11,7 +11,7 @@ from backbones.editor import Edit
 from backbones.scoring import Prompt, answer_bits, token_losses
 
 WORDS = ["<unk>", "<eos>", ".", "a", "b", "c"]
-TEXTS = [Text.from_words(own) for own in ("abcaz", "cbab", "b")]
+TEXTS = [Text.from_words(letters) for letters in ("abcaz", "cbab", "b")]
 
 
 def turn(states, _=None):
@@ -47,7 +47,7 @@ def stepwise(model, ids, layer, places):
 @pytest.mark.parametrize(("start", "prefix"), [("zero", []), ("eos", [2, 1])])
 def test_losses_are_those_of_a_stepwise_run(model, tmp_path, start, prefix):
     editor = LstmBackbone(str(tmp_path), start=start).editor(CPU)
-    edits = [Edit(n, change) for change in (lambda x, _: x, turn) for n in range(3)]
+    edits = [Edit(n, change) for change in (lambda states, _: states, turn) for n in range(3)]
     bits = token_losses(editor, TEXTS, edits, 0).bits
     assert (bits[1:4] == bits[0]).all()
     rows = [prefix + [WORDS.index(w) if w in WORDS else 0 for w in text.words] for text in TEXTS]
@@ -68,7 +68,7 @@ def test_an_answer_of_two_words_after_an_edited_span(model, tmp_path):
     log_p = stepwise(model, [5, 4, 3, 4, 3], 0, [1, 2])
     assert bits[1, 0] == pytest.approx([log_p[3, 3] + log_p[4, 5], log_p[3, 4]], abs=1e-5)
     with pytest.raises(UserError, match="' z' is not in the vocabulary"):
-        editor.spell_answer(" z", TEXTS[0])
+        editor.answer_ids(" z", TEXTS[0])
 
 
 def test_a_checkpoint_with_no_output_layer_is_refused(model, tmp_path):

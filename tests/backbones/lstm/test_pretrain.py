@@ -16,7 +16,7 @@ from torch import nn
 from backbones.lstm import pretrain
 from backbones.lstm.backbone import LstmBackbone
 from backbones.lstm.language_model import TrainingWindows, sample_words, sampling_rates
-from backbones.lstm.pretrain import Bar, pretrain_lstm, spaced_steps
+from backbones.lstm.pretrain import PretrainingProgress, pretrain_lstm, spaced_steps
 from backbones.lstm.weights import Vocabulary
 from backbones.pretrain_settings import LstmSettings
 from lightprobe.cli import main
@@ -105,7 +105,7 @@ def stop_at_step(patch, step):
         if trainer.global_step == step:
             signal.raise_signal(signal.SIGTERM)  # Lightning's handler is in place.
 
-    patch.setattr(Bar, "on_train_batch_end", stop)
+    patch.setattr(PretrainingProgress, "on_train_batch_end", stop)
 
 
 @pytest.mark.parametrize("stop", ["first epoch", "second epoch", "saving"])
@@ -141,8 +141,8 @@ def test_checkpoints_hold_the_weights_of_their_steps_and_change_nothing(
         seen[trainer.global_step] = module.rnn.weight_hh_l0.detach().clone()
 
     with monkeypatch.context() as patch:
-        patch.setattr(Bar, "on_train_start", watch)
-        patch.setattr(Bar, "on_train_batch_end", watch)
+        patch.setattr(PretrainingProgress, "on_train_start", watch)
+        patch.setattr(PretrainingProgress, "on_train_batch_end", watch)
         expected = pretrain_lstm(texts, plain, settings, "cpu", "float32")
     with monkeypatch.context() as patch:
         stop_at_step(patch, max(seen) - 2)
@@ -153,7 +153,7 @@ def test_checkpoints_hold_the_weights_of_their_steps_and_change_nothing(
     assert pretrain_lstm(texts, kept, settings, "cpu", "float32", checkpoints=5) == expected
     assert (kept / "model.pt").read_bytes() == (plain / "model.pt").read_bytes()
 
-    folders = {int(own.name.removeprefix("step-")): own for own in kept.glob("checkpoints/*")}
+    folders = {int(path.name.removeprefix("step-")): path for path in kept.glob("checkpoints/*")}
     assert sorted(folders) == [0, 1, 3, 8, max(seen)]
     for step, folder in folders.items():
         weights = torch.load(folder / "model.pt", weights_only=True)
