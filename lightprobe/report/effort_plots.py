@@ -56,7 +56,7 @@ def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
         legend.add(f"hollow: {init}", **line_style(0, init) | {"color": "0.3"})
     legend.draw(figure)
     caption = f"{question}. {'. '.join(curve.title for curve in shown)}"
-    caption += ". Each model is at its best layer on dev, with its first seed."
+    caption += ". Each model is at its chosen layer, with its first seed."
     yield Plot("curves", caption + left_out(len(models), MAX_LINES), figure)
 
 

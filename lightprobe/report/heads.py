@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from lightprobe.report.study import Study, best_first
+from lightprobe.report.study import Study
+from lightprobe.results.choice import best_first
 from lightprobe.results.places import is_blend
 
 
@@ -20,7 +21,7 @@ def without_head(settings: pd.Series) -> pd.Series:
 
 
 def along_layers(study: Study, means: pd.DataFrame) -> pd.DataFrame:
-    """The rows that a line over the layers joins: no blend, and each layer's best `head` on dev.
+    """The rows that a line over the layers joins: no blend, and each layer's best `head`.
 
     Head 3 of one layer has nothing to do with head 3 of the next.
     """

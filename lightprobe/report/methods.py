@@ -8,6 +8,7 @@ from typing import Any
 from datamodules.splitting import TRANSFER
 from lightprobe import registry
 from lightprobe.report.study import Study, value_name
+from lightprobe.results.choice import is_chosen_over_folds
 from lightprobe.results.effects import interventions_in
 from lightprobe.results.places import describe_layer, is_blend
 from lightprobe.results.store import natural_order
@@ -98,10 +99,30 @@ def _sentences(study: Study) -> Iterator[str]:
     if any("test_examples" in c["counts"] and c["config"]["protocol"] == "sound" for c in cells):
         yield "For tables they were widened to allow for the number of groups that were resampled."
     if len(study.means.drop_duplicates(["question", "model", "init"])) < len(study.means):
-        yield "Where one layer or setting is reported, it was chosen by dev loss."
+        yield from _on_the_choice(study)
     versions = [f"{k} {x}" for cell in cells for k, x in cell["provenance"]["versions"].items()]
     devices = _listed(cell["provenance"]["device"] for cell in cells)
     yield f"The software was {_listed(versions, most=None)}, run on: {devices}."
+
+
+def _on_the_choice(study: Study) -> Iterator[str]:
+    choices = study.choices.values()
+    over_folds = {is_chosen_over_folds(choice.saved[0].results) for choice in choices}
+    if False in over_folds:
+        scope = "Apart from cross-validated tables, where" if True in over_folds else "Where"
+        yield f"{scope} one layer or setting is reported, it was chosen by dev loss."
+    if True in over_folds:
+        yield (
+            "For a cross-validated table, the layer and setting that are named had the best mean "
+            "score over the folds."
+        )
+    if any(choice.is_led_by_nested for choice in choices):
+        yield (
+            "A cross-validated model's score is nested: each fold chose a layer and setting by its "
+            "own dev loss, and was tested there."
+        )
+    if any(len(choice.tied) > 1 for choice in choices):
+        yield "Layers within one paired standard error of the chosen one were counted as tied."
 
 
 def _layers(layers: Iterable[Any]) -> str:

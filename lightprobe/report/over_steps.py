@@ -47,7 +47,7 @@ def by_step(study: Study) -> Iterator[Plot]:
         _step_axis(axes, np.unique(study.courses["step"]))
     legend.draw(figure)
     caption = "Score against training step. Bands are 95% intervals, averaged over any seeds."
-    caption += " Each checkpoint is at its best layer and setting on dev." * _has_choice(study)
+    caption += " Each checkpoint is at its chosen layer and setting." * _has_choice(study)
     caption += f" Only {MAX_PANELS} of {len(groups)} tasks are drawn." * (len(groups) > MAX_PANELS)
     yield Plot("steps", caption + left_out(len(runs), MAX_LINES), figure)
 
@@ -74,7 +74,7 @@ def layers_by_step(study: Study, question: str, means: pd.DataFrame) -> Iterator
     figure.colorbar(image, ax=all_axes, label=rows["headline"].iloc[0])
     caption = f"{question} by layer and checkpoint."
     if rows["setting"].nunique() > 1:
-        caption += " Each checkpoint is at its own best setting, site or head on dev."
+        caption += " Each checkpoint is at its own best setting, site or head."
     yield Plot("layers-by-step", caption + left_out(len(runs), MAX_PANELS), figure)
 
 
@@ -93,7 +93,7 @@ def step_table(study: Study) -> Iterator[Table]:
     ]
     if rows:
         columns = ["Task", "Run", "Step", "Layer", "Metric", "Score", "95% interval"]
-        yield Table("steps", "Each checkpoint at its best layer and setting on dev.", columns, rows)
+        yield Table("steps", "Each checkpoint at its chosen layer and setting.", columns, rows)
 
 
 def describe_courses(study: Study, question: str) -> Iterator[str]:

@@ -34,7 +34,7 @@ def families(study: Study) -> Iterator[Table]:
         for name, title in {"score": "Score", **{m.name: m.title for m in study.shown}}.items():
             row[title] = with_deviation(own[name].mean(), own[name].std())
         rows.append(row)
-    caption = "Mean and deviation over the models of each family, each at its best layer on dev."
+    caption = "Mean and deviation over the models of each family, each at its chosen layer."
     caption = f"{caption} {study.direction}".strip()
     return text_table(
         "families", caption, rows if len(scored) > scored["question"].nunique() else []

@@ -1,4 +1,4 @@
-"""Figures drawn from one cell's predictions: the cell with the lowest dev loss."""
+"""Figures drawn from one cell's predictions: the chosen cell."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""ROC and calibration, from the predictions of the cell with the lowest dev loss."""
+"""ROC and calibration, from the predictions of the chosen cell."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -19,12 +19,14 @@ from lightprobe.report.plot import (
     panels,
     short,
 )
-from lightprobe.report.study import Study, best_first, value_name
+from lightprobe.report.study import Study, value_name
+from lightprobe.results.choice import best_first
 from lightprobe.results.places import is_blend
 from lightprobe.results.store import natural_order
 from lightprobe.results.style import DASHES, GREY, line_style
 
 MAX_PANELS = 12
+TIED = {"marker": "s", "ms": 4.5, "mew": 0.6}
 CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
 
 
@@ -34,7 +36,7 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
     models = list(layers.index[layers > 1])
     if not models:
         return
-    settings = list(means.groupby("setting")["dev_loss"].min().sort_values().index)
+    settings = list(means["setting"].unique())
     figure, all_axes = panels(len(models[:MAX_PANELS]), sharey=True)
     legend = Legend()
     for axes, model in zip(all_axes, models, strict=False):
@@ -55,19 +57,30 @@ def by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
             axes.axhline(own["text_only"].mean(), **style)
             legend.add("text only", **style)
         trained = blends.query("model == @model and not is_random")
-        for blend in trained.nsmallest(1, "dev_loss").itertuples():
+        for blend in best_first(trained).head(1).itertuples():
             axes.axhline(blend.score, color="k", linewidth=0.8)
             legend.add(f"{blend.layer} of layers", color="k", linewidth=0.8)
         ring: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "none", "color": "k", "ls": "none"}
         axes.plot(chosen["layer"], chosen["score"], **ring)
-        legend.add("best on dev", **ring)
+        legend.add("chosen", **ring)
+        choice = study.choices[question, model]
+        tied = {candidate[0].results["id"] for candidate in choice.tied}
+        is_tied = own["cell"].map(study.frame["cell"]).isin(tied) & own["control"].eq("")
+        others = own[is_tied & own["setting"].isin(shown)].drop(chosen.index, errors="ignore")
+        if len(others):
+            axes.plot(others["layer"], others["score"], **ring | TIED)
+            legend.add("tied with it", **ring | TIED)
         axes.set_title(short(model))
         layer_axis(axes)
     all_axes[0].set_ylabel(means["headline"].iloc[0])
     legend.draw(figure)
     caption = f"{question} by layer. Bands are 95% intervals, averaged over any seeds."
-    caption += " Each model is at its best setting on dev." * (len(settings) > 3)
-    caption += " Of a layer's heads, the best on dev is drawn." * has_heads(study)
+    if any(study.choices[question, model].is_led_by_nested for model in models):
+        caption += " Each point is one layer's own score. The findings give the nested score."
+    if len(settings) > 3:
+        caption += " Each model is at its best setting."
+    if has_heads(study):
+        caption += " Of a layer's heads, the best is drawn."
     yield Plot("layers", caption + left_out(len(models), MAX_PANELS), figure)
 
 

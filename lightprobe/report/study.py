@@ -15,11 +15,26 @@ from lightprobe.metrics import Metric
 from lightprobe.registry import TWINS
 from lightprobe.results.cautions import best_baseline
 from lightprobe.results.checkpoints import RUN, STEP, steps_of
+from lightprobe.results.choice import (
+    STANDING,
+    Choice,
+    Scored,
+    as_reported,
+    best_first,
+    choose,
+    standing,
+)
 from lightprobe.results.current import read_current_cells
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.frames import frame_of, over_seeds, short_names, telling_keys, varied_keys
 from lightprobe.results.places import describe_place
-from lightprobe.results.store import ERROR, PREDICTIONS, TRANSFER_PREDICTIONS, damaged_files
+from lightprobe.results.store import (
+    ERROR,
+    PREDICTIONS,
+    TRANSFER_PREDICTIONS,
+    Results,
+    damaged_files,
+)
 
 PLACE = ["question", "model", "init", "setting", "layer"]
 """What tells probes apart, once seeds are averaged."""
@@ -39,7 +54,7 @@ FROM_FIRST_SEED = [
     "is_earlier",
 ]
 ASKED = ("protocol", "method", "headline", "data.", "prompt")
-"""These keys change the question, so that dev losses on either side of them do not compare."""
+"""These keys change the question, so that scores on either side of them do not compare."""
 NOT_SETTINGS = {"task", "seed", "scores", "controls"}
 NOT_SETTINGS |= {f"backbone.{key}" for key in ("kind", "name", "layer", "init", "init_seed")}
 NOT_SETTINGS |= {RUN, STEP, "backbone.revision"}
@@ -67,7 +82,7 @@ class Study:
         }
         hashes = (sorted(cell["provenance"]["data_hashes"].values()) for cell in self.cells)
         self.places = _places(self.frame, [value_digest(own)[:8] for own in hashes])
-        self.probes = pd.DataFrame(self._rows())
+        self.probes = pd.DataFrame(self._rows(self.cells))
 
     @cached_property
     def means(self) -> pd.DataFrame:
@@ -76,22 +91,46 @@ class Study:
     @cached_property
     def all_means(self) -> pd.DataFrame:
         """`cell` and `control` lead to the first seed's record."""
-        runs = self.probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
-        scores = runs.drop(columns=["cell", "layer", "seed", "step", "rate"]).select_dtypes(
-            "number"
-        )
-        means = over_seeds(scores, [runs[key] for key in PLACE])
-        return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
+        return _means(self.probes)
+
+    @cached_property
+    def choices(self) -> dict[tuple[str, str], Choice]:
+        """By question and model: the choice among its layers and settings."""
+        found = {}
+        for (question, model), rows in self.probes.query("control == ''").groupby(PLACE[:2]):
+            rows = rows[rows["is_random"] == rows["is_random"].all()]
+            candidates = [
+                [Scored.stored(self.cells[n], self.folders[n]) for n in seeds["cell"]]
+                for _, seeds in rows.drop_duplicates([*PLACE, "seed", "init_seed"]).groupby(PLACE)
+            ]
+            found[str(question), str(model)] = choose(candidates)
+        return found
+
+    @cached_property
+    def reported(self) -> list[Results]:
+        """`cells`, with the nested scores in place of a chosen cell's own."""
+        return as_reported(self.cells, self.choices.values())
 
     @cached_property
     def chosen(self) -> pd.DataFrame:
-        """Each model at the layer and setting of its lowest dev loss, and its twins there."""
-        return _chosen(self.means)
+        """Each model at its chosen layer and setting, and its twins there, with reported scores."""
+        return self._all_chosen[~self._all_chosen["is_earlier"]].reset_index(drop=True)
+
+    @cached_property
+    def _all_chosen(self) -> pd.DataFrame:
+        means = self.all_means
+        if any(choice.is_led_by_nested for choice in self.choices.values()):
+            means = _means(pd.DataFrame(self._rows(self.reported)))
+        index = {id(results): n for n, results in enumerate(self.cells)}
+        saved = [index[id(choice.saved[0].results)] for choice in self.choices.values()]
+        where = self.probes.loc[self.probes["cell"].isin(saved), [*PLACE[:2], "setting", "layer"]]
+        # `place` leads back to `means`.
+        return means.reset_index(names="place").merge(where.drop_duplicates())
 
     @cached_property
     def courses(self) -> pd.DataFrame:
         """As `chosen`, for every checkpoint in order of `step`."""
-        return _chosen(self.all_means.dropna(subset="step")).sort_values("step", kind="stable")
+        return self._all_chosen.dropna(subset="step").sort_values("step", kind="stable")
 
     @cached_property
     def leading(self) -> pd.DataFrame:
@@ -101,7 +140,7 @@ class Study:
 
     @cached_property
     def best_of_questions(self) -> list[Any]:
-        """For each question, the row of `leading` with the lowest dev loss."""
+        """For each question, the best row of `leading`."""
         ranked = best_first(self.leading).drop_duplicates("question")
         return list(ranked.sort_values("question").itertuples())
 
@@ -135,19 +174,11 @@ class Study:
     def transfer_scores(
         self, place: int, with_own: bool = True
     ) -> Iterator[tuple[str, float, float, float]]:
-        """For a row of `means`, each test's name, score and interval."""
-        row = self.means.loc[place]
+        """For a row of `chosen`, each test's name, score and interval."""
+        row = self.chosen.set_index("place").loc[place]
         for test, name in self.transfers.items():
             if pd.notna(row[test]) and (with_own or not self.is_own_test(row["cell"], test)):
                 yield name, row[test], row[f"{test}.low"], row[f"{test}.high"]
-
-    def candidates(self, row: Any) -> list[Mapping[str, Any]]:
-        """The cells among which a row of `leading` was chosen, with its first seed."""
-        own = [row.question, row.model, row.init, self.cells[row.cell]["config"]["seed"], ""]
-        is_rival = (self.probes[["question", "model", "init", "seed", "control"]] == own).all(
-            axis=1
-        )
-        return [self.cells[index] for index in self.probes.loc[is_rival, "cell"]]
 
     def record(self, row: Any) -> Mapping[str, Any]:
         """The part of a `results.json` that a row stands for."""
@@ -165,9 +196,9 @@ class Study:
             self.stored.lose_file(path)
             return []
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def _rows(self, cells: Sequence[Results]) -> Iterator[dict[str, Any]]:
         for index, place in enumerate(self.places.to_dict("records")):
-            cell = self.cells[index]
+            cell = cells[index]
             config, headline = cell["config"], cell["headline"]
             name, value = best_baseline(cell, self.defined.metric(headline)) or ("", None)
             shared = place | {
@@ -178,6 +209,7 @@ class Study:
                 "seed": config["seed"],
                 "rate": config["trainer"]["lr"],
                 "headline": headline,
+                **dict(zip(STANDING, standing(cell), strict=True)),
                 "baseline_name": name,
                 "baseline": value,
                 "text_only": cell["baselines"].get("text_only", math.nan),
@@ -198,16 +230,11 @@ class Study:
                 )
 
 
-def best_first(means: pd.DataFrame) -> pd.DataFrame:
-    """By dev loss, with every trained model before any random one."""
-    return means.sort_values(["is_random", "dev_loss"], kind="stable")
-
-
-def _chosen(means: pd.DataFrame) -> pd.DataFrame:
-    ranked = best_first(means)
-    best = ranked.drop_duplicates(["question", "model"])
-    # `place` leads back to `means`.
-    return means.reset_index(names="place").merge(best[["question", "model", "setting", "layer"]])
+def _means(probes: pd.DataFrame) -> pd.DataFrame:
+    runs = probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
+    scores = runs.drop(columns=["cell", "layer", "seed", "step", "rate"]).select_dtypes("number")
+    means = over_seeds(scores, [runs[key] for key in PLACE])
+    return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
 
 
 def _transfer_columns(cell: Mapping[str, Any], control: str) -> Iterator[tuple[str, float]]:

@@ -1,6 +1,7 @@
 """The tables of a report. Each function yields those that the study has the results for."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 from lightprobe.report.answers import answers_of
@@ -15,9 +16,10 @@ from lightprobe.report.paper_tables import (
     surface,
 )
 from lightprobe.report.study import Study
+from lightprobe.results.choice import Choice
 from lightprobe.results.lists import shown_lists
-from lightprobe.results.nested import optimism
 from lightprobe.results.terminal import number, with_deviation
+from lightprobe.results.ties import tied_places, transfers_of
 
 MAX_ERRORS = 10
 
@@ -51,7 +53,8 @@ def models(study: Study) -> Iterator[Table]:
             "Metric": row.headline,
             "Score": with_deviation(row.score, row.score_seed_sd),
             "95% interval": f"{number(row.low)} to {number(row.high)}",
-            "Each fold's own layer": _without_optimism(study, row),
+            **_beside_the_score(study.choices[row.question, row.model]),
+            "Tied": _tied(study, row),
             "Baseline": row.baseline,
             "Text only": row.text_only,
             "Random": None if row.is_random else twins.get((row.question, row.model, "random")),
@@ -59,14 +62,22 @@ def models(study: Study) -> Iterator[Table]:
         for row in study.leading.itertuples()
     ]
     over_seeds = " ± is the deviation over seeds." * bool(study.leading["seeds"].max() > 1)
-    caption = "Each model at the layer and setting of its lowest dev loss, with the best trivial "
-    return text_table("models", caption + "baseline." + over_seeds, rows)
+    caption = "Each model at its chosen layer and setting, with the best trivial baseline."
+    if any(choice.is_led_by_nested for choice in study.choices.values()):
+        caption += " Under cross-validation the score is nested: each fold chose its own layer."
+    return text_table("models", caption + over_seeds, rows)
 
 
-def _without_optimism(study: Study, row: Any) -> float | None:
-    best = study.cells[row.cell]
-    gap = optimism(best, study.candidates(row))
-    return None if gap is None else best["metrics"][row.headline] - gap
+def _tied(study: Study, row: Any) -> str:
+    choice = study.choices[row.question, row.model]
+    return tied_places(choice) if len(choice.tied) > 1 else ""
+
+
+def _beside_the_score(choice: Choice) -> dict[str, float]:
+    """Whichever of the nested score and the layer's own does not lead."""
+    if choice.is_led_by_nested:
+        return {"That layer alone": fmean(cell.score() for cell in choice.saved)}
+    return {"Nested": fmean(cell.score() for cell in choice.nested)} if choice.nested else {}
 
 
 def interventions(study: Study) -> Iterator[Table]:
@@ -82,10 +93,16 @@ def transfer(study: Study) -> Iterator[Table]:
             f"On {name}": f"{number(score)} ({number(low)} to {number(high)})"
             for name, score, low, high in found
         }
+        | {
+            f"Tied layers on {study.transfers[test]}": " to ".join(map(number, choice.range_on(test)))
+            for choice in [study.choices[row.question, row.model]]
+            for test in transfers_of(choice)
+            if len(choice.tied) > 1
+        }
         for row in study.leading.itertuples()
         if (found := list(study.transfer_scores(row.place)))
     ]
-    caption = "Transfer: each probe, at its best layer on its own dev split, on each further test."
+    caption = "Transfer: each probe, at its chosen layer, on each further test."
     return text_table("transfer", caption, rows)
 
 
@@ -101,7 +118,7 @@ def by_quantity(study: Study) -> Iterator[Table]:
         for name, own in study.cells[row.cell]["heads"].items()
         if "r2" in own["metrics"]
     ]
-    return text_table("quantities", "Each quantity apart, with the first seed.", rows)
+    return text_table("quantities", "Each quantity at that layer alone, with the first seed.", rows)
 
 
 def confident_errors(study: Study) -> Iterator[Table]:

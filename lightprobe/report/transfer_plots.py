@@ -18,7 +18,8 @@ from lightprobe.report.plot import (
     panels,
     short,
 )
-from lightprobe.report.study import Study, best_first
+from lightprobe.report.study import Study
+from lightprobe.results.choice import best_first
 from lightprobe.results.style import GREY, line_style
 
 MAX_ROWS = 20
@@ -59,7 +60,7 @@ def transfer_matrices(study: Study) -> Iterator[Plot]:
     for count, ((label, headline), rows) in enumerate(
         study.leading.groupby(["label", "headline"]), 1
     ):
-        scores = study.means.loc[rows["place"], list(study.transfers)].set_axis(rows["question"])
+        scores = rows[list(study.transfers)].set_axis(rows["question"])
         scores = scores.dropna(how="all").dropna(axis=1, how="all").iloc[:MAX_ROWS, :MAX_ROWS]
         if min(scores.shape) < 2:
             continue
@@ -88,5 +89,5 @@ def transfer_matrices(study: Study) -> Iterator[Plot]:
         axes.set(xlabel="tested on", ylabel="trained on")
         axes.grid(False)
         axes.set_title(headline)
-        caption = f"Transfer of {label}: the {headline} of each probe at its best layer on dev."
+        caption = f"Transfer of {label}: the {headline} of each probe at its chosen layer."
         yield Plot(f"transfer-matrix-{count}", caption, figure)

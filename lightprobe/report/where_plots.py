@@ -19,7 +19,8 @@ from lightprobe.report.plot import (
     panels,
     short,
 )
-from lightprobe.report.study import Study, best_first
+from lightprobe.report.study import Study
+from lightprobe.results.choice import best_first
 from lightprobe.results.places import describe_place, is_blend
 from lightprobe.results.style import GREY, line_style, log_axis
 
@@ -65,10 +66,10 @@ def head_map(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=all_axes, label=headline)
-    Legend({"best on dev": RING}).draw(figure)
+    Legend({"chosen": RING}).draw(figure)
     caption = (
-        f"{question}: each head's test score. Report the ringed head, which was chosen on dev: "
-        "the brightest of many owes some of its score to luck."
+        f"{question}: each head's test score. The ringed head was chosen. Report the findings' "
+        "score for it: the brightest of many owes some of its score to luck."
     )
     yield Plot("heads", caption + left_out(len(maps), MAX_MAPS), figure)
 

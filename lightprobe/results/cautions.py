@@ -12,6 +12,8 @@ from lightprobe.metrics import Metric
 from lightprobe.results.definitions import Definitions
 from lightprobe.tasks.base import Leak
 
+ON_THE_SCORE = ("reversed_ranking", "not_above_baseline", "not_above_text", "not_above_random")
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -81,6 +83,19 @@ def cautions_for(
             else:
                 warnings.append({"code": code, "message": opening + message, **about})
     return warnings, notes
+
+
+def warnings_on_score(results: Mapping[str, Any]) -> list[dict[str, str]]:
+    """The results' warnings, with those that judge the test's score worked out again."""
+    headline = Definitions.stored_in(results).metric(results["headline"])
+    test = Evidence(results, "test", results, headline)
+    rules = {code: rule for code, rule in registry.WARNINGS.items() if code in ON_THE_SCORE}
+    found = [
+        {"code": code, "message": message}
+        for code, rule in rules.items()
+        for message in registry.load_target(rule)(test)
+    ]
+    return found + [x for x in results["warnings"] if "test" in x or x["code"] not in rules]
 
 
 def _repeats_the_test(scores: Mapping[str, Any], results: Mapping[str, Any]) -> bool:

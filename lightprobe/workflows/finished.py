@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # pandas and matplotlib load when a result is first looked at
 
 @dataclass(frozen=True, repr=False)
 class Finished(Run):
-    """It shows as a short table, with a row for each model at its best layer on dev."""
+    """It shows as a short table, with a row for each model at its chosen layer."""
 
     folders: list[Path]
     """Of `results`."""
@@ -32,17 +32,26 @@ class Finished(Run):
     def summary(self) -> "pd.DataFrame":
         import pandas as pd
 
+        from lightprobe.results.ties import tied_places
+
         names = {"label": "model", "question": "task", "headline": "metric"}
         columns = ["question", "label", "setting", "layer", "headline", "score", "low", "high"]
         rows = pd.concat([self._study.courses, self._study.chosen]).drop_duplicates("place")
         rows = rows.sort_values("question", kind="stable", ignore_index=True)
         table = rows[[*columns, "baseline", "text_only"]].rename(columns=names)
+        choices = [self._study.choices[row.question, row.model] for row in rows.itertuples()]
+        is_twin = rows["is_random"] & ~rows.groupby(["question", "model"])["is_random"].transform("all")
+        alone = self._study.all_means.loc[rows["place"], "score"].to_numpy()
+        is_nested = [choice.is_led_by_nested for choice in choices]
+        table["layer_score"] = pd.Series(alone).where(is_nested).mask(is_twin)
+        tied = [tied_places(choice) if len(choice.tied) > 1 else "" for choice in choices]
+        table["tied_layers"] = pd.Series(tied).mask(is_twin, "")
         return table.loc[:, (table.notna() & table.ne("")).any()]
 
     @property
     def best(self) -> Results:
-        """The results of the cell with the lowest dev loss."""
-        return self._study.cells[self._best_cell]
+        """The chosen cell's results. Under cross-validation, its test scores are the nested ones."""
+        return self._study.reported[self._best_cell]
 
     @cached_property
     def probe(self) -> SavedProbe:

@@ -72,17 +72,21 @@ def score_difference(
     *,
     cross_validated: bool = False,
 ) -> Difference:
-    """Judge the difference `value` of two probes' scores by their resamples of one test set.
+    """Judge the difference `value` of two probes' scores by their resamples of one test set."""
+    differences = _stretched(first - second, value, cross_validated)
+    found = paired_difference(value, differences, np.zeros(1), units, least_error(metric, units))
+    if SHARES.fullmatch(metric):
+        return found._replace(interval=np.clip(found.interval, -1, 1).tolist())
+    return found
+
+
+def least_error(metric: str, units: float) -> float:
+    """The lowest standard error of a paired difference.
 
     Two probes that agree on every group may still differ on others. So a difference of shares is
     no surer than if each probe had won one group (Bonett and Price 2012).
     """
-    differences = _stretched(first - second, value, cross_validated)
-    least_error = math.sqrt(2) / max(units, 1) if SHARES.fullmatch(metric) else 0
-    found = paired_difference(value, differences, np.zeros(1), units, least_error)
-    if SHARES.fullmatch(metric):
-        return found._replace(interval=np.clip(found.interval, -1, 1).tolist())
-    return found
+    return math.sqrt(2) / max(units, 1) if SHARES.fullmatch(metric) else 0
 
 
 def _stretched(resampled: np.ndarray, value: float, cross_validated: bool) -> np.ndarray:
