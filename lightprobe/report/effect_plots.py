@@ -76,7 +76,7 @@ def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[
     caption = f"{question}: how well each layer's probe reads the label, and how much the model "
     caption += f"relies on it. The control is {controls}. A clear effect is over twice chance."
     caption += " Bands are 95% intervals."
-    caption += " Each layer is at its best head on dev." * has_heads(study)
+    caption += " Each layer is at its best head." * has_heads(study)
     caption += f" Only {MAX_LINES} of {len(settings)} settings are drawn." * (
         len(settings) > MAX_LINES
     )
@@ -87,7 +87,7 @@ def steering_curve(study: Study, question: str, means: pd.DataFrame) -> Iterator
     if (effects := _effects(study, question).get("steer")) is None:
         return
     figure, (shift, flips) = panels(2)
-    legend, rows = Legend(), list(best_read(effects).sort_values("dev_loss").itertuples())
+    legend, rows = Legend(), list(best_read(effects).itertuples())
     for index, row in enumerate(rows[:MAX_LINES]):
         points, style = (
             study.cells[row.cell]["interventions"]["steer"]["strengths"],

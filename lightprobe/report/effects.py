@@ -7,6 +7,7 @@ import pandas as pd
 
 from lightprobe.report.heads import along_layers
 from lightprobe.report.study import Study
+from lightprobe.results.choice import STANDING, best_first
 from lightprobe.results.effects import describe_layers, interventions_in
 from lightprobe.results.terminal import number
 
@@ -18,7 +19,7 @@ def effects_of(study: Study, name: str) -> pd.DataFrame:
     kind, rows = interventions_in(*study.cells)[name], []
     for row in study.probes[study.probes["control"] == ""].to_dict("records"):
         if own := study.cells[row["cell"]].get("interventions", {}).get(name):
-            found = {key: row[key] for key in (*PLACE, "cell", "score", "low", "high", "dev_loss")}
+            found = {key: row[key] for key in (*PLACE, "cell", "score", "low", "high", *STANDING)}
             for column, key in (("effect", kind.effect), ("control", kind.control)):
                 low, high = own["intervals"][key]
                 found |= {column: own[key], f"{column}_low": low, f"{column}_high": high}
@@ -30,14 +31,14 @@ def effects_of(study: Study, name: str) -> pd.DataFrame:
 
 
 def effects_by_layer(study: Study, name: str) -> pd.DataFrame:
-    """The same, with only each layer's best head on dev."""
+    """The same, with only each layer's best head."""
     questions = effects_of(study, name).assign(is_random=False).groupby("question")
     return pd.concat([along_layers(study, own) for _, own in questions], ignore_index=True)
 
 
 def best_read(effects: pd.DataFrame) -> pd.DataFrame:
-    """Of each model and setting, the row whose probe is best on dev."""
-    return effects.loc[effects.groupby(["question", "model", "setting"])["dev_loss"].idxmin()]
+    """Of each model and setting, the row of the best probe. The best of those come first."""
+    return best_first(effects.assign(is_random=False)).drop_duplicates(PLACE[:3])
 
 
 def layer_of(study: Study, row: Any) -> str:
@@ -48,10 +49,10 @@ def layer_of(study: Study, row: Any) -> str:
 
 
 def effect_findings(study: Study, most: int) -> Iterator[tuple[str, str]]:
-    """Each question with a finding, for the `most` models and settings that are best on dev."""
+    """Each question with a finding, for its `most` best models and settings."""
     for name, kind in interventions_in(*study.cells).items():
         effects = effects_by_layer(study, name)
-        ranked = best_read(effects).sort_values("dev_loss", kind="stable")
+        ranked = best_read(effects)
         for row in ranked.groupby("question").head(most).sort_index().itertuples():
             place = ", ".join(filter(None, [row.model, row.setting, layer_of(study, row)]))
             text = f"{place}: {kind.finding(study.cells[row.cell]['interventions'][name])}"
