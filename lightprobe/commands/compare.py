@@ -18,3 +18,5 @@ def run(args: argparse.Namespace) -> None:
     rows = [list(row.values()) for row in frame.to_dict("records")]
     plain_console().print(table_of(list(frame.columns), rows))
     print("Each difference is the first less the second. Only cells on one test set are paired.")
+    for line in frame.attrs["models"]:
+        print(line)

@@ -9,10 +9,10 @@ from lightprobe.report.effects import effect_findings
 from lightprobe.report.over_steps import describe_courses
 from lightprobe.report.study import Study
 from lightprobe.results.cautions import warnings_by_kind
-from lightprobe.results.nested import describe_nested
 from lightprobe.results.older import describe_older
 from lightprobe.results.places import describe_place
 from lightprobe.results.terminal import number
+from lightprobe.results.ties import describe_choice, describe_models
 
 MAX_MODELS = 8
 PLACE_KEYS = ("backbone.site=", "backbone.head=")
@@ -25,6 +25,9 @@ def findings(study: Study) -> dict[str, list[str]]:
         lines = [_on_model(study, row) for row in models.head(MAX_MODELS).itertuples()]
         if len(models) > MAX_MODELS:
             lines.append(f"The table of models has {len(models) - MAX_MODELS:,} more.")
+        lines += describe_models(
+            {row.label: study.choices[row.question, row.model] for row in models.itertuples()}
+        )
         lines += describe_courses(study, question)
         for training, ranked in agreements(study.means.query("question == @question")).items():
             probes = f"{ranked.probes:,} probes" + f" at {training}" * bool(training)
@@ -46,7 +49,7 @@ def _on_model(study: Study, row: Any) -> str:
     setting = ", ".join(x for x in row.setting.split(", ") if not x.startswith(PLACE_KEYS))
     place = ", ".join(filter(None, [describe_place(study.cells[row.cell]), setting]))
     if (own(study.means)["init"] == row.init).sum() > 1:
-        place += ", the best on dev"
+        place += ", which was chosen"
     text = f"{row.label} reaches {row.headline} {number(row.score)} "
     text += f"({number(row.low)} to {number(row.high)}) at {place}."
     if row.seeds > 1:
@@ -69,9 +72,7 @@ def _on_model(study: Study, row: Any) -> str:
                 if pd.notna(theirs) and pd.notna(ours):
                     text += f"; {metric.title} {number(theirs)} against {number(ours)}"
             text += "."
-    if nested := describe_nested(study.cells[row.cell], study.candidates(row)):
-        text += f" {nested}" + " It is from the first seed." * bool(row.seeds > 1)
-    return text
+    return " ".join([text, *describe_choice(study.choices[row.question, row.model])])
 
 
 def cautions(study: Study) -> list[str]:
@@ -85,7 +86,7 @@ def cautions(study: Study) -> list[str]:
     for name, error in study.failures.items():
         by_error.setdefault(error, []).append(name)
     lines += [f"{len(names):,} failed, such as {names[0]}: {e}" for e, names in by_error.items()]
-    for messages in warnings_by_kind(study.cells).values():
+    for messages in warnings_by_kind(study.reported).values():
         # A cell that the findings speak of is the most telling example.
         index = next((n for n in study.leading["cell"] if n in messages), min(messages))
         message = messages[index]

@@ -94,7 +94,9 @@ def transfer(study: Study) -> Iterator[Table]:
             for name, score, low, high in found
         }
         | {
-            f"Tied layers on {study.transfers[test]}": " to ".join(map(number, choice.range_on(test)))
+            f"Tied layers on {study.transfers[test]}": " to ".join(
+                map(number, choice.range_on(test))
+            )
             for choice in [study.choices[row.question, row.model]]
             for test in transfers_of(choice)
             if len(choice.tied) > 1

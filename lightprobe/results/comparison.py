@@ -8,10 +8,14 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.core.errors import UserError
+from lightprobe.results.checkpoints import MODEL_KEYS
+from lightprobe.results.choice import Scored, choose, is_chosen_over_folds
 from lightprobe.results.current import read_current_cells
-from lightprobe.results.frames import frame_of, varied_keys
+from lightprobe.results.frames import frame_of, short_names, varied_keys
 from lightprobe.results.store import load_resamples
+from lightprobe.results.ties import describe_models
 from probes.metrics.bootstrap import holm, paired_difference
+from probes.metrics.intervals import score_difference
 
 MAX_CELLS = 300
 
@@ -21,6 +25,9 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
 
     `difference` is the first's score less the second's, with its 95% interval from `low` to
     `high`. `p_corrected` is Holm's correction of `p` for the number of rows.
+
+    A row is about two cells, and says nothing of their models' other layers. For that, the frame's
+    `attrs["models"]` has sentences on which model's headline is better across the tied layers.
     """
     places = [Path(path).parent if Path(path).is_file() else path for path in outputs]
     found: dict[Path, dict[str, Any]] = {}
@@ -38,7 +45,7 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     for a, b in combinations(range(len(cells)), 2):
         if cells[a]["provenance"]["test_set"] != cells[b]["provenance"]["test_set"]:
             continue
-        shared = resampled[a].keys() & resampled[b].keys()
+        shared = resampled[a].keys() & resampled[b].keys() & cells[a]["metrics"].keys()
         headlines = cells[a]["headline"], cells[b]["headline"]
         name = metric or headlines[headlines[0] not in shared]
         offered |= shared
@@ -46,7 +53,11 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
             continue
         value = cells[a]["metrics"][name] - cells[b]["metrics"][name]
         units = min(cells[a]["units"][name], cells[b]["units"][name])
-        _, (low, high), p = paired_difference(value, resampled[a][name], resampled[b][name], units)
+        both = resampled[a][name], resampled[b][name]
+        if is_chosen_over_folds(cells[a]):
+            _, (low, high), p = score_difference(name, value, *both, units, cross_validated=True)
+        else:
+            _, (low, high), p = paired_difference(value, *both, units)
         pair = {"first": names[a], "second": names[b], "metric": name}
         rows.append(pair | {"difference": value, "low": low, "high": high, "p": p})
     if offered and not rows:
@@ -56,7 +67,27 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
         )
     if not rows:
         raise UserError("No two of these cells share a task and a test set, so none can be paired.")
-    return pd.DataFrame(rows).assign(p_corrected=holm([row["p"] for row in rows]))
+    frame = pd.DataFrame(rows).assign(p_corrected=holm([row["p"] for row in rows]))
+    frame.attrs["models"] = _on_models([*map(Scored, cells, resampled)])
+    return frame
+
+
+def _on_models(cells: list[Scored]) -> list[str]:
+    """Each model stands at its best layer and setting for each test set."""
+    frame = frame_of([cell.results for cell in cells])
+    keys = [key for key in (*MODEL_KEYS, "backbone.init") if frame[key].nunique(dropna=False) > 1]
+    if not keys:
+        return []
+    frame["model"] = frame[keys].apply(short_names).astype(str).agg(" ".join, axis=1)
+    frame["test_set"] = [cell.results["provenance"]["test_set"] for cell in cells]
+    lines: list[str] = []
+    for _, rivals in frame.groupby(["test_set", "headline"], sort=False):
+        choices = {
+            str(model): choose([[cells[n]] for n in rows.index])
+            for model, rows in rivals.groupby("model")
+        }
+        lines += describe_models(choices)
+    return lines
 
 
 def _names(cells: list[dict[str, Any]], folders: list[Path]) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.core.storage import value_digest
 from lightprobe.results.cautions import warning_kind
 from lightprobe.results.checkpoints import with_steps
+from lightprobe.results.choice import Candidate, Choice, Scored, as_reported, choose
 from lightprobe.results.current import read_cells, read_current_cells
 from lightprobe.results.rows import config_columns, score_columns
 from lightprobe.results.store import Results, write_text
+from lightprobe.results.ties import tied_places, transfers_of
 
 SEEDS = ("seed", "backbone.init_seed")
-CHOSEN_ON_DEV = ("backbone.layer", "backbone.head")
+CHOSEN_KEYS = ("backbone.layer", "backbone.head")
 
 
 def load_study(output: str | Path) -> pd.DataFrame:
@@ -77,8 +80,8 @@ def over_seeds(scores: pd.DataFrame, by: list[Any]) -> pd.DataFrame:
 
 
 def summarise(frame: pd.DataFrame) -> pd.DataFrame:
-    """The mean and deviation over seeds. `best_layer` marks the layer and head best on dev."""
-    keys = [key for key in varied_keys(frame) if key not in SEEDS]
+    """The mean and deviation over seeds."""
+    keys = _setting_keys(frame)
     scores = (
         frame.loc[:, "headline":].select_dtypes("number").drop(columns="layer", errors="ignore")
     )
@@ -89,12 +92,48 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     repeats = frame["backbone.init"].eq("pretrained") & frame.duplicated([*keys, "seed"])
     scores = scores.mask(np.outer(repeats, ~scores.columns.str.startswith("control.random")))
     seeds = (~repeats).groupby(by, dropna=False).sum()
-    summary = over_seeds(scores, by).assign(seeds=seeds).join(bounds).reset_index()
-    if {*CHOSEN_ON_DEV} & {*keys} and "dev_loss" in summary:
-        others = [key for key in [*keys, "headline"] if key not in CHOSEN_ON_DEV]
-        ranks = summary.groupby(others, dropna=False)["dev_loss"].rank(method="first")
-        summary = summary.assign(best_layer=ranks == 1)  # Of layers that tie, the lowest.
-    return summary
+    return over_seeds(scores, by).assign(seeds=seeds).join(bounds).reset_index()
+
+
+def _setting_keys(frame: pd.DataFrame) -> list[str]:
+    return [key for key in varied_keys(frame) if key not in SEEDS]
+
+
+@dataclass(frozen=True)
+class Summary:
+    table: pd.DataFrame
+    """`summary.csv`. Where layers or heads vary, `best_layer` marks the rows that were chosen."""
+    cells: list[Candidate]
+    """Those behind each row."""
+    choices: dict[int, Choice]
+    """By the row that was chosen. Where there is nothing to choose, each row has one."""
+
+
+def summary_of(cells: Sequence[Scored]) -> Summary:
+    """With the layer and head chosen for each other setting. A chosen row has the nested score."""
+    frame = frame_of([cell.results for cell in cells])
+    table, keys = summarise(frame), [*_setting_keys(frame), "headline"]
+    by_row = [[cells[n] for n in rows.index] for _, rows in frame.groupby(keys, dropna=False)]
+    choices = {}
+    for _, rows in table.groupby([key for key in keys if key not in CHOSEN_KEYS], dropna=False):
+        choice = choose([by_row[n] for n in rows.index])
+        choices[next(n for n in rows.index if by_row[n] is choice.saved)] = choice
+    if not {*CHOSEN_KEYS} & {*keys}:
+        return Summary(table, [*by_row], choices)
+    if any(choice.is_led_by_nested for choice in choices.values()):
+        table = summarise(frame_of(as_reported((x.results for x in cells), choices.values())))
+    about = pd.DataFrame([*map(_choice_columns, choices.values())], [*choices])
+    table = table.assign(best_layer=table.index.isin([*choices])).join(about)
+    return Summary(table, [*by_row], choices)
+
+
+def _choice_columns(choice: Choice) -> dict[str, Any]:
+    columns: dict[str, Any] = {"tied_layers": tied_places(choice)}
+    if choice.is_led_by_nested:
+        columns["layer_score"] = np.mean([cell.score() for cell in choice.saved])
+    for test in transfers_of(choice):
+        columns[f"{test}.tied_low"], columns[f"{test}.tied_high"] = choice.range_on(test)
+    return columns
 
 
 def write_tables(output: Path) -> tuple[pd.DataFrame, list[str]]:
@@ -107,7 +146,8 @@ def write_tables(output: Path) -> tuple[pd.DataFrame, list[str]]:
     with FileLock(output / ".lock"):  # Or a slower shard could put back an older table.
         stored = read_cells(output)
         frame = rows(stored.current)
-        tables = {"results.csv": frame, "summary.csv": summarise(frame) if len(frame) else frame}
+        cells = [Scored.stored(results, folder) for folder, results in stored.current.items()]
+        tables = {"results.csv": frame, "summary.csv": summary_of(cells).table if cells else frame}
         for name, table in (tables | {"outdated.csv": rows(stored.outdated)}).items():
             if len(table):
                 write_text(output / name, csv_text(table))

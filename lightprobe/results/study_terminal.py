@@ -10,23 +10,26 @@ from rich.console import Console
 
 from datamodules.splitting import TRANSFER
 from lightprobe.results.cautions import Note, warning_kind, warnings_by_kind
-from lightprobe.results.checkpoints import STEP
+from lightprobe.results.checkpoints import MODEL_KEYS, STEP
+from lightprobe.results.choice import Choice, Scored, as_reported, standing, standing_of
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.effects import describe_layers, interventions_in
-from lightprobe.results.frames import CHOSEN_ON_DEV, frame_of, short_names, summarise, telling_keys
-from lightprobe.results.nested import describe_nested
+from lightprobe.results.frames import CHOSEN_KEYS, short_names, summary_of, telling_keys
 from lightprobe.results.older import describe_older
+from lightprobe.results.store import Results
 from lightprobe.results.terminal import show_cautions, show_results, table_of, with_deviation
+from lightprobe.results.ties import describe_choice, describe_models
 
+MAX_DESCRIBED = 8
 MAX_SHOWN_ROWS = 60
 
-Cells = Sequence[Mapping[str, Any]]
+Cells = Sequence[Results]
 
 
 def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> None:
     """`folders` are by the cells' ids."""
-    frame = frame_of(cells)
-    summary, defined = summarise(frame), Definitions.stored_in(*cells)
+    study = summary_of([Scored.stored(results, folders[results["id"]]) for results in cells])
+    summary, choices, defined = study.table, study.choices, Definitions.stored_in(*cells)
     keys = telling_keys(summary, summary.columns[: list(summary.columns).index("headline")], [])
     keys += ["method"] * ("method" in summary and "method" not in keys)
     names = [*summary["headline"], *(metric.name for metric in defined.shown("everywhere"))]
@@ -40,18 +43,20 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
     for name, kind in interventions_in(*cells).items():
         columns |= {f"{name}.{kind.effect}": f"{name} (bits)", f"{name}.{kind.control}": "control"}
     is_best = summary.get("best_layer", pd.Series(False, summary.index))
-    marks = ["best on dev" * bool(own) for own in is_best]
-    rows = summary.assign(mark=marks)
+    marks = {id(candidate): "tied" for choice in choices.values() for candidate in choice.tied}
+    for choice in choices.values():
+        marks[id(choice.saved)] = "chosen, nested" if choice.is_led_by_nested else "chosen"
+    rows = summary.assign(mark=[marks.get(id(x), "") for x in study.cells] if is_best.any() else "")
     if STEP in keys and is_best.any() and len(rows) > MAX_SHOWN_ROWS // 2:
         rows = rows[is_best].assign(mark="")  # Or early checkpoints would crowd out the last.
-        cut = "Each checkpoint is at its best layer on dev. summary.csv has all layers."
-    elif {*CHOSEN_ON_DEV} <= {*keys} and len(rows) > MAX_SHOWN_ROWS:
-        ranked = rows.sort_values("dev_loss", kind="stable")
+        cut = "Each checkpoint is at its chosen layer. summary.csv has all layers."
+    elif {*CHOSEN_KEYS} <= {*keys} and len(rows) > MAX_SHOWN_ROWS:
+        ranked = rows.loc[sorted(rows.index, key=lambda row: standing_of(study.cells[row]))]
         rows = ranked.drop_duplicates([k for k in keys if k != "backbone.head"]).sort_index()
-        cut = "Each layer is at its best head on dev. summary.csv has all heads."
+        cut = "Each layer is at its best head. summary.csv has all heads."
     elif is_best.sum() > 1 and len(rows) > MAX_SHOWN_ROWS:
         rows = rows[is_best].assign(mark="")
-        cut = "Each row is at its best layer on dev. summary.csv has all layers."
+        cut = "Each row is at its chosen layer. summary.csv has all layers."
     _show_rows(rows, keys, columns | {"mark": ""}, console)
     if len(rows) < len(summary):
         console.print(cut)
@@ -62,15 +67,17 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
 
     best = summary[is_best] if is_best.any() else summary
     if is_best.sum() == 1 and summary["seeds"].max() == 1:
-        found = frame.reset_index().merge(best.filter(CHOSEN_ON_DEV))
-        winner = cells[found["index"].iloc[0]]
-        _show_best(cells, winner, console)
+        [choice] = choices.values()
+        winner = choice.saved[0].results
+        _show_best(cells, choice, console)
         place = "head" if "backbone.head" in keys else "layer"
         console.print(f"The best {place}'s probe is in {folders[winner['id']]}", soft_wrap=True)
     else:
         _show_transfer(cells, best, keys, console)
-        chosen = set(frame.merge(best[keys], on=keys)["cell"]) if keys else set()
-        places = {n for n, cell in enumerate(cells) if cell["id"] in chosen or not is_best.any()}
+        _show_choices(summary, choices, keys, console)
+        cells = as_reported(cells, choices.values())
+        chosen = {cell.results["id"] for choice in choices.values() for cell in choice.saved}
+        places = {n for n, cell in enumerate(cells) if cell["id"] in chosen}
         warned = {k: x for k, x in warnings_by_kind(cells).items() if places & x.keys()}
         for messages in warned.values():
             # A best layer's message is the one that the tables above bear out.
@@ -81,13 +88,6 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
         _show_other_warnings(cells, warned, console)
         notes = dict.fromkeys(note for results in cells for note in results["notes"])
         show_cautions(map(Note, notes), console)
-        if is_best.any() and any(cell["folds"] for cell in cells):
-            console.print(
-                "Under cross-validation, a best layer's score can flatter it. The report's "
-                "findings give the score without that.",
-                style="yellow",
-                soft_wrap=True,
-            )
         if older := describe_older(*cells):
             console.print(older, style="yellow", soft_wrap=True)
 
@@ -128,15 +128,42 @@ def _show_transfer(cells: Cells, best: pd.DataFrame, keys: Sequence[str], consol
         _show_rows(rows, keys, {str(headline): "own test"} | columns, console)
 
 
-def _show_best(cells: Cells, best: Mapping[str, Any], console: Console) -> None:
+def _show_choices(
+    summary: pd.DataFrame, choices: Mapping[int, Choice], keys: Sequence[str], console: Console
+) -> None:
+    """Each choice's nested score and ties, and then how the models of each setting compare."""
+    if STEP in keys:  # Checkpoints are a course, and no rivals.
+        return
+    others = [key for key in keys if key not in CHOSEN_KEYS]
+    names = {key: short_names(summary[key]).astype(str) for key in others}
+    by_setting: dict[str, dict[str, Choice]] = {}
+    for row, choice in choices.items():
+        model = "@".join(names[key][row] for key in others if key in MODEL_KEYS)
+        setting = ", ".join(f"{key}={names[key][row]}" for key in others if key not in MODEL_KEYS)
+        by_setting.setdefault(setting, {})[model] = choice
+        if len(choices) <= MAX_DESCRIBED and (text := " ".join(describe_choice(choice))):
+            console.print(_about(", ".join(filter(None, [model, setting])), text), soft_wrap=True)
+    if len(choices) > MAX_DESCRIBED and "tied_layers" in summary:
+        console.print("summary.csv names the layers that are tied with each chosen one.")
+    for setting, models in by_setting.items() if len(by_setting) <= MAX_DESCRIBED else ():
+        for line in describe_models(models):
+            console.print(_about(setting, line), soft_wrap=True)
+
+
+def _about(subject: str, text: str) -> str:
+    return f"{subject}: {text}" if subject else text
+
+
+def _show_best(cells: Cells, choice: Choice, console: Console) -> None:
     """Where only the layer varies, one cell is the answer."""
+    best = choice.reported[0].results
     show_results(best, console)
-    if nested := describe_nested(best, cells):
-        console.print(nested, style="yellow", soft_wrap=True)
+    for line in describe_choice(choice):
+        console.print(line, soft_wrap=True)
     for name in interventions_in(*cells):
-        worst_first = sorted(cells, key=lambda cell: -cell["training"]["dev_loss"])
+        worst_first = sorted(cells, key=standing)[::-1]
         by_layer = {cell["provenance"]["layer"]: cell for cell in worst_first}
-        scope = "At each layer's best head on dev: " * (len(by_layer) < len(cells))
+        scope = "At each layer's best head: " * (len(by_layer) < len(cells))
         console.print(scope + describe_layers(name, [*by_layer.values()]), soft_wrap=True)
     _show_other_warnings(cells, {*map(warning_kind, best["warnings"])}, console)
 

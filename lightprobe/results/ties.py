@@ -121,7 +121,9 @@ def describe_models(models: Mapping[str, Choice]) -> Iterator[str]:
         key = results["provenance"]["test_set"], results["headline"]
         by_test_set.setdefault(key, {})[model] = choice
     for rivals in by_test_set.values():
-        for test in dict.fromkeys([OWN_TEST, *(x for c in rivals.values() for x in transfers_of(c))]):
+        for test in dict.fromkeys(
+            [OWN_TEST, *(x for c in rivals.values() for x in transfers_of(c))]
+        ):
             tested = {k: x for k, x in rivals.items() if test == OWN_TEST or x.has(test)}
             if len(tested) > 1:
                 yield _describe_lead(tested, test)

@@ -40,7 +40,9 @@ class Finished(Run):
         rows = rows.sort_values("question", kind="stable", ignore_index=True)
         table = rows[[*columns, "baseline", "text_only"]].rename(columns=names)
         choices = [self._study.choices[row.question, row.model] for row in rows.itertuples()]
-        is_twin = rows["is_random"] & ~rows.groupby(["question", "model"])["is_random"].transform("all")
+        is_twin = rows["is_random"] & ~rows.groupby(["question", "model"])["is_random"].transform(
+            "all"
+        )
         alone = self._study.all_means.loc[rows["place"], "score"].to_numpy()
         is_nested = [choice.is_led_by_nested for choice in choices]
         table["layer_score"] = pd.Series(alone).where(is_nested).mask(is_twin)
@@ -50,7 +52,7 @@ class Finished(Run):
 
     @property
     def best(self) -> Results:
-        """The chosen cell's results. Under cross-validation, its test scores are the nested ones."""
+        """The chosen cell's results. Under cross-validation, its test scores are nested."""
         return self._study.reported[self._best_cell]
 
     @cached_property
