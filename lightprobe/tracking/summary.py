@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
 from lightprobe.config.schema import FIELDS, Config
 from lightprobe.results.checkpoints import MODEL_KEYS, RUN, STEP, steps_of
+from lightprobe.results.choice import Choice, Scored
 from lightprobe.results.current import read_cells
-from lightprobe.results.frames import frame_of, summarise, telling_keys
+from lightprobe.results.frames import frame_of, summarise, summary_of, telling_keys
 from lightprobe.results.identity import dotted_config
 from lightprobe.results.store import Results
+from lightprobe.results.ties import tied_places
 from lightprobe.tracking.connection import open_run
 from lightprobe.tracking.sharing import (
     base_name,
@@ -38,11 +41,37 @@ def publish_study(config: Config, output: Path) -> None:
             left_out = {"outdated": len(stored.outdated), "damaged": len(stored.damaged)}
             run.summary["left_out"] = [f"{n:,} {why}" for why, n in left_out.items() if n]
             table = _shared_table([*stored.current.values()])
-            texts = table.select_dtypes(exclude=["number", "bool"]).columns
-            run.log({"cells": wandb.Table(dataframe=table.astype(dict.fromkeys(texts, str)))})
+            cells = [Scored.stored(results, folder) for folder, results in stored.current.items()]
+            choices = [*summary_of(cells).choices.values()]
+            tables = {"cells": table}
+            if sum(len(choice.saved) for choice in choices) < len(cells):
+                tables["chosen"] = _chosen_table(choices)
+                run.summary.update(_best(*choices) if len(choices) == 1 else {})
+            run.log({name: wandb.Table(dataframe=_with_texts(x)) for name, x in tables.items()})
             run.define_metric("checkpoints/*", step_metric=AXIS, summary="last")
             for row in _step_rows(table):
                 run.log(row)
+
+
+def _with_texts(table: pd.DataFrame) -> pd.DataFrame:
+    return table.astype(dict.fromkeys(table.select_dtypes(exclude=["number", "bool"]), str))
+
+
+def _chosen_table(choices: Sequence[Choice]) -> pd.DataFrame:
+    """The cells of the chosen layers, with the scores that are reported for them."""
+    table = _shared_table([cell.results for choice in choices for cell in choice.reported])
+    return table.assign(tied_layers=[tied_places(x) for x in choices for _ in x.reported])
+
+
+def _best(choice: Choice) -> dict[str, Any]:
+    """The reported headline, as a mean over seeds."""
+    saved = choice.saved[0].results
+    return {
+        f"best/{saved['headline']}": fmean(cell.score() for cell in choice.reported),
+        "best/layer": saved["provenance"]["layer"],
+        "best/layer_score": fmean(cell.score() for cell in choice.saved),
+        "best/tied_layers": tied_places(choice),
+    }
 
 
 def _shared_table(cells: Sequence[Results]) -> pd.DataFrame:

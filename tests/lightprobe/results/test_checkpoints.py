@@ -113,7 +113,7 @@ def test_tables_are_in_order_of_step_and_choose_only_layers(done):
 
     folders = {cell["id"]: folder for cell, folder in zip(done.results, done.folders, strict=True)}
     show_study(done.results, folders, Console(file=(printed := io.StringIO()), width=200))
-    rows = [line.split()[0] for line in printed.getvalue().splitlines() if "best on dev" in line]
+    rows = [line.split()[0] for line in printed.getvalue().splitlines() if "chosen" in line]
     assert [*dict.fromkeys(rows)] == [*map(str, SIGNALS)]
 
 

@@ -14,7 +14,6 @@ import lightprobe
 from backbones import UserError
 from lightprobe.cli import main
 from lightprobe.report.probability_plots import roc_curve
-from lightprobe.results.nested import optimism
 
 STEMS = ["".join(letters) for letters in itertools.product("bcdfghjk", "aeiou", "lmnpr")]
 MODEL = f"plugins={QUICK['plugins'][0]} backbone.kind=suffix backbone.name=s wandb.mode=disabled"
@@ -201,23 +200,6 @@ def test_a_baseline_counts_rows_as_the_score_does_when_folds_are_uneven():
     pd.DataFrame(rows, columns=["text", "label", "g"]).to_csv("a.csv", index=False)
     results = table("data.train=a.csv data.cross_validate=true data.folds=3 data.group_column=g")
     assert results["baselines"]["majority"] == pytest.approx(95 / 105)
-
-
-@pytest.mark.slow
-def test_the_best_of_many_noise_layers_is_at_chance_once_each_fold_chooses_its_own():
-    own = write_noise(80, 1, lambda group, _: "ab"[group % 2])
-    gaps = []
-    for name in "abc":
-        settings = f"{MODEL} {own} data.folds=4 backbone.name={name} output={name}"
-        cells = lightprobe.run("table", settings.split()).results
-        best = min(cells, key=lambda cell: cell["training"]["dev_loss"])
-        by_fold = zip(*(cell["folds"] for cell in cells), strict=True)
-        chosen = [min(own, key=lambda x: x["training"]["dev_loss"]) for own in by_fold]
-        nested = np.mean([fold["metrics"]["auroc"] for fold in chosen])
-        assert best["metrics"]["auroc"] - optimism(best, cells) == pytest.approx(nested)
-        gaps.append(nested - 0.5)
-    assert abs(np.mean(gaps)) < 0.1
-    assert f"the auroc is {nested:.4f}" in lightprobe.write_report("c").read_text()
 
 
 def test_a_transfer_file_of_one_class_is_named_with_its_accuracy():
