@@ -14,11 +14,12 @@ from lightprobe.core.errors import UserError
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.results.cautions import cautions_for
 from lightprobe.results.cell_run import TEXT_ONLY, CellRun
+from lightprobe.results.choice import folds_key, other_test_key
 from lightprobe.results.definitions import Definitions
 from lightprobe.results.merging import CHOICES, merge, pooled
 from lightprobe.results.store import Results
 from lightprobe.tasks.base import AnyTask, TrainedTask
-from probes.metrics.bootstrap import interval, paired_difference
+from probes.metrics.bootstrap import RESAMPLES, interval, paired_difference
 from probes.metrics.intervals import score_difference, score_interval
 from probes.metrics.ranking import describe_shortfall
 
@@ -85,7 +86,34 @@ def assemble_results(
     results["definitions"] = defined.to_store(results, target.loss_unit)
     results["warnings"], notes = cautions_for(results, real.flags, run.leaks, task.expected_counts)
     results["notes"] += notes
-    return results, real.resampled
+    resampled = real.resampled | {
+        other_test_key(split): test.resampled[headline]
+        for split, test in real.other_tests.items()
+        if headline in test.resampled
+    }
+    if pooled_writer.cross_validated:
+        resampled |= _for_nesting(results, run, folds)
+    return results, resampled
+
+
+def _for_nesting(
+    results: Results, run: CellRun, folds: Mapping[str | None, Sequence[Outcome]]
+) -> dict[str, np.ndarray]:
+    """Give each fold its size and its rivals' scores, from which a nested score is put together.
+
+    Returns the headline's resamples, [folds, resamples], which are NaN for a fold without it.
+    """
+    for number, fold in enumerate(results["folds"]):
+        head = next(iter(run.outcomes[None][number].values()))
+        fold["rows"] = len(next(iter(head.predictions.values())))
+        fold["rivals"] = {name: rival[number].metrics for name, rival in folds.items() if name}
+    missing = np.full(RESAMPLES, np.nan)
+    return {
+        folds_key(name): np.array(
+            [fold.resampled.get(results["headline"], missing) for fold in outcomes], np.float32
+        )
+        for name, outcomes in folds.items()
+    }
 
 
 def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str:
