@@ -79,13 +79,12 @@ def test_the_planted_head_is_chosen_drawn_and_saved(planted, capsys):
     shown = capsys.readouterr().out
     assert f"layer {LAYER}, head {HEAD}, sound protocol" in shown
     assert f"The best head's probe is in {folder}" in shown
-    assert (
-        f"at layer {LAYER}, head {HEAD}, the best on" in Path("out/report/index.html").read_text()
-    )
+    page = Path("out/report/index.html").read_text()
+    assert f"at layer {LAYER}, head {HEAD}, which was chosen" in page
 
     done = lightprobe.run("table", [*planted, *EVERY_HEAD])
     axes = done.plot("heads").axes[0]
-    expected = summary.pivot_table("auroc", "backbone.layer", "backbone.head")
+    expected = pd.read_csv("out/results.csv").pivot_table("auroc", "backbone.layer", "backbone.head")
     np.testing.assert_allclose(axes.images[0].get_array(), expected)
     assert axes.images[0].get_extent() == [-0.5, HEADS - 0.5, 0.5, 3.5]
     assert axes.lines[0].get_xydata().tolist() == [[HEAD, LAYER]]
@@ -96,7 +95,8 @@ def test_the_planted_head_is_chosen_drawn_and_saved(planted, capsys):
 
 def test_on_noise_the_best_head_is_at_chance(planted):
     noise = "grid.data.label_column=[noise0,noise1,noise2,noise3]"
-    lightprobe.run("table", [*planted, *EVERY_HEAD, noise, "trainer.save_probe=false"])
+    one_split = ["data.cross_validate=false", "trainer.save_probe=false"]
+    lightprobe.run("table", [*planted, *EVERY_HEAD, noise, *one_split])
     summary = pd.read_csv("out/summary.csv")
     chosen = summary[summary["best_layer"]].groupby("data.label_column")["auroc"].mean()
     # One test of 40 rows deviates by 0.09, and so the mean of four by 0.045.
