@@ -84,7 +84,7 @@ def test_only_the_paper_shows_the_plain_dibs_of_trees(quick, protocol):
     assert "trivial_dibs_bits" in printed.getvalue()
 
     assert main(["report", "out"]) == 0
-    titles = re.findall(r"<th[^>]*>\s*(DIBS[^<]*)", Path("out/report/index.html").read_text())
+    titles = re.findall(r"<button>(DIBS[^<]*)", Path("out/report/index.html").read_text())
     expected = {"DIBS in bits", "DIBS"} if protocol == "paper" else {"DIBS in bits"}
     assert set(titles) == expected
     figure = _figure(results, [*Definitions.stored_in(results).curves.values()])
