@@ -189,7 +189,7 @@ def _nested(saved: Scored, cells: Sequence[Scored]) -> Scored | None:
         return None
     losses = np.array(
         [
-            [fold.get("training", {}).get("dev_loss", math.nan) for fold in cell.results["folds"]]
+            [fold["training"].get("dev_loss", math.nan) for fold in cell.results["folds"]]
             for cell in cells
         ]
     )

@@ -89,6 +89,17 @@ def test_the_untouched_count_as_finished_and_the_others_on_request(command):
 
 
 @pytest.mark.slow
+def test_the_untouched_have_the_numbers_that_their_command_gives_today():
+    stored = lightprobe.run("paper.yaml").results
+    anew = lightprobe.run("paper.yaml", ["output=anew"]).results
+    assert [results["provenance"]["method"] for results in stored] == [2, 2]
+    for old, new in zip(stored, anew, strict=True):
+        assert new["metrics"] == pytest.approx(old["metrics"], abs=1e-4)
+        for name, interval in old["intervals"].items():
+            assert new["intervals"][name] == pytest.approx(interval, abs=1e-4), name
+
+
+@pytest.mark.slow
 def test_they_are_marked_and_kept_apart_from_a_new_seed(first_release, capsys):
     assert main(["train", "--config", "study.yaml", "grid.seed=[0,1]", "rerun_older=false"]) == 0
     assert "2 of 4 cells are from an older method" in capsys.readouterr().out
@@ -101,6 +112,7 @@ def test_they_are_marked_and_kept_apart_from_a_new_seed(first_release, capsys):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
+        ({"config__interventions": ["erase"]}, "erasing"),
         ({"counts__train_windowed_texts": 1}, "own context"),
         ({"notes": ["1,200 chats go through the model's own template."]}, "first token"),
         ({"notes": ["3 texts hold the model's chat markers, which are read"]}, "first token"),

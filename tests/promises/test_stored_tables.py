@@ -57,8 +57,10 @@ def test_every_result_loads_with_all_its_scores_and_is_not_rewritten():
     for path in Path().rglob("results.json"):
         content = path.read_bytes()
         stored, results = json.loads(content), lightprobe.load_results(path)
-        for key in stored.keys() - {"format", "config", "provenance", "definitions"}:
+        for key in stored.keys() - {"format", "config", "provenance", "interventions"}:
             assert results[key] == stored[key], key
+        for name, measured in stored.get("interventions", {}).items():
+            assert results["interventions"][name].items() >= measured.items()
         assert results["provenance"].items() >= stored["provenance"].items()
         assert path.read_bytes() == content
 

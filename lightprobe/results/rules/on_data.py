@@ -41,7 +41,7 @@ def small_test_set(test: Evidence) -> Iterator[str]:
 def few_negatives(test: Evidence) -> Iterator[str]:
     training, data = test.results["training"], test.results["config"]["data"]
     # A fold has only the other folds' negatives, so it may lack the threshold that the whole has.
-    fits = [training, *(fold.get("training", {}) for fold in test.results["folds"])]
+    fits = [training, *(fold["training"] for fold in test.results["folds"])]
     lacking = [fit for fit in fits if "threshold_negatives" in fit and "threshold" not in fit]
     if test.split == "test" and lacking:
         rate = data["false_positive_rate"]
