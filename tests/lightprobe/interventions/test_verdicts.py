@@ -9,7 +9,7 @@ from agreeing_lstm import config_for, write_lstm_and_table
 from synthetic import SOLVED
 
 import lightprobe
-from datamodules.treebanks.named import SAMPLE_FOLDER
+from datamodules.treebanks.loading import SAMPLE_FOLDER
 from lightprobe.interventions.verdicts import judge, judge_either_way
 
 
