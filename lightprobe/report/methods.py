@@ -10,6 +10,7 @@ from lightprobe import registry
 from lightprobe.report.study import Study, value_name
 from lightprobe.results.choice import is_chosen_over_folds
 from lightprobe.results.effects import interventions_in
+from lightprobe.results.older import describe_older
 from lightprobe.results.places import describe_layer, is_blend
 from lightprobe.results.store import natural_order
 
@@ -83,6 +84,17 @@ def _sentences(study: Study) -> Iterator[str]:
         yield f"Cross-validated probes were scored on {_listed(folds, 'or')} folds."
     if groups := values("data.group_column"):
         yield f"Rows that share a value of {groups} were split and resampled together."
+    if any(
+        (config["task"], config["protocol"]) == ("label", "sound")
+        and config["data"]["group_column"] is None
+        and not describe_older(cell)
+        for cell in cells
+        for config in [cell["config"]]
+    ):
+        yield (
+            "Rows that were copies, shared a key, or were mutual nearest neighbours by word TF-IDF "
+            "were split and resampled together."
+        )
     if any("text_only" in cell for cell in cells):
         yield (
             "The text-only baseline was an exact linear model of TF-IDF over word and character "

@@ -79,8 +79,11 @@ def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
 def test_the_threshold_is_set_on_dev_alone():
     write_tenses("a.csv")
     write_tenses("b.csv", seed=1)
+    # Other texts than dev's, with the same endings and so the same vectors.
+    Path("c.csv").write_text(Path("b.csv").read_text().replace("\nb ", "\nb z"))
+    write_tenses("d.csv", seed=2)
     own = "data.train=a.csv data.dev=b.csv data.false_positive_rate=0.2"
-    on_dev, other = table(f"{own} data.test=b.csv"), table(f"{own} data.test=a.csv")
+    on_dev, other = table(f"{own} data.test=c.csv"), table(f"{own} data.test=d.csv")
     assert 0.1 < on_dev["metrics"]["false_positive_rate"] <= 0.2
     assert on_dev["training"]["threshold"] == other["training"]["threshold"]
     assert not any("threshold" in note for note in on_dev["notes"])
@@ -122,15 +125,21 @@ def test_several_quantities_each_keep_their_own_scale(solver):
     assert "Each quantity apart" in lightprobe.write_report("out").read_text()
 
 
-def test_near_twins_are_a_warning_until_they_are_grouped():
+def test_near_twins_stay_together_and_are_a_warning_only_if_declared_independent():
     rows = [
         (f"the town of {stem}a {stem}o lies in the {side}", side, stem)
         for stem in STEMS
         for side in ("north", "south")
     ]
     pd.DataFrame(rows, columns=["text", "label", "town"]).to_csv("a.csv", index=False)
-    assert ("near_twins", None) in codes(table("data.train=a.csv"))
-    assert ("near_twins", None) not in codes(table("data.train=a.csv data.group_column=town"))
+    found = table("data.train=a.csv output=out")
+    named = table("data.train=a.csv data.group_column=town")
+    assert ("near_twins", None) not in codes(found)
+    assert found["units"]["accuracy"] == len(STEMS)
+    assert found["provenance"]["test_set"] == named["provenance"]["test_set"]
+    assert any("400 rows of the table make 200 groups" in note for note in found["notes"])
+    assert "were mutual nearest neighbours" in lightprobe.write_report("out").read_text()
+    assert ("near_twins", None) in codes(table("data.train=a.csv data.group_column=''"))
 
 
 @pytest.mark.slow
@@ -214,8 +223,9 @@ def test_a_transfer_file_of_one_class_is_named_with_its_accuracy():
 @pytest.mark.slow
 def test_runs_with_other_groups_are_not_paired_and_any_penalties_are_reported():
     write_tenses("a.csv")
-    own = "data.train=a.csv data.dev=a.csv data.test=a.csv text_only=false"
-    table(f"{own} output=out/a")
+    write_tenses("b.csv")
+    own = "data.train=a.csv data.test=b.csv text_only=false"
+    table(f"{own} output=out/a data.group_column=''")
     table(f"{own} output=out/b data.group_column=stem")
     with pytest.raises(UserError, match="none can be paired"):
         lightprobe.compare("out")
@@ -230,7 +240,7 @@ def test_a_transfer_that_only_memory_reverses_is_at_chance_on_unseen_groups():
         rows = {"text": [f"{name} {stem}" for stem in STEMS], "label": own, "stem": STEMS}
         pd.DataFrame(rows).to_csv(f"{name}.csv", index=False)
     own = "data.train=a.csv data.group_column=stem data.transfer=[b.csv] probe.penalty=0.01"
-    results = table(own)
+    results = table(f"{own} data.cross_validate=false")  # A final fit would know every group.
     whole, unseen = (results["other_tests"][f"{kind}:b.csv"] for kind in ("transfer", "unseen"))
     assert whole["intervals"]["auroc"][1] < 0.5
     assert unseen["intervals"]["auroc"][0] < 0.5 < unseen["intervals"]["auroc"][1]
