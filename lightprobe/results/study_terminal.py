@@ -57,7 +57,7 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
     elif is_best.sum() > 1 and len(rows) > MAX_SHOWN_ROWS:
         rows = rows[is_best].assign(mark="")
         cut = "Each row is at its chosen layer. summary.csv has all layers."
-    _show_rows(rows, keys, columns | {"mark": ""}, console)
+    _show_rows(rows, keys, columns | {"mark": "", "layer_score": "layer alone"}, console)
     if len(rows) < len(summary):
         console.print(cut)
     if direction := defined.direction(names):
@@ -98,7 +98,8 @@ def _show_rows(
     def shown(row: Mapping[Any, Any], name: str) -> str:
         if isinstance(row[name], str):
             return row[name]
-        deviation = math.nan if name.startswith("baseline.") else row[f"{name}_seed_sd"]
+        is_plain = name.startswith("baseline.") or name == "layer_score"
+        deviation = math.nan if is_plain else row[f"{name}_seed_sd"]
         return with_deviation(row[name], deviation)
 
     columns = {name: title for name, title in columns.items() if name in summary}
@@ -132,6 +133,8 @@ def _show_choices(
     summary: pd.DataFrame, choices: Mapping[int, Choice], keys: Sequence[str], console: Console
 ) -> None:
     """Each choice's nested score and ties, and then how the models of each setting compare."""
+    if "layer_score" in summary and (STEP in keys or len(choices) > MAX_DESCRIBED):
+        console.print("A chosen layer's score is nested: each fold chose without its test rows.")
     if STEP in keys:  # Checkpoints are a course, and no rivals.
         return
     others = [key for key in keys if key not in CHOSEN_KEYS]

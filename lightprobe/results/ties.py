@@ -33,10 +33,10 @@ def describe_choice(choice: Choice) -> Iterator[str]:
     saved = choice.saved[0].results
     name = saved["headline"]
     if choice.is_led_by_nested:
+        alone = fmean(cell.score() for cell in choice.saved)
         yield (
-            f"That {name} is nested: each fold chose its own layer without its test rows. Alone, "
-            f"{describe_place(saved)} gets {number(fmean(x.score() for x in choice.saved))}, "
-            "which being chosen can flatter."
+            f"The test {name} is nested: each fold chose its own layer without its test rows. "
+            f"Alone, {describe_place(saved)} gets {number(alone)}, which the choice can flatter."
         )
     elif choice.nested:
         value = fmean(nested.results["metrics"][name] for nested in choice.nested)

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pytest
 from planted_rows import PLANTED_ROWS, write_rows
 from rich.console import Console
 from sklearn.metrics import roc_auc_score
+from wandb_files import offline_runs
 
 import lightprobe
 from lightprobe.cli import main
@@ -67,7 +69,8 @@ def test_the_nested_score_leads_everywhere_and_each_cell_keeps_its_own():
     [row] = pd.read_csv("out/summary.csv").query("best_layer").to_dict("records")
     assert (row["auroc"], row["layer_score"]) == pytest.approx((auroc, alone))
     assert pd.read_csv("out/results.csv")["auroc"].max() == pytest.approx(alone)
-    assert f"{auroc:.4f}  {low:.4f} to {high:.4f}" in printed(done)
+    assert f"{auroc:.4f}  {low:.4f} to {high:.4f}" in (shown := printed(done))
+    assert f"chosen, nested  {alone:.4f}" in shown
     assert f"reaches auroc {auroc:.4f} ({low:.4f} to {high:.4f})" in done.report().read_text()
 
     for folder in done.folders:  # Without resamples, the saved layer's interval is moved.
@@ -87,6 +90,16 @@ def test_dev_loss_chooses_under_paper_and_with_a_single_split(setting):
     on_dev = min(done.results, key=lambda cell: cell["training"]["dev_loss"])
     assert on_dev != max(done.results, key=lambda cell: cell["metrics"]["auroc"])
     assert done.best == on_dev
+
+
+@pytest.mark.slow
+def test_wandb_gets_the_nested_score():
+    write_rows("rows.csv", 60)
+    done = study("d_0_0_0", "wandb.mode=offline")
+    [summary] = (x["summary"] for x in offline_runs(Path.cwd()) if "best/auroc" in x["summary"])
+    assert summary["best/auroc"] == pytest.approx(nested_by_hand(done)[0])
+    assert summary["best/layer_score"] == max(x["metrics"]["auroc"] for x in done.results)
+    assert summary["best/auroc"] != summary["best/layer_score"]
 
 
 def test_models_are_compared_across_their_tied_layers(capsys):

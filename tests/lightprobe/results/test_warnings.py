@@ -116,7 +116,7 @@ def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, mo
     study_terminal.show_study(done.results, folders, plain_console())
     shown = capsys.readouterr().out
     assert len(re.findall(r"^[01] .* 1\.0000 ", shown, re.M)) == 2
-    assert "Each row is at its best layer" in shown
+    assert "Each row is at its chosen layer" in shown
     assert "Warning" not in shown
     assert "Other layers also have these warnings: not_above_baseline (2)." in shown
 

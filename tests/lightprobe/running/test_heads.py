@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 HEADS, HEAD_WIDTH, ROWS = 4, 4, 400
 LAYER, HEAD, NEURONS = 2, 3, [5, 17, 60]
 GROUPED = LLAMA | {"num_attention_heads": HEADS, "num_key_value_heads": 2, "head_dim": HEAD_WIDTH}
-EVERY_HEAD = ["backbone.site=head", "grid.backbone.head=all"]
+EVERY_HEAD = ["backbone.site=head", "grid.backbone.head=all", "data.cross_validate=false"]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_the_planted_head_is_chosen_drawn_and_saved(planted, capsys):
 
     done = lightprobe.run("table", [*planted, *EVERY_HEAD])
     axes = done.plot("heads").axes[0]
-    expected = pd.read_csv("out/results.csv").pivot_table("auroc", "backbone.layer", "backbone.head")
+    expected = summary.pivot_table("auroc", "backbone.layer", "backbone.head")
     np.testing.assert_allclose(axes.images[0].get_array(), expected)
     assert axes.images[0].get_extent() == [-0.5, HEADS - 0.5, 0.5, 3.5]
     assert axes.lines[0].get_xydata().tolist() == [[HEAD, LAYER]]
@@ -95,8 +95,7 @@ def test_the_planted_head_is_chosen_drawn_and_saved(planted, capsys):
 
 def test_on_noise_the_best_head_is_at_chance(planted):
     noise = "grid.data.label_column=[noise0,noise1,noise2,noise3]"
-    one_split = ["data.cross_validate=false", "trainer.save_probe=false"]
-    lightprobe.run("table", [*planted, *EVERY_HEAD, noise, *one_split])
+    lightprobe.run("table", [*planted, *EVERY_HEAD, noise, "trainer.save_probe=false"])
     summary = pd.read_csv("out/summary.csv")
     chosen = summary[summary["best_layer"]].groupby("data.label_column")["auroc"].mean()
     # One test of 40 rows deviates by 0.09, and so the mean of four by 0.045.
