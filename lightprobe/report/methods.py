@@ -82,6 +82,8 @@ def _sentences(study: Study) -> Iterator[str]:
     ]
     if folds:
         yield f"Cross-validated probes were scored on {_listed(folds, 'or')} folds."
+    if any(is_chosen_over_folds(cell) and cell["other_tests"] for cell in cells):
+        yield "Tests on other files used a final fit to all rows, less any dev share for Adam."
     if groups := values("data.group_column"):
         yield f"Rows that share a value of {groups} were split and resampled together."
     if any(

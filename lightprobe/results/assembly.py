@@ -68,9 +68,10 @@ def assemble_results(
         "notes": list(task.notes),
         **({"lists": real.lists} if real.lists else {}),
     }
-    if isinstance(task, TrainedTask) and task.own_transfers:
+    own_transfers = task.own_transfers if isinstance(task, TrainedTask) else ()
+    if own_transfers:
         tests = results["other_tests"]
-        tests |= {split: pooled_writer.beside_rivals(real, merged) for split in task.own_transfers}
+        tests |= {split: pooled_writer.beside_rivals(real, merged) for split in own_transfers}
         places = [TRANSFER + name for name in config.data.transfer]
         results["other_tests"] = {split: tests[split] for split in [*places, *tests]}
     if run.interventions:
@@ -88,7 +89,7 @@ def assemble_results(
     results["notes"] += notes
     resampled = real.resampled | {
         other_test_key(split): test.resampled[headline]
-        for split, test in real.other_tests.items()
+        for split, test in (real.other_tests | dict.fromkeys(own_transfers, real)).items()
         if headline in test.resampled
     }
     if pooled_writer.cross_validated:

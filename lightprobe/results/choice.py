@@ -228,13 +228,15 @@ class _FoldChoices:
                     scores["difference"] = score_difference(
                         name, gap, resampled, theirs, results["units"][name], cross_validated=True
                     )._asdict()
-        for scores in results["other_tests"].values():
+        keys = [name]
+        for test, scores in results["other_tests"].items():
             if scores["intervals"] == self.saved.results["intervals"]:  # The training file itself.
                 scores |= {key: results[key] for key in scores}
+                keys.append(other_test_key(test))
         results["warnings"] = warnings_on_score(results)
         if resampled is None and (own := self.saved.resampled()) is not None:
             resampled = own + results["metrics"][name] - self.saved.score()
-        headline = {} if resampled is None else {name: resampled}
+        headline = {} if resampled is None else dict.fromkeys(keys, resampled)
         return Scored(results, {**self.saved.resamples, **headline})
 
     def _rescore(self, scores: Results, rival: str | None) -> np.ndarray | None:
@@ -245,7 +247,7 @@ class _FoldChoices:
                 shifted = shifted.clip(0, 1)
             scores["metrics"][metric], *scores["intervals"][metric] = shifted.tolist()
         name = self.saved.results["headline"]
-        if (spread := self._spread(rival)) is None:
+        if name not in scores["intervals"] or (spread := self._spread(rival)) is None:
             return None
         resampled = scores["metrics"][name] + spread
         scores["intervals"][name] = score_interval(

@@ -9,7 +9,7 @@ WIDTH = 12
 
 
 class Spelt(Backbone):
-    widths = (WIDTH,)
+    widths = (WIDTH, WIDTH)
     fingerprint = None
 
     def __init__(self, name):

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.numpy import load_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
@@ -17,6 +18,8 @@ import lightprobe
 from backbones import UserError
 from datamodules.tables.text_features import text_features
 from lightprobe.building.backbones import source_of
+from lightprobe.results.choice import other_test_key
+from lightprobe.results.store import RESAMPLES
 from lightprobe.tasks.base import make_task
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -97,6 +100,8 @@ def test_the_saved_and_transferred_probe_is_the_optimum_on_all_rows_at_the_media
     # The table itself gets its cross-validated scores, never those of the probe that saw it.
     for key in ("metrics", "intervals", "baselines"):
         assert tests["transfer:a.csv"][key] == results[key]
+    resamples = load_file("out/" + RESAMPLES)
+    assert (resamples[other_test_key("transfer:a.csv")] == resamples["auroc"]).all()
     diagonal = transferred[transferred["test"] == "transfer:a.csv"]
     assert chances(diagonal).tolist() == chances(tested).tolist()
     assert results["counts"]["transfer:a.csv_examples"] == 150
@@ -139,7 +144,10 @@ def test_only_adam_keeps_a_dev_share_and_only_paper_a_test(overrides, left_out):
 
 def test_effort_is_measured_once_in_blocks_of_whole_groups():
     write("a.csv", 45)
-    results = run(*BARE, "scores=[online,curve,sdl]", "trainer.save_probe=false")
+    effort = ["scores=[online,curve,sdl]", "headline=online_bits", "trainer.save_probe=false"]
+    done = lightprobe.run(SPELT, [*BARE, *effort, "grid.backbone.layer=[0,1]"])
+    results = done.results[0]
+    assert done.best["metrics"]["online_bits"] == pytest.approx(results["metrics"]["online_bits"])
     for name in ("online_bits", "curve_sum", "sdl_bits"):
         assert [name in fold["metrics"] for fold in results["folds"]] == [True, False, False]
         assert results["metrics"][name] == results["folds"][0]["metrics"][name]
