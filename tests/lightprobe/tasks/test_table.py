@@ -122,7 +122,7 @@ def test_several_quantities_each_keep_their_own_scale(solver):
     [answer] = lightprobe.load_probe("out").label(["sing"])
     assert answer == pytest.approx({"year": 2000, "dose": 0.004}, rel=0.1)
     assert answer["year"] == pytest.approx(2000, abs=15)
-    assert "Each quantity apart" in lightprobe.write_report("out").read_text()
+    assert "Each quantity at that layer" in lightprobe.write_report("out").read_text()
 
 
 def test_near_twins_stay_together_and_are_a_warning_only_if_declared_independent():
