@@ -79,11 +79,12 @@ def test_a_span_is_given_by_its_text_or_its_offsets(train, predict, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pair", "spans"])
 def test_pairs_and_two_spans_are_read_as_in_training(train, predict, tmp_path, kind):
+    one_fit = "data.cross_validate=false"  # So that the saved probe made the stored predictions.
     if kind == "pair":
-        probe = train(FRAME[["text", "second", "label"]], "data.text_column=[text,second]")
+        probe = train(FRAME[["text", "second", "label"]], "data.text_column=[text,second]", one_fit)
         found = probe.probabilities(list(zip(FRAME.text, FRAME.second, strict=True)))
     else:
-        probe = train(FRAME, "data.span_column=[span,other]")
+        probe = train(FRAME, "data.span_column=[span,other]", one_fit)
         found = probe.probabilities(
             FRAME.text, spans=list(zip(FRAME.span, FRAME.other, strict=True))
         )
