@@ -59,9 +59,9 @@ def test_every_view_shows_the_current_cells_and_says_that_older_ones_exist(capsy
     assert said in capsys.readouterr().err
     assert said in Path("out/report/index.html").read_text()
     [run] = [run for run in offline_runs("out") if run["job_type"] == "summary"]
-    [table] = {path.read_text() for path in Path("out/wandb").rglob("*.table.json")}
+    tables = "".join(path.read_text() for path in Path("out/wandb").rglob("*.table.json"))
     assert run["summary"]["left_out"] == ["2 outdated"]
-    assert {id_ for id_ in old | new if id_ in table} == new
+    assert {id_ for id_ in old | new if id_ in tables} == new
     with pytest.warns(UserWarning, match=said):
         assert set(lightprobe.load_study("out")["cell"]) == new
     with pytest.warns(UserWarning, match=said):
