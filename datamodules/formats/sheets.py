@@ -30,7 +30,7 @@ class Sheet:
     numbers: Sequence[int]
     notes: list[str] = field(default_factory=list)
     has_header: bool = True
-    class_names: Mapping[int | None, Sequence[str]] = field(default_factory=dict)
+    class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
     """By index, for the columns that are declared to hold the numbers of classes."""
 
     def __len__(self) -> int:
@@ -41,6 +41,10 @@ class Sheet:
 
     def index(self, name: str) -> int | None:
         return find_column(self.names, name, self.origin)
+
+    def declared_classes(self, name: str) -> Sequence[str]:
+        """The names of a column's classes, if it has any."""
+        return () if (index := self.index(name)) is None else self.class_names.get(index, ())
 
     def where(self, row: int) -> str:
         return f"{self.origin}, {self.unit} {self.numbers[row]}"

@@ -247,7 +247,7 @@ def _read_files(
             table.notes.extend(reader.unused_columns())
             split_column = reader.split_column
             if len(columns.labels) == 1:
-                declares_classes = sheet.index(columns.labels[0]) in sheet.class_names
+                declares_classes = bool(sheet.declared_classes(columns.labels[0]))
 
     each(read, origins)
     firsts = {rows[0].second_span is None: rows[0] for rows in table.splits.values()}

@@ -182,7 +182,7 @@ def _from_lists(
     asked = [name for name in (text, label) if name]
     sheet = sheet_of(origin, lines, asked)
     columns = {name: sheet.fields(name) for name in asked}
-    classes = sheet.class_names.get(sheet.index(label or ""), ())
+    classes = sheet.declared_classes(label or "")
     named = {str(number): name for number, name in enumerate(classes)}
     path = Path(str(origin))
 
