@@ -95,7 +95,7 @@ def test_dev_loss_chooses_under_paper_and_with_a_single_split(setting):
 @pytest.mark.slow
 def test_wandb_gets_the_nested_score():
     write_rows("rows.csv", 60)
-    done = study("d_0_0_0", "wandb.mode=offline")
+    done = study("d_1_1_1_1", "wandb.mode=offline")
     [summary] = (x["summary"] for x in offline_runs(Path.cwd()) if "best/auroc" in x["summary"])
     assert summary["best/auroc"] == pytest.approx(nested_by_hand(done)[0])
     assert summary["best/layer_score"] == max(x["metrics"]["auroc"] for x in done.results)
