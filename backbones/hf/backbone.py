@@ -132,9 +132,8 @@ class HuggingFaceBackbone(Backbone):
         pooling: WordPooling
         if self.pooling == "summary":
             # It is an opening token such as `[CLS]`, if there is one that sees what follows it.
-            pooling = summary = (
-                "first" if reader.frame.prefix and not architecture.is_causal else "last"
-            )
+            is_first = reader.frame.prefix and not architecture.is_causal
+            pooling = summary = "first" if is_first else "last"
             if reader.frame.prefix:
                 check_summary(read_states)
         else:

@@ -185,7 +185,7 @@ def _by_path(
             raise UserError(f"backbone.site: the module {name} {fault} in a pass of the model.")
         inside = (n for n, block in enumerate(blocks, 1) if f"{name}.".startswith(f"{block}."))
         is_above = [*calls].index(name) > [*calls].index(blocks[0])
-        if (layer := next(inside, len(blocks) * is_above)) in modules:
+        if (layer := next(inside, len(blocks) if is_above else 0)) in modules:
             raise UserError(f"backbone.site: {path} names several modules of layer {layer}.")
         modules[layer] = SiteModule(name, False, states[0].shape[-1])
     return modules
