@@ -53,20 +53,19 @@ class Sheet:
         """Numbers are spelt as a CSV file would. A column that is not there is empty."""
         if (index := self.index(name)) is None:
             return [""] * len(self)
-        values = ("" if value is None else value for value in self.values(index))
-        return [value if isinstance(value, list | dict) else str(value) for value in values]
+        return [value if type(value) is str else _field(value) for value in self.values(index)]
 
     def strings(self, name: str) -> list[str]:
         """Stripped, from a column that may hold no nested value."""
         fields = self.fields(name)
 
-        def stripped(row: int) -> str:
-            if isinstance(value := fields[row], str):
-                return value.strip()
-            hint = " For a label on each word, set task=tag." if isinstance(value, list) else ""
+        def refuse(row: int) -> None:
+            is_list = isinstance(fields[row], list)
+            hint = " For a label on each word, set task=tag." if is_list else ""
             raise UserError(f"{self.where(row)}: {name!r} must be one text or number.{hint}")
 
-        return each_line(stripped, range(len(self)))
+        each_line(refuse, (row for row, value in enumerate(fields) if type(value) is not str))
+        return [str(value).strip() for value in fields]
 
 
 class MissingColumns(UserError):
@@ -119,6 +118,12 @@ def parse_list(text: str) -> list[Any] | None:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
+
+
+def _field(value: Any) -> Field:
+    if isinstance(value, list | dict):
+        return value
+    return "" if value is None else str(value)
 
 
 def _literal(text: str) -> Any:
