@@ -68,14 +68,15 @@ def test_a_run_in_memory_equals_one_from_files_and_leaves_the_model_as_it_was(ch
     for own, expected in zip(done.results, other.results, strict=True):
         for part in (lambda x: x, lambda x: x["controls"]["random_above_embeddings"]):
             assert part(own)["metrics"] == pytest.approx(part(expected)["metrics"], abs=1e-4)
-    folder = done.folders[done.results.index(done.best)]
+    folder = done.folders[[cell["id"] for cell in done.results].index(done.best["id"])]
     in_memory = lightprobe.load_probe(
         other.folders[done.folders.index(folder)], model=model, tokenizer=tokenizer
     )
     for probe in (other.probe, lightprobe.load_probe(folder), in_memory):
         torch.testing.assert_close(probe.probabilities(FRAME.text[:4]), found, atol=1e-4, rtol=0)
 
-    assert done.best["training"]["dev_loss"] == min(x["training"]["dev_loss"] for x in done.results)
+    highest = max(cell["metrics"]["auroc"] for cell in done.results)
+    assert done.best["nested"]["saved_metrics"]["auroc"] == highest
     assert len(done.summary) == 3
     assert "auroc" in repr(done)
     assert "<table" in done._repr_html_()
