@@ -49,7 +49,30 @@ TASKS = {
     "data.run_folds=1 probe.hidden=16 trainer.precision=float32 scores=[conditional]",
     "length_prompt": f"task=length_prompt {WORDS} data.limit=12",
 }
-CASES = [f"{task}-{protocol}" for task, protocol in product(TASKS, ("sound", "paper"))]
+# These read a tiny transformer, whose vectors are all different, so their rankings have no ties.
+SUBJECTS = "task=label data.train=sample/subjects.csv headline=auto backbone.pooling=last"
+CHATS = (
+    "task=label data.train=sample/chats.jsonl data.text_column=messages headline=auto "
+    "data.positive_class=urgent"
+)
+FEW_STEPS = "trainer.max_epochs=2 trainer.min_steps=5"
+OF_TRANSFORMER = {
+    "exact": f"{SUBJECTS} probe.solver=exact text_only=true scores=[online] controls=[shuffle]",
+    "exact_folds": "task=label data.train=classes.csv data.transfer=[transfer.csv] "
+    "probe.solver=exact data.cross_validate=true data.folds=3 text_only=true",
+    "ridge": "task=label data.train=quantities.csv probe.solver=exact headline=auto",
+    "steer": f"{SUBJECTS} data.group_column=noun probe.solver=means interventions=[steer] "
+    "steer.answers={singular:is,plural:are} steer.strengths=[1,2]",
+    "erase": "data.name=sample data.limit=30 probe.solver=exact interventions=[erase]",
+    "tag": "task=tag data.train=entities.conll probe.solver=exact",
+    "parse": f"task=parse data.name=sample data.limit=40 probe.rank=8 {FEW_STEPS}",
+    "chats": f"{CHATS} data.tokens=user probe.solver=exact text_only=true",
+    "attention": f"{CHATS} probe.kind=attention data.false_positive_rate=0.2 {FEW_STEPS}",
+    "mix": f"data.name=sample data.limit=40 backbone.layer=mix data.standardise=true {FEW_STEPS}",
+}
+CASES = [
+    f"{task}-{protocol}" for task, protocol in product(TASKS | OF_TRANSFORMER, ("sound", "paper"))
+]
 
 
 def write_inputs():
@@ -65,7 +88,13 @@ def write_inputs():
     for fields in lines:
         if len(fields) == 10 and fields[3] in ("NOUN", "VERB"):
             fields[5] = "Number=Plur" if fields[1].endswith("s") else "Number=Sing"
+    entities = [
+        f"{fields[1]} {'B-THING' if fields[3] == 'NOUN' else 'O'}\n" if len(fields) == 10 else "\n"
+        for fields in lines
+        if not fields[0].startswith("#")
+    ]
     files = {
+        "entities.conll": entities,
         "classes.csv": ["text,label\n", *rows],
         "transfer.csv": ["text,label\n", *(f"a {row}" for row in rows[:40])],
         "spans.csv": ["text,span,label\n", *spans],
@@ -77,8 +106,8 @@ def write_inputs():
         Path(name).write_text("".join(content))
 
 
-def run(case, model):
-    """In the working folder. `model` answers the prompts."""
+def run(case, models):
+    """In the working folder. `models` has the folders of the tiny transformers."""
     from synthetic import QUICK, SpellingOracle
 
     import lightprobe
@@ -88,12 +117,24 @@ def run(case, model):
     write_inputs()
     config = QUICK | {"trainer": {"max_epochs": 3, "lr": 0.02, "batch_size": 64}}
     if task == "length_prompt":
-        config = {"backbone.name": str(model), "wandb.mode": "disabled"}
+        config = {"backbone.name": models["gpt2"], "wandb.mode": "disabled"}
+    elif task in OF_TRANSFORMER:
+        config = {"backbone.name": models["chat"], "backbone.layer": 2, "scores": []}
+        config["wandb.mode"] = "disabled"
     elif protocol == "sound":
         config["trainer"]["min_steps"] = 5  # Portions still repeat, in a tenth of the time.
-    own = [*TASKS[task].split(), f"protocol={protocol}", f"output={case}"]
-    [results] = lightprobe.run(config, own).results
-    return results
+    overrides = [*(TASKS | OF_TRANSFORMER)[task].split(), f"protocol={protocol}", f"output={case}"]
+    lightprobe.run(config, [text.replace(":", ": ") for text in overrides])
+    return json.loads(Path(case, "results.json").read_text())
+
+
+def leaves(value, path):
+    """The numbers in nested dicts and lists, by path."""
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(inner, f"{path}/{name}")
+    elif isinstance(value, int | float):
+        yield path, value
 
 
 def numbers_of(results):
@@ -101,30 +142,34 @@ def numbers_of(results):
     found = {f"counts/{name}": count for name, count in results["counts"].items()}
     parts = {"": results}
     for group in ("controls", "other_tests", "heads"):
-        parts |= {f"{group}/{name}/": own for name, own in results[group].items()}
-    for path, own in parts.items():
-        found |= {f"{path}{name}": x for name, x in own["metrics"].items()}
-    found |= {f"baselines/{name}": x for name, x in results["baselines"].items()}
-    found |= {f"training/{name}": x for name, x in results["training"].items()}
+        parts |= {f"{group}/{name}/": part for name, part in results[group].items()}
+    for path, part in parts.items():
+        found |= {f"{path}{name}": value for name, value in part["metrics"].items()}
+    for group in ("baselines", "training", "text_only", "interventions"):
+        numbers = leaves(results.get(group), group)
+        found |= {name: value for name, value in numbers if "/units/" not in name}
     found |= {f"width/{name}": high - low for name, (low, high) in results["intervals"].items()}
     for name, points in results["curves"].items():
-        found[f"curves/{name}"] = math.fsum(x for point in points for x in point.values())
+        found[f"curves/{name}"] = math.fsum(value for point in points for value in point.values())
+    if results["config"]["backbone"]["kind"] == "hf":
+        return found
     # Many of these rows have equal vectors, and rounding decides how their ties rank.
-    return {name: x for name, x in found.items() if "auroc" not in name}
+    return {name: value for name, value in found.items() if "auroc" not in name}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_the_recorded_numbers_are_unchanged(case, tmp_path, monkeypatch, tiny_models):
+def test_the_recorded_numbers_are_unchanged(case, tmp_path, monkeypatch, tiny_models, chat_model):
     monkeypatch.chdir(tmp_path)
-    recorded, found = json.loads(RECORDED.read_text())[case], run(case, tiny_models["gpt2"])
-    found = {name: x for name, x in numbers_of(found).items() if name in recorded}
-    assert found == pytest.approx(recorded, **TOLERANCE)
+    recorded = json.loads(RECORDED.read_text())[case]
+    found = numbers_of(run(case, {"gpt2": tiny_models["gpt2"], "chat": chat_model}))
+    assert {name: found.get(name) for name in recorded} == pytest.approx(recorded, **TOLERANCE)
 
 
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[1] / "support"))
     import torch
+    from chats import make_chat_model
     from tiny_models import TinyModels
 
     torch.set_num_threads(1)
@@ -133,7 +178,9 @@ if __name__ == "__main__":
         os.chdir(folder)
         os.environ["LIGHTPROBE_CACHE"] = folder
         gpt2 = TinyModels(Path(folder))["gpt2"]
-        for name in sys.argv[1:] or CASES:
-            stored[name] = {k: float(f"{x:.6g}") for k, x in numbers_of(run(name, gpt2)).items()}
-    lines = (f"{json.dumps(name)}: {json.dumps(own)}" for name, own in stored.items())
+        models = {"gpt2": gpt2, "chat": make_chat_model(gpt2, Path(folder, "chat"))}
+        for case in sys.argv[1:] or CASES:
+            numbers = numbers_of(run(case, models))
+            stored[case] = {name: float(f"{value:.6g}") for name, value in numbers.items()}
+    lines = (f"{json.dumps(case)}: {json.dumps(numbers)}" for case, numbers in stored.items())
     RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -14,8 +14,12 @@ CHAT_ML = (
 
 @pytest.fixture(scope="session")
 def chat_model(tiny_models, tmp_path_factory):
+    return make_chat_model(tiny_models["gpt2"], tmp_path_factory.mktemp("chat") / "model")
+
+
+def make_chat_model(gpt2, folder):
     """The tiny GPT-2, with markers in two of its spare rows, and room for long texts."""
-    folder = shutil.copytree(tiny_models["gpt2"], tmp_path_factory.mktemp("chat") / "model")
+    shutil.copytree(gpt2, folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|start|>", "<|end|>"]})
     tokenizer.chat_template = CHAT_ML
