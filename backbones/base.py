@@ -13,7 +13,7 @@ from torch import Tensor
 
 from backbones.editor import Editor
 from backbones.text import Text, TokenReader
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 Init = Literal["pretrained", "random", "random_above_embeddings"]
 MODEL_LOCK = threading.RLock()

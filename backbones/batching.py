@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from backbones.ranges import Integers
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 Result = TypeVar("Result")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from lightprobe.core.lines import read_lines
+from lightprobe_core.lines import read_lines
 
 # WikiText writes `1 @,@ 000`, `well @-@ known` and `don 't`, which no treebank does.
 _WIKITEXT_GAP = re.compile(r" @([-,.])@ |(?<=n) (?='t\b)")

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 def choose_device(accelerator: str = "auto") -> torch.device:

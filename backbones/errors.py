@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 __all__ = ["UserError", "cause_of", "writing_to"]
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from backbones.batching import length_bands, map_bands, map_batches
 from backbones.editor import NOWHERE, Edit, Editor, ModelInput, Query
 from backbones.ranges import Integers, cut_windows, members_of, ranges_of, sizes_of
 from backbones.text import Text
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import progress_bars
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import progress_bars
 
 MASKED_SHARE = 0.15
 NO_WORD = -1

@@ -12,7 +12,7 @@ from pathlib import Path
 from resident import peak_until_exit
 
 from datamodules.treebanks.loading import treebank_files
-from lightprobe.core.lines import read_lines
+from lightprobe_core.lines import read_lines
 
 # Imports and first calls cost the same at any size, and would flatter the larger run.
 TIMED_RUN = """

@@ -25,7 +25,7 @@ from torch.nn.functional import cross_entropy, pad
 
 import probes
 from backbones.lightning_setup import quiet_trainer
-from lightprobe.core.progress import console
+from lightprobe_core.progress import console
 from probes.solvers.exact import ExactFit
 
 OBJECTIVE_TOLERANCE = 0.001

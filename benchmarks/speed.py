@@ -19,7 +19,7 @@ from races import Race, Races
 from timing import speed_up, timed
 
 from backbones.devices import choose_device
-from lightprobe.core.progress import console
+from lightprobe_core.progress import console
 
 CPU_NAME = torch.cpu.get_capabilities()["cpu_name"]
 ROWS: dict[str, tuple[str, Callable[[Races], Race]]] = {

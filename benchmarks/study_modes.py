@@ -18,7 +18,7 @@ import torch
 from distributed import Client
 
 import lightprobe
-from lightprobe.core.progress import console
+from lightprobe_core.progress import console
 
 STUDY = [
     *("data.limit=600", "scores=[dibs]", "trainer.max_epochs=8", "wandb.mode=disabled"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.vectors.examples import NO_TARGET
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 MAX_CLASSES = 10_000
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from datamodules.formats.table_files import Given, Origin, origin_of
 from datamodules.stratifying import hold_out, numbered
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 SPLITS = ("train", "dev", "test")
 TUNING = "tuning"

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 COMMANDS = "check train report compare predict extract cache dashboard pretrain convert"
 

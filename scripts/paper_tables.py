@@ -14,10 +14,10 @@ from typing import Any
 import pandas as pd
 
 from lightprobe import load_study
-from lightprobe.report.agreement import agreement
-from lightprobe.report.paper_tables import FAMILIES, SURFACE_COLUMNS
-from lightprobe.results.store import load_results
-from lightprobe.results.terminal import with_deviation
+from lightprobe.store.files import load_results
+from lightprobe.views.report.agreement import agreement
+from lightprobe.views.report.paper_tables import FAMILIES, SURFACE_COLUMNS
+from lightprobe.views.terminal import with_deviation
 
 PAGE = Path(__file__).parents[1] / "docs" / "papers.md"
 STORE = PAGE.with_suffix("")

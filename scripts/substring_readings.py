@@ -17,7 +17,7 @@ from sklearn.metrics import f1_score
 from datamodules.spelling.lexicon import Lexicon, make_folds
 from datamodules.spelling.substrings import Pairs
 from lightprobe import load_probe
-from lightprobe.building.backbones import source_of
+from lightprobe.models import source_of
 
 POSITIVES, NEGATIVES = 4000, 40_000
 THRESHOLDS = (0.5, 0.9, 0.99, 0.999)

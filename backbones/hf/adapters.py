@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from backbones.hf.architectures import TOKEN_TABLES
 from backbones.hf.repository import ADAPTER_CONFIG, Repository
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 KINDS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "LN_TUNING", "TRAINABLE_TOKENS")

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from backbones.hf.tokenizer import Frame
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 Objective = Literal["causal", "masked", "seq2seq", "other", "unknown"]
 """`other` reads in both directions, and has no head that can answer a prompt."""

@@ -24,7 +24,7 @@ from backbones.hf.token_table import build_token_table
 from backbones.hf.trials import check_summary, describe_unknown
 from backbones.scoring import score_questions
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")

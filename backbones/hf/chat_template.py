@@ -9,7 +9,7 @@ from typing import Any
 from backbones.hf.tokenizer import special_added_tokens
 from backbones.ranges import common_length
 from backbones.text import Message
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 # Stands for a message's content. It is of private use, so no template or text begins or ends so.
 GAP = "\U000f0000"

@@ -15,7 +15,7 @@ import transformers
 
 from backbones.hf.adapters import Adapter
 from backbones.hf.repository import ADAPTER_CONFIG, MODEL_CONFIG, Repository
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 WEIGHT_FILES = (
     "model.safetensors",

@@ -12,7 +12,7 @@ from backbones.hf.architectures import Architecture
 from backbones.hf.hooks import HookPoint, state_given, state_in
 from backbones.hf.sites import Site
 from backbones.hf.states import StateReader
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 TRIAL_SHAPE = (2, 5)
 

@@ -19,7 +19,7 @@ from backbones.hf.sharing import MAX_PACK_TOKENS, cache_inputs, make_packs, pack
 from backbones.hf.sites import Site
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 WORTH_SHARING = 0.6
 """Openings are read once if that leaves at most this share of the tokens to run for each edit."""

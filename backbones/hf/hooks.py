@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 class EndOfPass(Exception):

@@ -22,8 +22,8 @@ from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.states import StateReader
 from backbones.hf.token_table import build_token_table
 from backbones.hf.trials import check_architecture
-from lightprobe.core.errors import UserError
-from lightprobe.core.storage import value_digest
+from lightprobe_core.errors import UserError
+from lightprobe_core.storage import value_digest
 
 CHECKSUM_CHUNK = 2**24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}

@@ -17,7 +17,7 @@ from backbones.hf.edit_points import find_edit_points
 from backbones.hf.hooks import HookPoint, editing_at
 from backbones.hf.in_memory import copy_sharing_weights
 from backbones.hf.sites import Site
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from backbones.hf.checkpoint import Checkpoint, quiet_transformers
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
 from backbones.hf.states import StateReader
 from backbones.hf.trials import check_architecture
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 DOES_NOT_FIT = (
     "backbone.device_map: the model does not fit in the free memory, and cannot run with the rest "

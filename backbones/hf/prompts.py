@@ -8,7 +8,7 @@ from backbones.editor import END_OF_NUMBER, ModelInput
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.ranges import common_length
 from backbones.scoring import Question
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 SLOT = "{answer}"
 

@@ -11,8 +11,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from backbones.errors import cause_of
-from lightprobe.core.errors import UserError
-from lightprobe.core.storage import atomic_write, cache_folder, file_digest, stamp, value_digest
+from lightprobe_core.errors import UserError
+from lightprobe_core.storage import atomic_write, cache_folder, file_digest, stamp, value_digest
 
 MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 NOT_MODEL_FILES = {".md", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".ot", ".log"}

@@ -25,7 +25,7 @@ from backbones.hf.architectures import (
     is_transposed,
 )
 from backbones.hf.hooks import HookPoint, state_in
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 TRIAL_SHAPE = (2, 11)
 """No model has 11 heads, which could be taken for tokens."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from backbones.hf.architectures import Architecture
 from backbones.hf.hooks import EndOfPass, state_given
 from backbones.hf.sites import Site, by_token
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 class StateReader:

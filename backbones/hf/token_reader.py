@@ -17,7 +17,7 @@ from backbones.hf.chat_template import ChatTemplate
 from backbones.hf.tokenizer import Frame, PlainTokenizer, special_added_tokens
 from backbones.ranges import sizes_of
 from backbones.text import ALL, Message, Text, Tokenised, Tokens
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 CHUNK_CHARACTERS = 2_000_000
 """How much text is tokenised and sorted at a time, which bounds memory on any corpus."""

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 Offsets = list[tuple[int, int]]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from backbones.errors import cause_of
 from backbones.hf.architectures import Architecture
 from backbones.hf.states import StateReader
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 NO_CHANGE = 1e-6
 ROUNDING = {torch.float32: 1e-3}

@@ -31,8 +31,8 @@ from backbones.lstm.weights import (
 )
 from backbones.ranges import ranges_of
 from backbones.text import Text
-from lightprobe.core.errors import UserError
-from lightprobe.core.storage import file_digest
+from lightprobe_core.errors import UserError
+from lightprobe_core.storage import file_digest
 
 
 @dataclass

@@ -23,9 +23,9 @@ from backbones.lstm.weights import (
     read_vocabulary,
     write_weights,
 )
-from lightprobe.core.downloads import fetch
-from lightprobe.core.errors import UserError
-from lightprobe.core.storage import atomic_write, cache_folder
+from lightprobe_core.downloads import fetch
+from lightprobe_core.errors import UserError
+from lightprobe_core.storage import atomic_write, cache_folder
 
 GULORDAVA_URL = "https://dl.fbaipublicfiles.com/colorless-green-rnns"
 GULORDAVA_MODEL = "hidden650_batch128_dropout0.2_lr20.0.pt"

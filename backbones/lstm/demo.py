@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from backbones.pretrain_settings import LstmSettings
-from lightprobe.core.storage import atomic_write, cache_folder, file_digest, value_digest
+from lightprobe_core.storage import atomic_write, cache_folder, file_digest, value_digest
 
 TEXT = Path(__file__).with_name("demo.txt")
 SETTINGS = LstmSettings(

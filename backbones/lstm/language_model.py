@@ -18,7 +18,7 @@ from backbones.corpus import Corpus
 from backbones.devices import has_native_bfloat16
 from backbones.lstm.weights import END, Vocabulary
 from backbones.pretrain_settings import LstmSettings
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 PADDING = -100
 WINDOWS_PER_PASSAGE = 4

@@ -38,9 +38,9 @@ from backbones.lstm.weights import (
     write_weights,
 )
 from backbones.pretrain_settings import LstmSettings
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import console, progress_bars
-from lightprobe.core.storage import atomic_write, check_format, file_digest
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import console, progress_bars
+from lightprobe_core.storage import atomic_write, check_format, file_digest
 
 CHECKPOINT_FILE = "resume.ckpt"
 KEPT_FOLDER = "checkpoints"

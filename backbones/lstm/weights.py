@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lightprobe.core.errors import UserError
-from lightprobe.core.lines import read_lines
-from lightprobe.core.storage import atomic_write, check_format
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import read_lines
+from lightprobe_core.storage import atomic_write, check_format
 
 UNKNOWN = "<unk>"
 END = "<eos>"

@@ -16,9 +16,9 @@ from gensim.models.fasttext import FastTextKeyedVectors
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.static.formats import VectorFile, inspect_file
 from backbones.text import Text
-from lightprobe.core.downloads import fetch
-from lightprobe.core.errors import UserError
-from lightprobe.core.storage import file_digest
+from lightprobe_core.downloads import fetch
+from lightprobe_core.errors import UserError
+from lightprobe_core.storage import file_digest
 
 URL = "https://github.com/RaRe-Technologies/gensim-data/releases/download"
 # Each name ends in its width. The values are the MD5 sums in gensim-data's list.json.

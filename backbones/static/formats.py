@@ -17,9 +17,9 @@ import numpy as np
 from gensim.models import KeyedVectors
 from gensim.models.fasttext import FastTextKeyedVectors, load_facebook_vectors
 
-from lightprobe.core.errors import UserError
-from lightprobe.core.lines import opened, read_lines
-from lightprobe.core.storage import cache_folder
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import opened, read_lines
+from lightprobe_core.storage import cache_folder
 
 FASTTEXT_MAGIC = struct.pack("<i", 793712314)
 # The width, seven settings, the buckets, four more settings, and the number of words.

@@ -15,9 +15,9 @@ from gensim.utils import SaveLoad
 from backbones.corpus import Corpus
 from backbones.errors import writing_to
 from backbones.pretrain_settings import SkipGramSettings
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import progress_bars
-from lightprobe.core.storage import atomic_write
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import progress_bars
+from lightprobe_core.storage import atomic_write
 
 SUFFIXES = (".bin", ".txt", ".vec")
 

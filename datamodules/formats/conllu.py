@@ -7,8 +7,8 @@ from pathlib import Path
 from sys import intern
 
 from backbones.text import Text
-from lightprobe.core.errors import UserError, each_line
-from lightprobe.core.lines import read_lines
+from lightprobe_core.errors import UserError, each_line
+from lightprobe_core.lines import read_lines
 
 MAX_SENTENCE_WORDS = 20_000
 MAX_WORD_CHARACTERS = 100_000

@@ -20,8 +20,8 @@ from datamodules.formats.sheets import (
     is_position,
     positions,
 )
-from lightprobe.core.errors import UserError, each_line
-from lightprobe.core.lines import MAX_LINE_CHARACTERS
+from lightprobe_core.errors import UserError, each_line
+from lightprobe_core.lines import MAX_LINE_CHARACTERS
 
 DELIMITERS = ("\t", ";", ",")
 MAX_LINES_ABOVE_HEADER = 50

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from datamodules.formats.sheets import Sheet
-from lightprobe.core.errors import UserError
-from lightprobe.core.lines import check_unpacked_size, opened
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import check_unpacked_size, opened
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.formats.sheets import Sheet, find_column, has_columns, is_position, positions
-from lightprobe.core.errors import UserError, each_line
+from lightprobe_core.errors import UserError, each_line
 
 
 class Numeral(str):

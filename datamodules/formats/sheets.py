@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightprobe.core.errors import UserError, each_line
+from lightprobe_core.errors import UserError, each_line
 
 Names = str | int | Sequence[str | int]
 """One column or several, each by its name or its position from 1."""

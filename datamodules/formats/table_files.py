@@ -10,8 +10,8 @@ from datamodules.formats.delimited import read_delimited
 from datamodules.formats.frames import InMemory, read_in_memory, read_parquet
 from datamodules.formats.json_rows import is_json, read_json
 from datamodules.formats.sheets import MissingColumns, Sheet, has_columns
-from lightprobe.core.errors import UserError
-from lightprobe.core.lines import content_digest, opened, read_lines
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import content_digest, opened, read_lines
 
 Given = str | Path | InMemory | Any
 """A path, or a table in memory."""

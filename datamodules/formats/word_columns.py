@@ -10,7 +10,7 @@ from pathlib import Path
 
 from datamodules.formats.delimited import USUAL_NAME, Line
 from datamodules.formats.sheets import positions
-from lightprobe.core.errors import UserError, each_line
+from lightprobe_core.errors import UserError, each_line
 
 NEW_DOCUMENT = "-DOCSTART-"
 

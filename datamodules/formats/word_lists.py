@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from datamodules.formats.conllu import MAX_WORD_CHARACTERS
-from lightprobe.core.downloads import fetch, find_local
-from lightprobe.core.errors import UserError
-from lightprobe.core.lines import content_digest, read_lines, without_collection
-from lightprobe.core.storage import atomic_write, cache_folder
+from lightprobe_core.downloads import fetch, find_local
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import content_digest, read_lines, without_collection
+from lightprobe_core.storage import atomic_write, cache_folder
 
 WIKTIONARY_URL = (
     "https://gist.githubusercontent.com/h3xx/1976236/raw/"

@@ -15,7 +15,7 @@ from datamodules.formats.word_lists import WordList
 from datamodules.splitting import HELD_OUT_SHARE, Fold
 from datamodules.stratifying import numbered
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import FoldDataModule, FoldOptions
 from datamodules.splitting import TUNING, Fold
 from datamodules.vectors.examples import Examples, SharedPairs
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 # A draw that hits a substring is repeated, up to this many times.
 MAX_DRAWS = 100

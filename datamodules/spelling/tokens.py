@@ -12,7 +12,7 @@ from datamodules.base import BatchOptions, DataOptions, ProbeDataModule
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.splitting import Fold
 from datamodules.vectors.examples import NO_TARGET, Examples
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 DEFAULT_LETTER_COUNT = 26
 

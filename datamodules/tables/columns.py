@@ -13,7 +13,7 @@ from datamodules.formats.sheets import MissingColumns, Names, Sheet, names_of
 from datamodules.formats.table_files import Given, digest_of, origin_of, read_sheet
 from datamodules.splitting import split_named
 from datamodules.tables.rows import MISSING, Label, Row, chats_among, find_span, read_chat
-from lightprobe.core.errors import UserError, each_line
+from lightprobe_core.errors import UserError, each_line
 
 MIN_KEY_VALUES = 20
 LARGEST_SHARE = 0.1

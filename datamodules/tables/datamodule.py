@@ -20,7 +20,7 @@ from datamodules.tables.related import group_numbers
 from datamodules.tables.rows import Label
 from datamodules.vectors.examples import Bags, Examples
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 Labels = Mapping[str, Sequence[Label]]
 """By split: names of classes, floats to predict, or tuples of a float for each head."""

@@ -13,7 +13,7 @@ from typing import Literal
 from unicodedata import normalize
 
 from datamodules.tables.rows import MISSING, Row, Splits
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 FEW_CLASSES = 20
 """Whole numbers with more distinct values than this are taken as quantities, not as classes."""

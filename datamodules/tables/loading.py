@@ -28,8 +28,8 @@ from datamodules.tables.splits import (
     stratified_folds,
     unseen_groups,
 )
-from lightprobe.core.errors import UserError, each
-from lightprobe.core.lines import without_collection
+from lightprobe_core.errors import UserError, each
+from lightprobe_core.lines import without_collection
 
 WHOLE = "table"
 """The name of the part that holds all the rows of a cross-validation."""

@@ -19,7 +19,7 @@ from backbones.ranges import members_of, ranges_of, sizes_of
 from backbones.text import ALL, Text, Tokenised, TokenReader, Tokens
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS
 from datamodules.tables.rows import Row
-from lightprobe.core.errors import UserError, each
+from lightprobe_core.errors import UserError, each
 
 ATTENTION = "attention"
 """In place of a pooling, it leaves a vector for each token, for the probe to weigh."""

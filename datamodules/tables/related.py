@@ -18,7 +18,7 @@ from datamodules.stratifying import numbered
 from datamodules.tables.columns import LARGEST_SHARE, Columns
 from datamodules.tables.neighbours import LARGEST_FAMILY, families
 from datamodules.tables.rows import Row, Splits, folded, plain_text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 def group_numbers(rows: Sequence[Row]) -> np.ndarray:

@@ -11,7 +11,7 @@ from backbones.corpus import word_spans
 from backbones.text import Message
 from datamodules.formats.json_rows import Numeral
 from datamodules.formats.sheets import Field, parse_list
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 """How programs spell a missing value, in lower case. `None` is more often the name of a class."""

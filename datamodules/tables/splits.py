@@ -23,7 +23,7 @@ from datamodules.stratifying import equal_parts, hold_out, numbered, sample_grou
 from datamodules.tables.columns import Columns
 from datamodules.tables.related import group_numbers, straddling_groups
 from datamodules.tables.rows import Row, Splits
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 SMALL_TABLE = 2000
 """With fewer rows, a tenth of them is too few to test on or to choose a layer by."""

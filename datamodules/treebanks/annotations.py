@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from datamodules.formats.conllu import Sentence
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 UNLABELLED = "_"
 

@@ -12,10 +12,10 @@ from filelock import FileLock
 
 from datamodules.formats.conllu import Sentence, read_conllu
 from datamodules.splitting import SPLITS, TRANSFER, fill_missing_splits
-from lightprobe.core.downloads import data_folders, fetch
-from lightprobe.core.errors import UserError, each
-from lightprobe.core.lines import check_unpacked_size, content_digest
-from lightprobe.core.storage import atomic_write, cache_folder
+from lightprobe_core.downloads import data_folders, fetch
+from lightprobe_core.errors import UserError, each
+from lightprobe_core.lines import check_unpacked_size, content_digest
+from lightprobe_core.storage import atomic_write, cache_folder
 
 RELEASE = "r2.16"
 FILE_URL = "https://raw.githubusercontent.com/UniversalDependencies/{repository}/{release}/{file}"

@@ -22,7 +22,7 @@ from datamodules.treebanks.loading import Treebank
 from datamodules.vectors.examples import Examples, TreeExamples
 from datamodules.vectors.gathering import Vectors
 from datamodules.vectors.sources import Sources, extract_sources, resolve_sources
-from lightprobe.core.errors import UserError, each, each_line
+from lightprobe_core.errors import UserError, each, each_line
 
 ROOT = "root"
 

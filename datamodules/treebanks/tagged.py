@@ -21,7 +21,7 @@ from datamodules.formats.word_columns import WordColumns, read_word_columns
 from datamodules.splitting import SPLITS, fill_missing_splits, origins_by_split
 from datamodules.treebanks.annotations import UNLABELLED, fits_scheme, marks_spans
 from datamodules.treebanks.loading import Treebank
-from lightprobe.core.errors import UserError, each, each_line
+from lightprobe_core.errors import UserError, each, each_line
 
 TEXT, LABEL = "text", "label"
 """The default columns. In a file of words they stand for wherever the words and tags are."""

@@ -20,9 +20,9 @@ from torch import Tensor
 from backbones.base import Backbone, Encoded
 from backbones.text import Text
 from datamodules.vectors.cache_entries import vectors_folder
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import progress_bars
-from lightprobe.core.storage import atomic_write, value_digest
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import progress_bars
+from lightprobe_core.storage import atomic_write, value_digest
 
 # Part of every key: raise it when a change to any backbone changes its vectors.
 CACHE_VERSION = 2

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lightprobe.core.storage import cache_folder
+from lightprobe_core.storage import cache_folder
 
 _ELSEWHERE: ContextVar[Path | None] = ContextVar("vectors_folder", default=None)
 

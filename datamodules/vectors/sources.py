@@ -11,7 +11,7 @@ from torch import Tensor
 from backbones.base import Backbone
 from backbones.text import Text
 from datamodules.vectors.cache import cached_vectors
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 class Source(NamedTuple):

@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 DAY = 86_400
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _list() -> None:
     from datamodules.vectors.cache_entries import list_entries, vectors_folder
-    from lightprobe.results.terminal import plain_console, table_of
+    from lightprobe.views.terminal import plain_console, table_of
 
     entries, now = list_entries(), time.time()
     rows = [

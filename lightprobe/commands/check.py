@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> None:
 
     experiment = load_experiment(args.config, args.overrides)
 
-    from lightprobe.results.terminal import plain_console
-    from lightprobe.workflows.checking import check_experiment
+    from lightprobe.commands.checking import check_experiment
+    from lightprobe.views.terminal import plain_console
 
     check_experiment(experiment, plain_console(), max(args.show, 0))

@@ -9,8 +9,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lightprobe.results.comparison import compare
-    from lightprobe.results.terminal import plain_console, table_of
+    from lightprobe.store.comparison import compare
+    from lightprobe.views.terminal import plain_console, table_of
 
     frame = compare(*args.folders, metric=args.metric)
     for name in ("p", "p_corrected"):

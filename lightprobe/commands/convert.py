@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

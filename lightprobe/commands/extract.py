@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> None:
 
     config = load_config(args.config, args.overrides)
 
-    from lightprobe.workflows.export import export_vectors
+    from lightprobe.commands.export import export_vectors
 
     for path, shape in export_vectors(config, args.out).items():
         print(f"{path}: {shape[0]:,} vectors of width {shape[1]}")

@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datamodules.formats.table_files import located
+    from lightprobe.commands.parsing import parse_file
+    from lightprobe.commands.predicting import predict_file
     from lightprobe.config.plugins import load_plugins
-    from lightprobe.saved_probe import load_probe
-    from lightprobe.workflows.parsing import parse_file
-    from lightprobe.workflows.predicting import predict_file
+    from lightprobe.inference.saved_probe import load_probe
 
     load_plugins(args.plugins)
     path = located(args.text)

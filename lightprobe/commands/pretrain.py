@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from backbones.pretrain_settings import LstmSettings, SkipGramSettings
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 SETTINGS: dict[str, Any] = {
     "lstm": LstmSettings,

@@ -8,6 +8,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lightprobe.report.build import write_report
+    from lightprobe.views.report.build import write_report
 
     print(f"The report is {write_report(args.folder)}")

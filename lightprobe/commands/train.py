@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> int:
 
     experiment = load_experiment(args.config, args.overrides)
 
-    from lightprobe.results.terminal import plain_console, show_results
     from lightprobe.running.plan import make_plan
     from lightprobe.running.study import run_plan
+    from lightprobe.views.terminal import plain_console, show_results
 
     console, plan = plain_console(), make_plan(experiment)
     if plan.is_study or args.dry_run:
@@ -42,11 +42,11 @@ def run(args: argparse.Namespace) -> int:
         return 0
     done = run_plan(plan)
     if done.results and plan.is_study:
-        from lightprobe.results.study_terminal import show_study
+        from lightprobe.views.study_terminal import show_study
 
         show_study(done.results, {cell.id: cell.folder for cell in plan.cells}, console)
         if len(done.results) == len(plan.cells) or not plan.cells[0].config.shard:
-            from lightprobe.report.build import write_report
+            from lightprobe.views.report.build import write_report
 
             console.print(f"The report is {write_report(done.output)}", soft_wrap=True)
     elif done.results:

@@ -12,7 +12,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
 from lightprobe.config.rules import (
@@ -26,7 +26,7 @@ from lightprobe.config.rules import (
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
 from lightprobe.config.steps import matching_paths
 from lightprobe.config.values import convert
-from lightprobe.core.errors import UserError, each
+from lightprobe_core.errors import UserError, each
 
 MAX_CELLS = 200_000
 DEMONSTRATION = "pos_lstm"

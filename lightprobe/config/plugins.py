@@ -15,8 +15,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from lightprobe.config.imports import LIBRARIES, module_file, own_imports, package_of
-from lightprobe.core.errors import UserError
-from lightprobe.core.storage import file_digest, value_digest
+from lightprobe_core.errors import UserError
+from lightprobe_core.storage import file_digest, value_digest
 
 PREFIX = "lightprobe_plugin_"
 

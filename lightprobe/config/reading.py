@@ -13,8 +13,8 @@ import yaml
 
 from lightprobe.config.schema import FIELDS, SECTIONS
 from lightprobe.config.values import EMPTY_MEANS_NONE, NULLS, takes_text
-from lightprobe.core.errors import UserError, each
-from lightprobe.core.lines import read_lines
+from lightprobe_core.errors import UserError, each
+from lightprobe_core.lines import read_lines
 
 MAX_YAML_CHARACTERS = 1_000_000
 MAX_YAML_VALUES = 200_000

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, STUDY_KEYS, Config
 from lightprobe.config.task_entries import NETWORK_KEYS
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 ALWAYS_READ = STUDY_KEYS | {
     *("task", "protocol", "seed", "scores", "controls", "data.limit", "trainer.accelerator"),

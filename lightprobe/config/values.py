@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from omegaconf import OmegaConf, ValidationError
 
 from lightprobe.config.schema import FIELDS
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 EMPTY_MEANS_NONE = ("data.group_column", "data.split_column")

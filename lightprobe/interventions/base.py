@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
     from lightprobe.interventions.bench import Bench, Subject

@@ -9,8 +9,8 @@ from torch import Tensor
 from backbones.editor import Editor
 from datamodules.base import ProbeDataModule
 from lightprobe.config.schema import Config
+from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.passages import Passages
-from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import TrainedTask
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from datamodules.splitting import SPLITS
 from lightprobe.interventions.base import Measured
 from lightprobe.interventions.bench import Bench
-from lightprobe.solvers.fitting import Fitter, Probe
+from lightprobe.running.fit import Fitter, Probe
 from probes import ExactFit, Member, feed_forward
 from probes.erasure import ROWS_AT_ONCE, Eraser
 

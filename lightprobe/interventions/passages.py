@@ -12,7 +12,7 @@ from datamodules.tables.datamodule import TableDataModule
 from datamodules.tables.related import group_numbers
 from datamodules.treebanks.sentences import TaggingDataModule
 from datamodules.vectors.examples import NO_TARGET
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 @dataclass(frozen=True)

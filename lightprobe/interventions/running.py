@@ -6,12 +6,12 @@ import torch
 
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
+from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.base import Intervention, Measured
 from lightprobe.interventions.bench import Bench, Subject
 from lightprobe.interventions.passages import passages_of
-from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import AnyTask, TrainedTask
 
 

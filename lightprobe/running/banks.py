@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from lightprobe import registry
-from lightprobe.building.backbones import Layer
+from lightprobe.config import registry
 from lightprobe.config.schema import flatten
-from lightprobe.results.store import Cell
+from lightprobe.models import Layer
 from lightprobe.running.reads import Reads
+from lightprobe.store.files import Cell
 
 VARY_WITHIN_BANK = {"backbone.layer", "backbone.init", "backbone.init_seed", "controls"}
 VARY_WITHIN_BANK |= {"backbone.head", "trainer.lr", "probe.weight_decay"}

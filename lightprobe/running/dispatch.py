@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from lightprobe.config.plugins import load_plugins
-from lightprobe.core.environment import variables_set
-from lightprobe.core.progress import console
 from lightprobe.running.following import Follower, study_progress
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan
 from lightprobe.running.workers import EXTRACTOR, extractors, open_cluster
+from lightprobe_core.environment import variables_set
+from lightprobe_core.progress import console
 
 FORWARDED = ("LIGHTPROBE_DATA", "LIGHTPROBE_CACHE", "WANDB_MODE", "WANDB_PROJECT")
 # The working folder, the environment, torch's threads and its generators belong to the process.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts, missing_layers
-from lightprobe.building.backbones import Recipe
 from lightprobe.config.schema import Config
+from lightprobe.models import Recipe
 from lightprobe.running.inputs import Inputs
 
 # A smaller share of the work does not repay loading the model once more.

@@ -7,10 +7,10 @@ from queue import Empty, SimpleQueue
 
 from distributed import Future, KilledWorker
 
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import console
 from lightprobe.running.job import Job
 from lightprobe.running.workers import EXTRACTOR, Cluster, extractors
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import console
 
 WAKE_SECONDS = 0.5
 LOOK_SECONDS = 10

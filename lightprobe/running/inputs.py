@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from backbones.text import Text
-from lightprobe.building.backbones import Backbones
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
 from lightprobe.interventions.running import check_interventions
+from lightprobe.models import Backbones
 from lightprobe.tasks.base import AnyTask, Tables, make_task
+from lightprobe_core.errors import UserError
 
 
 @dataclass(frozen=True)

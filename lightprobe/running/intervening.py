@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
+from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.running import intervene
-from lightprobe.results.cell_run import CellRun
+from lightprobe.running.cell_run import CellRun
 from lightprobe.running.training import CellProbes
-from lightprobe.saved_probe import SavedProbe
 from lightprobe.tasks.base import TrainedTask
 
 

@@ -12,16 +12,17 @@ import torch
 
 from backbones.devices import choose_device
 from datamodules.vectors.sources import Source
-from lightprobe import registry
-from lightprobe.building.backbones import Layer
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import console
-from lightprobe.core.storage import value_digest
-from lightprobe.results.assembly import assemble_results
-from lightprobe.results.cell_run import CellRun
-from lightprobe.results.older import set_aside
-from lightprobe.results.provenance import provenance
-from lightprobe.results.store import (
+from lightprobe.config import registry
+from lightprobe.models import Layer
+from lightprobe.running.assembly import assemble_results
+from lightprobe.running.cell_run import CellRun
+from lightprobe.running.inputs import Inputs
+from lightprobe.running.intervening import add_interventions
+from lightprobe.running.pledge import Pledge
+from lightprobe.running.provenance import provenance
+from lightprobe.running.resume import KeptFits
+from lightprobe.running.training import CellProbes, train_cells
+from lightprobe.store.files import (
     FITS,
     Cell,
     drop_fits,
@@ -30,14 +31,13 @@ from lightprobe.results.store import (
     write_cell,
     write_failure,
 )
-from lightprobe.results.upgrade import METHOD
-from lightprobe.running.inputs import Inputs
-from lightprobe.running.intervening import add_interventions
-from lightprobe.running.pledge import Pledge
-from lightprobe.running.training import CellProbes, train_cells
-from lightprobe.solvers.kept import KeptFits
+from lightprobe.store.older import set_aside
+from lightprobe.store.upgrade import METHOD
 from lightprobe.tasks.base import PromptedTask
-from lightprobe.tracking.runs import Tracker
+from lightprobe.views.wandb.runs import Tracker
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import console
+from lightprobe_core.storage import value_digest
 
 
 @dataclass

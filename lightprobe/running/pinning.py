@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Nanny
 
-from lightprobe.core.environment import variables_set
+from lightprobe_core.environment import variables_set
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _ONE_SPAWN = threading.Lock()

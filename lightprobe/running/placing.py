@@ -9,16 +9,13 @@ from glob import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from lightprobe import registry
-from lightprobe.building.backbones import Backbones, Recipe
-from lightprobe.building.blends import blend_of
+from lightprobe.config import registry
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import ignored_keys
 from lightprobe.config.schema import Config, flatten
-from lightprobe.core.errors import UserError, each
-from lightprobe.core.storage import value_digest
-from lightprobe.results.identity import Identity
-from lightprobe.results.store import (
+from lightprobe.models import Backbones, Recipe, blend_of
+from lightprobe.running.reads import Reads
+from lightprobe.store.files import (
     CELLS,
     OLDER,
     RESULTS,
@@ -27,8 +24,10 @@ from lightprobe.results.store import (
     stored_id,
     taken,
 )
-from lightprobe.results.upgrade import former_settings, has_same_inputs
-from lightprobe.running.reads import Reads
+from lightprobe.store.identity import Identity
+from lightprobe.store.upgrade import former_settings, has_same_inputs
+from lightprobe_core.errors import UserError, each
+from lightprobe_core.storage import value_digest
 
 
 class _Stored(NamedTuple):

@@ -9,13 +9,10 @@ import torch
 
 from backbones.devices import choose_device
 from datamodules.vectors.cache import entry_folder
-from lightprobe.building.backbones import Layer, Recipe, recipe_of
-from lightprobe.building.blends import every_layer
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import each
-from lightprobe.results.store import OLDER, Cell, is_finished
+from lightprobe.models import Layer, Recipe, every_layer, recipe_of
 from lightprobe.running.banks import banks_of
 from lightprobe.running.extraction import Extraction
 from lightprobe.running.inputs import Inputs
@@ -23,6 +20,8 @@ from lightprobe.running.job import Job
 from lightprobe.running.placing import identify, place_cells
 from lightprobe.running.reads import Reads, reads_of
 from lightprobe.running.training import CellProbes
+from lightprobe.store.files import OLDER, Cell, is_finished
+from lightprobe_core.errors import each
 
 
 @dataclass(frozen=True)

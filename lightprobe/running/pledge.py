@@ -6,12 +6,12 @@ from typing import Self
 
 from backbones.base import Backbone
 from datamodules.vectors.sources import Source
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.plugins import check_imports
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
-from lightprobe.core.storage import value_digest
 from lightprobe.tasks.base import AnyTask
+from lightprobe_core.errors import UserError
+from lightprobe_core.storage import value_digest
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from lightprobe import registry
-from lightprobe.building.backbones import Layer
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
+from lightprobe.models import Layer
 from lightprobe.running.inputs import Inputs, Reading
+from lightprobe_core.errors import UserError
 
 
 @dataclass(frozen=True)

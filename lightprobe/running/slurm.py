@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import console
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import console
 
 POLL_SECONDS = 10
 COMMAND_SECONDS = 120

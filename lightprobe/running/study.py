@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from lightprobe.core.errors import UserError
-from lightprobe.core.progress import console
-from lightprobe.results.older import set_aside
-from lightprobe.results.plans import write_plan
-from lightprobe.results.store import Results, is_finished, load_results, write_failure
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan, runs_here
-from lightprobe.tracking.runs import check_sweep, publish_stored
+from lightprobe.store.files import Results, is_finished, load_results, write_failure
+from lightprobe.store.older import set_aside
+from lightprobe.store.plans import write_plan
+from lightprobe.views.wandb.runs import check_sweep, publish_stored
+from lightprobe_core.errors import UserError
+from lightprobe_core.progress import console
 
 Ended = Iterator[tuple[Job, dict[str, str]]]
 """Each job as it ends, with its errors by cell."""
@@ -54,8 +54,8 @@ def run_plan(plan: Plan) -> Run:
         raise UserError(*failures.values())
     results = [load_results(cell.folder) for cell in plan.cells if is_finished(cell)]
     if plan.is_study and results:
-        from lightprobe.results.frames import write_tables  # So is pandas.
-        from lightprobe.tracking.summary import publish_study
+        from lightprobe.store.frames import write_tables  # So is pandas.
+        from lightprobe.views.wandb.summary import publish_study
 
         _, left_out = write_tables(plan.output)
         for remark in left_out:

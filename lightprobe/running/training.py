@@ -10,17 +10,17 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Outcome
-from lightprobe.results.cell_run import TEXT_ONLY, CellRun, Outcomes, saved_probe
-from lightprobe.scores.measuring import fit_and_score, fit_count
+from lightprobe.running.cell_run import TEXT_ONLY, CellRun, Outcomes, saved_probe
+from lightprobe.running.fit import Fitter, Probe
+from lightprobe.running.fold_thresholds import add_recalls
+from lightprobe.running.measuring import fit_and_score, fit_count
+from lightprobe.running.progress import Log, watching
+from lightprobe.running.resume import KeptFits
 from lightprobe.solvers.exact import median_penalty
-from lightprobe.solvers.fitting import Fitter, Probe
-from lightprobe.solvers.fold_thresholds import add_recalls
-from lightprobe.solvers.kept import KeptFits
 from lightprobe.tasks.base import TrainedTask
-from lightprobe.tracking.watching import Log, watching
 
 # A member's weights, their gradients, Adam's two moments and the best weights so far.
 COPIES_OF_WEIGHTS = 5

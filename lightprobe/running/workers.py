@@ -12,10 +12,10 @@ from dask.system import CPU_COUNT
 from distributed import Client, Scheduler, SpecCluster
 
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
 from lightprobe.running.pinning import VISIBLE, PinnedNanny
 from lightprobe.running.slurm import SlurmJobs, slurm_cluster
-from lightprobe.tracking.runs import close_open_runs
+from lightprobe.views.wandb.runs import close_open_runs
+from lightprobe_core.errors import UserError
 
 EXTRACTOR = "extractor"
 """A Dask resource that one worker on each GPU has, so that a GPU holds one model at a time."""

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 import probes
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
 from lightprobe.metrics import RATE, Curve, Metric
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.scores.base import Score
+from lightprobe_core.errors import UserError
 from probes.effort.formulas import PORTIONS, dibs_steps, dibs_terms
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
-    from lightprobe.solvers.fitting import Fit
+    from lightprobe.running.fit import Fit
 
 STEPS = f"training steps, from a rate of {RATE}"
 

@@ -13,7 +13,7 @@ from lightprobe.scores.base import Score
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
-    from lightprobe.solvers.fitting import Fit
+    from lightprobe.running.fit import Fit
 
 
 class ScoresByEpoch(Score):

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.schema import MIX, Config
-from lightprobe.core.errors import UserError
 from lightprobe.metrics import Curve, Metric
 from lightprobe.outcome import Outcome
 from lightprobe.scores.base import Score
+from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
-    from lightprobe.solvers.fitting import Fit
+    from lightprobe.running.fit import Fit
 
 NEED_ONE_LAYER = ("conditional", "variational", "neurons")
 

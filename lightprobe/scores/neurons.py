@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
 from lightprobe.metrics import HEADLINE, Curve
 from lightprobe.outcome import Outcome
 from lightprobe.scores.base import Score
+from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
-    from lightprobe.solvers.fitting import Fit
+    from lightprobe.running.fit import Fit
 
 
 class FewNeurons(Score):

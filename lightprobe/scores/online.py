@@ -12,7 +12,7 @@ from lightprobe.outcome import Baseline, Outcome
 from lightprobe.scores.base import Score
 
 if TYPE_CHECKING:
-    from lightprobe.solvers.fitting import Fit
+    from lightprobe.running.fit import Fit
 
 
 class OnlineCode(Score):

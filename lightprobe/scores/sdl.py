@@ -12,7 +12,7 @@ from lightprobe.scores.base import Score
 from lightprobe.scores.curve import LossCurve, loss_curve
 
 if TYPE_CHECKING:
-    from lightprobe.solvers.fitting import Fit
+    from lightprobe.running.fit import Fit
 
 
 class SurplusLength(Score):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from datamodules.driving_words import Words, training_words
-from lightprobe.core.errors import UserError
 from lightprobe.outcome import Outcome, Point, Row
-from lightprobe.solvers.fitting import Fit, Probe
+from lightprobe.running.fit import Fit, Probe
+from lightprobe_core.errors import UserError
 from probes import BinaryProbe, ClassifierProbe, ExactFit, Member, RegressionProbe, feed_forward
 from probes.metrics.bootstrap import interval
 from probes.units import Association, associations, best_units

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import probes
-from lightprobe.core.errors import UserError
 from lightprobe.metrics import Metric
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.scores.base import Score
+from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
-    from lightprobe.solvers.fitting import Fit
+    from lightprobe.running.fit import Fit
 
 
 class VariationalLength(Score):

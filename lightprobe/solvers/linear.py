@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
 from lightprobe.outcome import Outcome
 from lightprobe.solvers.base import Solver
+from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import probes
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
 from lightprobe.solvers.linear import LinearSolver
+from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
     from lightprobe.targets.base import Data, Target

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
 from datamodules.base import ProbeDataModule
-from lightprobe.building.networks import make_network
 from lightprobe.config.schema import Config
+from lightprobe.inference.networks import make_network
 from lightprobe.outcome import Baseline, Point
 from probes import Member, ProbeBank
 

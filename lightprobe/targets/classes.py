@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from datamodules.vectors.examples import NO_TARGET
-from lightprobe.building.positive import has_positive
 from lightprobe.config.schema import Config
+from lightprobe.inference.positive import has_positive
 from lightprobe.outcome import Baseline, Point
 from lightprobe.targets.base import Data, Target
 from probes import ClassifierProbe, Member, ProbeBank

@@ -13,15 +13,15 @@ from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.formats.frames import InMemory
 from datamodules.vectors.sources import Source
-from lightprobe import registry
+from lightprobe.config import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
-from lightprobe.core.lines import steady_files
+from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Outcome
 from lightprobe.records import Record
-from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.base import Target
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import steady_files
 
 Data = TypeVar("Data", bound=ProbeDataModule)
 Predictions = Mapping[str, Mapping[str, Tensor]]

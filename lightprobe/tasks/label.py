@@ -6,14 +6,14 @@ from typing import TypeVar
 from torch import Tensor
 
 from datamodules.tables.datamodule import ItemDataModule
-from lightprobe import registry
-from lightprobe.core.errors import UserError
+from lightprobe.config import registry
+from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.records import Record, rounded
-from lightprobe.saved_probe import SavedProbe
 from lightprobe.targets.base import Target
 from lightprobe.targets.classes import Classes
 from lightprobe.targets.quantities import Quantities
 from lightprobe.tasks.base import Predictions, TrainedTask
+from lightprobe_core.errors import UserError
 
 Items = TypeVar("Items", bound=ItemDataModule)
 

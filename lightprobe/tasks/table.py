@@ -14,9 +14,9 @@ from datamodules.tables.neighbours import near_duplicates
 from datamodules.tables.rows import plain_text
 from datamodules.tables.text_features import text_features
 from datamodules.vectors.sources import Source
-from lightprobe.building.positive import put_positive_second
-from lightprobe.building.reading import reading_options
 from lightprobe.config.schema import Config
+from lightprobe.inference.positive import put_positive_second
+from lightprobe.inference.reading import reading_options
 from lightprobe.records import Record, token_record
 from lightprobe.targets.tags import Tags
 from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit

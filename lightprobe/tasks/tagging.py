@@ -10,14 +10,14 @@ from datamodules.formats.conllu import Sentence
 from datamodules.treebanks.annotations import UNLABELLED, feature, features_of, relations
 from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModule
 from datamodules.vectors.sources import Source
-from lightprobe.building.positive import put_positive_second
 from lightprobe.config.schema import Config
-from lightprobe.core.errors import UserError
+from lightprobe.inference.positive import put_positive_second
 from lightprobe.records import Record, rounded
 from lightprobe.targets.base import Target
 from lightprobe.targets.tags import Tags
 from lightprobe.tasks.base import Predictions, Preview
 from lightprobe.tasks.treebank import TreebankTask
+from lightprobe_core.errors import UserError
 
 
 class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from backbones.batching import map_batches
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 def test_batches_are_full_within_the_budget_and_longest_first():

@@ -3,7 +3,7 @@
 import pytest
 
 from backbones.corpus import Corpus, split_words
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 
 import lightprobe
 from backbones import UserError
-from lightprobe import registry
 from lightprobe.cli import main
+from lightprobe.config import registry
 from lightprobe.config.cells import load_experiment
 from lightprobe.running.plan import make_plan
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from distributed import LocalCluster
 
-from lightprobe.core.progress import console
+from lightprobe_core.progress import console
 
 
 @contextmanager

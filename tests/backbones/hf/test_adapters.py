@@ -15,7 +15,7 @@ import lightprobe
 from backbones.hf.architectures import Conventions
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

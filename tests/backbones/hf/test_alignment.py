@@ -14,7 +14,7 @@ from backbones.hf.alignment import align
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.tokenizer import PlainTokenizer
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 INVISIBLE = ["\u200b", "\u00ad", "\ufffd"]
 SPECIAL = ["[SEP]", "<unk>", "<|endoftext|>", "</s>", "<s>", "<mask>", "<extra_id_0>", "<cls>"]

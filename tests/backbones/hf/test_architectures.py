@@ -17,7 +17,7 @@ from backbones.hf.architectures import QUIRKS, Conventions
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.states import StateReader
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 TEXT = Text.from_words(["The", "dog", "is", "running", "12", "miles", "."])
 LONGER = Text.from_words([*TEXT.words, "a"])

@@ -15,7 +15,7 @@ from tiny_models import ARCHITECTURES, CPU, assert_same, encode
 
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 TEXT = Text.from_words(["The", "cat", "is", "singing", "."])
 GPT2_EMBEDDINGS = "transformer.wte.weight"

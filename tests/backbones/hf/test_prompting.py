@@ -11,7 +11,7 @@ from tiny_models import CPU, assert_same
 from backbones.hf.architectures import QUIRKS, Quirks
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.editor import HuggingFaceEditor
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 BEFORE = ["The number in cat is", "The number in singing is", "A dog :"]
 PROMPTS = [f"{before} {{answer}} ." for before in BEFORE]

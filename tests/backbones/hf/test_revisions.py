@@ -14,7 +14,7 @@ from tiny_models import assert_same, encode
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.in_memory import LoadedBackbone
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 TEXT = Text.from_words(["The", "cat", "sat"])
 OLD, NEW = "a" * 40, "b" * 40

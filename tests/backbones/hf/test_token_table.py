@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import ARCHITECTURES, WIDTH
 
 from backbones.hf.backbone import HuggingFaceBackbone
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 with_tokens = pytest.mark.parametrize("name", sorted({*ARCHITECTURES} - {"canine"}))
 

@@ -11,7 +11,7 @@ from tiny_models import ARCHITECTURES, CAUSAL, WINDOW, assert_same, encode
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.forward import ForwardPasses
 from backbones.text import Text, Tokens
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 SHORT = Text.from_words(["Cats", "sing"])
 MEDIUM = Text.from_words(["The", "dog", "is", "running", "12", "miles", ",", "slowly", "."])

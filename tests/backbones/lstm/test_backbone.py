@@ -11,7 +11,7 @@ from torch import nn
 from backbones.lstm.backbone import LstmBackbone
 from backbones.lstm.weights import Vocabulary
 from backbones.text import Text
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 TOKENS = ["the", "cat", "<eos>", ".", "<unk>", "The", "sat", "null"]
 SHORT = ["The", "cat"]

@@ -12,7 +12,7 @@ from backbones.lstm.backbone import LstmBackbone
 from backbones.lstm.convert import GULORDAVA_MODEL, convert_lstm
 from backbones.text import Text
 from lightprobe.cli import main
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 VOCABULARY = "a\n<eos>\nb\n<unk>\n"
 

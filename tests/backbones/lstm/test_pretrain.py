@@ -20,7 +20,7 @@ from backbones.lstm.pretrain import PretrainingProgress, pretrain_lstm, spaced_s
 from backbones.lstm.weights import Vocabulary
 from backbones.pretrain_settings import LstmSettings
 from lightprobe.cli import main
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 SETTINGS = LstmSettings(hidden=16, epochs=3, batch_size=4, bptt=8, lr=0.03, samples=8)
 

@@ -16,7 +16,7 @@ from gensim.test.utils import datapath
 from backbones.static.backbone import StaticBackbone
 from backbones.text import Text
 from lightprobe.cli import main
-from lightprobe.core.errors import UserError
+from lightprobe_core.errors import UserError
 
 WORDS = ["007", "nan", "café", "#", '"', "us", "US", "</s>"]
 VECTORS = np.arange(24, dtype=np.float32).reshape(8, 3) / 4 - 2

@@ -10,8 +10,8 @@ import lightprobe
 from backbones import UserError
 from lightprobe.config.cells import load_experiment
 from lightprobe.config.schema import DEFAULTS
-from lightprobe.results.identity import Identity
 from lightprobe.running.plan import make_plan
+from lightprobe.store.identity import Identity
 
 PLUGIN = """
 import lightprobe

@@ -25,8 +25,8 @@ from datamodules.treebanks.loading import SAMPLE_FOLDER
 from lightprobe.config.cells import load_experiment
 from lightprobe.interventions.erase import Erase
 from lightprobe.interventions.steer import Steer
-from lightprobe.results.study_terminal import show_study
 from lightprobe.running.plan import make_plan
+from lightprobe.views.study_terminal import show_study
 from probes import Eraser
 
 pytestmark = pytest.mark.slow

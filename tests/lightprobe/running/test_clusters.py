@@ -17,9 +17,9 @@ from threaded_cluster import threaded_cluster
 
 import lightprobe
 from backbones import UserError
-from lightprobe.core.progress import console
 from lightprobe.running import following, slurm, workers
 from lightprobe.running.job import Job
+from lightprobe_core.progress import console
 
 pytestmark = [needs_linux, pytest.mark.usefixtures("quick")]
 SUPPORT = REPOSITORY / "tests" / "support"
@@ -168,7 +168,7 @@ def test_on_a_real_slurm_cluster(capsys, monkeypatch):
 def test_a_bank_goes_on_through_more_deaths_than_dask_allows_while_it_keeps_fits(monkeypatch):
     from distributed import KilledWorker
 
-    from lightprobe.solvers.kept import Slot
+    from lightprobe.running.resume import Slot
 
     own, save = ["grid.seed=[0]", "scores=[online]", "data.limit=6"], Slot.save
     unbroken = numbers(lightprobe.run(STUDY, [*own, "output=unbroken"]))

@@ -1,7 +1,7 @@
 import os
 
-from lightprobe.core.progress import console
 from lightprobe.running.dispatch import Setting
+from lightprobe_core.progress import console
 
 
 def test_a_shared_worker_keeps_nothing_of_an_earlier_studys_environment(tmp_path, monkeypatch):

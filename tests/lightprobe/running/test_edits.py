@@ -13,12 +13,11 @@ from threaded_cluster import threaded_cluster
 
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
-from lightprobe import registry
-from lightprobe.config import plugins
+from lightprobe.config import plugins, registry
 from lightprobe.config.cells import load_experiment
-from lightprobe.core.storage import file_digest
 from lightprobe.running.plan import make_plan
 from lightprobe.running.study import run_plan
+from lightprobe_core.storage import file_digest
 
 PLUGIN = """
 import torch

@@ -12,7 +12,7 @@ from forking import Command, limit, needs_linux, obey_permissions
 from synthetic import QUICK, REPOSITORY
 
 import lightprobe
-from lightprobe.results import store
+from lightprobe.store import files as store
 
 pytestmark = needs_linux
 TRAIN = "train --config own.yaml"
@@ -59,7 +59,7 @@ def test_a_kill_in_the_middle_of_a_file_leaves_nothing_that_is_trusted(unbroken,
 @pytest.mark.slow
 def test_of_two_processes_that_want_the_same_vectors_one_extracts(unbroken):
     def slowly():  # So that the other arrives while this one is at work.
-        backbone = lightprobe.registry.BACKBONES["pausing"].target
+        backbone = lightprobe.config.registry.BACKBONES["pausing"].target
         encode = backbone.encode
         backbone.encode = lambda *arguments: time.sleep(1) or encode(*arguments)
 

@@ -31,7 +31,7 @@ def stamps():
 
 @pytest.mark.slow
 def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick, capsys, monkeypatch):
-    monkeypatch.setattr("lightprobe.core.progress.console.quiet", False)
+    monkeypatch.setattr("lightprobe_core.progress.console.quiet", False)
     grid = "grid.backbone.layer=[0,2] grid.trainer.lr=[0.01,0.1] "
     grid += "grid.backbone.init=[pretrained,random]"
     done = study(f"{grid} controls=[word_type] scores=[dibs]")

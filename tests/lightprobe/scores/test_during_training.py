@@ -11,12 +11,12 @@ from synthetic import QUICK, TreeOracle
 
 import lightprobe
 from lightprobe.cli import main
-from lightprobe.report import effort_plots
-from lightprobe.report.study import Study
-from lightprobe.results.definitions import Definitions
-from lightprobe.results.figures import _figure
-from lightprobe.results.terminal import show_results
+from lightprobe.store.definitions import Definitions
 from lightprobe.targets.trees import Distances
+from lightprobe.views.figures import _figure
+from lightprobe.views.report import effort_plots
+from lightprobe.views.report.study import Study
+from lightprobe.views.terminal import show_results
 from probes import DistanceProbe
 
 TOKENS = (

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 
 import lightprobe
 from backbones import UserError
-from lightprobe.results.terminal import plain_console, show_results
+from lightprobe.views.terminal import plain_console, show_results
 from probes import Member
 from probes.units import associations
 

@@ -14,8 +14,9 @@ from wandb_files import offline_runs
 
 import lightprobe
 from backbones import UserError
-from lightprobe import Baseline, Curve, Metric, Outcome, Score, TaggingTask, registry
+from lightprobe import Baseline, Curve, Metric, Outcome, Score, TaggingTask
 from lightprobe.cli import main
+from lightprobe.config import registry
 from probes.metrics.summed import Ratio
 
 EXAMPLE = REPOSITORY / "examples" / "overfit_score.py"

@@ -17,9 +17,9 @@ from spelt_vectors import SPELT, WIDTH
 import lightprobe
 from backbones import UserError
 from datamodules.tables.text_features import text_features
-from lightprobe.building.backbones import source_of
-from lightprobe.results.choice import other_test_key
-from lightprobe.results.store import RESAMPLES
+from lightprobe.models import source_of
+from lightprobe.store.choice import other_test_key
+from lightprobe.store.files import RESAMPLES
 from lightprobe.tasks.base import make_task
 
 pytestmark = pytest.mark.usefixtures("quick")

@@ -129,7 +129,7 @@ def test_tagging_needs_no_heads_and_every_score_is_finite_with_labels_that_train
 @pytest.mark.slow
 def test_the_counts_and_baselines_of_ewt(real_data):
     from datamodules import TaggingDataModule, TreeDataModule
-    from lightprobe.building.backbones import source_of
+    from lightprobe.models import source_of
     from lightprobe.tasks.base import make_task
 
     vectors = real_data / "vectors" / "glove.6B.50d.top25k.txt.gz"

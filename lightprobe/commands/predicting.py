@@ -1,0 +1,125 @@
+"""A saved probe's answers for a file: one of the kind that it was trained on, or plain lines."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from datamodules.formats.conllu import read_conllu
+from datamodules.formats.sheets import MissingColumns
+from datamodules.formats.table_files import is_parquet
+from datamodules.tables.rows import Row
+from datamodules.treebanks.tagged import read_untagged
+from lightprobe.config import registry
+from lightprobe.inference.reading import read_rows
+from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.views.report.token_page import section, token_page
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import read_lines
+from lightprobe_core.storage import atomic_write
+
+Line = dict[str, Any]
+
+_SEPARATORS = {".csv": ",;\t", ".tsv": "\t", ".json": "{", ".jsonl": "{"}
+
+
+def predict_file(
+    probe: SavedProbe,
+    path: Path,
+    *,
+    encoding: str = "utf-8",
+    text_column: Sequence[str] | None = None,
+    by_lines: bool = False,
+    page: Path | None = None,
+) -> list[Line]:
+    """One for each text, in order. `page` gets the texts with their tokens coloured."""
+    texts: Sequence[Any] | None = None
+    spans = None
+    if not by_lines:
+        texts = _as_in_training(probe, path, encoding, text_column)
+    if texts is None:
+        texts, spans = _lines(probe, path, encoding)
+    answers = probe.predict(texts, spans=spans)
+    lines = [_about(probe, text) for text in texts]
+    for line, span in zip(lines, spans or (), strict=False):
+        line["span"] = span
+    lines = [line | answer for line, answer in zip(lines, answers, strict=True)]
+    if page and lines:
+        by_token = probe.token_scores(texts, spans=spans)
+        shown = [line | own | _surest(line) for line, own in zip(lines, by_token, strict=True)]
+        with atomic_write(page) as partial:
+            partial.write_bytes(token_page(path.name, [section(shown, probe.classes)]))
+    return lines
+
+
+def _as_in_training(
+    probe: SavedProbe, path: Path, encoding: str, text_column: Sequence[str] | None
+) -> Sequence[Any] | None:
+    """None for a file of plain lines."""
+    if not (task := registry.task_entry(probe.config.task)).labels_rows:
+        if ".conllu" in path.suffixes:
+            return [own.text(probe.config.backbone.spacing) for own in read_conllu(path, encoding)]
+        column = text_column or probe.config.data.text_column
+        found = read_untagged(path, column, encoding) if task.reads_table else None
+        return found and [own.text(probe.config.backbone.spacing) for own in found]
+    named = {"text_column": text_column, "minimal_pair": None} if text_column else {}
+    if text_column or is_parquet(path):
+        return read_rows(probe.config, path, encoding=encoding, **named)
+    first = next((line for _, line in read_lines(path, encoding, "--encoding") if line.strip()), "")
+    # Lines with spans have tabs too, and a table of one column has no separator.
+    marks = "".join(_SEPARATORS.get(suffix.lower(), "") for suffix in path.suffixes)
+    data = probe.config.data
+    names = [data.text_column] if isinstance(data.text_column, str) else data.text_column
+    fields = re.split(r"\s*[,;\t]\s*", first.strip().replace('"', "").casefold())
+    is_header = any(name.casefold() in fields for name in [*names, *data.minimal_pair])
+    is_named = is_header and (len(fields) > 1 or bool(marks)) and not names[0].isdecimal()
+    if not (is_named or "{" in marks or any(mark in first for mark in marks)):
+        return None
+    try:
+        return read_rows(probe.config, path, encoding=encoding)
+    except MissingColumns:
+        if probe.record.marks_spans and "\t" in first:
+            return None
+        raise UserError(
+            f"{path} lacks the column {' or '.join(map(repr, data.minimal_pair or names))} that "
+            "the probe was trained on. Name yours with --text-column, or add --lines to read each "
+            "line as one text."
+        ) from None
+
+
+def _lines(probe: SavedProbe, path: Path, encoding: str) -> tuple[list[str], list[Any] | None]:
+    lines = [line for _, line in read_lines(path, encoding, "--encoding") if line.strip()]
+    if not probe.record.marks_spans:
+        keeps_space = registry.task_entry(probe.config.task).labels_rows
+        return [line if keeps_space else line.strip() for line in lines], None
+    texts, spans = [], list[Any]()
+    for line in lines:
+        if placed := re.fullmatch(r"(.+)\t *(\d{1,9}) *\t *(\d{1,9})\s*", line):
+            texts.append(placed[1])
+            spans.append((int(placed[2]), int(placed[3])))
+        elif "\t" in line.strip():
+            text, _, span = line.strip().rpartition("\t")
+            texts.append(text)
+            spans.append(span)
+        else:
+            raise UserError(
+                f"{path}: {line[:60]!r} needs a tab, and then its marked part, or that part's "
+                "start, a tab and its end."
+            )
+    return texts, spans
+
+
+def _about(probe: SavedProbe, text: Any) -> Line:
+    if not isinstance(text, Row):
+        string = text.strip() if isinstance(text, str) else text.string
+        return {"text": string, "words": probe.words(text).words}
+    if text.chat or text.pair:
+        return {"text": text.pair or json.loads(text.chat)}
+    line: Line = {"text": text.text, "words": probe.words(text.text).words}
+    line |= {"span": text.marked} if probe.record.marks_spans else {}
+    return line | ({"second_span": text.text[slice(*text.second_span)]} if text.second_span else {})
+
+
+def _surest(line: Line) -> Line:
+    return {"probability": max(line["probabilities"].values())} if "probabilities" in line else {}

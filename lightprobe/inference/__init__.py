@@ -1,0 +1,1 @@
+"""A saved probe on new texts. Nothing here imports training."""

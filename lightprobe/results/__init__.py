@@ -1,1 +1,0 @@
-"""What a run leaves: assembling, storing, reading and showing results."""

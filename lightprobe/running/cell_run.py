@@ -1,0 +1,156 @@
+"""Everything that running one cell produced, gathered fold by fold."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+
+import torch
+
+from datamodules.base import ProbeDataModule
+from datamodules.splitting import TRANSFER
+from datamodules.vectors.sources import Source
+from lightprobe.config.schema import Config
+from lightprobe.inference.edits import mean_difference
+from lightprobe.inference.probe_file import describe_probe
+from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.interventions.base import Measured
+from lightprobe.outcome import Outcome
+from lightprobe.records import Record
+from lightprobe.running.fit import Probe
+from lightprobe.tasks.base import Leak, TrainedTask
+from lightprobe_core.storage import value_digest
+from probes.networks.layers import fixed_readout
+
+TEXT_ONLY = "text_only"
+"""This baseline's outcomes are gathered as a control's are."""
+
+Outcomes = dict[tuple[str | None, str], Outcome]
+"""One cell's in one fold, by control and head."""
+
+
+@dataclass
+class CellRun:
+    outcomes: dict[str | None, list[dict[str, Outcome]]] = field(default_factory=dict)
+    """By control, None being the real thing; then by fold; then by head."""
+    final: Outcomes = field(default_factory=dict)
+    """Of the fit to all the rows, where there is one."""
+    counts: Counter[str] = field(default_factory=Counter)
+    test_sets: list[str] = field(default_factory=list)
+    """A digest for each fold. Two cells with the same can be compared in pairs."""
+    predictions: list[Record] = field(default_factory=list)
+    transfer_predictions: list[Record] = field(default_factory=list)
+    leaks: list[Mapping[str, Leak]] = field(default_factory=list)
+    """By fold, then by test split."""
+    classes: Sequence[str] = ()
+    probe: SavedProbe | None = None
+    """The one to save."""
+    first_probe: SavedProbe | None = None
+    """The first fold's, which interventions test on that fold's test rows."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    interventions: dict[str, Measured] = field(default_factory=dict)
+
+    @property
+    def diverged(self) -> bool:
+        folds = (fold for folds in self.outcomes.values() for fold in folds)
+        outcomes = [outcome for fold in folds for outcome in fold.values()]
+        return any("diverged" in outcome.flags for outcome in [*outcomes, *self.final.values()])
+
+    def add_fold(
+        self,
+        task: TrainedTask[ProbeDataModule],
+        data: ProbeDataModule,
+        source: int,
+        outcomes: Outcomes,
+        leaks: Mapping[str, Leak],
+    ) -> None:
+        fold = len(self.test_sets)
+        for control in dict.fromkeys(control for control, _ in outcomes):
+            by_head = {head: outcomes[control, head] for head in data.heads}
+            self.outcomes.setdefault(control, []).append(by_head)
+        real = self.outcomes[None][fold]
+        if not self.diverged:
+            lines = [*task.records(data, {head: own.predictions for head, own in real.items()})]
+            self.predictions += [{"fold": fold, **x} if task.has_folds else x for x in lines]
+            for split in task.own_transfers:
+                self.transfer_predictions += [{"test": split, "fold": fold, **x} for x in lines]
+                self.counts[f"{split}_examples"] += len(lines)
+        self._add_transfers(task, data, outcomes)
+        self.test_sets.append(value_digest([data.forms("test"), data.heads, data.gold("test")]))
+        self.leaks.append(leaks)
+        self.counts.update(data.counts)
+        if fold == 0:
+            self.counts += data.source_counts[source] if data.source_counts else Counter()
+            self.device, self.classes = data.device, data.classes
+
+    def add_final(
+        self,
+        task: TrainedTask[ProbeDataModule],
+        data: ProbeDataModule,
+        outcomes: Outcomes,
+        leaks: Mapping[str, Leak],
+    ) -> None:
+        """Of the fit to all the rows, which has seen its own `test`, only the other tests count."""
+        self.final = outcomes
+        self._add_transfers(task, data, outcomes)
+        self.leaks.append({split: leaks[split] for split in data.other_tests if split in leaks})
+        for name in (f"{split}_unseen_labels" for split in data.other_tests):
+            self.counts -= Counter({name: self.counts[name] - data.counts[name]})
+
+    def _add_transfers(
+        self, task: TrainedTask[ProbeDataModule], data: ProbeDataModule, outcomes: Outcomes
+    ) -> None:
+        if self.diverged or not task.records_transfers:
+            return
+        for split in (split for split in data.other_tests if split.startswith(TRANSFER)):
+            given = {x: outcomes[None, x].other_tests[split].predictions for x in data.heads}
+            lines = task.records_of(data, split, given)
+            self.transfer_predictions += [{"test": split, **line} for line in lines]
+
+
+def saved_probe(
+    config: Config,
+    task: TrainedTask[ProbeDataModule],
+    data: ProbeDataModule,
+    probe: Probe,
+    sources: Sequence[Source],
+    outcomes: Outcomes,
+) -> SavedProbe:
+    """A cell's real probe, as it was fitted to `data`."""
+    source = sources[probe.source] if sources else None
+    real = [outcomes[None, head] for head in data.heads]
+    index, blended = probe.source, probe.blended
+    targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
+    readout = targets[0].readout(data, index)
+    if readout and targets[-1] != targets[0]:  # Each quantity has its own scale and offset.
+        layers = [layer for own in targets if (layer := own.readout(data, index))]
+        readout = fixed_readout(
+            *(torch.cat(x) for x in zip(*(own.parameters() for own in layers), strict=True))
+        )
+    networks = [own.network for own in real if own.network is not None]
+    training = real[0].training
+    record = describe_probe(
+        config,
+        source.backbone.fingerprint if source else {},
+        heads=list(data.heads),
+        classes=list(data.classes),
+        inputs=data.dim * max(len(blended), 1),
+        blended_layers=list(probe.blended_layers),
+        outputs=readout.in_features if readout else task.probe_target.outputs(data),
+        marks_spans=task.marks_spans,
+        reads_chats=task.reads_chats,
+        threshold=training.get("threshold"),
+        threshold_negatives=int(training.get("threshold_negatives", 0)),
+    )
+    plain = torch.zeros(data.dim), torch.ones(data.dim)
+    scale = [part[index].clone() for part in data.statistics] if data.statistics else plain
+    if blended and data.statistics:
+        scale = [part[list(blended)].T.flatten() for part in data.statistics]
+    trained = [next(network.children()) if readout else network for network in networks]
+    saved = SavedProbe(record, trained, copy(readout), *scale)
+    if source:
+        saved.edits.widths = torch.tensor(source.backbone.widths)
+        is_binary = len(data.classes) == 2 and len(data.heads) == 1
+        if is_binary and data.dim == source.backbone.widths[source.layer]:
+            saved.edits.mean_difference = mean_difference(data.splits["train"], index)
+    return saved

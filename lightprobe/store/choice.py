@@ -1,0 +1,298 @@
+"""The choice of a layer: which is saved, which are tied with it, and what score to report.
+
+Every view takes its best layer from here. docs/methods.md gives the rules.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from lightprobe.running.cell_run import TEXT_ONLY
+from lightprobe.store.definitions import Definitions
+from lightprobe.store.files import Results, load_resamples
+from lightprobe.views.warnings.evidence import warnings_on_score
+from lightprobe_core.errors import UserError
+from probes.metrics.intervals import SHARES, Z, least_error, score_difference, score_interval
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+OWN_TEST = "test"
+STANDING = ["standing", "tie_break"]
+"""The columns by which `best_first` sorts."""
+MIN_GROUPS_IN_A_FOLD = 5
+"""The resamples of a smaller fold show too little spread."""
+
+
+def folds_key(rival: str | None) -> str:
+    """In a cell's resamples: the headline's in each fold, of the probe or of one of its rivals."""
+    return f"folds:{rival or ''}"
+
+
+def other_test_key(test: str) -> str:
+    """In a cell's resamples: the headline's on a further test. A file's name may be no UTF-8."""
+    return test.encode(errors="backslashreplace").decode()
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A cell's results, and its resamples by name."""
+
+    results: Results
+    resamples: Mapping[str, np.ndarray]
+
+    @classmethod
+    def stored(cls, results: Results, folder: Path) -> Self:
+        """It has no resamples if their file is damaged, or was left behind in a copy."""
+        with suppress(UserError):
+            return cls(results, load_resamples(folder))
+        return cls(results, {})
+
+    @property
+    def seed(self) -> tuple[int, int | None]:
+        config = self.results["config"]
+        return config["seed"], config["backbone"]["init_seed"]
+
+    def scores(self, test: str) -> Results:
+        return self.results if test == OWN_TEST else self.results["other_tests"][test]
+
+    def score(self, test: str = OWN_TEST) -> float:
+        """The headline."""
+        return self.scores(test)["metrics"][self.results["headline"]]
+
+    def resampled(self, test: str = OWN_TEST) -> np.ndarray | None:
+        """The headline's, [resamples]."""
+        key = self.results["headline"] if test == OWN_TEST else other_test_key(test)
+        return self.resamples.get(key)
+
+
+Candidate = Sequence[Scored]
+"""One layer, head or setting: a cell for each seed."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    saved: Candidate
+    tied: Sequence[Candidate]
+    """Those that the test cannot tell from `saved`, which is among them."""
+    nested: Candidate = ()
+    """`saved`, with the test scores that arise if each fold chooses its own layer. It is empty
+    without folds, or with nothing to choose from."""
+
+    @property
+    def is_led_by_nested(self) -> bool:
+        return bool(self.nested) and self.saved[0].results["config"]["protocol"] == "sound"
+
+    @property
+    def reported(self) -> Candidate:
+        return self.nested if self.is_led_by_nested else self.saved
+
+    def range_on(self, test: str) -> tuple[float, float]:
+        """The lowest and highest headline among the tied."""
+        scores = [fmean(cell.score(test) for cell in candidate) for candidate in self.tied]
+        return min(scores), max(scores)
+
+    def has(self, test: str) -> bool:
+        """Whether all the tied have the headline on one of their further tests."""
+        return all(
+            results["headline"] in results["other_tests"].get(test, {}).get("metrics", {})
+            for candidate in self.tied
+            for results in (cell.results for cell in candidate)
+        )
+
+
+def choose(candidates: Sequence[Candidate]) -> Choice:
+    """Of candidates that stand alike, the first is saved."""
+    saved = min(candidates, key=standing_of)
+    tied = [other for other in candidates if other is saved or _is_tied(saved, other)]
+    nested = [
+        _nested(cell, [x for other in candidates for x in other if x.seed == cell.seed])
+        for cell in saved
+    ]
+    return Choice(saved, tied, [*filter(None, nested)] if all(nested) else ())
+
+
+def as_reported(cells: Iterable[Results], choices: Iterable[Choice]) -> list[Results]:
+    """Each cell's results, with the nested scores in place of a saved cell's own."""
+    led = {
+        id(saved.results): shown.results
+        for choice in choices
+        for saved, shown in zip(choice.saved, choice.reported, strict=True)
+    }
+    return [led.get(id(results), results) for results in cells]
+
+
+def is_chosen_over_folds(results: Mapping[str, Any]) -> bool:
+    """As a cross-validated table is, whose dev splits are too small. Others choose by dev loss."""
+    is_table = "test_examples" in results["counts"]
+    return is_table and bool(results["folds"]) and results["config"]["protocol"] == "sound"
+
+
+def standing(results: Mapping[str, Any]) -> tuple[float, float]:
+    """Lower is better, and the second breaks a tie."""
+    dev_loss = results["training"].get("dev_loss", 0)  # A prompt trains nothing.
+    if not is_chosen_over_folds(results):
+        return dev_loss, 0
+    metrics = results["metrics"]
+    return -sign_of(results) * metrics[results["headline"]], metrics.get("log_loss", dev_loss)
+
+
+def standing_of(candidate: Candidate) -> tuple[float, ...]:
+    means = np.mean([standing(cell.results) for cell in candidate], axis=0)
+    return tuple(means.round(12))  # Sums in another order must not break a tie.
+
+
+def best_first(rows: "pd.DataFrame") -> "pd.DataFrame":
+    """Rows with the columns `STANDING` and `is_random`. Trained models come before random ones."""
+    order = rows[["is_random", *STANDING]].astype(float).round(12).to_numpy()
+    return rows.iloc[np.lexsort(order.T[::-1])]
+
+
+def sign_of(results: Mapping[str, Any]) -> int:
+    """Times this, the higher of two headlines is the better."""
+    return Definitions.stored_in(results).metric(results["headline"]).sign
+
+
+def _is_tied(saved: Candidate, other: Candidate) -> bool:
+    """Whether `other` falls short by at most one paired standard error."""
+    pairs = [(a, b) for a in saved for b in other if a.seed == b.seed and _share_a_test(a, b)]
+    if not pairs:
+        return False
+    gap = sign_of(saved[0].results) * fmean(a.score() - b.score() for a, b in pairs)
+    return gap <= fmean(_paired_error(a, b) for a, b in pairs)
+
+
+def _share_a_test(first: Scored, second: Scored) -> bool:
+    return first.results["provenance"]["test_set"] == second.results["provenance"]["test_set"]
+
+
+def _paired_error(first: Scored, second: Scored) -> float:
+    name, ours, theirs = first.results["headline"], first.resampled(), second.resampled()
+    if ours is None or theirs is None:  # The error of one score stands in.
+        low, high = first.results["intervals"].get(name, (0, 0))
+        return (high - low) / (2 * Z)
+    units = first.results["units"].get(name, math.inf)
+    return max(float(np.std(ours - theirs, ddof=1)), least_error(name, units))
+
+
+def _nested(saved: Scored, cells: Sequence[Scored]) -> Scored | None:
+    """Each fold is tested at the cell with its own lowest dev loss, which saw none of its test."""
+    folds = saved.results["folds"]
+    if len(cells) < 2 or not folds or not all(_share_a_test(saved, cell) for cell in cells):
+        return None
+    losses = np.array(
+        [
+            [fold["training"].get("dev_loss", math.nan) for fold in cell.results["folds"]]
+            for cell in cells
+        ]
+    )
+    if np.isnan(losses).any():
+        return None
+    return _FoldChoices(saved, [cells[index] for index in losses.argmin(axis=0)]).nested()
+
+
+@dataclass(frozen=True)
+class _FoldChoices:
+    """A `rival` is a control or the text-only baseline, and None is the probe itself."""
+
+    saved: Scored
+    chosen: Sequence[Scored]
+    """For each fold."""
+
+    def nested(self) -> Scored:
+        results, name = deepcopy(self.saved.results), self.saved.results["headline"]
+        results["folds"] = [cell.results["folds"][n] for n, cell in enumerate(self.chosen)]
+        results["nested"] = {
+            "layers": [cell.results["provenance"]["layer"] for cell in self.chosen],
+            "saved_metrics": dict(results["metrics"]),
+        }
+        for metric in results["spread"].keys() & results["intervals"].keys():
+            results["spread"][metric] = stdev(x["metrics"][metric] for x in results["folds"])
+        resampled = self._rescore(results, None)
+        rivals = results["controls"] | {k: results[k] for k in (TEXT_ONLY,) if k in results}
+        for rival, scores in rivals.items():
+            theirs = self._rescore(scores, rival)
+            if before := scores["difference"]:
+                gap = results["metrics"][name] - scores["metrics"][name]
+                if resampled is None or theirs is None:
+                    ends = [end + gap - before["value"] for end in before["interval"]]
+                    scores["difference"] = {"value": gap, "interval": ends, "p": None}
+                else:
+                    scores["difference"] = score_difference(
+                        name, gap, resampled, theirs, results["units"][name], cross_validated=True
+                    )._asdict()
+        keys = [name]
+        for test, scores in results["other_tests"].items():
+            if scores["intervals"] == self.saved.results["intervals"]:  # The training file itself.
+                scores |= {key: results[key] for key in scores}
+                keys.append(other_test_key(test))
+        results["warnings"] = warnings_on_score(results)
+        if resampled is None and (own := self.saved.resampled()) is not None:
+            resampled = own + results["metrics"][name] - self.saved.score()
+        headline = {} if resampled is None else dict.fromkeys(keys, resampled)
+        return Scored(results, {**self.saved.resamples, **headline})
+
+    def _rescore(self, scores: Results, rival: str | None) -> np.ndarray | None:
+        """Make a copy of the saved cell's test scores nested. Returns the headline's resamples."""
+        for metric, ends in scores["intervals"].items():
+            shifted = np.array([scores["metrics"][metric], *ends]) + self._shift(metric, rival)
+            if SHARES.fullmatch(metric):
+                shifted = shifted.clip(0, 1)
+            scores["metrics"][metric], *scores["intervals"][metric] = shifted.tolist()
+        name = self.saved.results["headline"]
+        if name not in scores["intervals"] or (spread := self._spread(rival)) is None:
+            return None
+        resampled = scores["metrics"][name] + spread
+        scores["intervals"][name] = score_interval(
+            name,
+            scores["metrics"][name],
+            resampled,
+            scores["units"],
+            cross_validated=True,
+        )
+        return resampled
+
+    def _shift(self, metric: str, rival: str | None) -> float:
+        """The nested score less the saved cell's. Exact for a score that is a mean over folds."""
+        gaps, weights = [], []
+        for fold, cell in enumerate(self.chosen):
+            ours, theirs = (_of_fold(x, fold, rival).get(metric) for x in (cell, self.saved))
+            if ours is not None and theirs is not None:
+                gaps.append(ours - theirs)
+                weights.append(self._weight(fold, metric))
+        return fmean(gaps, weights) if gaps else 0
+
+    def _spread(self, rival: str | None) -> np.ndarray | None:
+        """How far each resample moves the nested headline, [resamples], if the folds can say."""
+        name, moves, weights = self.saved.results["headline"], [], []
+        for fold, cell in enumerate(self.chosen):
+            if (value := _of_fold(cell, fold, rival).get(name)) is None:
+                continue
+            groups, stored = self._groups(fold), cell.resamples.get(folds_key(rival))
+            if stored is None or groups < MIN_GROUPS_IN_A_FOLD:
+                return None
+            moves.append((stored[fold] - value) * math.sqrt(groups / (groups - 1)))
+            weights.append(self._weight(fold, name))
+        return np.average(moves, axis=0, weights=weights) if moves else None
+
+    def _groups(self, fold: int) -> int:
+        return max(self.saved.results["folds"][fold]["units"].values(), default=1)
+
+    def _weight(self, fold: int, metric: str) -> int:
+        """As when a cell's own folds are joined."""
+        if "test_examples" not in self.saved.results["counts"]:
+            return 1
+        rows = self.saved.results["folds"][fold].get("rows")
+        return rows if rows and metric != "auroc" else self._groups(fold)
+
+
+def _of_fold(cell: Scored, fold: int, rival: str | None) -> Mapping[str, float]:
+    scores = cell.results["folds"][fold]
+    return scores.get("rivals", {}).get(rival, {}) if rival else scores["metrics"]

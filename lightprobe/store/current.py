@@ -1,0 +1,122 @@
+"""Which of the cells under a folder are current, which are outdated, and which are damaged."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lightprobe.config.schema import NEUTRAL_KEYS
+from lightprobe.store.files import CELLS, Results, damaged_files, load_results, result_folders
+from lightprobe.store.plans import PLANNED, Planned, read_plan
+from lightprobe.store.rows import config_columns
+from lightprobe_core.errors import FormatError, UserError
+from lightprobe_core.storage import value_digest
+
+DATA_PATHS = tuple(f"data.{key}" for key in ("name", "train", "dev", "test", "transfer", "words"))
+MAX_NAMED = 20
+
+
+@dataclass
+class StoredCells:
+    """The mappings are by folder."""
+
+    current: dict[Path, Results] = field(default_factory=dict)
+    outdated: dict[Path, Results] = field(default_factory=dict)
+    """Made from data, a model or a plugin that a later run of their study found changed."""
+    damaged: dict[Path, str] = field(default_factory=dict)
+    """What is wrong. A cell whose scores can still be read is among the others too."""
+    planned: set[str] = field(default_factory=set)
+    """The ids of the last grid to be started in each study."""
+
+    @property
+    def remarks(self) -> list[str]:
+        """Sentences for a reader, about all that is not shown."""
+        lines = list(self.damaged.values())[:MAX_NAMED]
+        if len(self.damaged) > MAX_NAMED:
+            lines.append(f"{len(self.damaged) - MAX_NAMED:,} more cells are damaged.")
+        if count := len(self.outdated):
+            cells = f"{count:,} outdated cells are" if count > 1 else "1 outdated cell is"
+            lines.append(
+                f"{cells} left out, such as {next(iter(self.outdated)).name}: the data, model or "
+                "plugin has changed since. The study's outdated.csv has their scores."
+            )
+        return lines
+
+    def lose_file(self, path: Path) -> None:
+        self.damaged[path.parent] = (
+            f"{path} is damaged, and is not used. To run that cell again, delete its folder."
+        )
+
+
+def read_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredCells:
+    """Every finished cell in a run's or a study's folder. At least one can be read.
+
+    A cell that is asked for by its own folder, or among `only`, counts as current.
+    """
+    stored, errors, studies = StoredCells(), [], dict[Path, dict[Path, Results]]()
+    for folder in only or result_folders(output):
+        try:
+            results = stored.current[folder] = load_results(folder)
+        except UserError as error:
+            errors.append(str(error))
+            stored.damaged[folder] = f"{error} That cell is left out."
+            continue
+        for path in damaged_files(folder, results):
+            stored.lose_file(path)
+        if folder.parent.name == CELLS and folder != Path(output) and not only:
+            studies.setdefault(folder.parent.parent, {})[folder] = results
+    if not stored.current:
+        raise UserError(*errors[:MAX_NAMED])
+    for study in sorted({*studies, *(path.parent for path in Path(output).rglob(PLANNED))}):
+        try:
+            plan = read_plan(study, studies.get(study, {}).values())
+        except FormatError:
+            raise
+        except UserError as error:
+            plan = Planned()
+            stored.damaged[study] = f"{error} The cells that finished last count as current."
+        stored.planned.update(plan.cells)
+        for folder in _outdated(studies.get(study, {}), plan):
+            stored.outdated[folder] = stored.current.pop(folder)
+    return stored
+
+
+def read_current_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredCells:
+    """The same, for a view that needs at least one to be current."""
+    if not (stored := read_cells(output, only)).current:
+        raise UserError(
+            f"{output} holds no current result: the data, model or plugin of its cells has "
+            "changed, and no new cell has finished. Run the study again."
+        )
+    return stored
+
+
+def _outdated(cells: Mapping[Path, Results], plan: Planned) -> list[Path]:
+    """The cell that was planned last has the last word on what each of its inputs holds."""
+    planned, outdated = set(plan.cells), set(plan.outdated)
+    age = {id_: number for number, id_ in enumerate([*plan.cells, *plan.earlier])}
+    order = sorted(cells, key=lambda folder: cells[folder]["provenance"]["finished"], reverse=True)
+    order.sort(key=lambda folder: age.get(cells[folder]["id"], len(age)))
+    latest, found = dict[str, object](), set()
+    for folder, results in ((folder, cells[folder]) for folder in order):
+        differs = [latest.setdefault(name, held) != held for name, held in _inputs(results)]
+        if results["id"] not in planned and (any(differs) or results["id"] in outdated):
+            found.add(folder)
+    return [folder for folder in cells if folder in found]
+
+
+def _inputs(results: Results) -> Iterator[tuple[str, object]]:
+    """A name for each thing that a cell read, and what it held."""
+    config, origin = config_columns(results), results["provenance"]
+    for file, digest in origin["data_hashes"].items():
+        yield repr([file, *(config[key] for key in DATA_PATHS)]), digest
+    model = {k: x for k, x in config.items() if k.startswith("backbone.") and k not in NEUTRAL_KEYS}
+    read = origin["backbone"]
+    seed = config["seed"] if config["backbone.init"] != "pretrained" else None
+    # A model in memory has another kind of fingerprint than the same model by its name.
+    yield value_digest([model | {"backbone.layer": None}, seed, read.get("kind")]), read
+    # A plugin's digests are comparable only within one method.
+    pieces = [config[key] for key in ("task", "probe.kind", "backbone.kind")]
+    yield (
+        repr([pieces, sorted(results["config"]["scores"]), origin["method"]]),
+        origin["plugins"],
+    )

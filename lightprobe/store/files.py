@@ -1,0 +1,220 @@
+"""Where a cell's files go, and how they are written and read. docs/outputs.md has more."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+
+from lightprobe.config.schema import Config
+from lightprobe.store.definitions import Definitions
+from lightprobe.store.rows import config_columns, score_columns
+from lightprobe.store.upgrade import upgrade_results
+from lightprobe_core.errors import FormatError, UserError
+from lightprobe_core.storage import atomic_write, check_format
+
+if TYPE_CHECKING:
+    from lightprobe.running.cell_run import CellRun
+
+FORMAT = 2
+RESULTS = "results.json"
+RESAMPLES = "resamples.safetensors"
+ERROR = "error.txt"
+PREDICTIONS = "predictions.jsonl"
+TRANSFER_PREDICTIONS = "transfer_predictions.jsonl"
+PROBE = "probe.safetensors"
+FILES_BESIDE = (PREDICTIONS, TRANSFER_PREDICTIONS, RESAMPLES, PROBE)
+"""Those whose sizes `results.json` records."""
+CURVES = "curves.png"
+CELLS = "cells"
+OLDER = "older"
+"""The folder, in a run's or a study's, of the older results that have been replaced."""
+FITS = ".fits"
+"""The folder in which an unfinished cell keeps its bank's finished fits."""
+# What every view relies on.
+SHAPE = {
+    str: "id headline",
+    list: "lower_bounds folds notes warnings",
+    dict: "config provenance metrics intervals baselines baselines_of spread counts training "
+    "controls other_tests heads curves units file_sizes",
+}
+
+Results = dict[str, Any]
+"""The content of a `results.json`."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    config: Config
+    id: str
+    folder: Path
+    study: Path | None = None
+    replaces: tuple[Path, ...] = ()
+    """The folders of its results by an older method, which are set aside when it runs."""
+    outdates: tuple[str, ...] = ()
+    """The ids of stored cells with its settings, whose data, model or plugins were others."""
+
+
+def is_finished(cell: Cell) -> bool:
+    """A cell whose `results.json` is damaged is not."""
+    if stored_id(cell.folder) != cell.id:
+        return False
+    try:
+        results = load_results(cell.folder)
+    except FormatError:  # A later release's is never written over.
+        return True
+    except UserError:
+        return False
+    return not (cell.config.rerun_older and "older" in results)
+
+
+def stored_id(folder: Path) -> str | None:
+    """Also of a result that is damaged in other ways, or of a later format."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / RESULTS).read_bytes())).get("id")
+    return None
+
+
+def taken(output: Path) -> UserError:
+    return UserError(
+        f"output: {output} holds another experiment, or one whose data or model has changed "
+        "since. Choose another folder, or delete that one."
+    )
+
+
+def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> None:
+    """`results.json` comes last, so a folder that has it has everything."""
+    from safetensors.numpy import save
+
+    from lightprobe.views.figures import draw_curves
+
+    folder = cell.folder
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if stored_id(folder) not in (None, cell.id):
+            raise taken(folder)
+        drop_fits(cell)
+        for leftover in [*folder.glob(".*.partial"), folder / ERROR]:
+            leftover.unlink(missing_ok=True)
+        write_text(folder / PREDICTIONS, _json_lines(run.predictions))
+        if run.transfer_predictions:
+            write_text(folder / TRANSFER_PREDICTIONS, _json_lines(run.transfer_predictions))
+        with atomic_write(folder / RESAMPLES) as partial:
+            partial.write_bytes(save(resampled, {"format": str(FORMAT)}))
+        if run.probe is not None:
+            run.probe.save(folder / PROBE)
+        draw_curves(results, folder / CURVES)
+        beside = (folder / name for name in FILES_BESIDE)
+        sizes = {path.name: path.stat().st_size for path in beside if path.exists()}
+        stored = {"format": FORMAT, "id": cell.id, **results, "file_sizes": sizes}
+        write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
+
+
+def _json_lines(records: Sequence[object]) -> str:
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def damaged_files(folder: Path, results: Results) -> list[Path]:
+    """Those beside `results.json` that are not as it left them. One that is absent is not."""
+    sizes = {folder / name: size for name, size in results["file_sizes"].items()}
+    return [path for path, size in sizes.items() if path.is_file() and path.stat().st_size != size]
+
+
+def time_of_last_fit(cell: Cell) -> int:
+    """In nanoseconds, or 0 if the cell keeps none."""
+    with suppress(OSError):
+        return max((x.stat().st_mtime_ns for x in (cell.folder / FITS).glob("[!.]*")), default=0)
+    return 0
+
+
+def drop_fits(cell: Cell) -> None:
+    shutil.rmtree(cell.folder / FITS, ignore_errors=True)
+
+
+def write_failure(cell: Cell, text: str, replace: bool = True) -> None:
+    with suppress(OSError):  # The failure may be a full disk.
+        if replace or not (cell.folder / ERROR).exists():
+            write_text(cell.folder / ERROR, text + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    """A JSON file of a format that this release reads."""
+    try:
+        stored = json.loads(path.read_bytes())
+        version = stored["format"]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(path) from None
+    check_format(path, version, FORMAT)
+    return stored
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is not a result of lightprobe, or is damaged.")
+
+
+def load_results(path: str | Path) -> Results:
+    """A `results.json`, or the one in a run's folder, in today's format whoever wrote it."""
+    path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    stored = read_stored(path)
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        if _is_whole(results := upgrade_results(stored, FORMAT)):
+            return results
+    raise _damaged(path)
+
+
+def _is_whole(results: Results) -> bool:
+    """Raises if a part is of the wrong shape."""
+    config_columns(results), score_columns(results), Definitions.stored_in(results)
+    return (
+        all(isinstance(results[k], kind) for kind, keys in SHAPE.items() for k in keys.split())
+        and {"finished", "data_hashes", "backbone", "test_set"} <= results["provenance"].keys()
+        and isinstance(results["metrics"][results["headline"]], int | float)
+    )
+
+
+def load_resamples(folder: Path) -> dict[str, Any]:
+    """For each metric, [resamples]: its score on each of the bootstrap's draws."""
+    path = folder / RESAMPLES
+    try:
+        with safe_open(path, "np") as file:
+            version = (file.metadata() or {}).get("format", "")
+            resampled = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    check_format(path, int(version) if version.isdecimal() else version, FORMAT)
+    return resampled
+
+
+def result_folders(output: str | Path) -> list[Path]:
+    """Every finished cell in a run's or a study's folder, less those that were set aside."""
+    paths = Path(output).rglob(RESULTS)
+    folders = [path.parent for path in paths if not _is_set_aside(path.relative_to(output))]
+    if not folders:
+        older = Path(output, OLDER)
+        aside = f" Its former results are in {older}." if older.is_dir() else ""
+        raise UserError(f"{output} holds no finished run.{aside}")
+    return sorted(folders, key=natural_order)
+
+
+def _is_set_aside(path: Path) -> bool:
+    """Under an id, so that a folder which the user has called `older` is not hidden."""
+    return bool(re.search(rf"(^|/){OLDER}/\.?[0-9a-f]{{12}}\b[^/]*/{RESULTS}$", path.as_posix()))
+
+
+def natural_order(name: object) -> list[str | float]:
+    """A key that puts `layer=2` before `layer=10`, and `lr=1e-05` before `lr=0.1`."""
+    parts = re.split(r"(?<==)(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)", str(name))
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,0 +1,178 @@
+"""A study as tables: a row for each cell, and a summary over seeds."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from filelock import FileLock
+
+from lightprobe.config.schema import NEUTRAL_KEYS
+from lightprobe.store.checkpoints import with_steps
+from lightprobe.store.choice import Candidate, Choice, Scored, as_reported, choose
+from lightprobe.store.current import read_cells, read_current_cells
+from lightprobe.store.files import Results, write_text
+from lightprobe.store.rows import config_columns, score_columns
+from lightprobe.store.ties import tied_places, transfers_of
+from lightprobe.views.warnings.evidence import warning_kind
+from lightprobe_core.storage import value_digest
+
+SEEDS = ("seed", "backbone.init_seed")
+CHOSEN_KEYS = ("backbone.layer", "backbone.head")
+
+
+def load_study(output: str | Path) -> pd.DataFrame:
+    """A row for each current cell in a folder: its config by dotted key, scores and `folder`.
+
+    It warns of cells that are damaged, or whose data, model or plugin has changed since.
+    """
+    stored = read_current_cells(output)
+    for remark in stored.remarks:
+        warnings.warn(remark, stacklevel=2)
+    return frame_of([*stored.current.values()]).assign(folder=[*map(str, stored.current)])
+
+
+def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    frame = pd.DataFrame(
+        {key: x for key, x in config_columns(results).items() if key != "headline"}
+        | {"method": "older" if "older" in results else "current"}
+        | {"inputs": _inputs(results), "headline": results["headline"]}
+        | score_columns(results)
+        | {"warnings": " ".join(map(warning_kind, results["warnings"])), "cell": results["id"]}
+        for results in cells
+    )
+    return with_steps(frame)
+
+
+def varied_keys(frame: pd.DataFrame) -> list[str]:
+    """The config keys that tell the rows apart."""
+    config_keys = frame.columns[: list(frame.columns).index("inputs")]
+    keys = [key for key in config_keys if key not in NEUTRAL_KEYS]
+    varied = [key for key in keys if frame[key].nunique(dropna=False) > 1]
+    # Cells of one config differ in `inputs` when a file has changed between two runs.
+    settings = [key for key in keys if key not in SEEDS]
+    changed = frame.drop_duplicates([*settings, "inputs"]).duplicated(settings).any()
+    return varied + ["inputs"] * bool(changed)
+
+
+def telling_keys(cells: pd.DataFrame, keys: Sequence[str], known: Sequence[str]) -> list[str]:
+    """The keys that divide the cells further than those known, and those before them, did."""
+    kept = list(known)
+    for key in keys:
+        alike = cells.duplicated(kept).sum() if kept else len(cells) - 1
+        if key not in kept and cells.duplicated([*kept, key]).sum() < alike:
+            kept.append(key)
+    return kept[len(known) :]
+
+
+def over_seeds(scores: pd.DataFrame, by: list[Any]) -> pd.DataFrame:
+    """Each group's means, its deviations as `NAME_seed_sd`, and its number of `seeds`."""
+    groups = scores.groupby(by, dropna=False)
+    # Where a cell lacks a score, the others' mean would pass for that of all.
+    counts = groups.count()
+    is_whole = counts.ge(counts.filter(regex=r"^(?!control\.)").max(axis=1), axis=0)
+    means, deviations = groups.mean().where(is_whole), groups.std().where(is_whole)
+    return means.join(deviations.add_suffix("_seed_sd")).assign(seeds=groups.size())
+
+
+def summarise(frame: pd.DataFrame) -> pd.DataFrame:
+    """The mean and deviation over seeds."""
+    keys = _setting_keys(frame)
+    scores = (
+        frame.loc[:, "headline":].select_dtypes("number").drop(columns="layer", errors="ignore")
+    )
+    scores = scores[[name for name in scores if not name.endswith(("_low", "_high"))]]
+    by = [frame[key] for key in [*keys, "headline"]]
+    bounds = frame.filter(regex="_is_lower_bound$").notna().groupby(by, dropna=False).any()
+    # Cells that differ only in their twins' seeds hold one and the same pretrained probe.
+    repeats = frame["backbone.init"].eq("pretrained") & frame.duplicated([*keys, "seed"])
+    scores = scores.mask(np.outer(repeats, ~scores.columns.str.startswith("control.random")))
+    seeds = (~repeats).groupby(by, dropna=False).sum()
+    return over_seeds(scores, by).assign(seeds=seeds).join(bounds).reset_index()
+
+
+def _setting_keys(frame: pd.DataFrame) -> list[str]:
+    return [key for key in varied_keys(frame) if key not in SEEDS]
+
+
+@dataclass(frozen=True)
+class Summary:
+    table: pd.DataFrame
+    """`summary.csv`. Where layers or heads vary, `best_layer` marks the rows that were chosen."""
+    cells: list[Candidate]
+    """Those behind each row."""
+    choices: dict[int, Choice]
+    """By the row that was chosen. Where there is nothing to choose, each row has one."""
+
+
+def summary_of(cells: Sequence[Scored]) -> Summary:
+    """With the layer and head chosen for each other setting. A chosen row has the nested score."""
+    frame = frame_of([cell.results for cell in cells])
+    table, keys = summarise(frame), [*_setting_keys(frame), "headline"]
+    by_row = [[cells[n] for n in rows.index] for _, rows in frame.groupby(keys, dropna=False)]
+    choices = {}
+    for _, rows in table.groupby([key for key in keys if key not in CHOSEN_KEYS], dropna=False):
+        choice = choose([by_row[n] for n in rows.index])
+        choices[next(n for n in rows.index if by_row[n] is choice.saved)] = choice
+    if not {*CHOSEN_KEYS} & {*keys}:
+        return Summary(table, [*by_row], choices)
+    if any(choice.is_led_by_nested for choice in choices.values()):
+        table = summarise(frame_of(as_reported((x.results for x in cells), choices.values())))
+    about = pd.DataFrame([*map(_choice_columns, choices.values())], [*choices])
+    table = table.assign(best_layer=table.index.isin([*choices])).join(about)
+    return Summary(table, [*by_row], choices)
+
+
+def _choice_columns(choice: Choice) -> dict[str, Any]:
+    columns: dict[str, Any] = {"tied_layers": tied_places(choice)}
+    if choice.is_led_by_nested:
+        columns["layer_score"] = np.mean([cell.score() for cell in choice.saved])
+    for test in transfers_of(choice):
+        columns[f"{test}.tied_low"], columns[f"{test}.tied_high"] = choice.range_on(test)
+    return columns
+
+
+def write_tables(output: Path) -> tuple[pd.DataFrame, list[str]]:
+    """Write a study's tables. Returns `results.csv`, and sentences on what it leaves out."""
+
+    def rows(cells: Mapping[Path, Results]) -> pd.DataFrame:
+        folders = [folder.relative_to(output).as_posix() for folder in cells]
+        return frame_of([*cells.values()]).assign(folder=folders)
+
+    with FileLock(output / ".lock"):  # Or a slower shard could put back an older table.
+        stored = read_cells(output)
+        frame = rows(stored.current)
+        cells = [Scored.stored(results, folder) for folder, results in stored.current.items()]
+        tables = {"results.csv": frame, "summary.csv": summary_of(cells).table if cells else frame}
+        for name, table in (tables | {"outdated.csv": rows(stored.outdated)}).items():
+            if len(table):
+                write_text(output / name, csv_text(table))
+            else:
+                (output / name).unlink(missing_ok=True)
+    return frame, stored.remarks
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    return table.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
+
+
+def short_names(values: pd.Series) -> pd.Series:
+    """Paths without their folders, where that leaves them distinct. A prompt stays whole."""
+    short = values.map(lambda x: Path(x).name if isinstance(x, str) and "{" not in x else x)
+    return short.mask(values.groupby(short, dropna=False).transform("nunique") > 1, values)
+
+
+def _inputs(results: Mapping[str, Any]) -> str:
+    origin = results["provenance"]
+    model = {k: x for k, x in origin["backbone"].items() if k != "init_seed"}
+    return "in-" + value_digest([origin["data_hashes"], model, origin.get("plugins")])[:8]
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    is_formula = isinstance(value, str) and re.match(r"[=+@\t\r]|-(?![\d.,]+$)", value)
+    return f"'{value}" if is_formula else value

@@ -1,0 +1,422 @@
+"""All that lightprobe knows of its earlier releases. Other modules know only today's format.
+
+An old file is upgraded in memory as it is read, and is never rewritten. Nothing here needs torch.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightprobe.config import registry
+from lightprobe.config.cells import DEMONSTRATION, Experiment
+from lightprobe.config.rules import layered_defaults
+from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS
+from lightprobe.store.definitions import Definitions
+from lightprobe.store.identity import Identity, dotted_config, nested_config
+from lightprobe_core.errors import FormatError
+from lightprobe_core.storage import value_digest
+
+METHOD = 3
+"""Stored with each result. A release that adds to `CORRECTIONS` raises it, once.
+
+Two releases wrote format 1: the first by method 1, which it did not store, and the next by 2.
+"""
+FORMAT_1_RUN_FILES = ("results.older.json",)
+"""Those that a run's folder may hold and today's runs do not write."""
+
+# Frozen: what a file of format 1 means by a key that it lacks, whatever the default is today.
+FORMAT_1_DEFAULTS: Mapping[str, Any] = {
+    "task": "upos",
+    "protocol": "sound",
+    "data.name": None,
+    "data.train": None,
+    "data.dev": None,
+    "data.test": None,
+    "data.transfer": [],
+    "data.limit": None,
+    "data.encoding": "utf-8",
+    "data.seed": 0,
+    "data.standardise": True,
+    "data.max_unknown": 0.5,
+    "data.feature": None,
+    "data.text_column": "text",
+    "data.label_column": "label",
+    "data.group_column": None,
+    "data.split_column": None,
+    "data.cross_validate": False,
+    "data.positive_class": None,
+    "data.false_positive_rate": 0.01,
+    "data.span_column": "span",
+    "data.minimal_pair": [],
+    "data.label_type": "auto",
+    "data.tokens": None,
+    "data.generation_prompt": False,
+    "data.level": "subword",
+    "data.words": None,
+    "data.folds": 10,
+    "data.run_folds": None,
+    "data.group_folds": True,
+    "data.negatives": "random",
+    "data.max_train_pairs": 2000000,
+    "data.max_test_pairs": 5000000,
+    "data.positions": 10,
+    "data.letters": None,
+    "backbone.kind": "hf",
+    "backbone.name": None,
+    "backbone.layer": -1,
+    "backbone.site": "residual",
+    "backbone.head": None,
+    "backbone.init": "pretrained",
+    "backbone.init_seed": None,
+    "backbone.pooling": "mean",
+    "backbone.spacing": "spaces",
+    "backbone.start_token": True,
+    "backbone.revision": None,
+    "backbone.step": None,
+    "backbone.dtype": "float32",
+    "backbone.device_map": None,
+    "backbone.max_tokens": 2048,
+    "backbone.trust_remote_code": False,
+    "backbone.vocab": None,
+    "backbone.start": "zero",
+    "backbone.lowercase": False,
+    "backbone.encoding": "utf-8",
+    "backbone.adapter": None,
+    "probe.kind": "linear",
+    "probe.solver": "adam",
+    "probe.penalty": "auto",
+    "probe.hidden": None,
+    "probe.layers": 1,
+    "probe.rank": 64,
+    "probe.bottleneck": None,
+    "probe.dropout": 0.0,
+    "probe.weight_decay": 0.0,
+    "trainer.max_epochs": 40,
+    "trainer.batch_size": 24,
+    "trainer.lr": 0.001,
+    "trainer.patience": 4,
+    "trainer.min_steps": 50,
+    "trainer.dibs_every_step": False,
+    "trainer.variational_epochs": 200,
+    "trainer.sdl_threshold": 0.5,
+    "trainer.accelerator": "auto",
+    "trainer.precision": "float32",
+    "trainer.bank_memory_gb": 2.0,
+    "trainer.save_probe": True,
+    "prompt": "The number of characters in {word} is {answer}.",
+    "scores": ["dibs", "online", "curve"],
+    "controls": [],
+    "interventions": [],
+    "steer.answers": {},
+    "steer.strengths": [1.0],
+    "headline": None,
+    "text_only": False,
+    "grid": {},
+    "workers": 1,
+    "cluster.address": None,
+    "cluster.slurm": {},
+    "shard": None,
+    "plugins": [],
+    "seed": 0,
+    "output": None,
+    "rerun_older": False,
+    "wandb.mode": "auto",
+    "wandb.project": None,
+    "wandb.entity": None,
+    "wandb.group": None,
+    "wandb.tags": [],
+}
+# Keys that format 1 did not have, where today's default is not what its releases did.
+BEFORE_FORMAT_2: Mapping[str, Any] = {}
+
+
+def upgrade_settings(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """A config as a file of this format stored it, by dotted key, with every key of today."""
+    implied = {**BEFORE_FORMAT_2, **FORMAT_1_DEFAULTS} if version == 1 else {}
+    return deepcopy(DEFAULTS | implied) | dict(stored)
+
+
+def former_settings(settings: Mapping[str, Any], asked: Experiment, method: int) -> dict[str, Any]:
+    """What the release of that method made of a command which has these `settings` today."""
+    if method > 2:
+        return dict(settings)
+    former = {
+        key: default
+        for key, default in FORMAT_1_DEFAULTS.items()
+        if settings[key] == DEFAULTS[key] != default
+    }
+    if "probe.solver" not in asked.given and registry.task_entry(settings["task"]).reads_table:
+        of_adam = layered_defaults({**settings, "probe.solver": "adam"})
+        former |= {key: of_adam[key] for key in ("scores", "headline", "text_only")}
+        former["probe.solver"] = "adam"
+    former = {key: value for key, value in former.items() if key not in asked.given}
+    if method == 1 and asked.name == DEMONSTRATION and settings["controls"] == ["random"]:
+        former["controls"] = []
+    return {**settings, **former}
+
+
+def has_same_inputs(stored: Identity, method: int, wanted: Identity) -> bool:
+    """Whether a result by this method read the data, model and plugins that are wanted."""
+    if method > 1:
+        return stored.inputs == wanted.inputs
+    # It knew a plugin by another digest, and nothing of an adapter in the model's own folder.
+    model = {key: value for key, value in wanted.model.items() if key != "adapter"}
+    return stored.data == wanted.data and stored.model == model
+
+
+def upgrade_results(stored: Mapping[str, Any], newest: int) -> dict[str, Any]:
+    """A `results.json` in the `newest` format. Its `older`, if any, says what has changed since."""
+    settings = upgrade_settings(dotted_config(stored["config"]), stored["format"])
+    results = {**stored, "format": newest, "config": nested_config(settings)}
+    if stored["format"] == 1:
+        results["provenance"].setdefault("method", 1)
+        results["provenance"]["backbone"].pop("reading", None)
+        if results["provenance"]["method"] == 1:
+            _complete_first_release(results)
+        for measured in results.get("interventions", {}).values():
+            measured["reason"] = "An earlier release judged this, by looser rules."
+            if "control_damage_bits" in measured:
+                measured["chance_bits"] = abs(measured["control_damage_bits"])
+    method = results["provenance"]["method"]
+    older = [c.description for c in CORRECTIONS if c.method > method and c.touches(results)]
+    return results | {"older": older} if older else results
+
+
+def _complete_first_release(results: dict[str, Any]) -> None:
+    config, counts = results["config"], results["counts"]
+    # It counted no independent groups, so the size of the test set stands in for them.
+    size = counts.get("test_sentences") or counts.get("test_examples") or counts["test_words"]
+    tests = [results, *results["other_tests"].values()]
+    controls = [control for test in tests for control in test["controls"].values()]
+    parts = [*results["heads"].values(), *results["folds"]]
+    for scores in (*tests, *controls, *parts):
+        scores.setdefault("units", dict.fromkeys(scores["intervals"], size))
+    for part in parts:
+        part.setdefault("training", {})
+    results.setdefault("classes", [])
+    results.setdefault("file_sizes", {})
+    if "definitions" not in results:
+        errors = {"mse": "squared", "uuas": "absolute", "root_accuracy": "absolute"}
+        unit = f"{errors[results['headline']]} error" if results["headline"] in errors else "bits"
+        defined = Definitions.registered(config["task"], config["scores"])
+        results["definitions"] = defined.to_store(results, unit)
+
+
+def upgrade_plan(stored: Mapping[str, Any], cells: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """A `study.json`. Format 1 knew its outdated `cells` by a digest of their settings."""
+    if stored["format"] > 1:
+        return dict(stored)
+    planned = set(stored.get("settings", ()))
+    outdated = [results["id"] for results in cells if _format_1_digest(results) in planned]
+    return {"cells": stored["cells"], "outdated": outdated, "earlier": stored.get("earlier", [])}
+
+
+def _format_1_digest(results: Mapping[str, Any]) -> str:
+    settings = dotted_config(results["config"])
+    changed = {
+        key: settings[key]
+        for key, default in FORMAT_1_DEFAULTS.items()
+        if key not in NEUTRAL_KEYS and settings[key] != default
+    }
+    return value_digest(changed)[:12]
+
+
+class Correction(NamedTuple):
+    method: int
+    """The first that has it."""
+    touches: Callable[[Mapping[str, Any]], bool]
+    description: str
+    """It follows "Today, "."""
+
+
+def _is_sound(results: Mapping[str, Any]) -> bool:
+    return results["config"]["protocol"] == "sound"
+
+
+def _is_table(results: Mapping[str, Any]) -> bool:
+    return "test_examples" in results["counts"]
+
+
+def _is_of_transformers(results: Mapping[str, Any]) -> bool:
+    return results["provenance"]["backbone"].get("kind") in ("hf", "hf in memory")
+
+
+def _is_sound_table(results: Mapping[str, Any]) -> bool:
+    return _is_sound(results) and _is_table(results)
+
+
+def _is_sound_classifier(results: Mapping[str, Any]) -> bool:
+    metrics, notes = results["metrics"], results["notes"]
+    is_softmax = results["training"] and "accuracy" in metrics and "f1_positive" not in metrics
+    # Characters that are scored against the model's own vectors have no bias of their own.
+    has_bias = results["config"]["task"] != "character" or any("are learned" in n for n in notes)
+    return bool(_is_sound(results) and is_softmax and has_bias)
+
+
+def _has_sound_threshold(results: Mapping[str, Any]) -> bool:
+    return _is_sound(results) and "recall_at_fpr" in results["metrics"]
+
+
+def _has_verdicts(results: Mapping[str, Any]) -> bool:
+    return bool(results["config"]["interventions"])
+
+
+def _had_windows(results: Mapping[str, Any]) -> bool:
+    return any(name.endswith("windowed_texts") and n for name, n in results["counts"].items())
+
+
+def _had_chats(results: Mapping[str, Any]) -> bool:
+    return any(
+        re.match(r"[\d,]+ (chats go through|texts hold the model's)", n) for n in results["notes"]
+    )
+
+
+def _took_bfloat16_on_a_cpu(results: Mapping[str, Any]) -> bool:
+    origin, asked = results["provenance"], results["config"]["trainer"]["precision"]
+    return (asked, origin["device"], origin["precision"]) == ("auto", "cpu", "bfloat16")
+
+
+def _may_have_had_chats(results: Mapping[str, Any]) -> bool:
+    """The first release did not say what its texts held."""
+    return _is_of_transformers(results) and _is_table(results)
+
+
+def _has_plugins(results: Mapping[str, Any]) -> bool:
+    return bool(results["provenance"]["plugins"])
+
+
+def _is_demonstration_without_twin(results: Mapping[str, Any]) -> bool:
+    config = results["config"]
+    is_demonstration = config["backbone"]["name"] == "demo"
+    return (
+        is_demonstration and config["backbone"]["init"] == "pretrained" and not config["controls"]
+    )
+
+
+def _may_be_misread(results: Mapping[str, Any]) -> bool:
+    backbone = results["config"]["backbone"]
+    return _is_of_transformers(results) and (
+        backbone["trust_remote_code"]
+        or not _was_read_rightly(backbone["name"], results["provenance"]["model_revision"])
+    )
+
+
+ALWAYS_READ_RIGHTLY = (
+    *("albert", "bert", "deberta", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta"),
+    *("gpt2", "gpt_neo", "gpt_neox", "gptj", "llama", "mistral", "qwen2"),
+)
+
+
+@cache
+def _was_read_rightly(name: str, revision: str) -> bool:
+    """By the first release. A result does not name its architecture, so the model must tell."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError, KeyError):
+        path = Path(name, "config.json").expanduser()
+        if not path.is_file():
+            path = Path(str(try_to_load_from_cache(name, path.name, revision=revision)))
+        config = json.loads(path.read_bytes())
+        is_plain = not {"is_causal", "use_bidirectional_attention"} & config.keys()
+        has_adapter = path.with_name("adapter_config.json").exists()
+        return config["model_type"] in ALWAYS_READ_RIGHTLY and is_plain and not has_adapter
+    return False
+
+
+# A change of default needs an entry too, unless another already covers all that it touches.
+CORRECTIONS = (
+    Correction(2, _has_plugins, "an edit to a module that a plugin imports is noticed"),
+    Correction(2, _may_have_had_chats, "any chats in a table are read as the model's own tokens"),
+    Correction(2, _is_sound_classifier, "a classifier's bias starts at the class frequencies"),
+    Correction(2, _may_be_misread, "more models' layers, tokens and adapters are read rightly"),
+    Correction(2, _is_demonstration_without_twin, "the demonstration has a random twin"),
+    Correction(3, _is_sound, "intervals hold on small tests and near a perfect score"),
+    Correction(
+        3,
+        _is_sound_table,
+        "related rows stay together, small tables are cross-validated, a limit is a sample, and "
+        "labels are read by one rule",
+    ),
+    Correction(3, _has_sound_threshold, "a threshold needs a positive class and enough negatives"),
+    Correction(3, _has_verdicts, "erasing and steering are judged by stricter rules"),
+    Correction(3, _had_windows, "a long text is read in the model's own context"),
+    Correction(3, _had_chats, "a chat's first token is left out"),
+    Correction(3, _took_bfloat16_on_a_cpu, "a CPU trains in float32"),
+)
+
+
+# Format 1 read at most this many tokens at once, and 512 where a model declared no limit.
+FORMAT_1_WINDOW = 4096
+FORMAT_1_CONVENTIONS = {
+    "fallback_context": 512,
+    "layers_as_listed": False,
+    "objective_as_listed": False,
+    "opens_with_bos": False,
+    "applies_inner_adapter": True,
+}
+FIRST_RELEASE_CONVENTIONS = FORMAT_1_CONVENTIONS | {
+    "layers_as_listed": True,
+    "objective_as_listed": True,
+    "opens_with_bos": True,
+    "applies_inner_adapter": False,
+}
+
+
+def upgrade_probe(
+    path: Path, record: Mapping[str, Any], tensors: Mapping[str, Any], version: int
+) -> dict[str, Any]:
+    """A saved probe's record, with the options that read a text as its own release did.
+
+    `tensors` are in the order of the file.
+    """
+    upgraded = dict(record, config=upgrade_settings(record["config"], version))
+    if version > 1:
+        return upgraded
+    if _has_zeroed_end(tensors):
+        raise FormatError(
+            f"{path} is damaged: it ends in zeros where its weights should be. Copy it again from "
+            "where it came, or train the probe again."
+        )
+    if len(record["classes"]) == 2:  # The second was positive, whether it was named or not.
+        upgraded["config"]["data.positive_class"] = record["classes"][1]
+    # Two releases wrote format 1, and the first wrote no `reading`.
+    is_first_release = upgraded.pop("reading", 1) == 1
+    upgraded["text_options"] = {
+        "pools_first_token": True,
+        "by_words": is_first_release,
+        "spans_inside_words": is_first_release,
+    }
+    if record["fingerprint"].get("kind") in ("hf", "hf in memory"):
+        conventions = FIRST_RELEASE_CONVENTIONS if is_first_release else FORMAT_1_CONVENTIONS
+        fingerprint = {key: kept for key, kept in record["fingerprint"].items() if key != "reading"}
+        upgraded["fingerprint"] = fingerprint | {
+            "window": FORMAT_1_WINDOW,
+            "conventions": dict(conventions),
+        }
+        upgraded["config"]["backbone.window"] = FORMAT_1_WINDOW
+    return upgraded
+
+
+def _has_zeroed_end(tensors: Mapping[str, Any]) -> bool:
+    """Format 1 has no checksum, but a copy that broke off leaves zeros that no fit would give.
+
+    A fit can give a whole tensor of zeros, or a column of them for a feature that never varied.
+    """
+    if not tensors["deviation"].all():
+        return True
+    name, last = next((n, tensor) for n, tensor in reversed([*tensors.items()]) if tensor.any())
+    zeros = last.numel() - 1 - int(last.flatten().nonzero().max())
+    if zeros < 16 or not name.startswith("networks.") or last.ndim != 2:
+        return False
+    rows, width = last.shape
+    if rows == 1:
+        deviation = tensors["deviation"]
+        return len(deviation) == width and bool((deviation[-zeros:] != 1).any())
+    if zeros % width == 0 and rows > 2:  # The last classes may have had no example.
+        return False
+    return bool(last[:, -zeros:].any())

@@ -1,0 +1,283 @@
+"""Stored results, arranged as a report reads them."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from datamodules.splitting import TRANSFER
+from lightprobe.config.registry import TWINS
+from lightprobe.metrics import Metric
+from lightprobe.store.checkpoints import RUN, STEP, steps_of
+from lightprobe.store.choice import (
+    STANDING,
+    Choice,
+    Scored,
+    as_reported,
+    best_first,
+    choose,
+    standing,
+)
+from lightprobe.store.current import read_current_cells
+from lightprobe.store.definitions import Definitions
+from lightprobe.store.files import (
+    ERROR,
+    PREDICTIONS,
+    TRANSFER_PREDICTIONS,
+    Results,
+    damaged_files,
+)
+from lightprobe.store.frames import frame_of, over_seeds, short_names, telling_keys, varied_keys
+from lightprobe.store.places import describe_place
+from lightprobe.views.warnings.evidence import best_baseline
+from lightprobe_core.storage import value_digest
+
+PLACE = ["question", "model", "init", "setting", "layer"]
+"""What tells probes apart, once seeds are averaged."""
+FROM_FIRST_SEED = [
+    "cell",
+    "control",
+    "task",
+    "kind",
+    "headline",
+    "is_random",
+    "baseline_name",
+    "label",
+    "training",
+    "rate",
+    "run",
+    "step",
+    "is_earlier",
+]
+ASKED = ("protocol", "method", "headline", "data.", "prompt")
+"""These keys change the question, so that scores on either side of them do not compare."""
+NOT_SETTINGS = {"task", "seed", "scores", "controls"}
+NOT_SETTINGS |= {f"backbone.{key}" for key in ("kind", "name", "layer", "init", "init_seed")}
+NOT_SETTINGS |= {RUN, STEP, "backbone.revision"}
+
+
+class Study:
+    """Every current cell under a folder.
+
+    `probes` has a row for each cell and each of its random twins, and `means` averages its seeds.
+    A *question* is a task on some data. A *setting* is whatever else the cells vary, and
+    its part that DIBS depends on is the *training*. A *label* names a model and any random init.
+    Each checkpoint is a model. Only `courses` and `all_means` hold more of a *run* than its last.
+    """
+
+    def __init__(self, output: Path, only: Sequence[Path] = ()) -> None:
+        self.output = output
+        self.stored = stored = read_current_cells(output, only)
+        self.folders, self.cells = [*stored.current], [*stored.current.values()]
+        self.defined = Definitions.stored_in(*self.cells)
+        self.frame = frame_of(self.cells)
+        self.unfinished = len(stored.planned - {cell["id"] for cell in self.cells})
+        self.failures = {
+            path.parent.name: path.read_text("utf-8", "replace").strip().rpartition("\n")[2]
+            for path in sorted(output.rglob(ERROR))
+        }
+        hashes = (sorted(cell["provenance"]["data_hashes"].values()) for cell in self.cells)
+        self.places = _places(self.frame, [value_digest(own)[:8] for own in hashes])
+        self.probes = pd.DataFrame(self._rows(self.cells))
+
+    @cached_property
+    def means(self) -> pd.DataFrame:
+        return self.all_means[~self.all_means["is_earlier"]]
+
+    @cached_property
+    def all_means(self) -> pd.DataFrame:
+        """`cell` and `control` lead to the first seed's record."""
+        return _means(self.probes)
+
+    @cached_property
+    def choices(self) -> dict[tuple[str, str], Choice]:
+        """By question and model: the choice among its layers and settings."""
+        found = {}
+        for (question, model), rows in self.probes.query("control == ''").groupby(PLACE[:2]):
+            rows = rows[rows["is_random"] == rows["is_random"].all()]
+            candidates = [
+                [Scored.stored(self.cells[n], self.folders[n]) for n in seeds["cell"]]
+                for _, seeds in rows.drop_duplicates([*PLACE, "seed", "init_seed"]).groupby(PLACE)
+            ]
+            found[str(question), str(model)] = choose(candidates)
+        return found
+
+    @cached_property
+    def reported(self) -> list[Results]:
+        """`cells`, with the nested scores in place of a chosen cell's own."""
+        return as_reported(self.cells, self.choices.values())
+
+    @cached_property
+    def chosen(self) -> pd.DataFrame:
+        """Each model at its chosen layer and setting, and its twins there, with reported scores."""
+        return self._all_chosen[~self._all_chosen["is_earlier"]].reset_index(drop=True)
+
+    @cached_property
+    def _all_chosen(self) -> pd.DataFrame:
+        means = self.all_means
+        if any(choice.is_led_by_nested for choice in self.choices.values()):
+            means = _means(pd.DataFrame(self._rows(self.reported)))
+        index = {id(results): n for n, results in enumerate(self.cells)}
+        saved = [index[id(choice.saved[0].results)] for choice in self.choices.values()]
+        where = self.probes.loc[self.probes["cell"].isin(saved), [*PLACE[:2], "setting", "layer"]]
+        # `place` leads back to `means`.
+        return means.reset_index(names="place").merge(where.drop_duplicates())
+
+    @cached_property
+    def courses(self) -> pd.DataFrame:
+        """As `chosen`, for every checkpoint in order of `step`."""
+        return self._all_chosen.dropna(subset="step").sort_values("step", kind="stable")
+
+    @cached_property
+    def leading(self) -> pd.DataFrame:
+        """One row for each question and model: `chosen` without the twins."""
+        ranked = self.chosen.sort_values("is_random", kind="stable")
+        return ranked.drop_duplicates(["question", "model"]).sort_values(["question", "model"])
+
+    @cached_property
+    def best_of_questions(self) -> list[Any]:
+        """For each question, the best row of `leading`."""
+        ranked = best_first(self.leading).drop_duplicates("question")
+        return list(ranked.sort_values("question").itertuples())
+
+    def best_of(self, question: str) -> tuple[Any, str]:
+        """That row, and how a caption names it."""
+        [row] = [row for row in self.best_of_questions if row.question == question]
+        return row, f"{question} from {row.label}, {describe_place(self.cells[row.cell])}"
+
+    @cached_property
+    def shown(self) -> list[Metric]:
+        """The metrics that tables set beside the headline."""
+        return self.defined.shown("everywhere", "in_report")
+
+    @property
+    def direction(self) -> str:
+        return self.defined.direction([*self.frame["headline"], *(own.name for own in self.shown)])
+
+    @cached_property
+    def transfers(self) -> dict[str, str]:
+        """The column of `means` for each transfer test, with its short name."""
+        tests = dict.fromkeys(test for cell in self.cells for test in cell["other_tests"])
+        found = [test for test in tests if test.startswith(TRANSFER) and test in self.means]
+        names = pd.Series([test.removeprefix(TRANSFER) for test in found], dtype=object)
+        return dict(zip(found, short_names(names), strict=True))
+
+    def is_own_test(self, cell: int, test: str) -> bool:
+        """Whether this transfer test is the training file, for which the test split stands."""
+        own = self.cells[cell]
+        return test == f"{TRANSFER}{own['config']['data']['train']}"
+
+    def transfer_scores(
+        self, place: int, with_own: bool = True
+    ) -> Iterator[tuple[str, float, float, float]]:
+        """For a row of `chosen`, each test's name, score and interval."""
+        row = self.chosen.set_index("place").loc[place]
+        for test, name in self.transfers.items():
+            if pd.notna(row[test]) and (with_own or not self.is_own_test(row["cell"], test)):
+                yield name, row[test], row[f"{test}.low"], row[f"{test}.high"]
+
+    def record(self, row: Any) -> Mapping[str, Any]:
+        """The part of a `results.json` that a row stands for."""
+        cell = self.cells[row.cell]
+        return cell["controls"][row.control] if row.control else cell
+
+    def predictions(self, cell: int, transfer: bool = False) -> list[dict[str, Any]]:
+        """Empty if the file is damaged, or was left behind when the results were copied."""
+        path = self.folders[cell] / (TRANSFER_PREDICTIONS if transfer else PREDICTIONS)
+        if not path.is_file() or path in damaged_files(path.parent, self.cells[cell]):
+            return []
+        try:
+            return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
+        except (OSError, ValueError, TypeError):
+            self.stored.lose_file(path)
+            return []
+
+    def _rows(self, cells: Sequence[Results]) -> Iterator[dict[str, Any]]:
+        for index, place in enumerate(self.places.to_dict("records")):
+            cell = cells[index]
+            config, headline = cell["config"], cell["headline"]
+            name, value = best_baseline(cell, self.defined.metric(headline)) or ("", None)
+            shared = place | {
+                "cell": index,
+                "task": config["task"],
+                "kind": config["backbone"]["kind"],
+                "layer": cell["provenance"]["layer"],
+                "seed": config["seed"],
+                "rate": config["trainer"]["lr"],
+                "headline": headline,
+                **dict(zip(STANDING, standing(cell), strict=True)),
+                "baseline_name": name,
+                "baseline": value,
+                "text_only": cell["baselines"].get("text_only", math.nan),
+            }
+            twins = {twin: cell["controls"][twin] for twin in TWINS if twin in cell["controls"]}
+            for control, own in {"": cell, **twins}.items():
+                init, score = control or config["backbone"]["init"], own["metrics"][headline]
+                low, high = own["intervals"].get(headline, (score, score))
+                yield (
+                    shared
+                    | own["metrics"]
+                    | dict(_transfer_columns(cell, control))
+                    | {"control": control, "init": init, "is_random": init != "pretrained"}
+                    | {"init_seed": str(config["backbone"]["init_seed"]) * (init != "pretrained")}
+                    | {"label": place["model"] + f" ({init})" * (init != "pretrained")}
+                    | {"score": score, "low": low, "high": high}
+                    | {"dev_loss": own.get("training", {}).get("dev_loss", float("nan"))}
+                )
+
+
+def _means(probes: pd.DataFrame) -> pd.DataFrame:
+    runs = probes.groupby([*PLACE, "seed", "init_seed"], sort=False).first().reset_index()
+    scores = runs.drop(columns=["cell", "layer", "seed", "step", "rate"]).select_dtypes("number")
+    means = over_seeds(scores, [runs[key] for key in PLACE])
+    return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
+
+
+def _transfer_columns(cell: Mapping[str, Any], control: str) -> Iterator[tuple[str, float]]:
+    """`transfer:NAME`, `transfer:NAME.low` and so on: a cell's or a twin's headline on each."""
+    for split, test in cell["other_tests"].items():
+        own, name = test["controls"][control] if control else test, cell["headline"]
+        if split.startswith(TRANSFER) and name in own["metrics"]:
+            score = own["metrics"][name]
+            low, high = own["intervals"].get(name, (score, score))
+            yield from {split: score, f"{split}.low": low, f"{split}.high": high}.items()
+
+
+def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
+    """Each cell's `model`, `question` and `setting`, named by the fewest keys that will do."""
+    names, kinds = frame["backbone.name"], frame["backbone.kind"]
+    short = short_names(names)
+    short = short.mask(kinds.groupby(short).transform("nunique") > 1, short + " (" + kinds + ")")
+    revisions, steps = frame["backbone.revision"].fillna("main"), steps_of(frame)
+    short = short.mask(revisions.groupby(short).transform("nunique") > 1, short + "@" + revisions)
+    runs = short_names(frame.get(RUN, names))
+    short = short.mask(steps.notna(), runs + steps.map(" at step {:,.0f}".format))
+    places = pd.DataFrame({"model": short, "question": "", "setting": "", "training": ""})
+    for task, cells in frame.assign(data=data, model=short).groupby("task"):
+        keys = [key for key in [*varied_keys(cells), "headline"] if key not in NOT_SETTINGS]
+        asked = telling_keys(cells, [*(k for k in keys if k.startswith(ASKED)), "data"], ["task"])
+        others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
+        trainer_keys = [key for key in keys if key.startswith("trainer.")]
+        training = telling_keys(cells, trainer_keys, ["task", *asked])
+        places.loc[cells.index, "question"] = [", ".join([task, *x]) for x in _named(cells, asked)]
+        for column, own in (("setting", others), ("training", training)):
+            places.loc[cells.index, column] = [", ".join(x) for x in _named(cells, own)]
+    last = steps.groupby([places["question"], runs]).transform("max")
+    return places.assign(run=runs, step=steps, is_earlier=steps < last)
+
+
+def _named(cells: pd.DataFrame, keys: Sequence[str]) -> list[list[str]]:
+    cells = cells.assign(**{key: short_names(cells[key]) for key in keys})
+    return [
+        [f"{key}={value_name(row[key])}" for key in keys]
+        for row in cells[["task", *keys]].to_dict("records")
+    ]
+
+
+def value_name(value: Any) -> str:
+    """A config value as it was written, which pandas may have turned into a float."""
+    return "null" if pd.isna(value) else f"{value:.10g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,130 @@
+"""Weights & Biases: one run for each cell. Local files are the record, and W&B a view of them."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from lightprobe.config.schema import Config
+from lightprobe.config.steps import saved_at
+from lightprobe.store.definitions import Definitions
+from lightprobe.store.files import Cell, load_results
+from lightprobe.store.rows import score_columns
+from lightprobe.views.wandb.connection import open_run
+from lightprobe.views.wandb.sharing import (
+    run_name,
+    shared_scores,
+    shared_settings,
+    warning_kinds,
+    with_shared_names,
+)
+from lightprobe_core.errors import UserError
+
+_OPEN: set["Tracker"] = set()
+
+
+class Tracker:
+    """A context in which a cell's run is open. No fault of W&B's ends a run."""
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.failed = False
+        self.notes: list[str] = []
+        self._epochs = 0
+
+    def __enter__(self) -> Self:
+        cell = self.cell
+        settings = shared_settings(cell.config)
+        saved = saved_at(cell.config.backbone.name or "", cell.config.backbone.revision)
+        if saved and cell.config.backbone.step is None:
+            settings["backbone.step"] = saved.step
+        self.run = open_run(
+            cell.config,
+            cell.study,
+            cell.study or cell.folder,
+            self.notes,
+            name=run_name(cell),
+            job_type="cell",
+            config=settings | {"cell": cell.id},
+        )
+        if self.run is not None:
+            _OPEN.add(self)
+            with suppress(Exception):
+                self._own_axis("train", "epoch")
+        return self
+
+    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+        self.close(failed=self.failed or kind is not None)
+
+    def close(self, failed: bool) -> None:
+        with suppress(Exception):
+            _OPEN.remove(self)  # Raises unless the run is open.
+            self.run.finish(exit_code=int(failed))
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """One epoch's values. Epochs are counted on through portions and folds."""
+        self._epochs += 1
+        if self.run is not None:
+            with suppress(Exception):
+                self.run.log({**values, "train/epoch": self._epochs})
+
+    def publish(self, results: Mapping[str, Any]) -> None:
+        if self.run is None:
+            return
+        lines, defined = {"": results["curves"]}, Definitions.stored_in(results)
+        lines |= {f"{name}/": own["curves"] for name, own in results["controls"].items()}
+        with suppress(Exception):
+            for name, axis in ((curve.name, curve.x) for curve in defined.curves.values()):
+                self._own_axis(name, axis)
+                rows: dict[float, dict[str, float]] = {}
+                for prefix, curves in lines.items():
+                    for point in curves.get(name, []):
+                        row = rows.setdefault(point[axis], {f"{name}/{axis}": point[axis]})
+                        row |= {f"{name}/{prefix}{k}": x for k, x in point.items() if k != axis}
+                for place in sorted(rows):
+                    self.run.log(shared_scores(rows[place]))
+            for row in results.get("interventions", {}).get("steer", {}).get("strengths", []):
+                self._own_axis("steering", "strength")
+                self.run.log({f"steering/{k}": x for k, x in row.items() if isinstance(x, float)})
+            # A sweep's search reads its metric from the history, not only from the summary.
+            columns = shared_scores(score_columns(with_shared_names(results)))
+            scores = {_path_of(name): x for name, x in columns.items()}
+            self.run.log(scores)
+            warnings = warning_kinds(results)
+            lower = [name for name, metric in defined.metrics.items() if metric.lower_is_better]
+            method = "older" if "older" in results else "current"
+            self.run.summary.update(
+                scores | {"warnings": warnings, "lower_is_better": lower, "method": method}
+            )
+
+    def _own_axis(self, name: str, axis: str) -> None:
+        self.run.define_metric(f"{name}/*", step_metric=f"{name}/{axis}", summary="none")
+
+
+def close_open_runs() -> None:
+    """For a worker that is about to be stopped, whose job no exception would reach."""
+    for tracker in list(_OPEN):
+        tracker.close(failed=True)
+
+
+def _path_of(column: str) -> str:
+    """What follows an `@` is a class or a strength, whose dots stay."""
+    name, at, part = column.partition("@")
+    return name.replace(".", "/") + at + part
+
+
+def check_sweep(is_study: bool, config: Config) -> None:
+    if _in_sweep() and (is_study or config.workers != 1):
+        raise UserError("Under a W&B agent, one call is one run. Set grid=null and workers=1.")
+
+
+def publish_stored(cell: Cell) -> None:
+    """An agent waits for a run even when the cell has finished before."""
+    if _in_sweep():
+        with Tracker(cell) as tracker:
+            tracker.publish(load_results(cell.folder))
+
+
+def _in_sweep() -> bool:
+    return bool(os.environ.get("WANDB_SWEEP_ID"))

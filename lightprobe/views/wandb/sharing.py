@@ -1,0 +1,137 @@
+"""What may leave the machine: numbers, names that are listed here, and the base names of paths.
+
+Any other text goes as a digest, which tells cells apart. So does the text of a key that is added
+to the schema, until it is listed here.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePath
+from typing import Any, Literal, get_args, get_origin
+
+from lightprobe.config.schema import FIELDS, STUDY_KEYS, Config, flatten
+from lightprobe.store.files import Cell
+from lightprobe.views.warnings.evidence import warning_kind
+from lightprobe_core.storage import value_digest
+
+
+def _keys(section: str, names: str) -> set[str]:
+    return {f"{section}.{name}" for name in names.split()}
+
+
+MODEL_KEYS = _keys("backbone", "name adapter")
+"""A path, or else an id on the hub."""
+PATH_KEYS = MODEL_KEYS | {"backbone.vocab"} | _keys("data", "name train dev test transfer words")
+NAME_KEYS = {
+    *("task", "scores", "controls", "interventions", "headline", "probe.kind", "probe.solver"),
+    *_keys("backbone", "kind site revision device_map encoding"),
+    *_keys("data", "encoding feature tokens minimal_pair"),
+    *(key for key in FIELDS if key.endswith("_column")),
+}
+CLASS_KEYS = {"data.positive_class"}
+TESTS_OF_FILES = ("transfer", "unseen")
+WORDED_SCORES = (".verdict", ".fresh_metric")
+"""The ends of the score columns that hold a word of lightprobe's own."""
+
+
+def shared_settings(config: Config) -> dict[str, Any]:
+    flat = flatten(config)
+    return {key: shared_setting(key, x) for key, x in flat.items() if key not in STUDY_KEYS}
+
+
+def shared_setting(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [shared_setting(key, item) for item in value]
+    if not value or isinstance(value, int | float) or key in NAME_KEYS:
+        return value
+    if key in PATH_KEYS and isinstance(value, Mapping):
+        return {class_name(name): base_name(path) for name, path in value.items()}
+    if key in PATH_KEYS:
+        return value if key in MODEL_KEYS and _is_hub_id(value) else base_name(value)
+    if key in CLASS_KEYS:
+        return class_name(value)
+    return value if key in FIELDS and value in _choices(FIELDS[key].type) else _digest(value)
+
+
+def run_name(cell: Cell) -> str:
+    """In a study, a folder's name quotes the grid's values. If one is a text, the cell's id."""
+    if not cell.study:
+        return cell.folder.name
+    flat = flatten(cell.config)
+    withheld = [
+        key.rpartition(".")[2]
+        for key, shared in shared_settings(cell.config).items()
+        if shared != flat[key] and (key not in PATH_KEYS or isinstance(flat[key], Mapping))
+    ]
+    return cell.id if any(f"{key}=" in cell.folder.name for key in withheld) else cell.folder.name
+
+
+def with_shared_names(results: Mapping[str, Any]) -> dict[str, Any]:
+    """Renames the tests and classes, whose names become parts of the names of scores."""
+    tests = distinct_names(results["other_tests"], _test_name)
+    renamed = dict(results)
+    renamed["other_tests"] = {tests[name]: x for name, x in results["other_tests"].items()}
+    renamed["warnings"] = [
+        {"code": warning["code"], "test": tests.get(warning.get("test", ""), "")}
+        for warning in results["warnings"]
+    ]
+    renamed["interventions"] = {
+        name: measured
+        | {"by_class": {class_name(k): x for k, x in measured.get("by_class", {}).items()}}
+        for name, measured in results.get("interventions", {}).items()
+    }
+    return renamed
+
+
+def warning_kinds(results: Mapping[str, Any]) -> list[str]:
+    """Never a warning's message, which may quote a row."""
+    return [warning_kind(warning) for warning in with_shared_names(results)["warnings"]]
+
+
+def shared_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in scores.items() if is_shared_score(name, value)}
+
+
+def is_shared_score(name: str, value: Any) -> bool:
+    return value is None or isinstance(value, int | float) or name.endswith(WORDED_SCORES)
+
+
+def distinct_names(values: Iterable[Any], shorten: Callable[[Any], Any]) -> dict[Any, Any]:
+    """Each value's short name. Two files of one base name are told apart by a digest."""
+    names = {value: shorten(value) for value in values}
+    counts = Counter(names.values())
+    return {
+        value: f"{name}-{value_digest(value)[:8]}" if counts[name] > 1 else name
+        for value, name in names.items()
+    }
+
+
+def base_name(path: str) -> str:
+    return PurePath(path).name
+
+
+def class_name(name: str) -> str:
+    """One short word is a name. A longer label may be a text, such as a reply."""
+    return name if re.fullmatch(r"[!-~]{1,24}", name) and "/" not in name else _digest(name)
+
+
+def _test_name(name: str) -> str:
+    kind, colon, origin = name.partition(":")
+    if not colon:
+        return name
+    return f"{kind}:{base_name(origin) if kind in TESTS_OF_FILES else class_name(origin)}"
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
+
+
+def _choices(kind: Any) -> list[Any]:
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [choice for option in get_args(kind) for choice in _choices(option)]
+
+
+def _digest(value: Any) -> str:
+    return f"text-{value_digest(value)[:8]}"

@@ -1,0 +1,116 @@
+"""A study as a whole in W&B: its table, and its scores against the model's training step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from lightprobe.config.schema import FIELDS, Config
+from lightprobe.store.checkpoints import MODEL_KEYS, RUN, STEP, steps_of
+from lightprobe.store.choice import Choice, Scored
+from lightprobe.store.current import read_cells
+from lightprobe.store.files import Results
+from lightprobe.store.frames import frame_of, summarise, summary_of, telling_keys
+from lightprobe.store.identity import dotted_config
+from lightprobe.store.ties import tied_places
+from lightprobe.views.wandb.connection import open_run
+from lightprobe.views.wandb.sharing import (
+    base_name,
+    distinct_names,
+    is_shared_score,
+    shared_setting,
+    with_shared_names,
+)
+
+AXIS = "checkpoints/step"
+OWN_WORDS = ("method", "inputs", "headline", "warnings", "cell")
+"""The columns that hold only lightprobe's own names and digests."""
+
+
+def publish_study(config: Config, output: Path) -> None:
+    """One more run in the study's group, holding a table with a row for each current cell."""
+    run = open_run(config, output, output, [], name=f"{output.name} summary", job_type="summary")
+    if run is not None:
+        import wandb
+
+        with suppress(Exception), run:
+            stored = read_cells(output)
+            left_out = {"outdated": len(stored.outdated), "damaged": len(stored.damaged)}
+            run.summary["left_out"] = [f"{n:,} {why}" for why, n in left_out.items() if n]
+            table = _shared_table([*stored.current.values()])
+            cells = [Scored.stored(results, folder) for folder, results in stored.current.items()]
+            choices = [*summary_of(cells).choices.values()]
+            tables = {"cells": table}
+            if sum(len(choice.saved) for choice in choices) < len(cells):
+                tables["chosen"] = _chosen_table(choices)
+                run.summary.update(_best(*choices) if len(choices) == 1 else {})
+            run.log({name: wandb.Table(dataframe=_with_texts(x)) for name, x in tables.items()})
+            run.define_metric("checkpoints/*", step_metric=AXIS, summary="last")
+            for row in _step_rows(table):
+                run.log(row)
+
+
+def _with_texts(table: pd.DataFrame) -> pd.DataFrame:
+    return table.astype(dict.fromkeys(table.select_dtypes(exclude=["number", "bool"]), str))
+
+
+def _chosen_table(choices: Sequence[Choice]) -> pd.DataFrame:
+    """The cells of the chosen layers, with the scores that are reported for them."""
+    table = _shared_table([cell.results for choice in choices for cell in choice.reported])
+    return table.assign(tied_layers=[tied_places(x) for x in choices for _ in x.reported])
+
+
+def _best(choice: Choice) -> dict[str, Any]:
+    """The reported headline, as a mean over seeds."""
+    saved = choice.saved[0].results
+    return {
+        f"best/{saved['headline']}": fmean(cell.score() for cell in choice.reported),
+        "best/layer": saved["provenance"]["layer"],
+        "best/layer_score": fmean(cell.score() for cell in choice.saved),
+        "best/tied_layers": tied_places(choice),
+    }
+
+
+def _shared_table(cells: Sequence[Results]) -> pd.DataFrame:
+    """The rows of `results.csv`, with only what may leave the machine."""
+    table = frame_of([with_shared_names(results) for results in cells])
+    settings = [dotted_config(results["config"]) for results in cells]
+    for key in table.select_dtypes(exclude=["number", "bool"]).columns.difference(OWN_WORDS):
+        if key == RUN:
+            table[key] = table[key].map(distinct_names(table[key].dropna(), base_name))
+        elif key in FIELDS:
+            table[key] = _shared_column(key, table[key], [flat[key] for flat in settings])
+        elif not all(is_shared_score(key, value) for value in table[key]):
+            del table[key]
+    return table
+
+
+def _shared_column(key: str, column: pd.Series, values: Sequence[Any]) -> pd.Series:
+    """`values` are the settings as they were given. In the `column`, a list is joined into text."""
+    given = {text: x for text, x in zip(column, values, strict=True) if isinstance(text, str)}
+
+    def shorten(text: str) -> str:
+        shared = shared_setting(key, given[text])
+        return " ".join(map(str, shared)) if isinstance(shared, list) else str(shared)
+
+    names = distinct_names(given, shorten)
+    return column.map(lambda value: names.get(value, value))
+
+
+def _step_rows(cells: pd.DataFrame) -> Iterator[dict[str, float]]:
+    """For each step in order, each line's headline. A line is one run, task, layer and setting."""
+    cells = cells[steps_of(cells).notna()]
+    if cells.empty or cells[STEP].nunique() < 2:
+        return
+    summary = summarise(cells)
+    keys = summary.columns[: list(summary.columns).index("headline")]
+    keys = telling_keys(summary, [key for key in keys if key not in MODEL_KEYS], [STEP])
+    for step, own in summary.groupby(STEP):
+        row: dict[str, float] = {AXIS: int(step)}
+        for line in own.to_dict("records"):
+            named = (f"{key.rpartition('.')[2]}={line[key]}" for key in keys)
+            row["/".join(["checkpoints", *named, line["headline"]])] = line[line["headline"]]
+        yield row

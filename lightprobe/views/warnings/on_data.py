@@ -1,0 +1,139 @@
+"""Data that is too scarce, partly lost, or on both sides of a split."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
+
+from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
+from datamodules.tables.neighbours import MANY_NEAR_DUPLICATES
+from lightprobe.config.schema import DEFAULTS
+from lightprobe.views.warnings.evidence import Evidence, Note
+from probes.metrics.ranking import describe_shortfall
+
+MANY_UNKNOWN = 0.05
+MUCH_REPEATED = 0.02
+MUCH_LOST = 0.05
+FEW_TEST_ITEMS = 30
+DROPPED_ROWS = ("rows_without_label", "rows_without_text", "pairs_of_equal_texts")
+SPOILED = ("unseen_labels", "unlabelled_words", "stand_in_words", "shared_subword_words")
+"""Causes that move a score once they touch many of a split's items."""
+SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
+"""A split's name and one of these make a count of size. Every other count is of something lost."""
+
+
+def small_test_set(test: Evidence) -> Iterator[str]:
+    counts, split = test.results["counts"], test.split
+    unit = next(unit for unit in ("sentences", "examples", "words") if f"{split}_{unit}" in counts)
+    advice = "Bring more data."
+    is_cut = not test.results["folds"] and not test.results["config"]["data"]["test"]
+    if is_cut and split == "test" and unit == "examples":
+        advice = "Bring more data, or test every row of a table with data.cross_validate=true."
+    if (size := counts[f"{split}_{unit}"]) < FEW_TEST_ITEMS:
+        yield f"The test set has only {size} {unit}, so the score is rough. {advice}"
+    elif (
+        units := test.scores["units"].get(test.headline.name, size)
+    ) < FEW_TEST_ITEMS and test.headline.name == "auroc":
+        yield (
+            f"The auroc rests on only about {units // 2} independent rows of the rarer class, so "
+            f"it is rough. {advice}"
+        )
+
+
+def few_negatives(test: Evidence) -> Iterator[str]:
+    training, data = test.results["training"], test.results["config"]["data"]
+    # A fold has only the other folds' negatives, so it may lack the threshold that the whole has.
+    fits = [training, *(fold["training"] for fold in test.results["folds"])]
+    lacking = [fit for fit in fits if "threshold_negatives" in fit and "threshold" not in fit]
+    if test.split == "test" and lacking:
+        rate = data["false_positive_rate"]
+        is_relied_on = (
+            data["require_positive_class"] or rate != DEFAULTS["data.false_positive_rate"]
+        )
+        kind = str if is_relied_on else Note
+        shortfall = describe_shortfall(int(lacking[0]["threshold_negatives"]), rate)
+        loss = (
+            "The saved probe has a threshold, but its folds have none, so no recall_at_fpr."
+            if "threshold" in training
+            else "There is no threshold, so no recall_at_fpr and no flag."
+        )
+        yield kind(f"{loss} {shortfall} To use another, set data.false_positive_rate.")
+
+
+def unknown_words(test: Evidence) -> Iterator[str]:
+    counts = test.results["counts"]
+    # A word list, or a cross-validated table, is read as a whole.
+    whole = [name for name in ("list", "table") if f"{name}_words" in counts]
+    for read in (whole or ["test", "train"]) if test.split == "test" else [test.split]:
+        unknown = counts.get(f"{read}_unknown_words", 0) / max(counts.get(f"{read}_words", 0), 1)
+        if unknown > MANY_UNKNOWN:
+            which = f"{unknown:.0%} of the {'training ' * (read == 'train')}words"
+            yield f"The model does not know {which}, and cannot tell them apart."
+            return
+
+
+def skipped_or_replaced(test: Evidence) -> Iterator[str]:
+    counts, folds = test.results["counts"], len(test.results["folds"]) or 1
+    lost = describe_lost(counts, test.results["other_tests"], test.expected_counts, folds)
+    if lost and test.split == "test":
+        yield lost
+
+
+def test_in_training(test: Evidence) -> Iterator[str]:
+    if test.leak.copies > MUCH_REPEATED:
+        yield (
+            f"{test.leak.copies:.0%} of the test data also occurs in training, so memory alone "
+            "earns part of the score."
+        )
+
+
+def near_twins(test: Evidence) -> Iterator[str]:
+    unseen = test.split.replace(TRANSFER, UNSEEN, 1)
+    if unseen != test.split and (scores := test.results["other_tests"].get(unseen)):
+        name, counts = test.headline.name, test.results["counts"]
+        rows, whole = counts[f"{unseen}_examples"], counts[f"{test.split}_examples"]
+        if name in scores["intervals"] and 1 - rows / whole > MUCH_REPEATED:
+            low, high = scores["intervals"][name]
+            yield (
+                f"{1 - rows / whole:.0%} of the rows share a group with training, and memory of "
+                f"those can raise or reverse the score. On the other {rows:,}, the {name} is "
+                f"{scores['metrics'][name]:.3f} ({low:.3f} to {high:.3f})."
+            )
+    elif test.leak.twins > MANY_NEAR_DUPLICATES:
+        yield (
+            f"{test.leak.twins:.0%} of the test rows have a near twin in training, such as "
+            f"{test.leak.example}. That can raise or lower the score. Name a column that such rows "
+            "share as data.group_column."
+        )
+
+
+def unmarked_punctuation(test: Evidence) -> Iterator[str]:
+    if count := test.results["counts"].get(f"{test.split}_unmarked_punctuation"):
+        yield (
+            f"No word of the test set has the UPOS tag PUNCT, so its {count:,} punctuation marks "
+            "are scored as words. Published uuas and root_accuracy leave them out: tag them PUNCT."
+        )
+
+
+def describe_lost(
+    counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str], folds: int = 1
+) -> str:
+    """Empty if nothing was, and a `Note` unless the labelled data lost a large share."""
+    splits = ("train", "dev", "test", "list", "table", *other_splits)
+    ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
+    ordinary |= {name for name in counts if "_copies_of_" in name}  # They have notes of their own.
+    lost = {name: count for name, count in counts.items() if count and name not in ordinary}
+    if not lost:
+        return ""
+    listed = "; ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in lost.items())
+    message = f"Skipped or replaced: {listed}."
+    if any(name.startswith("skipped_") for name in lost):  # Whole heads are missing from the mean.
+        return message
+    # Which file a dropped row came from is not known, so it counts against the smallest.
+    files = [counts.get(f"{x}_examples", 0) for x in splits if x.startswith(TRANSFER)]
+    rows = min([sum(counts.get(f"{x}_examples", 0) for x in SPLITS) / folds, *filter(None, files)])
+    dropped = sum(count for name, count in lost.items() if name in DROPPED_ROWS)
+    shares = [dropped / (rows + dropped)] if rows else []
+    for split, cause in product(splits, SPOILED):
+        unit = "words" if cause.endswith("_words") else "examples"
+        size = counts.get(f"{split}_{unit}") or counts.get(f"{split}_words")
+        shares += [lost.get(f"{split}_{cause}", 0) / size] if size else []
+    return message if max(shares, default=0) > MUCH_LOST else Note(message)

@@ -1,0 +1,159 @@
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+import pytest
+import wandb
+from synthetic import QUICK
+from wandb_files import offline_runs
+
+import lightprobe
+from backbones import UserError
+from lightprobe.views.wandb import connection
+
+
+@pytest.fixture(autouse=True)
+def logged_out(quick, tmp_path, monkeypatch):
+    for name in ("WANDB_MODE", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("NETRC", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    # Should a run try to go online, it finds a port of this test's that takes no connection.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setattr(connection, "_DOWN", {})
+        wandb.teardown()
+        yield
+        wandb.teardown()
+
+
+@pytest.mark.slow
+def test_a_study_leaves_one_offline_run_per_cell_and_a_table():
+    own = "grid.backbone.layer=[0,2] scores=[dibs,online,curve] controls=[random] data.limit=40"
+    done = lightprobe.run(QUICK, [*own.split(), "wandb.mode=auto", "output=study"])
+    runs = offline_runs("study")
+    assert {(run["group"], run["exit_code"]) for run in runs} == {("study", 0)}
+    cells = {run["config"]["cell"]: run for run in runs if run["job_type"] == "cell"}
+    assert (len(runs), len(cells)) == (3, 2)
+    logged = set()
+    for results in done.results:
+        run, curves = cells[results["id"]], results["curves"]
+        assert run["config"]["backbone.layer"] == results["config"]["backbone"]["layer"]
+        assert results["metrics"].items() <= run["summary"].items()
+
+        def line(name, x, y, run=run):
+            assert run["axes"][f"{name}/*"] == f"{name}/{x}"
+            return {
+                row[f"{name}/{x}"]: row[f"{name}/{y}"]
+                for row in run["history"]
+                if f"{name}/{y}" in row
+            }
+
+        assert line("dibs", "step", "test_loss") == {
+            p["step"]: p["test_loss"] for p in curves["dibs"]
+        }
+        assert line("online", "examples", "total_bits") == {
+            p["examples"]: p["total_bits"] for p in curves["online"]
+        }
+        twin = results["controls"]["random"]["curves"]["curve"]
+        assert line("curve", "examples", "random/test_loss") == {
+            p["examples"]: p["test_loss"] for p in twin
+        }
+        live = list(line("train", "epoch", "dev_loss").values())
+        assert live[-3:] == [point["dev_loss"] for point in curves["training"]]
+        logged |= {key for row in run["history"] for key in row}
+
+    [path] = {path.resolve() for path in Path("study/wandb").rglob("*.table.json")}
+    table = json.loads(path.read_text())
+    accuracies = [row[table["columns"].index("accuracy")] for row in table["data"]]
+    assert accuracies == pytest.approx([results["metrics"]["accuracy"] for results in done.results])
+
+    from lightprobe.views.wandb.dashboard import build_dashboard
+
+    panels = [
+        panel for section in build_dashboard("team", "project").sections for panel in section.panels
+    ]
+    axes = [axis for p in panels for axis in [p.x, *(p.y if isinstance(p.y, list) else [p.y])]]
+    plotted = {getattr(axis, "name", axis) for axis in axes}
+    assert plotted - logged == {
+        "uuas",
+        "selectivity",
+        "control/random/uuas",
+        *("dibs_bits/step", "dibs_bits/test_loss", "dibs_bits/random/test_loss"),
+    }  # Other configs' scores.
+
+
+def test_online_without_a_login_never_prompts(quick):
+    assert "not logged in" in quick("wandb.mode=online output=out")["notes"][-1]
+    assert [run["exit_code"] for run in offline_runs("out")] == [0]
+
+
+@pytest.mark.slow
+def test_a_server_that_is_down_is_waited_for_once_and_runs_are_kept_offline(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
+    modes, init = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **own: modes.append(own["mode"]) or init(**own))
+    own = "wandb.mode=auto output=out grid.seed=[0,1] data.limit=20"
+    done = lightprobe.run(QUICK, own.split()).results
+    assert modes == ["online", *["offline"] * 3]
+    logged = [run["summary"].get("accuracy") for run in offline_runs("out")]
+    for results in done:
+        assert "did not start in online mode" in results["notes"][-1]
+        assert results["metrics"]["accuracy"] in logged
+
+
+@pytest.mark.parametrize("login", ["host and port", "older host", "another server"])
+def test_a_login_is_seen_wherever_wandb_would_see_it(monkeypatch, login):
+    own = os.environ["WANDB_BASE_URL"].removeprefix("http://")
+    # A loopback name stands in for the host that W&B has moved from.
+    older = own.replace("127.0.0.1", "localhost")
+    monkeypatch.setattr("wandb.sdk.lib.urls.forge_upstream_url", lambda url: f"http://{older}")
+    machine = {"host and port": own, "older host": older, "another server": "127.0.0.1:1"}[login]
+    Path(os.environ["NETRC"]).write_text(f"machine {machine}\n login user\n password {'0' * 40}\n")
+    monkeypatch.setenv("WANDB_MODE", "offline")  # `wandb.mode=online` overrules it.
+    started = time.monotonic()
+    assert connection.is_logged_in() == (login != "another server")
+    assert time.monotonic() - started < 10  # The server is not asked.
+    assert wandb.setup().settings.mode == "offline"
+
+
+@pytest.mark.parametrize("mode", ["auto", "offline"])
+@pytest.mark.slow
+def test_the_service_of_a_process_that_has_ended_is_replaced(quick, monkeypatch, mode):
+    wandb.setup()
+    stale = os.environ["WANDB_SERVICE"]
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_SERVICE", stale)
+    results = quick(f"wandb.mode={mode} output=out data.limit=20")
+    assert not [note for note in results["notes"] if "W&B" in note]
+    assert [run["exit_code"] for run in offline_runs("out")] == [0]
+
+
+def test_a_malformed_key_ends_no_run(quick, monkeypatch):
+    Path(os.environ["NETRC"]).write_text("default login user password short\n")
+    assert "login failed" in quick("wandb.mode=auto output=out data.limit=20")["notes"][-1]
+    assert [run["exit_code"] for run in offline_runs("out")] == [0]
+
+
+def test_under_an_agent_a_call_is_one_run_even_if_it_has_finished_before(quick, monkeypatch):
+    results = quick("--backbone.layer=1 --probe.bottleneck=None output=out")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "agents")
+    quick("--backbone.layer=1 --probe.bottleneck=None output=out wandb.mode=offline")
+    [run] = offline_runs("out")
+    assert run["folder"].name.endswith("-agents")
+    assert run["summary"]["dev_loss"] == results["training"]["dev_loss"]
+    with pytest.raises(UserError, match="grid=null"):
+        quick("grid.seed=[0,1]")
+
+
+def test_a_run_is_kept_in_its_output_after_the_working_folder_changes(quick, monkeypatch):
+    wandb.setup()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    quick("wandb.mode=offline output=out data.limit=20")
+    assert [run["exit_code"] for run in offline_runs("out")] == [0]
