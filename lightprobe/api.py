@@ -20,7 +20,7 @@ from datamodules.formats.frames import InMemory
 from datamodules.splitting import SPLITS
 from lightprobe.config import registry
 from lightprobe.config.cells import ConfigSource, Experiment, load_experiment
-from lightprobe.config.reading import Overrides
+from lightprobe.config.parsing import Overrides
 from lightprobe.inference.saved_probe import SavedProbe, load_probe
 from lightprobe.models import Backbones, Loaded
 from lightprobe.running.inputs import Inputs

@@ -14,7 +14,7 @@ from torch import nn
 from datamodules.vectors.cache_entries import vectors_in
 from lightprobe.api import run, run_apart
 from lightprobe.config.cells import ConfigSource, load_experiment
-from lightprobe.config.reading import Overrides
+from lightprobe.config.parsing import Overrides
 from lightprobe.store.files import Results
 from lightprobe.store.rows import config_columns
 from lightprobe.views.effects import effect_columns

@@ -21,7 +21,7 @@ from datamodules.tables.splits import keep_first, keep_sample
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.cells import load_experiment
-from lightprobe.config.reading import Overrides
+from lightprobe.config.parsing import Overrides
 from lightprobe.config.schema import Config
 from lightprobe.inference.positive import put_positive_second
 from lightprobe.inference.saved_probe import SavedProbe

@@ -39,7 +39,7 @@ def test_a_wheel_from_the_sdist_runs_the_demonstration_beside_a_users_own_config
         modules = {path.relative_to(REPOSITORY) for path in (REPOSITORY / package).rglob("*.py")}
         assert modules == {path.relative_to(site) for path in (site / package).rglob("*.py")}
     found = python(
-        "-c", "from lightprobe.config.reading import *; print(find_config('pos_lstm'))", **options
+        "-c", "from lightprobe.config.parsing import *; print(find_config('pos_lstm'))", **options
     )
     assert found.startswith(str(site))
     python(

@@ -13,8 +13,16 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightprobe.config import registry
+from lightprobe.config.checkpoints import matching_paths
+from lightprobe.config.parsing import (
+    Overrides,
+    apply_overrides,
+    convert,
+    dotted,
+    find_config,
+    read_config,
+)
 from lightprobe.config.plugins import load_plugins
-from lightprobe.config.reading import Overrides, apply_overrides, dotted, find_config, read_config
 from lightprobe.config.rules import (
     check,
     check_inputs,
@@ -24,8 +32,6 @@ from lightprobe.config.rules import (
     with_solvers,
 )
 from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
-from lightprobe.config.steps import matching_paths
-from lightprobe.config.values import convert
 from lightprobe_core.errors import UserError, each
 
 MAX_CELLS = 200_000

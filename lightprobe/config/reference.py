@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from lightprobe.config.parsing import describe_type
 from lightprobe.config.registry import SOLVERS, TASKS, solver_of
 from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, SECTIONS
-from lightprobe.config.values import describe_type
 
 INTRODUCTION = """\
 # Config reference

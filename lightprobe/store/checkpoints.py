@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import pandas as pd
 
-from lightprobe.config.steps import Saved, saved_at
+from lightprobe.config.checkpoints import Saved, saved_at
 
 RUN, STEP = "run", "backbone.step"
 MODEL_KEYS = ["backbone.name", "backbone.revision"]

@@ -6,8 +6,8 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
+from lightprobe.config.checkpoints import saved_at
 from lightprobe.config.schema import Config
-from lightprobe.config.steps import saved_at
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Cell, load_results
 from lightprobe.store.rows import score_columns

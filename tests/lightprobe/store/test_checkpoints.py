@@ -17,7 +17,7 @@ import lightprobe
 from backbones import Backbone, Encoded
 from datamodules import load_treebank
 from lightprobe.config.cells import load_experiment
-from lightprobe.config.steps import saved_at
+from lightprobe.config.checkpoints import saved_at
 from lightprobe.store.frames import summarise
 from lightprobe.views.report.findings import findings
 from lightprobe.views.report.study import Study
