@@ -16,8 +16,7 @@ from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.classes import control_labels
 from datamodules.splitting import SPLITS
-from datamodules.vectors.batches import EvaluationBatches, TrainingBatches
-from datamodules.vectors.examples import Examples
+from datamodules.vectors.examples import EvaluationBatches, Examples, TrainingBatches
 from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
 
 

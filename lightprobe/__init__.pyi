@@ -7,12 +7,12 @@ from .config.registry import register_probe as register_probe
 from .config.registry import register_score as register_score
 from .config.registry import register_task as register_task
 from .config.registry import register_warning as register_warning
+from .fitting.fit import Fit as Fit
 from .inference.saved_probe import load_probe as load_probe
 from .metrics import Curve as Curve
 from .metrics import Metric as Metric
 from .outcome import Baseline as Baseline
 from .outcome import Outcome as Outcome
-from .running.fit import Fit as Fit
 from .scores.base import Score as Score
 from .store.comparison import compare as compare
 from .store.files import load_results as load_results

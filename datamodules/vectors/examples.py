@@ -1,6 +1,7 @@
 """One split's examples, and the batches made of them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from backbones.ranges import members_of, ranges_of, sizes_of
 from datamodules.treebanks.annotations import Tree
-from datamodules.vectors.gathering import Vectors
+from datamodules.vectors.gathering import MAX_KEPT_BYTES, Vectors
 
 NO_TARGET = -1
 # Gold distances are padded in blocks of at most this many cells, or one sentence.
@@ -140,3 +141,56 @@ def _blocks(distances: list[np.ndarray]) -> list[torch.Tensor]:
             padded[: len(matrix), : len(matrix)] = matrix
         blocks.append(torch.from_numpy(block))
     return blocks
+
+
+EVALUATION_WORDS = 2048
+
+
+class TrainingBatches:
+    """Newly shuffled in each epoch, and repeated in whole passes up to at least `min_steps`."""
+
+    def __init__(
+        self, examples: Examples, ids: np.ndarray, batch_size: int, min_steps: int, seed: int
+    ) -> None:
+        self.examples = examples
+        self.ids = ids
+        self.starts = range(0, len(ids), batch_size)
+        self.passes = max(math.ceil(min_steps / len(self.starts)), 1)
+        self.random = np.random.default_rng([seed, len(ids)])
+
+    def __len__(self) -> int:
+        return self.passes * len(self.starts)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from map(self.examples.batch, self.epoch())
+
+    def epoch(self) -> Iterator[np.ndarray]:
+        """The ids of each batch of the next epoch."""
+        for _ in range(self.passes):
+            ids = self.random.permutation(self.ids)
+            for start in self.starts:
+                yield ids[start : start + self.starts.step]
+
+
+class EvaluationBatches:
+    """Large batches in order of length, the same at every pass."""
+
+    def __init__(
+        self, examples: Examples, ids: np.ndarray | None = None, keep: bool = True
+    ) -> None:
+        ids = np.arange(len(examples)) if ids is None else ids
+        ids = ids[np.argsort(examples.sizes[ids], kind="stable")]
+        batch_of = (examples.sizes[ids].cumsum() - 1) // EVALUATION_WORDS
+        self.examples = examples
+        self.groups = np.split(ids, np.flatnonzero(np.diff(batch_of)) + 1)
+        size = examples.vectors_read * examples.vectors.bytes_per_row
+        self._keep = keep and size <= MAX_KEPT_BYTES
+        self._kept: list[dict[str, Any]] = []
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self._keep and not self._kept:
+            self._kept = [self.examples.batch(ids) for ids in self.groups]
+        yield from self._kept or map(self.examples.batch, self.groups)

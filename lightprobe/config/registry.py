@@ -20,9 +20,9 @@ from lightprobe.metrics import TEST_METRICS, Metric
 from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
+    from lightprobe.fitting.solvers import Solver
     from lightprobe.interventions.base import Intervention
     from lightprobe.scores.base import Score
-    from lightprobe.solvers.base import Solver
     from lightprobe.views.warnings.evidence import Rule
 
 Entry = TypeVar("Entry")
@@ -51,17 +51,17 @@ BACKBONES: dict[str, Factory] = {
 }
 BLENDS = {"mix": Factory("lightprobe.models:Mix")}
 SOLVERS = {
-    "adam": Factory("lightprobe.solvers.adam:Adam"),
-    "adam_fixed": Factory("lightprobe.solvers.adam_fixed:FixedAdam"),
-    "exact": Factory("lightprobe.solvers.exact:Exact"),
-    "means": Factory("lightprobe.solvers.means:Means"),
+    "adam": Factory("lightprobe.fitting.solvers:Adam"),
+    "adam_fixed": Factory("lightprobe.fitting.solvers:FixedAdam"),
+    "exact": Factory("lightprobe.fitting.solvers:Exact"),
+    "means": Factory("lightprobe.fitting.solvers:Means"),
 }
 SCORES = {
     "dibs": Factory("lightprobe.scores.dibs:Dibs"),
-    "curve": Factory("lightprobe.scores.curve:LossCurve"),
-    "online": Factory("lightprobe.scores.online:OnlineCode"),
-    "sdl": Factory("lightprobe.scores.sdl:SurplusLength"),
-    "variational": Factory("lightprobe.scores.variational:VariationalLength"),
+    "curve": Factory("lightprobe.scores.mdl:LossCurve"),
+    "online": Factory("lightprobe.scores.mdl:OnlineCode"),
+    "sdl": Factory("lightprobe.scores.mdl:SurplusLength"),
+    "variational": Factory("lightprobe.scores.mdl:VariationalLength"),
     "conditional": Factory("lightprobe.scores.conditional:ConditionalInformation"),
     "neurons": Factory("lightprobe.scores.neurons:FewNeurons"),
     "epochs": Factory("lightprobe.scores.epochs:ScoresByEpoch"),

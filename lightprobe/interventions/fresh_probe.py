@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.splitting import SPLITS
+from lightprobe.fitting.fit import Fitter, Probe
 from lightprobe.interventions.base import Measured
 from lightprobe.interventions.bench import Bench
-from lightprobe.running.fit import Fitter, Probe
 from probes import ExactFit, Member, feed_forward
 from probes.erasure import ROWS_AT_ONCE, Eraser
 

@@ -11,13 +11,13 @@ from datamodules.base import ProbeDataModule
 from datamodules.splitting import TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
+from lightprobe.fitting.fit import Probe
 from lightprobe.inference.edits import mean_difference
 from lightprobe.inference.probe_file import describe_probe
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.base import Measured
 from lightprobe.outcome import Outcome
 from lightprobe.records import Record
-from lightprobe.running.fit import Probe
 from lightprobe.tasks.base import Leak, TrainedTask
 from lightprobe_core.storage import value_digest
 from probes.networks.layers import fixed_readout

@@ -2,13 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Self
 
+from backbones.base import Backbone
 from backbones.text import Text
+from datamodules.vectors.sources import Source
+from lightprobe.config import registry
+from lightprobe.config.plugins import check_imports
 from lightprobe.config.schema import Config
 from lightprobe.interventions.running import check_interventions
-from lightprobe.models import Backbones
+from lightprobe.models import Backbones, Layer
 from lightprobe.tasks.base import AnyTask, Tables, make_task
 from lightprobe_core.errors import UserError
+from lightprobe_core.storage import value_digest
 
 
 @dataclass(frozen=True)
@@ -69,3 +76,73 @@ def _data_key(config: Config) -> str:
     ]
     tokenising = [backbone.spacing, backbone.pooling, backbone.start_token, backbone.revision]
     return repr([*read, backbone.kind, backbone.name, backbone.adapter, *tokenising])
+
+
+@dataclass(frozen=True)
+class Reads:
+    """All that one cell reads. The mappings are by twin, None being the cell's own backbone."""
+
+    config: Config
+    data: Reading
+    probed: Mapping[str | None, Sequence[Layer]]
+    """One, or those of a blend."""
+    embeddings: Mapping[str | None, Layer]
+    width: int
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [*chain(*self.probed.values()), *self.embeddings.values()]
+
+    @property
+    def stored(self) -> list[Layer]:
+        """As the cache keeps them, with all of a layer's heads together."""
+        return [Layer(recipe.all_heads, number) for recipe, number in self.layers]
+
+
+def reads_of(config: Config, inputs: Inputs) -> Reads:
+    backbones = inputs.backbones
+    probed = {twin: backbones.layers(config, twin) for twin in (None, *registry.twins_of(config))}
+    needy = [name for name, s in registry.scores_of(config.scores).items() if s.needs_embeddings]
+    embeddings = {twin: Layer(own[0].recipe.residual, 0) for twin, own in probed.items() if needy}
+    width = backbones.width(probed[None][0])
+    if needy and backbones.width(embeddings[None]) != width:
+        raise UserError(f"scores: {needy[0]} needs layer 0 to be as wide as what is probed.")
+    return Reads(config, inputs.reading(config), probed, embeddings, width)
+
+
+@dataclass(frozen=True)
+class Pledge:
+    """Digests, taken while planning. They travel with the job to its worker."""
+
+    files: Mapping[str, str]
+    plugins: Sequence[str]
+    models: Sequence[str]
+    """For each distinct backbone."""
+
+    @classmethod
+    def of(cls, config: Config, files: Mapping[str, str], sources: Sequence[Source]) -> Self:
+        models = [value_digest(backbone.fingerprint) for backbone in _distinct(sources)]
+        return cls(files, registry.plugin_digests(config), models)
+
+    def check(self, task: AnyTask, sources: Sequence[Source]) -> None:
+        """Refuse to go on with any others, here and now."""
+        now = self.of(task.config, task.files, sources)
+        if changed := [
+            x for x in {**self.files, **now.files} if now.files.get(x) != self.files.get(x)
+        ]:
+            raise UserError(f"The data has changed since this study began: {', '.join(changed)}.")
+        if now.plugins != self.plugins:
+            names = ", ".join(task.config.plugins) or "your script"
+            raise UserError(f"A plugin has changed since this study began: {names}.")
+        for code in self.plugins:
+            check_imports(code)
+        for backbone, was, found in zip(_distinct(sources), self.models, now.models, strict=True):
+            if found != was:
+                raise UserError(f"The model has changed since this study began: {backbone.name}.")
+            backbone.built_from.check(backbone.fingerprint)
+
+
+def _distinct(sources: Sequence[Source]) -> list[Backbone]:
+    """Each cell is checked, so a bank's layers and heads must not each be looked up on disk."""
+    wholes = (backbone.stored_with(layer)[0] for backbone, layer in sources)
+    return list({id(whole): whole for whole in wholes}.values())

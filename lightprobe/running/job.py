@@ -11,16 +11,18 @@ from importlib.metadata import version
 import torch
 
 from backbones.devices import choose_device
+from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
+from lightprobe.config.schema import Config
+from lightprobe.fitting.resume import KeptFits
+from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.interventions.running import intervene
 from lightprobe.models import Layer
 from lightprobe.running.assembly import assemble_results
 from lightprobe.running.cell_run import CellRun
-from lightprobe.running.inputs import Inputs
-from lightprobe.running.intervening import add_interventions
-from lightprobe.running.pledge import Pledge
+from lightprobe.running.inputs import Inputs, Pledge
 from lightprobe.running.provenance import provenance
-from lightprobe.running.resume import KeptFits
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.store.files import (
     FITS,
@@ -33,11 +35,35 @@ from lightprobe.store.files import (
 )
 from lightprobe.store.older import set_aside
 from lightprobe.store.upgrade import METHOD
-from lightprobe.tasks.base import PromptedTask
+from lightprobe.tasks.base import PromptedTask, TrainedTask
 from lightprobe.views.wandb.runs import Tracker
 from lightprobe_core.errors import UserError
 from lightprobe_core.progress import console
 from lightprobe_core.storage import value_digest
+
+
+def add_interventions(
+    task: TrainedTask[ProbeDataModule],
+    sources: Sequence[Source],
+    cells: Sequence[CellProbes],
+    runs: Sequence[CellRun],
+) -> None:
+    """A cell whose training diverged is left out, and fails when its results are assembled."""
+    if not task.config.interventions:
+        return
+    # The cells of each head have a backbone of their own, which knows where to edit.
+    by_backbone: dict[int, list[tuple[CellRun, tuple[Config, Source, SavedProbe]]]] = {}
+    for cell, run in zip(cells, runs, strict=True):
+        if run.first_probe is not None and not run.diverged:
+            source = sources[cell.probes[None].source]
+            subject = cell.config, source, run.first_probe
+            by_backbone.setdefault(id(source.backbone), []).append((run, subject))
+    for own in by_backbone.values():
+        found = intervene(task, [subject for _, subject in own])
+        for (run, (_, _, tested)), measured in zip(own, found, strict=True):
+            run.interventions = measured
+            if run.probe is not None:
+                run.probe.edits.eraser = tested.edits.eraser
 
 
 @dataclass

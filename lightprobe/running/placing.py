@@ -14,7 +14,7 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import ignored_keys
 from lightprobe.config.schema import Config, flatten
 from lightprobe.models import Backbones, Recipe, blend_of
-from lightprobe.running.reads import Reads
+from lightprobe.running.inputs import Reads
 from lightprobe.store.files import (
     CELLS,
     OLDER,

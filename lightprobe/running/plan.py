@@ -1,27 +1,116 @@
 """Working out a whole study, once, before any of it runs: cells, banks and extractions."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
 import torch
 
 from backbones.devices import choose_device
-from datamodules.vectors.cache import entry_folder
+from backbones.text import Text
+from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts, missing_layers
+from lightprobe.config import registry
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import Config, flatten
 from lightprobe.models import Layer, Recipe, every_layer, recipe_of
-from lightprobe.running.banks import banks_of
-from lightprobe.running.extraction import Extraction
-from lightprobe.running.inputs import Inputs
+from lightprobe.running.inputs import Inputs, Reads, reads_of
 from lightprobe.running.job import Job
 from lightprobe.running.placing import identify, place_cells
-from lightprobe.running.reads import Reads, reads_of
 from lightprobe.running.training import CellProbes
 from lightprobe.store.files import OLDER, Cell, is_finished
 from lightprobe_core.errors import each
+
+VARY_WITHIN_BANK = {"backbone.layer", "backbone.init", "backbone.init_seed", "controls"}
+VARY_WITHIN_BANK |= {"backbone.head", "trainer.lr", "probe.weight_decay"}
+# Each step gathers from every source, and each cell holds a W&B run open.
+MAX_SOURCES_IN_BANK = 16
+MAX_CELLS_IN_BANK = 32
+# A layer's heads together are as much to gather as the layer, and count as one source.
+MAX_HEADS_IN_BANK = 160
+
+
+def banks_of(cells: Sequence[Cell], reads: Mapping[str, Reads]) -> list[list[Cell]]:
+    groups: dict[str, list[list[Cell]]] = {}
+    layers_of: dict[str, set[Layer]] = {}
+    for cell in cells:
+        shared = [v for k, v in flatten(cell.config).items() if k not in VARY_WITHIN_BANK]
+        key, own = repr([shared, reads[cell.id].width]), set(reads[cell.id].stored)
+        banks, layers_of[key] = groups.setdefault(key, [[]]), layers_of.get(key, set()) | own
+        most = MAX_CELLS_IN_BANK if cell.config.backbone.head is None else MAX_HEADS_IN_BANK
+        if len(banks[-1]) >= most or len(layers_of[key]) > max(_most_layers(cell), len(own)):
+            banks.append([])
+            layers_of[key] = own
+        banks[-1].append(cell)
+    return [bank for banks in groups.values() for bank in banks if bank]
+
+
+def _most_layers(cell: Cell) -> int:
+    """A table's few rows, solved without steps, bear more. Its baseline is then fitted once."""
+    is_light = registry.task_entry(cell.config.task).labels_rows
+    is_light &= not registry.solver_of(cell.config.probe.solver).takes_steps
+    return MAX_SOURCES_IN_BANK * (2 if is_light else 1)
+
+
+# A smaller share of the work does not repay loading the model once more.
+MIN_WORDS_IN_PART = 25_000
+
+
+@dataclass
+class Extraction:
+    """The layers that a study wants of one backbone, on the data of a config."""
+
+    inputs: Inputs
+    recipe: Recipe
+    config: Config
+    layers: set[int] = field(default_factory=set)
+
+    @property
+    def words(self) -> int:
+        return sum(map(_count_words, self.inputs.reading(self.config).texts.values()))
+
+    @property
+    def missing_bytes(self) -> int:
+        widths = self.inputs.backbones[self.recipe].widths
+        return sum(
+            4 * _count_words(texts) * widths[n] for _, texts, own in self._missing() for n in own
+        )
+
+    def part_count(self, gpus: int) -> int:
+        return max(min(gpus, self.words // MIN_WORDS_IN_PART), 1)
+
+    def run(self, part: int = 0, parts: int = 1) -> None:
+        """Extract one part of each split. With several parts, `join` must follow them all."""
+        device = choose_device(self.config.trainer.accelerator)
+        backbone = self.inputs.backbones[self.recipe]
+        try:
+            for split, texts, layers in self._missing():
+                if own := _cut(texts, parts)[part]:
+                    cached_vectors(backbone, own, layers, device, split)
+        finally:
+            backbone.release()
+
+    def join(self, parts: int) -> None:
+        for split, texts, layers in self._missing():
+            cut = [part for part in _cut(texts, parts) if part]
+            join_parts(self.inputs.backbones[self.recipe], cut, layers, split)
+
+    def _missing(self) -> Iterator[tuple[str, Sequence[Text], list[int]]]:
+        """Each split of which the cache lacks some layers, with its texts and those layers."""
+        backbone = self.inputs.backbones[self.recipe]
+        for split, texts in self.inputs.reading(self.config).texts.items():
+            shapes = {layer: (_count_words(texts), backbone.widths[layer]) for layer in self.layers}
+            if layers := missing_layers(entry_folder(backbone, texts), shapes):
+                yield split, texts, layers
+
+
+def _count_words(texts: Sequence[Text]) -> int:
+    return sum(len(text.words) for text in texts)
+
+
+def _cut(texts: Sequence[Text], parts: int) -> list[Sequence[Text]]:
+    return [texts[n * len(texts) // parts : (n + 1) * len(texts) // parts] for n in range(parts)]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.progress import Progress, TaskID
 
-from lightprobe.running.fit import Fitter, Probe, Watcher
+from lightprobe.fitting.fit import Fitter, Probe, Watcher
 from lightprobe_core.progress import progress_bars
 from probes import ProbeBank
 

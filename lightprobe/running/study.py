@@ -43,7 +43,7 @@ def run_plan(plan: Plan) -> Run:
         if runs_here(config):
             ended = _in_this_process(plan)
         else:
-            from lightprobe.running.dispatch import on_cluster  # Dask is slow to import.
+            from lightprobe.running.cluster import on_cluster  # Dask is slow to import.
 
             ended = on_cluster(plan)
         failures = _follow(plan, ended)

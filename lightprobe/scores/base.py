@@ -13,7 +13,7 @@ from lightprobe.outcome import Outcome
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
-    from lightprobe.running.fit import Fit
+    from lightprobe.fitting.fit import Fit
 
 
 class Score(ABC):

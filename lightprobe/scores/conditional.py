@@ -10,7 +10,7 @@ from lightprobe.outcome import Outcome, outcomes_of
 from lightprobe.scores.base import Score
 
 if TYPE_CHECKING:
-    from lightprobe.running.fit import Fit, Probe
+    from lightprobe.fitting.fit import Fit, Probe
 
 
 class ConditionalInformation(Score):

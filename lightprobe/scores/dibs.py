@@ -18,7 +18,7 @@ from probes.effort.formulas import PORTIONS, dibs_steps, dibs_terms
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
-    from lightprobe.running.fit import Fit
+    from lightprobe.fitting.fit import Fit
 
 STEPS = f"training steps, from a rate of {RATE}"
 

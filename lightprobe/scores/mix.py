@@ -13,7 +13,7 @@ from lightprobe.scores.base import Score
 from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
-    from lightprobe.running.fit import Fit
+    from lightprobe.fitting.fit import Fit
 
 NEED_ONE_LAYER = ("conditional", "variational", "neurons")
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
 from datamodules import TreeDataModule
-from datamodules.vectors.batches import EvaluationBatches
+from datamodules.vectors.examples import EvaluationBatches
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.targets.base import Target

@@ -17,7 +17,9 @@ from threaded_cluster import threaded_cluster
 
 import lightprobe
 from backbones import UserError
-from lightprobe.running import following, slurm, workers
+from lightprobe.running import cluster as following
+from lightprobe.running import cluster as workers
+from lightprobe.running import slurm
 from lightprobe.running.job import Job
 from lightprobe_core.progress import console
 
@@ -168,7 +170,7 @@ def test_on_a_real_slurm_cluster(capsys, monkeypatch):
 def test_a_bank_goes_on_through_more_deaths_than_dask_allows_while_it_keeps_fits(monkeypatch):
     from distributed import KilledWorker
 
-    from lightprobe.running.resume import Slot
+    from lightprobe.fitting.resume import Slot
 
     own, save = ["grid.seed=[0]", "scores=[online]", "data.limit=6"], Slot.save
     unbroken = numbers(lightprobe.run(STUDY, [*own, "output=unbroken"]))

@@ -1,6 +1,6 @@
 import os
 
-from lightprobe.running.dispatch import Setting
+from lightprobe.running.cluster import Setting
 from lightprobe_core.progress import console
 
 

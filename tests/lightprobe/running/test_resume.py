@@ -17,7 +17,7 @@ from synthetic import QUICK, SOLVED
 
 import lightprobe
 from lightprobe.config import registry
-from lightprobe.running.resume import KeptFits
+from lightprobe.fitting.resume import KeptFits
 from lightprobe.store.files import FITS
 
 STEMS = [a + b for a in "bcdfgh" for b in "aeiou"]

@@ -9,9 +9,9 @@ from synthetic import QUICK, SAMPLE
 import lightprobe
 from backbones import UserError
 from lightprobe.config.cells import load_experiment
+from lightprobe.running.cluster import EXTRACTOR, visible_gpus, worker_options
 from lightprobe.running.plan import make_plan
 from lightprobe.running.slurm import slurm_cluster
-from lightprobe.running.workers import EXTRACTOR, visible_gpus, worker_options
 
 pytestmark = pytest.mark.usefixtures("quick")
 GRID = "grid.backbone.layer=all grid.seed=[0,1] output=out"

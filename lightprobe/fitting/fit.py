@@ -10,12 +10,12 @@ from backbones.devices import precision_of
 from backbones.lightning_setup import quiet_trainer
 from datamodules.base import ProbeDataModule
 from lightprobe.config import registry
+from lightprobe.fitting.resume import KeptFits, can_keep, restore, state_of
+from lightprobe.fitting.solvers import Solver
+from lightprobe.fitting.thresholds import held_out_scores, set_final_thresholds
 from lightprobe.inference.positive import has_positive
 from lightprobe.models import blend_of
 from lightprobe.outcome import Outcome, outcomes_of
-from lightprobe.running.fold_thresholds import held_out_scores, set_final_thresholds
-from lightprobe.running.resume import KeptFits, can_keep, restore, state_of
-from lightprobe.solvers.base import Solver
 from lightprobe.targets.base import Target
 from lightprobe.tasks.base import TrainedTask
 from probes import ClassifierProbe, Member, PortionSchedule, ProbeBank, fit_portions
