@@ -82,8 +82,8 @@ class Finished(Run):
 
     def plot(self, name: str | None = None) -> "Figure":
         """One of the report's figures, such as `layers` or `roc`. By default, the first."""
+        from lightprobe.views.drawing import house_style
         from lightprobe.views.report.build import DPI, study_plots
-        from lightprobe.views.style import house_style
 
         names = []
         with house_style(font_size=7.5):

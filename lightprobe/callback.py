@@ -17,7 +17,7 @@ from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.parsing import Overrides
 from lightprobe.store.files import Results
 from lightprobe.store.rows import config_columns
-from lightprobe.views.effects import effect_columns
+from lightprobe.views.text import effect_columns
 from lightprobe_core.errors import UserError
 
 SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)

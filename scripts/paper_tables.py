@@ -15,9 +15,9 @@ import pandas as pd
 
 from lightprobe import load_study
 from lightprobe.store.files import load_results
-from lightprobe.views.report.agreement import agreement
-from lightprobe.views.report.paper_tables import FAMILIES, SURFACE_COLUMNS
-from lightprobe.views.terminal import with_deviation
+from lightprobe.views.report.effort import agreement
+from lightprobe.views.report.papers import FAMILIES, SURFACE_COLUMNS
+from lightprobe.views.text import with_deviation
 
 PAGE = Path(__file__).parents[1] / "docs" / "papers.md"
 STORE = PAGE.with_suffix("")

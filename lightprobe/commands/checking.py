@@ -20,7 +20,7 @@ from lightprobe.running.plan import make_plan
 from lightprobe.tasks.base import AnyTask, make_task
 from lightprobe.views.terminal import show_cautions, table_of
 from lightprobe.views.warnings.evidence import Note
-from lightprobe.views.warnings.on_data import (
+from lightprobe.views.warnings.rules import (
     describe_lost,
 )
 from lightprobe_core.errors import UserError, each

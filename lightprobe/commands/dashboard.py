@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lightprobe.views.wandb.connection import is_logged_in
-    from lightprobe.views.wandb.dashboard import build_dashboard
+    from lightprobe.views.wandb.runs import is_logged_in
+    from lightprobe.views.wandb.study import build_dashboard
 
     if not is_logged_in():
         raise UserError("The dashboard lives on W&B's server. Run `wandb login` first.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from backbones.base import Pieces
 from lightprobe.tasks.base import Preview
-from lightprobe.views.warnings.on_data import (
+from lightprobe.views.warnings.rules import (
     FEW_TEST_ITEMS,
     MANY_UNKNOWN,
     MUCH_REPEATED,

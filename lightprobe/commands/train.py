@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     done = run_plan(plan)
     if done.results and plan.is_study:
-        from lightprobe.views.study_terminal import show_study
+        from lightprobe.views.terminal import show_study
 
         show_study(done.results, {cell.id: cell.folder for cell in plan.cells}, console)
         if len(done.results) == len(plan.cells) or not plan.cells[0].config.shard:

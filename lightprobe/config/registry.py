@@ -83,8 +83,8 @@ _RULES = {
     "on_interventions": "not_above_control label_not_erased",
 }
 WARNINGS = {
-    code: Factory(f"lightprobe.views.warnings.{module}:{code}")
-    for module, codes in _RULES.items()
+    code: Factory(f"lightprobe.views.warnings.rules:{code}")
+    for codes in _RULES.values()
     for code in codes.split()
 }
 

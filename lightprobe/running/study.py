@@ -55,7 +55,7 @@ def run_plan(plan: Plan) -> Run:
     results = [load_results(cell.folder) for cell in plan.cells if is_finished(cell)]
     if plan.is_study and results:
         from lightprobe.store.frames import write_tables  # So is pandas.
-        from lightprobe.views.wandb.summary import publish_study
+        from lightprobe.views.wandb.study import publish_study
 
         _, left_out = write_tables(plan.output)
         for remark in left_out:

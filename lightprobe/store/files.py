@@ -92,7 +92,7 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
     """`results.json` comes last, so a folder that has it has everything."""
     from safetensors.numpy import save
 
-    from lightprobe.views.figures import draw_curves
+    from lightprobe.views.curves import draw_curves
 
     folder = cell.folder
     folder.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightprobe.config.schema import STUDY_KEYS
 from lightprobe.store.identity import dotted_config
-from lightprobe.views.effects import effect_columns
+from lightprobe.views.text import effect_columns
 
 
 def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,21 +10,21 @@ from typing import Any
 from filelock import FileLock
 
 from lightprobe.store.frames import varied_keys
-from lightprobe.views.report import effect_plots, effort_plots, score_plots, where_plots
+from lightprobe.views.drawing import Plot, house_style
+from lightprobe.views.report import effort as effort_plots
+from lightprobe.views.report import interventions as effect_plots
+from lightprobe.views.report import layers as score_plots
+from lightprobe.views.report import layers as where_plots
+from lightprobe.views.report.checkpoints import by_step, layers_by_step
 from lightprobe.views.report.findings import cautions, findings
-from lightprobe.views.report.formats import Table, latex_text, text_table
 from lightprobe.views.report.methods import methods_paragraph
-from lightprobe.views.report.over_steps import by_step, layers_by_step
-from lightprobe.views.report.parse_plots import parses
-from lightprobe.views.report.plot import Plot
-from lightprobe.views.report.prediction_plots import from_predictions
-from lightprobe.views.report.probability_plots import calibration, roc
+from lightprobe.views.report.predictions import calibration, from_predictions, roc
 from lightprobe.views.report.study import Study, value_name
+from lightprobe.views.report.table import Table, latex_text, text_table
 from lightprobe.views.report.tables import all_tables
-from lightprobe.views.report.templates import render
-from lightprobe.views.report.token_page import study_sections, token_page
-from lightprobe.views.report.transfer_plots import transfer_by_layer, transfer_matrices
-from lightprobe.views.style import house_style
+from lightprobe.views.report.token_page import render, study_sections, token_page
+from lightprobe.views.report.transfer import transfer_by_layer, transfer_matrices
+from lightprobe.views.report.trees import parses
 from lightprobe_core.storage import atomic_write
 
 PLOTTERS = (

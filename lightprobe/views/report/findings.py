@@ -7,11 +7,11 @@ import pandas as pd
 from lightprobe.store.older import describe_older
 from lightprobe.store.places import describe_place
 from lightprobe.store.ties import describe_choice, describe_models
-from lightprobe.views.report.agreement import agreements
-from lightprobe.views.report.effects import effect_findings
-from lightprobe.views.report.over_steps import describe_courses
+from lightprobe.views.report.checkpoints import describe_courses
+from lightprobe.views.report.effort import agreements
+from lightprobe.views.report.interventions import effect_findings
 from lightprobe.views.report.study import Study
-from lightprobe.views.terminal import number
+from lightprobe.views.text import number
 from lightprobe.views.warnings.evidence import warnings_by_kind
 
 MAX_MODELS = 8

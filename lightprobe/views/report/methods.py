@@ -11,8 +11,8 @@ from lightprobe.store.choice import is_chosen_over_folds
 from lightprobe.store.files import natural_order
 from lightprobe.store.older import describe_older
 from lightprobe.store.places import describe_layer, is_blend
-from lightprobe.views.effects import interventions_in
 from lightprobe.views.report.study import Study, value_name
+from lightprobe.views.text import interventions_in
 
 MAX_LISTED = 8
 CONTROLS = {

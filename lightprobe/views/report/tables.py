@@ -6,20 +6,19 @@ from typing import Any
 
 from lightprobe.store.choice import Choice
 from lightprobe.store.ties import tied_places, transfers_of
-from lightprobe.views.lists import shown_lists
-from lightprobe.views.report.answers import answers_of
-from lightprobe.views.report.effects import effect_tables
-from lightprobe.views.report.formats import MAX_TABLES_OF_A_KIND, Table, text_table
-from lightprobe.views.report.over_steps import step_table
-from lightprobe.views.report.paper_tables import (
+from lightprobe.views.report.checkpoints import step_table
+from lightprobe.views.report.interventions import effect_tables
+from lightprobe.views.report.papers import (
     dibs_against_online,
     families,
     prompts,
     quartiles,
     surface,
 )
+from lightprobe.views.report.predictions import answers_of
 from lightprobe.views.report.study import Study
-from lightprobe.views.terminal import number, with_deviation
+from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, Table, text_table
+from lightprobe.views.text import number, shown_lists, with_deviation
 
 MAX_ERRORS = 10
 

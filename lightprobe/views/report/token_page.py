@@ -1,11 +1,20 @@
-"""A page of texts, with each token coloured by its score."""
+"""Filling the HTML templates beside this file, in which users' text stays text."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import jinja2
+
 from lightprobe.views.report.study import Study
-from lightprobe.views.report.templates import render
+
+
+def render(name: str, **values: object) -> bytes:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string(Path(__file__).with_name(name).read_text("utf-8"))
+    return template.render(values).encode(errors="backslashreplace")
+
 
 MAX_REPORT_TEXTS = 200
 

@@ -26,7 +26,7 @@ from lightprobe.config.cells import load_experiment
 from lightprobe.interventions.erase import Erase
 from lightprobe.interventions.steer import Steer
 from lightprobe.running.plan import make_plan
-from lightprobe.views.study_terminal import show_study
+from lightprobe.views.terminal import show_study
 from probes import Eraser
 
 pytestmark = pytest.mark.slow

@@ -21,8 +21,8 @@ from lightprobe.config.checkpoints import saved_at
 from lightprobe.store.frames import summarise
 from lightprobe.views.report.findings import findings
 from lightprobe.views.report.study import Study
-from lightprobe.views.study_terminal import show_study
-from lightprobe.views.wandb.summary import publish_study
+from lightprobe.views.terminal import show_study
+from lightprobe.views.wandb.study import publish_study
 
 # The best is not the last, and the alphabet would put 100 before 20.
 SIGNALS = {0: 0, 3: 0.3, 20: 9, 100: 3.5}

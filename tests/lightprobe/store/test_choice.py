@@ -14,7 +14,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from lightprobe.cli import main
-from lightprobe.views.study_terminal import show_study
+from lightprobe.views.terminal import show_study
 
 pytestmark = pytest.mark.usefixtures("quick")
 

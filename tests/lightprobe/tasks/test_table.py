@@ -13,7 +13,7 @@ from synthetic import QUICK, NoiseLayers
 import lightprobe
 from backbones import UserError
 from lightprobe.cli import main
-from lightprobe.views.report.probability_plots import roc_curve
+from lightprobe.views.report.predictions import roc_curve
 
 STEMS = ["".join(letters) for letters in itertools.product("bcdfghjk", "aeiou", "lmnpr")]
 MODEL = f"plugins={QUICK['plugins'][0]} backbone.kind=suffix backbone.name=s wandb.mode=disabled"

@@ -16,11 +16,11 @@ from synthetic import QUICK, SpellingOracle, TreeOracle
 
 import lightprobe
 from lightprobe.cli import main
-from lightprobe.views import style
-from lightprobe.views.report.agreement import agreement
-from lightprobe.views.report.formats import Table
-from lightprobe.views.report.paper_tables import quartile_of
+from lightprobe.views import drawing as style
+from lightprobe.views.report.effort import agreement
+from lightprobe.views.report.papers import quartile_of
 from lightprobe.views.report.study import Study
+from lightprobe.views.report.table import Table
 from lightprobe.views.report.tables import all_tables
 
 ODD = ["<script>alert(1)", "=1+1", "a_b% $x^2$ & [#]"]

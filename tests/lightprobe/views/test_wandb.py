@@ -11,7 +11,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from backbones import UserError
-from lightprobe.views.wandb import connection
+from lightprobe.views.wandb import runs as connection
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def test_a_study_leaves_one_offline_run_per_cell_and_a_table():
     accuracies = [row[table["columns"].index("accuracy")] for row in table["data"]]
     assert accuracies == pytest.approx([results["metrics"]["accuracy"] for results in done.results])
 
-    from lightprobe.views.wandb.dashboard import build_dashboard
+    from lightprobe.views.wandb.study import build_dashboard
 
     panels = [
         panel for section in build_dashboard("team", "project").sections for panel in section.panels

@@ -11,10 +11,9 @@ import lightprobe
 from lightprobe import Note
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.frames import over_seeds
-from lightprobe.views import study_terminal
-from lightprobe.views.terminal import plain_console
-from lightprobe.views.twins import describe_twin
-from lightprobe.views.warnings.on_data import describe_lost
+from lightprobe.views import terminal as study_terminal
+from lightprobe.views.terminal import describe_twin, plain_console
+from lightprobe.views.warnings.rules import describe_lost
 
 SOUND = "backbone.kind=trees task=distance trainer.lr=0.05 trainer.max_epochs=60 trainer.patience=2"
 SETTLED = "trainer.lr=0.1 trainer.max_epochs=60 trainer.patience=2"

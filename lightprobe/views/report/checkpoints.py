@@ -7,19 +7,20 @@ import numpy as np
 import pandas as pd
 
 from lightprobe.store.places import describe_place, is_blend
-from lightprobe.views.report.formats import Table
-from lightprobe.views.report.plot import (
+from lightprobe.views.drawing import (
+    GREY,
     MAX_LINES,
     SCORE_AND_ENDS,
     Legend,
     Plot,
     left_out,
+    line_style,
     line_with_band,
     panels,
     short,
 )
 from lightprobe.views.report.study import Study
-from lightprobe.views.style import GREY, line_style
+from lightprobe.views.report.table import Table
 from lightprobe.views.terminal import number, with_deviation
 
 MAX_PANELS = 12

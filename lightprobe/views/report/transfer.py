@@ -7,20 +7,21 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lightprobe.store.choice import best_first
-from lightprobe.views.report.heads import along_layers
-from lightprobe.views.report.plot import (
+from lightprobe.views.drawing import (
     COLUMN,
+    GREY,
     MAX_LINES,
     PAGE,
     Legend,
     Plot,
     layer_axis,
+    line_style,
     line_with_band,
     panels,
     short,
 )
+from lightprobe.views.report.layers import along_layers
 from lightprobe.views.report.study import Study
-from lightprobe.views.style import GREY, line_style
 
 MAX_ROWS = 20
 

@@ -7,9 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Arc
 
-from lightprobe.views.report.plot import PAGE, Legend, Plot, short
+from lightprobe.views.drawing import COLOURS, PAGE, Legend, Plot, short
 from lightprobe.views.report.study import Study
-from lightprobe.views.style import COLOURS
 
 STYLES: dict[str, dict[str, Any]] = {
     "right": {"color": COLOURS[0]},

@@ -1,13 +1,93 @@
-"""Data that is too scarce, partly lost, or on both sides of a split."""
+"""Scores that do not show what they seem to."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
+from typing import Any
 
 from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
 from datamodules.tables.neighbours import MANY_NEAR_DUPLICATES
+from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS
-from lightprobe.views.warnings.evidence import Evidence, Note
+from lightprobe.interventions.erase import is_still_read
+from lightprobe.views.text import interventions_in
+from lightprobe.views.warnings.evidence import Evidence, Note, best_baseline
 from probes.metrics.ranking import describe_shortfall
+
+LOW_SELECTIVITY = 0.1
+
+
+def reversed_ranking(test: Evidence) -> Iterator[str]:
+    if _is_reversed(test):
+        cause = ""
+        if test.split == "test":
+            cause = " Rows that belong together may lie in different splits: see data.group_column."
+        yield (
+            f"The probe is reversed: an auroc of {test.scores['metrics']['auroc']:.3f} ranks the "
+            f"classes the wrong way round.{cause}"
+        )
+
+
+def no_headline(test: Evidence) -> Iterator[str]:
+    if (name := test.headline.name) != test.results["headline"]:
+        yield (
+            f"There is no {test.results['headline']}, as when all rows have one label, so tables "
+            f"and figures of it leave this test out. Its {name} is "
+            f"{test.scores['metrics'][name]:.3f}."
+        )
+
+
+def not_above_baseline(test: Evidence) -> Iterator[str]:
+    if test.headline.name != test.results["headline"]:
+        return
+    name, best = test.headline.name, best_baseline(test.scores, test.headline)
+    value = test.scores["metrics"][name]
+    interval = test.scores["intervals"].get(name, [value])
+    if name == "auroc" and value == 0.5:
+        yield "Nothing was found: the auroc is exactly that of giving every example one score."
+    elif best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
+        yield (
+            f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
+            f"{best[1]:.3f}, which needs no model."
+        )
+
+
+def not_above_text(test: Evidence) -> Iterator[str]:
+    name, rival = test.headline.name, test.scores.get("text_only", {})
+    gap = rival.get("difference")
+    has_score_to_explain = not (_is_reversed(test) or any(not_above_baseline(test)))
+    if gap and has_score_to_explain and not test.is_clearly_better(gap["interval"], than=0):
+        yield (
+            f"The {name} of {test.scores['metrics'][name]:.3f} is not clearly better than the "
+            f"text-only baseline's {rival['metrics'][name]:.3f}, so words and characters alone "
+            "may explain it."
+        )
+
+
+def not_above_random(test: Evidence) -> Iterator[str]:
+    name = test.headline.name
+    for twin in registry.TWINS:
+        control = test.scores["controls"].get(twin, {})
+        if (gap := control.get("difference")) and not test.is_clearly_better(
+            gap["interval"], than=0
+        ):
+            yield (
+                f"The {name} of {test.scores['metrics'][name]:.3f} is not clearly better than the "
+                f"{twin} twin's {control['metrics'][name]:.3f}, so this score does not show what "
+                "pretraining added. Codelengths may still tell the two apart."
+            )
+
+
+def low_selectivity(test: Evidence) -> Iterator[str]:
+    if (selectivity := test.scores["metrics"].get("selectivity", 1)) < LOW_SELECTIVITY:
+        yield (
+            f"Selectivity is only {selectivity:.3f}: the probe learns arbitrary labels of words "
+            "almost as well as the real ones. Try a smaller probe, or weight decay."
+        )
+
+
+def _is_reversed(test: Evidence) -> bool:
+    return test.scores["intervals"].get("auroc", [1])[-1] < 0.5
+
 
 MANY_UNKNOWN = 0.05
 MUCH_REPEATED = 0.02
@@ -137,3 +217,53 @@ def describe_lost(
         size = counts.get(f"{split}_{unit}") or counts.get(f"{split}_words")
         shares += [lost.get(f"{split}_{cause}", 0) / size] if size else []
     return message if max(shares, default=0) > MUCH_LOST else Note(message)
+
+
+def unknown_architecture(test: Evidence) -> Iterator[str]:
+    if test.split == "test":
+        yield from test.results["provenance"].get("model_cautions", [])
+
+
+def not_converged(test: Evidence) -> Iterator[str]:
+    if "unconverged" in test.flags:
+        epochs = test.results["config"]["trainer"]["max_epochs"]
+        yield (
+            f"The probe was still improving at epoch {epochs}, so the score may be too low. "
+            "Raise trainer.max_epochs."
+        )
+    if "unsolved" in test.flags:
+        yield "The solver stopped short of its optimum. Try a larger probe.penalty."
+
+
+def best_after_one_epoch(test: Evidence) -> Iterator[str]:
+    if "overshot" in test.flags:
+        config = test.results["config"]
+        is_tree = registry.task_entry(config["task"]).is_structural
+        has_exact = config["probe"]["kind"] == "linear" and not is_tree
+        advice = "Set probe.solver=exact." if has_exact else "Lower trainer.lr."
+        yield (
+            "The probe was at its best after one epoch, with a dev loss far above a trivial "
+            f"guess's, so it overfits at once and the score may be too low. {advice}"
+        )
+
+
+def not_above_control(test: Evidence) -> Iterator[str]:
+    for name, kind in interventions_in(test.scores).items():
+        measured = test.scores["interventions"][name]
+        if measured["verdict"] == "reversed":
+            yield kind.finding(measured)
+        elif measured["verdict"] != "used":
+            yield (
+                f'By {kind.doing}, the verdict is "{measured["verdict"]}", so this run does not '
+                f"show that the model uses the label. {measured['reason']}"
+            )
+
+
+def label_not_erased(test: Evidence) -> Iterator[str]:
+    erase: Mapping[str, Any] = test.scores.get("interventions", {}).get("erase", {})
+    if is_still_read(erase):
+        yield (
+            f"After erasing, a fresh linear probe still gets {erase['fresh_metric']} "
+            f"{erase['fresh_score']:.3f}, where a constant gets {erase['fresh_constant']:.3f}. The "
+            "damage may understate how much the model relies on the label."
+        )

@@ -1,25 +1,71 @@
-"""Figures of how easily a label is read: the curves of training, and DIBS against MDL."""
+"""Whether DIBS ranks probes as the online code does."""
 
 from collections.abc import Iterator
 from itertools import cycle
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+from scipy import stats
 
 from lightprobe.metrics import HEADLINE, RATE
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.places import describe_place
-from lightprobe.views.report.agreement import agreements, dibs_of
-from lightprobe.views.report.plot import (
+from lightprobe.views.drawing import (
+    MARKERS,
     MAX_LINES,
     Legend,
     Plot,
     left_out,
+    line_style,
+    log_axis,
     panels,
     short,
 )
+from lightprobe.views.report.layers import CURVES
 from lightprobe.views.report.study import Study
-from lightprobe.views.report.where_plots import CURVES
-from lightprobe.views.style import MARKERS, line_style, log_axis
+from probes.metrics.bootstrap import RESAMPLES
+
+MIN_PROBES = 5
+
+
+class Agreement(NamedTuple):
+    probes: int
+    rho: float
+    low: float
+    high: float
+    score: str
+    """Which DIBS it is of."""
+
+
+def dibs_of(means: pd.DataFrame) -> str:
+    """`dibs_bits`, where every probe with a DIBS has it and the two differ, and else `dibs`."""
+    both = means.reindex(columns=["dibs", "dibs_bits"]).dropna(subset="dibs")
+    differs = both["dibs_bits"].notna().all() and both["dibs"].ne(both["dibs_bits"]).any()
+    return "dibs_bits" if differs else "dibs"
+
+
+def agreements(means: pd.DataFrame) -> dict[str, Agreement]:
+    """For one question, by training settings: DIBS does not compare across those."""
+    score = dibs_of(means)
+    found = {str(training): agreement(own, score) for training, own in means.groupby("training")}
+    return {training: own for training, own in found.items() if own}
+
+
+def agreement(means: pd.DataFrame, score: str = "dibs") -> Agreement | None:
+    """Spearman's rho over one question's probes, with a 95% interval from resampling them.
+
+    Layers of one model are not independent, so the interval is if anything too narrow.
+    """
+    pairs = means.reindex(columns=[score, "online_bits"]).dropna().to_numpy()
+    if len(pairs) < MIN_PROBES or not np.ptp(pairs, axis=0).all():
+        return None
+    draws = pairs[np.random.default_rng(0).integers(len(pairs), size=(RESAMPLES, len(pairs)))]
+    draws = draws[np.ptp(draws, axis=1).all(-1)]
+    ranks = stats.rankdata(draws, axis=1)
+    low, high = np.percentile(stats.pearsonr(*ranks.T, axis=0).statistic, [2.5, 97.5])
+    rho = float(stats.spearmanr(pairs).statistic)
+    return Agreement(len(pairs), rho, float(low), float(high), score)
 
 
 def curves(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:

@@ -1,5 +1,6 @@
 """Stored interventions as columns and as sentences."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -54,3 +55,40 @@ def _runs(layers: Sequence[int]) -> str:
     runs = [[x for _, x in run] for _, run in groupby(enumerate(layers), lambda x: x[1] - x[0])]
     names = (f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
     return f"layer{'s' * (len(layers) > 1)} {', '.join(names)}"
+
+
+MAX_SHOWN_ROWS = 30
+
+
+def shown_lists(results: Mapping[str, Any]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Each one's title, and its first rows. A list within a row becomes one text."""
+    for name, rows in results.get("lists", {}).items():
+        title = name.replace("_", " ").capitalize()
+        if len(rows) > MAX_SHOWN_ROWS:
+            title += f" (the first {MAX_SHOWN_ROWS} of {len(rows):,} in results.json)"
+        yield title, [{k: _flat(x) for k, x in row.items()} for row in rows[:MAX_SHOWN_ROWS]]
+
+
+def _flat(value: Any) -> Any:
+    if type(value) is int:  # It names something, and takes no thousands' comma.
+        return str(value)
+    return " ".join(" · ".join(map(str, value)).split()) if isinstance(value, list) else value
+
+
+def number(value: Any) -> str:
+    if not isinstance(value, float):
+        return f"{value:,}" if type(value) is int else str(value)
+    if 0 < abs(value) < 0.001:
+        return f"{value:.2g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) < 10 else 2}f}"
+
+
+def with_deviation(mean: float, deviation: float, places: int | None = None) -> str:
+    """Both to the same place. What is NaN is left out."""
+    if math.isnan(mean):
+        return ""
+    shown = [number(float(mean)), number(float(deviation))]
+    if places is not None or abs(mean) >= 0.001:
+        places = len(shown[0].partition(".")[2]) if places is None else places
+        shown = [f"{value:,.{places}f}" for value in (mean, deviation)]
+    return shown[0] if math.isnan(deviation) else " ± ".join(shown)
