@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from lightprobe.views.report.study import Study
+    from lightprobe.store.study import Study
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,7 +120,7 @@ class Finished(Run):
 
     @cached_property
     def _study(self) -> "Study":
-        from lightprobe.views.report.study import Study
+        from lightprobe.store.study import Study
 
         if not self.results:
             raise UserError(*self.failures.values() or ["No cell of this run has finished."])

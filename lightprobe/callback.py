@@ -16,7 +16,7 @@ from lightprobe.api import run, run_apart
 from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.parsing import Overrides
 from lightprobe.store.files import Results
-from lightprobe.store.rows import config_columns
+from lightprobe.store.result import config_columns
 from lightprobe.views.text import effect_columns
 from lightprobe_core.errors import UserError
 

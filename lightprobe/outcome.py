@@ -1,4 +1,4 @@
-"""What is known of one probe after training."""
+"""What is known of one probe after training, and how its predictions are written down."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchmetrics import MetricCollection
 
     from probes.metrics.out_of_fold import HeldOut
+
 
 Point = dict[str, float]
 Row = dict[str, object]
@@ -93,3 +94,21 @@ def outcomes_of(tests: Sequence[MetricCollection], groups: int, fold: int = 0) -
         units = {name: units.get(name, groups) for name in kept}
         outcomes.append(Outcome(scores, kept, units=units, states=[(metrics, groups)]))
     return outcomes
+
+
+Record = dict[str, object]
+"""A line of `predictions.jsonl`."""
+
+
+def rounded(probabilities: Tensor) -> list[float]:
+    """[n], for a record. Significant digits, since the smallest still rank the surest answers."""
+    return [float(f"{value:.5g}") for value in probabilities.tolist()]
+
+
+def token_record(
+    string: str, spans: Sequence[tuple[int, int]], scores: Tensor, weights: Tensor | None = None
+) -> Record:
+    """Each token's start and end in `shown`, its score, and any weight. Tensors are [tokens]."""
+    columns = [rounded(own) for own in (scores, weights) if own is not None]
+    tokens = [[*span, *numbers] for span, *numbers in zip(spans, *columns, strict=True)]
+    return {"shown": string, "tokens": tokens}

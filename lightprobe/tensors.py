@@ -25,9 +25,8 @@ from lightprobe.config.parsing import Overrides
 from lightprobe.config.schema import Config
 from lightprobe.inference.positive import put_positive_second
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.records import Record
-from lightprobe.running.assembly import assemble_results
-from lightprobe.running.provenance import provenance
+from lightprobe.outcome import Record
+from lightprobe.running.assembly import assemble_results, provenance
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.tasks.base import Predictions, TrainedTask
 from lightprobe.tasks.label import LabelTask

@@ -22,7 +22,7 @@ from lightprobe.inference.probe_file import ProbeRecord, read_probe, write_probe
 from lightprobe.inference.reading import listed
 from lightprobe.inference.trained_on import TrainedOn, warn_of_adapter
 from lightprobe.models import Loaded, blend_of
-from lightprobe.records import Record, rounded, token_record
+from lightprobe.outcome import Record, rounded, token_record
 from lightprobe_core.errors import UserError
 from probes.arrays import as_tensor
 from probes.metrics.ranking import describe_shortfall, log_odds, threshold_at

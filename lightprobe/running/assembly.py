@@ -1,24 +1,35 @@
-"""From the outcomes of a cell's probes to the content of `results.json`."""
+"""From the outcomes of a cell's probes to its result."""
 
+import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
 from statistics import stdev
 from typing import Any
 
 import numpy as np
+import torch
 
+from backbones.devices import precision_of
 from datamodules.splitting import TRANSFER
+from datamodules.vectors.sources import Source
+from lightprobe.config.registry import plugin_digests
 from lightprobe.config.schema import Config
 from lightprobe.inference.positive import THRESHOLD_METRICS
+from lightprobe.models import blend_of
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.running.cell_run import TEXT_ONLY, CellRun
 from lightprobe.running.merging import CHOICES, merge, pooled
 from lightprobe.store.choice import folds_key, other_test_key
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Results
+from lightprobe.store.upgrade import METHOD
 from lightprobe.tasks.base import AnyTask, TrainedTask
 from lightprobe.views.warnings.evidence import cautions_for
 from lightprobe_core.errors import UserError
+from lightprobe_core.storage import value_digest
 from probes.metrics.bootstrap import RESAMPLES, interval, paired_difference
 from probes.metrics.intervals import score_difference, score_interval
 from probes.metrics.ranking import describe_shortfall
@@ -246,3 +257,46 @@ class _Writer:
             cross_validated=self.cross_validated,
             of_words=self.of_words,
         )
+
+
+PACKAGES = (
+    "lightprobe",
+    "torch",
+    "lightning",
+    "transformers",
+    "torchmetrics",
+    "gensim",
+    "numpy",
+    "numba",
+    "scikit-learn",
+)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+
+
+def provenance(
+    config: Config, files: Mapping[str, str], source: Source | None, run: CellRun
+) -> dict[str, Any]:
+    fingerprint = source.backbone.fingerprint if source else {}
+    cautions = source.backbone.cautions if source else []
+    # Groups decide what the bootstrap draws. Under `sound`, `run.test_sets` covers them.
+    groups = filter(None, [config.data.group_column] if config.protocol == "paper" else [])
+    on_gpu = run.device.type == "cuda"
+    return {
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "method": METHOD,
+        "versions": dict(_versions()),
+        "model_revision": fingerprint.get("revision"),
+        "backbone": fingerprint,
+        **({"model_cautions": cautions} if cautions else {}),
+        "layer": blend_of(config).name(source.layer) if source else None,
+        "data_hashes": files,
+        "plugins": plugin_digests(config),
+        "test_set": value_digest([config.task, config.data.feature, run.test_sets, *groups]),
+        "device": torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
+        "threads": torch.get_num_threads(),
+        "precision": precision_of(config.trainer.precision, run.device),
+    }

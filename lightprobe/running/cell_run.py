@@ -16,8 +16,7 @@ from lightprobe.inference.edits import mean_difference
 from lightprobe.inference.probe_file import describe_probe
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.base import Measured
-from lightprobe.outcome import Outcome
-from lightprobe.records import Record
+from lightprobe.outcome import Outcome, Record
 from lightprobe.tasks.base import Leak, TrainedTask
 from lightprobe_core.storage import value_digest
 from probes.networks.layers import fixed_readout

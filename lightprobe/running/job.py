@@ -19,21 +19,20 @@ from lightprobe.fitting.resume import KeptFits
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.running import intervene
 from lightprobe.models import Layer
-from lightprobe.running.assembly import assemble_results
+from lightprobe.running.assembly import assemble_results, provenance
 from lightprobe.running.cell_run import CellRun
 from lightprobe.running.inputs import Inputs, Pledge
-from lightprobe.running.provenance import provenance
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.store.files import (
     FITS,
     Cell,
     drop_fits,
     is_finished,
+    set_aside,
     time_of_last_fit,
     write_cell,
     write_failure,
 )
-from lightprobe.store.older import set_aside
 from lightprobe.store.upgrade import METHOD
 from lightprobe.tasks.base import PromptedTask, TrainedTask
 from lightprobe.views.wandb.runs import Tracker

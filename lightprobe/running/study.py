@@ -8,9 +8,8 @@ from pathlib import Path
 
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan, runs_here
-from lightprobe.store.files import Results, is_finished, load_results, write_failure
-from lightprobe.store.older import set_aside
-from lightprobe.store.plans import write_plan
+from lightprobe.store.current import write_plan
+from lightprobe.store.files import Results, is_finished, load_results, set_aside, write_failure
 from lightprobe.views.wandb.runs import check_sweep, publish_stored
 from lightprobe_core.errors import UserError
 from lightprobe_core.progress import console

@@ -7,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from lightprobe.store.checkpoints import MODEL_KEYS
 from lightprobe.store.choice import Scored, choose, is_chosen_over_folds
 from lightprobe.store.current import read_current_cells
 from lightprobe.store.files import load_resamples
-from lightprobe.store.frames import frame_of, short_names, varied_keys
+from lightprobe.store.frames import MODEL_KEYS, frame_of, short_names, varied_keys
 from lightprobe.store.ties import describe_models
 from lightprobe_core.errors import UserError
 from probes.metrics.bootstrap import holm, paired_difference

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from datamodules.splitting import TRANSFER
 from lightprobe.store.choice import OWN_TEST, Choice, Scored, is_chosen_over_folds, sign_of
-from lightprobe.store.places import describe_place
+from lightprobe.store.result import describe_place
 from lightprobe.views.text import number
 from probes.metrics.intervals import score_difference
 

@@ -17,8 +17,7 @@ from lightprobe.config import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.outcome import Outcome
-from lightprobe.records import Record
+from lightprobe.outcome import Outcome, Record
 from lightprobe.targets.base import Target
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import steady_files

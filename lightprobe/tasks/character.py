@@ -9,7 +9,7 @@ from datamodules.spelling.tokens import CharacterDataModule, FoldOptions
 from datamodules.splitting import Fold
 from lightprobe.config.schema import Config
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.records import Record, rounded
+from lightprobe.outcome import Record, rounded
 from lightprobe.targets.characters import Characters
 from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask

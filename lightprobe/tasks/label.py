@@ -8,7 +8,7 @@ from torch import Tensor
 from datamodules.tables.datamodule import ItemDataModule
 from lightprobe.config import registry
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.records import Record, rounded
+from lightprobe.outcome import Record, rounded
 from lightprobe.targets.base import Target
 from lightprobe.targets.classes import Classes
 from lightprobe.targets.quantities import Quantities

@@ -8,7 +8,7 @@ from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import FoldOptions, LengthDataModule
 from datamodules.splitting import Fold
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.records import Record
+from lightprobe.outcome import Record
 from lightprobe.targets.quantities import Quantities
 from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask

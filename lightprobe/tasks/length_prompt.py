@@ -13,8 +13,7 @@ from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
-from lightprobe.outcome import Baseline, Outcome, outcomes_of
-from lightprobe.records import Record
+from lightprobe.outcome import Baseline, Outcome, Record, outcomes_of
 from lightprobe.targets.quantities import Quantities, constant_numbers
 from lightprobe.tasks.base import Preview, PromptedTask
 from lightprobe.tasks.surface import read_word_list

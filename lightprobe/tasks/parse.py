@@ -9,7 +9,7 @@ import torch
 from datamodules.treebanks.sentences import ParseDataModule
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
-from lightprobe.records import Record
+from lightprobe.outcome import Record
 from lightprobe.targets.parses import Parses, attachments
 from lightprobe.tasks.base import Predictions, Preview
 from lightprobe.tasks.treebank import TreebankTask

@@ -8,7 +8,7 @@ from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import FoldOptions, PresenceDataModule
 from datamodules.splitting import Fold
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.records import Record, rounded
+from lightprobe.outcome import Record, rounded
 from lightprobe.targets.yes_or_no import YesOrNo
 from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask

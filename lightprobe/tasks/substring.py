@@ -8,7 +8,7 @@ from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.substrings import SubstringDataModule
 from datamodules.spelling.tokens import FoldOptions
 from datamodules.splitting import Fold
-from lightprobe.records import Record
+from lightprobe.outcome import Record
 from lightprobe.targets.yes_or_no import RareYes
 from lightprobe.tasks.base import Predictions
 from lightprobe.tasks.surface import SurfaceTask

@@ -13,7 +13,7 @@ from datamodules.spelling.tokens import FoldDataModule, FoldOptions
 from datamodules.splitting import Fold
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.records import Record
+from lightprobe.outcome import Record
 from lightprobe.tasks.base import Preview, TrainedTask
 
 PAPER_WIDTH = 2096

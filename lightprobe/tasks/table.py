@@ -17,7 +17,7 @@ from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.inference.positive import put_positive_second
 from lightprobe.inference.reading import reading_options
-from lightprobe.records import Record, token_record
+from lightprobe.outcome import Record, token_record
 from lightprobe.targets.tags import Tags
 from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit
 from lightprobe.tasks.label import LabelTask

@@ -12,7 +12,7 @@ from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModul
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.inference.positive import put_positive_second
-from lightprobe.records import Record, rounded
+from lightprobe.outcome import Record, rounded
 from lightprobe.targets.base import Target
 from lightprobe.targets.tags import Tags
 from lightprobe.tasks.base import Predictions, Preview

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from lightprobe.metrics import HEADLINE, RATE, Curve
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.places import describe_place
+from lightprobe.store.result import describe_place
 from lightprobe.views.drawing import COLOURS, GREY, MARKERS, house_style, log_axis
 from lightprobe_core.storage import atomic_write
 

@@ -11,13 +11,18 @@ from rich.console import Console
 from rich.table import Table
 
 from datamodules.splitting import TRANSFER
-from lightprobe.store.checkpoints import MODEL_KEYS, STEP
 from lightprobe.store.choice import Choice, Scored, as_reported, standing, standing_of
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.files import Results
-from lightprobe.store.frames import CHOSEN_KEYS, short_names, summary_of, telling_keys
-from lightprobe.store.older import describe_older
-from lightprobe.store.places import describe_place
+from lightprobe.store.files import Results, describe_older
+from lightprobe.store.frames import (
+    CHOSEN_KEYS,
+    MODEL_KEYS,
+    STEP,
+    short_names,
+    summary_of,
+    telling_keys,
+)
+from lightprobe.store.result import describe_place
 from lightprobe.store.ties import describe_choice, describe_models
 from lightprobe.views.text import (
     describe_layers,

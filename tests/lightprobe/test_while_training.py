@@ -26,7 +26,7 @@ from wandb_files import offline_runs
 import lightprobe
 from backbones import UserError
 from lightprobe import ProbeCallback
-from lightprobe.views.report.study import Study
+from lightprobe.store.study import Study
 from probes import Plateau
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:lightning")]

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 from lightprobe.store.frames import varied_keys
+from lightprobe.store.study import Study, value_name
 from lightprobe.views.drawing import Plot, house_style
 from lightprobe.views.report import effort as effort_plots
 from lightprobe.views.report import interventions as effect_plots
@@ -19,7 +20,6 @@ from lightprobe.views.report.checkpoints import by_step, layers_by_step
 from lightprobe.views.report.findings import cautions, findings
 from lightprobe.views.report.methods import methods_paragraph
 from lightprobe.views.report.predictions import calibration, from_predictions, roc
-from lightprobe.views.report.study import Study, value_name
 from lightprobe.views.report.table import Table, latex_text, text_table
 from lightprobe.views.report.tables import all_tables
 from lightprobe.views.report.token_page import render, study_sections, token_page

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightprobe.store.places import describe_place, is_blend
+from lightprobe.store.result import describe_place, is_blend
+from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     GREY,
     MAX_LINES,
@@ -19,7 +20,6 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.study import Study
 from lightprobe.views.report.table import Table
 from lightprobe.views.terminal import number, with_deviation
 

@@ -10,7 +10,8 @@ from scipy import stats
 
 from lightprobe.metrics import HEADLINE, RATE
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.places import describe_place
+from lightprobe.store.result import describe_place
+from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     MARKERS,
     MAX_LINES,
@@ -23,7 +24,6 @@ from lightprobe.views.drawing import (
     short,
 )
 from lightprobe.views.report.layers import CURVES
-from lightprobe.views.report.study import Study
 from probes.metrics.bootstrap import RESAMPLES
 
 MIN_PROBES = 5

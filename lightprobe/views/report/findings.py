@@ -4,13 +4,13 @@ from typing import Any
 
 import pandas as pd
 
-from lightprobe.store.older import describe_older
-from lightprobe.store.places import describe_place
+from lightprobe.store.files import describe_older
+from lightprobe.store.result import describe_place
+from lightprobe.store.study import Study
 from lightprobe.store.ties import describe_choice, describe_models
 from lightprobe.views.report.checkpoints import describe_courses
 from lightprobe.views.report.effort import agreements
 from lightprobe.views.report.interventions import effect_findings
-from lightprobe.views.report.study import Study
 from lightprobe.views.text import number
 from lightprobe.views.warnings.evidence import warnings_by_kind
 

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lightprobe.store.choice import STANDING, best_first
+from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     COLUMN,
     GREY,
@@ -24,7 +25,6 @@ from lightprobe.views.drawing import (
     short,
 )
 from lightprobe.views.report.layers import along_layers, has_heads
-from lightprobe.views.report.study import Study
 from lightprobe.views.terminal import number
 from lightprobe.views.text import describe_layers, interventions_in
 

@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator
 from lightprobe.config.schema import MIX
 from lightprobe.store.choice import best_first
 from lightprobe.store.files import natural_order
-from lightprobe.store.places import describe_place, is_blend
+from lightprobe.store.result import describe_place, is_blend
+from lightprobe.store.study import Study, value_name
 from lightprobe.views.drawing import (
     DASHES,
     GREY,
@@ -26,7 +27,6 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.study import Study, value_name
 
 
 def heads_of(study: Study, means: pd.DataFrame) -> pd.Series:

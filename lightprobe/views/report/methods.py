@@ -8,10 +8,9 @@ from typing import Any
 from datamodules.splitting import TRANSFER
 from lightprobe.config import registry
 from lightprobe.store.choice import is_chosen_over_folds
-from lightprobe.store.files import natural_order
-from lightprobe.store.older import describe_older
-from lightprobe.store.places import describe_layer, is_blend
-from lightprobe.views.report.study import Study, value_name
+from lightprobe.store.files import describe_older, natural_order
+from lightprobe.store.result import describe_layer, is_blend
+from lightprobe.store.study import Study, value_name
 from lightprobe.views.text import interventions_in
 
 MAX_LISTED = 8

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from lightprobe.store.study import Study
 from lightprobe.views.report.effort import agreements
-from lightprobe.views.report.study import Study
 from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, Table, text_table
 from lightprobe.views.terminal import with_deviation
 from lightprobe.views.warnings.evidence import best_baseline

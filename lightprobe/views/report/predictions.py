@@ -12,6 +12,7 @@ from scipy import stats
 from sklearn import metrics
 
 from datamodules.treebanks.annotations import UNLABELLED
+from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     COLOURS,
     COLUMN,
@@ -23,7 +24,6 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.study import Study
 from lightprobe.views.report.trees import undirected_trees
 
 MAX_TEXT = 160

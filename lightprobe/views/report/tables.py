@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from lightprobe.store.choice import Choice
+from lightprobe.store.study import Study
 from lightprobe.store.ties import tied_places, transfers_of
 from lightprobe.views.report.checkpoints import step_table
 from lightprobe.views.report.interventions import effect_tables
@@ -16,7 +17,6 @@ from lightprobe.views.report.papers import (
     surface,
 )
 from lightprobe.views.report.predictions import answers_of
-from lightprobe.views.report.study import Study
 from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, Table, text_table
 from lightprobe.views.text import number, shown_lists, with_deviation
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from lightprobe.views.report.study import Study
+from lightprobe.store.study import Study
 
 
 def render(name: str, **values: object) -> bytes:

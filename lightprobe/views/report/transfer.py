@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lightprobe.store.choice import best_first
+from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     COLUMN,
     GREY,
@@ -21,7 +22,6 @@ from lightprobe.views.drawing import (
     short,
 )
 from lightprobe.views.report.layers import along_layers
-from lightprobe.views.report.study import Study
 
 MAX_ROWS = 20
 

@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Arc
 
+from lightprobe.store.study import Study
 from lightprobe.views.drawing import COLOURS, PAGE, Legend, Plot, short
-from lightprobe.views.report.study import Study
 
 STYLES: dict[str, dict[str, Any]] = {
     "right": {"color": COLOURS[0]},

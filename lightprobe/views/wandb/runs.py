@@ -12,7 +12,7 @@ from lightprobe.config.checkpoints import saved_at
 from lightprobe.config.schema import Config
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Cell, load_results
-from lightprobe.store.rows import score_columns
+from lightprobe.store.result import score_columns
 from lightprobe.views.wandb.sharing import (
     run_name,
     shared_scores,

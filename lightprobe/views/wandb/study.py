@@ -9,11 +9,19 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.config.schema import FIELDS, Config
-from lightprobe.store.checkpoints import MODEL_KEYS, RUN, STEP, steps_of
 from lightprobe.store.choice import Choice, Scored
 from lightprobe.store.current import read_cells
 from lightprobe.store.files import Results
-from lightprobe.store.frames import frame_of, summarise, summary_of, telling_keys
+from lightprobe.store.frames import (
+    MODEL_KEYS,
+    RUN,
+    STEP,
+    frame_of,
+    steps_of,
+    summarise,
+    summary_of,
+    telling_keys,
+)
 from lightprobe.store.identity import dotted_config
 from lightprobe.store.ties import tied_places
 from lightprobe.views.wandb.runs import open_run

@@ -12,10 +12,10 @@ from synthetic import QUICK, TreeOracle
 import lightprobe
 from lightprobe.cli import main
 from lightprobe.store.definitions import Definitions
+from lightprobe.store.study import Study
 from lightprobe.targets.trees import Distances
 from lightprobe.views.curves import _figure
 from lightprobe.views.report import effort as effort_plots
-from lightprobe.views.report.study import Study
 from lightprobe.views.terminal import show_results
 from probes import DistanceProbe
 

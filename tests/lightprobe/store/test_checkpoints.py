@@ -19,8 +19,8 @@ from datamodules import load_treebank
 from lightprobe.config.cells import load_experiment
 from lightprobe.config.checkpoints import saved_at
 from lightprobe.store.frames import summarise
+from lightprobe.store.study import Study
 from lightprobe.views.report.findings import findings
-from lightprobe.views.report.study import Study
 from lightprobe.views.terminal import show_study
 from lightprobe.views.wandb.study import publish_study
 

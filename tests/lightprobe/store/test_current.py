@@ -15,10 +15,9 @@ from backbones import UserError
 from lightprobe.cli import main
 from lightprobe.config.cells import load_experiment
 from lightprobe.running.plan import make_plan
-from lightprobe.store.current import read_cells
-from lightprobe.store.plans import write_plan
+from lightprobe.store.current import read_cells, write_plan
+from lightprobe.store.study import Study
 from lightprobe.views.report.findings import cautions
-from lightprobe.views.report.study import Study
 from lightprobe_core.progress import console
 
 OWN = ["data.test=test.conllu", "data.limit=20", "output=out", "grid.backbone.layer=[0,2]"]

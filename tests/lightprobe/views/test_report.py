@@ -16,10 +16,10 @@ from synthetic import QUICK, SpellingOracle, TreeOracle
 
 import lightprobe
 from lightprobe.cli import main
+from lightprobe.store.study import Study
 from lightprobe.views import drawing as style
 from lightprobe.views.report.effort import agreement
 from lightprobe.views.report.papers import quartile_of
-from lightprobe.views.report.study import Study
 from lightprobe.views.report.table import Table
 from lightprobe.views.report.tables import all_tables
 

@@ -1,4 +1,4 @@
-"""One cell's results as a flat row."""
+"""A cell's result, as a typed record."""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +7,25 @@ from typing import Any
 from lightprobe.config.schema import STUDY_KEYS
 from lightprobe.store.identity import dotted_config
 from lightprobe.views.text import effect_columns
+
+
+def is_blend(layer: object) -> bool:
+    """A result has its layer's number, or the name of its blend of layers."""
+    return isinstance(layer, str)
+
+
+def describe_layer(layer: object) -> str:
+    return f"a {layer} of layers" if is_blend(layer) else f"layer {layer}"
+
+
+def describe_place(results: Mapping[str, Any]) -> str:
+    """Such as "layer 3", "layer 3, head 7" or "a mix of layers, site mlp"."""
+    layer, backbone = results["provenance"]["layer"], results["config"]["backbone"]
+    place = describe_layer(layer)
+    site, head = backbone["site"], backbone["head"]
+    if head is not None:
+        return f"{place}, head {head}"
+    return place if site == "residual" else f"{place}, site {site}"
 
 
 def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:

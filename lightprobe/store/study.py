@@ -1,4 +1,4 @@
-"""Stored results, arranged as a report reads them."""
+"""The stored results under a folder, with each model's layer chosen once."""
 
 import json
 import math
@@ -12,7 +12,6 @@ import pandas as pd
 from datamodules.splitting import TRANSFER
 from lightprobe.config.registry import TWINS
 from lightprobe.metrics import Metric
-from lightprobe.store.checkpoints import RUN, STEP, steps_of
 from lightprobe.store.choice import (
     STANDING,
     Choice,
@@ -31,8 +30,17 @@ from lightprobe.store.files import (
     Results,
     damaged_files,
 )
-from lightprobe.store.frames import frame_of, over_seeds, short_names, telling_keys, varied_keys
-from lightprobe.store.places import describe_place
+from lightprobe.store.frames import (
+    RUN,
+    STEP,
+    frame_of,
+    over_seeds,
+    short_names,
+    steps_of,
+    telling_keys,
+    varied_keys,
+)
+from lightprobe.store.result import describe_place
 from lightprobe.views.warnings.evidence import best_baseline
 from lightprobe_core.storage import value_digest
 
