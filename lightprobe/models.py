@@ -16,8 +16,8 @@ from lightprobe.config.plugins import check_imports
 from lightprobe.config.schema import DEFAULTS, Config
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import Stamp, stamp
-from probes.networks.mixing import MixingMember, ScalarMix
-from probes.parts import Member
+from probes.batches import Member
+from probes.networks.layers import MixingMember, ScalarMix
 
 # MERGED: Building a backbone so that a later edit of its files is noticed.
 #

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torchmetrics import MetricCollection
 
-    from probes.metrics.out_of_fold import HeldOut
+    from probes.metrics.folds import HeldOut
 
 
 Point = dict[str, float]
@@ -80,9 +80,8 @@ class Outcome:
 def outcomes_of(tests: Sequence[MetricCollection], groups: int, fold: int = 0) -> list[Outcome]:
     """The scores of several probes on one test set of `groups`, with their bootstrap resamples."""
     # Configs are checked before torch loads.
-    from probes.metrics.bootstrap import resample
-    from probes.metrics.summed import SummedMetric
-    from probes.metrics.tally import scores_of
+    from probes.metrics.intervals import resample
+    from probes.metrics.summed import SummedMetric, scores_of
 
     outcomes = []
     for metrics, resampled in zip(tests, resample(tests, groups, fold), strict=True):

@@ -31,7 +31,7 @@ from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.tasks.base import Predictions, TrainedTask
 from lightprobe.tasks.label import LabelTask
 from lightprobe_core.errors import UserError
-from probes.arrays import as_tensor
+from probes.batches import as_tensor
 
 
 @overload

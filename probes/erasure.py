@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probes.arrays import as_tensor
+from probes.batches import as_tensor
 
 ROWS_AT_ONCE = 4096
 ROWS_PER_DIMENSION = 5

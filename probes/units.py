@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from probes.parts import Batch, Member
-from probes.solvers.linear.reading import inputs_of
+from probes.batches import Batch, Member
+from probes.solvers.linear.problems import inputs_of
 
 
 class Association(NamedTuple):

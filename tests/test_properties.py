@@ -10,7 +10,7 @@ from synthetic import blobs
 from backbones import UserError
 from datamodules import make_folds
 from probes.effort.formulas import portion_sizes
-from probes.modules.trees import spanning_trees
+from probes.networks.trees import spanning_trees
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from lightprobe.targets.base import Data, Target
     from probes import ClassMeans, ExactFit
-    from probes.solvers.plateau import Courses
+    from probes.solvers.adam import Courses
 
 
 class Solver(ABC):
@@ -130,7 +130,7 @@ class FixedAdam(Adam):
     needs_dev = False
 
     def _steering(self) -> Courses:
-        from probes.solvers.plateau import Courses
+        from probes.solvers.adam import Courses
 
         return Courses()
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from datamodules.base import ProbeDataModule
 from lightprobe.outcome import Outcome, Point, outcomes_of
 from probes import ClassifierProbe
-from probes.metrics.out_of_fold import HeldOut, Scale, negatives_in, threshold_from
+from probes.batches import Batch, groups_of_words
+from probes.metrics.folds import HeldOut, Scale, negatives_in, threshold_from
 from probes.metrics.ranking import log_odds
-from probes.parts import Batch, groups_of_words
 
 
 def held_out_scores(bank: ClassifierProbe, data: ProbeDataModule) -> list[HeldOut]:

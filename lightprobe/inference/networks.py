@@ -8,8 +8,7 @@ from torch import nn
 
 from lightprobe.config import registry
 from lightprobe.config.schema import ProbeConfig
-from probes.networks.attention import AttentionPooling
-from probes.networks.layers import feed_forward
+from probes.networks.layers import AttentionPooling, feed_forward
 
 
 def linear(inputs: int, outputs: int, **options: Any) -> nn.Module:

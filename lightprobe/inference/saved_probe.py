@@ -24,11 +24,9 @@ from lightprobe.inference.trained_on import TrainedOn, warn_of_adapter
 from lightprobe.models import Loaded, blend_of
 from lightprobe.outcome import Record, rounded, token_record
 from lightprobe_core.errors import UserError
-from probes.arrays import as_tensor
+from probes.batches import as_tensor
 from probes.metrics.ranking import describe_shortfall, log_odds, threshold_at
-from probes.networks.attention import split_pooling, token_scores
-from probes.networks.layers import fixed_readout
-from probes.networks.linear_part import linear_weights
+from probes.networks.layers import fixed_readout, linear_weights, split_pooling, token_scores
 
 
 class SavedProbe(nn.Module):

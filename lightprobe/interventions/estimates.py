@@ -7,7 +7,7 @@ import torch
 from torchmetrics import MetricCollection
 
 from lightprobe.interventions.base import Measured
-from probes.metrics.bootstrap import interval, paired_difference, resample
+from probes.metrics.intervals import interval, paired_difference, resample
 from probes.metrics.summed import Ratio
 
 

@@ -30,8 +30,13 @@ from lightprobe.tasks.base import AnyTask, TrainedTask
 from lightprobe.views.warnings.evidence import cautions_for
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import value_digest
-from probes.metrics.bootstrap import RESAMPLES, interval, paired_difference
-from probes.metrics.intervals import score_difference, score_interval
+from probes.metrics.intervals import (
+    RESAMPLES,
+    interval,
+    paired_difference,
+    score_difference,
+    score_interval,
+)
 from probes.metrics.ranking import describe_shortfall
 
 ByHead = Mapping[str, Outcome]

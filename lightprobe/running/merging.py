@@ -8,7 +8,7 @@ import numpy as np
 
 from lightprobe.outcome import Baseline, Outcome, Point, outcomes_of
 from lightprobe.store.definitions import Definitions
-from probes.metrics.pooling import pool
+from probes.metrics.folds import pool
 
 CHOICES = ("penalty", "threshold", "threshold_negatives", "tuned_threshold")
 """A mean of these is none that any probe has, so they are the saved probe's first head's."""

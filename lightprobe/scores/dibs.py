@@ -54,7 +54,7 @@ class Dibs(Score):
             )
 
     def __init__(self, config: Config) -> None:
-        from probes.effort.dibs_recorder import DibsBitsRecorder
+        from probes.effort.recorders import DibsBitsRecorder
 
         super().__init__(config)
         self.recorder = probes.DibsRecorder(config.trainer.dibs_every_step)

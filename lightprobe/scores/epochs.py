@@ -32,7 +32,7 @@ class ScoresByEpoch(Score):
     needs_steps = True
 
     def __init__(self, config: Config) -> None:
-        from probes.effort.epoch_recorder import EpochRecorder
+        from probes.effort.recorders import EpochRecorder
 
         super().__init__(config)
         self.recorder = EpochRecorder()

@@ -77,7 +77,7 @@ class OnlineCode(Score):
     measures_effort = True
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
-        from probes.effort.prior import prior_bits
+        from probes.effort.portions import prior_bits
 
         priors = prior_bits(fit.bank, fit.data)
         for member in range(len(fit.probes)):

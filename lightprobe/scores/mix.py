@@ -67,7 +67,7 @@ class MixWeights(Score):
                 raise UserError(f"scores: {name} needs one layer, and backbone.layer is mix.")
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
-        from probes.networks.mixing import mix_in
+        from probes.networks.layers import mix_in
 
         for network in fit.bank.networks:
             if (mix := mix_in(network)) is None:

@@ -17,7 +17,7 @@ from lightprobe.fitting.fit import Fit, Probe
 from lightprobe.outcome import Outcome, Point, Row
 from lightprobe_core.errors import UserError
 from probes import BinaryProbe, ClassifierProbe, ExactFit, Member, RegressionProbe, feed_forward
-from probes.metrics.bootstrap import interval
+from probes.metrics.intervals import interval
 from probes.units import Association, associations, best_units
 
 # A word's mean is taken as if it had this many more occurrences at the unit's mean, so that words

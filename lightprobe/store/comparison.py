@@ -13,8 +13,7 @@ from lightprobe.store.files import load_resamples
 from lightprobe.store.frames import MODEL_KEYS, frame_of, short_names, varied_keys
 from lightprobe.store.ties import describe_models
 from lightprobe_core.errors import UserError
-from probes.metrics.bootstrap import holm, paired_difference
-from probes.metrics.intervals import score_difference
+from probes.metrics.intervals import holm, paired_difference, score_difference
 
 MAX_CELLS = 300
 

@@ -15,9 +15,9 @@ from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline
 from lightprobe.targets.base import Target
 from probes import DepthProbe, DistanceProbe, Member, projection
-from probes.metrics.tally import scores_of
+from probes.metrics.summed import scores_of
 from probes.modules import structural
-from probes.modules.trees import spanning_trees, squared_distances
+from probes.networks.trees import spanning_trees, squared_distances
 
 
 @dataclass

@@ -22,7 +22,7 @@ from lightprobe.targets.tags import Tags
 from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit
 from lightprobe.tasks.label import LabelTask
 from probes.modules.bank import TOKEN_KEYS
-from probes.networks.attention import token_scores
+from probes.networks.layers import token_scores
 from probes.solvers.sparse import fit_sparse
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import torch
 from lightning.pytorch import Callback, Trainer
 
+from probes.batches import Batch, Code
 from probes.effort.formulas import OnlineCode, online_code, portion_sizes
 from probes.modules.bank import ProbeBank
-from probes.parts import Batch, Code
 
 Probe = TypeVar("Probe", bound=ProbeBank)
 
@@ -160,3 +161,33 @@ def online_code_of(portions: Sequence[Portion], member: int = 0) -> OnlineCode:
         [float(block.uniform_bits[member]) for block in blocks],
         [float(block.bits[member]) for block in blocks[1:]],
     )
+
+
+class Targets(Protocol):
+    @property
+    def labels(self) -> np.ndarray:
+        """[label sets, words]."""
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """[examples]."""
+
+
+class LabelledData(PortionedData, Protocol):
+    @property
+    def splits(self) -> Mapping[str, Targets]: ...
+
+
+def prior_bits(bank: ProbeBank, data: LabelledData) -> list[float] | None:
+    """By member, the bits for the targets that its online code sends, if the probe has a prior.
+
+    Only one example's vectors are read, to count the classes.
+    """
+    train, size = data.splits["train"], bank.output_size(data.block(0, 1))
+    labels, lengths = torch.as_tensor(train.labels), torch.as_tensor(train.lengths)
+    bits = {}
+    for label_set in {member.labels for member in bank.members}:
+        if (own := bank.prior(labels[label_set], lengths, size)) is None:
+            return None
+        bits[label_set] = float(own)
+    return [bits[member.labels] for member in bank.members]

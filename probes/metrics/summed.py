@@ -5,8 +5,9 @@ from abc import abstractmethod
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.stats import rankdata
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities import dim_zero_cat
 
 Scores = np.ndarray | dict[str, np.ndarray]
@@ -180,3 +181,77 @@ class BinaryScores(SummedMetric):
             "recall": right[1] / support[1],
             "false_positive_rate": 1 - right[0] / support[0],
         }
+
+
+SPEARMAN_LENGTHS = range(5, 51)
+
+
+def correct_edges(links: Tensor, gold_distances: Tensor) -> Tensor:
+    """Which links, as `spanning_trees` gives them, are gold edges: [sentences, n], boolean."""
+    distance = gold_distances.gather(-1, links.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+    return (links >= 0) & (distance == 1)
+
+
+def rank_correlations(predicted: Tensor, gold: Tensor, lengths: Tensor) -> Tensor:
+    """[sentences]: Spearman's rho with ties averaged, or 0 for a length that is not scored.
+
+    predicted, gold: depths [sentences, n], or distances [sentences, n, n], whose rows are averaged.
+    """
+    both = torch.stack([predicted, gold]).cpu().numpy()
+    correlations, sizes = np.zeros(len(lengths)), lengths.numpy()
+    for length in set(sizes.tolist()).intersection(SPEARMAN_LENGTHS):
+        words = (slice(length),) * (predicted.ndim - 1)
+        values = both[:, sizes == length, *words]
+        x, y = rankdata(values, axis=-1).astype(float) - (length + 1) / 2
+        scale = np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
+        rho = (x * y).sum(-1) / np.where(scale, scale, 1)
+        correlations[sizes == length] = rho.reshape(len(rho), -1).mean(1)
+    return torch.from_numpy(correlations)
+
+
+class SpearmanByLength(SummedMetric):
+    """Sentences' correlations averaged within each length, then over lengths 5 to 50."""
+
+    def __init__(self) -> None:
+        super().__init__("correlations", "lengths")
+
+    def terms(self, *fields: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        correlations, lengths = fields
+        scored = np.isin(lengths, SPEARMAN_LENGTHS)
+        columns = 2 * lengths * scored + np.array([[0], [1]])
+        return columns, np.stack([correlations * scored, scored]), 2 * SPEARMAN_LENGTHS.stop
+
+    def score(self, sums: np.ndarray) -> Scores:
+        totals, counts = sums[:, 0::2], sums[:, 1::2]
+        return np.nan_to_num(totals / counts).sum(1) / (counts > 0).sum(1)
+
+
+Readings = dict[str, tuple[type[SummedMetric], tuple[Tensor, ...]]]
+"""By name, a kind of metric and what one batch updates it with."""
+
+
+class Tally:
+    """Readings join `metrics` only at the end, because a probe's `predict` may update that whole
+    collection with one set of fields.
+    """
+
+    def __init__(self, metrics: MetricCollection) -> None:
+        self.metrics = metrics
+        self._further: dict[str, SummedMetric] = {}
+
+    def add(self, readings: Readings) -> None:
+        for name, (kind, fields) in readings.items():
+            if name not in self._further:
+                self._further[name] = kind()
+            self._further[name].update(*fields)
+
+    def joined(self) -> MetricCollection:
+        """`metrics`, with the readings whose names it does not have already."""
+        taken = {*self.metrics.keys(keep_base=True), *self.metrics.compute()}
+        self.metrics.add_metrics({k: x for k, x in self._further.items() if k not in taken})
+        return self.metrics
+
+
+def scores_of(metrics: MetricCollection) -> dict[str, float]:
+    """A metric with nothing to score, such as Spearman on short sentences, is left out."""
+    return {name: float(value) for name, value in metrics.compute().items() if not value.isnan()}

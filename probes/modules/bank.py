@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,16 +13,67 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
+from probes.batches import HOST_KEYS, Batch, Code, Losses, Member, Output, groups_of_words
 from probes.codes import mixture_bits
-from probes.metrics.bootstrap import resample
-from probes.metrics.tally import Readings, Tally, scores_of
-from probes.modules.predictions import Predictions
-from probes.networks.attention import by_token, run_on_bags
-from probes.networks.pairs import run_on_pairs
-from probes.networks.products import run_network
-from probes.networks.stacking import can_stack, run_stacked
-from probes.parts import HOST_KEYS, Batch, Code, Losses, Member, Output, groups_of_words
-from probes.solvers.optimiser import BankAdam
+from probes.metrics.intervals import resample
+from probes.metrics.summed import Readings, Tally, scores_of
+from probes.networks.layers import by_token, run_on_bags
+from probes.networks.products import can_stack, run_network, run_on_pairs, run_stacked
+
+
+class Predictions:
+    """Gathers each member's predictions for the items of a test: its words, or its tokens."""
+
+    def __init__(self, members: int) -> None:
+        self._examples: list[Tensor] = []
+        self._parts: list[list[dict[str, Tensor]]] = [[] for _ in range(members)]
+
+    def add(self, ids: Tensor, sizes: Tensor, given: Sequence[Mapping[str, Tensor]]) -> None:
+        """ids, sizes: [examples]. given: by member, then by name, [items, ...]."""
+        self._examples.append(ids.repeat_interleave(sizes.cpu()))
+        for parts, own in zip(self._parts, given, strict=True):
+            parts.append({name: values.cpu() for name, values in own.items()})
+
+    def in_order(self) -> list[dict[str, Tensor]]:
+        """By member, as the examples stand in their split."""
+        if not self._examples:
+            return [{} for _ in self._parts]
+        order = torch.cat(self._examples).argsort(stable=True)
+        return [
+            {name: torch.cat([own[name] for own in parts])[order] for name in parts[0]}
+            for parts in self._parts
+        ]
+
+
+class BankAdam(torch.optim.Adam):
+    """Adam with a group for each member, in which groups that are set alike take one step together.
+
+    A small probe's update costs less than the Python around each group.
+    """
+
+    @classmethod
+    def of(cls, members: Sequence[Member]) -> Self:
+        groups = [
+            {
+                "params": [p for p in member.network.parameters() if p.requires_grad],
+                "lr": member.lr,
+                "weight_decay": member.weight_decay,
+            }
+            for member in members
+        ]
+        return cls(groups, fused=True)
+
+    def step(self, closure: Any = None) -> Any:
+        groups, merged = self.param_groups, dict[tuple[Any, ...], dict[str, Any]]()
+        for group in groups:
+            settings = tuple(value for key, value in group.items() if key != "params")
+            merged.setdefault(settings, group | {"params": []})["params"] += group["params"]
+        self.param_groups = list(merged.values())
+        try:
+            return super().step(closure)
+        finally:
+            self.param_groups = groups
+
 
 TOKEN_KEYS = ("token_weights", "token_outputs")
 

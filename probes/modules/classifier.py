@@ -1,4 +1,4 @@
-"""Probes that choose among classes."""
+"""Probes that choose among classes, or answer yes or no."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 from torchmetrics import MetricCollection
 
+from probes.batches import Batch, Code, Losses, groups_of_words
 from probes.codes import BITS_PER_NAT, class_prior_bits
-from probes.metrics.ranking import Auroc, Threshold, log_odds, threshold_at
-from probes.metrics.summed import MacroF1, Ratio
-from probes.metrics.tally import Readings
+from probes.metrics.ranking import Auroc, Threshold, best_f1_threshold, log_odds, threshold_at
+from probes.metrics.summed import BinaryScores, MacroF1, Ratio, Readings
 from probes.modules.bank import ProbeBank
-from probes.parts import Batch, Code, Losses, groups_of_words
 
 MAX_RANKED_CLASSES = 32
 """With more there is no `auroc` and no `probabilities`, whose costs grow with every class."""
@@ -112,3 +111,93 @@ def class_bits(outputs: Tensor, labels: Tensor) -> Tensor:
     classes = outputs.shape[-1]
     nats = functional.cross_entropy(outputs.mT, labels.clamp(0, classes - 1), reduction="none")
     return torch.where(labels < classes, nats * BITS_PER_NAT, math.log2(classes))
+
+
+class BinaryProbe(ProbeBank):
+    """Yes-or-no classifiers. The loss is cross-entropy in bits per example.
+
+    Networks map [words, dim] to one logit, [words, 1]. Labels are 1, 0, or negative for no target.
+    Where a test's negatives are a sample, its batches' `weights` say how many each stands for.
+    """
+
+    skips_negative_labels = True
+    thresholds: Mapping[int, float] = {}
+    """By member, the logit that `tune_thresholds` found."""
+
+    def tune_thresholds(self, batches: Iterable[Batch]) -> None:
+        """Set each member's threshold to the batches' best for F1, so tests give `f1_tuned`.
+
+        A member gets none unless it has some positives, and all its logits are finite.
+        """
+        answers: list[list[tuple[Tensor, ...]]] = [[] for _ in self.members]
+        with self._evaluating(batches) as moved:
+            for index, (outputs, labels, batch) in self._each_output(moved, self.everyone):
+                answers[index].append(_scored_answers(outputs.squeeze(-1), labels, batch)[1:])
+        joined = ([torch.cat(field).cpu() for field in zip(*own, strict=True)] for own in answers)
+        self.thresholds = {
+            index: best_f1_threshold(logits, truths, weights)
+            for index, (logits, truths, weights) in enumerate(joined)
+            if truths.any() and logits.isfinite().all()
+        }
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self.thresholds = {}  # They held for the old weights.
+
+    def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
+        scored, nats = labels >= 0, _binary_nats(outputs.squeeze(-1), labels == 1)
+        return Losses((nats * scored).sum(-1) * BITS_PER_NAT, scored.sum(-1))
+
+    def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
+        total, count = self.losses(outputs[None].double(), labels[None], batch)
+        return Code(total, count[0].double())
+
+    def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
+        return class_prior_bits((labels[labels >= 0] == 1).long().bincount(minlength=2))
+
+    def make_metrics(self) -> MetricCollection:
+        return MetricCollection([BinaryScores()])
+
+    def predict(
+        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
+    ) -> dict[str, Tensor]:
+        logits = outputs.squeeze(-1)
+        metrics.update(*_scored_answers(logits, labels, batch))
+        return {"logit": logits}
+
+    def _readings(
+        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
+    ) -> Readings:
+        if "logit" not in given or given["logit"].shape != labels.shape:
+            return {}
+        groups, logits, truths, weights = _scored_answers(given["logit"], labels, batch)
+        bits = _binary_nats(logits, truths) * BITS_PER_NAT
+        readings: Readings = {
+            # Yes is the one class that is ranked, and so class 0.
+            "auroc": (Auroc, (groups, logits[:, None], ~truths, weights)),
+            "log_loss": (Ratio, _by_group(groups, bits * weights, weights)),
+        }
+        if member in self.thresholds:
+            yes = (logits >= self.thresholds[member]) * weights
+            readings["f1_tuned"] = Ratio, _by_group(groups, 2 * yes * truths, yes + truths)
+        return readings
+
+
+def _binary_nats(logits: Tensor, truths: Tensor) -> Tensor:
+    targets = truths.to(logits.dtype)
+    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+
+
+def _scored_answers(logits: Tensor, labels: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+    """The group, logit, truth and weight of each example that has a target."""
+    [scored] = torch.where(labels >= 0)
+    weights = batch.get("weights", torch.ones_like(logits)).masked_fill(labels == 1, 1)
+    fields = (groups_of_words(batch), logits, labels == 1, weights)
+    return tuple(field.index_select(0, scored.to(field.device)) for field in fields)
+
+
+def _by_group(groups: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:
+    """Each run of one group with its sums, as there can be millions of pairs. All are [items]."""
+    distinct, places = groups.unique_consecutive(return_inverse=True)
+    stacked = torch.stack(terms).cpu().double()
+    return distinct, *stacked.new_zeros(len(terms), len(distinct)).index_add(1, places, stacked)

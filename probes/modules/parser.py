@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
+from probes.batches import Batch, Code, Losses, Member, Output, groups_of_words
 from probes.codes import BITS_PER_NAT, class_prior_bits
 from probes.metrics.summed import Ratio
 from probes.modules.bank import ProbeBank
 from probes.modules.classifier import class_bits
 from probes.modules.structural import Padding, blocks, calibrated_trees, distance_losses, tree_code
-from probes.modules.trees import spanning_trees, squared_distances
-from probes.parts import Batch, Code, Losses, Member, Output, groups_of_words
+from probes.networks.trees import spanning_trees, squared_distances
 
 PARSE_METRICS = ("las", "uas", "relation_accuracy", "root_accuracy")
 

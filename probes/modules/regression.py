@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
-from probes.calibration import Integers, calibrated_integer_bits
-from probes.codes import level_code, level_prior_bits
-from probes.metrics.summed import Ratio, RSquared, WeightedF1
-from probes.metrics.tally import Readings
+from probes.batches import Batch, Code, Losses, Member, Output, groups_of_words
+from probes.codes import Integers, calibrated_integer_bits, level_code, level_prior_bits
+from probes.metrics.summed import Ratio, Readings, RSquared, WeightedF1
 from probes.modules.bank import ProbeBank
-from probes.parts import Batch, Code, Losses, Member, Output, groups_of_words
 
 MAX_LEVELS = 128
 

@@ -14,20 +14,22 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from probes.calibration import Integers, TreeBlock, calibrated_integer_bits, calibrated_tree_bits
+from probes.batches import Batch, Code, Losses, Output
 from probes.codes import (
+    Integers,
+    TreeBlock,
+    calibrated_integer_bits,
+    calibrated_tree_bits,
     level_code,
     level_prior_bits,
     tree_log_probabilities,
     uniform_tree_bits,
     with_uniform,
 )
-from probes.metrics.summed import Ratio
-from probes.metrics.trees import SpearmanByLength, correct_edges, rank_correlations
+from probes.metrics.summed import Ratio, SpearmanByLength, correct_edges, rank_correlations
 from probes.modules.bank import ProbeBank
 from probes.modules.distance_loss import distance_errors, suits_closed_form
-from probes.modules.trees import spanning_trees, squared_distances
-from probes.parts import Batch, Code, Losses, Output
+from probes.networks.trees import spanning_trees, squared_distances
 
 
 class Padding(NamedTuple):

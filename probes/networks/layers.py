@@ -1,10 +1,14 @@
 """The networks that probes train: plain `nn.Sequential`s."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding_bag
+
+from probes.batches import Member
 
 
 class Noisy(nn.Module):
@@ -81,3 +85,140 @@ def _linear(
     for parameter in layer.parameters():
         nn.init.uniform_(parameter, -bound, bound, generator=generator)
     return layer
+
+
+class AttentionPooling(nn.Module):
+    """The mean of an example's vectors h, weighted by the softmax of q . h.
+
+    q starts at zero, where this is the plain mean. Examples lie end to end, so nothing is padded.
+    """
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.query = nn.utils.skip_init(nn.Linear, dim, 1, bias=False)
+        nn.init.zeros_(self.query.weight)
+
+    def weights(self, vectors: Tensor, sizes: Tensor) -> Tensor:
+        """vectors: [tokens, dim]. sizes: [examples]. Returns [tokens], summing to 1 in each."""
+        logits = self.query(vectors).squeeze(-1).to(vectors.dtype)
+        owners = torch.repeat_interleave(sizes, output_size=len(vectors))
+        highest = torch.segment_reduce(logits.detach(), "max", lengths=sizes, unsafe=True)
+        odds = (logits - highest[owners]).exp()
+        return odds / odds.new_zeros(len(sizes)).index_add(0, owners, odds)[owners]
+
+    def forward(self, vectors: Tensor, sizes: Tensor | None = None) -> Tensor:
+        """To [examples, dim]. Without `sizes`, all the vectors are one example's."""
+        sizes = torch.tensor([len(vectors)], device=vectors.device) if sizes is None else sizes
+        tokens, weights = torch.arange(len(vectors)).to(sizes), self.weights(vectors, sizes)
+        starts = sizes.cumsum(0) - sizes
+        return embedding_bag(tokens, vectors, starts, mode="sum", per_sample_weights=weights)
+
+
+def split_pooling(network: nn.Module) -> tuple[AttentionPooling | None, nn.Module]:
+    """The pooling that a network begins with, if any, and all that follows it."""
+    if isinstance(network, AttentionPooling):
+        return network, nn.Identity()
+    if not isinstance(network, nn.Sequential):
+        return None, network
+    first, *later = network
+    pooling, rest = split_pooling(first)
+    return pooling, nn.Sequential(rest, *later) if pooling else network
+
+
+def run_on_bags(network: nn.Module, vectors: Tensor, sizes: Tensor) -> Tensor:
+    """vectors: [tokens, dim]. sizes: [examples]. Returns [examples, outputs]."""
+    pooling, rest = _attending(network)
+    return rest(pooling(vectors, sizes))
+
+
+def by_token(network: nn.Module, vectors: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights [tokens] and outputs [tokens, outputs]. Their products sum to an example's output."""
+    pooling, rest = _attending(network)
+    return pooling.weights(vectors, sizes), rest(vectors).to(vectors.dtype)
+
+
+def _attending(network: nn.Module) -> tuple[AttentionPooling, nn.Module]:
+    pooling, rest = split_pooling(network)
+    if pooling is None:
+        raise ValueError("A network that reads every token must begin with an AttentionPooling.")
+    return pooling, rest
+
+
+def token_scores(outputs: Tensor, chosen: int) -> Tensor:
+    """[tokens, outputs] to [tokens]: a quantity, or how far one class leads the others' mean.
+
+    Of two classes that is always the second, and so the score is its log-odds.
+    """
+    size = outputs.shape[1]
+    own = outputs[:, size - 1 if size <= 2 else chosen]
+    return own if size == 1 else own - (outputs.sum(1) - own) / (size - 1)
+
+
+# Adam moves a number by about its rate in a step. Unscaled, the weights would still be nearly equal
+# when the probe above them stops, and every centre of gravity would be the middle of the model.
+LOGIT_SCALE = 20
+
+
+class ScalarMix(nn.Module):
+    """gamma x the sum over layers l of softmax(a)_l x h_l. It starts as their mean.
+
+    `layers` are the numbers of those that it mixes.
+    """
+
+    def __init__(self, layers: Sequence[int]) -> None:
+        super().__init__()
+        self.layers = list(layers)
+        self.logits = nn.Parameter(torch.zeros(len(layers)))
+        self.gamma = nn.Parameter(torch.ones(()))
+
+    @property
+    def weights(self) -> Tensor:
+        """[layers], summing to 1."""
+        return (LOGIT_SCALE * self.logits).softmax(0)
+
+    @property
+    def centre_of_gravity(self) -> float:
+        weights = self.weights.detach().double()
+        return float(weights @ weights.new_tensor(self.layers))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[..., dim, layers] to [..., dim]. The last two axes may come flattened into one."""
+        if inputs.shape[-1] != len(self.layers):
+            inputs = inputs.unflatten(-1, (-1, len(self.layers)))
+        return torch.tensordot(self.gamma * self.weights, inputs.movedim(-1, 0), dims=1)
+
+
+def mix_in(network: nn.Module) -> ScalarMix | None:
+    return next((own for own in network.modules() if isinstance(own, ScalarMix)), None)
+
+
+@dataclass(frozen=True)
+class MixingMember(Member):
+    """Its network begins with a `ScalarMix` of the sources."""
+
+    source: tuple[int, ...] = ()
+
+    def read(self, features: Tensor) -> Tensor:
+        """[sources, words, dim] to [words, dim, layers]. Neighbouring sources are not copied."""
+        run = range(self.source[0], self.source[0] + len(self.source))
+        is_run = self.source == tuple(run)
+        own = features[run.start : run.stop] if is_run else features[list(self.source)]
+        return own.movedim(0, -1)
+
+
+def linear_weights(network: nn.Module) -> Tensor | None:
+    """[outputs, dim] in float64, or None. Of an attention probe, those that score each token."""
+    weights = None
+    for layer in network.modules():
+        if type(layer) is nn.Linear and not _is_query(layer, network):
+            own = layer.weight.detach().double()
+            weights = own if weights is None else own @ weights
+        elif type(layer) not in (nn.Sequential, nn.Linear, Dropout, AttentionPooling):
+            return None
+    return weights
+
+
+def _is_query(layer: nn.Module, network: nn.Module) -> bool:
+    return any(
+        isinstance(own, AttentionPooling) and own.query is layer for own in network.modules()
+    )

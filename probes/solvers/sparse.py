@@ -10,10 +10,9 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from probes.solvers.linear.descent import Descent
-from probes.solvers.linear.fits import Solution, Split
 from probes.solvers.linear.objectives import SquaredError, cross_entropy
-from probes.solvers.linear.search import checked, search
-from probes.solvers.linear.spectrum import Spectrum
+from probes.solvers.linear.rows import Spectrum
+from probes.solvers.linear.search import Solution, Split, checked, search
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from lightprobe.views.drawing import (
     short,
 )
 from lightprobe.views.report.layers import CURVES
-from probes.metrics.bootstrap import RESAMPLES
+from probes.metrics.intervals import RESAMPLES
 
 MIN_PROBES = 5
 

@@ -2,11 +2,80 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from probes.solvers.linear.fits import Fit, Request, Solution, Split
+import torch
+from torch import Tensor
+
 from probes.solvers.linear.objectives import Loss
-from probes.solvers.linear.rows import Rows
+from probes.solvers.linear.rows import DenseRows, Rows
+
+
+@dataclass(frozen=True)
+class Solution:
+    """How one member's weights were found."""
+
+    penalty: float | None
+    dev_loss: float
+    """In the probe's own unit: bits, or squared error."""
+    objective: float
+    """Mean training loss + penalty / 2 x |W|^2. The loss is in nats, or half the squared error.
+
+    It includes the half example that stands in for each class that training lacks.
+    """
+    converged: bool
+    path: tuple[tuple[float, float], ...] = ()
+    """Each penalty that was solved, from the largest, with its dev loss."""
+
+
+class Fit(NamedTuple):
+    """The linear map that is best at one penalty."""
+
+    weights: Tensor
+    """[size, dim]."""
+    bias: Tensor
+    """[size], for rows that are not centred. In float64, since a large mean cancels in it."""
+    objective: float
+    converged: bool
+
+    def outputs_at(self, row: Tensor) -> Tensor:
+        """[dim] to [size]."""
+        return (self.bias + self.weights.double() @ row.double()).to(row.dtype)
+
+    @classmethod
+    def through(
+        cls, row: Tensor, outputs: Tensor, weights: Tensor, objective: float, converged: bool = True
+    ) -> "Fit":
+        """The fit with these weights that maps `row` [dim] to `outputs` [size]."""
+        return cls(weights, outputs - weights.double() @ row.double(), objective, converged)
+
+
+class Request(NamedTuple):
+    """One fit that is asked of a solver."""
+
+    source: int
+    """Which of the solver's sets of rows it is for."""
+    penalty: float
+    earlier: Sequence[tuple[float, Fit]] = ()
+    """Up to two fits to start from, with their penalties, from the stronger."""
+
+
+class Split(NamedTuple):
+    rows: Rows
+    labels: Tensor
+    """[rows]. Each row has a target."""
+
+    def mean_losses(self, fits: Sequence[Fit], loss: Loss) -> list[float]:
+        """As a probe reports them."""
+        weights = torch.cat([fit.weights for fit in fits])
+        bias = torch.stack([fit.outputs_at(self.rows.mean) for fit in fits])[..., None]
+        totals = [
+            loss.reported(block.outputs(weights).unflatten(0, bias.shape[:2]) + bias, labels)
+            for block, labels in self.rows.labelled(self.labels)
+        ]
+        return (torch.stack(totals).sum(0) / max(self.rows.count, 1)).tolist()
+
 
 # Automatic penalties, in half decades from the features' scale: the first ten, and each widening.
 FIRST = range(2, -8, -1)
@@ -142,3 +211,52 @@ def _solve(solver: Solver, asked: Mapping[_Path, list[Request]], *, rough: bool)
     fits = iter(solver.solve([request for own in asked.values() for request in own], rough=rough))
     for path, own in asked.items():
         path.record({request.penalty: next(fits) for request in own}, rough=rough)
+
+
+# Eigenvalues below this share of the largest are rounding.
+FLOOR = 1e-14
+
+
+def eigenbasis(rows: DenseRows) -> tuple[Tensor, Tensor]:
+    """The covariance's eigenvalues [rank] that are not 0, and their vectors [dim, rank].
+
+    From the smaller of X'X and XX', in float64.
+    """
+    wide = rows.count < len(rows.mean)
+    if wide:
+        matrix = torch.cat(list(rows)).double()
+        gram = matrix @ matrix.T
+    else:
+        gram = rows.mean.new_zeros(len(rows.mean), len(rows.mean), dtype=torch.float64)
+        for block in map(Tensor.double, rows):
+            gram.addmm_(block.T, block)
+    values, vectors = torch.linalg.eigh(gram)
+    real = values > FLOOR * values[-1]
+    values, vectors = values[real], vectors[:, real]
+    return values / rows.count, matrix.T @ (vectors / values.sqrt()) if wide else vectors
+
+
+class Ridge:
+    """Minimises half of (mean squared error + penalty x |W|^2), with the bias free.
+
+    targets: [rows]. One `eigenbasis` of the rows serves all targets and all penalties.
+    """
+
+    at_once = 100
+
+    def __init__(self, rows: DenseRows, targets: Tensor, basis: tuple[Tensor, Tensor]) -> None:
+        self.mean, (self.values, self.vectors) = rows.mean, basis
+        self.variance, self.centre = torch.var_mean(targets.double(), correction=0)
+        parts = rows.labelled(targets.double() - self.centre)
+        moments = torch.stack([own @ block.matrix.double() for block, own in parts]).sum(0)
+        self.covariances = moments @ self.vectors / rows.count
+
+    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
+        penalties = self.values.new_tensor([request.penalty for request in requests])
+        along = self.covariances / (self.values + penalties[:, None])
+        objectives = (self.variance - along @ self.covariances) / 2
+        weights = (along @ self.vectors.T).to(self.mean.dtype)
+        return [
+            Fit.through(self.mean, self.centre[None], own[None], float(objective))
+            for own, objective in zip(weights, objectives, strict=True)
+        ]

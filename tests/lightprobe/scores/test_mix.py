@@ -12,7 +12,7 @@ from backbones import UserError
 from datamodules.vectors.cache_entries import list_entries
 from lightprobe.cli import main
 from probes import MixingMember, ScalarMix
-from probes.networks.mixing import LOGIT_SCALE
+from probes.networks.layers import LOGIT_SCALE
 
 MIXED = ["backbone.layer=mix", "trainer.max_epochs=6"]
 

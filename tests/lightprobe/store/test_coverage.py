@@ -11,9 +11,8 @@ from torchmetrics import MetricCollection
 
 import lightprobe
 from lightprobe.outcome import outcomes_of
-from probes.metrics.bootstrap import interval
-from probes.metrics.intervals import score_interval
-from probes.metrics.pooling import pool
+from probes.metrics.folds import pool
+from probes.metrics.intervals import interval, score_interval
 from probes.metrics.ranking import Auroc
 from probes.metrics.summed import Ratio
 

@@ -8,8 +8,14 @@ import torch
 from scipy import optimize, special
 from synthetic import all_trees
 
-from probes.calibration import Integers, TreeBlock, calibrated_integer_bits, calibrated_tree_bits
-from probes.codes import LEVEL_SCALES, level_log_probabilities
+from probes.codes import (
+    LEVEL_SCALES,
+    Integers,
+    TreeBlock,
+    calibrated_integer_bits,
+    calibrated_tree_bits,
+    level_log_probabilities,
+)
 
 WORDS, LEVELS = 5, 12
 TREES = torch.zeros(WORDS ** (WORDS - 2), WORDS, WORDS, dtype=torch.bool)

@@ -21,7 +21,7 @@ from probes import (
     online_code_of,
 )
 from probes.codes import PSEUDO_COUNTS, class_prior_bits
-from probes.effort.prior import prior_bits
+from probes.effort.portions import prior_bits
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,8 @@ import pytest
 import torch
 from scipy import special, stats
 
-from probes.metrics.bootstrap import interval
-from probes.metrics.intervals import score_difference, score_interval
-from probes.metrics.pooling import FoldAuroc
+from probes.metrics.folds import FoldAuroc
+from probes.metrics.intervals import interval, score_difference, score_interval
 from probes.metrics.ranking import Auroc
 from probes.metrics.summed import MacroF1, Ratio
 

@@ -5,9 +5,15 @@ from scipy import stats
 from sklearn import metrics as oracle
 from torchmetrics import MetricCollection
 
-from probes.metrics.bootstrap import holm, interval, paired_difference, resample
-from probes.metrics.summed import BinaryScores, MacroF1, Ratio, WeightedF1
-from probes.metrics.trees import SpearmanByLength, rank_correlations
+from probes.metrics.intervals import holm, interval, paired_difference, resample
+from probes.metrics.summed import (
+    BinaryScores,
+    MacroF1,
+    Ratio,
+    SpearmanByLength,
+    WeightedF1,
+    rank_correlations,
+)
 
 
 @pytest.mark.parametrize("seed", range(4))

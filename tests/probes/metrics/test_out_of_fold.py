@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from probes.metrics.out_of_fold import HeldOut, Scale, threshold_from
+from probes.metrics.folds import HeldOut, Scale, threshold_from
 
 ROWS, WIDTH, FOLDS, TRIALS = 260, 40, 5, 150
 LABELS, FOLD_OF = np.arange(ROWS) % 2 == 1, np.arange(ROWS) // 2 % FOLDS

@@ -4,8 +4,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torchmetrics import MetricCollection
 
-from probes.metrics.bootstrap import resample
-from probes.metrics.pooling import pool
+from probes.metrics.folds import pool
+from probes.metrics.intervals import resample
 from probes.metrics.ranking import Auroc
 from probes.metrics.summed import BinaryScores, MacroF1, Ratio, RSquared
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from probes.metrics.bootstrap import interval, paired_difference
+from probes.metrics.intervals import interval, paired_difference
 
 
 @cache

@@ -7,7 +7,7 @@ from synthetic import blobs, trainer
 
 from datamodules.tables.datamodule import ItemDataModule
 from probes import ClassifierProbe, Member, Plateau, feed_forward
-from probes.networks.pairs import run_on_pairs
+from probes.networks.products import run_on_pairs
 
 
 class ThreeSources(ItemDataModule):

@@ -5,16 +5,17 @@ import torch
 from synthetic import all_trees
 
 from probes import DepthProbe, DistanceProbe, projection
-from probes.calibration import Integers, calibrated_integer_bits
 from probes.codes import (
     UNIFORM_SHARE,
+    Integers,
+    calibrated_integer_bits,
     level_log_probabilities,
     log_tree_sum,
     mixture_bits,
     tree_log_probabilities,
     with_uniform,
 )
-from probes.modules.trees import spanning_trees, squared_distances
+from probes.networks.trees import spanning_trees, squared_distances
 
 
 def points(*shape, seed=0):

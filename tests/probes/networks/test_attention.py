@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 from probes import AttentionPooling, feed_forward
-from probes.networks.attention import by_token, run_on_bags, token_scores
-from probes.networks.linear_part import linear_weights
+from probes.networks.layers import by_token, linear_weights, run_on_bags, token_scores
 
 SIZES = torch.tensor([3, 1, 6])
 

@@ -5,7 +5,7 @@ import torch
 
 from probes import feed_forward
 from probes.networks import products
-from probes.networks.stacking import can_stack
+from probes.networks.products import can_stack
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch was built without oneDNN"

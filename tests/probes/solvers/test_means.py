@@ -9,7 +9,7 @@ from datamodules import ProbeDataModule, TensorDataModule
 from datamodules.vectors.examples import Examples, SharedPairs
 from probes import BinaryProbe, ClassifierProbe, Member
 from probes.networks.layers import feed_forward
-from probes.solvers.means import ClassMeans
+from probes.solvers.exact import ClassMeans
 
 SCALES = torch.logspace(-1, 1, 6)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from probes.solvers.optimiser import BankAdam
+from probes.modules.bank import BankAdam
 
 
 def weights_after_training(kind, set_to_none, **settings):

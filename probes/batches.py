@@ -1,9 +1,10 @@
-"""What a bank is made of, what it reads and what it returns."""
+"""What a bank of probes reads: batches, and the members that read them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -75,3 +76,20 @@ class Losses(NamedTuple):
     def sum(cls, parts: Iterable["Losses"]) -> "Losses":
         totals, counts = zip(*parts, strict=True)
         return cls(torch.stack(totals).double().sum(0), torch.stack(counts).double().sum(0))
+
+
+def as_tensor(values: Any) -> Tensor:
+    """From a tensor, an array, a DataFrame, or a list or Series of vectors. Raises `ValueError`."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        if hasattr(values, "columns") or getattr(values, "dtype", object) != object:  # noqa: E721
+            return torch.from_numpy(np.array(values, np.float32))
+        rows = list(values)
+        if rows and isinstance(rows[0], Tensor):
+            return torch.stack([row.detach().cpu() for row in rows])
+        return torch.from_numpy(np.array(rows, np.float32))
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise ValueError(
+            f"vectors must be numbers, equally many for each example: {error}"
+        ) from None

@@ -1,12 +1,12 @@
-"""Test losses during training, for DIBS."""
+"""Callbacks that record how a probe does on the test split as it trains. None steers training."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from lightning.pytorch import Callback, Trainer
 
+from probes.batches import Output
 from probes.effort.formulas import dibs_steps
-from probes.parts import Output
 
 
 class DibsRecorder(Callback):
@@ -93,3 +93,23 @@ def _per_word(bank: Calibrates, dev: Sequence[Output], test: Sequence[Output]) -
 
 def _blank(outputs: Sequence[Output]) -> list[Output]:
     return [own._replace(values=own.values.new_zeros(own.values.shape)) for own in outputs]
+
+
+class EpochRecorder(Callback):
+    """Record each member's test metrics after every epoch. Nothing here steers training."""
+
+    kept_attributes = ("scores",)
+
+    def __init__(self) -> None:
+        self.scores: list[list[dict[str, float]]] = []
+        """By member, then by epoch. A member that stops early has no later entries."""
+
+    def on_train_start(self, trainer: Trainer, bank: Any) -> None:
+        self.scores = [[] for _ in bank.members]
+
+    def on_validation_end(self, trainer: Any, bank: Any) -> None:
+        # This hook precedes the early stop, so a member's last epoch is recorded too.
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            found = bank.measure_scores(trainer.datamodule.test_dataloader(), bank.active)
+            for index, own in zip(bank.active, found, strict=True):
+                self.scores[index].append(own)
