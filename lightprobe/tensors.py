@@ -29,7 +29,7 @@ from lightprobe.outcome import Record
 from lightprobe.running.assembly import assemble_results, provenance
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.tasks.base import Predictions, TrainedTask
-from lightprobe.tasks.label import LabelTask
+from lightprobe.tasks.table import LabelTask
 from lightprobe_core.errors import UserError
 from probes.batches import as_tensor
 

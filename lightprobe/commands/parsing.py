@@ -6,7 +6,7 @@ from pathlib import Path
 from datamodules.formats.conllu import read_conllu
 from lightprobe.config import registry
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.targets.parses import Attachment, Parses
+from lightprobe.tasks.trees import Attachment, Parses
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import read_lines
 

@@ -48,7 +48,9 @@ def _trees(target: str, what: str) -> TaskEntry:
 
 def _surface(target: str, description: str, own_keys: str = "") -> TaskEntry:
     keys = _LEXICON | _keys("data", own_keys)
-    return TaskEntry(f"lightprobe.tasks.{target}", description, keys, ("shuffle", *TWINS), _SURFACE)
+    return TaskEntry(
+        f"lightprobe.tasks.spelling:{target}", description, keys, ("shuffle", *TWINS), _SURFACE
+    )
 
 
 TASKS: dict[str, TaskEntry] = {
@@ -59,7 +61,7 @@ TASKS: dict[str, TaskEntry] = {
     "distance": _trees("DistanceTask", "distances"),
     "depth": _trees("DepthTask", "depths"),
     "parse": TaskEntry(
-        "lightprobe.tasks.parse:ParseTask",
+        "lightprobe.tasks.trees:ParseTask",
         "labelled dependency trees, as in DepProbe (Müller-Eberstein et al. 2022)",
         _TREES,
         TWINS,
@@ -73,7 +75,7 @@ TASKS: dict[str, TaskEntry] = {
         required=["train"],
     ),
     "tag": TaskEntry(
-        "lightprobe.tasks.tag:TagTask",
+        "lightprobe.tasks.tagging:TagTask",
         "a tag for each word",
         _TREEBANK - {"backbone.spacing"} | _keys("data", "text_column label_column"),
         _ALL_CONTROLS,
@@ -81,19 +83,17 @@ TASKS: dict[str, TaskEntry] = {
         defaults={"headline": "auto", "text_only": True},
         required=["train"],
     ),
-    "length": replace(
-        _surface("length:LengthTask", f"token length, {_HIRAOKA}"), has_classes=False
-    ),
+    "length": replace(_surface("LengthTask", f"token length, {_HIRAOKA}"), has_classes=False),
     "substring": _surface(
-        "substring:SubstringTask",
+        "SubstringTask",
         f"substrings, {_HIRAOKA}",
         "negatives max_train_pairs max_test_pairs",
     ),
     "character": _surface(
-        "character:CharacterTask", f"the character at each position, {_HIRAOKA}", "positions"
+        "CharacterTask", f"the character at each position, {_HIRAOKA}", "positions"
     ),
     "presence": _surface(
-        "presence:PresenceTask",
+        "PresenceTask",
         "the presence of each letter, as in Kaushal and Mahowald (2022)",
         "letters",
     ),

@@ -16,8 +16,8 @@ from lightprobe.fitting.thresholds import held_out_scores, set_final_thresholds
 from lightprobe.inference.positive import has_positive
 from lightprobe.models import blend_of
 from lightprobe.outcome import Outcome, outcomes_of
-from lightprobe.targets.base import Target
 from lightprobe.tasks.base import TrainedTask
+from lightprobe.tasks.targets import Target
 from probes import ClassifierProbe, Member, PortionSchedule, ProbeBank, fit_portions
 from probes.effort.portions import Portion, Progress
 

@@ -17,7 +17,7 @@ from lightprobe_core.errors import UserError
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
-    from lightprobe.targets.base import Data, Target
+    from lightprobe.tasks.targets import Data, Target
     from probes import ClassMeans, ExactFit
     from probes.solvers.adam import Courses
 

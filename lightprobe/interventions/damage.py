@@ -13,9 +13,8 @@ from datamodules.vectors.examples import NO_TARGET
 from lightprobe.interventions.base import Measured
 from lightprobe.interventions.bench import Bench, Subject
 from lightprobe.interventions.erase import is_still_read
-from lightprobe.interventions.estimates import Estimates
 from lightprobe.interventions.fresh_probe import probe_again
-from lightprobe.interventions.verdicts import Judgement, judge
+from lightprobe.interventions.verdicts import Estimates, Judgement, judge
 from probes.erasure import Eraser, fit_erasers
 
 REAL = "erased"

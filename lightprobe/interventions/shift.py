@@ -11,8 +11,7 @@ from backbones.editor import Edit
 from backbones.scoring import answer_bits
 from lightprobe.interventions.base import Measured
 from lightprobe.interventions.bench import Bench, Subject
-from lightprobe.interventions.estimates import Estimates
-from lightprobe.interventions.verdicts import judge_either_way
+from lightprobe.interventions.verdicts import Estimates, judge_either_way
 
 LEADING = 1.0
 """The strength that a result leads with. It is measured even if `steer.strengths` lacks it."""

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from backbones.base import Backbone
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
+from datamodules.formats.conllu import Sentence
 from datamodules.formats.frames import InMemory
+from datamodules.treebanks.loading import Treebank, load_treebank
+from datamodules.treebanks.sentences import SentenceOptions
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.plugins import load_plugins
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import Config, DataConfig
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Outcome, Record
-from lightprobe.targets.base import Target
+from lightprobe.tasks.targets import Target
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import steady_files
 
@@ -188,3 +191,42 @@ def make_task(config: Config, tables: Tables | None = None) -> AnyTask:
     make = registry.task_of(config.task)
     with steady_files():
         return make(config, tables) if tables else make(config)
+
+
+class TreebankTask(TrainedTask[Data]):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.treebank = self.read_sentences(config.data)
+        self.files, self.notes = self.treebank.files, self.treebank.notes
+
+    def read_sentences(self, data: DataConfig) -> Treebank:
+        return load_treebank(
+            data.name,
+            train=data.train,
+            dev=data.dev,
+            test=data.test,
+            transfer=data.transfer,
+            limit=data.limit,
+            seed=data.seed,
+            encoding=data.encoding,
+        )
+
+    def data_options(self, controls: Sequence[str]) -> SentenceOptions:
+        return {
+            **super().data_options(controls),
+            "spacing": self.config.backbone.spacing,
+            "max_unknown": self.config.data.max_unknown,
+        }
+
+    def repeated(self, data: Data) -> float:
+        known = {sentence.words for sentence in self.treebank.splits["train"]}
+        test = [sentence.words for sentence in self.treebank.splits["test"]]
+        return sum(len(words) for words in test if words in known) / sum(map(len, test))
+
+    def by_sentence(self, values: Tensor) -> Iterator[tuple[Sentence, list[int]]]:
+        """Deal one value per test word out to the sentences."""
+        return ((sentence, part.tolist()) for sentence, part in self._deal(values, "test"))
+
+    def _deal(self, values: Tensor, split: str) -> Iterator[tuple[Sentence, Tensor]]:
+        sentences = self.treebank.splits[split]
+        return zip(sentences, values.split([len(own.words) for own in sentences]), strict=True)

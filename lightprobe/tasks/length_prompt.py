@@ -14,9 +14,9 @@ from backbones.text import Text
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline, Outcome, Record, outcomes_of
-from lightprobe.targets.quantities import Quantities, constant_numbers
 from lightprobe.tasks.base import Preview, PromptedTask
-from lightprobe.tasks.surface import read_word_list
+from lightprobe.tasks.spelling import read_word_list
+from lightprobe.tasks.targets import Quantities, constant_numbers
 from lightprobe_core.errors import UserError
 from probes.metrics.summed import Ratio, WeightedF1
 

@@ -2,28 +2,76 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from backbones.ranges import sizes_of
 from datamodules.splitting import UNSEEN
-from datamodules.tables.datamodule import TableDataModule, TableOptions, table_folds
+from datamodules.tables.datamodule import ItemDataModule, TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.neighbours import near_duplicates
 from datamodules.tables.rows import plain_text
 from datamodules.tables.text_features import text_features
 from datamodules.vectors.sources import Source
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
 from lightprobe.inference.positive import put_positive_second
 from lightprobe.inference.reading import reading_options
-from lightprobe.outcome import Record, token_record
-from lightprobe.targets.tags import Tags
-from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit
-from lightprobe.tasks.label import LabelTask
+from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.outcome import Record, rounded, token_record
+from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit, TrainedTask
+from lightprobe.tasks.targets import Classes, Quantities, Tags, Target
+from lightprobe_core.errors import UserError
 from probes.modules.bank import TOKEN_KEYS
 from probes.networks.layers import token_scores
 from probes.solvers.sparse import fit_sparse
+
+Items = TypeVar("Items", bound=ItemDataModule)
+
+
+class LabelTask(TrainedTask[Items]):
+    probe_target: Target[Items] = Classes()
+    scores_words = False
+
+    def use_numbers(self, several: bool = False) -> None:
+        # Squared errors in different units have no meaningful mean.
+        self.probe_target = Quantities("r2" if several else "mse", scaled=True)
+        for name, score in registry.scores_of(self.config.scores).items():
+            if score.needs_classes:
+                raise UserError(f"scores: {name} needs classes, and the labels are numbers.")
+
+    def records_of(self, data: Items, split: str, predictions: Predictions) -> Iterator[Record]:
+        if data.classes:
+            own = predictions[""]
+            for row, (gold, label) in enumerate(
+                zip(data.names[split], own["label"].tolist(), strict=True)
+            ):
+                line: Record = {"gold": gold, "predicted": data.classes[label]}
+                [line["probability"]] = rounded(own["probability"][row, None])
+                if "probabilities" in own:
+                    line["probabilities"] = dict(
+                        zip(data.classes, rounded(own["probabilities"][row]), strict=True)
+                    )
+                yield line
+            return
+        values = zip(*(own["value"].tolist() for own in predictions.values()), strict=True)
+        for gold, predicted in zip(data.names[split], values, strict=True):
+            if isinstance(gold, tuple):
+                yield {
+                    "gold": dict(zip(data.heads, gold, strict=True)),
+                    "predicted": dict(zip(data.heads, predicted, strict=True)),
+                }
+            else:
+                yield {"gold": gold, "predicted": predicted[0]}
+
+    @classmethod
+    def read(cls, saved: SavedProbe, vectors: Tensor) -> object:
+        if saved.classes:
+            return cls.probe_target.decode(saved(vectors), saved.classes)[0]
+        values = {head: float(saved(vectors, head)) for head in saved.heads}
+        return values.get("", values)
 
 
 class TableTask(LabelTask[TableDataModule]):

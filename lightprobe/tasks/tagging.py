@@ -3,21 +3,34 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import MetricCollection
 
 from backbones.text import Text
 from datamodules.formats.conllu import Sentence
-from datamodules.treebanks.annotations import UNLABELLED, feature, features_of, relations
+from datamodules.treebanks.annotations import (
+    UNLABELLED,
+    feature,
+    features_of,
+    marks_spans,
+    relations,
+    spans_of,
+)
+from datamodules.treebanks.loading import Treebank
 from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModule
+from datamodules.treebanks.tagged import TaggedSentence, load_tagged
 from datamodules.vectors.sources import Source
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import Config, DataConfig
 from lightprobe.inference.positive import put_positive_second
-from lightprobe.outcome import Record, rounded
-from lightprobe.targets.base import Target
-from lightprobe.targets.tags import Tags
-from lightprobe.tasks.base import Predictions, Preview
-from lightprobe.tasks.treebank import TreebankTask
+from lightprobe.outcome import Baseline, Record, rounded
+from lightprobe.tasks.base import Predictions, Preview, Tables, TreebankTask
+from lightprobe.tasks.targets import Tags, Target, looked_up
 from lightprobe_core.errors import UserError
+from probes.metrics.summed import Ratio
 
 
 class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
@@ -112,3 +125,73 @@ class RelationTask(TaggingTask):
         data = RelationDataModule(self.treebank, sources, **self.data_options(controls))
         put_positive_second(self.config, data)
         yield data
+
+
+class SpanTags(Tags[TaggingDataModule]):
+    """Where the classes are BIO tags, whole spans are scored too, and their F1 leads."""
+
+    def best_headline(self, classes: Sequence[str]) -> str:
+        return "span_f1" if marks_spans(classes) else super().best_headline(classes)
+
+    def baselines(self, data: TaggingDataModule, head: int, split: str) -> list[Baseline]:
+        found = super().baselines(data, head, split)
+        if marks_spans(data.classes):
+            right, answered, gold = _counts(data, split, looked_up(data, head, split)).sum(1)
+            f1 = 2 * right / max(answered + gold, 1)
+            found.append(Baseline("most_frequent_tag_f1", "span_f1", float(f1)))
+        return found
+
+    def breakdown(
+        self, data: TaggingDataModule, split: str, predicted: Mapping[str, Tensor]
+    ) -> MetricCollection | None:
+        metrics = super().breakdown(data, split, predicted)
+        if metrics is not None and marks_spans(data.classes):
+            right, answered, gold = torch.from_numpy(
+                _counts(data, split, predicted["label"].numpy())
+            )
+            for name, chances in {
+                "span_f1": (answered + gold) / 2,
+                "span_precision": answered,
+                "span_recall": gold,
+            }.items():
+                (metric := Ratio()).update(torch.arange(len(right)), right, chances)
+                metrics.add_metrics({name: metric})
+        return metrics
+
+
+def _counts(data: TaggingDataModule, split: str, labels: np.ndarray) -> np.ndarray:
+    """[3, sentences] from [words]: the spans that are right, answered and gold.
+
+    Gold spans come from the tags' names, so that one of a type which training lacks is a miss.
+    """
+    names, answers, counts = data.names[split], labels.tolist(), []
+    for start, stop in data.splits[split].ranges.tolist():
+        scored = [word for word in range(start, stop) if names[word] != UNLABELLED]
+        gold = spans_of([names[word] for word in scored])
+        answered = spans_of([data.classes[answers[word]] for word in scored])
+        counts.append((len(gold & answered), len(answered), len(gold)))
+    return np.array(counts).T
+
+
+class TagTask(TaggingTask, SpanTags):
+    expected_counts = ()
+
+    def __init__(self, config: Config, tables: Tables | None = None) -> None:
+        self.tables = tables or {}
+        super().__init__(config)
+
+    def read_sentences(self, data: DataConfig) -> Treebank:
+        return load_tagged(
+            self.tables.get("train", data.train),
+            self.tables.get("dev", data.dev),
+            self.tables.get("test", data.test),
+            transfer=data.transfer,
+            text_column=data.text_column,
+            label_column=data.label_column,
+            limit=data.limit,
+            seed=data.seed,
+            encoding=data.encoding,
+        )
+
+    def tags(self, sentence: Sentence) -> Sequence[str]:
+        return cast(TaggedSentence, sentence).tags

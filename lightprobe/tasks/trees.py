@@ -1,18 +1,113 @@
 """The structural tasks: distances between the words of a tree, and their depths."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import ClassVar, Literal
 
+import numpy as np
 import torch
+from torch import Tensor, nn
+from torchmetrics import MetricCollection
 
-from datamodules.treebanks.sentences import TreeDataModule
+from backbones.ranges import ranges_of
+from datamodules.treebanks.sentences import ROOT, ParseDataModule, TreeDataModule
+from datamodules.vectors.examples import EvaluationBatches
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
-from lightprobe.outcome import Record
-from lightprobe.targets.trees import Depths, Distances, Trees, edges_of
-from lightprobe.tasks.base import Predictions, Preview
-from lightprobe.tasks.treebank import TreebankTask
+from lightprobe.outcome import Baseline, Record
+from lightprobe.tasks.base import Predictions, Preview, TreebankTask
+from lightprobe.tasks.targets import Target
+from probes import DepthProbe, DistanceProbe, Member, ParseProbe, projection
+from probes.metrics.summed import scores_of
+from probes.modules import structural
+from probes.modules.parser import best_trees
+from probes.modules.structural import padding
+from probes.networks.trees import spanning_trees, squared_distances
+
+
+@dataclass
+class Trees(Target[TreeDataModule]):
+    measure: ClassVar[Literal["distance", "depth"]]
+    loss_unit = "absolute error"
+    rank: int = 64
+
+    def outputs(self, data: TreeDataModule) -> int:
+        return self.rank
+
+    def build_network(self, config: Config, inputs: int, outputs: int, hidden: int) -> nn.Module:
+        if config.probe.kind != "linear":
+            return super().build_network(config, inputs, outputs, hidden)
+        return projection(inputs, outputs, config.seed, dropout=config.probe.dropout)
+
+    def trivial_loss(self, data: TreeDataModule, head: int) -> float:
+        return constant_loss(data, self.measure)
+
+
+class Distances(Trees):
+    measure = "distance"
+    headline = "uuas"
+
+    def probe(self, members: Sequence[Member], data: TreeDataModule) -> DistanceProbe:
+        return DistanceProbe(members)
+
+    def baselines(self, data: TreeDataModule, head: int, split: str) -> list[Baseline]:
+        """The chain, in which each word is joined to its neighbours."""
+        metrics = structural.distance_metrics()
+        for batch in EvaluationBatches(data.splits[split], keep=False):
+            for gold, pad in structural.blocks(batch):
+                places = torch.arange(gold.shape[-1]).float()
+                apart = (places - places[:, None]).abs().expand_as(gold)
+                structural.score_distances(apart, gold, pad, batch, metrics)
+        return _of_chain(metrics, {"uuas": "chain", "uuas_per_sentence": "chain_per_sentence"})
+
+    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[tuple[int, int]]:
+        distances = squared_distances(outputs[None])
+        return edges_of(spanning_trees(distances, torch.ones(1, len(outputs)).bool())[0].tolist())
+
+
+class Depths(Trees):
+    measure = "depth"
+    headline = "root_accuracy"
+
+    def probe(self, members: Sequence[Member], data: TreeDataModule) -> DepthProbe:
+        return DepthProbe(members)
+
+    def baselines(self, data: TreeDataModule, head: int, split: str) -> list[Baseline]:
+        """The chain that hangs from the first word."""
+        metrics = structural.depth_metrics()
+        for batch in EvaluationBatches(data.splits[split], keep=False):
+            places = torch.arange(len(batch["punctuation"])).float()
+            structural.score_depths(places, batch["labels"][0], batch, metrics)
+        return _of_chain(metrics, {})
+
+    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
+        return outputs.square().sum(-1).tolist()
+
+
+def constant_loss(data: TreeDataModule, measure: Literal["distance", "depth"]) -> float:
+    """The test loss of the one number that fits the dev sentences best."""
+    dev, test = (
+        [getattr(tree, f"{measure}s") for tree in data.trees[split]] for split in ("dev", "test")
+    )
+    weights = np.concatenate([np.full(gold.size, 1 / gold.size) for gold in dev])
+    values = np.concatenate([gold.ravel() for gold in dev])
+    guess = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
+    return float(np.mean([np.abs(gold - guess).mean() for gold in test]))
+
+
+def edges_of(links: Sequence[int]) -> list[tuple[int, int]]:
+    """Each word's link to another, or -1, as sorted pairs of positions."""
+    return sorted((min(a, b), max(a, b)) for a, b in enumerate(links) if b >= 0)
+
+
+def _of_chain(metrics: MetricCollection, names: Mapping[str, str]) -> list[Baseline]:
+    return [
+        Baseline(names.get(metric, f"chain_{metric}"), metric, value)
+        for metric, value in scores_of(metrics).items()
+    ]
 
 
 class TreeTask(TreebankTask[TreeDataModule]):
@@ -81,4 +176,128 @@ class DepthTask(TreeTask):
                 "root_accuracy": (
                     float(tree.heads[min(content, key=depths.__getitem__)] < 0) if content else None
                 ),
+            }
+
+
+Attachment = tuple[int, str]
+"""A word's head and relation. As in CoNLL-U, words count from 1, and the root's head is 0."""
+
+
+@dataclass
+class Parses(Target[ParseDataModule]):
+    headline = "las"
+    loss_unit = "absolute error + bits"
+    rank: int = 64
+
+    def outputs(self, data: ParseDataModule) -> int:
+        return self.rank + len(data.classes)
+
+    def build_network(self, config: Config, inputs: int, outputs: int, hidden: int) -> nn.Module:
+        """A linear probe is one matrix, whose first rows start as those of a distance probe."""
+        network = super().build_network(config, inputs, outputs, hidden)
+        if config.probe.kind == "linear":
+            rank = config.probe.rank
+            weight, bias = (own.detach() for own in network.parameters())
+            [weight[:rank]] = projection(inputs, rank, config.seed).state_dict().values()
+            bias[:rank] = 0
+        return network
+
+    def probe(self, members: Sequence[Member], data: ParseDataModule) -> ParseProbe:
+        return ParseProbe(members, self.rank, data.root, data.mean_length)
+
+    def baselines(self, data: ParseDataModule, head: int, split: str) -> list[Baseline]:
+        """The chain, and what a look-up of the word's form says of its relation.
+
+        In the chain, each word's head is its next or its previous word, as suits training best.
+        """
+        train, gold = data.gold_heads("train"), data.gold_heads(split)
+        side = max((1, -1), key=lambda own: (_chain(data, "train", own) == train).sum())
+        chain, shares = _chain(data, split, side), _relation_shares(data, split)
+        ranges = ranges_of(data.splits[split].lengths)
+        roots = [start + shares[start:stop, data.root].argmax() for start, stop in ranges]
+        named = shares.argmax(1) == data.labels[split]
+        shares[:, data.root] = chain < 0
+        labelled = (chain == gold) & (shares.argmax(1) == data.labels[split])
+        return [
+            Baseline("chain_las", "las", float(labelled.mean())),
+            Baseline("chain_uas", "uas", float((chain == gold).mean())),
+            Baseline("most_frequent_relation", "relation_accuracy", float(named.mean())),
+            Baseline("most_frequent_root", "root_accuracy", float((gold[roots] < 0).mean())),
+        ]
+
+    def trivial_loss(self, data: ParseDataModule, head: int) -> float:
+        """Of one distance for all pairs, and the uniform code for relations."""
+        bits = data.splits["test"].lengths.mean() * math.log2(len(data.classes))
+        return constant_loss(data, "distance") + float(bits) / data.mean_length
+
+    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[Attachment]:
+        pad = padding(torch.tensor([len(outputs)]), torch.tensor([0]), outputs.device)
+        rank = outputs.shape[-1] - len(classes)
+        return attachments(*best_trees(outputs, pad, rank, classes.index(ROOT)), classes)
+
+
+def attachments(heads: Tensor, relations: Tensor, classes: Sequence[str]) -> list[Attachment]:
+    """From a probe's answers for one sentence, both [words]."""
+    pairs = zip(heads.tolist(), relations.tolist(), strict=True)
+    return [(head + 1, classes[relation]) for head, relation in pairs]
+
+
+def _chain(data: ParseDataModule, split: str, side: int) -> np.ndarray:
+    """[words]: the neighbour on one side. The word that has none is the root, and has -1."""
+    lengths = data.splits[split].lengths
+    heads = np.concatenate([np.arange(n) for n in lengths]) + side
+    return np.where(heads < lengths.repeat(lengths), heads, -1)
+
+
+def _relation_shares(data: ParseDataModule, split: str) -> np.ndarray:
+    """[words, relations]: each form's in training. The shares of all words count as one more."""
+    rows = {form: row for row, form in enumerate(dict.fromkeys(data.forms("train")))}
+    counts = np.zeros((len(rows) + 1, len(data.classes)))
+    seen = np.array([rows[form] for form in data.forms("train")])
+    np.add.at(counts, (seen, data.labels["train"]), 1)
+    counts += counts.sum(0) / counts.sum()
+    own = counts[[rows.get(form, -1) for form in data.forms(split)]]
+    return own / own.sum(1, keepdims=True)
+
+
+class ParseTask(TreebankTask[ParseDataModule]):
+    probe_target = Parses()
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.probe_target = Parses(config.probe.rank)
+
+    def folds(
+        self, sources: Sequence[Source], controls: Sequence[str]
+    ) -> Iterator[ParseDataModule]:
+        yield ParseDataModule(self.treebank, sources, **self.data_options(controls))
+
+    def preview(self, sources: Sequence[Source]) -> Preview:
+        data = next(self.folds(sources, ()))
+        train = self.treebank.splits["train"], data.trees["train"], data.relations["train"]
+        labels = (
+            [
+                name + f"→{sentence.words[head]}" * (head >= 0)
+                for head, name in zip(tree.heads, names, strict=True)
+            ]
+            for sentence, tree, names in zip(*train, strict=True)
+        )
+        frequencies = Counter(name for names in data.relations["train"] for name in names)
+        return Preview(data.texts(), labels, frequencies, data.counts)
+
+    def records_of(
+        self, data: ParseDataModule, split: str, predictions: Predictions
+    ) -> Iterator[Record]:
+        answers = torch.stack([predictions[""][key] for key in ("head", "relation")], 1)
+        parts = self._deal(answers, split), data.trees[split], data.relations[split]
+        for (sentence, both), tree, names in zip(*parts, strict=True):
+            gold = [(head + 1, name) for head, name in zip(tree.heads, names, strict=True)]
+            predicted = attachments(both[:, 0], both[:, 1], data.classes)
+            yield {
+                "id": sentence.id,
+                "words": sentence.words,
+                "gold": gold,
+                "predicted": predicted,
+                "uas": fmean(a[0] == b[0] for a, b in zip(gold, predicted, strict=True)),
+                "las": fmean(a == b for a, b in zip(gold, predicted, strict=True)),
             }

@@ -196,7 +196,7 @@ def test_several_twins_of_one_model_are_not_several_seeds_of_it():
 
 
 def test_a_run_reads_its_data_once(quick, monkeypatch):
-    from lightprobe.tasks import treebank
+    from lightprobe.tasks import base as treebank
 
     calls, load = [], treebank.load_treebank
     monkeypatch.setattr(treebank, "load_treebank", lambda *a, **k: calls.append(1) or load(*a, **k))

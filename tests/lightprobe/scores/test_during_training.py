@@ -13,7 +13,7 @@ import lightprobe
 from lightprobe.cli import main
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.study import Study
-from lightprobe.targets.trees import Distances
+from lightprobe.tasks.trees import Distances
 from lightprobe.views.curves import _figure
 from lightprobe.views.report import effort as effort_plots
 from lightprobe.views.terminal import show_results
