@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightprobe.config.schema import FIELDS, Config, flatten
 from lightprobe.inference.reading import TextOptions
-from lightprobe.store.upgrade import upgrade_probe
+from lightprobe.store.upgrade.probes import upgrade_probe
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import atomic_write, check_format
 

@@ -25,7 +25,7 @@ from lightprobe.running.merging import CHOICES, merge, pooled
 from lightprobe.store.choice import folds_key, other_test_key
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Results
-from lightprobe.store.upgrade import METHOD
+from lightprobe.store.upgrade.results import METHOD
 from lightprobe.tasks.base import AnyTask, TrainedTask
 from lightprobe.views.warnings.evidence import cautions_for
 from lightprobe_core.errors import UserError

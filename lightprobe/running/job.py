@@ -33,7 +33,7 @@ from lightprobe.store.files import (
     write_cell,
     write_failure,
 )
-from lightprobe.store.upgrade import METHOD
+from lightprobe.store.upgrade.results import METHOD
 from lightprobe.tasks.base import PromptedTask, TrainedTask
 from lightprobe.views.wandb.runs import Tracker
 from lightprobe_core.errors import UserError

@@ -25,7 +25,7 @@ from lightprobe.store.files import (
     taken,
 )
 from lightprobe.store.identity import Identity
-from lightprobe.store.upgrade import former_settings, has_same_inputs
+from lightprobe.store.upgrade.results import former_settings, has_same_inputs
 from lightprobe_core.errors import UserError, each
 from lightprobe_core.storage import value_digest
 

@@ -19,7 +19,7 @@ from lightprobe.store.files import (
     write_text,
 )
 from lightprobe.store.result import config_columns
-from lightprobe.store.upgrade import upgrade_plan
+from lightprobe.store.upgrade.results import upgrade_plan
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import value_digest
 

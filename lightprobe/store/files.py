@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from lightprobe.config.schema import Config
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.result import config_columns, score_columns
-from lightprobe.store.upgrade import FORMAT_1_RUN_FILES, upgrade_results
+from lightprobe.store.upgrade.results import FORMAT_1_RUN_FILES, upgrade_results
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import atomic_write, check_format
 

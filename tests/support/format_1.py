@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from lightprobe.store.upgrade import FORMAT_1_DEFAULTS
+from lightprobe.store.upgrade.results import FORMAT_1_DEFAULTS
 
 FIRST_FIELDS = ["config", "fingerprint", "heads", "classes", "inputs", "outputs", "marks_spans"]
 
