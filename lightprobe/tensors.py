@@ -23,7 +23,7 @@ from lightprobe.config import registry
 from lightprobe.config.cells import load_experiment
 from lightprobe.config.parsing import Overrides
 from lightprobe.config.schema import Config
-from lightprobe.inference.positive import put_positive_second
+from lightprobe.inference.from_config import put_positive_second
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Record
 from lightprobe.running.assembly import assemble_results, provenance

@@ -14,7 +14,7 @@ from lightprobe.commands.lining_up import lined_up
 from lightprobe.commands.split_statistics import split_row, split_warnings
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
-from lightprobe.inference.reading import reading_options
+from lightprobe.inference.texts import reading_options
 from lightprobe.models import Backbones, recipe_of
 from lightprobe.running.plan import make_plan
 from lightprobe.tasks.base import AnyTask, make_task

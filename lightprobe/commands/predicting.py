@@ -12,8 +12,8 @@ from datamodules.formats.table_files import is_parquet
 from datamodules.tables.rows import Row
 from datamodules.treebanks.tagged import read_untagged
 from lightprobe.config import registry
-from lightprobe.inference.reading import read_rows
 from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.inference.texts import read_rows
 from lightprobe.views.report.token_page import section, token_page
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import read_lines

@@ -13,7 +13,7 @@ from lightprobe.config import registry
 from lightprobe.fitting.resume import KeptFits, can_keep, restore, state_of
 from lightprobe.fitting.solvers import Solver
 from lightprobe.fitting.thresholds import held_out_scores, set_final_thresholds
-from lightprobe.inference.positive import has_positive
+from lightprobe.inference.from_config import has_positive
 from lightprobe.models import blend_of
 from lightprobe.outcome import Outcome, outcomes_of
 from lightprobe.tasks.base import TrainedTask

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from lightprobe.config.schema import FIELDS, Config, flatten
-from lightprobe.inference.reading import TextOptions
+from lightprobe.inference.texts import TextOptions
 from lightprobe.store.upgrade.probes import upgrade_probe
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import atomic_write, check_format

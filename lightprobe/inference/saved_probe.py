@@ -16,11 +16,10 @@ from backbones.text import Text
 from lightprobe.config import registry
 from lightprobe.config.schema import Config, assemble
 from lightprobe.inference.edits import ProbeEdits
-from lightprobe.inference.new_texts import Read, TextReader, needs_spans, words_of
-from lightprobe.inference.positive import can_flag, describe_unnamed, has_positive
+from lightprobe.inference.from_config import can_flag, describe_unnamed, has_positive
+from lightprobe.inference.model_check import TrainedOn, warn_of_adapter
 from lightprobe.inference.probe_file import ProbeRecord, read_probe, write_probe
-from lightprobe.inference.reading import listed
-from lightprobe.inference.trained_on import TrainedOn, warn_of_adapter
+from lightprobe.inference.texts import Read, TextReader, listed, needs_spans, words_of
 from lightprobe.models import Loaded, blend_of
 from lightprobe.outcome import Record, rounded, token_record
 from lightprobe_core.errors import UserError

@@ -17,7 +17,7 @@ from datamodules.splitting import TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.registry import plugin_digests
 from lightprobe.config.schema import Config
-from lightprobe.inference.positive import THRESHOLD_METRICS
+from lightprobe.inference.from_config import THRESHOLD_METRICS
 from lightprobe.models import blend_of
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.running.cell_run import TEXT_ONLY, CellRun

@@ -17,9 +17,9 @@ from datamodules.tables.text_features import text_features
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.inference.positive import put_positive_second
-from lightprobe.inference.reading import reading_options
+from lightprobe.inference.from_config import put_positive_second
 from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.inference.texts import reading_options
 from lightprobe.outcome import Record, rounded, token_record
 from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Tags, Target

@@ -25,7 +25,7 @@ from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModul
 from datamodules.treebanks.tagged import TaggedSentence, load_tagged
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.inference.positive import put_positive_second
+from lightprobe.inference.from_config import put_positive_second
 from lightprobe.outcome import Baseline, Record, rounded
 from lightprobe.tasks.base import Predictions, Preview, Tables, TreebankTask
 from lightprobe.tasks.targets import Tags, Target, looked_up

@@ -15,8 +15,8 @@ from torchmetrics import MetricCollection
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.examples import NO_TARGET
 from lightprobe.config.schema import Config
+from lightprobe.inference.from_config import has_positive
 from lightprobe.inference.networks import make_network
-from lightprobe.inference.positive import has_positive
 from lightprobe.outcome import Baseline, Point
 from probes import ClassifierProbe, Levels, Member, ProbeBank, RegressionProbe
 from probes.metrics.summed import Ratio, WeightedF1

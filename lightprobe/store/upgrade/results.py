@@ -15,7 +15,6 @@ from lightprobe.config.rules import layered_defaults
 from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.identity import Identity, dotted_config, nested_config
-from lightprobe_core.errors import FormatError
 from lightprobe_core.storage import value_digest
 
 METHOD = 3

@@ -1,4 +1,4 @@
-"""Finding again the backbone that a saved probe was trained on."""
+"""Finding a saved probe's model, and checking that it is the one that the probe was trained on."""
 
 import warnings
 from collections.abc import Mapping

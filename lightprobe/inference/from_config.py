@@ -1,4 +1,4 @@
-"""Which of two classes is the positive one: the one that is flagged, and whose recall is given."""
+"""What a run's config means for its probe."""
 
 from collections.abc import Sequence
 
