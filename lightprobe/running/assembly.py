@@ -25,6 +25,7 @@ from lightprobe.running.merging import CHOICES, merge, pooled
 from lightprobe.store.choice import folds_key, other_test_key
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Results
+from lightprobe.store.result import Result
 from lightprobe.store.upgrade.results import METHOD
 from lightprobe.tasks.base import AnyTask, TrainedTask
 from lightprobe.views.warnings.evidence import cautions_for
@@ -65,7 +66,7 @@ def assemble_results(
     headline = _headline(config, task, run, real)
     writer = _Writer(headline, config.protocol == "sound", task.scores_words)
     pooled_writer = replace(writer, cross_validated=task.pools_folds and len(folds[None]) > 1)
-    results: Results = {
+    results: dict[str, Any] = {
         "config": asdict(config),
         "provenance": provenance,
         "headline": headline,
@@ -101,7 +102,10 @@ def assemble_results(
             rivals: dict[str | None, Outcome] = {TEXT_ONLY: heads[TEXT_ONLY][head]}
             own |= pooled_writer.beside_rivals(heads[None][head], rivals)
     results["definitions"] = defined.to_store(results, target.loss_unit)
-    results["warnings"], notes = cautions_for(results, real.flags, run.leaks, task.expected_counts)
+    results["warnings"] = []
+    results["warnings"], notes = cautions_for(
+        Result.from_json(results), real.flags, run.leaks, task.expected_counts
+    )
     results["notes"] += notes
     resampled = real.resampled | {
         other_test_key(split): test.resampled[headline]
@@ -110,7 +114,7 @@ def assemble_results(
     }
     if pooled_writer.cross_validated:
         resampled |= _for_nesting(results, run, folds)
-    return results, resampled
+    return Result.from_json(results), resampled
 
 
 def _for_nesting(

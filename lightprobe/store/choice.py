@@ -17,6 +17,7 @@ import numpy as np
 from lightprobe.running.cell_run import TEXT_ONLY
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Results, load_resamples
+from lightprobe.store.result import Result
 from lightprobe.views.warnings.evidence import warnings_on_score
 from lightprobe_core.errors import UserError
 from probes.metrics.intervals import SHARES, Z, least_error, score_difference, score_interval
@@ -233,7 +234,8 @@ class _FoldChoices:
             if scores["intervals"] == self.saved.results["intervals"]:  # The training file itself.
                 scores |= {key: results[key] for key in scores}
                 keys.append(other_test_key(test))
-        results["warnings"] = warnings_on_score(results)
+        results["warnings"] = warnings_on_score(Result.from_json(results))
+        results = Result.from_json(results)
         if resampled is None and (own := self.saved.resampled()) is not None:
             resampled = own + results["metrics"][name] - self.saved.score()
         headline = {} if resampled is None else dict.fromkeys(keys, resampled)

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from lightprobe.config.schema import Config
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.result import config_columns, score_columns
+from lightprobe.store.result import Result, config_columns, score_columns
 from lightprobe.store.upgrade.results import FORMAT_1_RUN_FILES, upgrade_results
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import atomic_write, check_format
@@ -40,16 +40,8 @@ OLDER = "older"
 """The folder, in a run's or a study's, of the older results that have been replaced."""
 FITS = ".fits"
 """The folder in which an unfinished cell keeps its bank's finished fits."""
-# What every view relies on.
-SHAPE = {
-    str: "id headline",
-    list: "lower_bounds folds notes warnings",
-    dict: "config provenance metrics intervals baselines baselines_of spread counts training "
-    "controls other_tests heads curves units file_sizes",
-}
 
-Results = dict[str, Any]
-"""The content of a `results.json`."""
+Results = Result
 
 
 @dataclass(frozen=True)
@@ -173,19 +165,12 @@ def load_results(path: str | Path) -> Results:
     path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
     stored = read_stored(path)
     with suppress(LookupError, TypeError, ValueError, AttributeError):
-        if _is_whole(results := upgrade_results(stored, FORMAT)):
-            return results
+        result = Result.from_json(upgrade_results(stored, FORMAT))
+        # Each of these raises if a part is of the wrong shape.
+        config_columns(result), score_columns(result), Definitions.stored_in(result)
+        if result.id and isinstance(result.score, int | float):
+            return result
     raise _damaged(path)
-
-
-def _is_whole(results: Results) -> bool:
-    """Raises if a part is of the wrong shape."""
-    config_columns(results), score_columns(results), Definitions.stored_in(results)
-    return (
-        all(isinstance(results[k], kind) for kind, keys in SHAPE.items() for k in keys.split())
-        and {"finished", "data_hashes", "backbone", "test_set"} <= results["provenance"].keys()
-        and isinstance(results["metrics"][results["headline"]], int | float)
-    )
 
 
 def load_resamples(folder: Path) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lightprobe.config.schema import NEUTRAL_KEYS, SECTIONS
+from lightprobe.config.schema import NEUTRAL_KEYS
+from lightprobe.store.result import dotted_config
 from lightprobe_core.storage import value_digest
 
 UNORDERED_KEYS = ("scores", "controls", "interventions")
@@ -61,14 +62,6 @@ class Identity:
 def _is_unset(value: object) -> bool:
     """Zero and an empty text are settings."""
     return value is None or value is False or value in ([], {})
-
-
-def dotted_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `config` of a result, by dotted key."""
-    flat: dict[str, Any] = {}
-    for name, value in config.items():
-        flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
-    return flat
 
 
 def nested_config(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,219 @@
-"""A cell's result, as a typed record."""
+"""A cell's result: the typed content of `results.json`. docs/outputs.md describes each key."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import field
+from typing import TYPE_CHECKING, Any, Self
 
-from lightprobe.config.schema import STUDY_KEYS
-from lightprobe.store.identity import dotted_config
-from lightprobe.views.text import effect_columns
+from lightprobe.config.schema import SECTIONS, STUDY_KEYS
+from lightprobe.metrics import Metric
+from lightprobe.store.json_record import JsonRecord
+
+if TYPE_CHECKING:
+    from lightprobe.config.schema import Config as _TypedAsConfig
+else:
+    _TypedAsConfig = object
+
+TEXT_ONLY = "text_only"
+"""The name of the baseline that reads only a text's words and characters."""
+TRANSFER = "transfer:"
+"""In `other_tests`, it opens the name of a transfer test."""
+
+Points = list[dict[str, float]]
+"""A curve. A point's first entry is its place on it."""
+
+
+class Scores(JsonRecord):
+    """What one probe scored on one test."""
+
+    metrics: dict[str, float]
+    intervals: dict[str, list[float]]
+    units: dict[str, int]
+    """By metric, the number of independent groups that its interval rests on."""
+    baselines: dict[str, float]
+    baselines_of: dict[str, list[str]]
+    lower_bounds: list[str]
+
+    def interval(self, metric: str) -> tuple[float, float]:
+        """Of a metric that has none, both ends are its value."""
+        low, high = self.intervals.get(metric) or [self.metrics[metric]] * 2
+        return low, high
+
+    def best_baseline(self, metric: Metric) -> tuple[str, float] | None:
+        """The name and score of the hardest trivial guess. The text-only model is no guess."""
+        names = [name for name in self.baselines_of.get(metric.name, []) if name != TEXT_ONLY]
+        guesses = [(name, self.baselines[name]) for name in names]
+        return max(guesses, key=lambda guess: metric.sign * guess[1], default=None)
+
+
+class Difference(JsonRecord):
+    """The probe's headline less a rival's, paired on their test set."""
+
+    value: float
+    interval: list[float]
+    p: float | None
+
+
+class Rival(Scores):
+    """A control, or the text-only baseline."""
+
+    difference: Difference | None
+    curves: dict[str, Points] = field(default_factory=dict)
+
+
+class TestScores(Scores):
+    """A probe's scores beside those of its rivals."""
+
+    __test__ = False  # For pytest, which goes by the name.
+
+    controls: dict[str, Rival] = field(default_factory=dict)
+    text_only: Rival | None = None
+
+    @property
+    def rivals(self) -> dict[str, Rival]:
+        return self.controls | ({TEXT_ONLY: self.text_only} if self.text_only else {})
+
+
+class Head(TestScores):
+    """One of a task's several outputs: a position, a letter or a quantity."""
+
+    training: dict[str, float]
+
+
+class Fold(Scores):
+    training: dict[str, float]
+    rows: int = 0
+    """The size of a table's test."""
+    rivals: dict[str, dict[str, float]] = field(default_factory=dict)
+    """In a table, the metrics of each control and of the text-only baseline."""
+
+
+class Nested(JsonRecord):
+    """In a result whose test scores arise from each fold choosing its own layer."""
+
+    layers: list[int | str | None]
+    """Each fold's choice."""
+    saved_metrics: dict[str, float]
+    """The saved layer's alone."""
+
+
+class Effect(JsonRecord):
+    """What an intervention did to the model. Its numbers have the names that it gave them."""
+
+    intervals: dict[str, list[float]]
+    verdict: str = ""
+    reason: str = ""
+    by_class: dict[str, "Effect"] = field(default_factory=dict)
+    strengths: list["Effect"] = field(default_factory=list)
+
+
+class Caution(JsonRecord):
+    """An entry of `warnings`."""
+
+    code: str
+    message: str
+    test: str = ""
+    """The transfer test that it is about."""
+
+    @property
+    def kind(self) -> str:
+        """Its code, and after an `@` any transfer test."""
+        return f"{self.code}@{self.test.removeprefix(TRANSFER)}" if self.test else self.code
+
+
+class Provenance(JsonRecord):
+    finished: str
+    method: int
+    """See `upgrade.METHOD`."""
+    versions: dict[str, str]
+    model_revision: str | None
+    backbone: dict[str, Any]
+    """The model's fingerprint."""
+    model_cautions: list[str] = field(default_factory=list)
+    layer: int | str | None
+    """Counted from the embeddings. A blend of layers has its name, and tensors have none."""
+    data_hashes: dict[str, str]
+    plugins: list[str]
+    test_set: str
+    """A digest. Two cells with the same can be compared in pairs."""
+    device: str
+    threads: int
+    precision: str
+    seconds: float | None = None
+    cells_in_bank: int | None = None
+
+
+class StoredDefinitions(JsonRecord):
+    """`Definitions.stored_in` reads these."""
+
+    metrics: dict[str, dict[str, Any]]
+    curves: dict[str, dict[str, Any]]
+    tasks: dict[str, str]
+    scores: dict[str, str]
+    loss_unit: str
+
+
+class Settings(JsonRecord, _TypedAsConfig):
+    """A result's config. It has the fields of `Config`, as in `config.backbone.layer`."""
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        sections = {name: JsonRecord.from_json(stored[name]) for name in SECTIONS}
+        return super().from_json({**stored, **sections})
+
+
+class Result(TestScores):
+    """All that one cell measured. The scores that it inherits are those of its test split."""
+
+    format: int | None = None
+    id: str = ""
+    """Like `format` and `file_sizes`, it is given when the result is stored."""
+    config: Settings
+    provenance: Provenance
+    headline: str
+    classes: list[str]
+    spread: dict[str, float]
+    counts: dict[str, int]
+    training: dict[str, float]
+    other_tests: dict[str, TestScores]
+    heads: dict[str, Head]
+    folds: list[Fold]
+    curves: dict[str, Points]
+    notes: list[str]
+    lists: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    interventions: dict[str, Effect] = field(default_factory=dict)
+    definitions: StoredDefinitions
+    warnings: list[Caution]
+    file_sizes: dict[str, int] = field(default_factory=dict)
+    older: list[str] = field(default_factory=list)
+    """Never stored: what has been corrected since it was made."""
+    nested: Nested | None = None
+    """Never stored: a study works it out from several cells."""
+
+    @property
+    def score(self) -> float:
+        """The value of the headline."""
+        return self.metrics[self.headline]
+
+    @property
+    def is_sound(self) -> bool:
+        return self.config.protocol == "sound"
+
+    @property
+    def is_table(self) -> bool:
+        return "test_examples" in self.counts
+
+    def is_training_file(self, test: str) -> bool:
+        """Whether this transfer test is the training file, for which the test split stands."""
+        return test == f"{TRANSFER}{self.config.data.train}"
+
+
+def dotted_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config` of a result, by dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
+    return flat
 
 
 def is_blend(layer: object) -> bool:
@@ -18,27 +225,20 @@ def describe_layer(layer: object) -> str:
     return f"a {layer} of layers" if is_blend(layer) else f"layer {layer}"
 
 
-def describe_place(results: Mapping[str, Any]) -> str:
+def describe_place(result: Result) -> str:
     """Such as "layer 3", "layer 3, head 7" or "a mix of layers, site mlp"."""
-    layer, backbone = results["provenance"]["layer"], results["config"]["backbone"]
-    place = describe_layer(layer)
-    site, head = backbone["site"], backbone["head"]
-    if head is not None:
-        return f"{place}, head {head}"
-    return place if site == "residual" else f"{place}, site {site}"
+    place, backbone = describe_layer(result.provenance.layer), result.config.backbone
+    if backbone.head is not None:
+        return f"{place}, head {backbone.head}"
+    return place if backbone.site == "residual" else f"{place}, site {backbone.site}"
 
 
-def flat_config(results: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key, as it was given."""
-    return dotted_config(results["config"])
-
-
-def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
+def config_columns(result: Result) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
-    flat = flat_config(results)
+    flat = dotted_config(result.config)
     # A blend of layers brings a score of its own name, which is no further setting.
     flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
-    flat["backbone.layer"] = results["provenance"]["layer"]
+    flat["backbone.layer"] = result.provenance.layer
     flat["steer.answers"] = json.dumps(flat["steer.answers"], ensure_ascii=False)
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else value
@@ -47,18 +247,39 @@ def config_columns(results: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def score_columns(results: Mapping[str, Any]) -> dict[str, Any]:
-    row = dict(results["metrics"])
-    for name, (low, high) in results["intervals"].items():
+def score_columns(result: Result) -> dict[str, Any]:
+    """Every score in one flat row, as `results.csv` has them."""
+    row: dict[str, Any] = dict(result.metrics)
+    for name, (low, high) in result.intervals.items():
         row |= {f"{name}_low": low, f"{name}_high": high}
-    row |= {f"{name}_fold_sd": value for name, value in results["spread"].items()}
-    row |= {f"{name}_is_lower_bound": True for name in results["lower_bounds"]}
-    row |= {f"baseline.{name}": value for name, value in results["baselines"].items()}
-    for group, prefix in (("controls", "control."), ("other_tests", "")):
-        for name, own in results[group].items():
-            row |= {f"{prefix}{name}.{metric}": x for metric, x in own["metrics"].items()}
-    row |= effect_columns(results)
-    row["layer"] = results["provenance"]["layer"]
-    training = results["training"]
-    row |= {key: training.get(key) for key in ("dev_loss", "epochs")}
-    return row | {key: training[key] for key in ("penalty",) if key in training}
+    row |= {f"{name}_fold_sd": value for name, value in result.spread.items()}
+    row |= {f"{name}_is_lower_bound": True for name in result.lower_bounds}
+    row |= {f"baseline.{name}": value for name, value in result.baselines.items()}
+    controls = {f"control.{name}": control for name, control in result.controls.items()}
+    for name, scores in (*controls.items(), *result.other_tests.items()):
+        row |= {f"{name}.{metric}": value for metric, value in scores.metrics.items()}
+    row |= effect_columns(result)
+    row["layer"] = result.provenance.layer
+    row |= {key: result.training.get(key) for key in ("dev_loss", "epochs")}
+    if "penalty" in result.training:
+        row["penalty"] = result.training["penalty"]
+    return row
+
+
+def effect_columns(result: Result) -> dict[str, Any]:
+    """`erase.damage_bits`, and after an `@` the same for one class or strength."""
+    row: dict[str, Any] = {}
+    for name, effect in result.interventions.items():
+        parts = {"": effect} | {f"@{label}": part for label, part in effect.by_class.items()}
+        parts |= {f"@{part['strength']:g}": part for part in effect.strengths}
+        for suffix, part in parts.items():
+            row |= {f"{name}.{key}{suffix}{end}": value for key, end, value in _numbers(part)}
+    return row
+
+
+def _numbers(effect: Effect) -> Iterator[tuple[str, str, Any]]:
+    for key, value in effect.items():
+        if isinstance(value, int | float | str) and key != "strength":
+            yield key, "", value
+        for end, bound in zip(("_low", "_high"), effect.intervals.get(key, ()), strict=False):
+            yield key, end, bound

@@ -33,10 +33,12 @@ from lightprobe.store.files import (
 from lightprobe.store.frames import (
     RUN,
     STEP,
+    Summary,
     frame_of,
     over_seeds,
     short_names,
     steps_of,
+    summary_of,
     telling_keys,
     varied_keys,
 )
@@ -93,6 +95,16 @@ class Study:
         self.probes = pd.DataFrame(self._rows(self.cells))
 
     @cached_property
+    def scored(self) -> list[Scored]:
+        """`cells`, with their resamples."""
+        return [*map(Scored.stored, self.cells, self.folders)]
+
+    @cached_property
+    def summary(self) -> Summary:
+        """`summary.csv`, with the layer and head chosen for each other setting."""
+        return summary_of(self.scored)
+
+    @cached_property
     def means(self) -> pd.DataFrame:
         return self.all_means[~self.all_means["is_earlier"]]
 
@@ -108,7 +120,7 @@ class Study:
         for (question, model), rows in self.probes.query("control == ''").groupby(PLACE[:2]):
             rows = rows[rows["is_random"] == rows["is_random"].all()]
             candidates = [
-                [Scored.stored(self.cells[n], self.folders[n]) for n in seeds["cell"]]
+                [self.scored[n] for n in seeds["cell"]]
                 for _, seeds in rows.drop_duplicates([*PLACE, "seed", "init_seed"]).groupby(PLACE)
             ]
             found[str(question), str(model)] = choose(candidates)
