@@ -1,45 +1,221 @@
-"""Label new text with a saved probe. Prints one line of JSON for each text."""
+"""`lightprobe predict`: a saved probe's answers for a file, as lines of JSON or as CoNLL-U.
 
-import argparse
+The file is of the kind that the probe was trained on, or has a text on each line.
+"""
+
 import json
+import re
 import sys
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from datamodules.formats.conllu import read_conllu
+from datamodules.formats.sheets import MissingColumns
+from datamodules.formats.table_files import is_parquet, located
+from datamodules.tables.rows import Row
+from datamodules.treebanks.tagged import read_untagged
+from lightprobe.config import registry
+from lightprobe.config.plugins import load_plugins
+from lightprobe.inference.saved_probe import SavedProbe, load_probe
+from lightprobe.inference.texts import read_rows
+from lightprobe.tasks.trees import Attachment, Parses
+from lightprobe.views.report.token_page import section, token_page
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import read_lines
+from lightprobe_core.storage import atomic_write
+
+Line = dict[str, Any]
+Tokens = Sequence[tuple[str, int, bool]]
+"""As `Sentence.tokens`."""
+
+_SEPARATORS = {".csv": ",;\t", ".tsv": "\t", ".json": "{", ".jsonl": "{"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("probe", type=Path, help="a run's folder, or its probe.safetensors")
-    parser.add_argument(
-        "text",
-        type=Path,
-        help="a file such as training read, or a text on each line. For a probe of spans, a line "
-        "is text<TAB>span or text<TAB>start<TAB>end",
-    )
-    parser.add_argument("--text-column", nargs="+", metavar="NAME", help="default: as in training")
-    parser.add_argument("--lines", action="store_true", help="read each line as one text")
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--html", type=Path, metavar="FILE", help="colour each token by its score")
-    form.add_argument("--conllu", action="store_true", help="print a parser's trees as CoNLL-U")
-    parser.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
-    parser.add_argument("--plugins", nargs="+", default=[], help="those that made the probe")
-
-
-def run(args: argparse.Namespace) -> None:
-    from datamodules.formats.table_files import located
-    from lightprobe.commands.parsing import parse_file
-    from lightprobe.commands.predicting import predict_file
-    from lightprobe.config.plugins import load_plugins
-    from lightprobe.inference.saved_probe import load_probe
-
-    load_plugins(args.plugins)
-    path = located(args.text)
+def predict(
+    probe_path: Path,
+    text: Path,
+    text_column: list[str] | None,
+    by_lines: bool,
+    page: Path | None,
+    conllu: bool,
+    encoding: str,
+    plugins: list[str],
+) -> None:
+    load_plugins(plugins)
+    path = located(text)
     with warnings.catch_warnings(record=True) as caught:
-        probe, reading = load_probe(args.probe), {"encoding": args.encoding, "by_lines": args.lines}
-        if args.conllu:
-            print(parse_file(probe, path, **reading), end="")
+        probe = load_probe(probe_path)
+        if conllu:
+            print(parse_file(probe, path, encoding=encoding, by_lines=by_lines), end="")
         else:
-            more = {"text_column": args.text_column, "page": args.html}
-            for line in predict_file(probe, path, **reading, **more):
+            lines = predict_file(
+                probe,
+                path,
+                encoding=encoding,
+                text_column=text_column,
+                by_lines=by_lines,
+                page=page,
+            )
+            for line in lines:
                 print(json.dumps(line, ensure_ascii=False))
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"Warning: {message}", file=sys.stderr)
+
+
+def predict_file(
+    probe: SavedProbe,
+    path: Path,
+    *,
+    encoding: str = "utf-8",
+    text_column: Sequence[str] | None = None,
+    by_lines: bool = False,
+    page: Path | None = None,
+) -> list[Line]:
+    """One for each text, in order. `page` gets the texts with their tokens coloured."""
+    texts: Sequence[Any] | None = None
+    spans = None
+    if not by_lines:
+        texts = _as_in_training(probe, path, encoding, text_column)
+    if texts is None:
+        texts, spans = _lines(probe, path, encoding)
+    answers = probe.predict(texts, spans=spans)
+    lines = [_about(probe, text) for text in texts]
+    for line, span in zip(lines, spans or (), strict=False):
+        line["span"] = span
+    lines = [line | answer for line, answer in zip(lines, answers, strict=True)]
+    if page and lines:
+        by_token = probe.token_scores(texts, spans=spans)
+        shown = [
+            line | scores | _surest(line) for line, scores in zip(lines, by_token, strict=True)
+        ]
+        with atomic_write(page) as partial:
+            partial.write_bytes(token_page(path.name, [section(shown, probe.classes)]))
+    return lines
+
+
+def _as_in_training(
+    probe: SavedProbe, path: Path, encoding: str, text_column: Sequence[str] | None
+) -> Sequence[Any] | None:
+    """None for a file of plain lines."""
+    if not (task := registry.task_entry(probe.config.task)).labels_rows:
+        if ".conllu" in path.suffixes:
+            return [
+                sentence.text(probe.config.backbone.spacing)
+                for sentence in read_conllu(path, encoding)
+            ]
+        column = text_column or probe.config.data.text_column
+        found = read_untagged(path, column, encoding) if task.reads_table else None
+        return found and [sentence.text(probe.config.backbone.spacing) for sentence in found]
+    named = {"text_column": text_column, "minimal_pair": None} if text_column else {}
+    if text_column or is_parquet(path):
+        return read_rows(probe.config, path, encoding=encoding, **named)
+    first = next((line for _, line in read_lines(path, encoding, "--encoding") if line.strip()), "")
+    # Lines with spans have tabs too, and a table of one column has no separator.
+    marks = "".join(_SEPARATORS.get(suffix.lower(), "") for suffix in path.suffixes)
+    data = probe.config.data
+    names = [data.text_column] if isinstance(data.text_column, str) else data.text_column
+    fields = re.split(r"\s*[,;\t]\s*", first.strip().replace('"', "").casefold())
+    is_header = any(name.casefold() in fields for name in [*names, *data.minimal_pair])
+    is_named = is_header and (len(fields) > 1 or bool(marks)) and not names[0].isdecimal()
+    if not (is_named or "{" in marks or any(mark in first for mark in marks)):
+        return None
+    try:
+        return read_rows(probe.config, path, encoding=encoding)
+    except MissingColumns:
+        if probe.record.marks_spans and "\t" in first:
+            return None
+        raise UserError(
+            f"{path} lacks the column {' or '.join(map(repr, data.minimal_pair or names))} that "
+            "the probe was trained on. Name yours with --text-column, or add --lines to read each "
+            "line as one text."
+        ) from None
+
+
+def _lines(probe: SavedProbe, path: Path, encoding: str) -> tuple[list[str], list[Any] | None]:
+    lines = [line for _, line in read_lines(path, encoding, "--encoding") if line.strip()]
+    if not probe.record.marks_spans:
+        keeps_space = registry.task_entry(probe.config.task).labels_rows
+        return [line if keeps_space else line.strip() for line in lines], None
+    texts, spans = [], list[Any]()
+    for line in lines:
+        if placed := re.fullmatch(r"(.+)\t *(\d{1,9}) *\t *(\d{1,9})\s*", line):
+            texts.append(placed[1])
+            spans.append((int(placed[2]), int(placed[3])))
+        elif "\t" in line.strip():
+            text, _, span = line.strip().rpartition("\t")
+            texts.append(text)
+            spans.append(span)
+        else:
+            raise UserError(
+                f"{path}: {line[:60]!r} needs a tab, and then its marked part, or that part's "
+                "start, a tab and its end."
+            )
+    return texts, spans
+
+
+def _about(probe: SavedProbe, text: Any) -> Line:
+    if not isinstance(text, Row):
+        string = text.strip() if isinstance(text, str) else text.string
+        return {"text": string, "words": probe.words(text).words}
+    if text.chat or text.pair:
+        return {"text": text.pair or json.loads(text.chat)}
+    line: Line = {"text": text.text, "words": probe.words(text.text).words}
+    line |= {"span": text.marked} if probe.record.marks_spans else {}
+    return line | ({"second_span": text.text[slice(*text.second_span)]} if text.second_span else {})
+
+
+def _surest(line: Line) -> Line:
+    return {"probability": max(line["probabilities"].values())} if "probabilities" in line else {}
+
+
+def parse_file(
+    probe: SavedProbe, path: Path, *, encoding: str = "utf-8", by_lines: bool = False
+) -> str:
+    """A CoNLL-U file keeps its ids and tokens, so that it can be the gold file of a UD scorer.
+
+    Any other file has a sentence on each line. No label of the input is copied.
+    """
+    task = registry.task_of(probe.config.task)
+    if not isinstance(task.probe_target, Parses):
+        raise UserError(f"--conllu needs a probe of task=parse, not of task={probe.config.task}.")
+    tokens: list[Tokens]
+    if ".conllu" in path.suffixes and not by_lines:
+        sentences = read_conllu(path, encoding)
+        texts = [sentence.text(probe.config.backbone.spacing) for sentence in sentences]
+        ids = [sentence.id for sentence in sentences]
+        tokens = [sentence.tokens for sentence in sentences]
+    else:
+        lines = {
+            n: line.strip() for n, line in read_lines(path, encoding, "--encoding") if line.strip()
+        }
+        texts, ids = [*map(probe.words, lines.values())], [*map(str, lines)]
+        tokens = [[(word, 1, True) for word in text.words] for text in texts]
+    parts = ids, tokens, [text.words for text in texts], probe.label(texts)
+    return "".join(
+        f"{line}\n" for parse in zip(*parts, strict=True) for line in _conllu_lines(*parse)
+    )
+
+
+def _conllu_lines(
+    name: str, tokens: Tokens, words: Sequence[str], tree: Sequence[Attachment]
+) -> Iterator[str]:
+    yield f"# sent_id = {name}"
+    yield (
+        "# text = "
+        + "".join(f"{token} " if space else token for token, _, space in tokens).rstrip()
+    )
+    done = 0
+    for token, count, space in tokens:
+        misc = "_" if space else "SpaceAfter=No"
+        if count > 1:
+            yield "\t".join([f"{done + 1}-{done + count}", token, *"_" * 7, misc])
+        for word in range(done, done + count):
+            head, relation = tree[word]
+            word_misc = "_" if count > 1 else misc
+            yield "\t".join(
+                [str(word + 1), words[word], *"_" * 4, str(head), relation, "_", word_misc]
+            )
+        done += count
+    yield ""

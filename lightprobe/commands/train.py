@@ -1,52 +1,32 @@
-"""Train and score the probes that a config describes."""
+"""`lightprobe train`: plan an experiment, run it, and show its results."""
 
-import argparse
 import sys
-from typing import TYPE_CHECKING
 
-from lightprobe.commands import add_config_arguments
+from rich.console import Console
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
-    from lightprobe.running.plan import Plan
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--dry-run", action="store_true", help="show the plan, and run nothing")
-    instead.add_argument(
-        "--extract-only", action="store_true", help="fill the vector cache, and train nothing"
-    )
+from lightprobe.config.cells import Experiment
+from lightprobe.running.plan import Plan, make_plan
+from lightprobe.running.study import run_plan
+from lightprobe.views.terminal import plain_console, show_results, show_study
 
 
-def run(args: argparse.Namespace) -> int:
-    from lightprobe.config.cells import load_experiment
-
-    experiment = load_experiment(args.config, args.overrides)
-
-    from lightprobe.running.plan import make_plan
-    from lightprobe.running.study import run_plan
-    from lightprobe.views.terminal import plain_console, show_results
-
+def train(experiment: Experiment, dry_run: bool, extract_only: bool) -> int:
+    """Returns the exit status, which is 1 if a cell failed."""
     console, plan = plain_console(), make_plan(experiment)
-    if plan.is_study or args.dry_run:
+    if plan.is_study or dry_run:
         console.print(str(plan), soft_wrap=True)
-    if args.dry_run:
+    if dry_run:
         _show_jobs(plan, console)
-    if args.extract_only:
+    if extract_only:
         for extraction in plan.extractions:
             extraction.run()
-    if args.dry_run or args.extract_only:
+    if dry_run or extract_only:
         return 0
     done = run_plan(plan)
     if done.results and plan.is_study:
-        from lightprobe.views.terminal import show_study
-
         show_study(done.results, {cell.id: cell.folder for cell in plan.cells}, console)
         if len(done.results) == len(plan.cells) or not plan.cells[0].config.shard:
-            from lightprobe.views.report.build import write_report
+            from lightprobe.views.report.build import write_report  # Matplotlib loads slowly.
 
             console.print(f"The report is {write_report(done.output)}", soft_wrap=True)
     elif done.results:
@@ -57,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if done.failures else 0
 
 
-def _show_jobs(plan: "Plan", console: "Console") -> None:
+def _show_jobs(plan: Plan, console: Console) -> None:
     for extraction in plan.extractions:
         init = dict(extraction.recipe.options).get("init", "pretrained")
         console.print(

@@ -1,0 +1,35 @@
+"""The commands that show finished runs: `report`, `compare` and `dashboard`.
+
+Each imports its view late, so that none waits for the libraries of the others.
+"""
+
+from lightprobe_core.errors import UserError
+
+
+def report(folder: str) -> None:
+    from lightprobe.views.report.build import write_report
+
+    print(f"The report is {write_report(folder)}")
+
+
+def compare(folders: list[str], metric: str | None) -> None:
+    from lightprobe.store.comparison import compare as compare_runs
+    from lightprobe.views.terminal import plain_console, table_of
+
+    frame = compare_runs(*folders, metric=metric)
+    for name in ("p", "p_corrected"):
+        frame[name] = [f"{p:.4f}" if p >= 0.0001 else "< 0.0001" for p in frame[name]]
+    rows = [list(row.values()) for row in frame.to_dict("records")]
+    plain_console().print(table_of(list(frame.columns), rows))
+    print("Each difference is the first less the second. Only cells on one test set are paired.")
+    for line in frame.attrs["models"]:
+        print(line)
+
+
+def dashboard(entity: str, project: str) -> None:
+    from lightprobe.views.wandb.runs import is_logged_in
+    from lightprobe.views.wandb.study import build_dashboard
+
+    if not is_logged_in():
+        raise UserError("The dashboard lives on W&B's server. Run `wandb login` first.")
+    print(build_dashboard(entity, project).save().url)
