@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ from lightprobe.config.rules import (
     reads_layer,
     with_solvers,
 )
-from lightprobe.config.schema import DEFAULTS, SECTIONS, STUDY_KEYS, Config, assemble
+from lightprobe.config.schema import DEFAULTS, MIX, SECTIONS, STUDY_KEYS, Config, assemble, keys_of
 from lightprobe_core.errors import UserError, each
 
 MAX_CELLS = 200_000
@@ -91,16 +91,15 @@ def load_experiment(
     flat = apply_overrides(apply_overrides(written, overrides), fixed)
     pinned = dotted({key: None for key in (*given, *fixed) if "grid." not in key})
     changed = {key for key in flat | written if flat.get(key) != written.get(key)}
-    axes = {key[5:]: flat.pop(key) for key in list(flat) if key.startswith("grid.")}
-    slurm = {key[14:]: flat.pop(key) for key in list(flat) if key.startswith("cluster.slurm.")}
+    axes, slurm = _pop_under(flat, "grid."), _pop_under(flat, "cluster.slurm.")
     load_plugins(convert("plugins", flat.get("plugins")))
 
-    counted = {key: [x] for key, x in ONE_OF_ALL.items() if axes.get(key) in ("all", ["all"])}
+    counted = {key: [one] for key, one in ONE_OF_ALL.items() if axes.get(key) in ("all", ["all"])}
     points = _points(axes | counted, set(pinned))
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
     is_demonstration = name == DEMONSTRATION and written.get("backbone.name") == "demo"
     if is_demonstration and not {"controls", "grid.controls"} & {*given}:
-        cells = [own if _has_a_twin(own) else own | {"controls": []} for own in cells]
+        cells = [cell if _has_a_twin(cell) else cell | {"controls": []} for cell in cells]
     varied = list(dict.fromkeys(key for point in points for key in point))
     configs = _complete(cells)
     each(check_inputs, configs if names_inputs else ())
@@ -123,20 +122,24 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     return load_experiment(source, overrides).only_config
 
 
+def _pop_under(flat: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): flat.pop(key) for key in list(flat) if key.startswith(prefix)}
+
+
 def _points(axes: dict[str, Any], pinned: set[str]) -> list[dict[str, Any]]:
     choices = []
     # Whole sections come first, so that an axis over one of their keys wins.
     for name in sorted(axes, key=lambda name: name not in SECTIONS):
         values = matching_paths(axes[name]) if name == "backbone.name" else axes[name]
-        if name in STUDY_KEYS or name in ("wandb", "cluster"):
+        if name in STUDY_KEYS or (name in SECTIONS and keys_of(SECTIONS[name]) <= STUDY_KEYS):
             raise UserError(f"grid.{name}: {name} holds for the whole study, and cannot vary.")
         if not isinstance(values, list | tuple | range) or not values:
             raise UserError(f"grid.{name} must be a list of one or more values, not {values!r}.")
-        settings = [dotted({name: value}) for value in values]
-        choices.append([{k: v for k, v in own.items() if k not in pinned} for own in settings])
+        settings = [dotted({name: value}).items() for value in values]
+        choices.append([[pair for pair in pairs if pair[0] not in pinned] for pairs in settings])
     if (cells := math.prod(map(len, choices))) > MAX_CELLS:
         raise UserError(f"grid: {cells:,} cells are over the limit of {MAX_CELLS:,}.")
-    return [{k: v for own in point for k, v in own.items()} for point in product(*choices)]
+    return [dict(chain(*point)) for point in product(*choices)]
 
 
 def _typed(flat: dict[str, Any]) -> dict[str, Any]:
@@ -185,8 +188,8 @@ def _complete(cells: list[dict[str, Any]]) -> list[Config]:
                 used.add(name)
             elif value != defaults[name]:
                 refusals[name], flat[name] = ignored[name], defaults[name]
-        if (layer := flat["backbone.layer"]) in registry.BLENDS:  # It brings a score of its name.
-            flat["scores"] = list(dict.fromkeys([*flat["scores"], layer]))
+        if flat["backbone.layer"] == MIX:  # It brings a score of its name.
+            flat["scores"] = list(dict.fromkeys([*flat["scores"], MIX]))
         configs.append(assemble(flat))
     if unused := sorted(refusals.keys() - used):
         raise UserError(*(f"{name} has no effect {refusals[name]}. Remove it." for name in unused))

@@ -22,8 +22,6 @@ from lightprobe_core.errors import UserError, each
 from lightprobe_core.lines import read_lines
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
-EMPTY_MEANS_NONE = ("data.group_column", "data.split_column")
-"""For these, null finds a column by itself, and an empty name says that there is none."""
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -54,7 +52,7 @@ def _convert(name: str, serialised: str) -> Any:
     error = UserError(f"{name} must be {describe_type(kind)}, not {value!r}.")
     if kind == dict[str, str]:
         value = {} if value is None else value
-        if not isinstance(value, dict) or not all(isinstance(x, str) for x in value.values()):
+        if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
             raise UserError(f"{name} must map names to text, as in {{a: b}}, not {value!r}.")
         return dict(sorted(value.items()))
     options = get_args(kind) if get_origin(kind) in (Union, UnionType) else ()
@@ -70,7 +68,7 @@ def _convert(name: str, serialised: str) -> Any:
 
 
 def _typed(name: str, kind: Any, value: Any, error: UserError) -> Any:
-    least, below = FIELDS[name].metadata["least"], FIELDS[name].metadata["below"]
+    least, below = FIELDS[name].least, FIELDS[name].below
     if get_origin(kind) is list and not isinstance(value, list | dict):
         value = [] if value is None else [value]
     items = value if isinstance(value, list) and get_origin(kind) is list else [value]
@@ -183,8 +181,8 @@ def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _leaves(tree: Mapping[str, Any], prefix: str) -> list[tuple[str, Any]]:
-    def under(own: str) -> list[tuple[str, Any]]:
-        name, value = f"{prefix}{own}", tree[own]
+    def under(written: str) -> list[tuple[str, Any]]:
+        name, value = f"{prefix}{written}", tree[written]
         key = name.removeprefix("grid.")
         if name.startswith("cluster.slurm."):
             return [(name, value)]
@@ -202,8 +200,8 @@ def _leaves(tree: Mapping[str, Any], prefix: str) -> list[tuple[str, Any]]:
 
 
 def _suggest(name: str) -> str:
-    section, _, own = name.rpartition(".")
-    close = [key for key in FIELDS if key.rpartition(".")[2] == own]
+    section, _, last = name.rpartition(".")
+    close = [key for key in FIELDS if key.rpartition(".")[2] == last]
     close = close or difflib.get_close_matches(name, [*FIELDS, *SECTIONS], n=1)
     if section in SECTIONS:
         valid = [key.partition(".")[2] for key in FIELDS if key.startswith(f"{section}.")]
@@ -230,8 +228,8 @@ def _split(override: str) -> tuple[str, Any]:
     name, equals, text = override.removeprefix("--").partition("=")
     if not equals:
         raise UserError(f"{override!r} is not an override. Write key=value, with no spaces.")
-    if not text and name in EMPTY_MEANS_NONE:  # A shell leaves nothing of key=''.
-        return name, ""
+    if not text and name in FIELDS and FIELDS[name].may_be_empty:
+        return name, ""  # A shell leaves nothing of key=''.
     if takes_text(name, text):
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return name, text[1:-1] if quoted else None if text in NULLS else text

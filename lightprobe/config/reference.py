@@ -1,6 +1,7 @@
 """The config reference: python -m lightprobe.config.reference > docs/config.md"""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from lightprobe.config.parsing import describe_type
@@ -30,20 +31,25 @@ This page is made from the schema by `python -m lightprobe.config.reference`.
 
 def reference_page() -> str:
     lines = [INTRODUCTION.rstrip()]
+    lines += ["", "## Tasks", "", "| `task` | Probes for | Its own keys | Controls |"]
+    lines.append("| --- | --- | --- | --- |")
+    tasks = {name: task for name, task in TASKS.items() if task.code is None}
+    for name, task in tasks.items():
+        keys = _names(key for key in FIELDS if key in task.keys)
+        lines.append(f"| `{name}` | {task.description} | {keys} | {_names(task.controls)} |")
     for section in ("", *SECTIONS):
         lines += ["", f"## {section or 'Top level'}", "", "| Key | Takes | Default | Meaning |"]
         lines.append("| --- | --- | --- | --- |")
-        for name, field in FIELDS.items():
+        # The section's own keys come first, and then those of its pieces.
+        for name, field in sorted(FIELDS.items(), key=lambda item: bool(item[1].read_by)):
             if name.rpartition(".")[0] == section:
                 kind = describe_type(field.type).removesuffix(", such as [a, b]")
-                lines.append(
-                    f"| `{name}` | {kind} | {_code(DEFAULTS[name])} | {field.metadata['doc']} |"
-                )
+                lines.append(f"| `{name}` | {kind} | {_code(DEFAULTS[name])} | {field.doc} |")
     lines += ["", "## Defaults that depend on other keys", ""]
     lines.append(f"- `protocol: paper` sets {_settings(PAPER_PROTOCOL)}.")
     groups: dict[str, list[str]] = {}
-    for name, task in TASKS.items():
-        if task.defaults and isinstance(task.target, str):
+    for name, task in tasks.items():
+        if task.defaults:
             groups.setdefault(_settings(task.defaults), []).append(f"`{name}`")
     lines += [
         f"- With {', '.join(names)}, the task sets {settings}."
@@ -61,6 +67,10 @@ def reference_page() -> str:
             )
     lines.append('- `data.level: word` sets `backbone.pooling` to `"summary"`.')
     return "\n".join(lines) + "\n"
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _code(value: Any) -> str:

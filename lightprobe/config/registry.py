@@ -1,91 +1,97 @@
-"""The pieces that a config can name: tasks, probes, backbones, solvers, scores; and the warnings.
+"""The pieces that a config can name: probes, backbones, solvers, scores, interventions, warnings.
 
-The built-in ones are listed by import path, so that a config is checked before torch loads. The
-tasks, whose entries are the longest, are in `config/task_entries.py`.
+A built-in piece is listed by its import path, with the keys that it reads. So a config is checked
+before torch loads, and nothing here imports the code above it. The tasks are in `task_entries.py`.
+Plugins add to these tables through the `register_*` functions.
 """
-
-from __future__ import annotations
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from lightprobe.config.entries import Factory, TaskEntry
+from lightprobe.config import schema
 from lightprobe.config.plugins import code_digest
-from lightprobe.config.schema import FIELDS, Config
-from lightprobe.config.task_entries import TASKS, TWINS
+from lightprobe.config.schema import FIELDS, Config, keys_of
+from lightprobe.config.task_entries import TASKS, TWINS, TaskEntry
 from lightprobe.metrics import TEST_METRICS, Metric
 from lightprobe_core.errors import UserError
-
-if TYPE_CHECKING:
-    from lightprobe.fitting.solvers import Solver
-    from lightprobe.interventions.base import Intervention
-    from lightprobe.scores.base import Score
-    from lightprobe.views.warnings.evidence import Rule
 
 Entry = TypeVar("Entry")
 
 
-PROBES: dict[str, Factory] = {
-    "linear": Factory("lightprobe.inference.networks:linear", ["bottleneck", "dropout"]),
-    "mlp": Factory(
-        "lightprobe.inference.networks:mlp", ["hidden", "layers", "bottleneck", "dropout"]
-    ),
-    "attention": Factory(
-        "lightprobe.inference.networks:attention", ["bottleneck", "dropout"], pools_tokens=True
+@dataclass(frozen=True)
+class Piece:
+    """All that is known of a piece without importing it."""
+
+    target: Any
+    """A class or a function, or its import path."""
+    keys: frozenset[str] = frozenset()
+    """The config keys that it reads."""
+    reads_running_text: bool = False
+    """Of a backbone: whether it tokenises a string, so that the spaces between words matter."""
+    pools_tokens: bool = False
+    """Of a probe: whether it is given all the tokens of a text, in place of one pooled vector."""
+    code: str | None = None
+    """A plugin's digest, taken when it registers."""
+
+    @property
+    def options(self) -> list[str]:
+        """Of a probe or a backbone: the names of the arguments that take the values of its keys."""
+        return sorted(name.rpartition(".")[2] for name in self.keys)
+
+
+PROBES: dict[str, Piece] = {
+    "linear": Piece("lightprobe.inference.networks:linear", keys_of(schema.LinearKeys)),
+    "mlp": Piece("lightprobe.inference.networks:mlp", keys_of(schema.MlpKeys)),
+    "attention": Piece(
+        "lightprobe.inference.networks:attention", keys_of(schema.LinearKeys), pools_tokens=True
     ),
 }
-_TWIN = ("name", "init", "init_seed")
-_HF = ("revision", "pooling", "start_token", "dtype", "device_map", "trust_remote_code")
-_SITE = ("site", "head")
-BACKBONES: dict[str, Factory] = {
-    "hf": Factory(
-        "backbones:HuggingFaceBackbone",
-        [*_TWIN, *_HF, "window", "max_tokens", "adapter", *_SITE],
-        True,
+BACKBONES: dict[str, Piece] = {
+    "hf": Piece(
+        "backbones:HuggingFaceBackbone", keys_of(schema.HuggingFaceKeys), reads_running_text=True
     ),
-    "lstm": Factory("backbones:LstmBackbone", [*_TWIN, "vocab", "start", "max_tokens"]),
-    "static": Factory("backbones:StaticBackbone", [*_TWIN, "lowercase", "encoding"]),
+    "lstm": Piece("backbones:LstmBackbone", keys_of(schema.LstmKeys)),
+    "static": Piece("backbones:StaticBackbone", keys_of(schema.StaticKeys)),
 }
-BLENDS = {"mix": Factory("lightprobe.models:Mix")}
+BLENDS = {"mix": Piece("lightprobe.models:Mix")}
 SOLVERS = {
-    "adam": Factory("lightprobe.fitting.solvers:Adam"),
-    "adam_fixed": Factory("lightprobe.fitting.solvers:FixedAdam"),
-    "exact": Factory("lightprobe.fitting.solvers:Exact"),
-    "means": Factory("lightprobe.fitting.solvers:Means"),
+    "adam": Piece("lightprobe.fitting.solvers:Adam", keys_of(schema.EarlyStopKeys)),
+    "adam_fixed": Piece("lightprobe.fitting.solvers:FixedAdam"),
+    "exact": Piece("lightprobe.fitting.solvers:Exact", keys_of(schema.ExactKeys)),
+    "means": Piece("lightprobe.fitting.solvers:Means"),
 }
 SCORES = {
-    "dibs": Factory("lightprobe.scores.dibs:Dibs"),
-    "curve": Factory("lightprobe.scores.mdl:LossCurve"),
-    "online": Factory("lightprobe.scores.mdl:OnlineCode"),
-    "sdl": Factory("lightprobe.scores.mdl:SurplusLength"),
-    "variational": Factory("lightprobe.scores.mdl:VariationalLength"),
-    "conditional": Factory("lightprobe.scores.conditional:ConditionalInformation"),
-    "neurons": Factory("lightprobe.scores.neurons:FewNeurons"),
-    "epochs": Factory("lightprobe.scores.epochs:ScoresByEpoch"),
-    "mix": Factory("lightprobe.scores.mix:MixWeights"),
+    "dibs": Piece("lightprobe.scores.dibs:Dibs", keys_of(schema.DibsKeys)),
+    "curve": Piece("lightprobe.scores.mdl:LossCurve"),
+    "online": Piece("lightprobe.scores.mdl:OnlineCode"),
+    "sdl": Piece("lightprobe.scores.mdl:SurplusLength", keys_of(schema.SdlKeys)),
+    "variational": Piece(
+        "lightprobe.scores.mdl:VariationalLength", keys_of(schema.VariationalKeys)
+    ),
+    "conditional": Piece("lightprobe.scores.conditional:ConditionalInformation"),
+    "neurons": Piece("lightprobe.scores.neurons:FewNeurons"),
+    "epochs": Piece("lightprobe.scores.epochs:ScoresByEpoch"),
+    "mix": Piece("lightprobe.scores.mix:MixWeights"),
 }
 INTERVENTIONS = {
-    "erase": Factory("lightprobe.interventions.erase:Erase"),
-    "steer": Factory("lightprobe.interventions.steer:Steer"),
+    "erase": Piece("lightprobe.interventions.erase:Erase"),
+    "steer": Piece("lightprobe.interventions.steer:Steer", keys_of(schema.SteerConfig)),
 }
 METRICS = {metric.name: metric for metric in TEST_METRICS}
 """Apart from those that the scores declare."""
-_RULES = {
-    "on_scores": "reversed_ranking no_headline not_above_baseline not_above_text "
-    "not_above_random low_selectivity",
-    "on_data": "small_test_set few_negatives unknown_words skipped_or_replaced test_in_training "
-    "near_twins unmarked_punctuation",
-    "on_model": "unknown_architecture",
-    "on_training": "not_converged best_after_one_epoch",
-    "on_interventions": "not_above_control label_not_erased",
-}
 WARNINGS = {
-    code: Factory(f"lightprobe.views.warnings.rules:{code}")
-    for codes in _RULES.values()
-    for code in codes.split()
+    code: Piece(f"lightprobe.views.warnings.rules:{code}")
+    for code in (
+        *("reversed_ranking", "no_headline", "not_above_baseline"),
+        *("not_above_text", "not_above_random", "low_selectivity"),
+        *("small_test_set", "few_negatives", "unknown_words"),
+        *("skipped_or_replaced", "test_in_training", "near_twins", "unmarked_punctuation"),
+        *("unknown_architecture", "not_converged", "best_after_one_epoch"),
+        *("not_above_control", "label_not_erased"),
+    )
 }
 
 
@@ -99,20 +105,24 @@ def register_probe(kind: str, make_network: Callable[..., Any]) -> None:
 
     It may also take any of `hidden`, `layers`, `bottleneck`, `dropout` and `seed`.
     """
-    PROBES[kind] = Factory(
-        make_network, _options_of(make_network, "probe"), code=code_digest(make_network)
+    PROBES[kind] = Piece(
+        make_network, _keys_taken(make_network, "probe"), code=code_digest(make_network)
     )
 
 
 def register_backbone(kind: str, backbone: Any) -> None:
     """Let `backbone.kind` name a `Backbone` class. Its arguments are named after config keys."""
-    options = _options_of(backbone, "backbone")
-    BACKBONES[kind] = Factory(backbone, options, backbone.reads_running_text, code_digest(backbone))
+    BACKBONES[kind] = Piece(
+        backbone,
+        _keys_taken(backbone, "backbone"),
+        reads_running_text=backbone.reads_running_text,
+        code=code_digest(backbone),
+    )
 
 
-def register_score(name: str, score: type[Score]) -> None:
+def register_score(name: str, score: type) -> None:
     """Let `scores` name a `Score` class."""
-    SCORES[name] = Factory(score, code=code_digest(score))
+    SCORES[name] = Piece(score, code=code_digest(score))
 
 
 def register_metric(metric: Metric) -> None:
@@ -120,13 +130,14 @@ def register_metric(metric: Metric) -> None:
     METRICS[metric.name] = metric
 
 
-def register_warning(code: str, rule: Rule) -> None:
+def register_warning(code: str, rule: Callable[[Any], Iterable[str]]) -> None:
     """Have `rule(evidence)` judge every test of every run. Each message it yields is a warning."""
-    WARNINGS[code] = Factory(rule)
+    WARNINGS[code] = Piece(rule)
 
 
-def _options_of(target: Callable[..., Any], section: str) -> list[str]:
-    return [name for name in inspect.signature(target).parameters if f"{section}.{name}" in FIELDS]
+def _keys_taken(target: Callable[..., Any], section: str) -> frozenset[str]:
+    names = (f"{section}.{name}" for name in inspect.signature(target).parameters)
+    return frozenset(name for name in names if name in FIELDS)
 
 
 def twins_of(config: Config) -> list[str]:
@@ -137,12 +148,16 @@ def task_entry(name: str) -> TaskEntry:
     return _look_up(TASKS, "task", name)
 
 
-def probe_entry(kind: str) -> Factory:
+def probe_entry(kind: str) -> Piece:
     return _look_up(PROBES, "probe.kind", kind)
 
 
-def backbone_entry(kind: str) -> Factory:
+def backbone_entry(kind: str) -> Piece:
     return _look_up(BACKBONES, "backbone.kind", kind)
+
+
+def solver_entry(name: str) -> Piece:
+    return _look_up(SOLVERS, "probe.solver", name)
 
 
 def task_of(name: str) -> Any:
@@ -150,16 +165,17 @@ def task_of(name: str) -> Any:
     return load_target(task_entry(name))
 
 
-def solver_of(name: str) -> type[Solver]:
-    return load_target(_look_up(SOLVERS, "probe.solver", name))
+def solver_of(name: str) -> Any:
+    """The `Solver` class."""
+    return load_target(solver_entry(name))
 
 
-def scores_of(names: Collection[str]) -> dict[str, type[Score]]:
-    """Those of these names that are scores, in the order in which results list them."""
+def scores_of(names: Collection[str]) -> dict[str, Any]:
+    """The `Score` classes among these names, in the order in which results list them."""
     return {name: load_target(entry) for name, entry in SCORES.items() if name in names}
 
 
-def interventions_of(names: Collection[str]) -> dict[str, type[Intervention]]:
+def interventions_of(names: Collection[str]) -> dict[str, Any]:
     return {name: load_target(entry) for name, entry in INTERVENTIONS.items() if name in names}
 
 
@@ -172,13 +188,13 @@ def _look_up(entries: dict[str, Entry], key: str, name: str) -> Entry:
     return entries[name]
 
 
-def load_target(entry: TaskEntry | Factory) -> Any:
+def load_target(entry: TaskEntry | Piece) -> Any:
     return pkgutil.resolve_name(entry.target) if isinstance(entry.target, str) else entry.target
 
 
 def plugin_digests(config: Config) -> list[str]:
     """Of the code that defines a cell's plugins, so that an edit there makes it a new cell."""
-    entries: list[TaskEntry | Factory] = [
+    entries: list[TaskEntry | Piece] = [
         task_entry(config.task),
         probe_entry(config.probe.kind),
         backbone_entry(config.backbone.kind),

@@ -1,36 +1,13 @@
 """How keys depend on one another: their defaults, which are ignored, and which conflict."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from lightprobe.config import registry
-from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, STUDY_KEYS, Config
-from lightprobe.config.task_entries import NETWORK_KEYS
+from lightprobe.config.schema import DEFAULTS, FIELDS, MIX, PAPER_PROTOCOL, Config
+from lightprobe.config.task_entries import TaskEntry
 from lightprobe_core.errors import UserError
-
-ALWAYS_READ = STUDY_KEYS | {
-    *("task", "protocol", "seed", "scores", "controls", "data.limit", "trainer.accelerator"),
-    *("backbone.kind", "backbone.name", "backbone.init", "backbone.init_seed", "backbone.step"),
-    *("interventions", "steer.answers", "steer.strengths"),
-}
-READ_IN_TRAINING = {name for name in FIELDS if name.startswith("trainer.")} | {
-    *("data.standardise", "data.seed", "probe.kind", "probe.solver", "probe.penalty"),
-    *("probe.weight_decay", "headline"),
-}
-# Without a text to read, a backbone is only a table of embeddings.
-ENCODING_KEYS = {"data.name", "data.words", "data.encoding", "data.max_unknown"} | {
-    f"backbone.{name}"
-    for name in (
-        "layer",
-        "pooling",
-        "start_token",
-        "start",
-        "dtype",
-        "device_map",
-        "max_tokens",
-        "window",
-    )
-}
 
 
 def with_solvers(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -57,17 +34,18 @@ def _needs_adam(given: dict[str, Any]) -> bool:
     flat = DEFAULTS | dict(task.defaults) | given
     if task.is_structural or not task.trains:
         return True
-    if flat["probe.kind"] != "linear" or flat["backbone.layer"] in registry.BLENDS:
+    if flat["probe.kind"] != "linear" or flat["backbone.layer"] == MIX:
         return True
-    keys = set(registry.solver_of("adam").keys)
     for name, score in registry.scores_of(registry.SCORES).items():
-        if score.needs_steps:
-            leads = given.get("headline") in [metric.name for metric in score.metrics]
-            if leads or name in given.get("scores", ()):
-                return True
-            keys.update(score.keys)
+        leads = given.get("headline") in [metric.name for metric in score.metrics]
+        if score.needs_steps and (leads or name in given.get("scores", ())):
+            return True
     of_exact = registry.solver_of("exact").defaults
-    return any(key not in of_exact or given[key] != of_exact[key] for key in keys & given.keys())
+    return any(
+        name not in of_exact or value != of_exact[name]
+        for name, value in given.items()
+        if FIELDS[name].needs == "steps"
+    )
 
 
 def layered_defaults(given: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +59,11 @@ def layered_defaults(given: dict[str, Any]) -> dict[str, Any]:
         defaults["backbone.pooling"] = "summary"
     if task.trains:
         solver = registry.solver_of(given.get("probe.solver", DEFAULTS["probe.solver"]))
-        defaults |= {k: x for k, x in solver.defaults.items() if k in task.keys | READ_IN_TRAINING}
+        defaults |= {
+            name: value
+            for name, value in solver.defaults.items()
+            if FIELDS[name].read_by != "task" or name in task.keys
+        }
         scores = registry.scores_of(defaults["scores"])
         suited = [name for name in scores if solver.takes_steps or not scores[name].needs_steps]
         defaults["scores"] = [name for name in defaults["scores"] if name in suited]
@@ -89,49 +71,67 @@ def layered_defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
-    """The keys that this cell does not read, each with the reason."""
+    """The keys that this cell does not read, each with the reason: "has no effect ..."."""
     task = registry.task_entry(flat["task"])
     backbone = registry.backbone_entry(flat["backbone.kind"])
     probe = registry.probe_entry(flat["probe.kind"])
-    backbone_keys = {f"backbone.{name}" for name in backbone.options}
-    probe_keys = {f"probe.{name}" for name in probe.options}
-    read = ALWAYS_READ | backbone_keys | task.keys | (READ_IN_TRAINING if task.trains else set())
-    scores = registry.scores_of(registry.SCORES)
-    score_of = {key: name for name, score in scores.items() for key in score.keys}
-    read_by_scores = {key for name in scores if name in flat["scores"] for key in scores[name].keys}
-    of_solvers = {key for name in registry.SOLVERS for key in registry.solver_of(name).keys}
-    of_other_solvers = of_solvers - set(registry.solver_of(flat["probe.solver"]).keys)
-    ignored = {}
-    for name in FIELDS:
-        if name not in read:
-            by_kind = name.startswith("backbone.") and name[9:] not in ("layer", "spacing")
-            setting = "backbone.kind" if by_kind else "task"
-            ignored[name] = f"with {setting}={flat[setting]}"
-        elif name in of_other_solvers:
-            ignored[name] = f"with probe.solver={flat['probe.solver']}"
-        elif name in NETWORK_KEYS and name not in probe_keys:
-            ignored[name] = f"with probe.kind={flat['probe.kind']}"
-        elif name in score_of and name not in read_by_scores:
-            ignored[name] = f"unless scores holds {score_of[name]}"
-    for name, intervention in registry.interventions_of(registry.INTERVENTIONS).items():
-        if name not in flat["interventions"]:
-            ignored |= dict.fromkeys(intervention.keys, f"unless interventions holds {name}")
+    solver = registry.solver_of(flat["probe.solver"])
+
+    def because_of(choice: str) -> str:
+        return f"with {choice}={flat[choice]}"
+
+    ignored = _of_other_pieces(flat)
+    # Any backbone's words are pooled into a row's vector, unless the probe pools for itself.
+    if task.labels_rows:
+        ignored.pop("backbone.pooling", None)
     if probe.pools_tokens:
-        ignored["backbone.pooling"] = f"with probe.kind={flat['probe.kind']}"
+        ignored["backbone.pooling"] = because_of("probe.kind")
     if not backbone.reads_running_text:
-        ignored["backbone.spacing"] = f"with backbone.kind={flat['backbone.kind']}"
-    if task.reads_embeddings(flat["data.level"]):
-        # Layer 0 is what this level reads, so saying so is no mistake.
-        unread = ENCODING_KEYS - ({"backbone.layer"} if flat["backbone.layer"] == 0 else set())
-        ignored |= dict.fromkeys(unread, "unless data.level=word")
-    if not task.reads_layer(flat["data.level"]):
-        ignored |= dict.fromkeys(["backbone.site", "backbone.head"], "where no layer is read")
-    elif flat["backbone.site"] != "head":
+        ignored["backbone.spacing"] = because_of("backbone.kind")
+    if flat["backbone.site"] != "head":
         ignored["backbone.head"] = "unless backbone.site=head"
-    if task.reads_table:
-        ignored.pop("data.name", None)  # A table sets a config's treebank aside.
-        if task.labels_rows and not flat["data.cross_validate"]:
-            ignored["data.folds"] = "unless data.cross_validate=true"
+    if task.labels_rows and not flat["data.cross_validate"]:
+        ignored["data.folds"] = "unless data.cross_validate=true"
+
+    lacking = {}
+    if not solver.takes_steps:
+        lacking["steps"] = because_of("probe.solver")
+    if task.reads_embeddings(flat["data.level"]):
+        lacking |= dict.fromkeys(["text", "layer"], "unless data.level=word")
+    if not task.trains:
+        lacking |= dict.fromkeys(["training", "steps", "layer"], because_of("task"))
+    for name, declared in FIELDS.items():
+        if declared.needs in lacking:
+            ignored[name] = lacking[declared.needs]
+
+    if task.is_structural:  # Its rank is its bottleneck.
+        ignored["probe.bottleneck"] = because_of("task")
+    if task.reads_embeddings(flat["data.level"]) and flat["backbone.layer"] == 0:
+        del ignored["backbone.layer"]  # Layer 0 is what it reads, so saying so is no mistake.
+    return ignored
+
+
+def _of_other_pieces(flat: dict[str, Any]) -> dict[str, str]:
+    """The keys of the pieces that the cell has not chosen, each with the reason."""
+    tables: dict[str, Mapping[str, TaskEntry | registry.Piece]] = {
+        "task": registry.TASKS,
+        "backbone.kind": registry.BACKBONES,
+        "probe.kind": registry.PROBES,
+        "probe.solver": registry.SOLVERS,
+        "scores": registry.SCORES,
+        "interventions": registry.INTERVENTIONS,
+    }
+    ignored = {}
+    for name, declared in FIELDS.items():
+        if not (choice := declared.read_by):
+            continue
+        pieces, chosen = tables[choice], flat[choice]
+        if isinstance(chosen, list):
+            readers = [reader for reader, piece in pieces.items() if name in piece.keys]
+            if not any(reader in chosen for reader in readers):
+                ignored[name] = f"unless {choice} holds {' or '.join(readers)}"
+        elif name not in pieces[chosen].keys:
+            ignored[name] = f"with {choice}={chosen}"
     return ignored
 
 
@@ -174,7 +174,8 @@ def check(config: Config) -> None:
         intervention.check(config)
     solver = registry.solver_of(config.probe.solver)
     solver.check(config)
-    metrics = [*registry.METRICS, *(m.name for name in config.scores for m in scores[name].metrics)]
+    metrics = [*registry.METRICS]
+    metrics += [metric.name for name in config.scores for metric in scores[name].metrics]
     if config.headline not in (None, "auto", *metrics):
         raise UserError(
             f"headline must be auto or one of {', '.join(metrics)}, not {config.headline!r}."

@@ -1,107 +1,137 @@
-"""The built-in tasks, each with the config keys that it reads and the controls that it has."""
+"""What each built-in task is, and which keys it reads. Its code is in `lightprobe/tasks/`."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from lightprobe.config.entries import TaskEntry
-
-
-def _keys(section: str, names: str) -> frozenset[str]:
-    return frozenset(f"{section}.{name}" for name in names.split())
-
-
-NETWORK_KEYS = _keys("probe", "hidden layers bottleneck dropout")
-_FILES = _keys("data", "name train dev test transfer encoding max_unknown") | {"backbone.layer"}
-_FLAGGING = _keys("data", "positive_class require_positive_class false_positive_rate")
-_TREEBANK = _FILES | NETWORK_KEYS | _FLAGGING | {"backbone.spacing"}
-_TREES = _TREEBANK - _FLAGGING - {"probe.bottleneck"} | {"probe.rank"}
-_TABLE = _FILES | NETWORK_KEYS | _keys("data", "text_column label_column span_column label_type")
-_TABLE |= _keys("data", "group_column split_column cross_validate folds") | _FLAGGING
-_TABLE |= {"data.minimal_pair"}
-_WORDS = _keys("data", "name words encoding")
-_LEXICON = _WORDS | NETWORK_KEYS | _keys("data", "level folds run_folds group_folds max_unknown")
-_LEXICON |= {"backbone.layer"}
+from lightprobe.config import schema
+from lightprobe.config.schema import keys_of
 
 TWINS = ("random", "random_above_embeddings")
-_ALL_CONTROLS = ("word_type", "shuffle", *TWINS)
-_SURFACE = {
-    "scores": ["dibs"],
-    "data.folds": 10,
-    "probe.kind": "mlp",
-    "probe.layers": 2,
-    "trainer.batch_size": 256,
-    "trainer.precision": "auto",
-}
-_HIRAOKA = "as in Hiraoka and Okazaki (2024)"
+"""The controls that probe a randomly initialised model."""
 
 
-def _tagging(target: str, description: str, *required: str) -> TaskEntry:
-    keys = _TREEBANK | _keys("data", " ".join(required))
-    path = f"lightprobe.tasks.tagging:{target}"
-    return TaskEntry(path, description, keys, _ALL_CONTROLS, required=required)
+@dataclass(frozen=True)
+class TaskEntry:
+    """All that is known of a task without importing it."""
+
+    target: Any
+    """The `Task` class, or its import path."""
+    description: str
+    """Completes "We probed the model for ..."."""
+    keys: frozenset[str]
+    """The config keys that it reads, beyond those that all tasks do."""
+    controls: Sequence[str] = ("word_type", "shuffle", *TWINS)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    required: Sequence[str] = ()
+    """The keys of `data` that have to be set."""
+    trains: bool = True
+    has_classes: bool = True
+    """Whether its labels can be classes, as some scores need."""
+    is_structural: bool = False
+    """Whether it probes a sentence's tree, with a map of rank `probe.rank`."""
+    reads_table: bool = False
+    labels_rows: bool = False
+    """Whether a label is about a whole text or a span, which is pooled."""
+    reads_lexicon: bool = False
+    """Whether it probes single tokens or words, in folds."""
+    code: str | None = None
+    """A plugin's digest, taken when it registers."""
+
+    def reads_embeddings(self, level: str) -> bool:
+        """Whether, at this `data.level`, it reads only the backbone's table of tokens."""
+        return self.reads_lexicon and level == "subword"
+
+    def reads_layer(self, level: str) -> bool:
+        return self.trains and not self.reads_embeddings(level)
 
 
-def _trees(target: str, what: str) -> TaskEntry:
-    description = f"tree {what}, with the structural probe of Hewitt and Manning (2019)"
-    path = f"lightprobe.tasks.trees:{target}"
-    return TaskEntry(path, description, _TREES, TWINS, has_classes=False)
+def _tagging(name: str, description: str, *more_keys: type) -> TaskEntry:
+    keys = keys_of(schema.FileKeys, schema.SpacingKeys, schema.PositiveClassKeys, *more_keys)
+    return TaskEntry(f"lightprobe.tasks.tagging:{name}", description, keys)
 
 
-def _surface(target: str, description: str, own_keys: str = "") -> TaskEntry:
-    keys = _LEXICON | _keys("data", own_keys)
+def _trees(name: str, description: str) -> TaskEntry:
     return TaskEntry(
-        f"lightprobe.tasks.spelling:{target}", description, keys, ("shuffle", *TWINS), _SURFACE
+        f"lightprobe.tasks.trees:{name}",
+        description,
+        keys_of(schema.FileKeys, schema.SpacingKeys, schema.StructuralKeys),
+        controls=TWINS,
+        has_classes=False,
+        is_structural=True,
     )
 
+
+def _spelling(name: str, description: str, keys: type, has_classes: bool = True) -> TaskEntry:
+    return TaskEntry(
+        f"lightprobe.tasks.spelling:{name}",
+        description,
+        keys_of(keys),
+        controls=("shuffle", *TWINS),
+        defaults={
+            "scores": ["dibs"],
+            "data.folds": 10,
+            "probe.kind": "mlp",
+            "probe.layers": 2,
+            "trainer.batch_size": 256,
+            "trainer.precision": "auto",
+        },
+        has_classes=has_classes,
+        reads_lexicon=True,
+    )
+
+
+_HEWITT = "with the structural probe of Hewitt and Manning (2019)"
+_HIRAOKA = "as in Hiraoka and Okazaki (2024)"
 
 TASKS: dict[str, TaskEntry] = {
     "upos": _tagging("UposTask", "universal part-of-speech tags"),
     "xpos": _tagging("XposTask", "the treebank's own part-of-speech tags"),
     "deprel": _tagging("RelationTask", "dependency relations"),
-    "feature": _tagging("FeatureTask", "a morphological feature", "feature"),
-    "distance": _trees("DistanceTask", "distances"),
-    "depth": _trees("DepthTask", "depths"),
-    "parse": TaskEntry(
-        "lightprobe.tasks.trees:ParseTask",
-        "labelled dependency trees, as in DepProbe (Müller-Eberstein et al. 2022)",
-        _TREES,
-        TWINS,
-        has_classes=False,
+    "feature": replace(
+        _tagging("FeatureTask", "a morphological feature", schema.FeatureKeys), required=["feature"]
+    ),
+    "distance": _trees("DistanceTask", f"tree distances, {_HEWITT}"),
+    "depth": _trees("DepthTask", f"tree depths, {_HEWITT}"),
+    "parse": _trees(
+        "ParseTask", "labelled dependency trees, as in DepProbe (Müller-Eberstein et al. 2022)"
     ),
     "label": TaskEntry(
         "lightprobe.tasks.table:TableTask",
         "the labels of a table",
-        _TABLE | {"backbone.pooling", "text_only"} | _keys("data", "tokens generation_prompt"),
-        _ALL_CONTROLS,
+        keys_of(
+            schema.FileKeys, schema.TableKeys, schema.PositiveClassKeys, schema.TextBaselineKeys
+        ),
         required=["train"],
+        reads_table=True,
+        labels_rows=True,
     ),
     "tag": TaskEntry(
         "lightprobe.tasks.tagging:TagTask",
         "a tag for each word",
-        _TREEBANK - {"backbone.spacing"} | _keys("data", "text_column label_column"),
-        _ALL_CONTROLS,
+        keys_of(schema.FileKeys, schema.ColumnKeys, schema.PositiveClassKeys),
         # The config `table` asks for text_only. Here the look-up baseline is what the text gives.
         defaults={"headline": "auto", "text_only": True},
         required=["train"],
+        reads_table=True,
     ),
-    "length": replace(_surface("LengthTask", f"token length, {_HIRAOKA}"), has_classes=False),
-    "substring": _surface(
-        "SubstringTask",
-        f"substrings, {_HIRAOKA}",
-        "negatives max_train_pairs max_test_pairs",
+    "length": _spelling(
+        "LengthTask", f"token length, {_HIRAOKA}", schema.LexiconKeys, has_classes=False
     ),
-    "character": _surface(
-        "CharacterTask", f"the character at each position, {_HIRAOKA}", "positions"
+    "substring": _spelling("SubstringTask", f"substrings, {_HIRAOKA}", schema.SubstringKeys),
+    "character": _spelling(
+        "CharacterTask", f"the character at each position, {_HIRAOKA}", schema.CharacterKeys
     ),
-    "presence": _surface(
+    "presence": _spelling(
         "PresenceTask",
         "the presence of each letter, as in Kaushal and Mahowald (2022)",
-        "letters",
+        schema.PresenceKeys,
     ),
     "length_prompt": TaskEntry(
         "lightprobe.tasks.length_prompt:LengthPromptTask",
         f"word length by prompting, {_HIRAOKA}",
-        _WORDS | {"prompt"},
-        TWINS,
+        keys_of(schema.WordListKeys, schema.PromptKeys),
+        controls=TWINS,
         defaults={"scores": [], "data.limit": 1000},
         trains=False,
     ),
