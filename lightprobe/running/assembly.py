@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from statistics import stdev
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +19,25 @@ from lightprobe.config.schema import Config
 from lightprobe.inference.from_config import THRESHOLD_METRICS
 from lightprobe.models import blend_of
 from lightprobe.outcome import Baseline, Outcome
-from lightprobe.running.cell_run import TEXT_ONLY, CellRun
+from lightprobe.running.cell_run import CellRun
 from lightprobe.running.merging import CHOICES, merge, pooled
 from lightprobe.store.choice import folds_key, other_test_key
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.files import Results
-from lightprobe.store.result import Result
+from lightprobe.store.files import Resamples
+from lightprobe.store.result import (
+    TEXT_ONLY,
+    Caution,
+    Difference,
+    Effect,
+    Fold,
+    Head,
+    Provenance,
+    Result,
+    Rival,
+    Scores,
+    Settings,
+    TestScores,
+)
 from lightprobe.store.upgrade.results import METHOD
 from lightprobe.tasks.base import AnyTask, TrainedTask
 from lightprobe.views.warnings.evidence import cautions_for
@@ -41,131 +53,147 @@ from probes.metrics.intervals import (
 from probes.metrics.ranking import describe_shortfall
 
 ByHead = Mapping[str, Outcome]
+ByRival = Mapping[str | None, Outcome]
 
 
 def assemble_results(
-    config: Config, task: AnyTask, run: CellRun, provenance: dict[str, Any]
-) -> tuple[Results, dict[str, np.ndarray]]:
-    """The results, and the bootstrap's resamples of each metric."""
-    defined, target = Definitions.registered(config.task, config.scores), task.probe_target
-    folds = {name: [_of_heads(task, x, defined) for x in own] for name, own in run.outcomes.items()}
+    config: Config, task: AnyTask, run: CellRun, origin: Provenance
+) -> tuple[Result, Resamples]:
+    """A cell's result, and the bootstrap's resamples that are stored beside it."""
     if run.diverged:
         raise UserError(
             f"Training diverged: a loss is not finite. Lower trainer.lr from {config.trainer.lr:g}."
         )
-    heads = {name: _by_head(task, own, defined) for name, own in run.outcomes.items()}
-    for (name, head), final in run.final.items():
-        _take_from_final(heads[name][head], final)
-    merged = {
-        name: _of_heads(task, heads[name], defined) if task.pools_folds else merge(own, defined)
-        for name, own in folds.items()
+    defined, target = Definitions.registered(config.task, config.scores), task.probe_target
+    folds, heads, rivals = _merged(task, run, defined)
+    real = rivals.pop(None)
+    if "word_type" in rivals and target.headline == "accuracy":
+        real = _with_selectivity(real, rivals["word_type"])
+    headline, has_folds = _headline(config, task, run, real), len(folds[None]) > 1
+    one_test = _Scorer(headline, config.protocol == "sound", task.scores_words)
+    all_folds = replace(one_test, cross_validated=task.pools_folds and has_folds)
+
+    other_tests = {
+        split: one_test.test(test, {name: rivals[name].other_tests[split] for name in rivals})
+        for split, test in real.other_tests.items()
     }
-    real = merged.pop(None)
-    if "word_type" in merged and target.headline == "accuracy":
-        real = _with_selectivity(real, merged["word_type"])
-    headline = _headline(config, task, run, real)
-    writer = _Writer(headline, config.protocol == "sound", task.scores_words)
-    pooled_writer = replace(writer, cross_validated=task.pools_folds and len(folds[None]) > 1)
-    results: dict[str, Any] = {
-        "config": asdict(config),
-        "provenance": provenance,
-        "headline": headline,
-        "classes": list(run.classes),
-        **pooled_writer.beside_rivals(real, merged),
-        "spread": _spread(folds[None]),
-        "counts": dict(sorted(run.counts.items())),
-        "training": real.training,
-        "other_tests": {
-            split: writer.beside_rivals(test, {k: x.other_tests[split] for k, x in merged.items()})
-            for split, test in real.other_tests.items()
+    # The test split stands for a transfer test that is the training file.
+    if training_files := task.own_transfers if isinstance(task, TrainedTask) else ():
+        other_tests |= {split: all_folds.test(real, rivals) for split in training_files}
+        as_listed = [TRANSFER + name for name in config.data.transfer]
+        other_tests = {split: other_tests[split] for split in [*as_listed, *other_tests]}
+
+    result = Result(
+        config=Settings.from_json(asdict(config)),
+        provenance=origin,
+        headline=headline,
+        classes=list(run.classes),
+        **all_folds.test(real, rivals),
+        spread=_spread(folds[None]),
+        counts=dict(sorted(run.counts.items())),
+        training=real.training,
+        other_tests=other_tests,
+        heads={
+            head: all_folds.head(outcome, heads.get(TEXT_ONLY, {}).get(head))
+            for head, outcome in heads[None].items()
+            if head
         },
-        "heads": {head: pooled_writer.of_part(own) for head, own in heads[None].items() if head},
-        "folds": [writer.of_part(fold) for fold in folds[None]] if len(folds[None]) > 1 else [],
-        "curves": real.curves,
-        "notes": list(task.notes),
-        **({"lists": real.lists} if real.lists else {}),
-    }
-    own_transfers = task.own_transfers if isinstance(task, TrainedTask) else ()
-    if own_transfers:
-        tests = results["other_tests"]
-        tests |= {split: pooled_writer.beside_rivals(real, merged) for split in own_transfers}
-        places = [TRANSFER + name for name in config.data.transfer]
-        results["other_tests"] = {split: tests[split] for split in [*places, *tests]}
-    if run.interventions:
-        results["interventions"] = run.interventions
-        if len(folds[None]) > 1:
-            results["notes"].append("Interventions use the first fold's probe and test rows.")
-    for name, control in results["controls"].items():
-        control["curves"] = merged[name].curves
-    for head, own in results["heads"].items():
-        if TEXT_ONLY in heads:
-            rivals: dict[str | None, Outcome] = {TEXT_ONLY: heads[TEXT_ONLY][head]}
-            own |= pooled_writer.beside_rivals(heads[None][head], rivals)
-    results["definitions"] = defined.to_store(results, target.loss_unit)
-    results["warnings"] = []
-    results["warnings"], notes = cautions_for(
-        Result.from_json(results), real.flags, run.leaks, task.expected_counts
+        folds=[*map(one_test.fold, folds[None])] if has_folds else [],
+        curves=real.curves,
+        notes=list(task.notes),
+        lists=real.lists,
+        interventions={name: Effect.from_json(found) for name, found in run.interventions.items()},
+        definitions=defined.to_store(real.metrics, real.curves, target.loss_unit),
+        warnings=[],
     )
-    results["notes"] += notes
-    resampled = real.resampled | {
+    for name, control in result.controls.items():
+        control.curves = rivals[name].curves
+    if run.interventions and has_folds:
+        result.notes.append("Interventions use the first fold's probe and test rows.")
+    warnings, notes = cautions_for(result, real.flags, run.leaks, task.expected_counts)
+    result.warnings += map(Caution.from_json, warnings)
+    result.notes += notes
+
+    resamples = real.resampled | {
         other_test_key(split): test.resampled[headline]
-        for split, test in (real.other_tests | dict.fromkeys(own_transfers, real)).items()
+        for split, test in (real.other_tests | dict.fromkeys(training_files, real)).items()
         if headline in test.resampled
     }
-    if pooled_writer.cross_validated:
-        resampled |= _for_nesting(results, run, folds)
-    return Result.from_json(results), resampled
+    if all_folds.cross_validated:
+        resamples |= _for_nesting(result, run, folds)
+    return result, resamples
+
+
+def _merged(
+    task: AnyTask, run: CellRun, defined: Definitions
+) -> tuple[dict[str | None, list[Outcome]], dict[str | None, ByHead], dict[str | None, Outcome]]:
+    """By control, None being the real probe: its outcome in each fold, on each head, and in all."""
+    folds, heads, whole = {}, {}, {}
+    for control, outcomes in run.outcomes.items():
+        folds[control] = [_of_heads(task, fold, defined) for fold in outcomes]
+        heads[control] = _by_head(task, outcomes, defined)
+    for (control, head), final in run.final.items():
+        _take_from_final(heads[control][head], final)
+    for control in run.outcomes:
+        if task.pools_folds:
+            whole[control] = _of_heads(task, heads[control], defined)
+        else:
+            whole[control] = merge(folds[control], defined)
+    return folds, heads, whole
 
 
 def _for_nesting(
-    results: Results, run: CellRun, folds: Mapping[str | None, Sequence[Outcome]]
-) -> dict[str, np.ndarray]:
+    result: Result, run: CellRun, folds: Mapping[str | None, Sequence[Outcome]]
+) -> Resamples:
     """Give each fold its size and its rivals' scores, from which a nested score is put together.
 
     Returns the headline's resamples, [folds, resamples], which are NaN for a fold without it.
     """
-    for number, fold in enumerate(results["folds"]):
+    for number, fold in enumerate(result.folds):
         head = next(iter(run.outcomes[None][number].values()))
-        fold["rows"] = len(next(iter(head.predictions.values())))
-        fold["rivals"] = {name: rival[number].metrics for name, rival in folds.items() if name}
+        fold.rows = len(next(iter(head.predictions.values())))
+        fold.rivals = {name: rival[number].metrics for name, rival in folds.items() if name}
     missing = np.full(RESAMPLES, np.nan)
     return {
         folds_key(name): np.array(
-            [fold.resampled.get(results["headline"], missing) for fold in outcomes], np.float32
+            [fold.resampled.get(result.headline, missing) for fold in outcomes], np.float32
         )
         for name, outcomes in folds.items()
     }
 
 
 def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str:
-    own = task.probe_target.headline_for(config.headline, run.classes, real.metrics)
-    if own not in real.metrics:
-        training = next(iter(run.outcomes[None][0].values())).training
-        count = training.get("threshold_negatives")
-        if own in THRESHOLD_METRICS and count is not None and "threshold" not in training:
-            shortfall = describe_shortfall(int(count), config.data.false_positive_rate)
-            raise UserError(f"There is no {own}. {shortfall} Set data.false_positive_rate.")
-        others = f" It has: {', '.join(real.metrics)}." * bool(real.metrics)
-        raise UserError(f"The test split has nothing to score {own} on.{others}")
-    return own
+    headline = task.probe_target.headline_for(config.headline, run.classes, real.metrics)
+    if headline in real.metrics:
+        return headline
+    training = next(iter(run.outcomes[None][0].values())).training
+    count = training.get("threshold_negatives")
+    if headline in THRESHOLD_METRICS and count is not None and "threshold" not in training:
+        shortfall = describe_shortfall(int(count), config.data.false_positive_rate)
+        raise UserError(f"There is no {headline}. {shortfall} Set data.false_positive_rate.")
+    others = f" It has: {', '.join(real.metrics)}." if real.metrics else ""
+    raise UserError(f"The test split has nothing to score {headline} on.{others}")
 
 
 def _of_heads(task: AnyTask, heads: ByHead, defined: Definitions) -> Outcome:
+    """All heads as one. Each of the target's groups of heads gets a headline of its own."""
     outcome, headline = merge([*heads.values()], defined, of_heads=True), task.probe_target.headline
-    for group, chosen in task.probe_target.head_groups(list(heads)).items():
-        if chosen:
-            part, name = merge([heads[head] for head in chosen], defined), f"{headline}_{group}"
-            outcome.metrics[name] = part.metrics[headline]
-            outcome.resampled[name] = part.resampled[headline]
-            outcome.units[name] = part.units[headline]
-            for curve, points in part.curves.items():
-                for point, own in zip(outcome.curves[curve], points, strict=False):
-                    point |= {name: own[headline]} if headline in own else {}
-            outcome.baselines += [
-                Baseline(f"{baseline.name}_{group}", name, baseline.value)
-                for baseline in part.baselines
-                if baseline.metric == headline
-            ]
+    for group, members in task.probe_target.head_groups(list(heads)).items():
+        if not members:
+            continue
+        part, name = merge([heads[head] for head in members], defined), f"{headline}_{group}"
+        outcome.metrics[name] = part.metrics[headline]
+        outcome.resampled[name] = part.resampled[headline]
+        outcome.units[name] = part.units[headline]
+        for curve, points in part.curves.items():
+            for point, of_group in zip(outcome.curves[curve], points, strict=False):
+                if headline in of_group:
+                    point[name] = of_group[headline]
+        outcome.baselines += [
+            Baseline(f"{baseline.name}_{group}", name, baseline.value)
+            for baseline in part.baselines
+            if baseline.metric == headline
+        ]
     return outcome
 
 
@@ -200,8 +228,8 @@ def _spread(folds: Sequence[Outcome]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class _Writer:
-    """Outcomes as JSON."""
+class _Scorer:
+    """Makes outcomes into the parts of a result, with their intervals and paired differences."""
 
     headline: str
     is_sound: bool
@@ -209,51 +237,49 @@ class _Writer:
     of_words: bool
     cross_validated: bool = False
 
-    def scores(self, outcome: Outcome) -> Results:
+    def test(self, real: Outcome, rivals: ByRival) -> TestScores:
+        controls = {str(name): self._rival(real, rival) for name, rival in rivals.items()}
+        text_only = controls.pop(TEXT_ONLY, None)
+        if text_only and self.headline in text_only.metrics:
+            baseline = Baseline(TEXT_ONLY, self.headline, text_only.metrics[self.headline])
+            real = replace(real, baselines=[*real.baselines, baseline])
+        return TestScores(**self._scores(real), controls=controls, text_only=text_only)
+
+    def head(self, real: Outcome, text_only: Outcome | None) -> Head:
+        head = Head(**self._scores(real), training=real.training)
+        if text_only:
+            head.update(self.test(real, {TEXT_ONLY: text_only}))
+        return head
+
+    def fold(self, outcome: Outcome) -> Fold:
+        return Fold(**self._scores(outcome), training=outcome.training)
+
+    def _rival(self, real: Outcome, rival: Outcome) -> Rival:
+        name = self.headline
+        if name not in real.resampled or name not in rival.resampled:
+            return Rival(**self._scores(rival), difference=None)
+        gap = real.metrics[name] - rival.metrics[name]
+        both = real.resampled[name], rival.resampled[name]
+        if self.is_sound and name in real.units:
+            paired = score_difference(
+                name, gap, *both, real.units[name], cross_validated=self.cross_validated
+            )
+        else:
+            paired = paired_difference(gap, *both)
+        return Rival(**self._scores(rival), difference=Difference(**paired._asdict()))
+
+    def _scores(self, outcome: Outcome) -> Scores:
         baselines_of: dict[str, list[str]] = {}
         for baseline in outcome.baselines:
             baselines_of.setdefault(baseline.metric, []).append(baseline.name)
-        return {
-            "metrics": outcome.metrics,
-            "intervals": {name: self._interval(outcome, name) for name in outcome.resampled},
-            "units": outcome.units,
-            "baselines": {baseline.name: baseline.value for baseline in outcome.baselines},
-            "baselines_of": baselines_of,
-            "lower_bounds": outcome.lower_bounds,
-        }
-
-    def of_part(self, outcome: Outcome) -> Results:
-        """Of one head or fold."""
-        return self.scores(outcome) | {"training": outcome.training}
-
-    def beside_rivals(self, real: Outcome, rivals: Mapping[str | None, Outcome]) -> Results:
-        """With each control's scores, and those of the text-only baseline."""
-        controls = {str(name): self._against(real, rival) for name, rival in rivals.items()}
-        text_only = controls.pop(TEXT_ONLY, None)
-        if text_only and (value := text_only["metrics"].get(self.headline)) is not None:
-            real = replace(
-                real, baselines=[*real.baselines, Baseline(TEXT_ONLY, self.headline, value)]
-            )
-        return (
-            self.scores(real)
-            | {"controls": controls}
-            | ({TEXT_ONLY: text_only} if text_only else {})
+        return Scores(
+            metrics=outcome.metrics,
+            intervals={name: self._interval(outcome, name) for name in outcome.resampled},
+            units=outcome.units,
+            baselines={baseline.name: baseline.value for baseline in outcome.baselines},
+            baselines_of=baselines_of,
+            lower_bounds=outcome.lower_bounds,
         )
-
-    def _against(self, real: Outcome, rival: Outcome) -> Results:
-        """A rival's scores, and the paired difference of the real probe from it."""
-        name, difference = self.headline, None
-        if name in real.resampled and name in rival.resampled:
-            value = real.metrics[name] - rival.metrics[name]
-            both = real.resampled[name], rival.resampled[name]
-            if self.is_sound and name in real.units:
-                paired = score_difference(
-                    name, value, *both, real.units[name], cross_validated=self.cross_validated
-                )
-            else:
-                paired = paired_difference(value, *both)
-            difference = paired._asdict()
-        return self.scores(rival) | {"difference": difference}
 
     def _interval(self, outcome: Outcome, metric: str) -> list[float]:
         if not (self.is_sound and metric in outcome.units):
@@ -288,24 +314,25 @@ def _versions() -> dict[str, str]:
 
 def provenance(
     config: Config, files: Mapping[str, str], source: Source | None, run: CellRun
-) -> dict[str, Any]:
+) -> Provenance:
+    """What produced a result."""
     fingerprint = source.backbone.fingerprint if source else {}
     cautions = source.backbone.cautions if source else []
     # Groups decide what the bootstrap draws. Under `sound`, `run.test_sets` covers them.
     groups = filter(None, [config.data.group_column] if config.protocol == "paper" else [])
     on_gpu = run.device.type == "cuda"
-    return {
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "method": METHOD,
-        "versions": dict(_versions()),
-        "model_revision": fingerprint.get("revision"),
-        "backbone": fingerprint,
-        **({"model_cautions": cautions} if cautions else {}),
-        "layer": blend_of(config).name(source.layer) if source else None,
-        "data_hashes": files,
-        "plugins": plugin_digests(config),
-        "test_set": value_digest([config.task, config.data.feature, run.test_sets, *groups]),
-        "device": torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
-        "threads": torch.get_num_threads(),
-        "precision": precision_of(config.trainer.precision, run.device),
-    }
+    return Provenance(
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        method=METHOD,
+        versions=dict(_versions()),
+        model_revision=fingerprint.get("revision"),
+        backbone=fingerprint,
+        model_cautions=list(cautions),
+        layer=blend_of(config).name(source.layer) if source else None,
+        data_hashes=dict(files),
+        plugins=plugin_digests(config),
+        test_set=value_digest([config.task, config.data.feature, run.test_sets, *groups]),
+        device=torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
+        threads=torch.get_num_threads(),
+        precision=precision_of(config.trainer.precision, run.device),
+    )

@@ -17,12 +17,12 @@ from lightprobe.inference.probe_file import describe_probe
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.base import Measured
 from lightprobe.outcome import Outcome, Record
+from lightprobe.store import files
+from lightprobe.store.result import TEXT_ONLY as TEXT_ONLY
+from lightprobe.store.result import Result
 from lightprobe.tasks.base import Leak, TrainedTask
 from lightprobe_core.storage import value_digest
 from probes.networks.layers import fixed_readout
-
-TEXT_ONLY = "text_only"
-"""This baseline's outcomes are gathered as a control's are."""
 
 Outcomes = dict[tuple[str | None, str], Outcome]
 """One cell's in one fold, by control and head."""
@@ -31,7 +31,8 @@ Outcomes = dict[tuple[str | None, str], Outcome]
 @dataclass
 class CellRun:
     outcomes: dict[str | None, list[dict[str, Outcome]]] = field(default_factory=dict)
-    """By control, None being the real thing; then by fold; then by head."""
+    """By control, None being the real probe, then by fold, then by head. The text-only baseline
+    counts as a control."""
     final: Outcomes = field(default_factory=dict)
     """Of the fit to all the rows, where there is one."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -69,10 +70,14 @@ class CellRun:
             self.outcomes.setdefault(control, []).append(by_head)
         real = self.outcomes[None][fold]
         if not self.diverged:
-            lines = [*task.records(data, {head: own.predictions for head, own in real.items()})]
-            self.predictions += [{"fold": fold, **x} if task.has_folds else x for x in lines]
+            lines = [*task.records(data, {head: real[head].predictions for head in real})]
+            self.predictions += (
+                [{"fold": fold, **line} for line in lines] if task.has_folds else lines
+            )
             for split in task.own_transfers:
-                self.transfer_predictions += [{"test": split, "fold": fold, **x} for x in lines]
+                self.transfer_predictions += [
+                    {"test": split, "fold": fold, **line} for line in lines
+                ]
                 self.counts[f"{split}_examples"] += len(lines)
         self._add_transfers(task, data, outcomes)
         self.test_sets.append(value_digest([data.forms("test"), data.heads, data.gold("test")]))
@@ -102,9 +107,25 @@ class CellRun:
         if self.diverged or not task.records_transfers:
             return
         for split in (split for split in data.other_tests if split.startswith(TRANSFER)):
-            given = {x: outcomes[None, x].other_tests[split].predictions for x in data.heads}
+            given = {
+                head: outcomes[None, head].other_tests[split].predictions for head in data.heads
+            }
             lines = task.records_of(data, split, given)
             self.transfer_predictions += [{"test": split, **line} for line in lines]
+
+
+def write_cell(cell: files.Cell, result: Result, resamples: files.Resamples, run: CellRun) -> None:
+    """Write all the files of a finished cell."""
+    from lightprobe.views.curves import draw_curves  # matplotlib is slow to import.
+
+    with files.writing_cell(cell, result, resamples):
+        files.write_json_lines(cell.folder / files.PREDICTIONS, run.predictions)
+        if run.transfer_predictions:
+            path = cell.folder / files.TRANSFER_PREDICTIONS
+            files.write_json_lines(path, run.transfer_predictions)
+        if run.probe is not None:
+            run.probe.save(cell.folder / files.PROBE)
+        draw_curves(result, cell.folder / files.CURVES)
 
 
 def saved_probe(
@@ -122,11 +143,10 @@ def saved_probe(
     targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
     readout = targets[0].readout(data, index)
     if readout and targets[-1] != targets[0]:  # Each quantity has its own scale and offset.
-        layers = [layer for own in targets if (layer := own.readout(data, index))]
-        readout = fixed_readout(
-            *(torch.cat(x) for x in zip(*(own.parameters() for own in layers), strict=True))
-        )
-    networks = [own.network for own in real if own.network is not None]
+        layers = [layer for target in targets if (layer := target.readout(data, index))]
+        parameters = zip(*(layer.parameters() for layer in layers), strict=True)
+        readout = fixed_readout(*map(torch.cat, parameters))
+    networks = [outcome.network for outcome in real if outcome.network is not None]
     training = real[0].training
     record = describe_probe(
         config,

@@ -20,7 +20,7 @@ from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.running import intervene
 from lightprobe.models import Layer
 from lightprobe.running.assembly import assemble_results, provenance
-from lightprobe.running.cell_run import CellRun
+from lightprobe.running.cell_run import CellRun, write_cell
 from lightprobe.running.inputs import Inputs, Pledge
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.store.files import (
@@ -30,7 +30,6 @@ from lightprobe.store.files import (
     is_finished,
     set_aside,
     time_of_last_fit,
-    write_cell,
     write_failure,
 )
 from lightprobe.store.upgrade.results import METHOD
@@ -123,13 +122,13 @@ class Job:
             add_interventions(task, sources, cells, runs)
         for (config, probes), run, tracker in zip(cells, runs, trackers, strict=True):
             origin = provenance(config, task.files, sources[probes[None].source], run)
-            origin |= {"seconds": round(time.monotonic() - started, 1), "cells_in_bank": len(cells)}
+            origin.seconds, origin.cells_in_bank = round(time.monotonic() - started, 1), len(cells)
             try:
                 results, resampled = assemble_results(config, task, run, origin)
             except UserError as error:
                 errors[tracker.cell.id], tracker.failed = str(error), True
                 continue
-            results["notes"] += tracker.notes
+            results.notes += tracker.notes
             check()
             write_cell(tracker.cell, results, resampled, run)
             tracker.publish(results)

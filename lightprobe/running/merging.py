@@ -35,7 +35,7 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
         ]
 
     baselines = _combined(
-        ({(own.name, own.metric): own.value for own in o.baselines} for o in outcomes),
+        map(_baselines_by_key, outcomes),
         lambda key: adds(key[1]),
     )
     tests = _gather(outcome.other_tests for outcome in outcomes)
@@ -43,21 +43,27 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
         _combined((outcome.metrics for outcome in outcomes), adds),
         _combined((outcome.resampled for outcome in outcomes), adds),
         [Baseline(*key, value) for key, value in baselines.items()],
-        {name: curve(name, lines) for name, lines in _gather(o.curves for o in outcomes).items()},
-        {name: fmean(values) for name, values in _gather(o.training for o in outcomes).items()},
+        {
+            name: curve(name, lines)
+            for name, lines in _gather(part.curves for part in outcomes).items()
+        },
+        {
+            name: fmean(values)
+            for name, values in _gather(part.training for part in outcomes).items()
+        },
         list(dict.fromkeys(name for outcome in outcomes for name in outcome.lower_bounds)),
         set().union(*(outcome.flags for outcome in outcomes)),
         {name: merge(parts, defined, of_heads) for name, parts in tests.items()},
     )
     for name, lists in _gather(outcome.lists for outcome in outcomes).items():
-        result.lists[name] = [row for own in lists for row in own] if of_heads else lists[0]
+        result.lists[name] = [row for rows in lists for row in rows] if of_heads else lists[0]
     first = outcomes[0].training
     result.training |= {name: first[name] for name in CHOICES if name in first}
     units = _gather(outcome.units for outcome in outcomes).items()
-    result.units = {name: max(own) if of_heads else sum(own) for name, own in units}
+    result.units = {name: max(counts) if of_heads else sum(counts) for name, counts in units}
     for name in result.metrics:
         if (ratio := defined.metric(name).ratio_of) and (below := result.metrics[ratio[1]]):
-            above = next(own.value for own in result.baselines if own.name == ratio[0])
+            above = next(guess.value for guess in result.baselines if guess.name == ratio[0])
             result.metrics[name] = above / below
     return result
 
@@ -67,14 +73,14 @@ def pooled(folds: Sequence[Outcome], defined: Definitions) -> Outcome:
     result = merge(folds, defined)
     rows = [len(next(iter(fold.predictions.values()))) for fold in folds]
     weighted = _gather(
-        {(own.name, own.metric): (own.value, size) for own in fold.baselines}
+        {key: (value, size) for key, value in _baselines_by_key(fold).items()}
         for fold, size in zip(folds, rows, strict=True)
     )
     result.baselines = [
-        own._replace(value=fmean(*zip(*weighted[own.name, own.metric], strict=True)))
-        if any(own.metric in fold.resampled for fold in folds)
-        else own
-        for own in result.baselines
+        guess._replace(value=fmean(*zip(*weighted[guess.name, guess.metric], strict=True)))
+        if any(guess.metric in fold.resampled for fold in folds)
+        else guess
+        for guess in result.baselines
     ]
     for states in zip(*(fold.states for fold in folds), strict=True):
         metrics, groups = pool(states)
@@ -83,11 +89,17 @@ def pooled(folds: Sequence[Outcome], defined: Definitions) -> Outcome:
     return result
 
 
+def _baselines_by_key(outcome: Outcome) -> dict[tuple[str, str], float]:
+    return {(name, metric): value for name, metric, value in outcome.baselines}
+
+
 def _combined(
     parts: Iterable[Mapping[Key, Number]], adds: Callable[[Key], bool]
 ) -> dict[Key, Number]:
-    gathered = _gather(parts).items()
-    return {key: sum(own[1:], own[0]) / (1 if adds(key) else len(own)) for key, own in gathered}
+    return {
+        key: sum(values[1:], values[0]) / (1 if adds(key) else len(values))
+        for key, values in _gather(parts).items()
+    }
 
 
 def _gather(parts: Iterable[Mapping[Key, Value]]) -> dict[Key, list[Value]]:

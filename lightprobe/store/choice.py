@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from lightprobe.running.cell_run import TEXT_ONLY
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Results, load_resamples
-from lightprobe.store.result import Result
+from lightprobe.store.result import TEXT_ONLY, Result
 from lightprobe.views.warnings.evidence import warnings_on_score
 from lightprobe_core.errors import UserError
 from probes.metrics.intervals import SHARES, Z, least_error, score_difference, score_interval

@@ -11,14 +11,13 @@ from lightprobe.store.files import (
     CELLS,
     FORMAT,
     Cell,
-    Results,
     damaged_files,
     load_results,
     read_stored,
     result_folders,
     write_text,
 )
-from lightprobe.store.result import config_columns
+from lightprobe.store.result import Result, config_columns
 from lightprobe.store.upgrade.results import upgrade_plan
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import value_digest
@@ -28,6 +27,8 @@ PLANNED = "study.json"
 
 @dataclass(frozen=True)
 class Planned:
+    """`study.json`: which cells a study's folder was last asked for, and which before that."""
+
     cells: list[str] = field(default_factory=list)
     """The ids of the last grid to be started."""
     outdated: list[str] = field(default_factory=list)
@@ -51,7 +52,7 @@ def write_plan(output: Path, cells: Sequence[Cell]) -> None:
     write_text(output / PLANNED, json.dumps({"format": FORMAT, **asdict(plan)}))
 
 
-def read_plan(output: Path, cells: Iterable[Results] = ()) -> Planned:
+def read_plan(output: Path, cells: Iterable[Result] = ()) -> Planned:
     """Only those among the study's `cells` are sure to be in `outdated`."""
     if not (path := output / PLANNED).exists():
         return Planned()
@@ -72,8 +73,8 @@ MAX_NAMED = 20
 class StoredCells:
     """The mappings are by folder."""
 
-    current: dict[Path, Results] = field(default_factory=dict)
-    outdated: dict[Path, Results] = field(default_factory=dict)
+    current: dict[Path, Result] = field(default_factory=dict)
+    outdated: dict[Path, Result] = field(default_factory=dict)
     """Made from data, a model or a plugin that a later run of their study found changed."""
     damaged: dict[Path, str] = field(default_factory=dict)
     """What is wrong. A cell whose scores can still be read is among the others too."""
@@ -105,18 +106,18 @@ def read_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredCells:
 
     A cell that is asked for by its own folder, or among `only`, counts as current.
     """
-    stored, errors, studies = StoredCells(), [], dict[Path, dict[Path, Results]]()
+    stored, errors, studies = StoredCells(), [], dict[Path, dict[Path, Result]]()
     for folder in only or result_folders(output):
         try:
-            results = stored.current[folder] = load_results(folder)
+            result = stored.current[folder] = load_results(folder)
         except UserError as error:
             errors.append(str(error))
             stored.damaged[folder] = f"{error} That cell is left out."
             continue
-        for path in damaged_files(folder, results):
+        for path in damaged_files(folder, result):
             stored.lose_file(path)
         if folder.parent.name == CELLS and folder != Path(output) and not only:
-            studies.setdefault(folder.parent.parent, {})[folder] = results
+            studies.setdefault(folder.parent.parent, {})[folder] = result
     if not stored.current:
         raise UserError(*errors[:MAX_NAMED])
     for study in sorted({*studies, *(path.parent for path in Path(output).rglob(PLANNED))}):
@@ -143,33 +144,33 @@ def read_current_cells(output: str | Path, only: Sequence[Path] = ()) -> StoredC
     return stored
 
 
-def _outdated(cells: Mapping[Path, Results], plan: Planned) -> list[Path]:
+def _outdated(cells: Mapping[Path, Result], plan: Planned) -> list[Path]:
     """The cell that was planned last has the last word on what each of its inputs holds."""
     planned, outdated = set(plan.cells), set(plan.outdated)
-    age = {id_: number for number, id_ in enumerate([*plan.cells, *plan.earlier])}
-    order = sorted(cells, key=lambda folder: cells[folder]["provenance"]["finished"], reverse=True)
-    order.sort(key=lambda folder: age.get(cells[folder]["id"], len(age)))
+    age = {cell_id: number for number, cell_id in enumerate([*plan.cells, *plan.earlier])}
+    newest_first = sorted(cells.items(), key=lambda cell: cell[1].provenance.finished, reverse=True)
+    newest_first.sort(key=lambda cell: age.get(cell[1].id, len(age)))
     latest, found = dict[str, object](), set()
-    for folder, results in ((folder, cells[folder]) for folder in order):
-        differs = [latest.setdefault(name, held) != held for name, held in _inputs(results)]
-        if results["id"] not in planned and (any(differs) or results["id"] in outdated):
+    for folder, result in newest_first:
+        differs = [latest.setdefault(name, held) != held for name, held in _inputs(result)]
+        if result.id not in planned and (any(differs) or result.id in outdated):
             found.add(folder)
     return [folder for folder in cells if folder in found]
 
 
-def _inputs(results: Results) -> Iterator[tuple[str, object]]:
+def _inputs(result: Result) -> Iterator[tuple[str, object]]:
     """A name for each thing that a cell read, and what it held."""
-    config, origin = config_columns(results), results["provenance"]
-    for file, digest in origin["data_hashes"].items():
-        yield repr([file, *(config[key] for key in DATA_PATHS)]), digest
-    model = {k: x for k, x in config.items() if k.startswith("backbone.") and k not in NEUTRAL_KEYS}
-    read = origin["backbone"]
-    seed = config["seed"] if config["backbone.init"] != "pretrained" else None
+    config, origin, settings = result.config, result.provenance, config_columns(result)
+    for file, digest in origin.data_hashes.items():
+        yield repr([file, *(settings[key] for key in DATA_PATHS)]), digest
+    model = {
+        key: value
+        for key, value in settings.items()
+        if key.startswith("backbone.") and key not in NEUTRAL_KEYS and key != "backbone.layer"
+    }
+    seed = config.seed if config.backbone.init != "pretrained" else None
     # A model in memory has another kind of fingerprint than the same model by its name.
-    yield value_digest([model | {"backbone.layer": None}, seed, read.get("kind")]), read
+    yield value_digest([model, seed, origin.backbone.get("kind")]), origin.backbone
     # A plugin's digests are comparable only within one method.
-    pieces = [config[key] for key in ("task", "probe.kind", "backbone.kind")]
-    yield (
-        repr([pieces, sorted(results["config"]["scores"]), origin["method"]]),
-        origin["plugins"],
-    )
+    pieces = config.task, config.probe.kind, config.backbone.kind, sorted(config.scores)
+    yield repr([pieces, origin.method]), origin.plugins

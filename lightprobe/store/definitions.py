@@ -1,11 +1,12 @@
 """What a result's names mean. It is stored with them, so that no view needs a run's plugins."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self, TypeVar
 
 from lightprobe.config import registry
 from lightprobe.metrics import Curve, Metric
+from lightprobe.store.result import Result, StoredDefinitions
 
 Kind = TypeVar("Kind", Metric, Curve)
 
@@ -24,30 +25,39 @@ class Definitions:
         entry = registry.TASKS.get(task)
         return cls(
             registry.METRICS
-            | {own.name: own for score in scores.values() for own in score.metrics},
-            {own.name: own for score in scores.values() for own in score.curves},
+            | {metric.name: metric for score in scores.values() for metric in score.metrics},
+            {curve.name: curve for score in scores.values() for curve in score.curves},
             {task: entry.description if entry else task},
             {name: score.description or name for name, score in scores.items()},
         )
 
     @classmethod
-    def stored_in(cls, *cells: Mapping[str, Any]) -> Self:
-        def union(key: str) -> dict[str, Any]:
-            return {k: x for cell in cells for k, x in cell["definitions"][key].items()}
+    def stored_in(cls, *results: Result) -> Self:
+        """All that these results define."""
+        defined = cls({}, {}, {}, {})
+        for stored in (result.definitions for result in results):
+            defined.metrics.update(_typed(Metric, stored.metrics))
+            defined.curves.update(_typed(Curve, stored.curves))
+            defined.tasks.update(stored.tasks)
+            defined.scores.update(stored.scores)
+        hidden = [_passed_over(metric, results) for metric in defined.metrics.values()]
+        for name in filter(None, hidden):
+            defined.metrics[name] = replace(defined.metrics[name], shown="nowhere")
+            if not any(curve.detail_of == name for curve in defined.curves.values()):
+                defined.curves.pop(name, None)
+        return defined
 
-        metrics, curves = _typed(Metric, union("metrics")), _typed(Curve, union("curves"))
-        for name in filter(None, [_passed_over(metric, cells) for metric in metrics.values()]):
-            metrics[name] = replace(metrics[name], shown="nowhere")
-            if not any(curve.detail_of == name for curve in curves.values()):
-                curves.pop(name, None)
-        return cls(metrics, curves, union("tasks"), union("scores"))
-
-    def to_store(self, results: Mapping[str, Any], loss_unit: str) -> dict[str, Any]:
-        """Those that these results use."""
-        stored = asdict(self)
-        for key in ("metrics", "curves"):
-            stored[key] = {name: own for name, own in stored[key].items() if name in results[key]}
-        return stored | {"loss_unit": loss_unit}
+    def to_store(
+        self, metrics: Container[str], curves: Container[str], loss_unit: str
+    ) -> StoredDefinitions:
+        """Of the metrics and curves, only those that are named."""
+        return StoredDefinitions(
+            metrics={name: asdict(self.metrics[name]) for name in self.metrics if name in metrics},
+            curves={name: asdict(self.curves[name]) for name in self.curves if name in curves},
+            tasks=self.tasks,
+            scores=self.scores,
+            loss_unit=loss_unit,
+        )
 
     def metric(self, name: str) -> Metric:
         """One that nothing describes is a mean, of which more is better."""
@@ -58,23 +68,24 @@ class Definitions:
 
     def direction(self, names: Iterable[str]) -> str:
         """A sentence for a table of these metrics, or nothing if higher is better for all."""
-        shown = [own for own in map(self.metric, dict.fromkeys(names)) if own.shown != "nowhere"]
-        lower = [own.label or own.name for own in shown if own.lower_is_better]
+        lower = [
+            metric.label or metric.name
+            for metric in map(self.metric, dict.fromkeys(names))
+            if metric.lower_is_better and metric.shown != "nowhere"
+        ]
         return f"Lower is better for: {', '.join(lower)}." if lower else ""
 
 
-def _passed_over(metric: Metric, cells: Sequence[Mapping[str, Any]]) -> str | None:
-    """Which of a metric and its `may_repeat` is not shown for these cells, if either."""
+def _passed_over(metric: Metric, results: Sequence[Result]) -> str | None:
+    """Which of a metric and its `may_repeat` is not shown for these results, if either."""
     name, plain = metric.name, metric.may_repeat
     if not plain:
         return None
-    scores = [cell["metrics"] for cell in cells]
+    scores = [result.metrics for result in results]
     if all(score[name] == score.get(plain) for score in scores if name in score):
         return name
     is_replaced = [
-        name in cell["metrics"] and cell["config"]["protocol"] == "sound"
-        for cell in cells
-        if plain in cell["metrics"]
+        name in result.metrics and result.is_sound for result in results if plain in result.metrics
     ]
     return plain if is_replaced and all(is_replaced) else None
 
@@ -83,5 +94,6 @@ def _typed(kind: type[Kind], stored: Mapping[str, Mapping[str, Any]]) -> dict[st
     """A later release may store more fields."""
     known = {field.name for field in fields(kind)}
     return {
-        name: kind(**{k: x for k, x in own.items() if k in known}) for name, own in stored.items()
+        name: kind(**{key: entry[key] for key in known & entry.keys()})
+        for name, entry in stored.items()
     }

@@ -4,8 +4,8 @@ import filecmp
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -22,7 +22,7 @@ from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import atomic_write, check_format
 
 if TYPE_CHECKING:
-    from lightprobe.running.cell_run import CellRun
+    import numpy as np
 
 
 FORMAT = 2
@@ -42,6 +42,8 @@ FITS = ".fits"
 """The folder in which an unfinished cell keeps its bank's finished fits."""
 
 Results = Result
+Resamples = dict[str, "np.ndarray"]
+"""For each metric, [resamples]: its score on each of the bootstrap's draws."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,12 @@ def is_finished(cell: Cell) -> bool:
     if stored_id(cell.folder) != cell.id:
         return False
     try:
-        results = load_results(cell.folder)
+        result = load_results(cell.folder)
     except FormatError:  # A later release's is never written over.
         return True
     except UserError:
         return False
-    return not (cell.config.rerun_older and "older" in results)
+    return not (cell.config.rerun_older and result.older)
 
 
 def stored_id(folder: Path) -> str | None:
@@ -83,11 +85,13 @@ def taken(output: Path) -> UserError:
     )
 
 
-def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> None:
-    """`results.json` comes last, so a folder that has it has everything."""
-    from safetensors.numpy import save
+@contextmanager
+def writing_cell(cell: Cell, result: Result, resamples: Resamples) -> Iterator[None]:
+    """Store a result, once the block has written the cell's other files.
 
-    from lightprobe.views.curves import draw_curves
+    `results.json` comes last, so a folder that has it has everything.
+    """
+    from safetensors.numpy import save
 
     folder = cell.folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -97,34 +101,30 @@ def write_cell(cell: Cell, results: Results, resampled: Any, run: "CellRun") -> 
         drop_fits(cell)
         for leftover in [*folder.glob(".*.partial"), folder / ERROR]:
             leftover.unlink(missing_ok=True)
-        write_text(folder / PREDICTIONS, _json_lines(run.predictions))
-        if run.transfer_predictions:
-            write_text(folder / TRANSFER_PREDICTIONS, _json_lines(run.transfer_predictions))
+        yield
         with atomic_write(folder / RESAMPLES) as partial:
-            partial.write_bytes(save(resampled, {"format": str(FORMAT)}))
-        if run.probe is not None:
-            run.probe.save(folder / PROBE)
-        draw_curves(results, folder / CURVES)
+            partial.write_bytes(save(resamples, {"format": str(FORMAT)}))
         beside = (folder / name for name in FILES_BESIDE)
         sizes = {path.name: path.stat().st_size for path in beside if path.exists()}
-        stored = {"format": FORMAT, "id": cell.id, **results, "file_sizes": sizes}
+        stored = {"format": FORMAT, "id": cell.id, **result, "file_sizes": sizes}
         write_text(folder / RESULTS, json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
 
 
-def _json_lines(records: Sequence[object]) -> str:
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+def write_json_lines(path: Path, lines: Iterable[object]) -> None:
+    write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
 
 
-def damaged_files(folder: Path, results: Results) -> list[Path]:
+def damaged_files(folder: Path, result: Result) -> list[Path]:
     """Those beside `results.json` that are not as it left them. One that is absent is not."""
-    sizes = {folder / name: size for name, size in results["file_sizes"].items()}
+    sizes = {folder / name: size for name, size in result.file_sizes.items()}
     return [path for path, size in sizes.items() if path.is_file() and path.stat().st_size != size]
 
 
 def time_of_last_fit(cell: Cell) -> int:
     """In nanoseconds, or 0 if the cell keeps none."""
     with suppress(OSError):
-        return max((x.stat().st_mtime_ns for x in (cell.folder / FITS).glob("[!.]*")), default=0)
+        fits = (cell.folder / FITS).glob("[!.]*")
+        return max((path.stat().st_mtime_ns for path in fits), default=0)
     return 0
 
 
@@ -160,12 +160,12 @@ def _damaged(path: Path) -> UserError:
     return UserError(f"{path} is not a result of lightprobe, or is damaged.")
 
 
-def load_results(path: str | Path) -> Results:
+def load_results(path: str | Path) -> Result:
     """A `results.json`, or the one in a run's folder, in today's format whoever wrote it."""
     path = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
     stored = read_stored(path)
     with suppress(LookupError, TypeError, ValueError, AttributeError):
-        result = Result.from_json(upgrade_results(stored, FORMAT))
+        result = upgrade_results(stored, FORMAT)
         # Each of these raises if a part is of the wrong shape.
         config_columns(result), score_columns(result), Definitions.stored_in(result)
         if result.id and isinstance(result.score, int | float):
@@ -173,8 +173,7 @@ def load_results(path: str | Path) -> Results:
     raise _damaged(path)
 
 
-def load_resamples(folder: Path) -> dict[str, Any]:
-    """For each metric, [resamples]: its score on each of the bootstrap's draws."""
+def load_resamples(folder: Path) -> Resamples:
     path = folder / RESAMPLES
     try:
         with safe_open(path, "np") as file:
@@ -214,9 +213,9 @@ RUN_FILES = (RESULTS, *FILES_BESIDE, CURVES, *FORMAT_1_RUN_FILES)
 RUN_FOLDERS = ("report", "wandb")
 
 
-def describe_older(*cells: Mapping[str, Any]) -> str:
+def describe_older(*cells: Result) -> str:
     """A sentence for the reader, or nothing if all are current."""
-    older = [cell["older"] for cell in cells if "older" in cell]
+    older = [cell.older for cell in cells if cell.older]
     if not older:
         return ""
     which = f"{len(older):,} of {len(cells):,} cells are" if len(cells) > 1 else "This result is"
@@ -236,13 +235,13 @@ def set_aside(cell: Cell) -> None:
     for folder in cell.replaces:
         with FileLock(output / ".lock"):
             try:
-                results = load_results(folder)
+                result = load_results(folder)
             except UserError:  # Another process has moved it.
                 continue
-            if "older" not in results:  # And has finished the cell, too.
+            if not result.older:  # And has finished the cell, too.
                 continue
             (output / OLDER).mkdir(exist_ok=True)
-            names = (f"{results['id']}-{n}" if n > 1 else results["id"] for n in count(1))
+            names = (f"{result.id}-{n}" if n > 1 else result.id for n in count(1))
             places = (output / OLDER / name for name in names)
             if cell.study:
                 folder.rename(next(place for place in places if not place.exists()))

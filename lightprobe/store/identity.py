@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from lightprobe.config.schema import NEUTRAL_KEYS
-from lightprobe.store.result import dotted_config
+from lightprobe.store.result import Result, dotted_config
 from lightprobe_core.storage import value_digest
 
 UNORDERED_KEYS = ("scores", "controls", "interventions")
@@ -45,10 +45,10 @@ class Identity:
         return cls(*json.loads(json.dumps(parts)))
 
     @classmethod
-    def of_results(cls, results: Mapping[str, Any]) -> Self:
-        origin = results["provenance"]
-        inputs = origin["data_hashes"], origin["backbone"], origin["plugins"]
-        return cls.of(dotted_config(results["config"]), origin["layer"], *inputs)
+    def of_results(cls, result: Result) -> Self:
+        origin = result.provenance
+        inputs = origin.data_hashes, origin.backbone, origin.plugins
+        return cls.of(dotted_config(result.config), origin.layer, *inputs)
 
     @property
     def inputs(self) -> list[Any]:
@@ -62,12 +62,3 @@ class Identity:
 def _is_unset(value: object) -> bool:
     """Zero and an empty text are settings."""
     return value is None or value is False or value in ([], {})
-
-
-def nested_config(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `dotted_config`."""
-    config: dict[str, Any] = {}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (config.setdefault(section, {}) if section else config)[name] = value
-    return config

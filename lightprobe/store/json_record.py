@@ -21,8 +21,8 @@ from typing import (
 class JsonRecord(dict[str, Any]):
     """A subclass declares its keys as a dataclass does, and `record.name` is `record["name"]`.
 
-    A key with a default is optional: the dict lacks it while it has that value. Keys that are not
-    declared, such as a later release's, are kept.
+    A key with a default is optional, and the constructor leaves it out if it has that value. Keys
+    that are not declared, such as a later release's, are kept.
     """
 
     _defaults: ClassVar[dict[str, Callable[[], Any]]] = {}
@@ -36,7 +36,8 @@ class JsonRecord(dict[str, Any]):
 
     def __init__(self, **parts: Any) -> None:
         for name, value in parts.items():
-            setattr(self, name, value)
+            if name not in self._defaults or value != self._defaults[name]():
+                self[name] = value
 
     if not TYPE_CHECKING:  # Or mypy would allow any attribute.
 
@@ -48,10 +49,7 @@ class JsonRecord(dict[str, Any]):
             raise AttributeError(f"This {type(self).__name__} has no {name}.")
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if name in self._defaults and value == self._defaults[name]():
-                self.pop(name, None)
-            else:
-                self[name] = value
+            self[name] = value
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:

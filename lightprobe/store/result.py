@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, Self
 
+from datamodules.splitting import TRANSFER
 from lightprobe.config.schema import SECTIONS, STUDY_KEYS
 from lightprobe.metrics import Metric
 from lightprobe.store.json_record import JsonRecord
@@ -16,8 +17,6 @@ else:
 
 TEXT_ONLY = "text_only"
 """The name of the baseline that reads only a text's words and characters."""
-TRANSFER = "transfer:"
-"""In `other_tests`, it opens the name of a transfer test."""
 
 Points = list[dict[str, float]]
 """A curve. A point's first entry is its place on it."""
@@ -66,7 +65,7 @@ class TestScores(Scores):
 
     __test__ = False  # For pytest, which goes by the name.
 
-    controls: dict[str, Rival] = field(default_factory=dict)
+    controls: dict[str, Rival]
     text_only: Rival | None = None
 
     @property
@@ -77,6 +76,7 @@ class TestScores(Scores):
 class Head(TestScores):
     """One of a task's several outputs: a position, a letter or a quantity."""
 
+    controls: dict[str, Rival] = field(default_factory=dict)
     training: dict[str, float]
 
 
@@ -214,6 +214,15 @@ def dotted_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in config.items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
     return flat
+
+
+def nested_config(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `dotted_config`."""
+    config: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (config.setdefault(section, {}) if section else config)[name] = value
+    return config
 
 
 def is_blend(layer: object) -> bool:

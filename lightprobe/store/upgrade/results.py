@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from lightprobe.config.cells import DEMONSTRATION, Experiment
 from lightprobe.config.rules import layered_defaults
 from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.identity import Identity, dotted_config, nested_config
+from lightprobe.store.identity import Identity
+from lightprobe.store.result import Result, dotted_config, nested_config
 from lightprobe_core.storage import value_digest
 
 METHOD = 3
@@ -165,22 +167,24 @@ def has_same_inputs(stored: Identity, method: int, wanted: Identity) -> bool:
     return stored.data == wanted.data and stored.model == model
 
 
-def upgrade_results(stored: Mapping[str, Any], newest: int) -> dict[str, Any]:
+def upgrade_results(stored: Mapping[str, Any], newest: int) -> Result:
     """A `results.json` in the `newest` format. Its `older`, if any, says what has changed since."""
     settings = upgrade_settings(dotted_config(stored["config"]), stored["format"])
-    results = {**stored, "format": newest, "config": nested_config(settings)}
+    upgraded = {**stored, "format": newest, "config": nested_config(settings)}
     if stored["format"] == 1:
-        results["provenance"].setdefault("method", 1)
-        results["provenance"]["backbone"].pop("reading", None)
-        if results["provenance"]["method"] == 1:
-            _complete_first_release(results)
-        for measured in results.get("interventions", {}).values():
-            measured["reason"] = "An earlier release judged this, by looser rules."
-            if "control_damage_bits" in measured:
-                measured["chance_bits"] = abs(measured["control_damage_bits"])
-    method = results["provenance"]["method"]
-    older = [c.description for c in CORRECTIONS if c.method > method and c.touches(results)]
-    return results | {"older": older} if older else results
+        upgraded["provenance"].setdefault("method", 1)
+        upgraded["provenance"]["backbone"].pop("reading", None)
+        if upgraded["provenance"]["method"] == 1:
+            _complete_first_release(upgraded)
+        for effect in upgraded.get("interventions", {}).values():
+            effect["reason"] = "An earlier release judged this, by looser rules."
+            if "control_damage_bits" in effect:
+                effect["chance_bits"] = abs(effect["control_damage_bits"])
+    result = Result.from_json(upgraded)
+    since = [fix for fix in CORRECTIONS if fix.method > result.provenance.method]
+    if older := [fix.description for fix in since if fix.touches(result)]:
+        result.older = older
+    return result
 
 
 def _complete_first_release(results: dict[str, Any]) -> None:
@@ -200,20 +204,20 @@ def _complete_first_release(results: dict[str, Any]) -> None:
         errors = {"mse": "squared", "uuas": "absolute", "root_accuracy": "absolute"}
         unit = f"{errors[results['headline']]} error" if results["headline"] in errors else "bits"
         defined = Definitions.registered(config["task"], config["scores"])
-        results["definitions"] = defined.to_store(results, unit)
+        results["definitions"] = defined.to_store(results["metrics"], results["curves"], unit)
 
 
-def upgrade_plan(stored: Mapping[str, Any], cells: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def upgrade_plan(stored: Mapping[str, Any], cells: Iterable[Result]) -> dict[str, Any]:
     """A `study.json`. Format 1 knew its outdated `cells` by a digest of their settings."""
     if stored["format"] > 1:
         return dict(stored)
     planned = set(stored.get("settings", ()))
-    outdated = [results["id"] for results in cells if _format_1_digest(results) in planned]
+    outdated = [result.id for result in cells if _format_1_digest(result) in planned]
     return {"cells": stored["cells"], "outdated": outdated, "earlier": stored.get("earlier", [])}
 
 
-def _format_1_digest(results: Mapping[str, Any]) -> str:
-    settings = dotted_config(results["config"])
+def _format_1_digest(result: Result) -> str:
+    settings = dotted_config(result.config)
     changed = {
         key: settings[key]
         for key, default in FORMAT_1_DEFAULTS.items()
@@ -225,80 +229,69 @@ def _format_1_digest(results: Mapping[str, Any]) -> str:
 class Correction(NamedTuple):
     method: int
     """The first that has it."""
-    touches: Callable[[Mapping[str, Any]], bool]
+    touches: Callable[[Result], bool]
     description: str
     """It follows "Today, "."""
 
 
-def _is_sound(results: Mapping[str, Any]) -> bool:
-    return results["config"]["protocol"] == "sound"
+def _is_of_transformers(result: Result) -> bool:
+    return result.provenance.backbone.get("kind") in ("hf", "hf in memory")
 
 
-def _is_table(results: Mapping[str, Any]) -> bool:
-    return "test_examples" in results["counts"]
+def _is_sound_table(result: Result) -> bool:
+    return result.is_sound and result.is_table
 
 
-def _is_of_transformers(results: Mapping[str, Any]) -> bool:
-    return results["provenance"]["backbone"].get("kind") in ("hf", "hf in memory")
-
-
-def _is_sound_table(results: Mapping[str, Any]) -> bool:
-    return _is_sound(results) and _is_table(results)
-
-
-def _is_sound_classifier(results: Mapping[str, Any]) -> bool:
-    metrics, notes = results["metrics"], results["notes"]
-    is_softmax = results["training"] and "accuracy" in metrics and "f1_positive" not in metrics
+def _is_sound_classifier(result: Result) -> bool:
+    metrics, notes = result.metrics, result.notes
+    is_softmax = result.training and "accuracy" in metrics and "f1_positive" not in metrics
     # Characters that are scored against the model's own vectors have no bias of their own.
-    has_bias = results["config"]["task"] != "character" or any("are learned" in n for n in notes)
-    return bool(_is_sound(results) and is_softmax and has_bias)
+    has_bias = result.config.task != "character" or any("are learned" in n for n in notes)
+    return bool(result.is_sound and is_softmax and has_bias)
 
 
-def _has_sound_threshold(results: Mapping[str, Any]) -> bool:
-    return _is_sound(results) and "recall_at_fpr" in results["metrics"]
+def _has_sound_threshold(result: Result) -> bool:
+    return result.is_sound and "recall_at_fpr" in result.metrics
 
 
-def _has_verdicts(results: Mapping[str, Any]) -> bool:
-    return bool(results["config"]["interventions"])
+def _has_verdicts(result: Result) -> bool:
+    return bool(result.config.interventions)
 
 
-def _had_windows(results: Mapping[str, Any]) -> bool:
-    return any(name.endswith("windowed_texts") and n for name, n in results["counts"].items())
+def _had_windows(result: Result) -> bool:
+    return any(name.endswith("windowed_texts") and n for name, n in result.counts.items())
 
 
-def _had_chats(results: Mapping[str, Any]) -> bool:
+def _had_chats(result: Result) -> bool:
     return any(
-        re.match(r"[\d,]+ (chats go through|texts hold the model's)", n) for n in results["notes"]
+        re.match(r"[\d,]+ (chats go through|texts hold the model's)", n) for n in result.notes
     )
 
 
-def _took_bfloat16_on_a_cpu(results: Mapping[str, Any]) -> bool:
-    origin, asked = results["provenance"], results["config"]["trainer"]["precision"]
-    return (asked, origin["device"], origin["precision"]) == ("auto", "cpu", "bfloat16")
+def _took_bfloat16_on_a_cpu(result: Result) -> bool:
+    origin, asked = result.provenance, result.config.trainer.precision
+    return (asked, origin.device, origin.precision) == ("auto", "cpu", "bfloat16")
 
 
-def _may_have_had_chats(results: Mapping[str, Any]) -> bool:
+def _may_have_had_chats(result: Result) -> bool:
     """The first release did not say what its texts held."""
-    return _is_of_transformers(results) and _is_table(results)
+    return _is_of_transformers(result) and result.is_table
 
 
-def _has_plugins(results: Mapping[str, Any]) -> bool:
-    return bool(results["provenance"]["plugins"])
+def _has_plugins(result: Result) -> bool:
+    return bool(result.provenance.plugins)
 
 
-def _is_demonstration_without_twin(results: Mapping[str, Any]) -> bool:
-    config = results["config"]
-    is_demonstration = config["backbone"]["name"] == "demo"
-    return (
-        is_demonstration and config["backbone"]["init"] == "pretrained" and not config["controls"]
-    )
+def _is_demonstration_without_twin(result: Result) -> bool:
+    backbone = result.config.backbone
+    return (backbone.name, backbone.init) == ("demo", "pretrained") and not result.config.controls
 
 
-def _may_be_misread(results: Mapping[str, Any]) -> bool:
-    backbone = results["config"]["backbone"]
-    return _is_of_transformers(results) and (
-        backbone["trust_remote_code"]
-        or not _was_read_rightly(backbone["name"], results["provenance"]["model_revision"])
+def _may_be_misread(result: Result) -> bool:
+    backbone = result.config.backbone
+    return _is_of_transformers(result) and (
+        backbone.trust_remote_code
+        or not _was_read_rightly(backbone.name, result.provenance.model_revision)
     )
 
 
@@ -309,14 +302,14 @@ ALWAYS_READ_RIGHTLY = (
 
 
 @cache
-def _was_read_rightly(name: str, revision: str) -> bool:
+def _was_read_rightly(name: str | None, revision: str | None) -> bool:
     """By the first release. A result does not name its architecture, so the model must tell."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError, KeyError):
-        path = Path(name, "config.json").expanduser()
+        path = Path(name or "", "config.json").expanduser()
         if not path.is_file():
-            path = Path(str(try_to_load_from_cache(name, path.name, revision=revision)))
+            path = Path(str(try_to_load_from_cache(name or "", path.name, revision=revision)))
         config = json.loads(path.read_bytes())
         is_plain = not {"is_causal", "use_bidirectional_attention"} & config.keys()
         has_adapter = path.with_name("adapter_config.json").exists()
@@ -331,7 +324,7 @@ CORRECTIONS = (
     Correction(2, _is_sound_classifier, "a classifier's bias starts at the class frequencies"),
     Correction(2, _may_be_misread, "more models' layers, tokens and adapters are read rightly"),
     Correction(2, _is_demonstration_without_twin, "the demonstration has a random twin"),
-    Correction(3, _is_sound, "intervals hold on small tests and near a perfect score"),
+    Correction(3, attrgetter("is_sound"), "intervals hold on small tests and near a perfect score"),
     Correction(
         3,
         _is_sound_table,

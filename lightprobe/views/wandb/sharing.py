@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from lightprobe.config.schema import FIELDS, STUDY_KEYS, Config, flatten
 from lightprobe.store.files import Cell
+from lightprobe.store.result import Result
 from lightprobe.views.warnings.evidence import warning_kind
 from lightprobe_core.storage import value_digest
 
@@ -67,13 +68,13 @@ def run_name(cell: Cell) -> str:
     return cell.id if any(f"{key}=" in cell.folder.name for key in withheld) else cell.folder.name
 
 
-def with_shared_names(results: Mapping[str, Any]) -> dict[str, Any]:
+def with_shared_names(results: Mapping[str, Any]) -> Result:
     """Renames the tests and classes, whose names become parts of the names of scores."""
     tests = distinct_names(results["other_tests"], _test_name)
     renamed = dict(results)
     renamed["other_tests"] = {tests[name]: x for name, x in results["other_tests"].items()}
     renamed["warnings"] = [
-        {"code": warning["code"], "test": tests.get(warning.get("test", ""), "")}
+        {"code": warning["code"], "message": "", "test": tests.get(warning.get("test", ""), "")}
         for warning in results["warnings"]
     ]
     renamed["interventions"] = {
@@ -81,7 +82,7 @@ def with_shared_names(results: Mapping[str, Any]) -> dict[str, Any]:
         | {"by_class": {class_name(k): x for k, x in measured.get("by_class", {}).items()}}
         for name, measured in results.get("interventions", {}).items()
     }
-    return renamed
+    return Result.from_json(renamed)
 
 
 def warning_kinds(results: Mapping[str, Any]) -> list[str]:
