@@ -18,6 +18,7 @@ from datamodules.classes import control_labels
 from datamodules.splitting import SPLITS
 from datamodules.vectors.examples import EvaluationBatches, Examples, TrainingBatches
 from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
+from datamodules.vectors.sources import Source, fill_cache
 
 
 class DataOptions(TypedDict, total=False):
@@ -47,6 +48,8 @@ class ProbeDataModule(LightningDataModule, ABC):
     heads: Sequence[str] = ("",)
     """What each label set asks, where a task asks several things, such as one per position."""
     classes: Sequence[str] = ()
+    sources: Sequence[Source] = ()
+    """The layers whose vectors it serves. Bare tensors have none."""
 
     def __init__(
         self,
@@ -99,6 +102,17 @@ class ProbeDataModule(LightningDataModule, ABC):
     def device(self) -> torch.device:
         """Chosen late, since a study may be planned on a host that has no GPU."""
         return choose_device(self.accelerator)
+
+    def prepare_data(
+        self, sources: Sequence[Source] | None = None, part: int = 0, parts: int = 1
+    ) -> None:
+        """Extract the vectors of `texts` that the cache lacks. `setup` then only reads them.
+
+        A study passes all the `sources` that its banks will read, so that the model runs once. It
+        may share the work out in `parts`, which `join_parts` then merges.
+        """
+        if not self.splits:  # Lightning calls this before every fit and test.
+            fill_cache(sources or self.sources, self.texts(), self.device, part, parts)
 
     def setup(self, stage: str = "fit") -> None:
         if self.splits:
@@ -180,13 +194,13 @@ class ProbeDataModule(LightningDataModule, ABC):
         other.splits = {
             split: Examples(
                 Vectors([matrices[split]], None, self.device),
-                np.arange(len(own.rows)),
-                own.labels,
-                own.lengths,
-                groups=own.groups,
-                weights=own.weights,
+                np.arange(len(examples.rows)),
+                examples.labels,
+                examples.lengths,
+                groups=examples.groups,
+                weights=examples.weights,
             )
-            for split, own in self.splits.items()
+            for split, examples in self.splits.items()
             if split in matrices
         }
         other.evaluation = _evaluation_of(other.splits)
@@ -221,4 +235,6 @@ class ProbeDataModule(LightningDataModule, ABC):
 
 
 def _evaluation_of(splits: Mapping[str, Examples]) -> dict[str, EvaluationBatches]:
-    return {split: EvaluationBatches(own) for split, own in splits.items() if split != "train"}
+    return {
+        split: EvaluationBatches(examples) for split, examples in splits.items() if split != "train"
+    }

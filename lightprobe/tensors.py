@@ -69,7 +69,7 @@ def probe_tensors(
         vectors, labels = {"train": vectors}, {"train": labels}
     task = cast(TrainedTask[ProbeDataModule], _TensorTask(config, vectors, labels))
     task.prepare([])
-    [run] = train_cells(task, [], [CellProbes.reading(config, {None: {0: 0}}, {})])
+    [run] = train_cells(task, [], [CellProbes.of(config, {None: {0: 0}}, {})])
     results = assemble_results(config, task, run, provenance(config, {}, None, run))[0]
     return (results, run.probe and run.probe.requires_grad_(False)) if return_probe else results
 

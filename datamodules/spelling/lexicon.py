@@ -1,8 +1,9 @@
 """Tokens or words out of context, with their spellings and vectors, and folds over them."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -24,9 +25,23 @@ class Lexicon:
     surfaces: list[str]
     """The text of each token, without markers such as `##`."""
     sources: list[Source]
-    matrices: list[Tensor]
-    """One per source, [tokens, dim]."""
-    source_counts: list[Counter[str]]
+    load: Callable[[], tuple[list[Tensor], list[Counter[str]]]]
+    """Gives `matrices` and `source_counts`, when they are first needed."""
+    texts: dict[str, list[Text]] = field(default_factory=dict)
+    """What the backbones must read for that. A vocabulary needs no pass."""
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        """One per source, [tokens, dim]."""
+        return self._loaded[0]
+
+    @property
+    def source_counts(self) -> list[Counter[str]]:
+        return self._loaded[1]
+
+    @cached_property
+    def _loaded(self) -> tuple[list[Tensor], list[Counter[str]]]:
+        return self.load()
 
     @classmethod
     def of_subwords(cls, sources: Sources, *, limit: int | None = None, seed: int = 0) -> Self:
@@ -38,12 +53,13 @@ class Lexicon:
         for backbone, _ in resolved:
             backbone.release()
         chosen = seeded_sample(len(tables[0].tokens), limit, seed)
+        matrices = [table.vectors if limit is None else table.vectors[chosen] for table in tables]
+        counts = [table.counts for table in tables]
         return cls(
             [tables[0].tokens[index] for index in chosen],
             [tables[0].surfaces[index] for index in chosen],
             resolved,
-            [table.vectors if limit is None else table.vectors[chosen] for table in tables],
-            [table.counts for table in tables],
+            lambda: (matrices, counts),
         )
 
     @classmethod
@@ -63,12 +79,14 @@ class Lexicon:
             require_encoder(backbone)
         texts = {"list": sample_texts(word_list, limit, seed)}
         words = [text.string for text in texts["list"]]
-        found = extract_sources(resolved, texts, choose_device(accelerator), max_unknown)
-        matrices = [source.matrices["list"] for source in found]
-        counts = [
-            source.counts + word_list.counts + Counter(list_words=len(words)) for source in found
-        ]
-        return cls(words, words, resolved, matrices, counts)
+        counts = word_list.counts + Counter(list_words=len(words))
+
+        def load() -> tuple[list[Tensor], list[Counter[str]]]:
+            found = extract_sources(resolved, texts, choose_device(accelerator), max_unknown)
+            matrices = [source.matrices["list"] for source in found]
+            return matrices, [source.counts + counts for source in found]
+
+        return cls(words, words, resolved, load, texts)
 
 
 def require_encoder(backbone: Backbone) -> None:

@@ -8,6 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
+from backbones.text import Text
 from datamodules.base import BatchOptions, DataOptions, ProbeDataModule
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.splitting import Fold
@@ -41,7 +42,6 @@ class FoldDataModule(ProbeDataModule):
         self.lexicon = lexicon
         self.fold = fold
         self.sources = lexicon.sources
-        self.source_counts = lexicon.source_counts
         self.surfaces = {
             split: [lexicon.surfaces[row] for row in rows] for split, rows in fold.items()
         }
@@ -51,7 +51,11 @@ class FoldDataModule(ProbeDataModule):
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """By split: rows of the lexicon, [examples] or [examples, 2], and [heads, examples]."""
 
+    def texts(self) -> dict[str, list[Text]]:
+        return self.lexicon.texts
+
     def build(self) -> dict[str, Examples]:
+        self.source_counts = self.lexicon.source_counts
         self.fit_statistics(self.lexicon.matrices, self.fold["train"])
         vectors = self.vectors_of(self.lexicon.matrices)
         return {

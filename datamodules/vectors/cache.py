@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ CACHE_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Extraction:
+class CachedVectors:
     matrices: dict[int, Tensor]
     """For each layer, [words, dim] in float32: the words of all the texts, in order."""
     counts: Counter[str]
@@ -41,17 +41,17 @@ def cached_vectors(
     layers: Sequence[int],
     device: torch.device,
     label: str = "",
-) -> Extraction:
+) -> CachedVectors:
     """Map the layers' vectors from the cache, after extracting any that it lacks in one pass."""
     folder, fingerprint = entry_folder(backbone, texts), backbone.fingerprint
     offsets = np.cumsum([0, *(len(text.words) for text in texts)])
     shapes = {layer: (int(offsets[-1]), backbone.widths[layer]) for layer in sorted(set(layers))}
     # Files arrive whole, so reading needs no lock, which a read-only disk could not give.
     with suppress(FileNotFoundError):  # It is being pruned.
-        if not missing_layers(folder, shapes):
+        if not _missing_in(folder, shapes):
             return _mapped(folder, shapes)
     with _locked(folder):
-        if missing := {layer: shapes[layer] for layer in missing_layers(folder, shapes)}:
+        if missing := {layer: shapes[layer] for layer in _missing_in(folder, shapes)}:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
             _extract(backbone, texts, offsets, missing, device, folder, label, fingerprint)
@@ -70,7 +70,22 @@ def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
     return vectors_folder() / key[:32]
 
 
-def missing_layers(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> list[int]:
+def missing_layers(backbone: Backbone, texts: Sequence[Text], layers: Iterable[int]) -> list[int]:
+    """Those that the cache does not hold for these texts."""
+    words = count_words(texts)
+    shapes = {layer: (words, backbone.widths[layer]) for layer in layers}
+    return _missing_in(entry_folder(backbone, texts), shapes)
+
+
+def count_words(texts: Sequence[Text]) -> int:
+    return sum(len(text.words) for text in texts)
+
+
+def cut_into_parts(texts: Sequence[Text], parts: int) -> list[Sequence[Text]]:
+    return [texts[n * len(texts) // parts : (n + 1) * len(texts) // parts] for n in range(parts)]
+
+
+def _missing_in(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> list[int]:
     """The layers that an entry lacks, or holds only part of."""
     intact = _read_counts(folder) is not None
     return [
@@ -117,7 +132,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _mapped(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> Extraction:
+def _mapped(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> CachedVectors:
     with suppress(OSError):  # `lightprobe cache prune` goes by the time of last use.
         os.utime(folder / "entry.json")
         # The kernel's own time is too coarse to order two splits, but only an owner may set one.
@@ -127,7 +142,7 @@ def _mapped(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> Extraction:
         layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))
         for layer, shape in shapes.items()
     }
-    return Extraction(matrices, counts)
+    return CachedVectors(matrices, counts)
 
 
 def _write_entry(folder: Path, backbone: Backbone, label: str, counts: Counter[str]) -> None:
@@ -172,7 +187,8 @@ def _extract(
             partial = stack.enter_context(atomic_write(_layer_file(folder, layer)))
             files[layer] = stack.enter_context(partial.open("wb"))
         bars = stack.enter_context(progress_bars())
-        twin = " for the random twin" * (getattr(backbone, "init", "pretrained") != "pretrained")
+        is_twin = getattr(backbone, "init", "pretrained") != "pretrained"
+        twin = " for the random twin" if is_twin else ""
         bar = bars.add_task(f"Extracting {label}{twin}", total=int(offsets[-1]))
         for encoded in backbone.encode(texts, list(shapes), device):
             starts = offsets[list(encoded.indices)]

@@ -1,4 +1,7 @@
-"""One split's examples, and the batches made of them."""
+"""One split's examples, and the batches made of them.
+
+There is no DataLoader: a batch is one gather from a matrix.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -72,7 +75,11 @@ class Examples:
         extras = {"groups": self.groups, "weights": self.weights}
         return {
             **self.features(self.rows[items]),
-            **{key: torch.from_numpy(x[ids]) for key, x in extras.items() if x is not None},
+            **{
+                key: torch.from_numpy(array[ids])
+                for key, array in extras.items()
+                if array is not None
+            },
             "labels": torch.from_numpy(self.labels.take(items, axis=1)),
             "lengths": torch.from_numpy(self.lengths[ids]),
             "ids": torch.from_numpy(ids),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backbones.base import Backbone
 from backbones.text import Text
-from datamodules.vectors.cache import cached_vectors
+from datamodules.vectors.cache import cached_vectors, count_words, cut_into_parts, missing_layers
 from lightprobe_core.errors import UserError
 
 
@@ -41,6 +41,24 @@ class SourceVectors:
     """What the backbone replaced or cut, as `<split>_<cause>`."""
 
 
+def fill_cache(
+    sources: Sequence[Source],
+    splits: Mapping[str, Sequence[Text]],
+    device: torch.device,
+    part: int = 0,
+    parts: int = 1,
+) -> None:
+    """Extract what the cache lacks of each split, or just one of so many `parts` of that."""
+    for backbone, layers in _by_backbone(sources):
+        try:
+            for split, texts in splits.items():
+                missing = missing_layers(backbone, texts, layers.values())
+                if missing and (share := cut_into_parts(texts, parts)[part]):
+                    cached_vectors(backbone, share, missing, device, split)
+        finally:
+            backbone.release()
+
+
 def extract_sources(
     sources: Sequence[Source],
     splits: Mapping[str, Sequence[Text]],
@@ -49,23 +67,31 @@ def extract_sources(
 ) -> list[SourceVectors]:
     """Each source's vectors. A backbone reads each split once, for all its layers and heads."""
     results = [SourceVectors({}, Counter()) for _ in sources]
-    stored = [backbone.stored_with(layer) for backbone, layer in sources]
-    for backbone in {id(whole): whole for whole, _ in stored}.values():
-        layers = {index: s.layer for index, s in enumerate(sources) if stored[index][0] is backbone}
+    for backbone, layers in _by_backbone(sources):
         for split, texts in splits.items():
             found = cached_vectors(backbone, texts, list(layers.values()), device, split)
             check_unknown(backbone, texts, found.counts, split, max_unknown)
             for index, layer in layers.items():
-                results[index].matrices[split] = found.matrices[layer][:, stored[index][1]]
+                _, columns = sources[index].backbone.stored_with(layer)
+                results[index].matrices[split] = found.matrices[layer][:, columns]
                 results[index].counts.update({f"{split}_{k}": n for k, n in found.counts.items()})
         backbone.release()
     return results
 
 
+def _by_backbone(sources: Sequence[Source]) -> list[tuple[Backbone, dict[int, int]]]:
+    """Each backbone that has to run, with the layer of each source that it serves, by place."""
+    found: dict[int, tuple[Backbone, dict[int, int]]] = {}
+    for index, (backbone, layer) in enumerate(sources):
+        whole, _ = backbone.stored_with(layer)
+        found.setdefault(id(whole), (whole, {}))[1][index] = layer
+    return list(found.values())
+
+
 def check_unknown(
     backbone: Backbone, texts: Sequence[Text], counts: Counter[str], split: str, most: float
 ) -> None:
-    unknown = counts["unknown_words"] / sum(len(text.words) for text in texts)
+    unknown = counts["unknown_words"] / count_words(texts)
     if unknown > most:
         raise UserError(
             f"{backbone.name} does not know {unknown:.0%} of the words in {split}. Is it "

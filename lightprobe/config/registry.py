@@ -58,15 +58,15 @@ BACKBONES: dict[str, Piece] = {
 }
 BLENDS = {"mix": Piece("lightprobe.models:Mix")}
 SOLVERS = {
-    "adam": Piece("lightprobe.fitting.solvers:Adam", keys_of(schema.EarlyStopKeys)),
-    "adam_fixed": Piece("lightprobe.fitting.solvers:FixedAdam"),
-    "exact": Piece("lightprobe.fitting.solvers:Exact", keys_of(schema.ExactKeys)),
-    "means": Piece("lightprobe.fitting.solvers:Means"),
+    "adam": Piece("lightprobe.fitting.solvers:ADAM", keys_of(schema.EarlyStopKeys)),
+    "adam_fixed": Piece("lightprobe.fitting.solvers:ADAM_FIXED"),
+    "exact": Piece("lightprobe.fitting.solvers:EXACT", keys_of(schema.ExactKeys)),
+    "means": Piece("lightprobe.fitting.solvers:MEANS"),
 }
 SCORES = {
     "dibs": Piece("lightprobe.scores.dibs:Dibs", keys_of(schema.DibsKeys)),
     "curve": Piece("lightprobe.scores.mdl:LossCurve"),
-    "online": Piece("lightprobe.scores.mdl:OnlineCode"),
+    "online": Piece("lightprobe.scores.mdl:OnlineLength"),
     "sdl": Piece("lightprobe.scores.mdl:SurplusLength", keys_of(schema.SdlKeys)),
     "variational": Piece(
         "lightprobe.scores.mdl:VariationalLength", keys_of(schema.VariationalKeys)
@@ -166,7 +166,7 @@ def task_of(name: str) -> Any:
 
 
 def solver_of(name: str) -> Any:
-    """The `Solver` class."""
+    """The `Solver` of that name."""
     return load_target(solver_entry(name))
 
 

@@ -1,4 +1,7 @@
-"""Fitting one bank of probes with the config's solver, and testing it."""
+"""Fitting one bank of probes with the config's solver, and testing it.
+
+A `Fitter` does the work on one fold, and gives the `Fit` that each score then measures.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +13,8 @@ from backbones.devices import precision_of
 from backbones.lightning_setup import quiet_trainer
 from datamodules.base import ProbeDataModule
 from lightprobe.config import registry
-from lightprobe.fitting.resume import KeptFits, can_keep, restore, state_of
-from lightprobe.fitting.solvers import Solver
+from lightprobe.fitting.resume import SavedFits, can_save, restore, state_of
+from lightprobe.fitting.solvers import Folds, Solving
 from lightprobe.fitting.thresholds import held_out_scores, set_final_thresholds
 from lightprobe.inference.from_config import has_positive
 from lightprobe.models import blend_of
@@ -21,7 +24,7 @@ from lightprobe.tasks.targets import Target
 from probes import ClassifierProbe, Member, PortionSchedule, ProbeBank, fit_portions
 from probes.effort.portions import Portion, Progress
 
-Watcher = Callable[[str, int | None], Sequence[Callback]]
+ProgressCallbacks = Callable[[str, int | None], Sequence[Callback]]
 """Gives the callbacks that show one fit, from its name and, if only a portion, its size."""
 
 
@@ -43,6 +46,32 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Fit:
+    """A trained and tested bank, as scores see it. Its members are in the order of `probes`."""
+
+    fitter: "Fitter"
+    probes: Sequence[Probe]
+    bank: ProbeBank
+    portions: Sequence[Portion]
+    """Empty unless a score `needs_portions`."""
+    outcomes: Sequence[Outcome]
+    """Each member's test scores and predictions, and how its training went."""
+    trivial_losses: Sequence[float]
+    """For each member, the test loss of a guess that ignores the vectors."""
+
+    @property
+    def data(self) -> ProbeDataModule:
+        return self.fitter.data
+
+    @property
+    def headline(self) -> str:
+        """The metric that will lead the cell's results."""
+        scored = {name for outcome in self.outcomes for name in outcome.metrics}
+        chosen = self.fitter.task.config.headline
+        return self.fitter.target.headline_for(chosen, self.data.classes, scored)
+
+
+@dataclass(frozen=True)
 class Fitter:
     """Makes and trains banks on one fold of a task's data, for the heads that share a target."""
 
@@ -50,13 +79,90 @@ class Fitter:
     target: Target[ProbeDataModule]
     data: ProbeDataModule
     fold: int = 0
-    watch: Watcher = lambda name, portion: ()
-    kept: KeptFits = field(default_factory=KeptFits)
+    progress: ProgressCallbacks | None = None
+    saved: SavedFits = field(default_factory=SavedFits)
     earlier: Mapping[Probe, Sequence[Outcome]] = field(default_factory=dict)
     """For the final fit of a task that `refits`, each probe's outcome in every fold."""
 
+    def fit(self, probes: Sequence[Probe], recorders: Sequence[Callback], in_portions: bool) -> Fit:
+        """`recorders` join the fit to all the data, which is also the last of the portions."""
+        target, data = self.target, self.data
+        registry.solver_of(self.task.config.probe.solver).check_target(target, data)
+        heads = {probe.head for probe in probes}
+        trivial = {head: target.trivial_loss(data, head) for head in heads}
+        trivial_losses = [trivial[probe.head] for probe in probes]
+        bank, portions, trained = self._fit_or_resume(
+            probes, recorders, in_portions, trivial_losses
+        )
+        outcomes = self.test(bank, probes)
+        for outcome, network, training in zip(outcomes, bank.networks, trained, strict=True):
+            outcome.network = network
+            outcome.add(training)
+            outcome.training["dev_loss"] /= target.loss_scale(data)
+        return Fit(self, probes, bank, portions, outcomes, trivial_losses)
+
+    def _fit_or_resume(
+        self,
+        probes: Sequence[Probe],
+        recorders: Sequence[Callback],
+        in_portions: bool,
+        trivial_losses: Sequence[float],
+    ) -> tuple[ProbeBank, list[Portion], list[Outcome]]:
+        """The trained bank, the portions' records, and how each member's training went."""
+        whole = self._solving([self.earlier[probe] for probe in probes] if self.earlier else ())
+        file = self.saved.next_file()
+
+        def make_bank() -> ProbeBank:
+            return self.bank([self.member(probe) for probe in probes])
+
+        def make_trainer(*schedule: PortionSchedule) -> Trainer:
+            if schedule and (left := schedule[0].remaining) > 1:
+                part, size = self._solving(), schedule[0].sizes[-left]
+                return self.trainer("fit", [*part.callbacks, *schedule], part.epochs, portion=size)
+            return self.trainer("fit", [*whole.callbacks, *recorders, *schedule], whole.epochs)
+
+        def save(progress: Progress, **more: object) -> None:
+            file.save({"progress": progress.plain(), **more})
+
+        state = file.load()
+        progress = Progress.from_plain(state["progress"]) if state else Progress()
+        if "trained" in state:
+            bank = make_bank()
+            bank.trainer = self.trainer("fit")
+            restore(state, bank, recorders)
+            return bank, progress.portions, [Outcome(**fields) for fields in state["trained"]]
+        if in_portions:
+            bank, _ = fit_portions(make_bank, make_trainer, self.data, progress=progress, keep=save)
+        else:
+            bank = make_bank()
+            make_trainer().fit(bank, datamodule=self.data)
+        trained = [whole.outcome(member, loss) for member, loss in enumerate(trivial_losses)]
+        if can_save(recorders):
+            save(progress, trained=[*map(vars, trained)], **state_of(bank, recorders))
+        return bank, progress.portions, trained
+
+    def solve(self, members: Sequence[Member], name: str) -> ProbeBank:
+        """A further fit by the config's solver, for a score that needs one."""
+        bank, solving = self.bank(members), self._solving()
+        self.train(bank, self.trainer(name, solving.callbacks, solving.epochs))
+        return bank
+
+    def train(self, bank: ProbeBank, trainer: Trainer, recorders: Sequence[Callback] = ()) -> None:
+        """Fit `bank`, or restore it and the trainer's `recorders` from what a killed run saved."""
+        file, bank.trainer = self.saved.next_file(), trainer
+        if state := file.load():
+            restore(state, bank, recorders)
+            return
+        trainer.fit(bank, datamodule=self.data)
+        if can_save(recorders):
+            file.save(state_of(bank, recorders))
+
+    def _solving(self, folds: Folds = ()) -> Solving:
+        config = self.task.config
+        return registry.solver_of(config.probe.solver).start(config, folds)
+
     def member(self, probe: Probe, joined: tuple[int, ...] = ()) -> Member:
-        """With fresh weights. Any `joined` sources take the place of the probe's own."""
+        """With fresh weights. Any `joined` sources take the place of the probe's."""
         task, data = self.task, self.data
         readout = self.target.readout(data, probe.source)
         outputs = readout.in_features if readout else self.target.outputs(data)
@@ -84,95 +190,25 @@ class Fitter:
         validates: bool = True,
     ) -> Trainer:
         mixed = precision_of(self.task.config.trainer.precision, self.data.device) == "bfloat16"
+        progress = self.progress(name, portion) if self.progress else ()
         return quiet_trainer(
             self.data.device,
-            callbacks=[*callbacks, *self.watch(name, portion)],
+            callbacks=[*callbacks, *progress],
             precision="bf16-mixed" if mixed else "32-true",
             max_epochs=epochs,
             limit_val_batches=None if validates else 0,
         )
 
-    def solve(self, members: Sequence[Member], name: str) -> ProbeBank:
-        """A further fit to all the training data, for a score that needs one."""
-        bank, solver = self.bank(members), self._solver()
-        self.train(bank, name, [], solver.epochs, steering=solver.callbacks())
-        return bank
-
-    def train(
-        self,
-        bank: ProbeBank,
-        name: str,
-        callbacks: Sequence[Callback],
-        epochs: int,
-        *,
-        steering: Sequence[Callback] = (),
-        validates: bool = True,
-    ) -> None:
-        """Fit `bank`, or take the fit that a killed run kept. `steering` records nothing."""
-        slot = self.kept.slot(name)
-        bank.trainer = self.trainer(name, [*steering, *callbacks], epochs, validates=validates)
-        if state := slot.load():
-            restore(state, bank, callbacks)
-            return
-        bank.trainer.fit(bank, datamodule=self.data)
-        if can_keep(callbacks):
-            slot.save(state_of(bank, callbacks))
-
-    def fit(self, probes: Sequence[Probe], callbacks: list[Callback], in_portions: bool) -> "Fit":
-        """`callbacks` join the fit to all the data, which is also the last of the portions."""
-        target, data = self.target, self.data
-        self._solver().check_target(target, data)
-        trivial = {head: target.trivial_loss(data, head) for head in {x.head for x in probes}}
-        trivial_losses = [trivial[probe.head] for probe in probes]
-        bank, portions, solved = self._fit(probes, callbacks, in_portions, trivial_losses)
-        outcomes = self.test(bank, probes)
-        for outcome, network, own in zip(outcomes, bank.networks, solved, strict=True):
-            outcome.network = network
-            outcome.add(own)
-            outcome.training["dev_loss"] /= target.loss_scale(data)
-        return Fit(self, probes, bank, portions, outcomes, trivial_losses)
-
-    def _fit(
-        self,
-        probes: Sequence[Probe],
-        callbacks: list[Callback],
-        in_portions: bool,
-        trivial_losses: Sequence[float],
-    ) -> tuple[ProbeBank, list[Portion], list[Outcome]]:
-        """The trained bank, the portions' records, and how each member's training went."""
-        last, slot = self._solver(), self.kept.slot("fit")
-        if self.earlier:
-            last.follow([self.earlier[probe] for probe in probes])
-
-        def make_bank() -> ProbeBank:
-            return self.bank([self.member(probe) for probe in probes])
-
-        def make_trainer(*schedule: PortionSchedule) -> Trainer:
-            if schedule and (left := schedule[0].remaining) > 1:
-                solver, size = self._solver(), schedule[0].sizes[-left]
-                return self.trainer(
-                    "fit", [*solver.callbacks(), *schedule], solver.epochs, portion=size
-                )
-            return self.trainer("fit", [*last.callbacks(), *callbacks, *schedule], last.epochs)
-
-        def keep(progress: Progress, **more: object) -> None:
-            slot.save({"progress": progress.plain(), **more})
-
-        state = slot.load()
-        progress = Progress.from_plain(state["progress"]) if state else Progress()
-        if "solved" in state:
-            bank = make_bank()
-            bank.trainer = self.trainer("fit")
-            restore(state, bank, callbacks)
-            return bank, progress.portions, [Outcome(**own) for own in state["solved"]]
-        if in_portions:
-            bank, _ = fit_portions(make_bank, make_trainer, self.data, progress=progress, keep=keep)
-        else:
-            make_trainer().fit(bank := make_bank(), datamodule=self.data)
-        solved = [last.outcome(index, loss) for index, loss in enumerate(trivial_losses)]
-        if can_keep(callbacks):
-            keep(progress, solved=[*map(vars, solved)], **state_of(bank, callbacks))
-        return bank, progress.portions, solved
+    def test(self, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
+        """For each member, its scores on `test`, which hold those on any other tests."""
+        calibrations = self._calibrate(bank, probes)
+        tests = {split: self._test_on(split, bank, probes) for split in self.data.tests}
+        outcomes = tests.pop("test")
+        for member, outcome in enumerate(outcomes):
+            outcome.other_tests = {split: tested[member] for split, tested in tests.items()}
+            outcome.training |= calibrations[member].training
+            outcome.held_out = calibrations[member].held_out
+        return outcomes
 
     def test_rival(
         self, outputs: Mapping[str, Tensor], head: int, folds: Sequence[Outcome] = ()
@@ -182,21 +218,11 @@ class Fitter:
         In a final fit, `folds` are that model's earlier outcomes.
         """
         probe, data = Probe(source=0, head=head), self.data.with_vectors(outputs)
-        own = replace(self, data=data, watch=Fitter.watch, earlier={probe: folds} if folds else {})
-        bank = own.bank([Member(nn.Identity(), labels=self.data.label_set(head))])
-        bank.trainer = own.trainer("rival")
-        [outcome] = own.test(bank, [probe])
+        fitter = replace(self, data=data, progress=None, earlier={probe: folds} if folds else {})
+        bank = fitter.bank([Member(nn.Identity(), labels=self.data.label_set(head))])
+        bank.trainer = fitter.trainer("rival")
+        [outcome] = fitter.test(bank, [probe])
         return outcome
-
-    def test(self, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
-        calibrations = self._calibrate(bank, probes)
-        tests = {split: self._test(bank, probes, split) for split in self.data.tests}
-        outcomes = tests.pop("test")
-        for index, outcome in enumerate(outcomes):
-            outcome.other_tests = {split: own[index] for split, own in tests.items()}
-            outcome.training |= calibrations[index].training
-            outcome.held_out = calibrations[index].held_out
-        return outcomes
 
     def _calibrate(self, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
         """Set what the bank's tests need. A fold's threshold has to wait for the other folds."""
@@ -211,10 +237,7 @@ class Fitter:
             return [Outcome(held_out=scores) for scores in held_out_scores(bank, data)]
         return [Outcome(training=settings.get(member, {})) for member in bank.everyone]
 
-    def _solver(self) -> Solver:
-        return registry.solver_of(self.task.config.probe.solver)(self.task.config)
-
-    def _test(self, bank: ProbeBank, probes: Sequence[Probe], split: str) -> list[Outcome]:
+    def _test_on(self, split: str, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
         target, data = self.target, self.data
         self.trainer(f"test on {split}").test(bank, datamodule=data.tested_on(split), verbose=False)
         outcomes = outcomes_of(bank.test_metrics, bank.test_groups, self.fold)
@@ -228,29 +251,3 @@ class Fitter:
                     outcome.add(*outcomes_of([more], data.splits[split].group_count, self.fold))
             outcome.drop(target.misleading_on(split))
         return outcomes
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A trained and tested bank, as scores see it. Its members are in the order of `probes`."""
-
-    fitter: Fitter
-    probes: Sequence[Probe]
-    bank: ProbeBank
-    portions: Sequence[Portion]
-    """Empty unless a score `needs_portions`."""
-    outcomes: Sequence[Outcome]
-    """Each member's test scores and predictions, and how its training went."""
-    trivial_losses: Sequence[float]
-    """For each member, the test loss of a guess that ignores the vectors."""
-
-    @property
-    def data(self) -> ProbeDataModule:
-        return self.fitter.data
-
-    @property
-    def headline(self) -> str:
-        """The metric that will lead the cell's results."""
-        scored = {name for own in self.outcomes for name in own.metrics}
-        chosen = self.fitter.task.config.headline
-        return self.fitter.target.headline_for(chosen, self.data.classes, scored)

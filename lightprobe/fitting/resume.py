@@ -1,4 +1,4 @@
-"""Keeping finished fits on disk, so that a bank that is killed goes on where it stopped."""
+"""Saving finished fits on disk, so that a bank that is killed goes on where it stopped."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from torch import Tensor
 from lightprobe_core.storage import atomic_write, value_digest
 from probes import ProbeBank
 
-FORMAT = 2
+FORMAT = 3
 # A fit is worth less than the results and vectors that may need the room.
 MAX_SHARE_OF_FREE_DISK = 0.1
 BANK_ATTRIBUTES = ("active", "train_losses", "dev_losses")
@@ -27,11 +27,11 @@ State = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Slot:
-    """The file of one fit. Without a path, nothing is kept."""
+class FitFile:
+    """The file of one fit. Without a path, nothing is saved."""
 
     path: Path | None
-    check: Callable[[], None]
+    check_inputs: Callable[[], None]
 
     def load(self) -> State:
         """Empty if the file is missing, damaged or of another format. The fit then runs again."""
@@ -49,7 +49,7 @@ class Slot:
         """Neither a full disk nor a plugin's state that is not plain data ends a run."""
         if self.path is None:
             return
-        self.check()
+        self.check_inputs()
         tensors: dict[str, Tensor] = {}
         with suppress(OSError, TypeError), atomic_write(self.path) as partial:
             text = json.dumps(_encoded(state, tensors))
@@ -60,45 +60,45 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class KeptFits:
-    """Hands out a slot for each fit, in the order in which they run."""
+class SavedFits:
+    """Hands out a file for each fit, in the order in which they run."""
 
     folder: Path | None = None
     key: str = ""
     """Stands for all that decides the fits."""
-    check: Callable[[], None] = lambda: None
+    check_inputs: Callable[[], None] = lambda: None
     """Raises if the inputs are no longer those of the key."""
     numbers: Iterator[int] = field(default_factory=count)
 
-    def part(self, *key: object) -> "KeptFits":
+    def part(self, *key: object) -> "SavedFits":
         """For one fold of one bank, say. `key` must be JSON."""
         return replace(self, key=value_digest([self.key, key]), numbers=count())
 
-    def slot(self, name: str) -> Slot:
-        stem = value_digest([self.key, next(self.numbers), name])[:24]
-        return Slot(self.folder / f"{stem}.safetensors" if self.folder else None, self.check)
+    def next_file(self) -> FitFile:
+        name = f"{value_digest([self.key, next(self.numbers)])[:24]}.safetensors"
+        return FitFile(self.folder / name if self.folder else None, self.check_inputs)
 
 
-def can_keep(callbacks: Sequence[Callback]) -> bool:
-    """Whether each names its `kept_attributes`. A subclass may record more, so must do so anew."""
-    return all("kept_attributes" in vars(type(callback)) for callback in callbacks)
+def can_save(recorders: Sequence[Callback]) -> bool:
+    """Whether each defines `state_dict`. A subclass may record more, so it must define it anew."""
+    return all("state_dict" in vars(type(recorder)) for recorder in recorders)
 
 
-def state_of(bank: ProbeBank, callbacks: Sequence[Callback]) -> State:
+def state_of(bank: ProbeBank, recorders: Sequence[Callback]) -> State:
     """What a fit leaves behind in a bank, and in the callbacks that recorded it."""
-    recorded = [{k: getattr(own, k) for k in names} for own, names in _holders(bank, callbacks)]
-    return {"weights": dict(bank.state_dict()), "recorded": recorded}
+    return {
+        "weights": dict(bank.state_dict()),
+        "bank": {name: getattr(bank, name) for name in BANK_ATTRIBUTES},
+        "recorders": [recorder.state_dict() for recorder in recorders],
+    }
 
 
-def restore(state: State, bank: ProbeBank, callbacks: Sequence[Callback]) -> None:
+def restore(state: State, bank: ProbeBank, recorders: Sequence[Callback]) -> None:
     bank.load_state_dict(state["weights"])
-    for (own, names), values in zip(_holders(bank, callbacks), state["recorded"], strict=True):
-        for name in names:
-            setattr(own, name, values[name])
-
-
-def _holders(bank: ProbeBank, callbacks: Sequence[Callback]) -> list[tuple[object, Sequence[str]]]:
-    return [(bank, BANK_ATTRIBUTES), *((x, vars(type(x))["kept_attributes"]) for x in callbacks)]
+    for name, value in state["bank"].items():
+        setattr(bank, name, value)
+    for recorder, recorded in zip(recorders, state["recorders"], strict=True):
+        recorder.load_state_dict(recorded)
 
 
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "dict": dict}

@@ -1,12 +1,17 @@
-"""What a solver is."""
+"""The solvers that `probe.solver` can name: how the weights of a bank of probes are found.
+
+Each does its work through callbacks from `probes`, in one `Trainer.fit`. This module is read when a
+config is checked, so it imports no torch.
+"""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from statistics import median_high
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import probes
 from lightprobe.config import registry
@@ -21,46 +26,6 @@ if TYPE_CHECKING:
     from probes import ClassMeans, ExactFit
     from probes.solvers.adam import Courses
 
-
-class Solver(ABC):
-    """Finds the weights of one bank, in one `Trainer.fit`."""
-
-    description = ""
-    """For a report's methods paragraph, after "They were". `{key}` stands for a key's values."""
-    keys: Sequence[str] = ()
-    """The config keys that mean nothing without it."""
-    defaults: Mapping[str, object] = {}
-    takes_steps = False
-    """If not, the Trainer runs no epoch, and the callbacks do the work."""
-    needs_dev = True
-    """Whether dev rows must steer even a fit that follows cross-validation."""
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-
-    @classmethod
-    def check(cls, config: Config) -> None:
-        """Refuse a config that it cannot serve."""
-
-    @classmethod
-    def check_target(cls, target: Target[Data], data: Data) -> None:
-        """Refuse labels that it cannot serve."""
-
-    @property
-    def epochs(self) -> int:
-        return self.config.trainer.max_epochs if self.takes_steps else 0
-
-    def follow(self, folds: Sequence[Sequence[Outcome]]) -> None:
-        """Before a fit to all the rows, take over what each member's folds chose on dev."""
-
-    @abstractmethod
-    def callbacks(self) -> list[Callback]: ...
-
-    @abstractmethod
-    def outcome(self, member: int, trivial_loss: float) -> Outcome:
-        """How one member's fit went. `training` must hold `dev_loss`, which picks layers."""
-
-
 # A probe that ran out of epochs is unfinished if its last ones gained this share of the loss.
 STILL_IMPROVING = 0.01
 # A task that is solved gains such a share for ever. Its loss is under this share of a guess's.
@@ -69,121 +34,99 @@ SOLVED = 0.01
 # that ends at this many times a guess's loss, and is never bettered, has passed its best.
 OVERSHOT = 2
 
-
-class Adam(Solver):
-    description = (
-        "trained with Adam (Kingma and Ba 2015) in batches of {trainer.batch_size} from a rate of "
-        "{trainer.lr}, halved after each epoch without a new best dev loss. Training stopped after "
-        "{trainer.patience} such epochs in a row or at epoch {trainer.max_epochs}, and the weights "
-        "with the best dev loss were scored"
-    )
-    keys: Sequence[str] = (
-        *("trainer.max_epochs", "trainer.batch_size", "trainer.lr", "trainer.patience"),
-        *("trainer.min_steps", "trainer.precision"),
-        *("probe.weight_decay", "probe.dropout", "probe.bottleneck"),
-    )
-    takes_steps = True
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.plateau = self._steering()
-
-    def _steering(self) -> Courses:
-        return probes.Plateau(self.config.trainer.patience)
-
-    def callbacks(self) -> list[Callback]:
-        return [self.plateau, *[probes.FrequencyStart()] * (self.config.protocol == "sound")]
-
-    def outcome(self, member: int, trivial_loss: float) -> Outcome:
-        course = self.plateau.courses[member]
-        losses = zip(course.train_losses, course.dev_losses, strict=True)
-        points = [
-            {"epoch": epoch, "train_loss": train, "dev_loss": dev}
-            for epoch, (train, dev) in enumerate(losses, start=1)
-        ]
-        window = max(min(self.config.trainer.patience, course.epochs - 1), 1)
-        earlier = min(course.dev_losses[:-window], default=math.inf)
-        improving = SOLVED * trivial_loss < course.best_loss < (1 - STILL_IMPROVING) * earlier
-        flags = set()
-        if improving and course.best_epoch + 1 >= course.epochs:
-            flags.add("unconverged")
-        if course.best_epoch == 1 < course.epochs and course.best_loss > OVERSHOT * trivial_loss:
-            flags.add("overshot")
-        return Outcome(
-            training={
-                "epochs": course.epochs,
-                "best_epoch": course.best_epoch,
-                "dev_loss": course.best_loss,
-                "steps_per_epoch": self.plateau.steps_per_epoch,
-            },
-            curves={"training": points},
-            flags=flags,
-        )
+Folds = Sequence[Sequence[Outcome]]
+"""By member, then by fold: what a fit to all the rows may take over. Empty for any other fit."""
 
 
-class FixedAdam(Adam):
-    description = (
-        "trained with Adam (Kingma and Ba 2015) in batches of {trainer.batch_size} at a rate of "
-        "{trainer.lr} for {trainer.max_epochs} epochs, and the last weights were scored"
-    )
-    keys = tuple(key for key in Adam.keys if key != "trainer.patience")
-    needs_dev = False
+class Solving(NamedTuple):
+    """What a solver gives to one `Trainer.fit`."""
 
-    def _steering(self) -> Courses:
-        from probes.solvers.adam import Courses
+    callbacks: list[Callback]
+    epochs: int
+    outcome: Callable[[int, float], Outcome]
+    """Afterwards, how a member's fit went, from its index and the loss of a trivial guess.
 
-        return Courses()
+    Its `training` must hold `dev_loss`, which picks layers.
+    """
 
 
-class LinearSolver(Solver):
-    defaults: Mapping[str, object] = {
-        "probe.kind": "linear",
-        "trainer.precision": "float32",
-        "headline": "auto",
-        "text_only": True,
-    }
-    needs_dev = False
-    callback: ExactFit | ClassMeans
+@dataclass(frozen=True, kw_only=True)
+class Solver:
+    description: str
+    """For a report's methods paragraph, after "They were". `{key}` stands for a key's values."""
+    start: Callable[[Config, Folds], Solving]
+    keys: Sequence[str] = ()
+    """The config keys that mean nothing without it."""
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    takes_steps: bool = False
+    """If not, it serves only linear probes, and the Trainer runs no epoch."""
+    needs_dev: bool = False
+    """Whether dev rows must steer even a fit that follows cross-validation."""
+    needs_two_classes: bool = False
 
-    @classmethod
-    def check(cls, config: Config) -> None:
+    def check(self, config: Config) -> None:
+        """Refuse a config that it cannot serve."""
         is_tree = registry.task_entry(config.task).is_structural
-        if is_tree or config.probe.kind != "linear":
+        if not self.takes_steps and (is_tree or config.probe.kind != "linear"):
             cause = f"task={config.task}" if is_tree else f"probe.kind={config.probe.kind}"
             raise UserError(
                 f"probe.solver={config.probe.solver} is for linear classifiers and regressions. "
                 f"With {cause}, set probe.solver=adam."
             )
 
-    def callbacks(self) -> list[Callback]:
-        return [self.callback]
-
-    def outcome(self, member: int, trivial_loss: float) -> Outcome:
-        found = self.callback.solutions[member]
-        outcome = Outcome(training={"dev_loss": found.dev_loss, "objective": found.objective})
-        outcome.flags |= set() if found.converged else {"unsolved"}
-        if found.penalty is not None:
-            outcome.training["penalty"] = found.penalty
-            outcome.curves["penalty"] = [{"penalty": x, "dev_loss": y} for x, y in found.path]
-        return outcome
+    def check_target(self, target: Target[Data], data: Data) -> None:
+        """Refuse labels that it cannot serve."""
+        if self.needs_two_classes and (target.loss_unit != "bits" or len(data.classes) > 2):
+            found = f"{len(data.classes):,} classes" if data.classes else "quantities"
+            raise UserError(
+                f"probe.solver=means needs two classes, and the labels are {found}. "
+                "Set probe.solver=exact."
+            )
 
 
-class Exact(LinearSolver):
-    description = (
-        "logistic or ridge regressions, solved to their optimum with the L2 penalty "
-        "({probe.penalty}) that had the best dev loss"
-    )
-    keys = ("probe.penalty",)
-    callback: probes.ExactFit
+def _start_adam(config: Config, folds: Folds, *, stops_early: bool) -> Solving:
+    from probes.solvers.adam import Courses
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        given = config.probe.penalty
-        penalties = None if given == "auto" else given if isinstance(given, list) else [given]
-        self.callback = probes.ExactFit(penalties)
+    recorder = probes.Plateau(config.trainer.patience) if stops_early else Courses()
+    callbacks: list[Callback] = [recorder]
+    if config.protocol == "sound":
+        callbacks.append(probes.FrequencyStart())
+    outcome = partial(_adam_outcome, recorder, config.trainer.patience)
+    return Solving(callbacks, config.trainer.max_epochs, outcome)
 
-    def follow(self, folds: Sequence[Sequence[Outcome]]) -> None:
-        self.callback.settled = dict(enumerate(map(median_penalty, folds)))
+
+def _adam_outcome(recorder: Courses, patience: int, member: int, trivial_loss: float) -> Outcome:
+    course = recorder.courses[member]
+    losses = zip(course.train_losses, course.dev_losses, strict=True)
+    points = [
+        {"epoch": epoch, "train_loss": train, "dev_loss": dev}
+        for epoch, (train, dev) in enumerate(losses, start=1)
+    ]
+    window = max(min(patience, course.epochs - 1), 1)
+    earlier = min(course.dev_losses[:-window], default=math.inf)
+    improving = SOLVED * trivial_loss < course.best_loss < (1 - STILL_IMPROVING) * earlier
+    flags = set()
+    if improving and course.best_epoch + 1 >= course.epochs:
+        flags.add("unconverged")
+    if course.best_epoch == 1 < course.epochs and course.best_loss > OVERSHOT * trivial_loss:
+        flags.add("overshot")
+    training = {
+        "epochs": course.epochs,
+        "best_epoch": course.best_epoch,
+        "dev_loss": course.best_loss,
+        "steps_per_epoch": recorder.steps_per_epoch,
+    }
+    return Outcome(training=training, curves={"training": points}, flags=flags)
+
+
+def _start_exact(config: Config, folds: Folds) -> Solving:
+    given = config.probe.penalty
+    if given == "auto":
+        callback = probes.ExactFit()
+    else:
+        callback = probes.ExactFit(given if isinstance(given, list) else [given])
+    callback.settled = dict(enumerate(map(median_penalty, folds)))
+    return Solving([callback], 0, partial(_linear_outcome, callback))
 
 
 def median_penalty(folds: Sequence[Outcome]) -> float:
@@ -191,21 +134,77 @@ def median_penalty(folds: Sequence[Outcome]) -> float:
     return median_high(fold.training["penalty"] for fold in folds)
 
 
-class Means(LinearSolver):
-    description = (
+def _start_means(config: Config, folds: Folds) -> Solving:
+    callback = probes.ClassMeans()
+    return Solving([callback], 0, partial(_linear_outcome, callback))
+
+
+def _linear_outcome(callback: ExactFit | ClassMeans, member: int, trivial_loss: float) -> Outcome:
+    solution = callback.solutions[member]
+    outcome = Outcome(training={"dev_loss": solution.dev_loss, "objective": solution.objective})
+    if not solution.converged:
+        outcome.flags.add("unsolved")
+    if solution.penalty is not None:
+        outcome.training["penalty"] = solution.penalty
+        outcome.curves["penalty"] = [
+            {"penalty": penalty, "dev_loss": loss} for penalty, loss in solution.path
+        ]
+    return outcome
+
+
+_ADAM_KEYS = (
+    "trainer.max_epochs",
+    "trainer.batch_size",
+    "trainer.lr",
+    "trainer.min_steps",
+    "trainer.precision",
+    "probe.weight_decay",
+    "probe.dropout",
+    "probe.bottleneck",
+)
+_LINEAR_DEFAULTS = {
+    "probe.kind": "linear",
+    "trainer.precision": "float32",
+    "headline": "auto",
+    "text_only": True,
+}
+
+ADAM = Solver(
+    description=(
+        "trained with Adam (Kingma and Ba 2015) in batches of {trainer.batch_size} from a rate of "
+        "{trainer.lr}, halved after each epoch without a new best dev loss. Training stopped after "
+        "{trainer.patience} such epochs in a row or at epoch {trainer.max_epochs}, and the weights "
+        "with the best dev loss were scored"
+    ),
+    start=partial(_start_adam, stops_early=True),
+    keys=(*_ADAM_KEYS, "trainer.patience"),
+    takes_steps=True,
+    needs_dev=True,
+)
+ADAM_FIXED = Solver(
+    description=(
+        "trained with Adam (Kingma and Ba 2015) in batches of {trainer.batch_size} at a rate of "
+        "{trainer.lr} for {trainer.max_epochs} epochs, and the last weights were scored"
+    ),
+    start=partial(_start_adam, stops_early=False),
+    keys=_ADAM_KEYS,
+    takes_steps=True,
+)
+EXACT = Solver(
+    description=(
+        "logistic or ridge regressions, solved to their optimum with the L2 penalty "
+        "({probe.penalty}) that had the best dev loss"
+    ),
+    start=_start_exact,
+    keys=("probe.penalty",),
+    defaults=_LINEAR_DEFAULTS,
+)
+MEANS = Solver(
+    description=(
         "differences of the class means (Marks and Tegmark 2023), with a scale and an offset "
         "fitted to the training data"
-    )
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.callback = probes.ClassMeans()
-
-    @classmethod
-    def check_target(cls, target: Target[Data], data: Data) -> None:
-        if target.loss_unit != "bits" or len(data.classes) > 2:
-            found = f"{len(data.classes):,} classes" if data.classes else "quantities"
-            raise UserError(
-                f"probe.solver=means needs two classes, and the labels are {found}. "
-                "Set probe.solver=exact."
-            )
+    ),
+    start=_start_means,
+    defaults=_LINEAR_DEFAULTS,
+    needs_two_classes=True,
+)

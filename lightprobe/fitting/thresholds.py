@@ -28,7 +28,10 @@ def add_recalls(folds: Sequence[Outcome], rate: float) -> None:
     if not held_out:
         return
     others = [held_out[:fold] + held_out[fold + 1 :] for fold in range(len(folds))]
-    found = [threshold_from(x, own.scale, rate) for x, own in zip(others, held_out, strict=True)]
+    found = [
+        threshold_from(rest, scores.scale, rate)
+        for rest, scores in zip(others, held_out, strict=True)
+    ]
     thresholds = [threshold for threshold in found if threshold]
     if len(thresholds) < len(folds):
         for outcome in folds:

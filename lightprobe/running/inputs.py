@@ -1,4 +1,4 @@
-"""The backbones and data of a study, each read once in a process."""
+"""What cells read: their backbones and data, each read once in a process, and their digests."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from lightprobe_core.storage import value_digest
 
 
 @dataclass(frozen=True)
-class Reading:
+class TaskData:
     """A task whose data has been read and checked."""
 
     task: AnyTask
@@ -33,30 +33,37 @@ class Inputs:
 
     backbones: Backbones = field(default_factory=Backbones)
     tables: Tables = field(default_factory=dict)
-    _readings: dict[str, Reading | UserError] = field(default_factory=dict)
+    _data: dict[str, TaskData | UserError] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type["Inputs"], tuple[()]]:
         return Inputs, ()
 
-    def reading(self, config: Config) -> Reading:
+    def data(self, config: Config) -> TaskData:
         """Cells with the same data share one. So a bad file is read once, however many name it."""
-        if (key := _data_key(config)) not in self._readings:
+        key = _data_key(config)
+        if key not in self._data:
             try:
-                source = self.backbones.source(self.backbones.layer(config))
-                texts = (task := make_task(config, self.tables)).prepare([source])
-                check_interventions(task, source)
-                # Tasks on one treebank read the same texts, which are then held and digested once.
-                seen = (own.texts for own in self._readings.values() if isinstance(own, Reading))
-                self._readings[key] = Reading(task, next((t for t in seen if t == texts), texts))
+                self._data[key] = self._read(config)
             except UserError as error:
-                self._readings[key] = error
-        if isinstance(found := self._readings[key], UserError):
+                self._data[key] = error
+        if isinstance(found := self._data[key], UserError):
             raise UserError(*found.args)
         return found
 
+    def _read(self, config: Config) -> TaskData:
+        source = self.backbones.source(self.backbones.layer(config))
+        task = make_task(config, self.tables)
+        texts = task.prepare([source])
+        check_interventions(task, source)
+        # Tasks on one treebank read the same texts, which are then held and digested once.
+        for known in self._data.values():
+            if isinstance(known, TaskData) and known.texts == texts:
+                return TaskData(task, known.texts)
+        return TaskData(task, texts)
+
     def task(self, config: Config) -> AnyTask:
-        found = self._readings.get(_data_key(config))
-        if isinstance(found, Reading) and found.task.config == config:
+        found = self._data.get(_data_key(config))
+        if isinstance(found, TaskData) and found.task.config == config:
             return found.task
         return make_task(config, self.tables)
 
@@ -79,11 +86,11 @@ def _data_key(config: Config) -> str:
 
 
 @dataclass(frozen=True)
-class Reads:
-    """All that one cell reads. The mappings are by twin, None being the cell's own backbone."""
+class CellInputs:
+    """All that one cell reads. The mappings are by twin, None being the cell's backbone."""
 
     config: Config
-    data: Reading
+    data: TaskData
     probed: Mapping[str | None, Sequence[Layer]]
     """One, or those of a blend."""
     embeddings: Mapping[str | None, Layer]
@@ -99,20 +106,23 @@ class Reads:
         return [Layer(recipe.all_heads, number) for recipe, number in self.layers]
 
 
-def reads_of(config: Config, inputs: Inputs) -> Reads:
+def inputs_of(config: Config, inputs: Inputs) -> CellInputs:
     backbones = inputs.backbones
     probed = {twin: backbones.layers(config, twin) for twin in (None, *registry.twins_of(config))}
-    needy = [name for name, s in registry.scores_of(config.scores).items() if s.needs_embeddings]
-    embeddings = {twin: Layer(own[0].recipe.residual, 0) for twin, own in probed.items() if needy}
+    scores = registry.scores_of(config.scores)
+    needy = [name for name, score in scores.items() if score.needs_embeddings]
+    embeddings = {
+        twin: Layer(layers[0].recipe.residual, 0) for twin, layers in probed.items() if needy
+    }
     width = backbones.width(probed[None][0])
     if needy and backbones.width(embeddings[None]) != width:
         raise UserError(f"scores: {needy[0]} needs layer 0 to be as wide as what is probed.")
-    return Reads(config, inputs.reading(config), probed, embeddings, width)
+    return CellInputs(config, inputs.data(config), probed, embeddings, width)
 
 
 @dataclass(frozen=True)
-class Pledge:
-    """Digests, taken while planning. They travel with the job to its worker."""
+class InputDigests:
+    """Of the inputs that a job's cells were named after. They travel with it to its worker."""
 
     files: Mapping[str, str]
     plugins: Sequence[str]
@@ -125,11 +135,10 @@ class Pledge:
         return cls(files, registry.plugin_digests(config), models)
 
     def check(self, task: AnyTask, sources: Sequence[Source]) -> None:
-        """Refuse to go on with any others, here and now."""
+        """Raise if any has been edited since, so that nothing is stored under the wrong name."""
         now = self.of(task.config, task.files, sources)
-        if changed := [
-            x for x in {**self.files, **now.files} if now.files.get(x) != self.files.get(x)
-        ]:
+        paths = {**self.files, **now.files}
+        if changed := [path for path in paths if now.files.get(path) != self.files.get(path)]:
             raise UserError(f"The data has changed since this study began: {', '.join(changed)}.")
         if now.plugins != self.plugins:
             names = ", ".join(task.config.plugins) or "your script"
@@ -143,6 +152,6 @@ class Pledge:
 
 
 def _distinct(sources: Sequence[Source]) -> list[Backbone]:
-    """Each cell is checked, so a bank's layers and heads must not each be looked up on disk."""
+    """Each write is checked, so a bank's layers and heads must not each be looked up on disk."""
     wholes = (backbone.stored_with(layer)[0] for backbone, layer in sources)
     return list({id(whole): whole for whole in wholes}.values())

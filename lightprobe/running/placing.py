@@ -14,7 +14,7 @@ from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import ignored_keys
 from lightprobe.config.schema import Config, flatten
 from lightprobe.models import Backbones, Recipe, blend_of
-from lightprobe.running.inputs import Reads
+from lightprobe.running.inputs import CellInputs
 from lightprobe.store.files import (
     CELLS,
     OLDER,
@@ -47,7 +47,7 @@ class _Settings(NamedTuple):
 
 class Wanted(NamedTuple):
     id: str
-    reads: Reads
+    inputs: CellInputs
     identity: Identity
     settings: _Settings
 
@@ -61,24 +61,24 @@ class _Matches:
     """The ids of those that read other data, or another model or plugin."""
 
 
-def identify(cells: Iterable[Reads], backbones: Backbones) -> list[Wanted]:
+def identify(cells: Iterable[CellInputs], backbones: Backbones) -> list[Wanted]:
     """Each distinct cell once: a grid may name one twice, as layer -1 and by its number."""
 
     @cache
     def fingerprint(recipe: Recipe) -> Mapping[str, object]:
         return backbones[recipe].fingerprint
 
-    def identified(reads: Reads) -> Wanted:
-        config, layers = reads.config, reads.probed[None]
+    def identified(inputs: CellInputs) -> Wanted:
+        config, layers = inputs.config, inputs.probed[None]
         flat, layer = flatten(config), blend_of(config).name(layers[-1].number)
-        inputs = (
-            reads.data.task.files,
+        digested = (
+            inputs.data.task.files,
             fingerprint(layers[0].recipe),
             registry.plugin_digests(config),
         )
-        identity, settings = Identity.of(flat, layer, *inputs), _settings(flat, layer)
+        identity, settings = Identity.of(flat, layer, *digested), _settings(flat, layer)
         cell_id = value_digest([settings.digest, identity.inputs])[:12]
-        return Wanted(cell_id, reads, identity, settings)
+        return Wanted(cell_id, inputs, identity, settings)
 
     return list({wanted.id: wanted for wanted in each(identified, cells)}.values())
 
@@ -105,13 +105,13 @@ def place_cells(experiment: Experiment, wanted: Sequence[Wanted]) -> tuple[Path,
     begun = {folder.name.rpartition("-")[2]: folder for folder in folders}
     study, cells = output if axes else None, []
     for cell, matches in zip(wanted, _match(experiment, wanted, folders), strict=True):
-        config, cell_id, folder = cell.reads.config, cell.id, output
+        config, cell_id, folder = cell.inputs.config, cell.id, output
         if axes:
             folder = begun.get(cell_id, output / CELLS / f"{_name(config, axes)}-{cell_id}")
         replaced = [stored for stored in matches.same if stored.is_older and config.rerun_older]
         if usable := [stored for stored in matches.same if stored not in replaced]:
-            kept = min(usable, key=lambda stored: (stored.is_older, stored.folder != folder))
-            cell_id, folder = kept.id, kept.folder
+            current = min(usable, key=lambda stored: (stored.is_older, stored.folder != folder))
+            cell_id, folder = current.id, current.folder
         former = tuple(stored.folder for stored in replaced)
         cells.append(Cell(config, cell_id, folder, study, former, tuple(matches.outdated)))
     return output, cells
@@ -158,7 +158,7 @@ def _match(
     for method in {stored.method for stored in older}:
         places = {}
         for place, cell in enumerate(wanted):
-            former = former_settings(flatten(cell.reads.config), experiment, method)
+            former = former_settings(flatten(cell.inputs.config), experiment, method)
             places[_settings(former, cell.identity.settings["backbone.layer"])] = place
         assign((stored for stored in older if stored.method == method), places)
     return matches

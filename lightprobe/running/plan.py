@@ -1,4 +1,8 @@
-"""Working out a whole study, once, before any of it runs: cells, banks and extractions."""
+"""Working out a whole study, once, before any of it runs.
+
+A *cell* is one point of the grid. Cells that can train together form a *bank*, which is one job.
+An *extraction* fills the vector cache for all the jobs that read one backbone on one data set.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,17 +13,24 @@ import torch
 
 from backbones.devices import choose_device
 from backbones.text import Text
-from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts, missing_layers
+from datamodules.vectors.cache import (
+    count_words,
+    cut_into_parts,
+    entry_folder,
+    join_parts,
+    missing_layers,
+)
 from lightprobe.config import registry
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
 from lightprobe.config.schema import Config, flatten
 from lightprobe.models import Layer, Recipe, every_layer, recipe_of
-from lightprobe.running.inputs import Inputs, Reads, reads_of
+from lightprobe.running.inputs import CellInputs, InputDigests, Inputs, inputs_of
 from lightprobe.running.job import Job
 from lightprobe.running.placing import identify, place_cells
 from lightprobe.running.training import CellProbes
 from lightprobe.store.files import OLDER, Cell, is_finished
+from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import each
 
 VARY_WITHIN_BANK = {"backbone.layer", "backbone.init", "backbone.init_seed", "controls"}
@@ -29,88 +40,8 @@ MAX_SOURCES_IN_BANK = 16
 MAX_CELLS_IN_BANK = 32
 # A layer's heads together are as much to gather as the layer, and count as one source.
 MAX_HEADS_IN_BANK = 160
-
-
-def banks_of(cells: Sequence[Cell], reads: Mapping[str, Reads]) -> list[list[Cell]]:
-    groups: dict[str, list[list[Cell]]] = {}
-    layers_of: dict[str, set[Layer]] = {}
-    for cell in cells:
-        shared = [v for k, v in flatten(cell.config).items() if k not in VARY_WITHIN_BANK]
-        key, own = repr([shared, reads[cell.id].width]), set(reads[cell.id].stored)
-        banks, layers_of[key] = groups.setdefault(key, [[]]), layers_of.get(key, set()) | own
-        most = MAX_CELLS_IN_BANK if cell.config.backbone.head is None else MAX_HEADS_IN_BANK
-        if len(banks[-1]) >= most or len(layers_of[key]) > max(_most_layers(cell), len(own)):
-            banks.append([])
-            layers_of[key] = own
-        banks[-1].append(cell)
-    return [bank for banks in groups.values() for bank in banks if bank]
-
-
-def _most_layers(cell: Cell) -> int:
-    """A table's few rows, solved without steps, bear more. Its baseline is then fitted once."""
-    is_light = registry.task_entry(cell.config.task).labels_rows
-    is_light &= not registry.solver_of(cell.config.probe.solver).takes_steps
-    return MAX_SOURCES_IN_BANK * (2 if is_light else 1)
-
-
-# A smaller share of the work does not repay loading the model once more.
+# A smaller share of an extraction does not repay loading the model once more.
 MIN_WORDS_IN_PART = 25_000
-
-
-@dataclass
-class Extraction:
-    """The layers that a study wants of one backbone, on the data of a config."""
-
-    inputs: Inputs
-    recipe: Recipe
-    config: Config
-    layers: set[int] = field(default_factory=set)
-
-    @property
-    def words(self) -> int:
-        return sum(map(_count_words, self.inputs.reading(self.config).texts.values()))
-
-    @property
-    def missing_bytes(self) -> int:
-        widths = self.inputs.backbones[self.recipe].widths
-        return sum(
-            4 * _count_words(texts) * widths[n] for _, texts, own in self._missing() for n in own
-        )
-
-    def part_count(self, gpus: int) -> int:
-        return max(min(gpus, self.words // MIN_WORDS_IN_PART), 1)
-
-    def run(self, part: int = 0, parts: int = 1) -> None:
-        """Extract one part of each split. With several parts, `join` must follow them all."""
-        device = choose_device(self.config.trainer.accelerator)
-        backbone = self.inputs.backbones[self.recipe]
-        try:
-            for split, texts, layers in self._missing():
-                if own := _cut(texts, parts)[part]:
-                    cached_vectors(backbone, own, layers, device, split)
-        finally:
-            backbone.release()
-
-    def join(self, parts: int) -> None:
-        for split, texts, layers in self._missing():
-            cut = [part for part in _cut(texts, parts) if part]
-            join_parts(self.inputs.backbones[self.recipe], cut, layers, split)
-
-    def _missing(self) -> Iterator[tuple[str, Sequence[Text], list[int]]]:
-        """Each split of which the cache lacks some layers, with its texts and those layers."""
-        backbone = self.inputs.backbones[self.recipe]
-        for split, texts in self.inputs.reading(self.config).texts.items():
-            shapes = {layer: (_count_words(texts), backbone.widths[layer]) for layer in self.layers}
-            if layers := missing_layers(entry_folder(backbone, texts), shapes):
-                yield split, texts, layers
-
-
-def _count_words(texts: Sequence[Text]) -> int:
-    return sum(len(text.words) for text in texts)
-
-
-def _cut(texts: Sequence[Text], parts: int) -> list[Sequence[Text]]:
-    return [texts[n * len(texts) // parts : (n + 1) * len(texts) // parts] for n in range(parts)]
 
 
 @dataclass(frozen=True)
@@ -121,7 +52,7 @@ class Plan:
     """All of them, finished or not, in every shard."""
     finished: int
     jobs: list[Job]
-    extractions: list[Extraction]
+    extractions: list["Extraction"]
     """Only those that the cache does not hold yet."""
     disk_bytes: int
 
@@ -156,70 +87,145 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     first, inputs = experiment.configs[0], inputs or Inputs()
     if runs_here(first):
         choose_device(first.trainer.accelerator)
-    wanted_reads = each(lambda config: reads_of(config, inputs), _expand(experiment, inputs))
-    identified = identify(wanted_reads, inputs.backbones)
-    output, cells = place_cells(experiment, identified)
-    reads = {cell.id: wanted.reads for cell, wanted in zip(cells, identified, strict=True)}
-    is_study = bool(experiment.axes)
+    read = each(lambda config: inputs_of(config, inputs), _expand(experiment, inputs))
+    wanted = identify(read, inputs.backbones)
+    output, cells = place_cells(experiment, wanted)
+    by_id = {cell.id: named.inputs for cell, named in zip(cells, wanted, strict=True)}
     done = {cell.id for cell in cells if is_finished(cell)}
     # Banks are dealt out before the finished are dropped, so that shards never trade cells.
     shard, shards = shard_of(first)
-    dealt = banks_of(cells, reads)[shard::shards]
+    dealt = _banks(cells, by_id)[shard::shards]
     banks = [left for bank in dealt if (left := [cell for cell in bank if cell.id not in done])]
-    wanted, needs = _extractions([[reads[cell.id] for cell in bank] for bank in banks], inputs)
-    missing = {key: size for key, own in wanted.items() if (size := own.missing_bytes)}
-    places = {key: place for place, key in enumerate(missing)}
-    jobs = [
-        _job(bank, reads, inputs, sorted(places[key] for key in own & places.keys()))
-        for bank, own in zip(banks, needs, strict=True)
-    ]
-    extractions = [wanted[key] for key in missing]
-    return Plan(output, is_study, cells, len(done), jobs, extractions, sum(missing.values()))
+    read_by_bank = [[by_id[cell.id] for cell in bank] for bank in banks]
+    extractions, needs, disk_bytes = _extractions(read_by_bank, inputs)
+    jobs = [_job(bank, by_id, inputs, needed) for bank, needed in zip(banks, needs, strict=True)]
+    return Plan(output, bool(experiment.axes), cells, len(done), jobs, extractions, disk_bytes)
 
 
 def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:
+    """`all` layers or heads can be counted only now, from each backbone."""
     for config in experiment.configs:
-        own, backbones = config.backbone, inputs.backbones
-        layers = [own.layer]
-        heads: Sequence[int | None] = [own.head]
+        layers = [config.backbone.layer]
+        heads: Sequence[int | None] = [config.backbone.head]
         if experiment.all_layers and reads_layer(config):
-            layers = [*every_layer(backbones[recipe_of(config)])]
-        if experiment.all_heads and own.head is not None:
-            heads = range(len(backbones[recipe_of(config).all_heads].split_into_heads()))
+            layers = [*every_layer(inputs.backbones[recipe_of(config)])]
+        if experiment.all_heads and config.backbone.head is not None:
+            heads = range(len(inputs.backbones[recipe_of(config).all_heads].split_into_heads()))
         for layer, head in product(layers, heads):
-            yield replace(config, backbone=replace(own, layer=layer, head=head))
+            yield replace(config, backbone=replace(config.backbone, layer=layer, head=head))
+
+
+def _banks(cells: Sequence[Cell], by_id: Mapping[str, CellInputs]) -> list[list[Cell]]:
+    """Cells train together if they can share their batches, up to the limits of a bank."""
+    groups: dict[str, list[list[Cell]]] = {}
+    open_layers: dict[str, set[Layer]] = {}  # Those of each group's last bank.
+    for cell in cells:
+        settings = flatten(cell.config).items()
+        shared = [value for key, value in settings if key not in VARY_WITHIN_BANK]
+        group, layers = repr([shared, by_id[cell.id].width]), set(by_id[cell.id].stored)
+        banks = groups.setdefault(group, [[]])
+        open_layers[group] = open_layers.get(group, set()) | layers
+        most_cells = MAX_CELLS_IN_BANK if cell.config.backbone.head is None else MAX_HEADS_IN_BANK
+        most_layers = max(_most_layers(cell), len(layers))
+        if len(banks[-1]) >= most_cells or len(open_layers[group]) > most_layers:
+            banks.append([])
+            open_layers[group] = layers
+        banks[-1].append(cell)
+    return [bank for banks in groups.values() for bank in banks if bank]
+
+
+def _most_layers(cell: Cell) -> int:
+    """A table's few rows, solved without steps, bear more. Its baseline is then fitted once."""
+    is_light = registry.task_entry(cell.config.task).labels_rows
+    is_light &= not registry.solver_of(cell.config.probe.solver).takes_steps
+    return MAX_SOURCES_IN_BANK * (2 if is_light else 1)
+
+
+def _job(
+    cells: list[Cell], by_id: Mapping[str, CellInputs], inputs: Inputs, needs: list[int]
+) -> Job:
+    bank = [by_id[cell.id] for cell in cells]
+    layers = list(dict.fromkeys(layer for cell in bank for layer in cell.layers))
+    probes = [_probes(cell, layers) for cell in bank]
+    sources = [inputs.backbones.source(layer) for layer in layers]
+    digests = InputDigests.of(cells[0].config, bank[0].data.task.files, sources)
+    return Job(inputs, cells, probes, layers, digests, needs)
+
+
+def _probes(cell: CellInputs, layers: list[Layer]) -> CellProbes:
+    """A probe names each source by its place among the job's `layers`."""
+    sources = {
+        twin: {layer.number: layers.index(layer) for layer in probed}
+        for twin, probed in cell.probed.items()
+    }
+    embeddings = {twin: layers.index(layer) for twin, layer in cell.embeddings.items()}
+    return CellProbes.of(cell.config, sources, embeddings)
 
 
 def _extractions(
-    banks: Sequence[Sequence[Reads]], inputs: Inputs
-) -> tuple[dict[tuple[Path, ...], Extraction], list[set[tuple[Path, ...]]]]:
-    """By its folders in the cache, each extraction; and for each bank, those that it needs."""
+    banks: Sequence[Sequence[CellInputs]], inputs: Inputs
+) -> tuple[list["Extraction"], list[list[int]], int]:
+    """Those that the cache lacks; by bank, the places of those that it needs; and their bytes."""
+    # Two cells share an extraction if they would fill the same folders of the cache.
     folders: dict[tuple[Recipe, int], tuple[Path, ...]] = {}
     wanted: dict[tuple[Path, ...], Extraction] = {}
     needs: list[set[tuple[Path, ...]]] = [set() for _ in banks]
     for bank, needed in zip(banks, needs, strict=True):
-        for cell, (recipe, layer) in ((own, layer) for own in bank for layer in own.stored):
-            if (key := (recipe, id(texts := cell.data.texts))) not in folders:
-                folders[key] = tuple(
-                    entry_folder(inputs.backbones[recipe], x) for x in texts.values()
-                )
-            extraction = wanted.setdefault(folders[key], Extraction(inputs, recipe, cell.config))
-            extraction.layers.add(layer)
-            needed.add(folders[key])
-    return wanted, needs
+        for cell in bank:
+            for recipe, layer in cell.stored:
+                key, splits = (recipe, id(cell.data.texts)), cell.data.texts.values()
+                if key not in folders:
+                    backbone = inputs.backbones[recipe]
+                    folders[key] = tuple(entry_folder(backbone, texts) for texts in splits)
+                wanted.setdefault(folders[key], Extraction(inputs, recipe, cell.config))
+                wanted[folders[key]].layers.add(layer)
+                needed.add(folders[key])
+    missing = {
+        key: size for key, extraction in wanted.items() if (size := extraction.missing_bytes)
+    }
+    places = [[place for place, key in enumerate(missing) if key in needed] for needed in needs]
+    return [wanted[key] for key in missing], places, sum(missing.values())
 
 
-def _job(cells: list[Cell], reads: Mapping[str, Reads], inputs: Inputs, needs: list[int]) -> Job:
-    bank = [reads[cell.id] for cell in cells]
-    layers = list(dict.fromkeys(layer for own in bank for layer in own.layers))
-    places = {layer: place for place, layer in enumerate(layers)}
-    probes = [_probes(own, places) for own in bank]
-    return Job(inputs, cells, probes, layers, bank[0].data.task.files, needs)
+@dataclass
+class Extraction:
+    """The layers that a study wants of one backbone, on the data of a config."""
 
+    inputs: Inputs
+    recipe: Recipe
+    config: Config
+    layers: set[int] = field(default_factory=set)
 
-def _probes(reads: Reads, places: Mapping[Layer, int]) -> CellProbes:
-    return CellProbes.reading(
-        reads.config,
-        {twin: {x.number: places[x] for x in own} for twin, own in reads.probed.items()},
-        {twin: places[layer] for twin, layer in reads.embeddings.items()},
-    )
+    @property
+    def words(self) -> int:
+        return sum(map(count_words, self.inputs.data(self.config).texts.values()))
+
+    @property
+    def missing_bytes(self) -> int:
+        widths = self.inputs.backbones[self.recipe].widths
+        return sum(
+            4 * count_words(texts) * sum(widths[layer] for layer in layers)
+            for _, texts, layers in self._missing()
+        )
+
+    def part_count(self, gpus: int) -> int:
+        return max(min(gpus, self.words // MIN_WORDS_IN_PART), 1)
+
+    def run(self, part: int = 0, parts: int = 1) -> None:
+        """Extract one part of each split. With several parts, `join` must follow them all."""
+        backbones, task = self.inputs.backbones, self.inputs.data(self.config).task
+        assert isinstance(task, TrainedTask)  # No other has texts to extract.
+        data = next(task.folds([backbones.source(backbones.layer(self.config))], ()))
+        sources = [backbones.source(Layer(self.recipe, layer)) for layer in self.layers]
+        data.prepare_data(sources, part, parts)
+
+    def join(self, parts: int) -> None:
+        for split, texts, layers in self._missing():
+            shares = [share for share in cut_into_parts(texts, parts) if share]
+            join_parts(self.inputs.backbones[self.recipe], shares, layers, split)
+
+    def _missing(self) -> Iterator[tuple[str, Sequence[Text], list[int]]]:
+        """Each split of which the cache lacks some layers, with its texts and those layers."""
+        for split, texts in self.inputs.data(self.config).texts.items():
+            if layers := missing_layers(self.inputs.backbones[self.recipe], texts, self.layers):
+                yield split, texts, layers

@@ -1,13 +1,13 @@
 """Showing fits while they run: a progress bar, and each epoch's losses for W&B."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.progress import Progress, TaskID
 
-from lightprobe.fitting.fit import Fitter, Probe, Watcher
+from lightprobe.fitting.fit import Fitter, Probe, ProgressCallbacks
 from lightprobe_core.progress import progress_bars
 from probes import ProbeBank
 
@@ -18,30 +18,29 @@ Listener = tuple[Mapping[tuple[str | None, str], Probe], Log]
 
 
 @contextmanager
-def watching(
-    fitter: Fitter, probes: Sequence[Probe], fits: int, listeners: Iterable[Listener]
-) -> Iterator[Watcher]:
+def showing_progress(
+    fitter: Fitter, probes: Sequence[Probe], fits: int, listeners: Sequence[Listener]
+) -> Iterator[ProgressCallbacks]:
     """One bar for all the fits of a bank."""
     title = f"{len(probes)} probes" if len(probes) > 1 else "1 probe"
     if fitter.task.has_folds:
         title += ", final fit" if fitter.earlier else f", fold {fitter.fold + 1}"
-    listeners = list(listeners)
 
-    def watch(name: str, portion: int | None) -> list[Callback]:
+    def callbacks_for(name: str, portion: int | None) -> list[Callback]:
         if name != "fit":
-            return [Bar(bars, bar, f"{title}: {name}")]
+            return [BarMover(bars, bar, f"{title}: {name}")]
         examples = portion or fitter.data.train_size
         report = EpochReport(probes, listeners, examples, fitter.fold)
-        return [Bar(bars, bar, f"{title}: {examples:,} examples"), report]
+        return [BarMover(bars, bar, f"{title}: {examples:,} examples"), report]
 
     with progress_bars() as bars:
         bar = bars.add_task(title, total=fits)
-        yield watch
+        yield callbacks_for
         bars.update(bar, description=f"Trained {title}", completed=fits)
 
 
 @dataclass(eq=False)
-class Bar(Callback):
+class BarMover(Callback):
     """Moves a bar by one for each fit. A fit may stop early, so the bar may jump."""
 
     bars: Progress

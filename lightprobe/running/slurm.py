@@ -58,7 +58,7 @@ class SlurmJobs:
     cluster: Any
     live: dict[str, _Submitted] = field(default_factory=dict)
     """By SLURM's id."""
-    last_word: str = ""
+    last_message: str = ""
     """Why the last job ended or was refused."""
     _polled: float = 0
     _seen: float = 0
@@ -70,17 +70,17 @@ class SlurmJobs:
             if not self._submit(_Submitted(progress, 0)):
                 break
         if not self.live:
-            raise UserError(f"cluster.slurm: {self.last_word}")
+            raise UserError(f"cluster.slurm: {self.last_message}")
         if len(self.live) < count:
             console.print(
-                f"{self.last_word}\nThe study goes on with {len(self.live)} of {count} jobs."
+                f"{self.last_message}\nThe study goes on with {len(self.live)} of {count} jobs."
             )
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() - self._polled >= POLL_SECONDS
 
-    def tend(self, progress: object, tasks: int, workers: int) -> None:
+    def poll(self, progress: object, tasks: int, workers: int) -> None:
         """Replace the jobs that have ended, as far as `tasks` need them, or end the study.
 
         `progress` must change whenever work is finished.
@@ -95,21 +95,26 @@ class SlurmJobs:
                 raise UserError(f"cluster.slurm: there is no worker. {self._said}") from None
             return
         self._seen = self._polled
-        ended = [id_ for id_ in self.live if id_ not in states or states[id_][0] in ENDED]
-        for id_, was in {id_: self.live.pop(id_) for id_ in ended}.items():
-            state = f" as {states[id_][0]}" if id_ in states else ""
-            self.last_word = f"SLURM's job {id_} ended{state}. {self._last_lines(id_)}".strip()
-            console.print(self.last_word, soft_wrap=True)
+        ended = [
+            job_id for job_id in self.live if job_id not in states or states[job_id][0] in ENDED
+        ]
+        for job_id, was in {job_id: self.live.pop(job_id) for job_id in ended}.items():
+            state = f" as {states[job_id][0]}" if job_id in states else ""
+            self.last_message = (
+                f"SLURM's job {job_id} ended{state}. {self._last_lines(job_id)}".strip()
+            )
+            console.print(self.last_message, soft_wrap=True)
             fruitless = was.fruitless + 1 if progress == was.progress else 0
             if fruitless < MAX_FRUITLESS_JOBS and len(self.live) < tasks:
                 new = self._submit(_Submitted(progress, fruitless))
-                console.print(f"Job {new} takes its place." if new else self.last_word)
+                console.print(f"Job {new} takes its place." if new else self.last_message)
         if not self.live:
             raise UserError(
-                f"cluster.slurm: no job is left, and the study has not finished. {self.last_word}"
+                "cluster.slurm: no job is left, and the study has not finished. "
+                f"{self.last_message}"
             )
         if not workers and not ended:
-            self._explain_wait([states[id_] for id_ in self.live])
+            self._explain_wait([states[job_id] for job_id in self.live])
 
     def close(self) -> None:
         if self.live:
@@ -128,14 +133,16 @@ class SlurmJobs:
             if not (found := re.search(r"batch job (\d+)|^(\d+)(?:;|$)", said, re.M)):
                 raise UserError(f"It gave no job's number, but: {said}")
         except UserError as error:
-            self.last_word = f"SLURM refused a job. {error}"
+            self.last_message = f"SLURM refused a job. {error}"
             return None
-        self.live[id_ := found[1] or found[2]] = submitted
-        return id_
+        self.live[job_id := found[1] or found[2]] = submitted
+        return job_id
 
     def _explain_wait(self, states: Iterable[tuple[str, str]]) -> None:
         kinds = sorted(set(states))
-        listed = ", ".join(x + f" ({why})" * (why not in ("", "None")) for x, why in kinds)
+        listed = ", ".join(
+            state if why in ("", "None") else f"{state} ({why})" for state, why in kinds
+        )
         if all(state == "PENDING" and NEVER_STARTS.fullmatch(why) for state, why in kinds):
             raise UserError(f"cluster.slurm: SLURM will not start these jobs: {listed}.")
         self._say(f"No worker has joined. SLURM's jobs are {listed}.")
@@ -145,15 +152,19 @@ class SlurmJobs:
             console.print(message, soft_wrap=True)
         self._said = message
 
-    def _last_lines(self, id_: str) -> str:
-        """From a job's log: SLURM's own words if it has any, and otherwise the last error."""
+    def _last_lines(self, job_id: str) -> str:
+        """From a job's log: SLURM's words if it has any, and otherwise the last error."""
         folder = self.cluster.new_spec["options"].get("log_directory")
-        for path in Path(folder).glob(f"*-{id_}.*err") if folder else [Path(f"slurm-{id_}.out")]:
+        for path in (
+            Path(folder).glob(f"*-{job_id}.*err") if folder else [Path(f"slurm-{job_id}.out")]
+        ):
             with suppress(OSError):
                 lines = path.read_text("utf-8", "replace").splitlines()
                 lines = [line for line in lines if line.strip() and " - INFO - " not in line]
-                own = [line for line in lines if re.search(r"slurmstepd|\*\*\* JOB|oom.kill", line)]
-                return f"{path} says: {' '.join(own[-2:] or lines[-1:])}" if lines else ""
+                by_slurm = [
+                    line for line in lines if re.search(r"slurmstepd|\*\*\* JOB|oom.kill", line)
+                ]
+                return f"{path} says: {' '.join(by_slurm[-2:] or lines[-1:])}" if lines else ""
         return ""
 
 
@@ -165,13 +176,15 @@ def _states() -> dict[str, tuple[str, str]]:
     )
     rows = [row for line in listed.splitlines() if len(row := line.strip().split("|", 2)) == 3]
     rows.sort(key=lambda row: row[1] not in ENDED)  # An array lives while any part of it does.
-    return {id_: (state, reason) for id_, state, reason in rows}
+    return {job_id: (state, reason) for job_id, state, reason in rows}
 
 
 def _call(command: str, *arguments: str) -> str:
     words = [*shlex.split(command), *arguments]
     # These would filter the queue, and so hide jobs that are alive.
-    environment = {k: x for k, x in os.environ.items() if not k.startswith("SQUEUE_")}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")
+    }
     try:
         done = subprocess.run(
             words, capture_output=True, errors="replace", timeout=COMMAND_SECONDS, env=environment

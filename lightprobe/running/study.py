@@ -40,12 +40,12 @@ def run_plan(plan: Plan) -> Run:
             set_aside(cell)
     if plan.jobs:
         if runs_here(config):
-            ended = _in_this_process(plan)
+            ended = _run_here(plan)
         else:
-            from lightprobe.running.cluster import on_cluster  # Dask is slow to import.
+            from lightprobe.running.cluster import run_on_cluster  # Dask is slow to import.
 
-            ended = on_cluster(plan)
-        failures = _follow(plan, ended)
+            ended = run_on_cluster(plan)
+        failures = _collect(plan, ended)
     elif not plan.is_study and plan.finished:
         console.print(f"This run has finished before. To repeat it, delete {plan.output}.")
         publish_stored(plan.cells[0])
@@ -64,13 +64,14 @@ def run_plan(plan: Plan) -> Run:
     return Run(plan.output, results, failures)
 
 
-def _in_this_process(plan: Plan) -> Ended:
+def _run_here(plan: Plan) -> Ended:
+    """Each extraction runs before the first job that needs it. If it fails, so do all those."""
     extracted: dict[int, Exception | None] = {}
     for job in plan.jobs:
         try:
             for need in job.needs:
                 if need not in extracted:
-                    extracted[need] = _attempt(plan.extractions[need].run)
+                    extracted[need] = _error_of(plan.extractions[need].run)
                 if error := extracted[need]:
                     raise error
             errors = job.run()
@@ -81,7 +82,7 @@ def _in_this_process(plan: Plan) -> Ended:
         yield job, errors
 
 
-def _attempt(work: Callable[[], None]) -> Exception | None:
+def _error_of(work: Callable[[], None]) -> Exception | None:
     try:
         work()
     except Exception as error:
@@ -89,7 +90,8 @@ def _attempt(work: Callable[[], None]) -> Exception | None:
     return None
 
 
-def _follow(plan: Plan, ended: Ended) -> dict[Path, str]:
+def _collect(plan: Plan, ended: Ended) -> dict[Path, str]:
+    """Wait for the jobs while showing a study's progress. Returns the errors by folder."""
     failures = {}
     started, total, done = time.monotonic(), sum(len(job.cells) for job in plan.jobs), 0
     for job, errors in ended:

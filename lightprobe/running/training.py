@@ -1,4 +1,7 @@
-"""Training the probes of several cells together, fold by fold and then on all the rows."""
+"""Training the probes of several cells together, fold by fold and then on all the rows.
+
+For each fold, the probes are cut into banks. A `Fitter` fits each, and the scores measure it.
+"""
 
 import math
 import signal
@@ -13,64 +16,17 @@ from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.fitting.fit import Fitter, Probe
-from lightprobe.fitting.resume import KeptFits
+from lightprobe.fitting.fit import Fit, Fitter, Probe
+from lightprobe.fitting.resume import SavedFits
 from lightprobe.fitting.solvers import median_penalty
 from lightprobe.fitting.thresholds import add_recalls
 from lightprobe.outcome import Outcome
 from lightprobe.running.cell_run import TEXT_ONLY, CellRun, Outcomes, saved_probe
-from lightprobe.running.progress import Log, watching
+from lightprobe.running.progress import Listener, Log, showing_progress
 from lightprobe.scores.base import Score
 from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import UserError
 from probes.effort.formulas import portion_sizes
-
-
-def fit_count(fitter: Fitter) -> int:
-    scores = _scores_for(fitter).values()
-    portions = (
-        len(portion_sizes(len(fitter.data.cuts))) if any(s.needs_portions for s in scores) else 1
-    )
-    return portions + sum(score.further_fits for score in scores)
-
-
-def fit_and_score(fitter: Fitter, probes: Sequence[Probe]) -> Sequence[Outcome]:
-    config = fitter.task.config
-    scores = {name: kind(config) for name, kind in _scores_for(fitter).items()}
-    callbacks = [callback for score in scores.values() for callback in score.callbacks()]
-    fit = fitter.fit(probes, callbacks, any(score.needs_portions for score in scores.values()))
-    for name, score in scores.items():
-        measured = list(score.measure(fit))
-        if len(measured) != len(probes):
-            raise UserError(
-                f"scores: {name} gave {len(measured)} outcomes for {len(probes)} probes."
-            )
-        for outcome, own in zip(fit.outcomes, measured, strict=True):
-            _check(name, score, own, outcome)
-            outcome.add(own)
-    for outcome in fit.outcomes:
-        if not all(map(math.isfinite, [*outcome.metrics.values(), *outcome.training.values()])):
-            outcome.flags.add("diverged")
-    return fit.outcomes
-
-
-def _scores_for(fitter: Fitter) -> dict[str, type[Score]]:
-    """A final fit has no test rows left to score."""
-    scores = {} if fitter.earlier else registry.scores_of(fitter.task.config.scores)
-    skips_effort = fitter.task.refits and fitter.fold > 0
-    return {name: x for name, x in scores.items() if not (skips_effort and x.measures_effort)}
-
-
-def _check(name: str, score: Score, measured: Outcome, earlier: Outcome) -> None:
-    """An undeclared metric would pass for one where higher is better."""
-    for metric, value in measured.metrics.items():
-        if metric not in (declared.name for declared in score.metrics):
-            raise UserError(f"scores: {name} gave {metric!r}, which its `metrics` do not declare.")
-        if metric in earlier.metrics:
-            raise UserError(f"scores: {name} gave {metric!r}, which this run has already.")
-        if not isinstance(value, int | float):
-            raise UserError(f"scores: {name} must give {metric!r} as a float, not {value!r}.")
-
 
 # A member's weights, their gradients, Adam's two moments and the best weights so far.
 COPIES_OF_WEIGHTS = 5
@@ -82,27 +38,26 @@ class CellProbes(NamedTuple):
     """By control, None being the real thing. Each stands for one probe for every head."""
 
     @classmethod
-    def reading(
+    def of(
         cls,
         config: Config,
         sources: Mapping[str | None, Mapping[int, int]],
         embeddings: Mapping[str | None, int],
     ) -> "CellProbes":
         """The mappings are by twin, and `sources` then by layer. Other controls change labels."""
-        probes = {
-            control: Probe(
-                source=[*own.values()][-1],
-                blended=tuple(own.values()) if len(own) > 1 else (),
-                blended_layers=tuple(own) if len(own) > 1 else (),
+        probes = {}
+        for control in (None, *config.controls):
+            twin = control if control in sources else None
+            by_layer = sources[twin]
+            probes[control] = Probe(
+                source=[*by_layer.values()][-1],
+                blended=tuple(by_layer.values()) if len(by_layer) > 1 else (),
+                blended_layers=tuple(by_layer) if len(by_layer) > 1 else (),
                 labels="" if control == twin else str(control),
                 lr=config.trainer.lr,
                 weight_decay=config.probe.weight_decay,
                 embeddings=embeddings.get(twin),
             )
-            for control in (None, *config.controls)
-            for twin in [control if control in sources else None]
-            for own in [sources[twin]]
-        }
         return cls(config, probes)
 
 
@@ -111,11 +66,11 @@ def train_cells(
     sources: Sequence[Source],
     cells: Sequence[CellProbes],
     logs: Sequence[Log] = (),
-    kept: KeptFits | None = None,
+    saved: SavedFits | None = None,
 ) -> list[CellRun]:
     """The cells differ only in what a `Probe` holds, and so share their batches."""
     controls = sorted({probe.labels for cell in cells for probe in cell.probes.values()} - {""})
-    training, runs = _Training(task, cells, logs, kept or KeptFits()), [CellRun() for _ in cells]
+    training, runs = _Training(task, cells, logs, saved or SavedFits()), [CellRun() for _ in cells]
     config, first = task.config, None
     for fold, data in enumerate(task.folds(sources, controls)):
         data.setup()
@@ -154,7 +109,7 @@ class _Training:
     task: TrainedTask[ProbeDataModule]
     cells: Sequence[CellProbes]
     logs: Sequence[Log]
-    kept: KeptFits
+    saved: SavedFits
     fold: int = 0
     outcomes: dict[Probe, list[Outcome]] = field(default_factory=dict)
     text_only: dict[int, list[Outcome]] = field(default_factory=dict)
@@ -174,41 +129,39 @@ class _Training:
             }
             for cell in self.cells
         ]
-        saved = {own[None, head] for own in by_cell for head in data.heads if keeps_networks}
-        found = dict[Probe, Outcome]()
-        for fitter, bank in self._banks(data, {p for own in by_cell for p in own.values()}):
-            fitter = replace(fitter, earlier=self.outcomes) if is_final else fitter
-            listeners, kept = (
-                zip(by_cell, self.logs, strict=False),
-                self.kept.part(self.fold, repr(bank)),
-            )
-            with watching(fitter, bank, fit_count(fitter), listeners) as watch, _signals():
-                measured = fit_and_score(replace(fitter, watch=watch, kept=kept), bank)
-            for probe, outcome in zip(bank, measured, strict=True):
-                outcome.trim(keep_network=probe in saved, keep_states=self.task.pools_folds)
-                found[probe] = outcome
+        real = {probes[None, head] for probes in by_cell for head in data.heads}
+        wanted = {probe for probes in by_cell for probe in probes.values()}
+        listeners = list(zip(by_cell, self.logs, strict=False))
+        for fitter, bank in self._banks(data, wanted, is_final):
+            for probe, outcome in zip(bank, _fit_and_score(fitter, bank, listeners), strict=True):
+                outcome.trim(keeps_networks and probe in real, keep_states=self.task.pools_folds)
                 self.outcomes.setdefault(probe, []).append(outcome)
-        rivals = (
-            self._text_only(data, is_final) if has_rivals and self.task.config.text_only else {}
-        )
+        has_baseline = has_rivals and self.task.config.text_only
+        baselines = self._text_only(data, is_final) if has_baseline else {}
         self.fold += 1
-        return [{key: found[probe] for key, probe in own.items()} | rivals for own in by_cell]
+        return [
+            {key: self.outcomes[probe][-1] for key, probe in probes.items()} | baselines
+            for probes in by_cell
+        ]
 
     def _banks(
-        self, data: ProbeDataModule, wanted: Iterable[Probe]
+        self, data: ProbeDataModule, wanted: Iterable[Probe], is_final: bool
     ) -> Iterator[tuple[Fitter, list[Probe]]]:
         """For the heads that share a target, as few equal banks as fit the memory budget."""
-        task = self.task
+        task, earlier = self.task, self.outcomes if is_final else {}
         targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
-        for target in (own for head, own in enumerate(targets) if own not in targets[:head]):
-            fitter = Fitter(task, target, data, self.fold)
+        for head, target in enumerate(targets):
+            if target in targets[:head]:
+                continue
+            fitter = Fitter(task, target, data, self.fold, earlier=earlier)
             probes = sorted(probe for probe in wanted if targets[probe.head] == target)
             weights = fitter.member(probes[0]).network.parameters()
-            needed = COPIES_OF_WEIGHTS * sum(own.nbytes for own in weights if own.requires_grad)
+            needed = COPIES_OF_WEIGHTS * sum(part.nbytes for part in weights if part.requires_grad)
             most = max(int(task.config.trainer.bank_memory_gb * 1e9 // max(needed, 1)), 1)
-            count = -(-len(probes) // most)
+            count = math.ceil(len(probes) / most)
             for n in range(count):
-                yield fitter, probes[n * len(probes) // count : (n + 1) * len(probes) // count]
+                bank = probes[n * len(probes) // count : (n + 1) * len(probes) // count]
+                yield replace(fitter, saved=self.saved.part(self.fold, repr(bank))), bank
 
     def _text_only(self, data: ProbeDataModule, is_final: bool) -> Outcomes:
         """One for each head serves all the cells."""
@@ -222,6 +175,55 @@ class _Training:
             folds.append(outcome)
             found[TEXT_ONLY, data.heads[head]] = outcome
         return found
+
+
+def _fit_and_score(
+    fitter: Fitter, probes: Sequence[Probe], listeners: Sequence[Listener]
+) -> Sequence[Outcome]:
+    """Fit one bank as often as the config's scores ask, and have each of them measure it."""
+    scores = _scores_for(fitter)
+    recorders = [callback for score in scores.values() for callback in score.callbacks()]
+    in_portions = any(score.needs_portions for score in scores.values())
+    fits = len(portion_sizes(len(fitter.data.cuts))) if in_portions else 1
+    fits += sum(score.further_fits for score in scores.values())
+    with showing_progress(fitter, probes, fits, listeners) as progress, _signals():
+        fit = replace(fitter, progress=progress).fit(probes, recorders, in_portions)
+        for name, score in scores.items():
+            _add_score(name, score, fit)
+    for outcome in fit.outcomes:
+        if not all(map(math.isfinite, [*outcome.metrics.values(), *outcome.training.values()])):
+            outcome.flags.add("diverged")
+    return fit.outcomes
+
+
+def _scores_for(fitter: Fitter) -> dict[str, Score]:
+    if fitter.earlier:  # A final fit has no test rows left to score.
+        return {}
+    config, skips_effort = fitter.task.config, fitter.task.refits and fitter.fold > 0
+    return {
+        name: score(config)
+        for name, score in registry.scores_of(config.scores).items()
+        if not (skips_effort and score.measures_effort)
+    }
+
+
+def _add_score(name: str, score: Score, fit: Fit) -> None:
+    """A score may be a user's. An undeclared metric would pass for one where higher is better."""
+    measured, declared = list(score.measure(fit)), {metric.name for metric in score.metrics}
+    if len(measured) != len(fit.probes):
+        raise UserError(
+            f"scores: {name} gave {len(measured)} outcomes for {len(fit.probes)} probes."
+        )
+    for outcome, added in zip(fit.outcomes, measured, strict=True):
+        for metric, value in added.metrics.items():
+            gave = f"scores: {name} gave {metric!r}"
+            if metric not in declared:
+                raise UserError(f"{gave}, which its `metrics` do not declare.")
+            if metric in outcome.metrics:
+                raise UserError(f"{gave}, which this run has already.")
+            if not isinstance(value, int | float):
+                raise UserError(f"scores: {name} must give {metric!r} as a float, not {value!r}.")
+        outcome.add(added)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What `scores` can name, one to a file.
+"""What `scores` can name.
 
 A score is read when a config is checked, so its module must import no torch.
 """

@@ -72,7 +72,9 @@ class Dibs(Score):
             elif fit.fitter.target.loss_unit == "bits":
                 outcome.add(replace(self._summed("dibs_bits", losses, trivial), curves={}))
             if self.recorder.every_step:
-                outcome.curves["steps"] = [{"step": n, "test_loss": x} for n, x in losses.items()]
+                outcome.curves["steps"] = [
+                    {"step": step, "test_loss": loss} for step, loss in losses.items()
+                ]
             yield outcome
 
     def _summed(self, name: str, losses: Mapping[int, float], trivial: float) -> Outcome:

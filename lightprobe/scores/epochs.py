@@ -45,8 +45,10 @@ class ScoresByEpoch(Score):
         name, epochs = fit.headline, self.config.trainer.max_epochs
         for scores in self.recorder.scores:
             points = [
-                {"epoch": epoch, **own, "reached": int(epoch <= len(scores))}
-                | ({"score": own[name]} if name in own else {})
-                for epoch, own in enumerate(scores + scores[-1:] * (epochs - len(scores)), start=1)
+                {"epoch": epoch, **metrics, "reached": int(epoch <= len(scores))}
+                | ({"score": metrics[name]} if name in metrics else {})
+                for epoch, metrics in enumerate(
+                    scores + scores[-1:] * (epochs - len(scores)), start=1
+                )
             ]
             yield Outcome(curves={"epochs": points})

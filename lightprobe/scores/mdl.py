@@ -1,4 +1,7 @@
-"""What the DIBS report calls MDL: the summed test loss of a fresh fit to each portion."""
+"""Minimum description length: four ways to price the labels, given the vectors.
+
+The first three share one fresh fit to each portion of the training data.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class LossCurve(Score):
+    """What the DIBS report calls MDL."""
+
     description = "the summed test loss of fits to growing portions of the data"
     metrics = (Metric("curve_sum", "MDL curve sum", lower_is_better=True, shown="in_report"),)
     curves = (
@@ -44,10 +49,12 @@ class LossCurve(Score):
 
 
 def loss_curve(fit: Fit, member: int) -> list[Point]:
-    return [own.place(member) | {"test_loss": own.test_loss[member]} for own in fit.portions]
+    return [
+        portion.place(member) | {"test_loss": portion.test_loss[member]} for portion in fit.portions
+    ]
 
 
-class OnlineCode(Score):
+class OnlineLength(Score):
     description = "the online codelength in bits (Voita and Titov 2020)"
     metrics = (
         Metric("online_bits", "MDL online bits", True, "bits", adds_over_heads=True),
@@ -123,12 +130,14 @@ class SurplusLength(Score):
             metrics = {"sdl_bits": bits, "sample_complexity": targets}
             yield Outcome(
                 metrics,
-                lower_bounds=[*metrics] * is_bound,
+                lower_bounds=[*metrics] if is_bound else [],
                 curves={"curve": loss_curve(fit, member)},
             )
 
 
 class VariationalLength(Score):
+    """From a further, Bayesian fit."""
+
     description = "the variational codelength (Voita and Titov 2020)"
     metrics = (
         Metric("variational_bits", "", True, "bits", adds_over_heads=True),
@@ -153,7 +162,8 @@ class VariationalLength(Score):
         except ValueError as error:
             raise UserError(f"scores: {error}") from None
         epochs = self.config.trainer.variational_epochs
-        fitter.train(fitter.bank(members), "variational", [code], epochs, validates=False)
+        trainer = fitter.trainer("variational", [code], epochs, validates=False)
+        fitter.train(fitter.bank(members), trainer, [code])
         for model, data, uniform in zip(
             code.model_bits, code.data_bits, code.uniform_bits, strict=True
         ):

@@ -76,9 +76,9 @@ def measure_units(fit: Fit) -> list[Outcome]:
         raise UserError("scores: neurons needs a classifier or a regression.")
     classes = None if isinstance(bank, RegressionProbe) else max(len(data.classes), 2)
     found = associations(bank.members, data.block(0, data.train_size), classes)
-    sources = getattr(data, "sources", ())  # Bare tensors have none.
+    sources = data.sources  # Bare tensors have none.
     width = sources[0].backbone.widths[sources[0].layer] if sources else data.dim
-    rankings = [best_units(own, width) for own in found]
+    rankings = [best_units(association, width) for association in found]
     generator = torch.Generator().manual_seed(fit.fitter.task.config.seed)
     drawn = [torch.randperm(width, generator=generator) for _ in range(RANDOM_DRAWS)]
     outcomes = [Outcome() for _ in fit.probes]
@@ -88,9 +88,11 @@ def measure_units(fit: Fit) -> list[Outcome]:
             if point := _point(fit, tests):
                 outcome.curves.setdefault("neurons", []).append({"units": size} | point)
     words = training_words(data, width)
-    for outcome, probe, own, best in zip(outcomes, fit.probes, found, rankings, strict=True):
+    for outcome, probe, association, best in zip(
+        outcomes, fit.probes, found, rankings, strict=True
+    ):
         if not probe.labels:
-            outcome.lists["top_units"] = [*_listed(fit, probe, own, best, words)]
+            outcome.lists["top_units"] = [*_listed(fit, probe, association, best, words)]
     return outcomes
 
 
@@ -108,10 +110,10 @@ def _tests(fit: Fit, choices: Sequence[Sequence[Tensor]], width: int) -> list[li
         return replace(member, network=network, columns=tuple(columns.tolist()))
 
     pairs = list(zip(fit.bank.members, fit.probes, choices, strict=True))
-    bank = fitter.bank([on_units(member, units) for member, _, own in pairs for units in own])
+    bank = fitter.bank([on_units(member, units) for member, _, sets in pairs for units in sets])
     fitter.trainer("neurons", [ExactFit()]).fit(bank, datamodule=data)
-    tests = iter(fitter.test(bank, [probe for _, probe, own in pairs for _ in own]))
-    return [[next(tests) for _ in own] for own in choices]
+    tests = iter(fitter.test(bank, [probe for _, probe, sets in pairs for _ in sets]))
+    return [[next(tests) for _ in sets] for sets in choices]
 
 
 def _point(fit: Fit, tests: Sequence[Outcome]) -> Point:
@@ -121,7 +123,7 @@ def _point(fit: Fit, tests: Sequence[Outcome]) -> Point:
         return {}
     score = best.metrics[name]
     low, high = interval(best.resampled[name]) if name in best.resampled else (score, score)
-    random = fmean(own.metrics[name] for own in drawn)
+    random = fmean(test.metrics[name] for test in drawn)
     return {"score": score, "low": low, "high": high, "random": random}
 
 
@@ -131,7 +133,7 @@ def _listed(
     data, units = fit.data, ranking[:LISTED_UNITS]
     # Of several joined vectors, a unit is described by the one in which it says the most.
     parts = found.share.view(-1, len(ranking))[:, units].argmax(0)
-    share, label, sign = (own[parts * len(ranking) + units] for own in found)
+    share, label, sign = (field[parts * len(ranking) + units] for field in found)
     driving = words.driving(probe.source, units, sign, LISTED_WORDS) if words else None
     names = data.classes or ["high values", "yes"]
     for place, unit in enumerate(units.tolist()):

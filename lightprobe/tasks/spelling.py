@@ -75,7 +75,8 @@ class SurfaceTask(TrainedTask[FoldData]):
             lexicon = Lexicon.of_subwords(sources, limit=data.limit, seed=data.seed)
         else:
             words = [text.string for text in listed["list"]]
-            lexicon = Lexicon(words, words, list(sources), [], [self.word_list.counts])
+            skipped = self.word_list.counts
+            lexicon = Lexicon(words, words, list(sources), lambda: ([], [skipped]))
         first = self.fold_data(lexicon, self._cut(lexicon.surfaces)[0], self.data_options(()))
         first.labelled_rows()  # Refuses too few words, and counts what is left out.
         texts = {k: [Text.from_words([word]) for word in own] for k, own in first.surfaces.items()}

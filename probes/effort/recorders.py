@@ -16,13 +16,17 @@ class DibsRecorder(Callback):
     training. `dibs(recorder.losses[member], recorder.planned_steps)` is the score.
     """
 
-    kept_attributes = ("planned_steps", "losses")
-
     def __init__(self, every_step: bool = False) -> None:
         self.every_step = every_step
         self.planned_steps = 0
         self.losses: list[dict[int, float]] = []
         """By member, then by step. A member that stops early has no later entries."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"planned_steps": self.planned_steps, "losses": self.losses}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
         if trainer.max_epochs is None or trainer.max_epochs < 1:
@@ -52,13 +56,17 @@ class Calibrates(Protocol):
 class DibsBitsRecorder(Callback):
     """Record the test's bits per word at the same 11 portions, if the probe `Calibrates`."""
 
-    kept_attributes = ("bits", "trivial_bits")
-
     def __init__(self) -> None:
         self.bits: list[dict[int, float]] = []
         """By member, then by step."""
         self.trivial_bits: dict[int, float] = {}
         """By member, the same for outputs that are all zero."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bits": self.bits, "trivial_bits": self.trivial_bits}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
         self.bits, self.trivial_bits = [{} for _ in bank.members], {}
@@ -98,11 +106,15 @@ def _blank(outputs: Sequence[Output]) -> list[Output]:
 class EpochRecorder(Callback):
     """Record each member's test metrics after every epoch. Nothing here steers training."""
 
-    kept_attributes = ("scores",)
-
     def __init__(self) -> None:
         self.scores: list[list[dict[str, float]]] = []
         """By member, then by epoch. A member that stops early has no later entries."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self.scores}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Trainer, bank: Any) -> None:
         self.scores = [[] for _ in bank.members]

@@ -76,12 +76,20 @@ class VariationalCode(Callback):
     Each list has an entry per member, in bits. The code is `model_bits` plus `data_bits`.
     """
 
-    kept_attributes = ("model_bits", "data_bits", "uniform_bits")
-
     def __init__(self) -> None:
         self.model_bits: list[float] = []
         self.data_bits: list[float] = []
         self.uniform_bits: list[float] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model_bits": self.model_bits,
+            "data_bits": self.data_bits,
+            "uniform_bits": self.uniform_bits,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
         self._batches = trainer.datamodule.block(0, trainer.datamodule.train_size)

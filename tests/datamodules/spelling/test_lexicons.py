@@ -25,7 +25,7 @@ WORDS = ["".join(word) for n in range(1, 6) for word in itertools.product("abc",
 
 
 def fold_of(kind, words=WORDS, **options):
-    lexicon = Lexicon(words, words, [], [torch.arange(len(words))[:, None].float()], [])
+    lexicon = Lexicon(words, words, [], lambda: ([torch.arange(len(words))[:, None].float()], []))
     data = kind(lexicon, make_folds(words, 3)[0], standardise=False, **options)
     data.setup()
     return data

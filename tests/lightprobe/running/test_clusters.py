@@ -17,8 +17,7 @@ from threaded_cluster import threaded_cluster
 
 import lightprobe
 from backbones import UserError
-from lightprobe.running import cluster as following
-from lightprobe.running import cluster as workers
+from lightprobe.running import cluster as clusters
 from lightprobe.running import slurm
 from lightprobe.running.job import Job
 from lightprobe_core.progress import console
@@ -44,8 +43,8 @@ HAS_SLURM = shutil.which("sbatch")
 @pytest.fixture(autouse=True)
 def _eager(monkeypatch):
     monkeypatch.setattr(slurm, "POLL_SECONDS", 0.1)
-    monkeypatch.setattr(following, "WAKE_SECONDS", 0.1)
-    monkeypatch.setattr(following, "LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(clusters, "WAKE_SECONDS", 0.1)
+    monkeypatch.setattr(clusters, "LOOK_SECONDS", 0.1)
     monkeypatch.setattr(console, "quiet", False)
     monkeypatch.setenv("PYTHONPATH", f"{REPOSITORY}:{SUPPORT}")
 
@@ -91,13 +90,13 @@ def test_a_host_without_slurm_says_so(monkeypatch):
 def test_a_wait_is_explained_and_one_that_cannot_end_is_given_up(states, capsys, monkeypatch):
     Path("refuse").write_text("1")
     Path("pending").write_text("Resources")
-    tend = slurm.SlurmJobs.tend
+    poll = slurm.SlurmJobs.poll
 
     def then_for_good(*arguments):
-        tend(*arguments)
+        poll(*arguments)
         Path("queue/1.state").write_text("PENDING|PartitionTimeLimit")
 
-    monkeypatch.setattr(slurm.SlurmJobs, "tend", then_for_good)
+    monkeypatch.setattr(slurm.SlurmJobs, "poll", then_for_good)
     with pytest.raises(UserError, match=r"will not start .*PENDING \(PartitionTimeLimit\)"):
         on_slurm(workers=2)
     printed = capsys.readouterr().err
@@ -127,11 +126,11 @@ def test_jobs_are_replaced_for_as_long_as_they_get_work_done(states):
         jobs.start(2, progress=0)
         for progress in (1, 2, 3, 3):
             subprocess.run(["scancel", *jobs.live], env=os.environ | {"STATE": "TIMEOUT"})
-            jobs.tend(progress, tasks=1, workers=0)
+            jobs.poll(progress, tasks=1, workers=0)
             assert len(jobs.live) == 1  # One task needs no more.
         subprocess.run(["scancel", *jobs.live], env=os.environ | {"STATE": "TIMEOUT"})
         with pytest.raises(UserError, match=r"no job is left.*job 6 ended as TIMEOUT"):
-            jobs.tend(3, tasks=1, workers=0)
+            jobs.poll(3, tasks=1, workers=0)
 
 
 def outlives_its_first_job(end_job, capsys):
@@ -170,9 +169,9 @@ def test_on_a_real_slurm_cluster(capsys, monkeypatch):
 def test_a_bank_goes_on_through_more_deaths_than_dask_allows_while_it_keeps_fits(monkeypatch):
     from distributed import KilledWorker
 
-    from lightprobe.fitting.resume import Slot
+    from lightprobe.fitting.resume import FitFile
 
-    own, save = ["grid.seed=[0]", "scores=[online]", "data.limit=6"], Slot.save
+    own, save = ["grid.seed=[0]", "scores=[online]", "data.limit=6"], FitFile.save
     unbroken = numbers(lightprobe.run(STUDY, [*own, "output=unbroken"]))
 
     def die(*arguments):
@@ -180,10 +179,10 @@ def test_a_bank_goes_on_through_more_deaths_than_dask_allows_while_it_keeps_fits
 
     with threaded_cluster() as cluster:
         own += [f"cluster.address={cluster.scheduler_address}"]
-        monkeypatch.setattr(Slot, "save", die)
+        monkeypatch.setattr(FitFile, "save", die)
         [error] = lightprobe.run(STUDY, own).failures.values()
         assert "died before a fit ended" in error
-        monkeypatch.setattr(Slot, "save", lambda *arguments: save(*arguments) or die())
+        monkeypatch.setattr(FitFile, "save", lambda *arguments: save(*arguments) or die())
         assert numbers(lightprobe.run(STUDY, own)) == unbroken
 
 
@@ -210,7 +209,7 @@ def test_prompt_jobs_go_only_to_the_worker_that_may_load_a_model(tiny_models, mo
     own = {"task": "length_prompt", "data.words": "words.txt", "grid.seed": [0, 1, 2, 3]}
     own |= {"backbone.name": tiny_models["gpt2"], "output": "out", "wandb.mode": "disabled"}
     with threaded_cluster(workers=2) as cluster:
-        cluster.sync(cluster.workers[1].set_resources, **{workers.EXTRACTOR: 1})
+        cluster.sync(cluster.workers[1].set_resources, **{clusters.EXTRACTOR: 1})
         done = lightprobe.run(own | {"cluster.address": cluster.scheduler_address})
     assert [*done.failures.values()] == ["on 1"] * 4
 
@@ -223,7 +222,7 @@ def test_a_worker_is_on_its_gpu_before_it_imports_anything(monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     with (
-        workers._local(workers.worker_options(2, ["4", "5"])) as cluster,
+        clusters._local_cluster(clusters.worker_options(2, ["4", "5"])) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
         assert sorted(client.run(at_birth).values()) == [

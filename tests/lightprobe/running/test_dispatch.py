@@ -1,6 +1,6 @@
 import os
 
-from lightprobe.running.cluster import Setting
+from lightprobe.running.cluster import WorkerContext
 from lightprobe_core.progress import console
 
 
@@ -13,7 +13,7 @@ def test_a_shared_worker_keeps_nothing_of_an_earlier_studys_environment(tmp_path
         def look():
             return os.environ["WANDB_MODE"], os.environ.get("WANDB_PROJECT")
 
-        return Setting(tmp_path, environment, None, []).call(look, ())
+        return WorkerContext(tmp_path, environment, None, []).call(look)
 
     assert seen(WANDB_MODE="disabled", WANDB_PROJECT="first") == ("disabled", "first")
     assert seen() == ("offline", None)

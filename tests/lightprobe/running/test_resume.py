@@ -17,11 +17,13 @@ from synthetic import QUICK, SOLVED
 
 import lightprobe
 from lightprobe.config import registry
-from lightprobe.fitting.resume import KeptFits
+from lightprobe.fitting.resume import SavedFits
 from lightprobe.store.files import FITS
+from probes import ProbeBank
 
 STEMS = [a + b for a in "bcdfgh" for b in "aeiou"]
 TABLE = "task=label data.name=null data.train=a.csv data.cross_validate=true data.folds=3"
+FITS_OF_TABLE = 4  # Three folds, and the final fit to all the rows.
 ALL_SCORES = "scores=[dibs,online,curve,conditional,variational] trainer.variational_epochs=2"
 CASES = {
     "portions": (QUICK, f"data.limit=6 {ALL_SCORES} controls=[random] probe.dropout=0.1"),
@@ -57,11 +59,11 @@ def fits(quick, monkeypatch):
     return state
 
 
-def run(fits, base, own, most=math.inf):
+def run(fits, base, overrides, most=math.inf):
     """The number of fits that ran."""
     fits.update(count=0, most=most)
     try:
-        assert not lightprobe.run(base, own.split()).failures
+        assert not lightprobe.run(base, overrides.split()).failures
     except KilledError:
         assert fits["count"] == most
     return fits["count"]
@@ -74,7 +76,9 @@ def stored(output):
         name = path.relative_to(output)
         if path.name == "results.json":
             results = json.loads(path.read_text())
-            files[name] = {k: x for k, x in results.items() if k not in ("provenance", "config")}
+            files[name] = {
+                key: value for key, value in results.items() if key not in ("provenance", "config")
+            }
             del files[name]["file_sizes"]
         elif path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
@@ -87,12 +91,12 @@ def stored(output):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 def test_a_run_that_is_stopped_again_and_again_runs_each_fit_once(fits, case):
-    base, own = CASES[case]
-    total = run(fits, base, f"{own} output=unbroken")
+    base, overrides = CASES[case]
+    total = run(fits, base, f"{overrides} output=unbroken")
     assert total >= 3
     counts = []
     while not list(Path("out").rglob("results.json")):
-        counts.append(run(fits, base, f"{own} output=out", most=1))
+        counts.append(run(fits, base, f"{overrides} output=out", most=1))
         assert len(counts) <= total
     assert sum(counts) == total
     assert stored("out") == stored("unbroken")
@@ -102,26 +106,48 @@ def test_a_run_that_is_stopped_again_and_again_runs_each_fit_once(fits, case):
 @needs_linux
 @pytest.mark.slow
 def test_a_killed_process_keeps_its_folds_and_a_damaged_one_runs_again(fits):
-    base, own = CASES["pooled folds"]
-    run(fits, base, f"{own} output=unbroken")
-    Path("own.yaml").write_text(json.dumps(base))
+    base, overrides = CASES["pooled folds"]
+    run(fits, base, f"{overrides} output=unbroken")
+    Path("base.yaml").write_text(json.dumps(base))
     fits.update(count=0, most=2, end=lambda: os.kill(os.getpid(), signal.SIGKILL))
-    assert Command(f"train --config own.yaml {own} output=out").wait()[0] == -signal.SIGKILL
+    assert Command(f"train --config base.yaml {overrides} output=out").wait()[0] == -signal.SIGKILL
     shutil.copytree("out", "damaged")
     kept, _ = Path("damaged").glob(f"cells/*/{FITS}/*")
     os.truncate(kept, kept.stat().st_size - 1)
-    for output, count in (("out", 1), ("damaged", 2)):
-        assert run(fits, base, f"{own} output={output}") == count
+    for output, count in (("out", 2), ("damaged", 3)):
+        assert run(fits, base, f"{overrides} output={output}") == count
         assert stored(output) == stored("unbroken")
+
+
+@pytest.mark.parametrize("base", [QUICK, SOLVED], ids=["adam", "exact"])
+def test_a_run_that_is_stopped_in_or_after_its_final_fit_saves_the_same_probe(
+    fits, base, monkeypatch
+):
+    def killed(*_):
+        raise KilledError
+
+    assert run(fits, base, f"{TABLE} output=unbroken") == FITS_OF_TABLE
+    with monkeypatch.context() as patch:
+        run(fits, base, f"{TABLE} output=out", most=3)
+        patch.setattr(ProbeBank, "on_fit_end", killed)  # The weights are found, and not yet saved.
+        run(fits, base, f"{TABLE} output=out", most=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("lightprobe.running.job.write_cell", killed)
+        assert run(fits, base, f"{TABLE} output=out", most=1) == 1
+    assert run(fits, base, f"{TABLE} output=out") == 0
+    assert stored("out") == stored("unbroken")
 
 
 @pytest.mark.parametrize("change", ["trainer.lr=0.03", "controls=[shuffle]", "data"])
 def test_fits_of_other_settings_or_data_are_not_taken(fits, change):
-    own = f"{TABLE} output=out"
-    run(fits, QUICK, own, most=2)
+    overrides = f"{TABLE} output=out"
+    run(fits, QUICK, overrides, most=2)
     if change == "data":
         Path("a.csv").write_text(Path("a.csv").read_text().replace("bated", "sated"))
-    assert run(fits, QUICK, f"{own} {change * ('=' in change)}") == 3
+    assert (
+        run(fits, QUICK, overrides if change == "data" else f"{overrides} {change}")
+        == FITS_OF_TABLE
+    )
     assert not list(Path().rglob(FITS))
 
 
@@ -132,11 +158,15 @@ class Steps(Callback):
         self.count += 1
 
 
-class KeptSteps(Steps):
-    kept_attributes = ("count",)
+class SavedSteps(Steps):
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state_dict):
+        self.count = state_dict["count"]
 
 
-@pytest.mark.parametrize(("recorder", "count"), [(Steps, 3), (KeptSteps, 1)])
+@pytest.mark.parametrize(("recorder", "count"), [(Steps, 4), (SavedSteps, 2)])
 def test_a_plugins_callback_is_restored_or_its_fit_runs_again(fits, recorder, count, monkeypatch):
     class Counted(lightprobe.Score):
         metrics = (lightprobe.Metric("steps"),)
@@ -150,21 +180,21 @@ def test_a_plugins_callback_is_restored_or_its_fit_runs_again(fits, recorder, co
 
     monkeypatch.setattr(registry, "SCORES", registry.SCORES.copy())
     lightprobe.register_score("counted", Counted)
-    run(fits, QUICK, own := f"{TABLE} scores=[counted] output=out", most=2)
-    assert run(fits, QUICK, own) == count
-    assert [x["metrics"]["steps"] for x in lightprobe.load_results("out")["folds"]] == [3] * 3
+    run(fits, QUICK, overrides := f"{TABLE} scores=[counted] output=out", most=2)
+    assert run(fits, QUICK, overrides) == count
+    assert [fold["metrics"]["steps"] for fold in lightprobe.load_results("out")["folds"]] == [3] * 3
 
 
 def test_plain_data_comes_back_as_it_was_and_nothing_else_is_stored(tmp_path):
-    slot = KeptFits(tmp_path / FITS).slot("fit")
-    slot.save({"code": Steps()})
+    file = SavedFits(tmp_path / FITS).next_file()
+    file.save({"code": Steps()})
     assert not list((tmp_path / FITS).iterdir())
     plain = {"a": [{3: 0.1 + 0.2, (1, "b"): -math.inf}, {"flag"}, None], "tensor": "0"}
-    slot.save(plain | {"weights": torch.eye(2, dtype=torch.bfloat16).T})
-    found = slot.load()
+    file.save(plain | {"weights": torch.eye(2, dtype=torch.bfloat16).T})
+    found = file.load()
     assert torch.equal(found.pop("weights"), torch.eye(2, dtype=torch.bfloat16))
     assert found == plain
-    save_file({}, slot.path, {"format": "1", "state": '{"dict": [{"tuple": ["a", 1]}]}'})
-    assert slot.load() == {}
-    save_file({}, slot.path, {"format": "2", "state": '{"dict": [{"tuple": ["a", 1]}]}'})
-    assert slot.load() == {"a": 1}
+    save_file({}, file.path, {"format": "2", "state": '{"dict": [{"tuple": ["a", 1]}]}'})
+    assert file.load() == {}
+    save_file({}, file.path, {"format": "3", "state": '{"dict": [{"tuple": ["a", 1]}]}'})
+    assert file.load() == {"a": 1}
