@@ -28,7 +28,7 @@ from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Record
 from lightprobe.running.assembly import assemble_results, provenance
 from lightprobe.running.training import CellProbes, train_cells
-from lightprobe.tasks.base import Predictions, TrainedTask
+from lightprobe.tasks.base import Leak, Predictions, TrainedTask
 from lightprobe.tasks.table import LabelTask
 from lightprobe_core.errors import UserError
 from probes.batches import as_tensor
@@ -146,6 +146,7 @@ class _TensorTask(LabelTask[TensorDataModule]):
         put_positive_second(self.config, data)
         yield data
 
-    def repeated(self, data: TensorDataModule) -> float:
+    def leaks(self, data: TensorDataModule) -> dict[str, Leak]:
         known = {row.tobytes() for row in self.vectors["train"].numpy()}
-        return float(np.mean([row.tobytes() in known for row in self.vectors["test"].numpy()]))
+        copied = [row.tobytes() in known for row in self.vectors["test"].numpy()]
+        return {"test": Leak(float(np.mean(copied)))}

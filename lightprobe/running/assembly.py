@@ -78,7 +78,7 @@ def assemble_results(
         for split, test in real.other_tests.items()
     }
     # The test split stands for a transfer test that is the training file.
-    if training_files := task.own_transfers if isinstance(task, TrainedTask) else ():
+    if training_files := task.self_transfers if isinstance(task, TrainedTask) else ():
         other_tests |= {split: all_folds.test(real, rivals) for split in training_files}
         as_listed = [TRANSFER + name for name in config.data.transfer]
         other_tests = {split: other_tests[split] for split in [*as_listed, *other_tests]}

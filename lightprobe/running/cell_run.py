@@ -70,11 +70,13 @@ class CellRun:
             self.outcomes.setdefault(control, []).append(by_head)
         real = self.outcomes[None][fold]
         if not self.diverged:
-            lines = [*task.records(data, {head: real[head].predictions for head in real})]
+            lines = [
+                *task.records_of(data, "test", {head: real[head].predictions for head in real})
+            ]
             self.predictions += (
                 [{"fold": fold, **line} for line in lines] if task.has_folds else lines
             )
-            for split in task.own_transfers:
+            for split in task.self_transfers:
                 self.transfer_predictions += [
                     {"test": split, "fold": fold, **line} for line in lines
                 ]
@@ -104,7 +106,7 @@ class CellRun:
     def _add_transfers(
         self, task: TrainedTask[ProbeDataModule], data: ProbeDataModule, outcomes: Outcomes
     ) -> None:
-        if self.diverged or not task.records_transfers:
+        if self.diverged:
             return
         for split in (split for split in data.other_tests if split.startswith(TRANSFER)):
             given = {

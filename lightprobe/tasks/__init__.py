@@ -1,1 +1,1 @@
-"""One module per family of tasks."""
+"""One file for each family of tasks. `base` and `targets` hold what the families share."""

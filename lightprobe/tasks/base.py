@@ -1,4 +1,8 @@
-"""What a task is: its data, its target, and the form of its predictions."""
+"""What a task is: which data it reads, which target it has, and how it writes its predictions.
+
+A task may ask several things of the same vectors, such as one for each letter. Each is a *subtask*
+with a probe of its own. Most tasks have only one, whose name is "".
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -11,7 +15,6 @@ from torch import Tensor, nn
 from backbones.base import Backbone
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
-from datamodules.formats.conllu import Sentence
 from datamodules.formats.frames import InMemory
 from datamodules.treebanks.loading import Treebank, load_treebank
 from datamodules.treebanks.sentences import SentenceOptions
@@ -27,7 +30,7 @@ from lightprobe_core.lines import steady_files
 
 Data = TypeVar("Data", bound=ProbeDataModule)
 Predictions = Mapping[str, Mapping[str, Tensor]]
-"""By head, what the probe's `predict` gave for a test split."""
+"""By subtask, what the probe's `predict` gave for a test split."""
 Tables = Mapping[str, InMemory]
 """By split, the tables in memory that stand for a config's files."""
 
@@ -52,13 +55,13 @@ class Leak(NamedTuple):
     """How much of a test split training holds too, as shares of it."""
 
     copies: float = 0
-    twins: float = 0
+    near_duplicates: float = 0
     """Texts that differ from a training text by a word or two, such as the `example`."""
     example: str = ""
 
 
 class TextFit(NamedTuple):
-    """A linear model of the bare texts, for one head."""
+    """A linear model of the bare texts, for one subtask."""
 
     outputs: dict[str, Tensor]
     """By split, [items, size]."""
@@ -99,7 +102,7 @@ class TrainedTask(Task[Data]):
     has_folds = False
     refits = False
     """Whether the probe that is saved and transferred is fitted anew, to the `final_fold`."""
-    own_transfers: Sequence[str] = ()
+    self_transfers: Sequence[str] = ()
     """The transfer tests that are the cross-validated data itself, and so share its scores."""
     marks_spans = False
     """Whether labels are about marked parts of texts, which a saved probe must then be given."""
@@ -115,8 +118,8 @@ class TrainedTask(Task[Data]):
         """One for each example of the test split, or of a transfer test."""
 
     @abstractmethod
-    def repeated(self, data: Data) -> float:
-        """The share of the test split that also occurs in training."""
+    def leaks(self, data: Data) -> dict[str, Leak]:
+        """By test split, how much of it also occurs in training."""
 
     def final_fold(self, first: Data, holds_out_dev: bool) -> Data:
         """Where the task `refits`: the first fold, with all the data to train on."""
@@ -127,20 +130,8 @@ class TrainedTask(Task[Data]):
         registry.solver_of(self.config.probe.solver).check_target(self.probe_target, data)
         return data.texts()
 
-    def records(self, data: Data, predictions: Predictions) -> Iterator[Record]:
-        return self.records_of(data, "test", predictions)
-
-    @property
-    def records_transfers(self) -> bool:
-        """Not if a subclass writes its `records` itself, which know only the test split."""
-        return type(self).records is TrainedTask.records
-
-    def leaks(self, data: Data) -> dict[str, Leak]:
-        """By test split."""
-        return {"test": Leak(self.repeated(data))}
-
     def text_only_fits(self, data: Data, penalties: Sequence[float] = ()) -> Iterator[TextFit]:
-        """One for each head. Without `penalties`, by head, each chooses its own on dev."""
+        """One for each subtask. Without `penalties`, by subtask, each chooses its own on dev."""
         return iter(())
 
     @classmethod
@@ -171,29 +162,9 @@ class TrainedTask(Task[Data]):
         }
 
 
-class PromptedTask(Task[ProbeDataModule]):
-    """A task that asks the model itself, with no probe in between."""
-
-    words: Sequence[str]
-    counts: Counter[str]
-
-    @abstractmethod
-    def ask(self, backbone: Backbone) -> tuple[Outcome, list[Record]]:
-        """The scores of a model's answers, and a record of each."""
-
-
-AnyTask = TrainedTask[ProbeDataModule] | PromptedTask
-
-
-def make_task(config: Config, tables: Tables | None = None) -> AnyTask:
-    """Only a task that reads tables takes `tables`."""
-    load_plugins(config.plugins)
-    make = registry.task_of(config.task)
-    with steady_files():
-        return make(config, tables) if tables else make(config)
-
-
 class TreebankTask(TrainedTask[Data]):
+    """What tagging and trees share: sentences, with a label for each word."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.treebank = self.read_sentences(config.data)
@@ -218,15 +189,34 @@ class TreebankTask(TrainedTask[Data]):
             "max_unknown": self.config.data.max_unknown,
         }
 
-    def repeated(self, data: Data) -> float:
+    def leaks(self, data: Data) -> dict[str, Leak]:
         known = {sentence.words for sentence in self.treebank.splits["train"]}
         test = [sentence.words for sentence in self.treebank.splits["test"]]
-        return sum(len(words) for words in test if words in known) / sum(map(len, test))
+        copied = sum(len(words) for words in test if words in known)
+        return {"test": Leak(copied / sum(map(len, test)))}
 
-    def by_sentence(self, values: Tensor) -> Iterator[tuple[Sentence, list[int]]]:
-        """Deal one value per test word out to the sentences."""
-        return ((sentence, part.tolist()) for sentence, part in self._deal(values, "test"))
+    def per_sentence(self, values: Tensor, split: str) -> Sequence[Tensor]:
+        """Cut `values` [words, ...] of a split into one tensor for each sentence."""
+        return values.split([len(sentence.words) for sentence in self.treebank.splits[split]])
 
-    def _deal(self, values: Tensor, split: str) -> Iterator[tuple[Sentence, Tensor]]:
-        sentences = self.treebank.splits[split]
-        return zip(sentences, values.split([len(own.words) for own in sentences]), strict=True)
+
+class PromptedTask(Task[ProbeDataModule]):
+    """A task that asks the model itself, with no probe in between."""
+
+    words: Sequence[str]
+    counts: Counter[str]
+
+    @abstractmethod
+    def ask(self, backbone: Backbone) -> tuple[Outcome, list[Record]]:
+        """The scores of a model's answers, and a record of each."""
+
+
+AnyTask = TrainedTask[ProbeDataModule] | PromptedTask
+
+
+def make_task(config: Config, tables: Tables | None = None) -> AnyTask:
+    """Only a task that reads tables takes `tables`."""
+    load_plugins(config.plugins)
+    make = registry.task_of(config.task)
+    with steady_files():
+        return make(config, tables) if tables else make(config)

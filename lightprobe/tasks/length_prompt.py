@@ -24,7 +24,9 @@ ANSWERS = range(1, 21)
 
 
 @runtime_checkable
-class Answers(Protocol):
+class AnswerScorer(Protocol):
+    """A backbone that can say how likely each answer to a prompt is."""
+
     def score_answers(
         self, prompts: Sequence[str], answers: Sequence[str], device: torch.device
     ) -> Tensor: ...
@@ -43,9 +45,9 @@ class LengthPromptTask(PromptedTask):
     def prepare(self, sources: Sequence[Source]) -> Mapping[str, Sequence[Text]]:
         if "{word}" not in self.config.prompt or "{answer}" not in self.config.prompt:
             raise UserError("prompt must hold {word} and, where the number goes, {answer}.")
-        if not isinstance(backbone := sources[0].backbone, Answers):
+        if not isinstance(backbone := sources[0].backbone, AnswerScorer):
             raise UserError(f"backbone.kind={self.config.backbone.kind} cannot answer a prompt.")
-        backbone.score_answers([], [], torch.device("cpu"))  # Refuses a model with no head.
+        backbone.score_answers([], [], torch.device("cpu"))  # Refuses a model with no output layer.
         return {}
 
     def preview(self, sources: Sequence[Source]) -> Preview:
@@ -55,7 +57,7 @@ class LengthPromptTask(PromptedTask):
         return Preview(texts, ([name] for name in lengths), Counter(lengths), self.counts)
 
     def ask(self, backbone: Backbone) -> tuple[Outcome, list[Record]]:
-        assert isinstance(backbone, Answers)
+        assert isinstance(backbone, AnswerScorer)
         device = choose_device(self.config.trainer.accelerator)
         prompts = [self.config.prompt.replace("{word}", word) for word in self.words]
         scores = backbone.score_answers(prompts, [*map(str, ANSWERS)], device)

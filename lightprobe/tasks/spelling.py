@@ -1,4 +1,8 @@
-"""What the tasks of Hiraoka and Okazaki (2024) share: a lexicon, cut into folds."""
+"""What a token's vector holds of its spelling: length, letters, substrings and characters.
+
+The tasks follow Hiraoka and Okazaki (2024), and `presence` Kaushal and Mahowald (2022). All read a
+lexicon, of a model's tokens or of a word list, which is cut into folds.
+"""
 
 from abc import abstractmethod
 from collections import Counter, defaultdict
@@ -28,23 +32,24 @@ from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Baseline, Point, Record, rounded
-from lightprobe.tasks.base import Predictions, Preview, TrainedTask
+from lightprobe.tasks.base import Leak, Predictions, Preview, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Target
 from probes import BinaryProbe, Member, ProbeBank
 from probes.networks.layers import fixed_readout
 
 PAPER_WIDTH = 2096
-
+"""Of the MLP in Hiraoka and Okazaki (2024)."""
+MIN_COVERAGE = 0.9
+"""Below this share of the lexicon's characters, a model's own vectors are too few to score with."""
+NO_CHARACTER_VECTORS = (
+    "The model has no vectors for the characters of these words, so the class vectors are learned."
+)
 FoldData = TypeVar("FoldData", bound=FoldDataModule)
 
 
-def read_word_list(data: DataConfig) -> tuple[WordList, dict[str, str]]:
-    """The list that the config names, and its file's digest."""
-    words = load_word_list(data.name or "wiktionary", path=data.words, encoding=data.encoding)
-    return words, {words.path.name: words.digest}
+class SpellingTask(TrainedTask[FoldData]):
+    """What the four tasks share. Each makes the DataModule of a fold, and writes its records."""
 
-
-class SurfaceTask(TrainedTask[FoldData]):
     has_folds = True
     default_hidden = PAPER_WIDTH
 
@@ -65,7 +70,7 @@ class SurfaceTask(TrainedTask[FoldData]):
             return {}
         require_encoder(backbone)
         texts = sample_texts(self.word_list, data.limit, data.seed)
-        self._cut([text.string for text in texts])
+        self._cut([text.string for text in texts])  # Refuses too few words for the folds.
         return {"list": texts}
 
     def preview(self, sources: Sequence[Source]) -> Preview:
@@ -79,11 +84,16 @@ class SurfaceTask(TrainedTask[FoldData]):
             lexicon = Lexicon(words, words, list(sources), lambda: ([], [skipped]))
         first = self.fold_data(lexicon, self._cut(lexicon.surfaces)[0], self.data_options(()))
         first.labelled_rows()  # Refuses too few words, and counts what is left out.
-        texts = {k: [Text.from_words([word]) for word in own] for k, own in first.surfaces.items()}
+        texts = {
+            split: [Text.from_words([surface]) for surface in surfaces]
+            for split, surfaces in first.surfaces.items()
+        }
         labels = self.shown_labels(first.surfaces["train"])
         tokens = None if self.word_list else [lexicon.tokens[row] for row in first.fold["train"]]
         counts = lexicon.source_counts[0] + first.counts
-        return Preview(texts, ([x] for x in labels), Counter(labels), counts, tokens, True)
+        return Preview(
+            texts, ([label] for label in labels), Counter(labels), counts, tokens, ignores_case=True
+        )
 
     def shown_labels(self, surfaces: Sequence[str]) -> list[str]:
         """For `lightprobe check`. Empty if a word has no one label."""
@@ -108,10 +118,10 @@ class SurfaceTask(TrainedTask[FoldData]):
     def data_options(self, controls: Sequence[str]) -> FoldOptions:
         return {**super().data_options(controls), "sample_seed": self.config.data.seed}
 
-    def repeated(self, data: FoldData) -> float:
+    def leaks(self, data: FoldData) -> dict[str, Leak]:
         known = {surface.casefold() for surface in data.surfaces["train"]}
         test = data.surfaces["test"]
-        return sum(surface.casefold() in known for surface in test) / len(test)
+        return {"test": Leak(sum(surface.casefold() in known for surface in test) / len(test))}
 
     def test_tokens(self, data: FoldData) -> Iterator[tuple[Record, str]]:
         """How each line of the predictions begins, and its surface."""
@@ -123,7 +133,9 @@ class SurfaceTask(TrainedTask[FoldData]):
         return make_folds(surfaces, data.folds, grouped=data.group_folds, seed=data.seed)
 
 
-class LengthTask(SurfaceTask[LengthDataModule]):
+class LengthTask(SpellingTask[LengthDataModule]):
+    """How many characters a token has."""
+
     probe_target = Quantities()
 
     def fold_data(self, lexicon: Lexicon, fold: Fold, options: FoldOptions) -> LengthDataModule:
@@ -145,6 +157,8 @@ class LengthTask(SurfaceTask[LengthDataModule]):
 
 
 class YesOrNo(Target[ProbeDataModule]):
+    """A question with two answers, on which training is balanced."""
+
     def __init__(self, headline: str) -> None:
         self.headline = headline
 
@@ -154,8 +168,8 @@ class YesOrNo(Target[ProbeDataModule]):
     def probe(self, members: Sequence[Member], data: ProbeDataModule) -> BinaryProbe:
         return BinaryProbe(members)
 
-    def baselines(self, data: ProbeDataModule, head: int, split: str) -> list[Baseline]:
-        labels, sampled = data.real_labels(split, head), data.splits[split].weights
+    def baselines(self, data: ProbeDataModule, subtask: int, split: str) -> list[Baseline]:
+        labels, sampled = data.real_labels(split, subtask), data.splits[split].weights
         weights = np.where(labels, labels != NO_TARGET, 1 if sampled is None else sampled)
         yes = float(np.average(labels, weights=weights))
         no = 1 - yes
@@ -168,31 +182,16 @@ class YesOrNo(Target[ProbeDataModule]):
             Baseline("chance_auroc", "auroc", 0.5),
         ]
 
-    def trivial_loss(self, data: ProbeDataModule, head: int) -> float:
+    def trivial_loss(self, data: ProbeDataModule, subtask: int) -> float:
         return 1
 
     def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[bool]:
         return (outputs.squeeze(-1) > 0).tolist()
 
 
-class RareYes(YesOrNo):
-    """Its test is not balanced, so one half is the wrong threshold, and dev gives a better."""
+class PresenceTask(SpellingTask[PresenceDataModule]):
+    """Whether a token contains each letter. Each letter is a subtask."""
 
-    def calibrate(self, bank: ProbeBank, data: ProbeDataModule, config: Config) -> dict[int, Point]:
-        if not (TUNING in data.splits and isinstance(bank, BinaryProbe)):
-            return {}
-        bank.tune_thresholds(data.evaluation[TUNING])
-        return {member: {"tuned_threshold": own} for member, own in bank.thresholds.items()}
-
-    def misleading_on(self, split: str) -> Sequence[str]:
-        return ["f1_tuned"] * (split == "balanced")
-
-    def baselines(self, data: ProbeDataModule, head: int, split: str) -> list[Baseline]:
-        always_yes, *others = super().baselines(data, head, split)
-        return [always_yes, *others, always_yes._replace(metric="f1_tuned")]
-
-
-class PresenceTask(SurfaceTask[PresenceDataModule]):
     probe_target = YesOrNo("f1_macro")
     default_hidden = 256
 
@@ -202,13 +201,14 @@ class PresenceTask(SurfaceTask[PresenceDataModule]):
     def records_of(
         self, data: PresenceDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
-        answers = {letter: (own["logit"] > 0).tolist() for letter, own in predictions.items()}
-        chances = {letter: rounded(own["logit"].sigmoid()) for letter, own in predictions.items()}
+        logits = {letter: predicted["logit"] for letter, predicted in predictions.items()}
+        answers = {letter: (logit > 0).tolist() for letter, logit in logits.items()}
+        probabilities = {letter: rounded(logit.sigmoid()) for letter, logit in logits.items()}
         for index, (line, surface) in enumerate(self.test_tokens(data)):
             yield line | {
                 "gold": [letter for letter in answers if letter in surface.lower()],
                 "predicted": [letter for letter in answers if answers[letter][index]],
-                "probabilities": {letter: own[index] for letter, own in chances.items()},
+                "probabilities": {letter: probabilities[letter][index] for letter in probabilities},
             }
 
     @classmethod
@@ -216,7 +216,28 @@ class PresenceTask(SurfaceTask[PresenceDataModule]):
         return [letter for letter in saved.heads if saved(vectors, letter) > 0]
 
 
-class SubstringTask(SurfaceTask[SubstringDataModule]):
+class RareYes(YesOrNo):
+    """Its test is not balanced, so one half is the wrong threshold, and dev gives a better."""
+
+    def calibrate(self, bank: ProbeBank, data: ProbeDataModule, config: Config) -> dict[int, Point]:
+        if not (TUNING in data.splits and isinstance(bank, BinaryProbe)):
+            return {}
+        bank.tune_thresholds(data.evaluation[TUNING])
+        return {
+            member: {"tuned_threshold": threshold} for member, threshold in bank.thresholds.items()
+        }
+
+    def misleading_on(self, split: str) -> Sequence[str]:
+        return ["f1_tuned"] if split == "balanced" else []
+
+    def baselines(self, data: ProbeDataModule, subtask: int, split: str) -> list[Baseline]:
+        always_yes, *others = super().baselines(data, subtask, split)
+        return [always_yes, *others, always_yes._replace(metric="f1_tuned")]
+
+
+class SubstringTask(SpellingTask[SubstringDataModule]):
+    """Whether one token lies inside another."""
+
     probe_target = RareYes("f1_positive")
 
     def fold_data(self, lexicon: Lexicon, fold: Fold, options: FoldOptions) -> SubstringDataModule:
@@ -243,11 +264,13 @@ class SubstringTask(SurfaceTask[SubstringDataModule]):
             part = data.lexicon.tokens[test.rows[pair, 1]]
             parts[test.groups[pair]]["found" if said_yes[pair] else "missed"].append(part)
         alarms = np.bincount(test.groups, test.weights * (said_yes & ~positive), words).tolist()
-        for (line, _), own, count in zip(self.test_tokens(data), parts, alarms, strict=True):
-            yield {**line, **own, "false_alarms": round(count)}
+        for (line, _), substrings, count in zip(self.test_tokens(data), parts, alarms, strict=True):
+            yield {**line, **substrings, "false_alarms": round(count)}
 
 
 class Characters(Classes[CharacterDataModule]):
+    """Characters as classes, scored against the model's own vectors for them where it has some."""
+
     def __init__(self) -> None:
         self._vectors: dict[int, dict[str, Tensor]] = {}
         self._readouts: dict[int, nn.Linear] = {}
@@ -261,7 +284,9 @@ class Characters(Classes[CharacterDataModule]):
                 for row, surface in enumerate(table.surfaces):
                     if len(surface) == 1:
                         rows[surface].append(row)
-            self._vectors[id(backbone)] = {c: table.vectors[own].mean(0) for c, own in rows.items()}
+            self._vectors[id(backbone)] = {
+                character: table.vectors[rows[character]].mean(0) for character in rows
+            }
         return self._vectors[id(backbone)]
 
     def readout(self, data: CharacterDataModule, source: int) -> nn.Linear | None:
@@ -276,21 +301,16 @@ class Characters(Classes[CharacterDataModule]):
             self._readouts[id(backbone)] = fixed_readout(vectors)
         return self._readouts[id(backbone)]
 
-    def head_groups(self, heads: Sequence[str]) -> dict[str, list[str]]:
+    def head_groups(self, subtasks: Sequence[str]) -> dict[str, list[str]]:
         return {
-            "forward": [head for head in heads if int(head) > 0],
-            "backward": [head for head in heads if int(head) < 0],
+            "forward": [position for position in subtasks if int(position) > 0],
+            "backward": [position for position in subtasks if int(position) < 0],
         }
 
 
-MIN_COVERAGE = 0.9
-"""Below this share of the lexicon's characters, a model's own vectors are too few to score with."""
-LEARNED = (
-    "The model has no vectors for the characters of these words, so the class vectors are learned."
-)
+class CharacterTask(SpellingTask[CharacterDataModule]):
+    """Which character stands at a position, counted from either end. Each position is a subtask."""
 
-
-class CharacterTask(SurfaceTask[CharacterDataModule]):
     probe_target: Characters = Characters()
 
     def __init__(self, config: Config) -> None:
@@ -301,24 +321,41 @@ class CharacterTask(SurfaceTask[CharacterDataModule]):
         known = self.probe_target.vectors(lexicon.sources[0].backbone)
         text = "".join(lexicon.surfaces)
         covered = sum(c in known or c.lower() in known for c in text) >= MIN_COVERAGE * len(text)
-        if not covered and LEARNED not in self.notes:
-            self.notes.append(LEARNED)
+        if not covered and NO_CHARACTER_VECTORS not in self.notes:
+            self.notes.append(NO_CHARACTER_VECTORS)
         positions, classes = self.config.data.positions, sorted(known) if covered else None
         return CharacterDataModule(lexicon, fold, positions=positions, classes=classes, **options)
 
     def records_of(
         self, data: CharacterDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
-        guesses = {head: own["label"].tolist() for head, own in predictions.items()}
-        sure = {head: rounded(own["probability"]) for head, own in predictions.items()}
+        labels, probabilities = {}, {}
+        for position, predicted in predictions.items():
+            labels[position] = predicted["label"].tolist()
+            probabilities[position] = rounded(predicted["probability"])
         for index, (line, surface) in enumerate(self.test_tokens(data)):
-            asked = [head for head in guesses if abs(int(head)) <= len(surface)]
+            asked = [position for position in labels if abs(int(position)) <= len(surface)]
             yield line | {
-                "gold": {h: surface[int(h) - (int(h) > 0)] for h in asked},
-                "predicted": {h: data.classes[guesses[h][index]] for h in asked},
-                "probability": {h: sure[h][index] for h in asked},
+                "gold": {position: _character_at(surface, int(position)) for position in asked},
+                "predicted": {
+                    position: data.classes[labels[position][index]] for position in asked
+                },
+                "probability": {position: probabilities[position][index] for position in asked},
             }
 
     @classmethod
     def read(cls, saved: SavedProbe, vectors: Tensor) -> dict[str, str]:
-        return {head: saved.classes[saved(vectors, head).argmax()] for head in saved.heads}
+        return {
+            position: saved.classes[saved(vectors, position).argmax()] for position in saved.heads
+        }
+
+
+def read_word_list(data: DataConfig) -> tuple[WordList, dict[str, str]]:
+    """The list that the config names, and its file's digest."""
+    words = load_word_list(data.name or "wiktionary", path=data.words, encoding=data.encoding)
+    return words, {words.path.name: words.digest}
+
+
+def _character_at(surface: str, position: int) -> str:
+    """Positions count from 1 at the start, and from -1 at the end."""
+    return surface[position - 1 if position > 0 else position]

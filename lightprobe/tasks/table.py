@@ -1,4 +1,4 @@
-"""Labelled texts in a table."""
+"""Labelled texts in a table: classes or numbers, of whole texts or of marked parts of them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,6 +32,8 @@ Items = TypeVar("Items", bound=ItemDataModule)
 
 
 class LabelTask(TrainedTask[Items]):
+    """Labels with one vector each, whether the vectors come from a table or as tensors."""
+
     probe_target: Target[Items] = Classes()
     scores_words = False
 
@@ -42,35 +44,11 @@ class LabelTask(TrainedTask[Items]):
             if score.needs_classes:
                 raise UserError(f"scores: {name} needs classes, and the labels are numbers.")
 
-    def records_of(self, data: Items, split: str, predictions: Predictions) -> Iterator[Record]:
-        if data.classes:
-            own = predictions[""]
-            for row, (gold, label) in enumerate(
-                zip(data.names[split], own["label"].tolist(), strict=True)
-            ):
-                line: Record = {"gold": gold, "predicted": data.classes[label]}
-                [line["probability"]] = rounded(own["probability"][row, None])
-                if "probabilities" in own:
-                    line["probabilities"] = dict(
-                        zip(data.classes, rounded(own["probabilities"][row]), strict=True)
-                    )
-                yield line
-            return
-        values = zip(*(own["value"].tolist() for own in predictions.values()), strict=True)
-        for gold, predicted in zip(data.names[split], values, strict=True):
-            if isinstance(gold, tuple):
-                yield {
-                    "gold": dict(zip(data.heads, gold, strict=True)),
-                    "predicted": dict(zip(data.heads, predicted, strict=True)),
-                }
-            else:
-                yield {"gold": gold, "predicted": predicted[0]}
-
     @classmethod
     def read(cls, saved: SavedProbe, vectors: Tensor) -> object:
         if saved.classes:
             return cls.probe_target.decode(saved(vectors), saved.classes)[0]
-        values = {head: float(saved(vectors, head)) for head in saved.heads}
+        values = {subtask: float(saved(vectors, subtask)) for subtask in saved.heads}
         return values.get("", values)
 
 
@@ -100,11 +78,11 @@ class TableTask(LabelTask[TableDataModule]):
         self.files, self.notes = self.table.files, self.table.notes
         self.has_folds = self.pools_folds = bool(self.table.folds)
         self.refits = self.has_folds and config.protocol == "sound"
-        self.own_transfers = self.table.self_transfers
-        self.marks_spans = any(row.marked != row.text for row in self.table.splits["train"])
-        if self.marks_spans:
+        self.self_transfers = self.table.self_transfers
+        first = next((row for row in self.table.splits["train"] if row.marked != row.text), None)
+        if first is not None:
+            self.marks_spans = True
             self.probe_target = Tags()
-            first = next(row for row in self.table.splits["train"] if row.marked != row.text)
             self.notes.append(
                 f"Each label is about a marked part of its text, such as {first.marked[:60]!r} at "
                 f"{first.where}."
@@ -146,29 +124,34 @@ class TableTask(LabelTask[TableDataModule]):
         for (start, stop), name in zip(located.words, names, strict=True):
             labels[start:stop] = name if self.marks_spans else "…"
             labels[start] = name
-        for start, stop in () if located.second_words is None else located.second_words:
-            labels[start:stop] = "(second)"
+        if located.second_words is not None:
+            for start, stop in located.second_words:
+                labels[start:stop] = "(second)"
         by_text = (part.tolist() for part in np.split(labels, ends[:-1]))
         return Preview(data.texts(), by_text, Counter(names if data.classes else ()), data.counts)
 
-    def repeated(self, data: TableDataModule) -> float:
-        return _copies(data, "test")
-
     def leaks(self, data: TableDataModule) -> dict[str, Leak]:
+        train = data.table.splits["train"]
+        known = set(map(plain_text, train))
         leaks = {}
-        for split in (split for split in data.tests if not split.startswith(UNSEEN)):
-            share, pair = near_duplicates(data.table.splits["train"], data.table.splits[split])
+        for split in data.tests:
+            if split.startswith(UNSEEN):
+                continue
+            test = data.table.splits[split]
+            copies = sum(plain_text(row) in known for row in test) / len(test)
+            share, pair = near_duplicates(train, test)
             example = " and ".join(repr(row.text[:80]) for row in pair or ())
-            leaks[split] = Leak(_copies(data, split), share, example)
+            leaks[split] = Leak(copies, share, example)
         return leaks
 
     def text_only_fits(
         self, data: TableDataModule, penalties: Sequence[float] = ()
     ) -> Iterator[TextFit]:
         features = text_features({split: data.table.splits[split] for split in data.splits})
-        for head in range(len(data.heads)):
-            train, dev = (data.real_labels(split, head) for split in ("train", "dev"))
-            classes, tried = len(data.classes) or None, [penalties[head]] if penalties else None
+        classes = len(data.classes) or None
+        for subtask in range(len(data.heads)):
+            train, dev = (data.real_labels(split, subtask) for split in ("train", "dev"))
+            tried = [penalties[subtask]] if penalties else None
             model = fit_sparse(features["train"], train, features["dev"], dev, classes, tried)
             assert model.solution.penalty is not None
             outputs = {split: model(matrix) for split, matrix in features.items()}
@@ -177,14 +160,43 @@ class TableTask(LabelTask[TableDataModule]):
     def records_of(
         self, data: TableDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
-        answers = super().records_of(data, split, predictions)
-        by_token = _by_token(data, split, next(iter(predictions.values())))
+        answers = (_class_records if data.classes else _number_records)(data, split, predictions)
+        by_token = _token_records(data, split, next(iter(predictions.values())))
         for row, answer in zip(data.table.splits[split], answers, strict=True):
             second: Record = {"second_span": row.second_span} if row.second_span else {}
             yield {"text": row.text, "span": row.span, **second, **answer, **next(by_token, {})}
 
 
-def _by_token(
+def _class_records(data: TableDataModule, split: str, predictions: Predictions) -> Iterator[Record]:
+    predicted = predictions[""]
+    answers = data.names[split], predicted["label"].tolist(), rounded(predicted["probability"])
+    for row, (gold, label, probability) in enumerate(zip(*answers, strict=True)):
+        record: Record = {
+            "gold": gold,
+            "predicted": data.classes[label],
+            "probability": probability,
+        }
+        if "probabilities" in predicted:
+            by_class = rounded(predicted["probabilities"][row])
+            record["probabilities"] = dict(zip(data.classes, by_class, strict=True))
+        yield record
+
+
+def _number_records(
+    data: TableDataModule, split: str, predictions: Predictions
+) -> Iterator[Record]:
+    values = zip(*(column["value"].tolist() for column in predictions.values()), strict=True)
+    for gold, predicted in zip(data.names[split], values, strict=True):
+        if isinstance(gold, tuple):
+            yield {
+                "gold": dict(zip(data.heads, gold, strict=True)),
+                "predicted": dict(zip(data.heads, predicted, strict=True)),
+            }
+        else:
+            yield {"gold": gold, "predicted": predicted[0]}
+
+
+def _token_records(
     data: TableDataModule, split: str, predicted: Mapping[str, Tensor]
 ) -> Iterator[Record]:
     """For each row, what an attention probe made of its tokens."""
@@ -200,8 +212,3 @@ def _by_token(
         yield token_record(
             texts[index].string, spans, token_scores(outputs[row], chosen), weights[row]
         )
-
-
-def _copies(data: TableDataModule, split: str) -> float:
-    known, test = set(map(plain_text, data.table.splits["train"])), data.table.splits[split]
-    return sum(plain_text(row) in known for row in test) / len(test)

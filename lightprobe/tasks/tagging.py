@@ -1,9 +1,9 @@
-"""A class for each word of a treebank: its tag, its relation, or a morphological feature."""
+"""A class for each word: a treebank's tags, relations or features, or the user's own tags."""
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import SupportsIndex, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from datamodules.treebanks.annotations import (
     spans_of,
 )
 from datamodules.treebanks.loading import Treebank
-from datamodules.treebanks.sentences import RelationDataModule, TaggingDataModule
+from datamodules.treebanks.sentences import RelationDataModule, SentenceOptions, TaggingDataModule
 from datamodules.treebanks.tagged import TaggedSentence, load_tagged
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
@@ -33,18 +33,11 @@ from lightprobe_core.errors import UserError
 from probes.metrics.summed import Ratio
 
 
-class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
-    """Subclass this and write `tags` to ask a question of your own about each word.
-
-    It is its own target, so a subclass may override `headline`, `baselines` and the like too.
-    """
+class TaggingTask(TreebankTask[TaggingDataModule]):
+    """Subclass this and write `tags` to ask a question of your own about each word."""
 
     probe_target: Target[TaggingDataModule] = Tags()
     expected_counts: Sequence[str] = ("unlabelled_words",)
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.probe_target = self
 
     @abstractmethod
     def tags(self, sentence: Sentence) -> Sequence[str]:
@@ -53,9 +46,12 @@ class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TaggingDataModule]:
-        data = TaggingDataModule(self.treebank, sources, self.tags, **self.data_options(controls))
+        data = self.make_data(sources, self.data_options(controls))
         put_positive_second(self.config, data)
         yield data
+
+    def make_data(self, sources: Sequence[Source], options: SentenceOptions) -> TaggingDataModule:
+        return TaggingDataModule(self.treebank, sources, self.tags, **options)
 
     def preview(self, sources: Sequence[Source]) -> Preview:
         texts, data = self.prepare(sources), next(self.folds(sources, ()))
@@ -67,21 +63,19 @@ class TaggingTask(TreebankTask[TaggingDataModule], Tags[TaggingDataModule]):
     def records_of(
         self, data: TaggingDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
-        labels, sure = predictions[""]["label"], predictions[""].get("probability")
-        dealt: Iterable[tuple[Sentence, Iterable[SupportsIndex]]]
-        dealt = self.by_sentence(labels) if split == "test" else self._deal(labels, split)
-        # A subclass's own probe may give no probabilities.
-        chances = iter(() if sure is None else self._deal(sure, split))
-        for sentence, ids in dealt:
-            probability = next((rounded(part) for _, part in chances), None)
-            gold, predicted = self.tags(sentence), [data.classes[index] for index in ids]
+        sentences = self.treebank.splits[split]
+        labels = self.per_sentence(predictions[""]["label"], split)
+        probabilities = self.per_sentence(predictions[""]["probability"], split)
+        for sentence, label, probability in zip(sentences, labels, probabilities, strict=True):
+            gold = self.tags(sentence)
+            predicted = [data.classes[index] for index in label.tolist()]
             right = [a == b for a, b in zip(gold, predicted, strict=True) if a != UNLABELLED]
             yield {
                 "id": sentence.id,
                 "words": sentence.words,
                 "gold": gold,
                 "predicted": predicted,
-                "probability": probability,
+                "probability": rounded(probability),
                 "accuracy": sum(right) / len(right) if right else None,
             }
 
@@ -119,12 +113,8 @@ class RelationTask(TaggingTask):
     def tags(self, sentence: Sentence) -> Sequence[str]:
         return relations(sentence)
 
-    def folds(
-        self, sources: Sequence[Source], controls: Sequence[str]
-    ) -> Iterator[TaggingDataModule]:
-        data = RelationDataModule(self.treebank, sources, **self.data_options(controls))
-        put_positive_second(self.config, data)
-        yield data
+    def make_data(self, sources: Sequence[Source], options: SentenceOptions) -> TaggingDataModule:
+        return RelationDataModule(self.treebank, sources, **options)
 
 
 class SpanTags(Tags[TaggingDataModule]):
@@ -133,10 +123,12 @@ class SpanTags(Tags[TaggingDataModule]):
     def best_headline(self, classes: Sequence[str]) -> str:
         return "span_f1" if marks_spans(classes) else super().best_headline(classes)
 
-    def baselines(self, data: TaggingDataModule, head: int, split: str) -> list[Baseline]:
-        found = super().baselines(data, head, split)
+    def baselines(self, data: TaggingDataModule, subtask: int, split: str) -> list[Baseline]:
+        found = super().baselines(data, subtask, split)
         if marks_spans(data.classes):
-            right, answered, gold = _counts(data, split, looked_up(data, head, split)).sum(1)
+            right, answered, gold = _span_counts(data, split, looked_up(data, subtask, split)).sum(
+                1
+            )
             f1 = 2 * right / max(answered + gold, 1)
             found.append(Baseline("most_frequent_tag_f1", "span_f1", float(f1)))
         return found
@@ -147,7 +139,7 @@ class SpanTags(Tags[TaggingDataModule]):
         metrics = super().breakdown(data, split, predicted)
         if metrics is not None and marks_spans(data.classes):
             right, answered, gold = torch.from_numpy(
-                _counts(data, split, predicted["label"].numpy())
+                _span_counts(data, split, predicted["label"].numpy())
             )
             for name, chances in {
                 "span_f1": (answered + gold) / 2,
@@ -159,21 +151,10 @@ class SpanTags(Tags[TaggingDataModule]):
         return metrics
 
 
-def _counts(data: TaggingDataModule, split: str, labels: np.ndarray) -> np.ndarray:
-    """[3, sentences] from [words]: the spans that are right, answered and gold.
+class TagTask(TaggingTask):
+    """The user's own tag for each word, from a table or a file of columns."""
 
-    Gold spans come from the tags' names, so that one of a type which training lacks is a miss.
-    """
-    names, answers, counts = data.names[split], labels.tolist(), []
-    for start, stop in data.splits[split].ranges.tolist():
-        scored = [word for word in range(start, stop) if names[word] != UNLABELLED]
-        gold = spans_of([names[word] for word in scored])
-        answered = spans_of([data.classes[answers[word]] for word in scored])
-        counts.append((len(gold & answered), len(answered), len(gold)))
-    return np.array(counts).T
-
-
-class TagTask(TaggingTask, SpanTags):
+    probe_target = SpanTags()
     expected_counts = ()
 
     def __init__(self, config: Config, tables: Tables | None = None) -> None:
@@ -195,3 +176,17 @@ class TagTask(TaggingTask, SpanTags):
 
     def tags(self, sentence: Sentence) -> Sequence[str]:
         return cast(TaggedSentence, sentence).tags
+
+
+def _span_counts(data: TaggingDataModule, split: str, labels: np.ndarray) -> np.ndarray:
+    """[3, sentences] from [words]: the spans that are right, answered and gold.
+
+    Gold spans come from the tags' names, so that one of a type which training lacks is a miss.
+    """
+    names, answers, counts = data.names[split], labels.tolist(), []
+    for start, stop in data.splits[split].ranges.tolist():
+        scored = [word for word in range(start, stop) if names[word] != UNLABELLED]
+        gold = spans_of([names[word] for word in scored])
+        answered = spans_of([data.classes[answers[word]] for word in scored])
+        counts.append((len(gold & answered), len(answered), len(gold)))
+    return np.array(counts).T

@@ -1,4 +1,7 @@
-"""Targets: what follows from a kind of label, namely its probe, its baselines and its answers."""
+"""A target is a kind of label. It gives the probe's LightningModule, and the baselines to beat.
+
+Those here serve several families of tasks. Any other lies in the file of its family.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -42,11 +45,11 @@ class Target(ABC, Generic[Data]):
         """The LightningModule, which owns the loss and the test's metrics."""
 
     @abstractmethod
-    def baselines(self, data: Data, head: int, split: str) -> list[Baseline]:
+    def baselines(self, data: Data, subtask: int, split: str) -> list[Baseline]:
         """What guesses that need no vectors score."""
 
     @abstractmethod
-    def trivial_loss(self, data: Data, head: int) -> float:
+    def trivial_loss(self, data: Data, subtask: int) -> float:
         """The test loss of such a guess."""
 
     @abstractmethod
@@ -88,39 +91,43 @@ class Target(ABC, Generic[Data]):
         """The metrics that a test gives, but that mean nothing on this split."""
         return ()
 
-    def of_head(self, head: int) -> "Target[Data]":
-        """Heads whose targets differ are trained in different banks."""
+    def of_head(self, subtask: int) -> "Target[Data]":
+        """Subtasks whose targets differ are trained in different banks."""
         return self
 
     def loss_scale(self, data: Data) -> float:
-        """Divides the dev loss, so that each head has an equal say in the choice of a layer."""
+        """Divides the dev loss, so that subtasks have an equal say in the choice of a layer."""
         return 1
 
-    def head_groups(self, heads: Sequence[str]) -> dict[str, list[str]]:
-        """Sets of heads whose mean headline is reported too."""
+    def head_groups(self, subtasks: Sequence[str]) -> dict[str, list[str]]:
+        """Sets of subtasks whose mean headline is reported too."""
         return {}
 
 
 class Classes(Target[Data]):
+    """One of several classes."""
+
     def outputs(self, data: Data) -> int:
         return len(data.classes)
 
     def probe(self, members: Sequence[Member], data: Data) -> ProbeBank:
         return ClassifierProbe(members)
 
-    def baselines(self, data: Data, head: int, split: str) -> list[Baseline]:
-        train, test = (data.real_labels(name, head) for name in ("train", split))
+    def baselines(self, data: Data, subtask: int, split: str) -> list[Baseline]:
+        train, test = (data.real_labels(name, subtask) for name in ("train", split))
         size, test = len(data.classes), test[test != NO_TARGET]
         counts = np.bincount(train[train != NO_TARGET], minlength=size)[:size]
         share = float((test == counts.argmax()).mean())
         # A label that training never saw costs a probe what the uniform code would.
         bits = -np.log2(np.append((counts + 0.5) / (counts + 0.5).sum(), 1 / size))
-        return [
+        baselines = [
             Baseline("majority", "accuracy", share),
             Baseline("majority_f1", "f1_macro", 2 * share / (1 + share) / len(np.unique(test))),
             Baseline("frequencies", "log_loss", float(bits[test].mean())),
-            *[Baseline("chance", "auroc", 0.5)] * (size <= MAX_RANKED_CLASSES),
         ]
+        if size <= MAX_RANKED_CLASSES:
+            baselines.append(Baseline("chance", "auroc", 0.5))
+        return baselines
 
     def best_headline(self, classes: Sequence[str]) -> str:
         return "auroc" if len(classes) == 2 else self.headline
@@ -137,25 +144,21 @@ class Classes(Target[Data]):
             found[member]["threshold"] = threshold.log_odds
         return found
 
-    def trivial_loss(self, data: Data, head: int) -> float:
+    def trivial_loss(self, data: Data, subtask: int) -> float:
         return math.log2(len(data.classes))
 
     def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[str]:
         return [classes[index] for index in outputs.argmax(-1)]
 
 
-def commonest(labels: np.ndarray) -> int:
-    """A tie goes to the first class."""
-    values, counts = np.unique(labels, return_counts=True)
-    return int(values[counts.argmax()])
-
-
 class Tags(Classes[Data]):
-    def baselines(self, data: Data, head: int, split: str) -> list[Baseline]:
-        test, guesses = data.real_labels(split, head), looked_up(data, head, split)
+    """Classes of words or phrases in context, which a look-up of the form alone can guess at."""
+
+    def baselines(self, data: Data, subtask: int, split: str) -> list[Baseline]:
+        test, guesses = data.real_labels(split, subtask), looked_up(data, subtask, split)
         right = float((guesses == test)[test != NO_TARGET].mean())
         return [
-            *super().baselines(data, head, split),
+            *super().baselines(data, subtask, split),
             Baseline("most_frequent_tag", "accuracy", right),
         ]
 
@@ -166,41 +169,27 @@ class Tags(Classes[Data]):
         known, test = set(data.forms("train")), data.splits[split]
         seen = torch.tensor([form in known for form in data.forms(split)])
         gold = torch.from_numpy(data.real_labels(split))
-        of_examples = np.arange(len(test)) if test.groups is None else test.groups
-        groups, right = (
-            torch.from_numpy(of_examples.repeat(test.lengths)),
-            predicted["label"] == gold,
-        )
+        example_groups = np.arange(len(test)) if test.groups is None else test.groups
+        groups = torch.from_numpy(example_groups.repeat(test.lengths))
+        right = predicted["label"] == gold
         metrics = {"accuracy_seen": Ratio(), "accuracy_unseen": Ratio()}
         for metric, chosen in zip(metrics.values(), (seen, ~seen), strict=True):
             metric.update(groups, right & chosen, (gold != NO_TARGET) & chosen)
         return MetricCollection(dict(metrics), compute_groups=False)
 
 
-def looked_up(data: ProbeDataModule, head: int, split: str) -> np.ndarray:
-    """[items]: each form's commonest training label, or the commonest of all for an unseen form."""
-    train = data.real_labels("train", head)
-    seen: dict[str, Counter[int]] = defaultdict(Counter)
-    for form, label in zip(data.forms("train"), train.tolist(), strict=True):
-        if label != NO_TARGET:
-            seen[form][label] += 1
-    best = {form: max(sorted(counts), key=counts.__getitem__) for form, counts in seen.items()}
-    fallback = commonest(train[train != NO_TARGET])
-    return np.array([best.get(form, fallback) for form in data.forms(split)])
-
-
 @dataclass(frozen=True)
 class Quantities(Target[ProbeDataModule]):
-    """If `scaled`, the network works on a unit scale, and learns years as fast as grades."""
+    """A number. If `scaled`, the network works on a unit scale, so years train like grades."""
 
     headline: str = "mse"
     scaled: bool = False
-    head: int = 0
+    subtask: int = 0
     """Each of several quantities has its own scale and levels."""
     loss_unit = "squared error"
 
-    def of_head(self, head: int) -> "Quantities":
-        return replace(self, head=head)
+    def of_head(self, subtask: int) -> "Quantities":
+        return replace(self, subtask=subtask)
 
     def best_headline(self, classes: Sequence[str]) -> str:
         return "r2"
@@ -211,32 +200,54 @@ class Quantities(Target[ProbeDataModule]):
     def readout(self, data: ProbeDataModule, source: int) -> nn.Linear | None:
         if not self.scaled:
             return None
-        train = self._training(data)
+        train = self._training_labels(data)
         return fixed_readout(train.std(correction=0).view(1, 1), train.mean().view(1))
 
     def probe(self, members: Sequence[Member], data: ProbeDataModule) -> RegressionProbe:
-        train = self._training(data)
+        train = self._training_labels(data)
         unit = float(train.std(correction=0)) if self.scaled else 1
         return RegressionProbe(members, Levels.spanning(train), _is_whole(data), unit or 1)
 
-    def baselines(self, data: ProbeDataModule, head: int, split: str) -> list[Baseline]:
-        train, test = data.real_labels("train", head), data.real_labels(split, head)
+    def baselines(self, data: ProbeDataModule, subtask: int, split: str) -> list[Baseline]:
+        train, test = data.real_labels("train", subtask), data.real_labels(split, subtask)
         return [
             *constant_numbers(train, test, _is_whole(data)),
             Baseline("best_constant", "r2", 0.0),
         ]
 
-    def trivial_loss(self, data: ProbeDataModule, head: int) -> float:
-        return self.baselines(data, head, "test")[0].value
+    def trivial_loss(self, data: ProbeDataModule, subtask: int) -> float:
+        return self.baselines(data, subtask, "test")[0].value
 
     def loss_scale(self, data: ProbeDataModule) -> float:
-        return (float(self._training(data).var(correction=0)) or 1) if len(data.heads) > 1 else 1
+        return (
+            (float(self._training_labels(data).var(correction=0)) or 1)
+            if len(data.heads) > 1
+            else 1
+        )
 
-    def _training(self, data: ProbeDataModule) -> Tensor:
-        return torch.from_numpy(data.real_labels("train", self.head)).float()
+    def _training_labels(self, data: ProbeDataModule) -> Tensor:
+        return torch.from_numpy(data.real_labels("train", self.subtask)).float()
 
     def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
         return outputs.squeeze(-1).tolist()
+
+
+def commonest(labels: np.ndarray) -> int:
+    """A tie goes to the first class."""
+    values, counts = np.unique(labels, return_counts=True)
+    return int(values[counts.argmax()])
+
+
+def looked_up(data: ProbeDataModule, subtask: int, split: str) -> np.ndarray:
+    """[items]: each form's commonest training label, or the commonest of all for an unseen form."""
+    train = data.real_labels("train", subtask)
+    seen: dict[str, Counter[int]] = defaultdict(Counter)
+    for form, label in zip(data.forms("train"), train.tolist(), strict=True):
+        if label != NO_TARGET:
+            seen[form][label] += 1
+    best = {form: max(sorted(counts), key=counts.__getitem__) for form, counts in seen.items()}
+    fallback = commonest(train[train != NO_TARGET])
+    return np.array([best.get(form, fallback) for form in data.forms(split)])
 
 
 def constant_numbers(train: np.ndarray, test: np.ndarray, whole: bool = True) -> list[Baseline]:
@@ -250,4 +261,5 @@ def constant_numbers(train: np.ndarray, test: np.ndarray, whole: bool = True) ->
 
 
 def _is_whole(data: ProbeDataModule) -> bool:
-    return not any((own.labels[: len(data.heads)] % 1).any() for own in data.splits.values())
+    real_labels = (examples.labels[: len(data.heads)] for examples in data.splits.values())
+    return not any((labels % 1).any() for labels in real_labels)

@@ -1,4 +1,7 @@
-"""The structural tasks: distances between the words of a tree, and their depths."""
+"""Dependency trees: the distances between words, their depths, and whole labelled parses.
+
+Distances and depths follow Hewitt and Manning (2019), and parses Müller-Eberstein et al. (2022).
+"""
 
 import math
 from collections import Counter
@@ -27,9 +30,14 @@ from probes.modules.parser import best_trees
 from probes.modules.structural import padding
 from probes.networks.trees import spanning_trees, squared_distances
 
+Attachment = tuple[int, str]
+"""A word's head and relation. As in CoNLL-U, words count from 1, and the root's head is 0."""
+
 
 @dataclass
 class Trees(Target[TreeDataModule]):
+    """The geometry of a tree, which a projection to `rank` dimensions is to match."""
+
     measure: ClassVar[Literal["distance", "depth"]]
     loss_unit = "absolute error"
     rank: int = 64
@@ -42,75 +50,13 @@ class Trees(Target[TreeDataModule]):
             return super().build_network(config, inputs, outputs, hidden)
         return projection(inputs, outputs, config.seed, dropout=config.probe.dropout)
 
-    def trivial_loss(self, data: TreeDataModule, head: int) -> float:
+    def trivial_loss(self, data: TreeDataModule, subtask: int) -> float:
         return constant_loss(data, self.measure)
 
 
-class Distances(Trees):
-    measure = "distance"
-    headline = "uuas"
-
-    def probe(self, members: Sequence[Member], data: TreeDataModule) -> DistanceProbe:
-        return DistanceProbe(members)
-
-    def baselines(self, data: TreeDataModule, head: int, split: str) -> list[Baseline]:
-        """The chain, in which each word is joined to its neighbours."""
-        metrics = structural.distance_metrics()
-        for batch in EvaluationBatches(data.splits[split], keep=False):
-            for gold, pad in structural.blocks(batch):
-                places = torch.arange(gold.shape[-1]).float()
-                apart = (places - places[:, None]).abs().expand_as(gold)
-                structural.score_distances(apart, gold, pad, batch, metrics)
-        return _of_chain(metrics, {"uuas": "chain", "uuas_per_sentence": "chain_per_sentence"})
-
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[tuple[int, int]]:
-        distances = squared_distances(outputs[None])
-        return edges_of(spanning_trees(distances, torch.ones(1, len(outputs)).bool())[0].tolist())
-
-
-class Depths(Trees):
-    measure = "depth"
-    headline = "root_accuracy"
-
-    def probe(self, members: Sequence[Member], data: TreeDataModule) -> DepthProbe:
-        return DepthProbe(members)
-
-    def baselines(self, data: TreeDataModule, head: int, split: str) -> list[Baseline]:
-        """The chain that hangs from the first word."""
-        metrics = structural.depth_metrics()
-        for batch in EvaluationBatches(data.splits[split], keep=False):
-            places = torch.arange(len(batch["punctuation"])).float()
-            structural.score_depths(places, batch["labels"][0], batch, metrics)
-        return _of_chain(metrics, {})
-
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
-        return outputs.square().sum(-1).tolist()
-
-
-def constant_loss(data: TreeDataModule, measure: Literal["distance", "depth"]) -> float:
-    """The test loss of the one number that fits the dev sentences best."""
-    dev, test = (
-        [getattr(tree, f"{measure}s") for tree in data.trees[split]] for split in ("dev", "test")
-    )
-    weights = np.concatenate([np.full(gold.size, 1 / gold.size) for gold in dev])
-    values = np.concatenate([gold.ravel() for gold in dev])
-    guess = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
-    return float(np.mean([np.abs(gold - guess).mean() for gold in test]))
-
-
-def edges_of(links: Sequence[int]) -> list[tuple[int, int]]:
-    """Each word's link to another, or -1, as sorted pairs of positions."""
-    return sorted((min(a, b), max(a, b)) for a, b in enumerate(links) if b >= 0)
-
-
-def _of_chain(metrics: MetricCollection, names: Mapping[str, str]) -> list[Baseline]:
-    return [
-        Baseline(names.get(metric, f"chain_{metric}"), metric, value)
-        for metric, value in scores_of(metrics).items()
-    ]
-
-
 class TreeTask(TreebankTask[TreeDataModule]):
+    """What the tasks `distance` and `depth` share."""
+
     probe_target: Trees
     expected_counts = ("unmarked_punctuation",)  # It has a warning of its own.
 
@@ -133,6 +79,30 @@ class TreeTask(TreebankTask[TreeDataModule]):
         return Preview(data.texts(), labels, depths, data.counts)
 
 
+class Distances(Trees):
+    measure = "distance"
+    headline = "uuas"
+
+    def probe(self, members: Sequence[Member], data: TreeDataModule) -> DistanceProbe:
+        return DistanceProbe(members)
+
+    def baselines(self, data: TreeDataModule, subtask: int, split: str) -> list[Baseline]:
+        """The chain, in which each word is joined to its neighbours."""
+        metrics = structural.distance_metrics()
+        for batch in EvaluationBatches(data.splits[split], keep=False):
+            for gold, pad in structural.blocks(batch):
+                places = torch.arange(gold.shape[-1]).float()
+                apart = (places - places[:, None]).abs().expand_as(gold)
+                structural.score_distances(apart, gold, pad, batch, metrics)
+        return _chain_baselines(
+            metrics, {"uuas": "chain", "uuas_per_sentence": "chain_per_sentence"}
+        )
+
+    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[tuple[int, int]]:
+        distances = squared_distances(outputs[None])
+        return edges_of(spanning_trees(distances, torch.ones(1, len(outputs)).bool())[0].tolist())
+
+
 class DistanceTask(TreeTask):
     probe_target = Distances()
 
@@ -140,9 +110,12 @@ class DistanceTask(TreeTask):
         self, data: TreeDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
         links = torch.stack([predictions[""][key] for key in ("link", "link_with_punctuation")], 1)
-        for (sentence, both), tree in zip(self._deal(links, split), data.trees[split], strict=True):
+        parts = self.treebank.splits[split], data.trees[split], self.per_sentence(links, split)
+        for sentence, tree, both in zip(*parts, strict=True):
             gold = edges_of(tree.heads)
-            content = [e for e in gold if all(sentence.upos[word] != "PUNCT" for word in e)]
+            content = [
+                (a, b) for a, b in gold if "PUNCT" not in (sentence.upos[a], sentence.upos[b])
+            ]
             found, found_with_punctuation = map(edges_of, zip(*both.tolist(), strict=True))
             yield {
                 "id": sentence.id,
@@ -157,16 +130,34 @@ class DistanceTask(TreeTask):
             }
 
 
+class Depths(Trees):
+    measure = "depth"
+    headline = "root_accuracy"
+
+    def probe(self, members: Sequence[Member], data: TreeDataModule) -> DepthProbe:
+        return DepthProbe(members)
+
+    def baselines(self, data: TreeDataModule, subtask: int, split: str) -> list[Baseline]:
+        """The chain that hangs from the first word."""
+        metrics = structural.depth_metrics()
+        for batch in EvaluationBatches(data.splits[split], keep=False):
+            places = torch.arange(len(batch["punctuation"])).float()
+            structural.score_depths(places, batch["labels"][0], batch, metrics)
+        return _chain_baselines(metrics, {})
+
+    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
+        return outputs.square().sum(-1).tolist()
+
+
 class DepthTask(TreeTask):
     probe_target = Depths()
 
     def records_of(
         self, data: TreeDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
-        predicted = (
-            (own, part.tolist()) for own, part in self._deal(predictions[""]["depth"], split)
-        )
-        for (sentence, depths), tree in zip(predicted, data.trees[split], strict=True):
+        predicted = (part.tolist() for part in self.per_sentence(predictions[""]["depth"], split))
+        parts = self.treebank.splits[split], data.trees[split], predicted
+        for sentence, tree, depths in zip(*parts, strict=True):
             content = [word for word, tag in enumerate(sentence.upos) if tag != "PUNCT"]
             yield {
                 "id": sentence.id,
@@ -179,12 +170,10 @@ class DepthTask(TreeTask):
             }
 
 
-Attachment = tuple[int, str]
-"""A word's head and relation. As in CoNLL-U, words count from 1, and the root's head is 0."""
-
-
 @dataclass
 class Parses(Target[ParseDataModule]):
+    """Directed trees, with a relation on each edge."""
+
     headline = "las"
     loss_unit = "absolute error + bits"
     rank: int = 64
@@ -197,7 +186,7 @@ class Parses(Target[ParseDataModule]):
         network = super().build_network(config, inputs, outputs, hidden)
         if config.probe.kind == "linear":
             rank = config.probe.rank
-            weight, bias = (own.detach() for own in network.parameters())
+            weight, bias = (parameter.detach() for parameter in network.parameters())
             [weight[:rank]] = projection(inputs, rank, config.seed).state_dict().values()
             bias[:rank] = 0
         return network
@@ -205,14 +194,14 @@ class Parses(Target[ParseDataModule]):
     def probe(self, members: Sequence[Member], data: ParseDataModule) -> ParseProbe:
         return ParseProbe(members, self.rank, data.root, data.mean_length)
 
-    def baselines(self, data: ParseDataModule, head: int, split: str) -> list[Baseline]:
+    def baselines(self, data: ParseDataModule, subtask: int, split: str) -> list[Baseline]:
         """The chain, and what a look-up of the word's form says of its relation.
 
         In the chain, each word's head is its next or its previous word, as suits training best.
         """
         train, gold = data.gold_heads("train"), data.gold_heads(split)
-        side = max((1, -1), key=lambda own: (_chain(data, "train", own) == train).sum())
-        chain, shares = _chain(data, split, side), _relation_shares(data, split)
+        side = max((1, -1), key=lambda step: (_chain_heads(data, "train", step) == train).sum())
+        chain, shares = _chain_heads(data, split, side), _relation_shares(data, split)
         ranges = ranges_of(data.splits[split].lengths)
         roots = [start + shares[start:stop, data.root].argmax() for start, stop in ranges]
         named = shares.argmax(1) == data.labels[split]
@@ -225,7 +214,7 @@ class Parses(Target[ParseDataModule]):
             Baseline("most_frequent_root", "root_accuracy", float((gold[roots] < 0).mean())),
         ]
 
-    def trivial_loss(self, data: ParseDataModule, head: int) -> float:
+    def trivial_loss(self, data: ParseDataModule, subtask: int) -> float:
         """Of one distance for all pairs, and the uniform code for relations."""
         bits = data.splits["test"].lengths.mean() * math.log2(len(data.classes))
         return constant_loss(data, "distance") + float(bits) / data.mean_length
@@ -236,31 +225,9 @@ class Parses(Target[ParseDataModule]):
         return attachments(*best_trees(outputs, pad, rank, classes.index(ROOT)), classes)
 
 
-def attachments(heads: Tensor, relations: Tensor, classes: Sequence[str]) -> list[Attachment]:
-    """From a probe's answers for one sentence, both [words]."""
-    pairs = zip(heads.tolist(), relations.tolist(), strict=True)
-    return [(head + 1, classes[relation]) for head, relation in pairs]
-
-
-def _chain(data: ParseDataModule, split: str, side: int) -> np.ndarray:
-    """[words]: the neighbour on one side. The word that has none is the root, and has -1."""
-    lengths = data.splits[split].lengths
-    heads = np.concatenate([np.arange(n) for n in lengths]) + side
-    return np.where(heads < lengths.repeat(lengths), heads, -1)
-
-
-def _relation_shares(data: ParseDataModule, split: str) -> np.ndarray:
-    """[words, relations]: each form's in training. The shares of all words count as one more."""
-    rows = {form: row for row, form in enumerate(dict.fromkeys(data.forms("train")))}
-    counts = np.zeros((len(rows) + 1, len(data.classes)))
-    seen = np.array([rows[form] for form in data.forms("train")])
-    np.add.at(counts, (seen, data.labels["train"]), 1)
-    counts += counts.sum(0) / counts.sum()
-    own = counts[[rows.get(form, -1) for form in data.forms(split)]]
-    return own / own.sum(1, keepdims=True)
-
-
 class ParseTask(TreebankTask[ParseDataModule]):
+    """Each word's head, and its relation to it."""
+
     probe_target = Parses()
 
     def __init__(self, config: Config) -> None:
@@ -277,7 +244,7 @@ class ParseTask(TreebankTask[ParseDataModule]):
         train = self.treebank.splits["train"], data.trees["train"], data.relations["train"]
         labels = (
             [
-                name + f"→{sentence.words[head]}" * (head >= 0)
+                f"{name}→{sentence.words[head]}" if head >= 0 else name
                 for head, name in zip(tree.heads, names, strict=True)
             ]
             for sentence, tree, names in zip(*train, strict=True)
@@ -289,8 +256,10 @@ class ParseTask(TreebankTask[ParseDataModule]):
         self, data: ParseDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
         answers = torch.stack([predictions[""][key] for key in ("head", "relation")], 1)
-        parts = self._deal(answers, split), data.trees[split], data.relations[split]
-        for (sentence, both), tree, names in zip(*parts, strict=True):
+        parts = self.treebank.splits[split], data.trees[split], data.relations[split]
+        for sentence, tree, names, both in zip(
+            *parts, self.per_sentence(answers, split), strict=True
+        ):
             gold = [(head + 1, name) for head, name in zip(tree.heads, names, strict=True)]
             predicted = attachments(both[:, 0], both[:, 1], data.classes)
             yield {
@@ -301,3 +270,50 @@ class ParseTask(TreebankTask[ParseDataModule]):
                 "uas": fmean(a[0] == b[0] for a, b in zip(gold, predicted, strict=True)),
                 "las": fmean(a == b for a, b in zip(gold, predicted, strict=True)),
             }
+
+
+def constant_loss(data: TreeDataModule, measure: Literal["distance", "depth"]) -> float:
+    """The test loss of the one number that fits the dev sentences best."""
+    dev, test = (
+        [getattr(tree, f"{measure}s") for tree in data.trees[split]] for split in ("dev", "test")
+    )
+    weights = np.concatenate([np.full(gold.size, 1 / gold.size) for gold in dev])
+    values = np.concatenate([gold.ravel() for gold in dev])
+    guess = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
+    return float(np.mean([np.abs(gold - guess).mean() for gold in test]))
+
+
+def edges_of(links: Sequence[int]) -> list[tuple[int, int]]:
+    """Each word's link to another, or -1, as sorted pairs of positions."""
+    return sorted((min(a, b), max(a, b)) for a, b in enumerate(links) if b >= 0)
+
+
+def attachments(heads: Tensor, relations: Tensor, classes: Sequence[str]) -> list[Attachment]:
+    """From a probe's answers for one sentence, both [words]."""
+    pairs = zip(heads.tolist(), relations.tolist(), strict=True)
+    return [(head + 1, classes[relation]) for head, relation in pairs]
+
+
+def _chain_baselines(metrics: MetricCollection, names: Mapping[str, str]) -> list[Baseline]:
+    return [
+        Baseline(names.get(metric, f"chain_{metric}"), metric, value)
+        for metric, value in scores_of(metrics).items()
+    ]
+
+
+def _chain_heads(data: ParseDataModule, split: str, side: int) -> np.ndarray:
+    """[words]: the neighbour on one side. The word that has none is the root, and has -1."""
+    lengths = data.splits[split].lengths
+    heads = np.concatenate([np.arange(n) for n in lengths]) + side
+    return np.where(heads < lengths.repeat(lengths), heads, -1)
+
+
+def _relation_shares(data: ParseDataModule, split: str) -> np.ndarray:
+    """[words, relations]: each form's in training. The shares of all words count as one more."""
+    rows = {form: row for row, form in enumerate(dict.fromkeys(data.forms("train")))}
+    counts = np.zeros((len(rows) + 1, len(data.classes)))
+    seen = np.array([rows[form] for form in data.forms("train")])
+    np.add.at(counts, (seen, data.labels["train"]), 1)
+    counts += counts.sum(0) / counts.sum()
+    by_word = counts[[rows.get(form, -1) for form in data.forms(split)]]
+    return by_word / by_word.sum(1, keepdims=True)

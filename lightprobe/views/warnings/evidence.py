@@ -55,8 +55,10 @@ def cautions_for(
 
     def leak(split: str) -> Leak:
         found = [fold[split] for fold in leaks if split in fold] or [Leak()]
-        example = max(found, key=lambda own: own.twins).example
-        return Leak(fmean(own.copies for own in found), fmean(own.twins for own in found), example)
+        example = max(found, key=lambda own: own.near_duplicates).example
+        return Leak(
+            fmean(own.copies for own in found), fmean(own.near_duplicates for own in found), example
+        )
 
     defined = Definitions.stored_in(results)
     headline = defined.metric(results["headline"])

@@ -177,11 +177,11 @@ def near_twins(test: Evidence) -> Iterator[str]:
                 f"those can raise or reverse the score. On the other {rows:,}, the {name} is "
                 f"{scores['metrics'][name]:.3f} ({low:.3f} to {high:.3f})."
             )
-    elif test.leak.twins > MANY_NEAR_DUPLICATES:
+    elif test.leak.near_duplicates > MANY_NEAR_DUPLICATES:
         yield (
-            f"{test.leak.twins:.0%} of the test rows have a near twin in training, such as "
-            f"{test.leak.example}. That can raise or lower the score. Name a column that such rows "
-            "share as data.group_column."
+            f"{test.leak.near_duplicates:.0%} of the test rows have a near twin in training, "
+            f"such as {test.leak.example}. That can raise or lower the score. Name a column that "
+            "such rows share as data.group_column."
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from synthetic import QUICK, REPOSITORY, SAMPLE
+from synthetic import QUICK, REPOSITORY
 from torchmetrics import MetricCollection
 from wandb_files import offline_runs
 
@@ -17,6 +17,7 @@ from backbones import UserError
 from lightprobe import Baseline, Curve, Metric, Outcome, Score, TaggingTask
 from lightprobe.cli import main
 from lightprobe.config import registry
+from lightprobe.tasks.targets import Tags
 from probes.metrics.summed import Ratio
 
 EXAMPLE = REPOSITORY / "examples" / "overfit_score.py"
@@ -53,15 +54,11 @@ def test_the_example_score_shows_in_the_terminal_the_csv_wandb_and_the_report(ca
         assert all(f"{gap:.4f}" in shown for gap in gaps)
 
 
-class Errors(TaggingTask):
+class ErrorRate(Tags):
     headline = "error_rate"
-    target = "upos"  # A name that is a subclass's own to use.
 
-    def tags(self, sentence):
-        return getattr(sentence, self.target)
-
-    def baselines(self, data, head, split):
-        found = super().baselines(data, head, split)
+    def baselines(self, data, subtask, split):
+        found = super().baselines(data, subtask, split)
         return [
             Baseline(own.name, "error_rate", 1 - own.value)
             for own in found
@@ -74,6 +71,13 @@ class Errors(TaggingTask):
         sentences = torch.arange(len(test)).repeat_interleave(torch.from_numpy(test.lengths))
         metrics.update(sentences, wrong, torch.ones_like(wrong))
         return metrics
+
+
+class Errors(TaggingTask):
+    probe_target = ErrorRate()
+
+    def tags(self, sentence):
+        return sentence.upos
 
 
 @pytest.mark.parametrize(("lower", "rival"), [(True, "most_frequent_tag"), (False, "majority")])
@@ -127,17 +131,3 @@ def test_checking_a_config_with_every_score_loads_no_torch():
     code += "lightprobe.load_config('mix'); sys.exit('torch' in sys.modules)"
     scores = f"scores=[{','.join(registry.SCORES.keys() - {'mix'})}]"
     assert subprocess.run([sys.executable, "-c", code, scores], check=False).returncode == 0
-
-
-def test_a_task_that_writes_its_own_records_still_transfers(quick):
-    class Own(TaggingTask):
-        def tags(self, sentence):
-            return sentence.upos
-
-        def records(self, data, predictions):
-            return ({"id": own.id} for own, _ in self.by_sentence(predictions[""]["label"]))
-
-    lightprobe.register_task("own", Own)
-    results = quick(f"task=own data.limit=20 data.transfer=[{SAMPLE}/dev.conllu] output=out")
-    assert len(results["other_tests"]) == 1
-    assert [path.name for path in Path("out").glob("*.jsonl")] == ["predictions.jsonl"]
