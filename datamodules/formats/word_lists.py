@@ -24,6 +24,7 @@ MAX_TITLE_LINES = 3
 Entry = tuple[int, list[str]]
 """A line's number, and its columns."""
 
+_FENCE = re.compile(r"(`{3,}|~{3,}) ?\w*")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 # In lower case and alone, `total` is a word like any other.
 _TOTAL = re.compile(r"(?!totals?$)(?i:(grand )?totals?(:? [\d.,]+( words)?|:)?)")
@@ -62,7 +63,8 @@ def _read(path: Path, encoding: str) -> WordList:
     digest = content_digest(path)
     words: dict[str, None] = {}
     counts: Counter[str] = Counter()
-    for number, (word, *rest) in _without_margins(_entries(path, encoding, counts), counts):
+    entries = _without_fences(_entries(path, encoding, counts), counts)
+    for number, (word, *rest) in _without_margins(entries, counts):
         if rest and not _COUNT.fullmatch(rest[0]):
             if words or counts["header_lines"]:
                 raise UserError(
@@ -98,6 +100,17 @@ def _entries(path: Path, encoding: str, counts: Counter[str]) -> list[Entry]:
             counts["comment_lines"] += 1
         else:
             entries.append((number, columns))
+    return entries
+
+
+def _without_fences(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
+    """Take off Markdown's code fences. One that stays open, or opens far down, is a word."""
+    for index, (_, columns) in enumerate(entries[: MAX_TITLE_LINES + 1]):
+        opening = _FENCE.fullmatch("\t".join(columns))
+        if opening and any(later == [opening[1]] for _, later in entries[index + 1 :]):
+            inside = [entry for entry in entries if entry[1] not in (columns, [opening[1]])]
+            counts["fence_lines"] += len(entries) - len(inside)
+            return inside
     return entries
 
 

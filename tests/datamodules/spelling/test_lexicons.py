@@ -46,6 +46,9 @@ def test_a_word_list_is_cleaned_and_what_was_dropped_is_counted(tmp_path):
         ("Animals\nword\tcount\ncat\t9\ndog\t5\ntotal\t2\n", {"title_lines": 1, "header_lines": 1}),
         ("cat\t9\ndog\t5\ntotal\t2\nTotal\t16\n", {"total_lines": 1}),
         ("cat\ndog\ntotal\nTotal\n", {"total_lines": 1}),
+        ("```\ncat\ndog\ntotal\n```\n", {"fence_lines": 2}),
+        ("~~~tsv\ncat\t9\ndog\t5\ntotal\t2\n~~~", {"fence_lines": 2}),
+        ('My words:\n```text\n"cat"\n"dog"\n"total"\n```', {"title_lines": 1, "fence_lines": 2}),
         ('"cat"\n"dog"\n"total"\n', {}),
         ('"cat"\t"9"\n"dog"\t"5"\n"total"\t"2"\n', {}),
     ],
@@ -54,6 +57,11 @@ def test_a_title_a_total_and_quotes_are_no_words(tmp_path, content, dropped):
     (path := tmp_path / "words.txt").write_text(content)
     found = load_word_list(path=path)
     assert (found.words, found.counts) == (["cat", "dog", "total"], dropped)
+
+
+def test_a_lone_fence_is_a_token_like_any_other(tmp_path):
+    (path := tmp_path / "words.txt").write_text("```\ncat\ndog\n")
+    assert load_word_list(path=path).words == ["```", "cat", "dog"]
 
 
 def test_phrases_are_no_title_in_a_list_of_phrases(tmp_path):
