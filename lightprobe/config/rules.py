@@ -1,5 +1,6 @@
 """How keys depend on one another: their defaults, which are ignored, and which conflict."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -170,8 +171,10 @@ def check(config: Config) -> None:
         )
     if data.tokens and config.backbone.pooling == "summary":
         raise UserError("backbone.pooling=summary reads one token, so data.tokens has no effect.")
-    for intervention in registry.interventions_of(config.interventions).values():
-        intervention.check(config)
+    if config.interventions:
+        _check_interventions(config)
+    if "steer" in config.interventions:
+        _check_steering(config)
     solver = registry.solver_of(config.probe.solver)
     solver.check(config)
     metrics = [*registry.METRICS]
@@ -208,3 +211,46 @@ def shard_of(config: Config) -> tuple[int, int]:
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"shard must be i/n with i from 0 to n - 1, not {config.shard!r}.")
     return int(match[1]), int(match[2])
+
+
+def _check_interventions(config: Config) -> None:
+    task, backbone = registry.task_entry(config.task), config.backbone
+    if task.reads_lexicon or not (task.trains and task.has_classes):
+        raise UserError(
+            f"interventions need labels of words or of texts, and task={config.task} has none."
+        )
+    if backbone.init != "pretrained":
+        raise UserError(
+            f"interventions: with backbone.init={backbone.init} the model has no trained "
+            "predictions to change. To probe a twin too, list it under controls."
+        )
+    if backbone.pooling == "summary":
+        raise UserError(
+            "interventions edit the tokens of a text, and backbone.pooling=summary reads none."
+        )
+    if registry.probe_entry(config.probe.kind).pools_tokens:
+        raise UserError(
+            f"interventions need one vector for each label, which probe.kind="
+            f"{config.probe.kind} does not read."
+        )
+
+
+def _check_steering(config: Config) -> None:
+    answers, strengths = config.steer.answers, config.steer.strengths
+    if not registry.task_entry(config.task).labels_rows:
+        raise UserError(
+            "interventions: steer needs texts that an answer can follow, as task=label reads "
+            f"them. With task={config.task}, use erase."
+        )
+    if config.probe.kind != "linear":
+        raise UserError(
+            f"interventions: steer needs a direction, and probe.kind={config.probe.kind} has "
+            "none. Set probe.kind=linear."
+        )
+    if len(answers) != 2 or len({*filter(None, answers.values())}) != 2:
+        raise UserError(
+            "steer.answers must give each of two classes a continuation of its own, such as "
+            '{singular: " is", plural: " are"}.'
+        )
+    if not strengths or not all(map(math.isfinite, strengths)):
+        raise UserError(f"steer.strengths must be one or more finite numbers, not {strengths}.")

@@ -1,20 +1,25 @@
 """Move a text along the probe's direction, and see whether the model's answer follows."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightprobe.config import registry
-from lightprobe.config.schema import Config
-from lightprobe.interventions.base import Intervention, Measured, in_bits
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from backbones.editor import Edit, Editor
+from backbones.scoring import answer_bits
+from datamodules.base import ProbeDataModule
+from lightprobe.interventions.base import Intervention, Measured, ProbedLayer
+from lightprobe.interventions.verdicts import Means, as_json, in_bits, judge_either_way
+from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import UserError
 
-if TYPE_CHECKING:
-    from lightprobe.interventions.bench import Subject
-
-EXAMPLE = '{singular: " is", plural: " are"}'
+LEADING = 1.0
+"""The strength that a result leads with. It is measured even if `steer.strengths` lacks it."""
+KEYS = ("effect_bits", "control_bits", "flipped", "control_flipped")
+"""What is measured at each strength."""
 CONCLUSIONS = {
     "used": "Used: the model's answer follows the probe's direction.",
     "unclear": "Unclear.",
@@ -29,35 +34,15 @@ class Steer(Intervention):
         "multiples of the distance between the class means, and measured the change in the log "
         "odds of the two classes' answers. The control was a random direction of the same length."
     )
-    keys = ("steer.answers", "steer.strengths")
     effect, control = "effect_bits", "control_bits"
     unit = "answer's shift (bits)"
     doing, control_label = "steering", "a random direction"
 
-    @classmethod
-    def check(cls, config: Config) -> None:
-        super().check(config)
-        answers, strengths = config.steer.answers, config.steer.strengths
-        if not registry.task_entry(config.task).labels_rows:
-            raise UserError(
-                "interventions: steer needs texts that an answer can follow, as task=label reads "
-                f"them. With task={config.task}, use erase."
-            )
-        if config.probe.kind != "linear":
-            raise UserError(
-                f"interventions: steer needs a direction, and probe.kind={config.probe.kind} has "
-                "none. Set probe.kind=linear."
-            )
-        if len(answers) != 2 or len({*filter(None, answers.values())}) != 2:
-            raise UserError(
-                "steer.answers must give each of two classes a continuation of its own, such as "
-                f"{EXAMPLE}."
-            )
-        if not strengths or not all(map(math.isfinite, strengths)):
-            raise UserError(f"steer.strengths must be one or more finite numbers, not {strengths}.")
-
-    def check_data(self) -> None:
-        config, data, editor = self.bench.config, self.bench.data, self.bench.editor
+    def __init__(
+        self, task: TrainedTask[ProbeDataModule], data: ProbeDataModule, editor: Editor
+    ) -> None:
+        super().__init__(task, data, editor)
+        config = task.config
         if len(data.classes) != 2:
             found = f"{len(data.classes):,} classes" if data.classes else "quantities"
             raise UserError(f"interventions: steer needs two classes, and the labels are {found}.")
@@ -66,20 +51,37 @@ class Steer(Intervention):
                 f"steer.answers is for the classes {list(config.steer.answers)}, and the table's "
                 f"are {list(data.classes)}."
             )
-        if self.bench.passages.has_chats and not config.data.generation_prompt:
+        if self.passages.has_chats and not config.data.generation_prompt:
             raise UserError(
                 "interventions: steer needs each chat to end where the model's answer begins. Set "
                 "data.generation_prompt=true."
             )
-        text = self.bench.passages.texts[0]
-        first, second = (editor.answer_ids(own, text) for own in config.steer.answers.values())
+        text = self.passages.texts[0]
+        first, second = (
+            editor.answer_ids(answer, text) for answer in config.steer.answers.values()
+        )
         if first == second:
             raise UserError(f"steer.answers: {editor.name} reads the two answers as the same.")
 
-    def measure(self, subjects: Sequence[Subject]) -> list[Measured]:
-        from lightprobe.interventions.shift import measure_shift
-
-        return measure_shift(self.bench, subjects)
+    def measure(self, cells: Sequence[ProbedLayer]) -> list[Measured]:
+        config = self.task.config
+        strengths = list(dict.fromkeys([LEADING, *config.steer.strengths]))
+        labels = self.data.real_labels("test")
+        towards = 1 - 2 * labels  # A row of the first class moves towards the second, and so on.
+        edits = [edit for cell in cells for edit in self._edits(cell, strengths, towards)]
+        answers = [config.steer.answers[name] for name in self.data.classes]
+        bits = answer_bits(
+            self.editor, self.passages.prompts, answers, edits, config.backbone.pooling
+        )
+        odds = bits[..., 1] - bits[..., 0]
+        gap = None
+        if len(np.unique(labels)) == 2:
+            gap = float(odds[0, labels == 1].mean() - odds[0, labels == 0].mean())
+        clean = odds[0] * towards
+        return [
+            self._summary(clean, edited, strengths) | {"clean_gap_bits": gap, "rows": len(labels)}
+            for edited in np.split(odds[1:] * towards, len(cells))
+        ]
 
     @classmethod
     def finding(cls, measured: Mapping[str, Any]) -> str:
@@ -94,3 +96,52 @@ class Steer(Intervention):
             )
         text += f" Chance, over many random directions, is {measured['chance_bits']:.3g} bits."
         return f"{text} {CONCLUSIONS[measured['verdict']]} {measured['reason']}"
+
+    def _edits(
+        self, cell: ProbedLayer, strengths: Sequence[float], towards: np.ndarray
+    ) -> list[Edit]:
+        """At each strength the probe's step and the control's; then a random step for each row."""
+        device, step = self.data.device, cell.probe.steering_step.cpu()
+        drawn = np.random.default_rng(cell.config.seed).normal(size=(1 + len(towards), len(step)))
+        random = normalize(torch.from_numpy(drawn).float(), dim=1) * step.norm()
+        signs = torch.from_numpy(towards[:, None]).to(device)
+
+        def edit(steps: Tensor, strength: float) -> Edit:
+            steps = steps.to(device).expand(len(signs), -1)
+
+            def change(states: Tensor, rows: Tensor) -> Tensor:
+                rows = rows.to(device)
+                return states + (strength * signs[rows] * steps[rows]).to(states.device)
+
+            return Edit(cell.layer, change)
+
+        paired = [edit(steps, strength) for strength in strengths for steps in (step, random[0])]
+        return [*paired, edit(random[1:], LEADING)]
+
+    def _summary(
+        self, clean: np.ndarray, edited: np.ndarray, strengths: Sequence[float]
+    ) -> Measured:
+        """`clean` [rows] and `edited` [edits, rows] are log2 odds of the other class's answer."""
+        values = {}
+        for strength, pair in zip(
+            strengths, edited[:-1].reshape(len(strengths), 2, -1), strict=True
+        ):
+            shifts, flips = pair - clean, np.where(clean < 0, pair > 0, np.nan)
+            for key, by_row in zip(KEYS, [*shifts, *flips], strict=True):
+                values[strength, key] = by_row
+        groups = self.data.splits["test"].groups
+        means = Means(np.arange(len(clean)) if groups is None else groups, values)
+
+        def at(strength: float) -> Measured:
+            estimates = {key: means.get((strength, key)) for key in KEYS}
+            margin = means.difference((strength, self.effect), (strength, self.control))
+            return as_json(estimates | {"above_control_bits": margin})
+
+        # With a direction of its own for each row, one pass bounds the spread over all directions.
+        chance = float(np.sqrt(np.square(edited[-1] - clean).mean()))
+        leading = at(LEADING)
+        above = {"a random direction": leading["intervals"]["above_control_bits"]}
+        judged = judge_either_way(*means[LEADING, self.effect], chance, above)
+        asked = sorted(self.task.config.steer.strengths)
+        rows = [{"strength": strength} | at(strength) for strength in asked]
+        return leading | {"chance_bits": chance} | judged._asdict() | {"strengths": rows}

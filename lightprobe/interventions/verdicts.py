@@ -1,7 +1,7 @@
-"""Whether an edit shows that the model uses a label, and by which rule."""
+"""Means with paired intervals, and the rules that turn an edit's numbers into a verdict."""
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from probes.metrics.intervals import interval, paired_difference, resample
 from probes.metrics.summed import Ratio
 
 Interval = Sequence[float]
-
 TIMES_CHANCE = 2
 """The controls are a few draws, and an interval covers only the test texts. Hence this margin."""
 MIN_BITS = 0.001
@@ -66,42 +65,59 @@ def judge_either_way(
     return Judgement("reversed" if against.verdict == "used" else "unclear", reason)
 
 
-class Estimates:
-    """`groups` [items] says what the bootstrap draws. NaN leaves an item out of one mean."""
+class Estimate(NamedTuple):
+    value: float
+    interval: Interval
 
-    def __init__(self, groups: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
+
+class Means:
+    """Means over a test set. Their intervals come from the same draws, so they are paired.
+
+    `groups` [items] says what the bootstrap draws. NaN leaves an item out of one of the `values`.
+    """
+
+    def __init__(self, groups: np.ndarray, values: Mapping[Any, np.ndarray]) -> None:
         _, groups = np.unique(groups, return_inverse=True)
         count = int(groups.max()) + 1
-        self.means: dict[str, float] = {}
-        self._units: dict[str, int] = {}
+        self._means: dict[Hashable, float] = {}
+        self._units: dict[Hashable, int] = {}
         ratios = []
-        for name, own in values.items():
-            sums, sizes = (np.bincount(groups, x) for x in (np.nan_to_num(own), ~np.isnan(own)))
+        for name, items in values.items():
+            sums = np.bincount(groups, np.nan_to_num(items))
+            sizes = np.bincount(groups, ~np.isnan(items))
             if sizes.any():
-                self.means[name] = float(sums.sum() / sizes.sum())
+                self._means[name] = float(sums.sum() / sizes.sum())
                 self._units[name] = int(np.count_nonzero(sizes))
                 ratios.append(MetricCollection({"mean": Ratio()}))
                 ratios[-1].update(torch.arange(count), *map(torch.from_numpy, (sums, sizes)))
-        drawn = (own["mean"] for own in resample(ratios, count))
-        self._resampled = dict(zip(self.means, drawn, strict=True))
+        drawn = (scores["mean"] for scores in resample(ratios, count))
+        self._resampled = dict(zip(self._means, drawn, strict=True))
 
-    def stored(self, keys: Mapping[str, str]) -> Measured:
-        """Under each key, the mean that it names, or None if that has no item; and `intervals`."""
-        intervals = {
-            key: interval(self._resampled[name], self._units[name])
-            for key, name in keys.items()
-            if name in self.means
-        }
-        return {key: self.means.get(name) for key, name in keys.items()} | {"intervals": intervals}
+    def __getitem__(self, name: Hashable) -> Estimate:
+        return Estimate(self._means[name], interval(self._resampled[name], self._units[name]))
 
-    def difference(self, first: str, second: str) -> tuple[float, list[float]]:
-        """How far one mean lies above another, and the paired interval of that."""
-        value = self.means[first] - self.means[second]
+    def get(self, name: Hashable) -> Estimate | None:
+        """None if the mean has no item."""
+        return self[name] if name in self._means else None
+
+    def difference(self, first: Hashable, second: Hashable) -> Estimate:
+        """How far one mean lies above another."""
+        value = self._means[first] - self._means[second]
         both = self._resampled[first], self._resampled[second]
-        return value, paired_difference(value, *both, self._units[first]).interval
+        return Estimate(value, paired_difference(value, *both, self._units[first]).interval)
 
-    def add_difference(self, measured: Measured, key: str, first: str, second: str) -> list[float]:
-        """Store a `difference`, and return its interval."""
-        value, bounds = self.difference(first, second)
-        measured[key], measured["intervals"][key] = value, bounds
-        return bounds
+
+def as_json(estimates: Mapping[str, Estimate | None]) -> Measured:
+    """Each value under its key, and all the intervals under `intervals`."""
+    values = {key: found.value if found else None for key, found in estimates.items()}
+    return values | {
+        "intervals": {key: found.interval for key, found in estimates.items() if found}
+    }
+
+
+def in_bits(measured: Mapping[str, Any], key: str) -> str:
+    """A number with its interval. Small ones get the places that they need."""
+    size = abs(measured[key])
+    places = 2 if size >= 1 else 3 if size >= 0.01 else 4
+    low, high = measured["intervals"][key]
+    return f"{measured[key]:z.{places}f} bits ({low:z.{places}f} to {high:z.{places}f})"

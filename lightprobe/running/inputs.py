@@ -11,7 +11,7 @@ from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.plugins import check_imports
 from lightprobe.config.schema import Config
-from lightprobe.interventions.running import check_interventions
+from lightprobe.interventions.base import check_interventions
 from lightprobe.models import Backbones, Layer
 from lightprobe.tasks.base import AnyTask, Tables, make_task
 from lightprobe_core.errors import UserError

@@ -17,7 +17,7 @@ from lightprobe.config import registry
 from lightprobe.config.schema import Config
 from lightprobe.fitting.resume import SavedFits
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.interventions.running import intervene
+from lightprobe.interventions.base import intervene
 from lightprobe.models import Layer
 from lightprobe.running.assembly import assemble_results, provenance
 from lightprobe.running.cell_run import CellRun, write_cell
