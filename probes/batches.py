@@ -1,4 +1,4 @@
-"""What a bank of probes reads: batches, and the members that read them."""
+"""What a bank of probes reads and returns: batches, the members that read them, and losses."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -42,9 +42,14 @@ class Member:
     def read(self, features: Tensor) -> Tensor:
         """[sources, words, dim] to this member's inputs."""
         if isinstance(self.source, int):
-            own = features[self.source]
-            return own if self.columns is None else own[..., list(self.columns)]
+            vectors = features[self.source]
+            return vectors if self.columns is None else vectors[..., list(self.columns)]
         return torch.cat([features[source] for source in self.source], dim=-1)
+
+    def inputs(self, batch: Batch) -> Tensor:
+        """[words, dim]: what its network is given, with the two vectors of each pair joined."""
+        vectors = self.read(batch["features"])
+        return vectors[batch["pairs"]].flatten(1) if "pairs" in batch else vectors
 
 
 class Output(NamedTuple):

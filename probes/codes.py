@@ -1,8 +1,9 @@
 """True codelengths, in bits, for targets that a probe predicts with no probability attached.
 
-Each code has a scale that says how far to trust the prediction. These functions price a target at
-every scale of a grid, and `mixture_bits` then weighs the scales by the targets already sent.
-The `prior` codes do the same with no prediction at all.
+Each code has a scale that says how far to trust the prediction. The online code prices a target at
+every scale of a grid, and `mixture_bits` then weighs the scales by the targets already sent. The
+`prior` codes do the same with no prediction at all. The `calibrated` codes fit the scale on dev,
+so they do not change when a probe's outputs are all stretched, as an untrained probe's may be.
 """
 
 import math
@@ -142,10 +143,6 @@ def log_tree_sum(weights: Tensor) -> Tensor:
     This is the log-determinant of the Laplacian's cofactor. Eliminating words one at a time needs
     no subtraction, where an LU factorisation cancels to noise once weights differ by 1e16.
     """
-    if not weights.requires_grad:  # The compiled loops have no gradient.
-        from probes.kernels.tree_sums import log_tree_sums
-
-        return log_tree_sums(weights)
     total = weights.new_zeros(weights.shape[:-2])
     for last in range(weights.shape[-1] - 1, 0, -1):
         links = weights[..., last, :last]
@@ -156,10 +153,6 @@ def log_tree_sum(weights: Tensor) -> Tensor:
         )
     return total
 
-
-# MERGED: The bits for test targets under a code whose scale is fitted on dev.
-#
-# So they do not change when a probe's outputs are all stretched, as an untrained probe's may be.
 
 # Of ln(tau) less that of a gold edge's median distance: from a sure code to the uniform one.
 LOG_TAU_RANGE = (-8, 12)
@@ -188,12 +181,12 @@ class Integers(NamedTuple):
 
 def calibrated_tree_bits(dev: Sequence[TreeBlock], test: Sequence[TreeBlock]) -> float:
     """The summed bits of the test's trees, at the tau that sends dev's in the fewest."""
-    unit = float(torch.cat([own.distances[own.edges] for own in dev]).median())
+    unit = float(torch.cat([block.distances[block.edges] for block in dev]).median())
     unit = unit if 0 < unit < math.inf else 1
 
     def bits(log_tau: float, blocks: Sequence[TreeBlock]) -> float:
-        found = [tree_log_probabilities(*own, [unit * math.exp(log_tau)]) for own in blocks]
-        lengths = torch.cat([own.real.sum(-1) for own in blocks])
+        found = [tree_log_probabilities(*block, [unit * math.exp(log_tau)]) for block in blocks]
+        lengths = torch.cat([block.real.sum(-1) for block in blocks])
         return float(with_uniform(torch.cat(found, 1), uniform_tree_bits(lengths))[0].sum())
 
     best = optimize.minimize_scalar(
@@ -214,12 +207,12 @@ def calibrated_integer_bits(dev: Integers, test: Integers) -> float:
     spread = apart[apart > 0].median() if apart.any() else math.inf
     width = float(dev.gold.std(correction=0)) + 0.1
 
-    def bits(point: np.ndarray, own: Integers) -> float:
+    def bits(point: np.ndarray, split: Integers) -> float:
         slope, shift, log_scale = point
-        predicted = offset + width * (slope * (own.predicted - middle) / spread + shift)
+        predicted = offset + width * (slope * (split.predicted - middle) / spread + shift)
         scale = width * math.exp(np.clip(log_scale, -MAX_LOG_SCALE, MAX_LOG_SCALE))
-        found = level_log_probabilities(predicted, own.gold, own.levels, [scale])
-        return float(with_uniform(found, own.levels.log2())[0].sum())
+        found = level_log_probabilities(predicted, split.gold, split.levels, [scale])
+        return float(with_uniform(found, split.levels.log2())[0].sum())
 
     options = {"initial_simplex": np.eye(4, 3) / 2, "xatol": 0.002, "fatol": math.inf}
     best = optimize.minimize(bits, np.zeros(3), (dev,), "Nelder-Mead", options=options)

@@ -44,8 +44,10 @@ class Eraser:
         return len(self.reads)
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        own = self.to(vectors.device, torch.promote_types(vectors.dtype, torch.float32))
-        return (vectors - (vectors - own.mean) @ own.reads.T @ own.removes).to(vectors.dtype)
+        eraser = self.to(vectors.device, torch.promote_types(vectors.dtype, torch.float32))
+        return (vectors - (vectors - eraser.mean) @ eraser.reads.T @ eraser.removes).to(
+            vectors.dtype
+        )
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Eraser":
         return Eraser(*(part.to(device, dtype) for part in (self.mean, self.reads, self.removes)))

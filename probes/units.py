@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from probes.batches import Batch, Member
-from probes.solvers.linear.problems import inputs_of
 
 
 class Association(NamedTuple):
@@ -27,10 +26,10 @@ def associations(
     """For each member, in one pass. Without `classes`, the labels are quantities."""
     sums = [_Sums(classes) for _ in members]
     for batch in batches:
-        for member, own in zip(members, sums, strict=True):
-            inputs = inputs_of(member, batch)
-            own.add(inputs, batch["labels"][member.labels].to(inputs.device))
-    return [own.association() for own in sums]
+        for member, moments in zip(members, sums, strict=True):
+            inputs = member.inputs(batch)
+            moments.add(inputs, batch["labels"][member.labels].to(inputs.device))
+    return [moments.association() for moments in sums]
 
 
 def best_units(association: Association, width: int) -> Tensor:
@@ -67,7 +66,7 @@ class _Sums:
         self.count += len(x)
 
     def association(self) -> Association:
-        x, x_squares, z, z_squares, products = (own.cpu() / self.count for own in self.sums)
+        x, x_squares, z, z_squares, products = (total.cpu() / self.count for total in self.sums)
         covariance = products - z[:, None] * x
         spread = z if self.classes else z_squares - z.square()
         parts = covariance.square() / spread[:, None] / (x_squares - x.square())

@@ -61,7 +61,10 @@ class Progress:
 
     def plain(self) -> dict[str, Any]:
         """As numbers and tensors, in lists and dicts."""
-        portions = [vars(own) | {"block": own.block and [*own.block]} for own in self.portions]
+        portions = [
+            vars(portion) | {"block": portion.block and [*portion.block]}
+            for portion in self.portions
+        ]
         return {
             "portions": portions,
             "block": self.block and [*self.block],
@@ -70,10 +73,10 @@ class Progress:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Progress":
-        def code(own: Mapping[str, Any]) -> Code | None:
-            return own["block"] and Code(*own["block"])
+        def code(fields: Mapping[str, Any]) -> Code | None:
+            return fields["block"] and Code(*fields["block"])
 
-        portions = [Portion(**own | {"block": code(own)}) for own in plain["portions"]]
+        portions = [Portion(**fields | {"block": code(fields)}) for fields in plain["portions"]]
         return cls(portions, code(plain), plain["targets"])
 
 
@@ -83,7 +86,9 @@ class PortionSchedule(Callback):
     def __init__(self, data: PortionedData) -> None:
         data.setup("fit")
         self.data = data
-        self.shares = {int(data.cuts[n - 1]): x for n, x in portion_sizes(len(data.cuts)).items()}
+        self.shares = {
+            int(data.cuts[n - 1]): share for n, share in portion_sizes(len(data.cuts)).items()
+        }
         self.sizes = list(self.shares)
         self.progress = Progress()
 
@@ -109,21 +114,25 @@ class PortionSchedule(Callback):
         bank.to(trainer.strategy.root_device)
         self.data.portion = None
         size, *later = self.sizes[len(self.portions) :]
-        own = self.progress
+        progress = self.progress
         if not self.portions:
-            own.targets = [0] * len(bank.members)
+            progress.targets = [0] * len(bank.members)
             self._price_block(bank, 0, size)
-            if own.block is not None:  # No probe exists before the first block is sent.
-                own.block = Code(own.block.uniform_bits, own.block.uniform_bits)
+            if progress.block is not None:  # No probe exists before the first block is sent.
+                progress.block = Code(progress.block.uniform_bits, progress.block.uniform_bits)
         test_loss = bank.measure(self.data.test_loss_batches()).mean.tolist()
-        self.portions.append(Portion(self.shares[size], size, own.targets, own.block, test_loss))
+        self.portions.append(
+            Portion(self.shares[size], size, progress.targets, progress.block, test_loss)
+        )
         if later:
             self._price_block(bank, size, later[0])
 
     def _price_block(self, bank: ProbeBank, start: int, stop: int) -> None:
-        own, added = self.progress, bank.measure(self.data.block(start, stop)).targets.tolist()
-        own.targets = [before + int(more) for before, more in zip(own.targets, added, strict=True)]
-        own.block = bank.measure_code(self.data.block(start, stop))
+        progress, added = self.progress, bank.measure(self.data.block(start, stop)).targets.tolist()
+        progress.targets = [
+            before + int(more) for before, more in zip(progress.targets, added, strict=True)
+        ]
+        progress.block = bank.measure_code(self.data.block(start, stop))
 
 
 def fit_portions(
@@ -187,7 +196,7 @@ def prior_bits(bank: ProbeBank, data: LabelledData) -> list[float] | None:
     labels, lengths = torch.as_tensor(train.labels), torch.as_tensor(train.lengths)
     bits = {}
     for label_set in {member.labels for member in bank.members}:
-        if (own := bank.prior(labels[label_set], lengths, size)) is None:
+        if (prior := bank.prior(labels[label_set], lengths, size)) is None:
             return None
-        bits[label_set] = float(own)
+        bits[label_set] = float(prior)
     return [bits[member.labels] for member in bank.members]

@@ -1,7 +1,7 @@
 """Callbacks that record how a probe does on the test split as it trains. None steers training."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import Callback, Trainer
 
@@ -46,6 +46,7 @@ class DibsRecorder(Callback):
                 self.losses[index][step] = loss
 
 
+@runtime_checkable
 class Calibrates(Protocol):
     """A probe whose loss is no codelength, but whose targets have a code."""
 
@@ -75,11 +76,11 @@ class DibsBitsRecorder(Callback):
     def on_train_batch_end(
         self, trainer: Any, bank: Any, outputs: Any, batch: Any, index: int
     ) -> None:
-        if trainer.global_step not in self._steps or not _calibrates(bank):
+        if trainer.global_step not in self._steps or not isinstance(bank, Calibrates):
             return
         data, module = trainer.datamodule, trainer.lightning_module
         splits = (data.val_dataloader(), data.test_loss_batches())
-        found = (module.outputs_on(own, module.active) for own in splits)
+        found = (module.outputs_on(split, module.active) for split in splits)
         for member, dev, test in zip(module.active, *found, strict=True):
             if (bits := _per_word(bank, dev, test)) is None:
                 return
@@ -88,19 +89,15 @@ class DibsBitsRecorder(Callback):
                 self.trivial_bits[member] = _per_word(bank, _blank(dev), _blank(test)) or 0
 
 
-def _calibrates(bank: object) -> bool:
-    """Not a subclass with a `code` of its own, for which the inherited calibration is wrong."""
-    owner = next(own for own in type(bank).__mro__ if {"code", "calibrated_bits"} & {*vars(own)})
-    return "calibrated_bits" in vars(owner)
-
-
 def _per_word(bank: Calibrates, dev: Sequence[Output], test: Sequence[Output]) -> float | None:
     bits = bank.calibrated_bits(dev, test)
-    return bits and bits / sum(len(own.labels) for own in test)
+    return bits and bits / sum(len(output.labels) for output in test)
 
 
 def _blank(outputs: Sequence[Output]) -> list[Output]:
-    return [own._replace(values=own.values.new_zeros(own.values.shape)) for own in outputs]
+    return [
+        output._replace(values=output.values.new_zeros(output.values.shape)) for output in outputs
+    ]
 
 
 class EpochRecorder(Callback):
@@ -123,5 +120,5 @@ class EpochRecorder(Callback):
         # This hook precedes the early stop, so a member's last epoch is recorded too.
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             found = bank.measure_scores(trainer.datamodule.test_dataloader(), bank.active)
-            for index, own in zip(bank.active, found, strict=True):
-                self.scores[index].append(own)
+            for index, scores in zip(bank.active, found, strict=True):
+                self.scores[index].append(scores)

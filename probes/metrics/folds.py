@@ -1,4 +1,8 @@
-"""Cross-validation: several folds' tests as one, and thresholds from other folds' negatives."""
+"""Cross-validation: several folds' tests as one, and thresholds from other folds' negatives.
+
+Fits with different penalties or lengths of training give log-odds on different scales. So scores
+pass from one fit to another in standard deviations from the mean of each fit's training scores.
+"""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -43,7 +47,7 @@ class FoldAuroc(SummedMetric):
 
     def score(self, sums: np.ndarray) -> Scores:
         scores = np.stack(
-            [np.asarray(own.score(sums[:, columns])) for own, columns, _ in self._folds]
+            [np.asarray(metric.score(sums[:, columns])) for metric, columns, _ in self._folds]
         )
         weights = np.isfinite(scores) * [[count] for _, _, count in self._folds]
         return (np.nan_to_num(scores) * weights).sum(0) / weights.sum(0)
@@ -73,12 +77,6 @@ def pool(folds: Sequence[tuple[MetricCollection, int]]) -> tuple[MetricCollectio
                 pooled[name].update(groups + first_group, *fields)
         first_group += group_count
     return MetricCollection({**pooled, **ranked}, compute_groups=False), first_group
-
-
-# MERGED: Thresholds under cross-validation, from the scores that other fits gave to held-out negatives.
-#
-# Fits with different penalties or lengths of training give log-odds on different scales. So scores
-# pass from one fit to another in standard deviations from the mean of each fit's own training scores.
 
 
 class Scale(NamedTuple):

@@ -1,7 +1,10 @@
-"""95% intervals that hold on small tests and for scores near 1, where the bootstrap alone fails.
+"""How much a test score owes to the choice of test examples: 95% intervals, and paired tests.
 
-A probe that makes no mistake on 30 rows makes none in any resample of them. So the bootstrap's
-interval is joined with a score interval, which asks what true values could have given the result.
+They start from the bootstrap, which alone fails on small tests and for scores near 1: a probe that
+makes no mistake on 30 rows makes none in any resample of them. So its interval is joined with a
+score interval, which asks what true values could have given the result.
+
+Stored resamples are judged here too, so this module imports no torch.
 """
 
 from __future__ import annotations
@@ -47,8 +50,10 @@ def resample(
         for index, name, metric, table in tables:
             with np.errstate(all="ignore"):
                 scores = metric.score(with_whole @ table)
-            for key, x in (scores if isinstance(scores, dict) else {name: scores}).items():
-                parts[index].setdefault(key, []).append(np.where(np.isnan(x[1:]), x[0], x[1:]))
+            for key, values in (scores if isinstance(scores, dict) else {name: scores}).items():
+                parts[index].setdefault(key, []).append(
+                    np.where(np.isnan(values[1:]), values[0], values[1:])
+                )
     return [{key: np.concatenate(values) for key, values in part.items()} for part in parts]
 
 

@@ -91,9 +91,9 @@ class Auroc(SummedMetric):
         scores, labels, weights = fields
         columns, width = np.empty(scores.T.shape, np.int32), 0
         self._classes: list[tuple[slice, np.ndarray]] = []
-        for label, own in enumerate(scores.T):
+        for label, class_scores in enumerate(scores.T):
             truths = labels == label
-            steps, tied = _steps(own, truths)
+            steps, tied = _steps(class_scores, truths)
             columns[label] = width + 2 * steps + truths
             self._classes.append((slice(width, width := width + 2 * len(tied)), tied))
         return columns, np.where(np.isnan(scores.T), np.nan, weights), width

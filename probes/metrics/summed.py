@@ -1,6 +1,7 @@
 """Test metrics that remember which example gave what, so that examples can be resampled."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -53,7 +54,9 @@ class SummedMetric(Metric):
         """[groups, sums]."""
         groups, *fields = map(self.joined, self.fields)
         columns, values, width = self.terms(*fields)
-        rows, columns, values = (x.ravel() for x in np.broadcast_arrays(groups, columns, values))
+        rows, columns, values = (
+            part.ravel() for part in np.broadcast_arrays(groups, columns, values)
+        )
         shape = (group_count or groups.max(initial=0) + 1, width)
         return sparse.csr_array((values.astype(float), (rows, columns)), shape=shape)
 
@@ -202,9 +205,9 @@ def rank_correlations(predicted: Tensor, gold: Tensor, lengths: Tensor) -> Tenso
     for length in set(sizes.tolist()).intersection(SPEARMAN_LENGTHS):
         words = (slice(length),) * (predicted.ndim - 1)
         values = both[:, sizes == length, *words]
-        x, y = rankdata(values, axis=-1).astype(float) - (length + 1) / 2
-        scale = np.sqrt((x * x).sum(-1) * (y * y).sum(-1))
-        rho = (x * y).sum(-1) / np.where(scale, scale, 1)
+        ours, theirs = rankdata(values, axis=-1).astype(float) - (length + 1) / 2
+        scale = np.sqrt((ours * ours).sum(-1) * (theirs * theirs).sum(-1))
+        rho = (ours * theirs).sum(-1) / np.where(scale, scale, 1)
         correlations[sizes == length] = rho.reshape(len(rho), -1).mean(1)
     return torch.from_numpy(correlations)
 
@@ -226,30 +229,12 @@ class SpearmanByLength(SummedMetric):
         return np.nan_to_num(totals / counts).sum(1) / (counts > 0).sum(1)
 
 
-Readings = dict[str, tuple[type[SummedMetric], tuple[Tensor, ...]]]
-"""By name, a kind of metric and what one batch updates it with."""
-
-
-class Tally:
-    """Readings join `metrics` only at the end, because a probe's `predict` may update that whole
-    collection with one set of fields.
-    """
-
-    def __init__(self, metrics: MetricCollection) -> None:
-        self.metrics = metrics
-        self._further: dict[str, SummedMetric] = {}
-
-    def add(self, readings: Readings) -> None:
-        for name, (kind, fields) in readings.items():
-            if name not in self._further:
-                self._further[name] = kind()
-            self._further[name].update(*fields)
-
-    def joined(self) -> MetricCollection:
-        """`metrics`, with the readings whose names it does not have already."""
-        taken = {*self.metrics.keys(keep_base=True), *self.metrics.compute()}
-        self.metrics.add_metrics({k: x for k, x in self._further.items() if k not in taken})
-        return self.metrics
+def collect(metrics: Mapping[str, Metric]) -> MetricCollection:
+    """In the order given, where `MetricCollection` would sort them. Each is updated by itself."""
+    collection = MetricCollection({}, compute_groups=False)
+    for name, metric in metrics.items():
+        collection.add_metrics({name: metric})
+    return collection
 
 
 def scores_of(metrics: MetricCollection) -> dict[str, float]:

@@ -1,11 +1,14 @@
-"""The base of every probe: one or more networks that train on the same batches."""
+"""The base of every probe: one or more networks that train on the same batches.
+
+A family of probes is a subclass that defines `losses`, `predict`, `make_metrics` and `score`.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,73 +19,21 @@ from torchmetrics import MetricCollection
 from probes.batches import HOST_KEYS, Batch, Code, Losses, Member, Output, groups_of_words
 from probes.codes import mixture_bits
 from probes.metrics.intervals import resample
-from probes.metrics.summed import Readings, Tally, scores_of
+from probes.metrics.summed import collect, scores_of
 from probes.networks.layers import by_token, run_on_bags
 from probes.networks.products import can_stack, run_network, run_on_pairs, run_stacked
 
-
-class Predictions:
-    """Gathers each member's predictions for the items of a test: its words, or its tokens."""
-
-    def __init__(self, members: int) -> None:
-        self._examples: list[Tensor] = []
-        self._parts: list[list[dict[str, Tensor]]] = [[] for _ in range(members)]
-
-    def add(self, ids: Tensor, sizes: Tensor, given: Sequence[Mapping[str, Tensor]]) -> None:
-        """ids, sizes: [examples]. given: by member, then by name, [items, ...]."""
-        self._examples.append(ids.repeat_interleave(sizes.cpu()))
-        for parts, own in zip(self._parts, given, strict=True):
-            parts.append({name: values.cpu() for name, values in own.items()})
-
-    def in_order(self) -> list[dict[str, Tensor]]:
-        """By member, as the examples stand in their split."""
-        if not self._examples:
-            return [{} for _ in self._parts]
-        order = torch.cat(self._examples).argsort(stable=True)
-        return [
-            {name: torch.cat([own[name] for own in parts])[order] for name in parts[0]}
-            for parts in self._parts
-        ]
-
-
-class BankAdam(torch.optim.Adam):
-    """Adam with a group for each member, in which groups that are set alike take one step together.
-
-    A small probe's update costs less than the Python around each group.
-    """
-
-    @classmethod
-    def of(cls, members: Sequence[Member]) -> Self:
-        groups = [
-            {
-                "params": [p for p in member.network.parameters() if p.requires_grad],
-                "lr": member.lr,
-                "weight_decay": member.weight_decay,
-            }
-            for member in members
-        ]
-        return cls(groups, fused=True)
-
-    def step(self, closure: Any = None) -> Any:
-        groups, merged = self.param_groups, dict[tuple[Any, ...], dict[str, Any]]()
-        for group in groups:
-            settings = tuple(value for key, value in group.items() if key != "params")
-            merged.setdefault(settings, group | {"params": []})["params"] += group["params"]
-        self.param_groups = list(merged.values())
-        try:
-            return super().step(closure)
-        finally:
-            self.param_groups = groups
-
-
 TOKEN_KEYS = ("token_weights", "token_outputs")
+Predictions = dict[str, Tensor]
+"""One member's answers by name, each [words, ...]."""
 
 
 class ProbeBank(LightningModule, ABC):
     """Networks that share nothing but their batches, so each trains as it would alone.
 
     A single probe is a bank of one. After `Trainer.test`, `scores` holds each member's metrics,
-    `resampled` their bootstrap distributions, and `predictions` its outputs.
+    `resampled` their bootstrap distributions, and `predictions` its answers. `Trainer.predict`
+    sets only the last, and needs no labels.
     """
 
     skips_negative_labels = False
@@ -107,8 +58,8 @@ class ProbeBank(LightningModule, ABC):
         self.test_metrics: list[MetricCollection] = []
         self.test_groups = 0
         """Each member's metrics as the last test left them, and the groups that they cover."""
-        self.predictions: list[dict[str, Tensor]] = []
-        """By member, what `predict` gave, in the order of the test split.
+        self.predictions: list[Predictions] = []
+        """By member, what `predict` gave, in the order of the split.
 
         Where examples are bags of tokens, also each token's `token_weights` and `token_outputs`.
         """
@@ -122,23 +73,16 @@ class ProbeBank(LightningModule, ABC):
         """outputs: [members, words, size]. labels: [members, words]."""
 
     @abstractmethod
-    def make_metrics(self) -> MetricCollection:
-        """The test metrics of one member."""
+    def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
+        """What one member's outputs, [words, size], answer. It reads no labels."""
 
     @abstractmethod
-    def predict(
-        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
-    ) -> dict[str, Tensor]:
-        """Update one member's metrics, and return its predictions, each [words, ...].
+    def make_metrics(self) -> MetricCollection:
+        """The test metrics of one member. Those that `score` never updates are left out."""
 
-        outputs: [words, size]. labels: [words].
-        """
-
-    def _readings(
-        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
-    ) -> Readings:
-        """Further test metrics, from the arguments of `predict` and what it has `given`."""
-        return {}
+    @abstractmethod
+    def score(self, member: int, output: Output, metrics: MetricCollection) -> Predictions:
+        """Add a batch to one member's metrics, and return what `predict` gives for it."""
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
         """One member's bits for a batch under each of some codes, [codes], if it has any.
@@ -180,8 +124,8 @@ class ProbeBank(LightningModule, ABC):
         if not (skip and (labels < 0).any()):
             return self.losses(self.outputs(batch, members), labels, batch)
         parts = [
-            self.losses(self(batch["features"][:, words], [index]), own[None, words], batch)
-            for index, own, words in zip(members, labels, map(_with_targets, labels), strict=True)
+            self.losses(self(batch["features"][:, words], [index]), gold[None, words], batch)
+            for index, gold, words in zip(members, labels, map(_with_targets, labels), strict=True)
         ]
         return Losses(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
@@ -209,34 +153,34 @@ class ProbeBank(LightningModule, ABC):
 
     def measure_code(self, batches: Iterable[Batch]) -> Code | None:
         """What it costs each member to send the batches' targets. Both parts are [members]."""
-        codes: list[list[Code]] = [[] for _ in self.members]
+        by_member: list[list[Code]] = [[] for _ in self.members]
         with self._evaluating(batches) as moved:
-            for index, own in self._each_output(moved, self.everyone):
-                if (code := self.code(*own)) is None:
+            for index, output in self._each_output(moved, self.everyone):
+                if (code := self.code(*output)) is None:
                     return None
-                codes[index].append(code)
-        bits = [mixture_bits(torch.stack([code.bits for code in own]).sum(0)) for own in codes]
-        uniform = [torch.stack([code.uniform_bits for code in own]).sum() for own in codes]
-        return Code(torch.stack(bits), torch.stack(uniform))
+                by_member[index].append(code)
+        bits = [torch.stack([code.bits for code in codes]).sum(0) for codes in by_member]
+        uniform = [torch.stack([code.uniform_bits for code in codes]).sum() for codes in by_member]
+        return Code(torch.stack([*map(mixture_bits, bits)]), torch.stack(uniform))
 
     def outputs_on(self, batches: Iterable[Batch], members: Sequence[int]) -> list[list[Output]]:
         """By member, then by batch. The batches are held without their features."""
         found: dict[int, list[Output]] = {index: [] for index in members}
         with self._evaluating(batches) as moved:
-            for index, own in self._each_output(moved, members):
-                light = {key: value for key, value in own.batch.items() if key != "features"}
-                found[index].append(own._replace(batch=light))
+            for index, output in self._each_output(moved, members):
+                light = {key: value for key, value in output.batch.items() if key != "features"}
+                found[index].append(output._replace(batch=light))
         return list(found.values())
 
     def measure_scores(
         self, batches: Iterable[Batch], members: Sequence[int]
     ) -> list[dict[str, float]]:
         """What a test would give as `scores`, without the overhead of a Lightning loop."""
-        tallies = {index: Tally(self.make_metrics().to(self.device)) for index in members}
+        metrics = {index: self.make_metrics().to(self.device) for index in members}
         with self._evaluating(batches) as moved:
-            for index, own in self._each_output(moved, members):
-                self._score(index, own, tallies[index])
-        return [scores_of(tally.joined()) for tally in tallies.values()]
+            for index, output in self._each_output(moved, members):
+                self.score(index, output, metrics[index])
+        return [scores_of(_updated(metrics[index])) for index in members]
 
     def _each_output(
         self, batches: Iterable[Batch], members: Sequence[int]
@@ -244,12 +188,6 @@ class ProbeBank(LightningModule, ABC):
         for batch in batches:
             for index, values in zip(members, self.outputs(batch, members), strict=True):
                 yield index, Output(values, batch["labels"][self.members[index].labels], batch)
-
-    def _score(self, member: int, own: Output, tally: Tally) -> dict[str, Tensor]:
-        """Add one member's outputs to its tally, and return its predictions."""
-        predicted = self.predict(*own, tally.metrics)
-        tally.add(self._readings(member, *own, predicted))
-        return predicted
 
     def output_size(self, batches: Iterable[Batch]) -> int:
         """How many numbers a network gives for a word, as seen on the first batch."""
@@ -268,7 +206,17 @@ class ProbeBank(LightningModule, ABC):
                 module.train(mode)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return BankAdam.of(self.members)
+        return BankAdam(
+            [
+                {
+                    "params": [p for p in member.network.parameters() if p.requires_grad],
+                    "lr": member.lr,
+                    "weight_decay": member.weight_decay,
+                }
+                for member in self.members
+            ],
+            fused=True,
+        )
 
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
@@ -310,29 +258,43 @@ class ProbeBank(LightningModule, ABC):
             self._log_member(index, {"dev_loss": loss})
 
     def on_test_epoch_start(self) -> None:
-        self.test_metrics = [self.make_metrics().to(self.device) for _ in self.members]
-        self._tallies = [Tally(metrics) for metrics in self.test_metrics]
-        self._words, self._tokens = Predictions(len(self.members)), Predictions(len(self.members))
+        self._metrics = [self.make_metrics().to(self.device) for _ in self.members]
         self.test_groups = 0
+        self.on_predict_epoch_start()
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.test_groups = max(self.test_groups, int(groups_of_words(batch).max()) + 1)
         outputs = self._each_output([batch], self.everyone)
-        given = [self._score(index, own, self._tallies[index]) for index, own in outputs]
-        self._words.add(batch["ids"], batch["lengths"], given)
-        if (bags := batch.get("bags")) is not None:
-            shares = (by_token(m.network, m.read(batch["features"]), bags) for m in self.members)
-            given = [dict(zip(TOKEN_KEYS, own, strict=True)) for own in shares]
-            self._tokens.add(batch["ids"], bags, given)
+        self._keep(batch, [self.score(i, output, self._metrics[i]) for i, output in outputs])
 
     def on_test_epoch_end(self) -> None:
-        pairs = zip(self._words.in_order(), self._tokens.in_order(), strict=True)
-        self.predictions = [words | tokens for words, tokens in pairs]
-        self.scores = [scores_of(tally.joined()) for tally in self._tallies]
+        self.on_predict_epoch_end()
+        self.test_metrics = [_updated(metrics) for metrics in self._metrics]
+        self.scores = [scores_of(metrics) for metrics in self.test_metrics]
         vars(self).pop("resampled", None)
         for index, scores in enumerate(self.scores):
             self._log_member(index, scores)
-        del self._tallies, self._words, self._tokens
+
+    def on_predict_epoch_start(self) -> None:
+        self._words, self._tokens = _Predictions(), _Predictions()
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> list[Predictions]:
+        """By member, the answers for this batch. `predictions` has them all, in order."""
+        answers = [self.predict(outputs, batch) for outputs in self.outputs(batch, self.everyone)]
+        self._keep(batch, answers)
+        return answers
+
+    def on_predict_epoch_end(self) -> None:
+        words, tokens = self._words, self._tokens
+        self.predictions = [words.in_order(i) | tokens.in_order(i) for i in self.everyone]
+        del self._words, self._tokens
+
+    def _keep(self, batch: Batch, answers: Sequence[Predictions]) -> None:
+        self._words.add(batch["ids"], batch["lengths"], answers)
+        if (bags := batch.get("bags")) is not None:
+            shares = (by_token(m.network, m.read(batch["features"]), bags) for m in self.members)
+            named = [dict(zip(TOKEN_KEYS, pair, strict=True)) for pair in shares]
+            self._tokens.add(batch["ids"], bags, named)
 
     def _by_member(self, parts: list[Losses]) -> dict[int, float]:
         members = self.active or self.everyone
@@ -346,3 +308,46 @@ class ProbeBank(LightningModule, ABC):
 def _with_targets(labels: Tensor) -> Tensor:
     """The words that have a target, and a few more: oneDNN keeps memory for every size it meets."""
     return (labels < 0).argsort(stable=True)[: 32 * math.ceil((labels >= 0).sum() / 32)]
+
+
+def _updated(metrics: MetricCollection) -> MetricCollection:
+    return collect({name: metric for name, metric in metrics.items() if metric.update_called})
+
+
+class BankAdam(torch.optim.Adam):
+    """Adam with a group for each member, in which groups that are set alike take one step together.
+
+    A small probe's update costs less than the Python around each group.
+    """
+
+    def step(self, closure: Any = None) -> Any:
+        groups, merged = self.param_groups, dict[tuple[Any, ...], dict[str, Any]]()
+        for group in groups:
+            settings = tuple(value for key, value in group.items() if key != "params")
+            merged.setdefault(settings, group | {"params": []})["params"] += group["params"]
+        self.param_groups = list(merged.values())
+        try:
+            return super().step(closure)
+        finally:
+            self.param_groups = groups
+
+
+class _Predictions:
+    """Each member's predictions for words or for tokens, which arrive in batches of any order."""
+
+    def __init__(self) -> None:
+        self.examples: list[Tensor] = []
+        self.batches: list[list[Predictions]] = []
+
+    def add(self, ids: Tensor, sizes: Tensor, by_member: Sequence[Predictions]) -> None:
+        """ids, sizes: [examples]."""
+        self.examples.append(ids.repeat_interleave(sizes.cpu()))
+        self.batches.append([{name: part[name].cpu() for name in part} for part in by_member])
+
+    def in_order(self, member: int) -> Predictions:
+        """As the examples stand in their split."""
+        if not self.examples:
+            return {}
+        order = torch.cat(self.examples).argsort(stable=True)
+        parts = [batch[member] for batch in self.batches]
+        return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}

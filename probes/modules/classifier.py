@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 from torchmetrics import MetricCollection
 
-from probes.batches import Batch, Code, Losses, groups_of_words
+from probes.batches import Batch, Code, Losses, Output, groups_of_words
 from probes.codes import BITS_PER_NAT, class_prior_bits
 from probes.metrics.ranking import Auroc, Threshold, best_f1_threshold, log_odds, threshold_at
-from probes.metrics.summed import BinaryScores, MacroF1, Ratio, Readings
-from probes.modules.bank import ProbeBank
+from probes.metrics.summed import BinaryScores, MacroF1, Ratio, collect
+from probes.modules.bank import Predictions, ProbeBank
 
 MAX_RANKED_CLASSES = 32
 """With more there is no `auroc` and no `probabilities`, whose costs grow with every class."""
@@ -71,39 +71,40 @@ class ClassifierProbe(ProbeBank):
         self.thresholds = {}  # They held for the old weights.
 
     def make_metrics(self) -> MetricCollection:
-        return MetricCollection({"accuracy": Ratio()})
+        return collect(
+            {
+                "accuracy": Ratio(),
+                "auroc": Auroc(),
+                "f1_macro": MacroF1(),
+                "false_positive_rate": Ratio(),
+                "log_loss": Ratio(),
+                "recall_at_fpr": Ratio(),
+            }
+        )
 
-    def predict(
-        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
-    ) -> dict[str, Tensor]:
-        predicted = outputs.argmax(-1)
-        metrics.update(groups_of_words(batch), predicted == labels, labels >= 0)
+    def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
         probabilities = outputs.softmax(-1)
-        given = {"label": predicted, "probability": probabilities.amax(-1)}
+        answers = {"label": outputs.argmax(-1), "probability": probabilities.amax(-1)}
         if outputs.shape[-1] <= MAX_RANKED_CLASSES:
-            given["probabilities"] = probabilities
-        return given
+            answers["probabilities"] = probabilities
+        return answers
 
-    def _readings(
-        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
-    ) -> Readings:
-        if not given.keys() >= {"label", "probability"}:  # A subclass reads its outputs otherwise.
-            return {}
-        scored = labels >= 0
+    def score(self, member: int, output: Output, metrics: MetricCollection) -> Predictions:
+        outputs, labels, batch = output
+        answers, scored = self.predict(outputs, batch), labels >= 0
         groups, gold = groups_of_words(batch)[scored.cpu()], labels[scored]
-        bits, ones = class_bits(outputs[None], labels[None])[0, scored], torch.ones_like(gold)
-        readings: Readings = {
-            "f1_macro": (MacroF1, (groups, given["label"][scored], gold)),
-            "log_loss": (Ratio, (groups, bits, ones)),
-        }
+        logits, chosen, ones = outputs[scored], answers["label"][scored], torch.ones_like(gold)
+        metrics["accuracy"].update(groups, chosen == gold, ones)
+        metrics["f1_macro"].update(groups, chosen, gold)
+        metrics["log_loss"].update(groups, class_bits(outputs[None], labels[None])[0, scored], ones)
         if outputs.shape[-1] <= MAX_RANKED_CLASSES:
-            odds = log_odds(outputs[scored])
-            readings["auroc"] = Auroc, (groups, odds, gold, ones)
+            odds = log_odds(logits)
+            metrics["auroc"].update(groups, odds, gold, ones)
             if member in self.thresholds:
                 yes = odds[:, 1] > self.thresholds[member].log_odds
-                readings["recall_at_fpr"] = Ratio, (groups, yes & (gold == 1), gold == 1)
-                readings["false_positive_rate"] = Ratio, (groups, yes & (gold != 1), gold != 1)
-        return readings
+                metrics["recall_at_fpr"].update(groups, yes & (gold == 1), gold == 1)
+                metrics["false_positive_rate"].update(groups, yes & (gold != 1), gold != 1)
+        return answers
 
 
 def class_bits(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -131,9 +132,11 @@ class BinaryProbe(ProbeBank):
         """
         answers: list[list[tuple[Tensor, ...]]] = [[] for _ in self.members]
         with self._evaluating(batches) as moved:
-            for index, (outputs, labels, batch) in self._each_output(moved, self.everyone):
-                answers[index].append(_scored_answers(outputs.squeeze(-1), labels, batch)[1:])
-        joined = ([torch.cat(field).cpu() for field in zip(*own, strict=True)] for own in answers)
+            for index, output in self._each_output(moved, self.everyone):
+                answers[index].append(_scored_answers(output)[1:])
+        joined = (
+            [torch.cat(field).cpu() for field in zip(*parts, strict=True)] for parts in answers
+        )
         self.thresholds = {
             index: best_f1_threshold(logits, truths, weights)
             for index, (logits, truths, weights) in enumerate(joined)
@@ -156,31 +159,29 @@ class BinaryProbe(ProbeBank):
         return class_prior_bits((labels[labels >= 0] == 1).long().bincount(minlength=2))
 
     def make_metrics(self) -> MetricCollection:
-        return MetricCollection([BinaryScores()])
+        return collect(
+            {
+                "answers": BinaryScores(),
+                "auroc": Auroc(),
+                "f1_tuned": Ratio(),
+                "log_loss": Ratio(),
+            }
+        )
 
-    def predict(
-        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
-    ) -> dict[str, Tensor]:
-        logits = outputs.squeeze(-1)
-        metrics.update(*_scored_answers(logits, labels, batch))
-        return {"logit": logits}
+    def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
+        return {"logit": outputs.squeeze(-1)}
 
-    def _readings(
-        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
-    ) -> Readings:
-        if "logit" not in given or given["logit"].shape != labels.shape:
-            return {}
-        groups, logits, truths, weights = _scored_answers(given["logit"], labels, batch)
+    def score(self, member: int, output: Output, metrics: MetricCollection) -> Predictions:
+        groups, logits, truths, weights = _scored_answers(output)
         bits = _binary_nats(logits, truths) * BITS_PER_NAT
-        readings: Readings = {
-            # Yes is the one class that is ranked, and so class 0.
-            "auroc": (Auroc, (groups, logits[:, None], ~truths, weights)),
-            "log_loss": (Ratio, _by_group(groups, bits * weights, weights)),
-        }
+        metrics["answers"].update(groups, logits, truths, weights)
+        # Yes is the one class that is ranked, and so class 0.
+        metrics["auroc"].update(groups, logits[:, None], ~truths, weights)
+        metrics["log_loss"].update(*_by_group(groups, bits * weights, weights))
         if member in self.thresholds:
             yes = (logits >= self.thresholds[member]) * weights
-            readings["f1_tuned"] = Ratio, _by_group(groups, 2 * yes * truths, yes + truths)
-        return readings
+            metrics["f1_tuned"].update(*_by_group(groups, 2 * yes * truths, yes + truths))
+        return self.predict(output.values, output.batch)
 
 
 def _binary_nats(logits: Tensor, truths: Tensor) -> Tensor:
@@ -188,8 +189,9 @@ def _binary_nats(logits: Tensor, truths: Tensor) -> Tensor:
     return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
 
 
-def _scored_answers(logits: Tensor, labels: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+def _scored_answers(output: Output) -> tuple[Tensor, ...]:
     """The group, logit, truth and weight of each example that has a target."""
+    logits, labels, batch = output.values.squeeze(-1), output.labels, output.batch
     [scored] = torch.where(labels >= 0)
     weights = batch.get("weights", torch.ones_like(logits)).masked_fill(labels == 1, 1)
     fields = (groups_of_words(batch), logits, labels == 1, weights)

@@ -15,13 +15,13 @@ from torchmetrics import MetricCollection
 
 from probes.batches import Batch, Code, Losses, Member, Output, groups_of_words
 from probes.codes import BITS_PER_NAT, class_prior_bits
-from probes.metrics.summed import Ratio
-from probes.modules.bank import ProbeBank
+from probes.metrics.summed import Ratio, collect
+from probes.modules.bank import Predictions, ProbeBank
 from probes.modules.classifier import class_bits
-from probes.modules.structural import Padding, blocks, calibrated_trees, distance_losses, tree_code
-from probes.networks.trees import spanning_trees, squared_distances
+from probes.modules.structural import calibrated_trees, distance_losses, paddings, tree_code
+from probes.networks.trees import best_trees, padded_odds, root_odds, without_column
 
-PARSE_METRICS = ("las", "uas", "relation_accuracy", "root_accuracy")
+PARSE_METRICS = ("las", "relation_accuracy", "root_accuracy", "uas")
 
 
 class ParseProbe(ProbeBank):
@@ -51,16 +51,16 @@ class ParseProbe(ProbeBank):
         return Code(tree.bits + rest.bits, tree.uniform_bits + float(rest.uniform_bits))
 
     def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float:
-        rest = sum(float(self._rest(*own).bits) for own in test)
+        rest = sum(float(self._rest(*output).bits) for output in test)
         return calibrated_trees(dev, test, self.rank) + rest
 
     def _rest(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code:
         """Of the root and the relations."""
         logits, is_root = outputs[:, self.rank :].double(), labels == self.root
         odds = root_odds(logits, self.root)
-        totals = [_padded(odds, pad).logsumexp(-1).sum() for _, pad in blocks(batch)]
+        totals = [padded_odds(odds, pad).logsumexp(-1).sum() for pad in paddings(batch)]
         root_bits = (torch.stack(totals).sum() - odds[is_root].sum()) * BITS_PER_NAT
-        others, gold = _without(logits, self.root), labels - (labels > self.root).long()
+        others, gold = without_column(logits, self.root), labels - (labels > self.root).long()
         relation_bits = class_bits(others[None], gold[None])[0, ~is_root].sum()
         n = batch["lengths"].double()
         uniform = (n.log2() + (n - 1) * math.log2(others.shape[-1])).sum()
@@ -69,46 +69,24 @@ class ParseProbe(ProbeBank):
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
         """n words have n to the power n - 1 rooted trees. Relations go by their frequencies."""
         n, counts = lengths.double(), labels.bincount(minlength=size - self.rank)
-        return ((n - 1) * n.log2()).sum() + class_prior_bits(_without(counts, self.root))
+        return ((n - 1) * n.log2()).sum() + class_prior_bits(without_column(counts, self.root))
 
     def make_metrics(self) -> MetricCollection:
-        return MetricCollection({name: Ratio() for name in PARSE_METRICS}, compute_groups=False)
+        return collect({name: Ratio() for name in PARSE_METRICS})
 
-    def predict(
-        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
-    ) -> dict[str, Tensor]:
-        parts = [best_trees(outputs, pad, self.rank, self.root) for _, pad in blocks(batch)]
+    def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
+        parts = [best_trees(outputs, pad, self.rank, self.root) for pad in paddings(batch)]
         heads, relations = (torch.cat(column) for column in zip(*parts, strict=True))
-        attached, named = heads == batch["heads"], relations == labels
+        return {"head": heads, "relation": relations}
+
+    def score(self, member: int, output: Output, metrics: MetricCollection) -> Predictions:
+        outputs, labels, batch = output
+        answers = self.predict(outputs, batch)
+        heads = answers["head"]
+        attached, named = heads == batch["heads"], answers["relation"] == labels
         groups, every = groups_of_words(batch), torch.ones_like(named)
         metrics["las"].update(groups, attached & named, every)
         metrics["uas"].update(groups, attached, every)
         metrics["relation_accuracy"].update(groups, named, every)
         metrics["root_accuracy"].update(groups, attached & (heads < 0), heads < 0)
-        return {"head": heads, "relation": relations}
-
-
-def best_trees(outputs: Tensor, pad: Padding, rank: int, root: int) -> tuple[Tensor, Tensor]:
-    """The head and the relation of each word of `pad`'s sentences, both [their words].
-
-    outputs: [words, rank + relations]. Each sentence has one root, which alone has that relation.
-    """
-    logits = outputs[:, rank:]
-    roots = _padded(root_odds(logits, root), pad).argmax(-1)
-    distances = squared_distances(outputs[:, :rank][pad.words])
-    heads = spanning_trees(distances, pad.real, roots)[pad.real]
-    others = _without(logits, root).argmax(-1)[pad.words][pad.real]
-    return heads, torch.where(heads < 0, root, others + (others >= root))
-
-
-def root_odds(logits: Tensor, root: int) -> Tensor:
-    """[words, relations] to [words]. A bare logit would not compare between words."""
-    return logits[:, root] - _without(logits, root).logsumexp(-1)
-
-
-def _padded(odds: Tensor, pad: Padding) -> Tensor:
-    return odds[pad.words].masked_fill(~pad.real, -torch.inf)
-
-
-def _without(values: Tensor, column: int) -> Tensor:
-    return torch.cat([values[..., :column], values[..., column + 1 :]], -1)
+        return answers

@@ -9,8 +9,8 @@ from torchmetrics import MetricCollection
 
 from probes.batches import Batch, Code, Losses, Member, Output, groups_of_words
 from probes.codes import Integers, calibrated_integer_bits, level_code, level_prior_bits
-from probes.metrics.summed import Ratio, Readings, RSquared, WeightedF1
-from probes.modules.bank import ProbeBank
+from probes.metrics.summed import Ratio, RSquared, WeightedF1, collect
+from probes.modules.bank import Predictions, ProbeBank
 
 MAX_LEVELS = 128
 
@@ -75,7 +75,8 @@ class RegressionProbe(ProbeBank):
         if self.levels is None:
             return None
         splits = (
-            [_as_integers(x.values, x.labels, self.levels) for x in own] for own in (dev, test)
+            [_as_integers(part.values, part.labels, self.levels) for part in split]
+            for split in (dev, test)
         )
         return calibrated_integer_bits(*map(Integers.joined, splits))
 
@@ -86,23 +87,17 @@ class RegressionProbe(ProbeBank):
         return level_prior_bits(gold, torch.full_like(gold, self.levels.size))
 
     def make_metrics(self) -> MetricCollection:
-        metrics = MetricCollection({"mse": Ratio()}, compute_groups=False)
-        if self.whole:
-            metrics.add_metrics({"f1_weighted": WeightedF1()})
-        return metrics
+        return collect({"mse": Ratio(), "f1_weighted": WeightedF1(), "r2": RSquared()})
 
-    def predict(
-        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
-    ) -> dict[str, Tensor]:
-        values, groups = outputs.squeeze(-1), groups_of_words(batch)
+    def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
+        return {"value": outputs.squeeze(-1)}
+
+    def score(self, member: int, output: Output, metrics: MetricCollection) -> Predictions:
+        outputs, labels, batch = output
+        answers, groups = self.predict(outputs, batch), groups_of_words(batch)
+        values = answers["value"]
         metrics["mse"].update(groups, (values - labels).square(), torch.ones_like(values))
+        metrics["r2"].update(groups, values, labels)
         if self.whole:
             metrics["f1_weighted"].update(groups, values.round().long(), labels.long())
-        return {"value": values}
-
-    def _readings(
-        self, member: int, outputs: Tensor, labels: Tensor, batch: Batch, given: dict[str, Tensor]
-    ) -> Readings:
-        if "value" not in given or given["value"].shape != labels.shape:
-            return {}
-        return {"r2": (RSquared, (groups_of_words(batch), given["value"], labels))}
+        return answers

@@ -7,9 +7,7 @@ to its own longest sentence.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
@@ -26,86 +24,9 @@ from probes.codes import (
     uniform_tree_bits,
     with_uniform,
 )
-from probes.metrics.summed import Ratio, SpearmanByLength, correct_edges, rank_correlations
-from probes.modules.bank import ProbeBank
-from probes.modules.distance_loss import distance_errors, suits_closed_form
-from probes.networks.trees import spanning_trees, squared_distances
-
-
-class Padding(NamedTuple):
-    """How to lay the words of some sentences out as [sentences, n]."""
-
-    words: Tensor
-    """[sentences, n]: positions among the batch's words. A pad repeats its sentence's last."""
-    real: Tensor
-    """[sentences, n], boolean."""
-    lengths: Tensor
-    ids: Tensor
-    """Both [sentences], on the CPU."""
-
-
-def padding(lengths: Tensor, ids: Tensor, device: torch.device, first_word: int = 0) -> Padding:
-    column = lengths.numpy()[:, None]  # On arrays this small, numpy is the quicker.
-    positions = np.arange(column.max())
-    places = first_word + column.cumsum(0) - column + np.minimum(positions, column - 1)
-    words, real = (
-        torch.from_numpy(part).to(device, non_blocking=True)
-        for part in (places, positions < column)
-    )
-    return Padding(words, real, lengths, ids)
-
-
-def blocks(batch: Batch) -> Iterator[tuple[Tensor, Padding]]:
-    """Each block of gold distances, with the padding of its sentences."""
-    first_word = 0
-    sizes = [len(gold) for gold in batch["distances"]]
-    parts = (batch["distances"], batch["lengths"].split(sizes), batch["ids"].split(sizes))
-    for gold, lengths, ids in zip(*parts, strict=True):
-        yield gold, padding(lengths, ids, gold.device, first_word)
-        first_word += int(lengths.sum())
-
-
-def _per_sentence(total: Tensor, batch: Batch) -> Losses:
-    return Losses(total, total.new_full(total.shape, len(batch["lengths"])))
-
-
-def distance_losses(outputs: Tensor, batch: Batch) -> Losses:
-    """outputs: [members, words, rank]."""
-    if suits_closed_form(outputs, batch["distances"]):
-        total = distance_errors(outputs, batch["distances"], batch["lengths"])
-        return _per_sentence(total, batch)
-    total = outputs.new_zeros(len(outputs))
-    for gold, pad in blocks(batch):
-        points = outputs.index_select(1, pad.words.flatten()).unflatten(1, pad.words.shape)
-        real = pad.real.to(outputs.dtype)
-        share = real / real.sum(-1, keepdim=True)
-        weights = share.unsqueeze(-1) * share.unsqueeze(-2)
-        total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
-    return _per_sentence(total, batch)
-
-
-def tree_blocks(outputs: Tensor, batch: Batch) -> Iterator[TreeBlock]:
-    for gold, pad in blocks(batch):
-        yield TreeBlock(squared_distances(outputs[pad.words]), gold == 1, pad.real)
-
-
-def calibrated_trees(
-    dev: Sequence[Output], test: Sequence[Output], rank: int | None = None
-) -> float:
-    """The test's bits, from the first `rank` of each word's outputs."""
-    return calibrated_tree_bits(
-        *(
-            [block for own in split for block in tree_blocks(own.values[:, :rank], own.batch)]
-            for split in (dev, test)
-        )
-    )
-
-
-def tree_code(outputs: Tensor, batch: Batch) -> Code:
-    """A tree is sent whole, with its punctuation and without its root or directions."""
-    parts = [tree_log_probabilities(*block) for block in tree_blocks(outputs, batch)]
-    uniform = uniform_tree_bits(batch["lengths"].to(outputs.device))
-    return Code(with_uniform(torch.cat(parts, 1), uniform).sum(-1), uniform.sum())
+from probes.metrics.summed import Ratio, SpearmanByLength, collect, correct_edges, rank_correlations
+from probes.modules.bank import Predictions, ProbeBank
+from probes.networks.trees import Padding, padding, spanning_trees, squared_distances
 
 
 class DistanceProbe(ProbeBank):
@@ -129,14 +50,22 @@ class DistanceProbe(ProbeBank):
     def make_metrics(self) -> MetricCollection:
         return distance_metrics()
 
-    def predict(
-        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
-    ) -> dict[str, Tensor]:
-        parts = [
-            score_distances(squared_distances(outputs[pad.words]), gold, pad, batch, metrics)
-            for gold, pad in blocks(batch)
-        ]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
+        parts = []
+        for pad in paddings(batch):
+            distances = squared_distances(outputs[pad.words])
+            trees = (spanning_trees(distances, words) for words in (_content(pad, batch), pad.real))
+            parts.append(_named_links(pad, *trees))
+        return _joined(parts)
+
+    def score(self, member: int, output: Output, metrics: MetricCollection) -> Predictions:
+        outputs, _, batch = output
+        return _joined(
+            [
+                score_distances(squared_distances(outputs[pad.words]), gold, pad, batch, metrics)
+                for gold, pad in blocks(batch)
+            ]
+        )
 
 
 class DepthProbe(ProbeBank):
@@ -156,7 +85,9 @@ class DepthProbe(ProbeBank):
         return level_code(*_depths(Output(outputs, labels, batch)))
 
     def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float:
-        return calibrated_integer_bits(*(Integers.joined([*map(_depths, x)]) for x in (dev, test)))
+        return calibrated_integer_bits(
+            *(Integers.joined([*map(_depths, split)]) for split in (dev, test))
+        )
 
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
         return level_prior_bits(labels, lengths.repeat_interleave(lengths))
@@ -164,34 +95,33 @@ class DepthProbe(ProbeBank):
     def make_metrics(self) -> MetricCollection:
         return depth_metrics()
 
-    def predict(
-        self, outputs: Tensor, labels: Tensor, batch: Batch, metrics: MetricCollection
-    ) -> dict[str, Tensor]:
-        depths = outputs.square().sum(-1)
-        score_depths(depths, labels, batch, metrics)
-        return {"depth": depths}
+    def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
+        return {"depth": outputs.square().sum(-1)}
+
+    def score(self, member: int, output: Output, metrics: MetricCollection) -> Predictions:
+        answers = self.predict(output.values, output.batch)
+        score_depths(answers["depth"], output.labels, output.batch, metrics)
+        return answers
 
 
-def _depths(own: Output) -> Integers:
-    n = own.batch["lengths"].repeat_interleave(own.batch["lengths"]).to(own.values.device)
-    return Integers(own.values.square().sum(-1), own.labels, n)
+def _depths(output: Output) -> Integers:
+    n = output.batch["lengths"].repeat_interleave(output.batch["lengths"]).to(output.values.device)
+    return Integers(output.values.square().sum(-1), output.labels, n)
 
 
 def distance_metrics() -> MetricCollection:
-    metrics = {"uuas": Ratio(), "uuas_per_sentence": Ratio(), "spearman": SpearmanByLength()}
-    return MetricCollection(dict(metrics), compute_groups=False)
+    return collect({"spearman": SpearmanByLength(), "uuas": Ratio(), "uuas_per_sentence": Ratio()})
 
 
 def depth_metrics() -> MetricCollection:
-    metrics = {"spearman": SpearmanByLength(), "root_accuracy": Ratio()}
-    return MetricCollection(dict(metrics), compute_groups=False)
+    return collect({"root_accuracy": Ratio(), "spearman": SpearmanByLength()})
 
 
 def score_distances(
     predicted: Tensor, gold: Tensor, pad: Padding, batch: Batch, metrics: MetricCollection
 ) -> dict[str, Tensor]:
     """Update `distance_metrics` with one block, [sentences, n, n]. Returns both trees' links."""
-    content = pad.real & ~batch["punctuation"][pad.words]
+    content = _content(pad, batch)
     links = spanning_trees(predicted, content)
     gold_edges = (gold == 1) & content.unsqueeze(-1) & content.unsqueeze(-2)
     correct = correct_edges(links, gold).sum(-1)
@@ -204,17 +134,85 @@ def score_distances(
 
     correlations = rank_correlations(predicted, gold, pad.lengths)
     metrics["spearman"].update(pad.ids, correlations, pad.lengths)
-    return {"link": links[pad.real], "link_with_punctuation": all_links[pad.real]}
+    return _named_links(pad, links, all_links)
 
 
 def score_depths(predicted: Tensor, gold: Tensor, batch: Batch, metrics: MetricCollection) -> None:
     """Update `depth_metrics`. predicted, gold: [words]."""
     pad = padding(batch["lengths"], batch["ids"], predicted.device)
     predicted, gold = predicted[pad.words], gold[pad.words]
-    content = pad.real & ~batch["punctuation"][pad.words]
+    content = _content(pad, batch)
     shallowest = predicted.masked_fill(~content, torch.inf).argmin(-1, keepdim=True)
     scored = content.any(-1)
     is_root = gold.gather(-1, shallowest).squeeze(-1) == 0
     metrics["root_accuracy"].update(pad.ids, is_root & scored, scored)
     correlations = rank_correlations(predicted, gold, pad.lengths)
     metrics["spearman"].update(pad.ids, correlations, pad.lengths)
+
+
+def _content(pad: Padding, batch: Batch) -> Tensor:
+    """[sentences, n]: which places hold a word that is not punctuation."""
+    return pad.real & ~batch["punctuation"][pad.words]
+
+
+def _named_links(pad: Padding, links: Tensor, all_links: Tensor) -> Predictions:
+    return {"link": links[pad.real], "link_with_punctuation": all_links[pad.real]}
+
+
+def _joined(parts: Sequence[Predictions]) -> Predictions:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def paddings(batch: Batch) -> Iterator[Padding]:
+    """One for each block of gold distances or, in a batch without any, one for all sentences."""
+    sizes = [len(gold) for gold in batch.get("distances", ())] or [len(batch["lengths"])]
+    device = batch["distances"][0].device if "distances" in batch else batch["features"].device
+    first_word = 0
+    for lengths, ids in zip(batch["lengths"].split(sizes), batch["ids"].split(sizes), strict=True):
+        yield padding(lengths, ids, device, first_word)
+        first_word += int(lengths.sum())
+
+
+def blocks(batch: Batch) -> Iterator[tuple[Tensor, Padding]]:
+    """Each block of gold distances, with the padding of its sentences."""
+    return zip(batch["distances"], paddings(batch), strict=True)
+
+
+def _per_sentence(total: Tensor, batch: Batch) -> Losses:
+    return Losses(total, total.new_full(total.shape, len(batch["lengths"])))
+
+
+def distance_losses(outputs: Tensor, batch: Batch) -> Losses:
+    """outputs: [members, words, rank]."""
+    total = outputs.new_zeros(len(outputs))
+    for gold, pad in blocks(batch):
+        points = outputs.index_select(1, pad.words.flatten()).unflatten(1, pad.words.shape)
+        real = pad.real.to(outputs.dtype)
+        share = real / real.sum(-1, keepdim=True)
+        weights = share.unsqueeze(-1) * share.unsqueeze(-2)
+        total = total + ((squared_distances(points) - gold).abs() * weights).sum((1, 2, 3))
+    return _per_sentence(total, batch)
+
+
+def tree_blocks(outputs: Tensor, batch: Batch) -> Iterator[TreeBlock]:
+    for gold, pad in blocks(batch):
+        yield TreeBlock(squared_distances(outputs[pad.words]), gold == 1, pad.real)
+
+
+def calibrated_trees(
+    dev: Sequence[Output], test: Sequence[Output], rank: int | None = None
+) -> float:
+    """The test's bits, from the first `rank` of each word's outputs."""
+    return calibrated_tree_bits(
+        *(
+            [block for part in split for block in tree_blocks(part.values[:, :rank], part.batch)]
+            for split in (dev, test)
+        )
+    )
+
+
+def tree_code(outputs: Tensor, batch: Batch) -> Code:
+    """A tree is sent whole, with its punctuation and without its root or directions."""
+    parts = [tree_log_probabilities(*block) for block in tree_blocks(outputs, batch)]
+    uniform = uniform_tree_bits(batch["lengths"].to(outputs.device))
+    return Code(with_uniform(torch.cat(parts, 1), uniform).sum(-1), uniform.sum())

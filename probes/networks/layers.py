@@ -1,4 +1,8 @@
-"""The networks that probes train: plain `nn.Sequential`s."""
+"""The networks that probes train: plain `nn.Sequential`s, and the layers that they are made of.
+
+A network may begin with `AttentionPooling`, a learned choice among an example's tokens, or with
+the `ScalarMix` of Peters et al. (2018), as Tenney et al. (2019) read it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -150,8 +154,8 @@ def token_scores(outputs: Tensor, chosen: int) -> Tensor:
     Of two classes that is always the second, and so the score is its log-odds.
     """
     size = outputs.shape[1]
-    own = outputs[:, size - 1 if size <= 2 else chosen]
-    return own if size == 1 else own - (outputs.sum(1) - own) / (size - 1)
+    score = outputs[:, size - 1 if size <= 2 else chosen]
+    return score if size == 1 else score - (outputs.sum(1) - score) / (size - 1)
 
 
 # Adam moves a number by about its rate in a step. Unscaled, the weights would still be nearly equal
@@ -189,7 +193,7 @@ class ScalarMix(nn.Module):
 
 
 def mix_in(network: nn.Module) -> ScalarMix | None:
-    return next((own for own in network.modules() if isinstance(own, ScalarMix)), None)
+    return next((layer for layer in network.modules() if isinstance(layer, ScalarMix)), None)
 
 
 @dataclass(frozen=True)
@@ -202,8 +206,8 @@ class MixingMember(Member):
         """[sources, words, dim] to [words, dim, layers]. Neighbouring sources are not copied."""
         run = range(self.source[0], self.source[0] + len(self.source))
         is_run = self.source == tuple(run)
-        own = features[run.start : run.stop] if is_run else features[list(self.source)]
-        return own.movedim(0, -1)
+        layers = features[run.start : run.stop] if is_run else features[list(self.source)]
+        return layers.movedim(0, -1)
 
 
 def linear_weights(network: nn.Module) -> Tensor | None:
@@ -211,8 +215,8 @@ def linear_weights(network: nn.Module) -> Tensor | None:
     weights = None
     for layer in network.modules():
         if type(layer) is nn.Linear and not _is_query(layer, network):
-            own = layer.weight.detach().double()
-            weights = own if weights is None else own @ weights
+            matrix = layer.weight.detach().double()
+            weights = matrix if weights is None else matrix @ weights
         elif type(layer) not in (nn.Sequential, nn.Linear, Dropout, AttentionPooling):
             return None
     return weights
@@ -220,5 +224,5 @@ def linear_weights(network: nn.Module) -> Tensor | None:
 
 def _is_query(layer: nn.Module, network: nn.Module) -> bool:
     return any(
-        isinstance(own, AttentionPooling) and own.query is layer for own in network.modules()
+        isinstance(part, AttentionPooling) and part.query is layer for part in network.modules()
     )

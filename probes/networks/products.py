@@ -1,6 +1,7 @@
-"""Matrix products by the faster of torch's two CPU libraries.
+"""Fast ways to run networks: several as one batched product, and many pairs of few words.
 
-torch multiplies float32 with MKL, which on AMD processors runs at half the rate of oneDNN.
+Each product goes to the faster of torch's two CPU libraries. torch multiplies float32 with MKL,
+which on AMD processors runs at half the rate of oneDNN.
 """
 
 from collections.abc import Sequence

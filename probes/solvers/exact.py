@@ -12,7 +12,7 @@ from probes.modules.bank import ProbeBank
 from probes.modules.regression import RegressionProbe
 from probes.solvers.linear.descent import Descent, hessians_pay
 from probes.solvers.linear.objectives import Logistic, ReadoutSoftmax
-from probes.solvers.linear.problems import Group, LinearMap, inputs_of, linear_map, solve_groups
+from probes.solvers.linear.problems import Group, LinearMap, linear_map, solve_groups
 from probes.solvers.linear.rows import DenseRows
 from probes.solvers.linear.search import (
     Fit,
@@ -57,11 +57,13 @@ class ExactFit(Callback):
 
         def solve(groups: list[Group]) -> dict[int, Solution]:
             is_ridge, solutions = isinstance(bank, RegressionProbe), {}
-            for solver, own in _ridges(groups) if is_ridge else _descents(groups, bank, maps):
-                splits = [(group.train, group.splits(index)[1]) for index, group in own.items()]
-                tried = [[self.settled[i]] if i in self.settled else self.penalties for i in own]
-                found = search(solver, splits, maps[min(own)].loss, tried)
-                for index, (fit, solution) in zip(own, found, strict=True):
+            for solver, members in _ridges(groups) if is_ridge else _descents(groups, bank, maps):
+                splits = [(group.train, group.splits(index)[1]) for index, group in members.items()]
+                tried = [
+                    [self.settled[i]] if i in self.settled else self.penalties for i in members
+                ]
+                found = search(solver, splits, maps[min(members)].loss, tried)
+                for index, (fit, solution) in zip(members, found, strict=True):
                     maps[index].fill(fit)
                     solutions[index] = solution
             return solutions
@@ -93,9 +95,9 @@ def _descents(
                 or hessians_pay(group.train, loss)
             )
             alike.setdefault(index if alone else kind, {})[index] = group
-    for own in alike.values():
-        first, sources = min(own), [group.train for group in own.values()]
-        yield Descent(sources, own[first].labels[first][0], maps[first].loss), own
+    for members in alike.values():
+        first, sources = min(members), [group.train for group in members.values()]
+        yield Descent(sources, members[first].labels[first][0], maps[first].loss), members
 
 
 class ClassMeans(Callback):
@@ -112,7 +114,7 @@ class ClassMeans(Callback):
 
     def on_fit_start(self, trainer: Trainer, bank: Any) -> None:
         maps = [linear_map(bank, network) for network in bank.networks]
-        if not all(isinstance(own.loss, Logistic) for own in maps):
+        if not all(isinstance(mapped.loss, Logistic) for mapped in maps):
             raise ValueError("Class means need a classifier of two classes, with no readout.")
         data = trainer.datamodule  # type: ignore[attr-defined]
         example = next(iter(data.block(0, 1)))
@@ -147,7 +149,7 @@ def _as_input(values: Tensor, member: Member, example: Batch) -> Tensor:
     """[sources, width] to [1, dim], joined as the member's inputs are in batches like `example`."""
     joined = values.repeat(1, example["features"].shape[-1] // values.shape[-1])
     pairs = {"pairs": torch.zeros(1, 2, dtype=torch.long)} if "pairs" in example else {}
-    return inputs_of(member, {"features": joined[:, None], **pairs})
+    return member.inputs({"features": joined[:, None], **pairs})
 
 
 def _calibrated(direction: Tensor, train: Split) -> Fit:

@@ -57,8 +57,8 @@ def minimise(problems: Problems, start: Tensor, tolerance: float) -> Minima:
         if solved.any():
             # However little there is to gain, zeros would not rank as the optimum does.
             reached = torch.where(points.any(1, keepdim=True), points, direction)
-            for column, own in zip(minima, (reached, here.value, solved), strict=True):
-                column[which[solved]] = own[solved]
+            for column, found in zip(minima, (reached, here.value, solved), strict=True):
+                column[which[solved]] = found[solved]
             if solved.all():
                 return minima
             left = (~solved).nonzero()[:, 0]
@@ -111,15 +111,15 @@ class _History:
         row = gradient[:, None]
         if not self.added:
             return guess(row)[:, 0]
-        own = self.products.diagonal(dim1=1, dim2=2)[:, None]
+        diagonal = self.products.diagonal(dim1=1, dim2=2)[:, None]
         # Oldest first, the products are triangular. An empty slot gets a 1, and so adds nothing.
-        triangle = self.products + torch.diag_embed(own[:, 0] == 0)
+        triangle = self.products + torch.diag_embed(diagonal[:, 0] == 0)
         inverse = torch.linalg.inv_ex(triangle.double()).inverse.to(row.dtype)
         first = row @ self.steps.mT @ inverse.mT
         latest = (self.added - 1) % HISTORY
         change = self.changes[:, latest, None]
         row, guessed = guess(torch.cat([row - first @ self.changes, change], 1)).chunk(2, 1)
         # The guess is scaled to match the curvature that the latest step met.
-        row = row * (own[..., latest, None] / (guessed @ change.mT)).nan_to_num(1)
-        second = (first * own - row @ self.changes.mT) @ inverse
+        row = row * (diagonal[..., latest, None] / (guessed @ change.mT)).nan_to_num(1)
+        second = (first * diagonal - row @ self.changes.mT) @ inverse
         return torch.baddbmm(row, second, self.steps)[:, 0]

@@ -107,12 +107,6 @@ class Group(NamedTuple):
         return Split(self.train, train), Split(self.dev, dev)
 
 
-def inputs_of(member: Member, batch: Batch) -> Tensor:
-    """[words, dim]: what its network is given."""
-    vectors = member.read(batch["features"])
-    return vectors[batch["pairs"]].flatten(1) if "pairs" in batch else vectors
-
-
 def solve_groups(
     bank: ProbeBank,
     data: Any,
@@ -198,7 +192,7 @@ class _Reader:
     def _rows(self, member: Member, batch: Batch) -> Tensor:
         """A copy of the member's inputs that have a target."""
         wanted = (batch["labels"][member.labels] >= 0) | (not self.bank.skips_negative_labels)
-        return inputs_of(member, batch).index_select(0, wanted.nonzero()[:, 0]).to(self._dtype)
+        return member.inputs(batch).index_select(0, wanted.nonzero()[:, 0]).to(self._dtype)
 
 
 def _default_budget(device: torch.device) -> float:

@@ -1,4 +1,7 @@
-"""A matrix of features as the solvers see it: centred, and in blocks of rows."""
+"""A matrix of features as the solvers see it: centred, and in blocks of rows.
+
+The leading eigenvectors of its covariance are cheap to find, and enough to precondition a solver.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property

@@ -1,4 +1,7 @@
-"""Choosing the penalty on dev data."""
+"""Choosing the penalty on dev data: what a solver is asked, what it answers, and the search.
+
+`Ridge` is the solver with a closed form. `Descent`, in descent.py, is the other.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -125,7 +128,7 @@ def search(
     `splits` are the training rows and the dev split of each of the solver's sources, and
     `penalties` are by source too.
     """
-    paths = [_Path(source, *own, loss) for source, own in enumerate(splits)]
+    paths = [_Path(source, *pair, loss) for source, pair in enumerate(splits)]
     _descend(solver, {path: penalties[path.source] or path.automatic(FIRST) for path in paths})
     automatic = [path for path in paths if penalties[path.source] is None]
     for end, widenings in ((max, STRONGER), (min, WEAKER)):
@@ -160,7 +163,7 @@ class _Path:
         return penalty < self.best and self._exceeds(penalty, HOPELESS)
 
     def requests(self, penalties: Sequence[float]) -> list[Request]:
-        earlier = [own for own in self.latest if own[0] > penalties[0]]
+        earlier = [(penalty, fit) for penalty, fit in self.latest if penalty > penalties[0]]
         return [Request(self.source, penalty, earlier) for penalty in penalties]
 
     def unfinished(self) -> list[Request]:
@@ -195,22 +198,24 @@ def _descend(solver: Solver, waiting: Mapping[_Path, Sequence[float]]) -> None:
     """Solve roughly from the strongest penalty until the rest are hopeless, and finish the best."""
     paths, width = list(waiting), solver.at_once
     while waiting:
-        asked = {path: path.requests(own[:width]) for path, own in waiting.items()}
+        asked = {path: path.requests(penalties[:width]) for path, penalties in waiting.items()}
         _solve(solver, asked, rough=True)
         waiting = {
-            path: own[width:]
-            for path, own in waiting.items()
-            if own[width:] and not path.is_hopeless(own[width - 1])
+            path: penalties[width:]
+            for path, penalties in waiting.items()
+            if penalties[width:] and not path.is_hopeless(penalties[width - 1])
         }
     # Finishing a fit moves its dev loss, which may bring others close to the best.
-    while asked := {path: own[:width] for path in paths if (own := path.unfinished())}:
+    while asked := {path: left[:width] for path in paths if (left := path.unfinished())}:
         _solve(solver, asked, rough=False)
 
 
 def _solve(solver: Solver, asked: Mapping[_Path, list[Request]], *, rough: bool) -> None:
-    fits = iter(solver.solve([request for own in asked.values() for request in own], rough=rough))
-    for path, own in asked.items():
-        path.record({request.penalty: next(fits) for request in own}, rough=rough)
+    fits = iter(
+        solver.solve([request for requests in asked.values() for request in requests], rough=rough)
+    )
+    for path, requests in asked.items():
+        path.record({request.penalty: next(fits) for request in requests}, rough=rough)
 
 
 # Eigenvalues below this share of the largest are rounding.
@@ -248,7 +253,7 @@ class Ridge:
         self.mean, (self.values, self.vectors) = rows.mean, basis
         self.variance, self.centre = torch.var_mean(targets.double(), correction=0)
         parts = rows.labelled(targets.double() - self.centre)
-        moments = torch.stack([own @ block.matrix.double() for block, own in parts]).sum(0)
+        moments = torch.stack([gold @ block.matrix.double() for block, gold in parts]).sum(0)
         self.covariances = moments @ self.vectors / rows.count
 
     def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
@@ -257,6 +262,6 @@ class Ridge:
         objectives = (self.variance - along @ self.covariances) / 2
         weights = (along @ self.vectors.T).to(self.mean.dtype)
         return [
-            Fit.through(self.mean, self.centre[None], own[None], float(objective))
-            for own, objective in zip(weights, objectives, strict=True)
+            Fit.through(self.mean, self.centre[None], row[None], float(objective))
+            for row, objective in zip(weights, objectives, strict=True)
         ]

@@ -13,6 +13,7 @@ from datamodules.treebanks.annotations import Tree
 from datamodules.treebanks.sentences import ParseExamples
 from datamodules.vectors.gathering import Vectors
 from probes import ParseProbe
+from probes.batches import Output
 
 RANK, ROOT, RELATIONS = 3, 1, 3
 PROBE = ParseProbe(torch.nn.Identity(), RANK, ROOT, mean_length=4)
@@ -66,7 +67,7 @@ def test_the_likeliest_root_directs_the_minimum_spanning_tree(device):
         batch_of(outputs, heads, relations), torch.device(device), 0
     )
     metrics = PROBE.make_metrics()
-    found = PROBE.predict(batch["features"][0], batch["labels"][0], batch, metrics)
+    found = PROBE.score(0, Output(batch["features"][0], batch["labels"][0], batch), metrics)
     assert found["head"].tolist() == [*itertools.chain(*heads)]
     assert found["relation"].tolist() == [*itertools.chain(*relations)]
     assert {*map(float, metrics.compute().values())} == {1.0}

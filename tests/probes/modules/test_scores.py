@@ -136,21 +136,18 @@ def test_constant_targets_have_no_r2_and_a_constant_draw_does_not_blow_up():
     assert np.abs(probe.resampled[0]["r2"]).max() < 100
 
 
-class OwnMetrics(ClassifierProbe):
+class CountsHits(ClassifierProbe):
     def make_metrics(self):
-        return MetricCollection({"hits": Ratio(), "f1_macro": Ratio()})
+        return MetricCollection({"hits": Ratio(), "never_updated": Ratio()}, compute_groups=False)
+
+    def score(self, member, output, metrics):
+        answers = self.predict(output.values, output.batch)
+        hits = answers["label"] == output.labels
+        metrics["hits"].update(output.batch["ids"], hits, output.labels >= 0)
+        return answers
 
 
-class OwnPredict(ClassifierProbe):
-    def predict(self, outputs, labels, batch, metrics):
-        metrics.update(batch["ids"], outputs.argmax(-1) == labels, labels >= 0)
-        return {"label": outputs.argmax(-1)}
-
-
-def test_subclasses_keep_their_own_metrics_and_their_own_predict():
+def test_a_subclass_is_scored_by_the_metrics_that_it_updates():
     logits, gold = logits_and_labels(3)
-    data, accuracy = batches(logits, gold), oracle.accuracy_score(gold, logits.argmax(-1))
-    scores = scores_of(OwnMetrics(nn.Identity()), data)
-    assert scores.keys() == {"hits", "f1_macro", "log_loss", "auroc"}
-    assert scores["hits"] == scores["f1_macro"] == accuracy
-    assert scores_of(OwnPredict(nn.Identity()), data) == {"accuracy": accuracy}
+    scores = scores_of(CountsHits(nn.Identity()), batches(logits, gold))
+    assert scores == {"hits": oracle.accuracy_score(gold, logits.argmax(-1))}

@@ -369,7 +369,7 @@ def test_the_online_code_of_skewed_noise_is_that_of_its_frequencies(signal):
 
 
 class OtherProbe(ProbeBank):
-    losses = make_metrics = predict = None
+    losses = make_metrics = predict = score = None
 
 
 @pytest.mark.parametrize(

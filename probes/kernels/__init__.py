@@ -1,1 +1,0 @@
-"""Loops that numba compiles on first use. It is slow to import, so import these modules late."""
