@@ -302,7 +302,6 @@ PACKAGES = (
     "torchmetrics",
     "gensim",
     "numpy",
-    "numba",
     "scikit-learn",
 )
 
