@@ -55,8 +55,6 @@ class Solver:
     description: str
     """For a report's methods paragraph, after "They were". `{key}` stands for a key's values."""
     start: Callable[[Config, Folds], Solving]
-    keys: Sequence[str] = ()
-    """The config keys that mean nothing without it."""
     defaults: Mapping[str, object] = field(default_factory=dict)
     takes_steps: bool = False
     """If not, it serves only linear probes, and the Trainer runs no epoch."""
@@ -152,16 +150,6 @@ def _linear_outcome(callback: ExactFit | ClassMeans, member: int, trivial_loss: 
     return outcome
 
 
-_ADAM_KEYS = (
-    "trainer.max_epochs",
-    "trainer.batch_size",
-    "trainer.lr",
-    "trainer.min_steps",
-    "trainer.precision",
-    "probe.weight_decay",
-    "probe.dropout",
-    "probe.bottleneck",
-)
 _LINEAR_DEFAULTS = {
     "probe.kind": "linear",
     "trainer.precision": "float32",
@@ -177,7 +165,6 @@ ADAM = Solver(
         "with the best dev loss were scored"
     ),
     start=partial(_start_adam, stops_early=True),
-    keys=(*_ADAM_KEYS, "trainer.patience"),
     takes_steps=True,
     needs_dev=True,
 )
@@ -187,7 +174,6 @@ ADAM_FIXED = Solver(
         "{trainer.lr} for {trainer.max_epochs} epochs, and the last weights were scored"
     ),
     start=partial(_start_adam, stops_early=False),
-    keys=_ADAM_KEYS,
     takes_steps=True,
 )
 EXACT = Solver(
@@ -196,7 +182,6 @@ EXACT = Solver(
         "({probe.penalty}) that had the best dev loss"
     ),
     start=_start_exact,
-    keys=("probe.penalty",),
     defaults=_LINEAR_DEFAULTS,
 )
 MEANS = Solver(

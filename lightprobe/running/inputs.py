@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import attrgetter
 from typing import Self
 
 from backbones.base import Backbone
@@ -10,12 +11,14 @@ from backbones.text import Text
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.plugins import check_imports
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import Config, keys_affecting
 from lightprobe.interventions.base import check_interventions
 from lightprobe.models import Backbones, Layer
 from lightprobe.tasks.base import AnyTask, Tables, make_task
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import value_digest
+
+_data_settings = attrgetter(*sorted(keys_affecting("data")))
 
 
 @dataclass(frozen=True)
@@ -69,20 +72,7 @@ class Inputs:
 
 
 def _data_key(config: Config) -> str:
-    backbone = config.backbone
-    read = [
-        config.task,
-        config.protocol,
-        config.data,
-        config.prompt,
-        config.scores,
-        config.probe.solver,
-        config.probe.kind,
-        config.interventions,
-        config.steer.answers,
-    ]
-    tokenising = [backbone.spacing, backbone.pooling, backbone.start_token, backbone.revision]
-    return repr([*read, backbone.kind, backbone.name, backbone.adapter, *tokenising])
+    return repr(_data_settings(config))
 
 
 @dataclass(frozen=True)

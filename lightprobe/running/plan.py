@@ -23,7 +23,7 @@ from datamodules.vectors.cache import (
 from lightprobe.config import registry
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
-from lightprobe.config.schema import Config, flatten
+from lightprobe.config.schema import Config, flatten, keys_affecting
 from lightprobe.models import Layer, Recipe, every_layer, recipe_of
 from lightprobe.running.inputs import CellInputs, InputDigests, Inputs, inputs_of
 from lightprobe.running.job import Job
@@ -33,8 +33,7 @@ from lightprobe.store.files import OLDER, Cell, is_finished
 from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import each
 
-VARY_WITHIN_BANK = {"backbone.layer", "backbone.init", "backbone.init_seed", "controls"}
-VARY_WITHIN_BANK |= {"backbone.head", "trainer.lr", "probe.weight_decay"}
+VARY_WITHIN_BANK = keys_affecting("member")
 # Each step gathers from every source, and each cell holds a W&B run open.
 MAX_SOURCES_IN_BANK = 16
 MAX_CELLS_IN_BANK = 32

@@ -24,8 +24,6 @@ class Score(ABC):
     metrics: Sequence[Metric] = ()
     curves: Sequence[Curve] = ()
     """All that `measure` may give."""
-    keys: Sequence[str] = ()
-    """The config keys that mean nothing without it."""
     needs_classes = False
     needs_steps = False
     """Whether it watches or changes the steps of training, which only Adam takes."""

@@ -41,7 +41,6 @@ class Dibs(Score):
             trivial="trivial_dibs_bits",
         ),
     )
-    keys = ("trainer.dibs_every_step",)
     needs_steps = True
     measures_effort = True
 

@@ -116,7 +116,6 @@ class SurplusLength(Score):
         Metric("sample_complexity", lower_is_better=True, shown="in_run"),
     )
     curves = LossCurve.curves
-    keys = ("trainer.sdl_threshold",)
     needs_classes = needs_portions = True
     measures_effort = True
 
@@ -146,7 +145,6 @@ class VariationalLength(Score):
             "variational_compression", ratio_of=("uniform_bits", "variational_bits"), shown="in_run"
         ),
     )
-    keys = ("trainer.variational_epochs",)
     needs_classes = needs_steps = True
     measures_effort = True
     further_fits = 1

@@ -74,6 +74,16 @@ def test_parts_extracted_apart_join_into_the_whole(cache):
     assert len(list((cache / "vectors").iterdir())) == 1
 
 
+def test_prepare_data_extracts_all_that_setup_reads():
+    backbone = Counting()
+    data = TaggingDataModule(load_treebank("sample"), [Source(backbone, 0), Source(backbone, 1)])
+    data.prepare_data()
+    assert backbone.passes == [[0, 1]] * 3
+    data.prepare_data()
+    data.setup()
+    assert len(backbone.passes) == 3
+
+
 def test_nan_names_its_sentence_and_never_reaches_the_cache(cache):
     with pytest.raises(UserError, match="'x NaN y'"):
         cached_vectors(Counting(), [Text.from_words(["x", "NaN", "y"]), *TEXTS], [0], CPU)

@@ -171,19 +171,19 @@ def test_a_bank_goes_on_through_more_deaths_than_dask_allows_while_it_keeps_fits
 
     from lightprobe.fitting.resume import FitFile
 
-    own, save = ["grid.seed=[0]", "scores=[online]", "data.limit=6"], FitFile.save
-    unbroken = numbers(lightprobe.run(STUDY, [*own, "output=unbroken"]))
+    overrides, save = ["grid.seed=[0]", "scores=[online]", "data.limit=6"], FitFile.save
+    unbroken = numbers(lightprobe.run(STUDY, [*overrides, "output=unbroken"]))
 
     def die(*arguments):
         raise KilledWorker("bank", SimpleNamespace(address="gone"), 3)
 
     with threaded_cluster() as cluster:
-        own += [f"cluster.address={cluster.scheduler_address}"]
+        overrides += [f"cluster.address={cluster.scheduler_address}"]
         monkeypatch.setattr(FitFile, "save", die)
-        [error] = lightprobe.run(STUDY, own).failures.values()
+        [error] = lightprobe.run(STUDY, overrides).failures.values()
         assert "died before a fit ended" in error
         monkeypatch.setattr(FitFile, "save", lambda *arguments: save(*arguments) or die())
-        assert numbers(lightprobe.run(STUDY, own)) == unbroken
+        assert numbers(lightprobe.run(STUDY, overrides)) == unbroken
 
 
 def test_a_scheduler_without_workers_is_not_waited_for_in_silence(capsys):
@@ -206,19 +206,19 @@ def test_prompt_jobs_go_only_to_the_worker_that_may_load_a_model(tiny_models, mo
 
     monkeypatch.setattr(Job, "run", run)
     Path("words.txt").write_text("cat\nhorse\n")
-    own = {"task": "length_prompt", "data.words": "words.txt", "grid.seed": [0, 1, 2, 3]}
-    own |= {"backbone.name": tiny_models["gpt2"], "output": "out", "wandb.mode": "disabled"}
+    overrides = {"task": "length_prompt", "data.words": "words.txt", "grid.seed": [0, 1, 2, 3]}
+    overrides |= {"backbone.name": tiny_models["gpt2"], "output": "out", "wandb.mode": "disabled"}
     with threaded_cluster(workers=2) as cluster:
         cluster.sync(cluster.workers[1].set_resources, **{clusters.EXTRACTOR: 1})
-        done = lightprobe.run(own | {"cluster.address": cluster.scheduler_address})
+        done = lightprobe.run(overrides | {"cluster.address": cluster.scheduler_address})
     assert [*done.failures.values()] == ["on 1"] * 4
 
 
 @pytest.mark.slow
 def test_a_worker_is_on_its_gpu_before_it_imports_anything(monkeypatch):
     def at_birth():
-        own = Path("/proc/self/environ").read_text().split("\0")
-        return [line for line in own if line.startswith("CUDA_VISIBLE_DEVICES=")]
+        variables = Path("/proc/self/environ").read_text().split("\0")
+        return [line for line in variables if line.startswith("CUDA_VISIBLE_DEVICES=")]
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     with (

@@ -41,7 +41,7 @@ class Endings(Backbone):
 register_backbone("endings", Endings)
 """
 IMPORT = "from own_tools.sizes import SIZE"
-ENDINGS = ["plugins=own.py", "backbone.kind=endings"]
+ENDINGS = ["plugins=mine.py", "backbone.kind=endings"]
 
 
 @pytest.fixture(autouse=True)
@@ -61,9 +61,9 @@ def _own_modules(quick, tmp_path, monkeypatch):
 def plugin(where):
     """Writes the plugin, and returns the file that holds `SIZE = 1`."""
     top = {"itself": "SIZE = 1", "import": IMPORT, "late import": ""}[where]
-    Path("own.py").write_text(PLUGIN.format(top=top, inside=IMPORT * (not top)))
+    Path("mine.py").write_text(PLUGIN.format(top=top, inside="" if top else IMPORT))
     Path("own_tools/deep.py").write_text("SIZE = 1")
-    return Path("own.py" if where == "itself" else "own_tools/deep.py")
+    return Path("mine.py" if where == "itself" else "own_tools/deep.py")
 
 
 def edit(path, old="SIZE = 1", new="SIZE = 3"):
@@ -98,20 +98,20 @@ def test_an_edit_between_runs_gives_a_new_cell_and_new_vectors(where, monkeypatc
 
 def test_a_plugin_named_as_a_module_follows_its_imports_too(monkeypatch):
     file = plugin("import").resolve()
-    Path("own.py").rename("own_tools/plugin.py")
+    Path("mine.py").rename("own_tools/plugin.py")
     monkeypatch.chdir("own_tools")
-    own = [*ENDINGS, "plugins=own_tools.plugin", "grid.seed=[0]"]
-    first = scores(*own)
+    overrides = [*ENDINGS, "plugins=own_tools.plugin", "grid.seed=[0]"]
+    first = scores(*overrides)
     edit(file)
-    assert scores(*own) != first
+    assert scores(*overrides) != first
 
 
 def test_the_file_that_registers_counts_though_another_defines():
     Path("own_tools/model.py").write_text(PLUGIN.format(top="", inside="").rsplit("regis", 1)[0])
     lines = "from own_tools import model\nmodel.SIZE = 1\n"
-    Path("own.py").write_text(f"{lines}model.register_backbone('endings', model.Endings)")
+    Path("mine.py").write_text(f"{lines}model.register_backbone('endings', model.Endings)")
     first = scores(*ENDINGS, "grid.seed=[0]")
-    edit(Path("own.py"))
+    edit(Path("mine.py"))
     assert scores(*ENDINGS, "grid.seed=[0]") != first
 
 
@@ -157,14 +157,16 @@ def edited(request, tiny_models):
 def test_nothing_is_stored_under_inputs_that_did_not_make_it(
     edited, extracted, on_worker, monkeypatch
 ):
-    own, change, path = edited
-    own = [*own, "grid.seed=[0,1]", "trainer.max_epochs=1"]
+    overrides, change, path = edited
+    overrides = [*overrides, "grid.seed=[0,1]", "trainer.max_epochs=1"]
     with monkeypatch.context() as patch:
         patch.setenv("LIGHTPROBE_CACHE", "another")
-        unbroken = scores(*own, "output=unbroken")
+        unbroken = scores(*overrides, "output=unbroken")
     before = {file: file.read_bytes() for file in [path, *path.glob("*")] if file.is_file()}
     with threaded_cluster() if on_worker else nullcontext() as cluster:
-        plan = plan_of(*own, *([f"cluster.address={cluster.scheduler_address}"] if cluster else []))
+        plan = plan_of(
+            *overrides, *([f"cluster.address={cluster.scheduler_address}"] if cluster else [])
+        )
         for extraction in plan.extractions if extracted else ():
             extraction.run()
         change()
@@ -175,7 +177,7 @@ def test_nothing_is_stored_under_inputs_that_did_not_make_it(
     assert [results["metrics"] for results in done.results] == unbroken[: len(done.results)]
     for file, content in before.items():
         file.write_bytes(content)
-    assert scores(*own) == unbroken
+    assert scores(*overrides) == unbroken
 
 
 def test_weights_that_change_just_before_they_load_never_reach_the_cache(
@@ -184,7 +186,7 @@ def test_weights_that_change_just_before_they_load_never_reach_the_cache(
     shutil.copytree(tiny_models["gpt2"], "model")
     encode = HuggingFaceBackbone.encode
     monkeypatch.setattr(
-        HuggingFaceBackbone, "encode", lambda *own: scale_weights("model") or encode(*own)
+        HuggingFaceBackbone, "encode", lambda *given: scale_weights("model") or encode(*given)
     )
     with pytest.raises(UserError, match="The model has changed since this study began: model"):
         scores("backbone.kind=hf", "backbone.name=model")
@@ -204,7 +206,7 @@ def test_a_file_that_changes_between_its_digest_and_its_reading_is_refused(monke
     shutil.copy(SAMPLE / "test.conllu", path := Path("racing.conllu"))
     read = loading.read_conllu
     monkeypatch.setattr(
-        loading, "read_conllu", lambda *own: edit(path, "\tNOUN\t", "\tX\t") or read(*own)
+        loading, "read_conllu", lambda *given: edit(path, "\tNOUN\t", "\tX\t") or read(*given)
     )
     with pytest.raises(UserError, match=r"racing\.conllu changed while it was being read"):
         lightprobe.run(QUICK, ["data.test=racing.conllu"])

@@ -15,23 +15,23 @@ import lightprobe
 from lightprobe.store import files as store
 
 pytestmark = needs_linux
-TRAIN = "train --config own.yaml"
+TRAIN = "train --config base.yaml"
 
 
 @pytest.fixture
 def unbroken(quick, tmp_path, monkeypatch):
     """The scores of the run that each test disturbs. The test starts from an empty cache."""
     plugin = str(REPOSITORY / "tests" / "support" / "pausing_plugin.py")
-    own = {"plugins": [plugin], "backbone": {"kind": "pausing", "name": "a"}, "output": "out"}
-    Path("own.yaml").write_text(json.dumps(QUICK | own))
-    [results] = lightprobe.run("own.yaml", ["output=unbroken"]).results
+    overrides = {"plugins": [plugin], "backbone": {"kind": "pausing", "name": "a"}, "output": "out"}
+    Path("base.yaml").write_text(json.dumps(QUICK | overrides))
+    [results] = lightprobe.run("base.yaml", ["output=unbroken"]).results
     monkeypatch.setenv("LIGHTPROBE_CACHE", str(tmp_path / "second"))
     Path("passes").unlink()
     return results["metrics"]
 
 
 def rerun():
-    [results] = lightprobe.run("own.yaml").results
+    [results] = lightprobe.run("base.yaml").results
     assert not list(Path().rglob("*.partial"))
     return results["metrics"]
 

@@ -31,7 +31,7 @@ def planted(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("heads"), np.random.default_rng(0)
     name = save_tiny("llama", Tiny("llama", GROUPED), folder / "model")
     model, tokenizer = (
-        own.from_pretrained(name) for own in (transformers.AutoModel, transformers.AutoTokenizer)
+        auto.from_pretrained(name) for auto in (transformers.AutoModel, transformers.AutoTokenizer)
     )
     words = sorted(set(" ".join(CORPUS).split()))
     texts = [" ".join(random.choice(words, 4)) for _ in range(ROWS)]
@@ -39,10 +39,10 @@ def planted(tmp_path_factory):
     for module in (block.self_attn.o_proj, block.mlp.down_proj):
         module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     inputs = tokenizer.pad([tokenizer(text) for text in texts], padding=False)
-    ids = [torch.tensor(own) for own in inputs["input_ids"]]
+    ids = [torch.tensor(row) for row in inputs["input_ids"]]
     with torch.no_grad():
         model(torch.nn.utils.rnn.pad_sequence(ids, batch_first=True))
-    heads, neurons = (own[range(ROWS), [len(x) - 1 for x in ids]] for own in seen)
+    heads, neurons = (states[range(ROWS), [len(x) - 1 for x in ids]] for states in seen)
     head = heads.view(ROWS, HEADS, HEAD_WIDTH)[:, HEAD].sum(1)
     table = {
         "text": texts,
@@ -106,9 +106,9 @@ def test_on_noise_the_best_head_is_at_chance(planted):
 
 def test_each_head_is_erased_and_steered_at_its_own_place(planted):
     edits = ["interventions=[erase,steer]", "steer.answers={'0': ' the', '1': ' cat'}"]
-    own = [*planted, *edits, "backbone.site=head", "backbone.layer=-2", "data.limit=60"]
-    [alone] = lightprobe.run("table", [*own, f"backbone.head={HEAD}", "output=alone"]).results
-    done = lightprobe.run("table", [*own, f"grid.backbone.head=[0,{HEAD}]"])
+    overrides = [*planted, *edits, "backbone.site=head", "backbone.layer=-2", "data.limit=60"]
+    [alone] = lightprobe.run("table", [*overrides, f"backbone.head={HEAD}", "output=alone"]).results
+    done = lightprobe.run("table", [*overrides, f"grid.backbone.head=[0,{HEAD}]"])
     for name, key in (("erase", "damage_bits"), ("steer", "effect_bits")):
         other, same = (results["interventions"][name][key] for results in done.results)
         assert same == pytest.approx(alone["interventions"][name][key], abs=1e-4)
@@ -128,16 +128,21 @@ def test_each_head_is_erased_and_steered_at_its_own_place(planted):
 
 
 def test_planted_neurons_are_found_at_the_site_mlp(planted):
-    own = ["backbone.site=mlp", f"backbone.layer={LAYER}", "data.label_column=neurons"]
-    [results] = lightprobe.run("table", [*planted, *own, "scores=[neurons]"]).results
+    overrides = ["backbone.site=mlp", f"backbone.layer={LAYER}", "data.label_column=neurons"]
+    [results] = lightprobe.run("table", [*planted, *overrides, "scores=[neurons]"]).results
     assert sorted(row["unit"] for row in results["lists"]["top_units"][:3]) == NEURONS
     point = results["curves"]["neurons"][2]
     assert point["score"] > 0.99 > 0.5 > point["random"]
 
 
 def test_a_mix_of_a_site_counts_its_layers_from_1(planted):
-    own = ["backbone.site=head", f"backbone.head={HEAD}", "backbone.layer=mix", "probe.solver=adam"]
-    [results] = lightprobe.run("table", [*planted, *own, "trainer.max_epochs=8"]).results
+    overrides = [
+        "backbone.site=head",
+        f"backbone.head={HEAD}",
+        "backbone.layer=mix",
+        "probe.solver=adam",
+    ]
+    [results] = lightprobe.run("table", [*planted, *overrides, "trainer.max_epochs=8"]).results
     weights = {point["layer"]: point["weight"] for point in results["curves"]["mix"]}
     assert list(weights) == [1, 2, 3]
     assert max(weights, key=weights.get) == LAYER
@@ -156,8 +161,8 @@ def test_a_mix_of_a_site_counts_its_layers_from_1(planted):
 def test_sites_serve_other_tasks_and_controls(planted, overrides):
     Path("words.txt").write_text("\n".join(sorted(set(" ".join(CORPUS).split()))))
     base = {"data": {"name": "sample", "limit": 30}, "scores": [], "wandb": {"mode": "disabled"}}
-    own = [planted[1], "trainer.max_epochs=1", "trainer.min_steps=1", *overrides.split()]
-    done = lightprobe.run(base, own)
+    overrides = [planted[1], "trainer.max_epochs=1", "trainer.min_steps=1", *overrides.split()]
+    done = lightprobe.run(base, overrides)
     assert not done.failures
     assert len({results["training"]["dev_loss"] for results in done.results}) == len(done.results)
     for results, folder in zip(done.results, done.folders, strict=True):

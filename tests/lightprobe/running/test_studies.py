@@ -51,8 +51,8 @@ def test_layers_rates_and_twins_share_a_bank_and_match_single_runs(quick, capsys
 
 
 def test_the_plan_extracts_each_backbone_once_and_a_dry_run_writes_nothing():
-    own = f"{GRID} grid.task=[upos,distance] controls=[random]"
-    plan = plan_of(own)
+    overrides = f"{GRID} grid.task=[upos,distance] controls=[random]"
+    plan = plan_of(overrides)
     assert (len(plan.cells), len(plan.jobs), plan.finished) == (12, 4, 0)
     assert [extraction.layers for extraction in plan.extractions] == [
         {0, 1, 2}
@@ -64,7 +64,7 @@ def test_the_plan_extracts_each_backbone_once_and_a_dry_run_writes_nothing():
         for part in range(3):
             extraction.run(part, 3)
         extraction.join(3)
-    assert plan_of(own).extractions == []
+    assert plan_of(overrides).extractions == []
 
 
 def test_every_cell_is_checked_before_any_runs():
@@ -97,9 +97,9 @@ def test_a_failed_cell_keeps_its_error_and_stops_no_other(capsys):
 
     from lightprobe.cli import main
 
-    Path("own.yaml").write_text(yaml.safe_dump(QUICK))
-    own = ["grid.trainer.lr=[1e38,0.01]", "output=out"]
-    assert main(["train", "--config", "own.yaml", *own]) == 1
+    Path("base.yaml").write_text(yaml.safe_dump(QUICK))
+    overrides = ["grid.trainer.lr=[1e38,0.01]", "output=out"]
+    assert main(["train", "--config", "base.yaml", *overrides]) == 1
     [error] = Path("out").rglob("error.txt")
     assert "diverged" in error.read_text()
     assert not error.with_name("results.json").exists()
@@ -147,24 +147,26 @@ def test_workers_go_round_the_gpus_and_one_on_each_extracts(monkeypatch, workers
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
     options = worker_options(workers, visible_gpus())
-    assert "".join(own["env"]["CUDA_VISIBLE_DEVICES"] for own in options) == wanted
-    assert [EXTRACTOR in own["resources"] for own in options] == [n < gpus for n in range(workers)]
+    assert "".join(worker["env"]["CUDA_VISIBLE_DEVICES"] for worker in options) == wanted
+    assert [EXTRACTOR in worker["resources"] for worker in options] == [
+        n < gpus for n in range(workers)
+    ]
 
 
 def test_the_users_own_choice_of_gpus_stands(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab12")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    pinned = [own["env"]["CUDA_VISIBLE_DEVICES"] for own in worker_options(3, visible_gpus())]
+    pinned = [worker["env"]["CUDA_VISIBLE_DEVICES"] for worker in worker_options(3, visible_gpus())]
     assert pinned == ["5", "GPU-ab12", "5"]
-    assert [own["env"] for own in worker_options(2, visible_gpus(), pin=False)] == [{}, {}]
+    assert [worker["env"] for worker in worker_options(2, visible_gpus(), pin=False)] == [{}, {}]
 
 
 def test_the_slurm_job_script():
     slurm = "{queue: gpu, cores: 8, memory: 32GB, walltime: 4:00:00, "
     slurm += "job_extra_directives: [--gres=gpu:1]}"
     local = "{host: 127.0.0.1, dashboard_address: '127.0.0.1:0'}"
-    own = [f"cluster.slurm={slurm}", f"cluster.slurm.scheduler_options={local}"]
-    with slurm_cluster(lightprobe.load_config("pos_lstm", own).cluster.slurm) as cluster:
+    overrides = [f"cluster.slurm={slurm}", f"cluster.slurm.scheduler_options={local}"]
+    with slurm_cluster(lightprobe.load_config("pos_lstm", overrides).cluster.slurm) as cluster:
         *directives, command = filter(None, cluster.job_script().splitlines())
     for option in ("-p gpu", "--cpus-per-task=8", "-t 4:00:00", "--gres=gpu:1"):
         assert f"#SBATCH {option}" in directives

@@ -27,9 +27,9 @@ TOKENS = (
 
 class StretchedTrees(TreeOracle):
     def encode(self, texts, layers, device):
-        for own in super().encode(texts, layers, device):
-            own.vectors[0] *= float(self.name)
-            yield own
+        for encoded in super().encode(texts, layers, device):
+            encoded.vectors[0] *= float(self.name)
+            yield encoded
 
     def __init__(self, name, init):
         super().__init__(name, init)
@@ -39,9 +39,9 @@ class StretchedTrees(TreeOracle):
 @pytest.mark.parametrize("task", ["distance", "depth"])
 def test_dibs_in_bits_ignores_the_scale_of_an_untrained_probe_and_dibs_does_not(quick, task):
     lightprobe.register_backbone("stretched", StretchedTrees)
-    own = f"task={task} scores=[dibs] protocol=paper trainer.lr=1e-12 trainer.max_epochs=1"
+    overrides = f"task={task} scores=[dibs] protocol=paper trainer.lr=1e-12 trainer.max_epochs=1"
     small, large = (
-        quick(own, f"backbone.kind=stretched backbone.name={size}") for size in (1, 128)
+        quick(overrides, f"backbone.kind=stretched backbone.name={size}") for size in (1, 128)
     )
     assert large["metrics"]["dibs"] > 100 * small["metrics"]["dibs"]
     assert large["metrics"]["dibs_bits"] == pytest.approx(small["metrics"]["dibs_bits"], rel=1e-3)
@@ -51,7 +51,7 @@ def test_dibs_in_bits_ignores_the_scale_of_an_untrained_probe_and_dibs_does_not(
 def test_for_trees_the_trivial_dibs_in_bits_is_the_uniform_code_per_word(quick):
     from datamodules import load_treebank
 
-    lengths = [len(own.words) for own in load_treebank("sample").splits["test"]]
+    lengths = [len(sentence.words) for sentence in load_treebank("sample").splits["test"]]
     uniform = sum((n - 2) * math.log2(n) for n in lengths) / sum(lengths)
     results = quick("task=distance scores=[dibs] trainer.max_epochs=1")
     assert results["baselines"]["trivial_dibs_bits"] == pytest.approx(11 * uniform)
@@ -59,9 +59,9 @@ def test_for_trees_the_trivial_dibs_in_bits_is_the_uniform_code_per_word(quick):
     assert results["metrics"]["dibs_bits"] == pytest.approx(sum(terms))
 
 
-@pytest.mark.parametrize("own", ["task=parse", f"task=length {TOKENS}"])
-def test_parses_and_lengths_get_fewer_bits_as_they_are_learned(quick, own):
-    results = quick(own, "scores=[dibs]")
+@pytest.mark.parametrize("overrides", ["task=parse", f"task=length {TOKENS}"])
+def test_parses_and_lengths_get_fewer_bits_as_they_are_learned(quick, overrides):
+    results = quick(overrides, "scores=[dibs]")
     first, *_, last = (point["test_loss"] for point in results["curves"]["dibs_bits"])
     assert last < 0.9 * min(first, results["baselines"]["trivial_dibs_bits"] / 11)
 
@@ -96,9 +96,9 @@ def test_only_the_paper_shows_the_plain_dibs_of_trees(quick, protocol):
 def test_plots_of_dibs_mark_the_rate(quick):
     from synthetic import QUICK
 
-    own = {"scores": ["dibs", "online"], "data.limit": 40, "output": "out"}
+    overrides = {"scores": ["dibs", "online"], "data.limit": 40, "output": "out"}
     grid = {"grid.trainer.lr": [0.02, 0.05], "grid.backbone.layer": "all"}
-    done = lightprobe.run(QUICK, own | grid | {"controls": ["random"]})
+    done = lightprobe.run(QUICK, overrides | grid | {"controls": ["random"]})
     curves = list(Definitions.stored_in(done.results[0]).curves.values())
     assert _figure(done.results[0], curves).axes[0].get_xlabel().endswith("rate of 0.02")
     study = Study(Path("out"))
@@ -110,17 +110,22 @@ def test_plots_of_dibs_mark_the_rate(quick):
 
 
 def test_each_epochs_scores_are_those_of_a_fit_that_ends_there(quick):
-    own = f"task=character {TOKENS} data.positions=2 probe.solver=adam_fixed trainer.lr=0.002"
-    points = quick(own, "scores=[epochs]")["curves"]["epochs"]
+    overrides = f"task=character {TOKENS} data.positions=2 probe.solver=adam_fixed trainer.lr=0.002"
+    points = quick(overrides, "scores=[epochs]")["curves"]["epochs"]
     for epochs in (1, 3):
-        wanted = quick(own, f"trainer.max_epochs={epochs}")["metrics"]
+        wanted = quick(overrides, f"trainer.max_epochs={epochs}")["metrics"]
         assert {name: points[epochs - 1][name] for name in wanted} == pytest.approx(wanted)
     assert points[0]["score"] < points[2]["score"] == points[2]["accuracy"]
 
 
 def test_without_an_early_stop_the_last_weights_count_however_they_overfit(quick):
-    own = "backbone.init=random data.limit=20 trainer.lr=0.3 trainer.max_epochs=9 scores=[epochs]"
-    stopped, fixed = quick(own, "trainer.patience=2"), quick(own, "probe.solver=adam_fixed")
+    overrides = (
+        "backbone.init=random data.limit=20 trainer.lr=0.3 trainer.max_epochs=9 scores=[epochs]"
+    )
+    stopped, fixed = (
+        quick(overrides, "trainer.patience=2"),
+        quick(overrides, "probe.solver=adam_fixed"),
+    )
     losses = [point["dev_loss"] for point in fixed["curves"]["training"]]
     assert len(losses) == 9
     assert fixed["training"]["dev_loss"] == losses[-1] > stopped["training"]["dev_loss"]
@@ -135,8 +140,8 @@ def test_without_an_early_stop_the_last_weights_count_however_they_overfit(quick
 
 
 def test_substrings_get_a_threshold_from_dev_pairs(quick):
-    own = f"task=substring {TOKENS} controls=[shuffle]"
-    results = quick(own)
+    overrides = f"task=substring {TOKENS} controls=[shuffle]"
+    results = quick(overrides)
     assert results["training"]["tuned_threshold"] > 0
     assert results["metrics"]["f1_tuned"] > results["metrics"]["f1_positive"]
     assert results["baselines_of"]["f1_tuned"] == ["always_yes"]

@@ -83,13 +83,13 @@ def test_a_saved_mix_of_two_spans_answers_as_in_its_test():
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["deprel", "parse", "substring"])
 def test_a_mix_learns_from_pairs_and_trees_too(task):
-    own = [f"task={task}", "backbone.layer=mix", "trainer.max_epochs=1"]
+    overrides = [f"task={task}", "backbone.layer=mix", "trainer.max_epochs=1"]
     if task == "substring":
-        letters = ["".join(own) for size in range(1, 8) for own in product("ab", repeat=size)]
+        letters = ["".join(chosen) for size in range(1, 8) for chosen in product("ab", repeat=size)]
         pd.Series(letters).to_csv("words.txt", index=False, header=False)
-        own += ["data.level=word", "data.name=null", "data.words=words.txt", "data.folds=2"]
-        own += ["probe.hidden=8"]
-    [results] = lightprobe.run(QUICK, own).results
+        overrides += ["data.level=word", "data.name=null", "data.words=words.txt", "data.folds=2"]
+        overrides += ["probe.hidden=8"]
+    [results] = lightprobe.run(QUICK, overrides).results
     weights = [point["weight"] for point in results["curves"]["mix"]]
     assert sum(weights) == pytest.approx(1)
     assert max(weights) > 1.02 / 3

@@ -27,9 +27,9 @@ def test_shares_of_variance_are_those_of_scikit_learn(classes):
     inputs = random.normal(size=(300, 5)) + np.outer(labels, [0, 1, -0.8, 0, 0]) + 1e5
     inputs[:, 4] = 7
     batches = [
-        {"features": torch.tensor(inputs[None, n : n + 70]), "labels": torch.tensor(own[None])}
+        {"features": torch.tensor(inputs[None, n : n + 70]), "labels": torch.tensor(part[None])}
         for n in range(0, 300, 70)
-        for own in [labels[n : n + 70]]
+        for part in [labels[n : n + 70]]
     ]
     [found] = associations([Member(torch.nn.Identity())], batches, classes)
     inputs, labels = inputs[labels >= 0, :4] - inputs[0, :4], labels[labels >= 0]
@@ -71,9 +71,9 @@ def test_the_ranking_sees_only_training_data_and_the_score_is_a_refit():
     random, sizes = np.random.default_rng(0), {"train": 400, "dev": 200, "test": 1000}
     labels = {split: random.integers(2, size=size) for split, size in sizes.items()}
     vectors = {split: random.normal(size=(size, 6)) for split, size in sizes.items()}
-    for split, own in vectors.items():
-        own[:, 2] += labels[split]
-        own[:, 5] += 9 * labels[split] * (split != "train")
+    for split, matrix in vectors.items():
+        matrix[:, 2] += labels[split]
+        matrix[:, 5] += 9 * labels[split] * (split != "train")
     results = lightprobe.probe_tensors(vectors, labels, ["scores=[neurons]", "probe.solver=exact"])
     assert results["lists"]["top_units"][0]["unit"] == 2
     plain = LogisticRegression().fit(vectors["train"][:, [2]], labels["train"])
@@ -92,16 +92,16 @@ def test_a_table_of_quantities_lists_words_and_not_texts():
     table += ["probe.solver=exact", "text_only=false", "data.cross_validate=true", "data.folds=2"]
     [results] = lightprobe.run(PLANTED, [*FEW, *table]).results
     rows = pd.DataFrame(results["lists"]["top_units"]).groupby("label").head(3)
-    for label, own in rows.groupby("label"):
-        assert set(own["unit"]) == set(NEURONS)
-        assert all(is_long(x[0]) == (label == "up") or x[0].isdigit() for x in own["words"])
+    for label, listed in rows.groupby("label"):
+        assert set(listed["unit"]) == set(NEURONS)
+        assert all(is_long(x[0]) == (label == "up") or x[0].isdigit() for x in listed["words"])
     assert results["curves"]["neurons"][2]["score"] > 0.5
 
 
 @pytest.mark.slow
 def test_a_relation_reads_each_unit_in_both_of_its_words():
-    own = ["task=deprel", "probe.solver=exact", "probe.penalty=0.01", "data.limit=60"]
-    [results] = lightprobe.run(PLANTED, [*FEW, *own]).results
+    overrides = ["task=deprel", "probe.solver=exact", "probe.penalty=0.01", "data.limit=60"]
+    [results] = lightprobe.run(PLANTED, [*FEW, *overrides]).results
     assert {row["unit"] for row in results["lists"]["top_units"][:3]} == set(NEURONS)
     assert results["curves"]["neurons"][-1]["units"] == 16
 

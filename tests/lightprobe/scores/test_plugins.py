@@ -34,10 +34,14 @@ def _nothing_stays_registered(monkeypatch):
 @pytest.mark.slow
 def test_the_example_score_shows_in_the_terminal_the_csv_wandb_and_the_report(capsys):
     assert len(EXAMPLE.read_text().splitlines()) < 40
-    own = {"plugins": [*QUICK["plugins"], str(EXAMPLE)], "scores": ["overfit"], "output": "out"}
-    own |= {"wandb": {"mode": "offline"}, "controls": ["random"]}
-    Path("own.yaml").write_text(json.dumps(QUICK | own))
-    assert main(["train", "--config", "own.yaml", "grid.backbone.layer=[0,2]"]) == 0
+    overrides = {
+        "plugins": [*QUICK["plugins"], str(EXAMPLE)],
+        "scores": ["overfit"],
+        "output": "out",
+    }
+    overrides |= {"wandb": {"mode": "offline"}, "controls": ["random"]}
+    Path("base.yaml").write_text(json.dumps(QUICK | overrides))
+    assert main(["train", "--config", "base.yaml", "grid.backbone.layer=[0,2]"]) == 0
     printed, table = capsys.readouterr().out, pd.read_csv("out/results.csv")
     gaps = table["loss_gap"].tolist()
     assert gaps[0] < 0.1 < gaps[1]  # Layer 0 has too few distinct vectors to memorise words by.
@@ -60,9 +64,9 @@ class ErrorRate(Tags):
     def baselines(self, data, subtask, split):
         found = super().baselines(data, subtask, split)
         return [
-            Baseline(own.name, "error_rate", 1 - own.value)
-            for own in found
-            if own.metric == "accuracy"
+            Baseline(baseline.name, "error_rate", 1 - baseline.value)
+            for baseline in found
+            if baseline.metric == "accuracy"
         ]
 
     def breakdown(self, data, split, predicted):
@@ -103,8 +107,8 @@ class Counting(Score):
 
 def test_heads_and_folds_combine_as_a_metric_says(quick):
     lightprobe.register_score("counting", Counting)
-    own = "task=presence backbone.kind=spelling data.name=null data.limit=400 data.folds=2"
-    results = quick(own, "probe.kind=linear data.letters=abc scores=[counting] output=out")
+    overrides = "task=presence backbone.kind=spelling data.name=null data.limit=400 data.folds=2"
+    results = quick(overrides, "probe.kind=linear data.letters=abc scores=[counting] output=out")
     assert (results["metrics"]["sent"], results["metrics"]["each"]) == (9, 3)
     assert results["curves"]["count"] == [{"n": 1, "sent": 9, "each": 3}]
     assert Path("out/curves.png").is_file()

@@ -10,7 +10,7 @@ from backbones import UserError
 
 def fit(vectors, labels, penalty):
     splits = ("train", "dev", "test")
-    parts = (dict(zip(splits, np.split(own, 3), strict=True)) for own in (vectors, labels))
+    parts = (dict(zip(splits, np.split(array, 3), strict=True)) for array in (vectors, labels))
     keys = {"scores": [], "probe.solver": "exact", "probe.penalty": penalty}
     return lightprobe.probe_tensors(*parts, keys, return_probe=True)
 

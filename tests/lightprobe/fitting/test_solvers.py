@@ -77,7 +77,9 @@ def test_a_given_penalty_gives_scikit_learns_scores():
     labels = vectors[:, 0] + 3 * random.normal(size=600) > 6
     x, y = splits(vectors, [100, 100]), splits(labels, [100, 100])
     results = lightprobe.probe_tensors(x, y, ["probe.solver=exact", "probe.penalty=0.1"])
-    train, test = ((x[own] - x["train"].mean(0)) / x["train"].std(0) for own in ("train", "test"))
+    train, test = (
+        (x[split] - x["train"].mean(0)) / x["train"].std(0) for split in ("train", "test")
+    )
 
     def oracle(penalty):
         model = LogisticRegression(C=1 / (penalty * 100), tol=1e-8).fit(train, y["train"])
@@ -104,7 +106,7 @@ def test_exact_tags_with_controls_and_codes_and_its_probe_is_saved(solved):
 
 
 @pytest.mark.parametrize(
-    ("own", "least"),
+    ("overrides", "least"),
     [
         ("task=length", {"r2": 0.99}),
         ("task=character data.positions=1", {"accuracy": 0.99}),
@@ -114,13 +116,13 @@ def test_exact_tags_with_controls_and_codes_and_its_probe_is_saved(solved):
     ],
 )
 @pytest.mark.slow
-def test_spelling_is_solved_where_it_was_planted_and_not_in_noise(solved, own, least):
-    results, [(name, bound)] = solved(SPELLED, own, "controls=[random]"), least.items()
+def test_spelling_is_solved_where_it_was_planted_and_not_in_noise(solved, overrides, least):
+    results, [(name, bound)] = solved(SPELLED, overrides, "controls=[random]"), least.items()
     assert results["metrics"][name] > bound > 0.68 > results["controls"]["random"]["metrics"][name]
 
 
 @pytest.mark.parametrize(
-    ("own", "cause"),
+    ("overrides", "cause"),
     [
         ("scores=[dibs]", "dibs needs the training steps of Adam.*probe.solver=adam"),
         ("scores=[variational]", "variational needs the training steps"),
@@ -135,9 +137,9 @@ def test_spelling_is_solved_where_it_was_planted_and_not_in_noise(solved, own, l
         ("headline=precision", "headline must be auto or one of"),
     ],
 )
-def test_what_a_solver_cannot_do_is_refused_before_extraction(solved, cache, own, cause):
+def test_what_a_solver_cannot_do_is_refused_before_extraction(solved, cache, overrides, cause):
     with pytest.raises(UserError, match=cause):
-        solved(own)
+        solved(overrides)
     assert not (cache / "vectors").exists()
 
 
@@ -145,13 +147,16 @@ def test_what_a_solver_cannot_do_is_refused_before_extraction(solved, cache, own
 @pytest.mark.slow
 def test_skewed_noise_compresses_against_the_uniform_code_but_not_over_the_prior(solver):
     random = np.random.default_rng(0)
-    vectors, own = random.normal(size=(1500, 8)), {"probe.solver": solver, "scores": ["online"]}
-    own |= {"trainer.max_epochs": 2, "trainer.min_steps": 5} if solver == "adam" else {}
-    noise = lightprobe.probe_tensors(vectors, random.random(1500) < 0.05, own)["metrics"]
+    vectors, overrides = (
+        random.normal(size=(1500, 8)),
+        {"probe.solver": solver, "scores": ["online"]},
+    )
+    overrides |= {"trainer.max_epochs": 2, "trainer.min_steps": 5} if solver == "adam" else {}
+    noise = lightprobe.probe_tensors(vectors, random.random(1500) < 0.05, overrides)["metrics"]
     assert noise["compression"] > 2
     assert noise["compression_over_prior"] < 1.02
     if solver != "adam":
-        signal = lightprobe.probe_tensors(vectors, vectors[:, 0] > 1.64, own)["metrics"]
+        signal = lightprobe.probe_tensors(vectors, vectors[:, 0] > 1.64, overrides)["metrics"]
         assert signal["compression_over_prior"] > 2
 
 
@@ -172,13 +177,14 @@ def test_with_100_words_adam_is_under_the_majority_only_without_that_start(real_
     model = [Source(HuggingFaceBackbone("distilbert/distilgpt2"), 1)]
     data = TaggingDataModule(treebank, model, standardise=False)
     data.setup()
-    x = {split: own.vectors.matrices[0] for split, own in data.splits.items()}
+    x = {split: examples.vectors.matrices[0] for split, examples in data.splits.items()}
     y = {split: np.array(names) == "NOUN" for split, names in data.names.items()}
     chosen = np.random.default_rng(0).permutation(len(y["train"]))[:100]
     x["train"], y["train"] = x["train"][chosen], y["train"][chosen]
-    own = ["scores=[]", "data.standardise=true", "trainer.min_steps=50"]
+    overrides = ["scores=[]", "data.standardise=true", "trainer.min_steps=50"]
     sound, paper = (
-        lightprobe.probe_tensors(x, y, [*own, f"protocol={name}"]) for name in ("sound", "paper")
+        lightprobe.probe_tensors(x, y, [*overrides, f"protocol={name}"])
+        for name in ("sound", "paper")
     )
     assert (
         sound["metrics"]["accuracy"]
@@ -204,23 +210,23 @@ def test_a_probe_that_learns_within_one_epoch_is_not_warned_of():
 
 def test_a_probe_that_overshoots_in_its_first_epoch_is_pointed_to_exact():
     random = np.random.default_rng(0)
-    own = ["scores=[]", "trainer.lr=0.05"]
-    noise = lightprobe.probe_tensors(random.normal(size=(300, 200)), np.arange(300) % 2, own)
+    overrides = ["scores=[]", "trainer.lr=0.05"]
+    noise = lightprobe.probe_tensors(random.normal(size=(300, 200)), np.arange(300) % 2, overrides)
     [message] = [w["message"] for w in noise["warnings"] if w["code"] == "best_after_one_epoch"]
     assert noise["training"]["best_epoch"] == 1
     assert "probe.solver=exact" in message
     mlp = lightprobe.probe_tensors(
-        random.normal(size=(300, 200)), np.arange(300) % 2, [*own, "probe.kind=mlp"]
+        random.normal(size=(300, 200)), np.arange(300) % 2, [*overrides, "probe.kind=mlp"]
     )
     assert any(w["message"].endswith("too low. Lower trainer.lr.") for w in mlp["warnings"])
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("own", ["scores=[online]", "task=label data.train=endings.csv"])
-def test_a_gpu_solves_as_the_cpu_does(solved, tmp_path, own):
+@pytest.mark.parametrize("overrides", ["scores=[online]", "task=label data.train=endings.csv"])
+def test_a_gpu_solves_as_the_cpu_does(solved, tmp_path, overrides):
     rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
     (tmp_path / "endings.csv").write_text("text,label\n" + "".join(rows))
-    cpu, gpu = (solved(own, f"trainer.accelerator={x} output={x}") for x in ("cpu", "cuda"))
+    cpu, gpu = (solved(overrides, f"trainer.accelerator={x} output={x}") for x in ("cpu", "cuda"))
     assert gpu["metrics"] == pytest.approx(cpu["metrics"], rel=0.02, abs=0.02)
 
 
