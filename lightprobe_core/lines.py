@@ -92,7 +92,7 @@ def opened(path: Path, mode: str, codec: str | None = None) -> Iterator[Any]:
 
 def _open_zipped(path: Path, mode: str, encoding: str | None) -> Any:
     with zipfile.ZipFile(path) as archive:
-        names = [own for own in archive.namelist() if not own.startswith("__MACOSX/")]
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
         if len(files := [name for name in names if not name.endswith("/")]) != 1:
             raise OSError(f"it holds {len(files):,} files. Unpack it, and name one")
         try:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightprobe.config.parsing import describe_type
-from lightprobe.config.registry import SOLVERS, TASKS, solver_of
-from lightprobe.config.schema import DEFAULTS, FIELDS, PAPER_PROTOCOL, SECTIONS
+from lightprobe.config.registry import SOLVERS, TASKS, pieces_chosen_by, solver_of
+from lightprobe.config.schema import FIELDS, PAPER_PROTOCOL, SECTIONS
 
 INTRODUCTION = """\
 # Config reference
@@ -24,6 +24,7 @@ overrides.
 - Paths are relative to the working folder.
 - `${backbone.name}` and `${oc.env:HOME}` are interpolated, as in OmegaConf.
 - A misspelt key is refused, and so is a value that the task, backbone or probe would ignore.
+  The column "Only with" names the tasks or other pieces that read a key.
 
 This page is made from the schema by `python -m lightprobe.config.reference`.
 """
@@ -31,20 +32,17 @@ This page is made from the schema by `python -m lightprobe.config.reference`.
 
 def reference_page() -> str:
     lines = [INTRODUCTION.rstrip()]
-    lines += ["", "## Tasks", "", "| `task` | Probes for | Its own keys | Controls |"]
-    lines.append("| --- | --- | --- | --- |")
     tasks = {name: task for name, task in TASKS.items() if task.code is None}
+    lines += _table("Tasks", "`task`", "Probes for", "Needs", "Controls")
     for name, task in tasks.items():
-        keys = _names(key for key in FIELDS if key in task.keys)
-        lines.append(f"| `{name}` | {task.description} | {keys} | {_names(task.controls)} |")
+        required = _names(f"data.{key}" for key in task.required)
+        lines.append(_row(f"`{name}`", task.description, required, _names(task.controls)))
     for section in ("", *SECTIONS):
-        lines += ["", f"## {section or 'Top level'}", "", "| Key | Takes | Default | Meaning |"]
-        lines.append("| --- | --- | --- | --- |")
-        # The section's own keys come first, and then those of its pieces.
-        for name, field in sorted(FIELDS.items(), key=lambda item: bool(item[1].read_by)):
+        lines += _table(section or "Top level", "Key", "Takes", "Default", "Meaning", "Only with")
+        for name, key in FIELDS.items():
             if name.rpartition(".")[0] == section:
-                kind = describe_type(field.type).removesuffix(", such as [a, b]")
-                lines.append(f"| `{name}` | {kind} | {_code(DEFAULTS[name])} | {field.doc} |")
+                kind = describe_type(key.type).removesuffix(", such as [a, b]")
+                lines.append(_row(f"`{name}`", kind, _code(key.default), key.doc, _readers(name)))
     lines += ["", "## Defaults that depend on other keys", ""]
     lines.append(f"- `protocol: paper` sets {_settings(PAPER_PROTOCOL)}.")
     groups: dict[str, list[str]] = {}
@@ -67,6 +65,23 @@ def reference_page() -> str:
             )
     lines.append('- `data.level: word` sets `backbone.pooling` to `"summary"`.')
     return "\n".join(lines) + "\n"
+
+
+def _table(title: str, *columns: str) -> list[str]:
+    return ["", f"## {title}", "", _row(*columns), _row(*("---" for _ in columns))]
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _readers(name: str) -> str:
+    """The built-in pieces that read a key, where not all do."""
+    choice = FIELDS[name].read_by
+    pieces = pieces_chosen_by(choice) if choice else {}
+    built_in = [reader for reader, piece in pieces.items() if piece.code is None]
+    readers = [reader for reader in built_in if name in pieces[reader].keys]
+    return "" if readers == built_in else _names(readers)
 
 
 def _names(names: Iterable[str]) -> str:

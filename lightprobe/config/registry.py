@@ -7,7 +7,7 @@ Plugins add to these tables through the `register_*` functions.
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -138,6 +138,19 @@ def register_warning(code: str, rule: Callable[[Any], Iterable[str]]) -> None:
 def _keys_taken(target: Callable[..., Any], section: str) -> frozenset[str]:
     names = (f"{section}.{name}" for name in inspect.signature(target).parameters)
     return frozenset(name for name in names if name in FIELDS)
+
+
+def pieces_chosen_by(choice: str) -> Mapping[str, TaskEntry | Piece]:
+    """The table that a config key chooses from."""
+    tables: dict[str, Mapping[str, TaskEntry | Piece]] = {
+        "task": TASKS,
+        "backbone.kind": BACKBONES,
+        "probe.kind": PROBES,
+        "probe.solver": SOLVERS,
+        "scores": SCORES,
+        "interventions": INTERVENTIONS,
+    }
+    return tables[choice]
 
 
 def twins_of(config: Config) -> list[str]:

@@ -2,12 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS, FIELDS, MIX, PAPER_PROTOCOL, Config
-from lightprobe.config.task_entries import TaskEntry
 from lightprobe_core.errors import UserError
 
 
@@ -114,19 +112,11 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
 
 def _of_other_pieces(flat: dict[str, Any]) -> dict[str, str]:
     """The keys of the pieces that the cell has not chosen, each with the reason."""
-    tables: dict[str, Mapping[str, TaskEntry | registry.Piece]] = {
-        "task": registry.TASKS,
-        "backbone.kind": registry.BACKBONES,
-        "probe.kind": registry.PROBES,
-        "probe.solver": registry.SOLVERS,
-        "scores": registry.SCORES,
-        "interventions": registry.INTERVENTIONS,
-    }
     ignored = {}
     for name, declared in FIELDS.items():
         if not (choice := declared.read_by):
             continue
-        pieces, chosen = tables[choice], flat[choice]
+        pieces, chosen = registry.pieces_chosen_by(choice), flat[choice]
         if isinstance(chosen, list):
             readers = [reader for reader, piece in pieces.items() if name in piece.keys]
             if not any(reader in chosen for reader in readers):

@@ -6,7 +6,7 @@ of keys is derived from these declarations, so a new key is one new field. `keys
 field can say. Nothing here imports torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from inspect import get_annotations
 from operator import attrgetter
@@ -456,16 +456,22 @@ class Config(TextBaselineKeys, PromptKeys):
 
 
 def _declared(section: type, prefix: str = "") -> Iterator[tuple[str, Key]]:
-    for declared in fields(section):
+    """From the general to the particular, which is the order in which tables name settings."""
+    owners = {name: base for base in section.__mro__ for name in get_annotations(base)}
+    choices = {name: vars(owner).get("read_by") for name, owner in owners.items()}
+    for declared in sorted(
+        fields(section), key=lambda f: (f.name != "kind", bool(choices[f.name]))
+    ):
         name, kind = declared.name, declared.type
         if isinstance(kind, type) and is_dataclass(kind):
             yield from _declared(kind, f"{name}.")
             continue
-        owner = next(base for base in section.__mro__ if name in get_annotations(base))
         traits = declared.metadata["key"]
         role = traits.role or ("question" if section is DataConfig else "setting")
-        choice = vars(owner).get("read_by")
-        yield prefix + name, replace(traits, role=role, type=kind, owner=owner, read_by=choice)
+        yield (
+            prefix + name,
+            replace(traits, role=role, type=kind, owner=owners[name], read_by=choices[name]),
+        )
 
 
 FIELDS = dict(_declared(Config))
@@ -501,10 +507,16 @@ def flatten(config: Config) -> dict[str, Any]:
     return dict(zip(FIELDS, attrgetter(*FIELDS)(config), strict=True))
 
 
+def sections_of(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as nested dicts, which is how a config is written and stored."""
+    tree: dict[str, Any] = {}
+    for name, value in flat.items():
+        section, _, last = name.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[last] = value
+    return tree
+
+
 def assemble(flat: dict[str, Any]) -> Config:
     """The inverse of `flatten`. A missing key takes the schema's default."""
-    nested: dict[str, dict[str, Any]] = {section: {} for section in ("", *SECTIONS)}
-    for name, value in flat.items():
-        section, _, field_name = name.rpartition(".")
-        nested[section][field_name] = value
-    return Config(**nested[""], **{name: kind(**nested[name]) for name, kind in SECTIONS.items()})
+    tree = sections_of(flat)
+    return Config(**tree | {name: kind(**tree.get(name, {})) for name, kind in SECTIONS.items()})

@@ -12,11 +12,11 @@ from lightprobe.cli import main
 
 @pytest.fixture
 def check(quick, capsys, tiny_models):
-    def run(own):
+    def run(overrides):
         arguments = (
             f"check --config pos_distilgpt2 data.name=sample backbone.name={tiny_models['bert']}"
         )
-        status = main([*arguments.split(), *own.split()])
+        status = main([*arguments.split(), *overrides.split()])
         return status, *capsys.readouterr()
 
     return run
@@ -55,12 +55,12 @@ def test_all_problems_come_in_one_go(check):
     ] * 4
     assert len(check("sed=1 trainer.l=2")[2].splitlines()) == 2
     Path("b.conllu").write_text(conllu([("a", "X", 9)], [("b", "X", "_")]))
-    own = f"task=distance data.train={SAMPLE}/dev.conllu data.test=b.conllu"
-    assert check(own)[2].count("HEAD is") == 2
+    overrides = f"task=distance data.train={SAMPLE}/dev.conllu data.test=b.conllu"
+    assert check(overrides)[2].count("HEAD is") == 2
 
 
 @pytest.mark.parametrize(
-    ("own", "shown"),
+    ("overrides", "shown"),
     [
         ("task=depth", "→"),
         ("task=length data.name=null", "length 2"),
@@ -69,11 +69,11 @@ def test_all_problems_come_in_one_go(check):
         ("task=label data.train=t.csv", "odd"),
     ],
 )
-def test_every_kind_of_task_is_shown(check, own, shown):
+def test_every_kind_of_task_is_shown(check, overrides, shown):
     Path("words.txt").write_text("".join(f"w{n}\n" for n in range(40)))
     rows = [f"it is {n},{'odd' if n % 2 else 'even'},{n}\n" for n in range(40)]
     Path("t.csv").write_text("text,label,span\n" + "".join(rows))
-    status, out, err = check(own)
+    status, out, err = check(overrides)
     assert (status, err, shown in out) == (0, "", True)
 
 
@@ -87,9 +87,12 @@ def test_its_counts_are_those_of_extraction(tiny_models):
 
 def test_it_refuses_and_warns_where_training_would(check, tiny_models):
     Path("words.txt").write_text("".join(f"{w}{n}x\n" for n in range(10, 60) for w in "wW"))
-    own = "data.name=null data.words=words.txt"
-    assert "do not give both" in check(f"task=substring data.level=word {own}")[2]
-    assert "no head" in check(f"task=length_prompt backbone.name={tiny_models['canine']} {own}")[2]
-    own += " task=length data.level=word"
-    assert "also occurs in train" in check(f"{own} protocol=paper")[1]
-    assert "also occurs in train" not in check(own)[1]
+    overrides = "data.name=null data.words=words.txt"
+    assert "do not give both" in check(f"task=substring data.level=word {overrides}")[2]
+    assert (
+        "no head"
+        in check(f"task=length_prompt backbone.name={tiny_models['canine']} {overrides}")[2]
+    )
+    overrides += " task=length data.level=word"
+    assert "also occurs in train" in check(f"{overrides} protocol=paper")[1]
+    assert "also occurs in train" not in check(overrides)[1]

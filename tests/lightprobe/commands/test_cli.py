@@ -43,7 +43,7 @@ def test_the_demonstration_prints_accuracy_baseline_mdl_and_dibs(call):
 
 
 @pytest.mark.parametrize(
-    ("own", "cause"),
+    ("arguments", "cause"),
     [
         ("data.train=absent.conllu", "Cannot read absent.conllu: No such file"),
         ("data.train=bad.conllu", "bad.conllu, line 3: expected 10"),
@@ -54,37 +54,37 @@ def test_the_demonstration_prints_accuracy_baseline_mdl_and_dibs(call):
         ("output=bad.conllu/out", "bad.conllu"),
     ],
 )
-def test_a_mistake_exits_with_2_and_names_its_cause(call, own, cause):
+def test_a_mistake_exits_with_2_and_names_its_cause(call, arguments, cause):
     Path("bad.conllu").write_text("# a\n# b\n1 word\n")
-    status, printed = call(f"train --config QUICK {own}")
+    status, printed = call(f"train --config QUICK {arguments}")
     assert (status, cause in printed, "Traceback" in printed) == (2, True, False)
 
 
 def test_a_finished_run_is_kept_and_no_other_experiment_replaces_it(call):
     Path("own.conllu").write_text((SAMPLE / "dev.conllu").read_text())
-    own = "train --config QUICK data.train=own.conllu output=out"
-    assert call(own)[0] == 0
+    arguments = "train --config QUICK data.train=own.conllu output=out"
+    assert call(arguments)[0] == 0
     stored = Path("out/results.json").read_bytes()
-    assert "finished before" in call(f"{own} backbone.layer=2 wandb.tags=[a]")[1]
-    refusals = [call(f"{own} {other}") for other in ("seed=1", "grid.seed=[0,1]")]
+    assert "finished before" in call(f"{arguments} backbone.layer=2 wandb.tags=[a]")[1]
+    refusals = [call(f"{arguments} {other}") for other in ("seed=1", "grid.seed=[0,1]")]
     Path("own.conllu").write_text(Path("own.conllu").read_text().replace("\tthe\t", "\tteh\t", 1))
-    for status, printed in [*refusals, call(own)]:
+    for status, printed in [*refusals, call(arguments)]:
         assert (status, "holds another experiment" in printed) == (2, True)
     assert Path("out/results.json").read_bytes() == stored
 
 
 def test_without_an_output_each_experiment_gets_a_folder_of_its_own(call):
-    for own in ("", "seed=1", "seed=1", "seed=2"):
-        assert call(f"train --config QUICK {own}")[0] == 0
+    for arguments in ("", "seed=1", "seed=1", "seed=2"):
+        assert call(f"train --config QUICK {arguments}")[0] == 0
     assert sorted(lightprobe.load_study("runs")["seed"]) == [0, 1, 2]
     assert Path("runs/QUICK/results.json").is_file()
 
 
 def test_extract_writes_the_backbones_own_vectors_and_replaces_no_others(call, tiny_models):
-    own = "extract --config pos_distilgpt2 data.name=sample data.limit=3 --out v "
-    own += f"backbone.name={tiny_models['bert']}"
-    assert call(own)[0] == call(own)[0] == 0
-    assert call(f"{own} backbone.layer=1")[0] == 2
+    arguments = "extract --config pos_distilgpt2 data.name=sample data.limit=3 --out v "
+    arguments += f"backbone.name={tiny_models['bert']}"
+    assert call(arguments)[0] == call(arguments)[0] == 0
+    assert call(f"{arguments} backbone.layer=1")[0] == 2
     stored = load_file("v/dev.safetensors")
     text = load_treebank("sample").splits["dev"][1].text()
     [encoded] = HuggingFaceBackbone(tiny_models["bert"]).encode([text], [3], CPU)

@@ -50,7 +50,7 @@ def test_past_a_limit_comes_a_refusal_that_names_it(content, arguments, limit):
 
 
 @pytest.mark.parametrize(
-    "own",
+    "overrides",
     [
         "data.train=big.gz",
         "task=label data.train=big.gz",
@@ -58,9 +58,9 @@ def test_past_a_limit_comes_a_refusal_that_names_it(content, arguments, limit):
     ],
 )
 @pytest.mark.slow
-def test_a_small_file_that_unpacks_to_50_gb_is_refused(own):
+def test_a_small_file_that_unpacks_to_50_gb_is_refused(overrides):
     Path("big.gz").write_bytes(gzip.compress(b"\n" * 10_000_000) * 5000)
-    status, printed = Command(f"train --config own.yaml {own}", cap_memory_and_time).wait()
+    status, printed = Command(f"train --config own.yaml {overrides}", cap_memory_and_time).wait()
     assert (status, "limit of 1 GB" in printed) == (2, True)
 
 
@@ -76,8 +76,8 @@ def test_the_caps_do_stop_a_process():
 def test_a_sentence_of_10_000_words_and_a_word_of_10_000_characters_get_a_result(tiny_models, task):
     words = [("cat", "NOUN", (n + 1) // 2) for n in range(10_000)]
     Path("long.conllu").write_text(conllu(words, [("x" * 10_000, "X", 0), ("y", "X", 1)]))
-    own = {"task": task, "data.train": SAMPLE / "dev.conllu", "data.test": "long.conllu"}
-    own |= {"backbone.kind": "hf", "backbone.name": tiny_models["gpt2"]}
-    [results] = lightprobe.run("own.yaml", own).results
+    overrides = {"task": task, "data.train": SAMPLE / "dev.conllu", "data.test": "long.conllu"}
+    overrides |= {"backbone.kind": "hf", "backbone.name": tiny_models["gpt2"]}
+    [results] = lightprobe.run("own.yaml", overrides).results
     assert results["counts"]["test_words"] == 10_002
     assert results["counts"]["test_windowed_texts"] == 2

@@ -28,8 +28,8 @@ def test_a_plugin_edited_in_a_running_process_gives_its_new_numbers(quick):
     majorities = []
     for length in (3, 7):
         Path("long.py").write_text(PLUGIN.format(length))
-        own = f"task=long plugins=[long.py,{QUICK['plugins'][0]}]"
-        majorities.append(quick(own)["baselines"]["majority"])
+        overrides = f"task=long plugins=[long.py,{QUICK['plugins'][0]}]"
+        majorities.append(quick(overrides)["baselines"]["majority"])
     assert majorities[1] > majorities[0] + 0.2
 
 
@@ -44,8 +44,10 @@ def test_runs_on_changed_data_are_neither_averaged_nor_paired(quick):
 
 
 def test_seeds_share_the_sampled_test_items(quick):
-    own = "backbone.kind=spelling data.name=null task=presence data.run_folds=1 probe.hidden=8"
-    first, second, other = (quick(own, x) for x in ("seed=0", "seed=1", "data.seed=1"))
+    overrides = (
+        "backbone.kind=spelling data.name=null task=presence data.run_folds=1 probe.hidden=8"
+    )
+    first, second, other = (quick(overrides, seed) for seed in ("seed=0", "seed=1", "data.seed=1"))
     assert first["provenance"]["test_set"] == second["provenance"]["test_set"]
     assert first["provenance"]["test_set"] != other["provenance"]["test_set"]
 

@@ -20,9 +20,11 @@ def written(tmp_path, text):
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_every_shipped_config_is_valid_by_path_and_by_name(path):
-    own = ["data.train=own.csv", "backbone.name=own"] * (path.stem in ("table", "monitor"))
-    experiment = load_experiment(path, own)
-    assert experiment == load_experiment(path.stem, own)
+    overrides = (
+        ["data.train=own.csv", "backbone.name=own"] if path.stem in ("table", "monitor") else []
+    )
+    experiment = load_experiment(path, overrides)
+    assert experiment == load_experiment(path.stem, overrides)
     assert bool(experiment.axes) == path.stem.startswith(("sweep", "table", "erase", "steer"))
 
 
@@ -75,7 +77,9 @@ def test_every_point_of_the_shipped_sweep_is_a_valid_call():
     plain = load_config(REPOSITORY / sweep["command"][4])
     for key, choice in sweep["parameters"].items():
         values = choice.get("values") or [choice["value"]]
-        configs = [load_config(REPOSITORY / sweep["command"][4], [f"--{key}={x}"]) for x in values]
+        configs = [
+            load_config(REPOSITORY / sweep["command"][4], [f"--{key}={value}"]) for value in values
+        ]
         assert len({repr(config) for config in [plain, *configs]}) >= max(len(values), 2)
 
 

@@ -7,21 +7,14 @@ from lightprobe.config import registry
 from lightprobe.config.schema import FIELDS
 from lightprobe_core.errors import UserError
 
-TABLES = {
-    "task": registry.TASKS,
-    "backbone.kind": registry.BACKBONES,
-    "probe.kind": registry.PROBES,
-    "probe.solver": registry.SOLVERS,
-    "scores": registry.SCORES,
-    "interventions": registry.INTERVENTIONS,
-}
 TABLE = {"task": "label", "data.train": "rows.csv", "backbone.name": "model"}
 
 
 def test_each_key_of_a_piece_is_read_by_a_piece_of_that_kind():
     for name, declared in FIELDS.items():
         if declared.read_by:
-            assert any(name in piece.keys for piece in TABLES[declared.read_by].values()), name
+            pieces = registry.pieces_chosen_by(declared.read_by).values()
+            assert any(name in piece.keys for piece in pieces), name
 
 
 @pytest.mark.parametrize(

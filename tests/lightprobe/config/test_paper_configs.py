@@ -30,15 +30,15 @@ def test_a_dry_run_plans_every_cell(name, real_data, tiny_models, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     config = yaml.safe_load((REPOSITORY / "configs" / "papers" / f"{name}.yaml").read_text())
     for number, backbone in enumerate(config["grid"]["backbone"]):
-        own = Path(f"stand-in-{number}")  # Each under a name of its own, to stay a cell of its own.
+        stand_in = Path(f"stand-in-{number}")  # A name of its own keeps it a cell of its own.
         if backbone.get("kind") == "static":
-            own.write_text("".join(f"{'ab' * n} {n} 1\n" for n in range(1, 40)))
+            stand_in.write_text("".join(f"{'ab' * n} {n} 1\n" for n in range(1, 40)))
         elif backbone.get("kind") == "lstm":
-            write_lstm(own)
+            write_lstm(stand_in)
         else:
-            layout = next(x for part, x in LAYOUTS.items() if part in backbone["name"])
-            own.symlink_to(tiny_models[layout])
-        backbone["name"] = str(own)
+            layout = next(name for part, name in LAYOUTS.items() if part in backbone["name"])
+            stand_in.symlink_to(tiny_models[layout])
+        backbone["name"] = str(stand_in)
     Path("config.yaml").write_text(yaml.safe_dump(config))
     assert main(["train", "--config", "config.yaml", "--dry-run", "data.limit=200"]) == 0
     assert f"Cells: {CELLS[name]}, of which 0 finished" in capsys.readouterr().out

@@ -89,10 +89,12 @@ def test_pairs_and_two_spans_are_read_as_in_training(train, predict, tmp_path, k
             FRAME.text, spans=list(zip(FRAME.span, FRAME.other, strict=True))
         )
     lines = predict("own.csv")
-    assert found[:, 1].tolist() == pytest.approx([x["probabilities"]["1"] for x in lines], abs=1e-4)
-    for own in map(json.loads, (tmp_path / "out/predictions.jsonl").read_text().splitlines()):
-        index = list(FRAME.text).index(own["text"].partition("\n")[0])
-        assert own["probabilities"] == pytest.approx(lines[index]["probabilities"], abs=1e-4)
+    assert found[:, 1].tolist() == pytest.approx(
+        [line["probabilities"]["1"] for line in lines], abs=1e-4
+    )
+    for stored in map(json.loads, (tmp_path / "out/predictions.jsonl").read_text().splitlines()):
+        index = list(FRAME.text).index(stored["text"].partition("\n")[0])
+        assert stored["probabilities"] == pytest.approx(lines[index]["probabilities"], abs=1e-4)
 
 
 @pytest.mark.slow
@@ -110,7 +112,7 @@ def test_a_probe_of_the_first_release_still_spells_markers_out_and_warns(train):
 @pytest.mark.slow
 def test_odd_texts_are_read_as_text_or_named(train):
     probe, spelt = train(FRAME[["text", "label"]]), '[{"role": "user", "content": "a"}]'
-    assert len(probe.label(own for own in ["a cat", spelt])) == 2
+    assert len(probe.label(text for text in ["a cat", spelt])) == 2
     assert probe.token_scores([spelt])[0]["shown"] == spelt
     with pytest.raises(UserError, match="row 1: nan is not a text"):
         probe.label(pd.Series(["a cat", float("nan")]))
