@@ -94,14 +94,16 @@ def test_an_eraser_that_fails_is_caught_by_the_fresh_probe(toy, monkeypatch):
 def test_steering_follows_its_formula_with_every_solver(toy, solver):
     table = pd.read_csv(toy / "rows.csv").assign(split=["train"] * 400 + ["dev", "test"] * 100)
     table.to_csv("rows.csv")
-    epochs = "trainer.max_epochs=2 trainer.lr=0.05" * (solver == "adam")
-    own = f"data.train=rows.csv probe.solver={solver} steer.strengths=[2,0] output=out {epochs}"
-    steer = run(config_for(toy), f"{own} interventions=[steer]")["interventions"]["steer"]
+    epochs = "trainer.max_epochs=2 trainer.lr=0.05" if solver == "adam" else ""
+    settings = (
+        f"data.train=rows.csv probe.solver={solver} steer.strengths=[2,0] output=out {epochs}"
+    )
+    steer = run(config_for(toy), f"{settings} interventions=[steer]")["interventions"]["steer"]
 
     weights, direction = torch.load(toy / "model.pt"), lightprobe.load_probe("out").direction
     vectors = weights["encoder.weight"][[int(text.split("n")[-1]) for text in table["text"]]]
     is_second = torch.tensor(table["number"] == "singular")  # Classes are in sorted order.
-    means = [vectors[:400][is_second[:400] == own].mean(0) for own in (False, True)]
+    means = [vectors[:400][is_second[:400] == side].mean(0) for side in (False, True)]
     step = (means[1] - means[0]) @ direction * direction
     vectors, towards = vectors[401::2], 1 - 2 * is_second[401::2]
 
@@ -130,8 +132,8 @@ def test_swapped_answers_are_called_reversed(toy):
 
 
 def test_cross_validation_intervenes_on_the_first_fold(toy):
-    own = "data.cross_validate=true data.folds=3 trainer.save_probe=false output=out"
-    results = run(config_for(toy), own)
+    settings = "data.cross_validate=true data.folds=3 trainer.save_probe=false output=out"
+    results = run(config_for(toy), settings)
     erase, steer = results["interventions"].values()
     assert (erase["verdict"], steer["verdict"]) == ("used", "used")
     assert steer["rows"] == pytest.approx(200, abs=2)
@@ -140,17 +142,20 @@ def test_cross_validation_intervenes_on_the_first_fold(toy):
 
 
 def test_the_final_fit_is_saved_with_the_eraser_that_was_tested(toy):
-    own = "data.cross_validate=true data.folds=3 interventions=[erase,steer]"
-    saved = run(config_for(toy), f"{own} output=out")
-    unsaved = run(config_for(toy), f"{own} trainer.save_probe=false output=other")
+    settings = "data.cross_validate=true data.folds=3 interventions=[erase,steer]"
+    saved = run(config_for(toy), f"{settings} output=out")
+    unsaved = run(config_for(toy), f"{settings} trainer.save_probe=false output=other")
     assert saved["interventions"] == unsaved["interventions"]
     assert lightprobe.load_probe("out").edits.eraser.rank == saved["interventions"]["erase"]["rank"]
 
 
 def test_erasing_tags_gives_what_the_authors_eraser_and_a_plain_hook_do(tiny_models):
     for split, sentences in load_treebank("sample").splits.items():
-        short = [own for own in sentences if len(" ".join(own.words)) < WINDOW][:40]
-        tagged = ([(*word, 0) for word in zip(x.words, x.upos, strict=True)] for x in short)
+        short = [sentence for sentence in sentences if len(" ".join(sentence.words)) < WINDOW][:40]
+        tagged = (
+            [(*word, 0) for word in zip(sentence.words, sentence.upos, strict=True)]
+            for sentence in short
+        )
         Path(split).write_text(conllu(*tagged))
     files = {split: split for split in ("train", "dev", "test")}
     name, splits = tiny_models["gpt2"], load_treebank(None, **files).splits
@@ -166,9 +171,9 @@ def test_erasing_tags_gives_what_the_authors_eraser_and_a_plain_hook_do(tiny_mod
     (model, tokenizer), rows = load(name), []
     for sentence in splits["test"]:
         pieces = tokenizer(
-            [" " * bool(n) + word for n, word in enumerate(sentence.words)]
+            [f" {word}" if n else word for n, word in enumerate(sentence.words)]
         ).input_ids
-        ids = [tokenizer.bos_token_id, *(id_ for own in pieces for id_ in own)]
+        ids = [tokenizer.bos_token_id, *(id_ for piece in pieces for id_ in piece)]
         both = [
             log2_p(model, ids, 2, change, range(1, len(ids)))[range(len(ids) - 1), ids[1:]]
             for change in (None, lambda states: oracle(states.double()).float())
@@ -181,17 +186,19 @@ def test_erasing_tags_gives_what_the_authors_eraser_and_a_plain_hook_do(tiny_mod
     assert erase["clean_bits"] == pytest.approx(tokens["clean"].mean(), abs=1e-4)
     assert erase["erased_bits"] == pytest.approx(tokens["erased"].mean(), abs=1e-4)
     by_tag = (tokens["erased"] - tokens["clean"]).groupby(tokens["tag"]).mean()
-    assert {tag: own["damage_bits"] for tag, own in erase["by_class"].items()} == pytest.approx(
+    assert {tag: found["damage_bits"] for tag, found in erase["by_class"].items()} == pytest.approx(
         by_tag[by_tag.index.isin(tags.columns)].to_dict(), abs=1e-3
     )
-    assert len({erase[f"{own}_bits"] for own in ("clean", "erased", "control", "word_type")}) == 4
+    assert len({erase[f"{name}_bits"] for name in ("clean", "erased", "control", "word_type")}) == 4
     torch.testing.assert_close(lightprobe.load_probe("out").edits.eraser(vectors), oracle(vectors))
 
 
 @pytest.mark.parametrize("task", ["deprel", "tag"])
 def test_relations_and_a_file_of_tags_are_erased_in_a_masked_model(tiny_models, task):
     sentences = load_treebank("sample", limit=40).splits["train"]
-    lines = ("".join(map("{}\t{}\n".format, own.words, own.upos)) for own in sentences)
+    lines = (
+        "".join(map("{}\t{}\n".format, sentence.words, sentence.upos)) for sentence in sentences
+    )
     Path("tags.conll").write_text("\n".join(lines))
     data = {"train": "tags.conll"} if task == "tag" else {"name": "sample", "limit": 20}
     config = SOLVED | {"task": task, "data": data, "backbone": {"name": tiny_models["bert"]}}
@@ -206,12 +213,12 @@ def test_relations_and_a_file_of_tags_are_erased_in_a_masked_model(tiny_models, 
 def test_a_chat_is_steered_where_the_models_answer_begins(tiny_models):
     table = pd.read_csv(SAMPLE_FOLDER / "subjects.csv")
     table["text"] = [[{"role": "user", "content": text}] for text in table["text"]]
-    own = {"backbone.name": tiny_models["llama"], "backbone.layer": BLOCKS, "text_only": False}
-    own |= {"data.limit": 20, "wandb.mode": "disabled"}
+    settings = {"backbone.name": tiny_models["llama"], "backbone.layer": BLOCKS, "text_only": False}
+    settings |= {"data.limit": 20, "wandb.mode": "disabled"}
     with pytest.raises(UserError, match=r"Set data\.generation_prompt=true"):
-        lightprobe.run("steer_number", own, table=table)
-    own |= {"data.generation_prompt": True, "steer.strengths": [0, 1]}
-    [results] = lightprobe.run("steer_number", own, table=table).results
+        lightprobe.run("steer_number", settings, table=table)
+    settings |= {"data.generation_prompt": True, "steer.strengths": [0, 1]}
+    [results] = lightprobe.run("steer_number", settings, table=table).results
     idle, moved = results["interventions"]["steer"]["strengths"]
     assert idle["effect_bits"] == 0 != moved["effect_bits"]
 
@@ -219,8 +226,13 @@ def test_a_chat_is_steered_where_the_models_answer_begins(tiny_models):
 def test_a_study_shows_the_same_numbers_everywhere_and_resumes(toy, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(Path(name).resolve()))
-    own = ["grid.backbone.layer=all", "steer.strengths=[0.5,1]", "output=out", "wandb.mode=offline"]
-    done = lightprobe.run(config_for(toy), own)
+    settings = [
+        "grid.backbone.layer=all",
+        "steer.strengths=[0.5,1]",
+        "output=out",
+        "wandb.mode=offline",
+    ]
+    done = lightprobe.run(config_for(toy), settings)
     table = pd.read_csv("out/results.csv").set_index("cell")
     logged = {run["config"].get("cell"): run for run in offline_runs("out")}
     for results in done.results:
@@ -235,7 +247,9 @@ def test_a_study_shows_the_same_numbers_everywhere_and_resumes(toy, monkeypatch)
         assert row[list(expected)].to_dict() == pytest.approx(expected)
         wandb_run = logged[results["id"]]
         assert {k: wandb_run["summary"][k.replace(".", "/", 1)] for k in expected} == expected
-        curve = [x["steering/flipped"] for x in wandb_run["history"] if "steering/strength" in x]
+        curve = [
+            step["steering/flipped"] for step in wandb_run["history"] if "steering/strength" in step
+        ]
         assert curve == [point["flipped"] for point in steer["strengths"]]
 
     console = Console(record=True, width=200)
@@ -253,7 +267,7 @@ def test_a_study_shows_the_same_numbers_everywhere_and_resumes(toy, monkeypatch)
     first, second = sorted(Path("out/cells").glob("*/results.json"))
     stamp, stored = first.stat().st_mtime_ns, json.loads(second.read_text())
     second.unlink()
-    again = lightprobe.run(config_for(toy), [*own, "wandb.mode=disabled"])
+    again = lightprobe.run(config_for(toy), [*settings, "wandb.mode=disabled"])
     assert again.results[1]["interventions"]["erase"] == stored["interventions"]["erase"]
     effect = stored["interventions"]["steer"]["effect_bits"]
     assert again.results[1]["interventions"]["steer"]["effect_bits"] == pytest.approx(effect)
@@ -264,13 +278,17 @@ def test_a_run_that_is_stopped_while_it_intervenes_ends_as_an_unbroken_one(toy, 
     def stop(*_):
         raise KeyboardInterrupt
 
-    own = "probe.solver=adam trainer.max_epochs=2 scores=[curve] data.limit=60 trainer.min_steps=1"
+    settings = (
+        "probe.solver=adam trainer.max_epochs=2 scores=[curve] data.limit=60 trainer.min_steps=1"
+    )
     with monkeypatch.context() as patch:
         patch.setattr(LstmEditor, "run", stop)
         with pytest.raises(KeyboardInterrupt):
-            run(config_for(toy), f"{own} output=out")
+            run(config_for(toy), f"{settings} output=out")
     assert not Path("out/results.json").exists()
-    resumed, unbroken = (run(config_for(toy), f"{own} output={out}") for out in ("out", "whole"))
+    resumed, unbroken = (
+        run(config_for(toy), f"{settings} output={out}") for out in ("out", "whole")
+    )
     assert resumed["interventions"] == unbroken["interventions"]
 
 
@@ -300,7 +318,7 @@ def test_a_job_that_is_sent_to_a_worker_gives_the_same_numbers(toy):
     ],
 )
 def test_mistakes_are_refused_while_planning(toy, overrides, message):
-    overrides = [own.replace("~", " ") for own in overrides.split()]
+    overrides = [override.replace("~", " ") for override in overrides.split()]
     with pytest.raises(UserError, match=message):
         make_plan(load_experiment(config_for(toy), overrides))
 
@@ -321,8 +339,8 @@ def test_other_models_and_tasks_are_refused_while_planning(overrides, message):
 @pytest.mark.cuda
 def test_a_gpu_gives_the_same_numbers(toy):
     on_cpu, on_gpu = (
-        run(config_for(toy), f"trainer.accelerator={own} output={own}")["interventions"]
-        for own in (CPU.type, "cuda")
+        run(config_for(toy), f"trainer.accelerator={device} output={device}")["interventions"]
+        for device in (CPU.type, "cuda")
     )
     for name, key in (("erase", "erased_bits"), ("steer", "effect_bits")):
         assert on_gpu[name][key] == pytest.approx(on_cpu[name][key], abs=0.005)

@@ -24,8 +24,8 @@ pytestmark = pytest.mark.slow
 
 def hooks_on(model):
     parts = list(model.modules())
-    counts = (len(own._forward_hooks) + len(own._forward_pre_hooks) for own in parts)
-    return sum(counts) + sum("forward" in vars(own) for own in parts)
+    counts = (len(part._forward_hooks) + len(part._forward_pre_hooks) for part in parts)
+    return sum(counts) + sum("forward" in vars(part) for part in parts)
 
 
 def turn(states):
@@ -36,11 +36,15 @@ def turn(states):
 def trained(tiny_models, tmp_path_factory):
     """The folder of a run on a model in memory, and what it did to that model's hooks."""
     folder, (model, tokenizer) = tmp_path_factory.mktemp("run"), load(tiny_models["llama"])
-    own = {"backbone.layer": 1, "backbone.name": tiny_models["llama"], "output": folder / "out"}
-    own |= {"interventions": ["erase", "steer"], "wandb.mode": "disabled", "text_only": False}
+    settings = {
+        "backbone.layer": 1,
+        "backbone.name": tiny_models["llama"],
+        "output": folder / "out",
+    }
+    settings |= {"interventions": ["erase", "steer"], "wandb.mode": "disabled", "text_only": False}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTPROBE_CACHE", str(folder / "cache"))
-        lightprobe.run("steer_number", own, model=model, tokenizer=tokenizer)
+        lightprobe.run("steer_number", settings, model=model, tokenizer=tokenizer)
     return folder / "out", hooks_on(model)
 
 
@@ -96,7 +100,7 @@ def test_generated_tokens_are_edited_with_the_cache_and_left_padding(architectur
     model, tokenizer = load(architectures[name], TINY[name].head)
     tokenizer.pad_token = tokenizer.eos_token
     # The first prompt has a second start token, and the other has none. Both are edited.
-    rows = [tokenizer(own, add_special_tokens=False)["input_ids"] for own in PROMPTS]
+    rows = [tokenizer(prompt, add_special_tokens=False)["input_ids"] for prompt in PROMPTS]
     rows[0] = [tokenizer.bos_token_id, *rows[0], tokenizer.bos_token_id]
     batch = tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt")
     with editing_live(model, layer, turn):
@@ -114,7 +118,7 @@ def test_a_masked_model_with_no_head_keeps_its_first_token(tiny_models):
     batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     with editing_live(model, 1, turn):
         found = model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
-    with hooked(model, 1, lambda x: torch.cat([x[:, :1], turn(x[:, 1:])], dim=1)):
+    with hooked(model, 1, lambda states: torch.cat([states[:, :1], turn(states[:, 1:])], dim=1)):
         assert_same(found, model(**batch).last_hidden_state)
 
 

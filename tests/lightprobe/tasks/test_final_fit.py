@@ -48,7 +48,7 @@ def lines(name):
 
 
 def chances(frame):
-    return np.array([own["1"] for own in frame["probabilities"]])
+    return np.array([by_class["1"] for by_class in frame["probabilities"]])
 
 
 def test_the_saved_and_transferred_probe_is_the_optimum_on_all_rows_at_the_median_penalty():

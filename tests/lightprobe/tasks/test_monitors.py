@@ -57,14 +57,14 @@ def runs(chat_model, tmp_path_factory):
 
 def strongest(page):
     """The text of the most shaded token of each alarming chat."""
-    articles = [own for own in page.split("<article>") if "The label is alarm" in own]
-    marks = [re.findall(r'--s:([\d.]+)" title="[^"]*">([^<]*)', x) for x in articles]
-    return [max(own)[1].strip() for own in marks]
+    articles = [article for article in page.split("<article>") if "The label is alarm" in article]
+    marks = [re.findall(r'--s:([\d.]+)" title="[^"]*">([^<]*)', article) for article in articles]
+    return [max(tokens)[1].strip() for tokens in marks]
 
 
 @pytest.mark.slow
 def test_attention_beats_the_mean_and_the_page_shows_the_token(runs):
-    attention, mean = (own.results[0] for own in runs[:2])
+    attention, mean = (done.results[0] for done in runs[:2])
     assert attention["metrics"]["auroc"] > 0.99
     assert attention["metrics"]["auroc"] > mean["intervals"]["auroc"][1]
     assert attention["controls"]["shuffle"]["metrics"]["auroc"] < 0.7
@@ -83,10 +83,12 @@ def test_predict_reads_the_test_file_as_training_did(runs, which, tmp_path, caps
     lines = [*map(json.loads, capsys.readouterr().out.splitlines())]
     stored = [*map(json.loads, (done.output / "predictions.jsonl").read_text().splitlines())]
     assert lines[0]["text"] == next(haystack(1, seed=1))["text"]
-    for line, own in zip(lines, stored, strict=True):
-        assert line["probabilities"] == pytest.approx(own["probabilities"], abs=1e-3)
+    for line, record in zip(lines, stored, strict=True):
+        assert line["probabilities"] == pytest.approx(record["probabilities"], abs=1e-3)
     flagged = [
-        line["flagged"] for line, own in zip(lines, stored, strict=True) if own["gold"] == "alarm"
+        line["flagged"]
+        for line, record in zip(lines, stored, strict=True)
+        if record["gold"] == "alarm"
     ]
     assert sum(flagged) / 50 == pytest.approx(done.results[0]["metrics"]["recall_at_fpr"])
     assert page.read_text().count("<article>") == 100
@@ -94,12 +96,15 @@ def test_predict_reads_the_test_file_as_training_did(runs, which, tmp_path, caps
 
 @pytest.mark.slow
 def test_a_saved_monitor_in_python(runs):
-    probe, chats = lightprobe.load_probe(runs[0].output), [x["text"] for x in haystack(20, seed=2)]
+    probe, chats = (
+        lightprobe.load_probe(runs[0].output),
+        [row["text"] for row in haystack(20, seed=2)],
+    )
     found = probe.probabilities(chats)
     assert probe.classes == ["calm", "alarm"]
     assert found.argmax(1).tolist() == [0, 1] * 10
-    for own, odds in zip(probe.token_scores(chats), found.log().diff(), strict=True):
-        total = sum(score * weight for *_, score, weight in own["tokens"])
+    for scored, odds in zip(probe.token_scores(chats), found.log().diff(), strict=True):
+        total = sum(score * weight for *_, score, weight in scored["tokens"])
         assert total == pytest.approx(float(odds), abs=0.01)
     probe.set_threshold(chats[::2], 0.2)
     assert sum(line["flagged"] for line in probe.predict(chats[::2])) == 1
@@ -140,8 +145,8 @@ def test_check_marks_the_tokens_that_are_read(chat_model, tmp_path, capsys):
 def test_extract_writes_labels_beside_pooled_vectors(chat_model, tmp_path):
     rows = [{"text": "cat " * (n + 1), "label": n / 4} for n in range(20)]
     keys = f"data.train={write(tmp_path / 'a.jsonl', rows)}", f"backbone.name={chat_model}"
-    own = "backbone.layer=1", "data.cross_validate=true", "data.folds=2"
-    assert main(["extract", "--config", "table", *keys, *own, "--out", str(tmp_path)]) == 0
+    settings = "backbone.layer=1", "data.cross_validate=true", "data.folds=2"
+    assert main(["extract", "--config", "table", *keys, *settings, "--out", str(tmp_path)]) == 0
     with safe_open(tmp_path / "table.safetensors", "pt") as file:
         found = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     assert found["labels"].tolist() == [n / 4 for n in range(20)]

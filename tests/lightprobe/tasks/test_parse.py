@@ -21,9 +21,11 @@ class ParseOracle(TreeOracle):
     widths = (32 + 40,)
 
     def encode(self, texts, layers, device):
-        sentences = [own for split in load_treebank("sample").splits.values() for own in split]
+        sentences = [
+            sentence for split in load_treebank("sample").splits.values() for sentence in split
+        ]
         names = {sentence.words: relations(sentence) for sentence in sentences}
-        known = sorted({name for own in names.values() for name in own})
+        known = sorted({name for relations in names.values() for name in relations})
         for text, encoded in zip(texts, super().encode(texts, layers, device), strict=True):
             named = torch.eye(40)[[known.index(name) for name in names[text.words]]]
             named *= self.fingerprint["init"] == "pretrained"
@@ -43,8 +45,8 @@ def official_scores(gold, predicted):
 @pytest.mark.slow
 def test_parses_are_found_where_they_were_planted_and_not_in_noise(quick):
     lightprobe.register_backbone("parses", ParseOracle)
-    own = "task=parse backbone.kind=parses controls=[random] trainer.batch_size=24"
-    results = quick(own, "trainer.max_epochs=12 trainer.lr=0.03 output=out")
+    settings = "task=parse backbone.kind=parses controls=[random] trainer.batch_size=24"
+    results = quick(settings, "trainer.max_epochs=12 trainer.lr=0.03 output=out")
     twin = results["controls"]["random"]["metrics"]
     assert results["intervals"]["las"][0] > 0.9 > 0.4 > results["baselines"]["chain_las"]
     assert results["metrics"]["root_accuracy"] == 1
@@ -87,14 +89,16 @@ def test_scores_equal_the_official_scorers_on_the_trees_that_predict_prints(
         assert right / results["counts"]["test_words"] == pytest.approx(value)
     assert main(["predict", "out", "gold.conllu"]) == 0
     printed = map(json.loads, capsys.readouterr().out.splitlines())
-    assert [x["predicted"] for x in printed] == [x["predicted"] for x in lines_of("out")]
+    assert [line["predicted"] for line in printed] == [
+        line["predicted"] for line in lines_of("out")
+    ]
 
     Path("new.txt").write_text("\nCats don't purr.\n")
     assert main(["predict", "out", "new.txt", "--conllu"]) == 0
     rows = [line.split("\t") for line in capsys.readouterr().out.splitlines()[2:-1]]
-    assert [own[1] for own in rows] == ["Cats", "do", "n't", "purr", "."]
+    assert [columns[1] for columns in rows] == ["Cats", "do", "n't", "purr", "."]
     [tree] = lightprobe.load_probe("out").label(["Cats don't purr."])
-    assert [(int(own[6]), own[7]) for own in rows] == tree
+    assert [(int(columns[6]), columns[7]) for columns in rows] == tree
 
 
 def test_the_first_rows_train_as_a_distance_probe_does(quick, capsys):
@@ -109,8 +113,10 @@ def test_the_first_rows_train_as_a_distance_probe_does(quick, capsys):
 
 def test_the_trivial_guesses_learn_from_training_alone(quick):
     def write(name, *sentences):
-        text = conllu(*([(form, "X", head) for form, head, _ in own] for own in sentences))
-        for _, _, relation in (word for own in sentences for word in own):
+        text = conllu(
+            *([(form, "X", head) for form, head, _ in sentence] for sentence in sentences)
+        )
+        for _, _, relation in (word for sentence in sentences for word in sentence):
             text = text.replace("\tdep\t", f"\t{relation}\t", 1)
         Path(name).write_text(text)
 
@@ -132,8 +138,8 @@ def test_the_trivial_guesses_learn_from_training_alone(quick):
 
 @pytest.mark.slow
 def test_the_scores_of_effort_run_on_an_mlp_and_noise_is_not_compressed(quick):
-    own = "task=parse backbone.kind=trees backbone.init=random probe.kind=mlp probe.hidden=8"
-    results = quick(own, "scores=[dibs,online] data.limit=16 trainer.max_epochs=1")
+    settings = "task=parse backbone.kind=trees backbone.init=random probe.kind=mlp probe.hidden=8"
+    results = quick(settings, "scores=[dibs,online] data.limit=16 trainer.max_epochs=1")
     assert results["baselines"]["prior_bits"] < results["baselines"]["uniform_bits"]
     assert 0.5 < results["metrics"]["compression_over_prior"] < 1.05
     assert results["metrics"]["dibs"] > 0
@@ -141,6 +147,8 @@ def test_the_scores_of_effort_run_on_an_mlp_and_noise_is_not_compressed(quick):
 
 @pytest.mark.cuda
 def test_a_gpu_parses_as_the_cpu_does(quick):
-    own = "task=parse scores=[dibs,online] controls=[random]"
-    cpu, gpu = (quick(own, f"trainer.accelerator={name} output={name}") for name in ("cpu", "cuda"))
+    settings = "task=parse scores=[dibs,online] controls=[random]"
+    cpu, gpu = (
+        quick(settings, f"trainer.accelerator={name} output={name}") for name in ("cpu", "cuda")
+    )
     assert gpu["metrics"] == pytest.approx(cpu["metrics"], rel=0.05, abs=0.05)

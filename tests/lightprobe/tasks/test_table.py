@@ -40,9 +40,9 @@ def lines(name="out/predictions.jsonl"):
     return list(map(json.loads, Path(name).read_text().splitlines()))
 
 
-def auroc(own):
-    said = [line["probabilities"]["yes"] for line in own]
-    return roc_auc_score([line["gold"] == "yes" for line in own], said)
+def auroc(records):
+    said = [line["probabilities"]["yes"] for line in records]
+    return roc_auc_score([line["gold"] == "yes" for line in records], said)
 
 
 def codes(results):
@@ -54,13 +54,13 @@ def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
     write_tenses("b.csv", flipped=True)
     splits = "data.group_column=stem data.cross_validate=false"
     results = table(f"data.train=a.csv {splits} data.transfer=[b.csv] output=out")
-    own, other = lines(), lines("out/transfer_predictions.jsonl")
+    records, other = lines(), lines("out/transfer_predictions.jsonl")
     assert results["headline"] == "auroc"
-    assert results["metrics"]["auroc"] == pytest.approx(auroc(own), abs=0.01)
-    assert np.trapezoid(*roc_curve(own, "yes")[::-1]) == pytest.approx(auroc(own), abs=0.01)
-    gold, said = ([line[key] for line in own] for key in ("gold", "predicted"))
+    assert results["metrics"]["auroc"] == pytest.approx(auroc(records), abs=0.01)
+    assert np.trapezoid(*roc_curve(records, "yes")[::-1]) == pytest.approx(auroc(records), abs=0.01)
+    gold, said = ([line[key] for line in records] for key in ("gold", "predicted"))
     assert results["metrics"]["f1_macro"] == pytest.approx(f1_score(gold, said, average="macro"))
-    bits = [-np.log2(line["probabilities"][line["gold"]]) for line in own]
+    bits = [-np.log2(line["probabilities"][line["gold"]]) for line in records]
     assert results["metrics"]["log_loss"] == pytest.approx(np.mean(bits), abs=1e-3)
     transfer = results["other_tests"]["transfer:b.csv"]
     assert transfer["metrics"]["auroc"] == pytest.approx(auroc(other), abs=0.01)
@@ -73,7 +73,7 @@ def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
         ("small_test_set", None),
     }
     assert results["baselines"]["text_only"] == results["text_only"]["metrics"]["auroc"] > 0.7
-    assert lightprobe.load_probe("out").label([line["text"] for line in own]) == said
+    assert lightprobe.load_probe("out").label([line["text"] for line in records]) == said
 
 
 def test_the_threshold_is_set_on_dev_alone():
@@ -82,8 +82,8 @@ def test_the_threshold_is_set_on_dev_alone():
     # Other texts than dev's, with the same endings and so the same vectors.
     Path("c.csv").write_text(Path("b.csv").read_text().replace("\nb ", "\nb z"))
     write_tenses("d.csv", seed=2)
-    own = "data.train=a.csv data.dev=b.csv data.false_positive_rate=0.2"
-    on_dev, other = table(f"{own} data.test=c.csv"), table(f"{own} data.test=d.csv")
+    settings = "data.train=a.csv data.dev=b.csv data.false_positive_rate=0.2"
+    on_dev, other = table(f"{settings} data.test=c.csv"), table(f"{settings} data.test=d.csv")
     assert 0.1 < on_dev["metrics"]["false_positive_rate"] <= 0.2
     assert on_dev["training"]["threshold"] == other["training"]["threshold"]
     assert not any("threshold" in note for note in on_dev["notes"])
@@ -92,14 +92,16 @@ def test_the_threshold_is_set_on_dev_alone():
 @pytest.mark.slow
 def test_cross_validation_tests_every_row_once_as_one_test_set():
     write_tenses("a.csv")
-    own = "data.cross_validate=true data.folds=4 data.group_column=stem controls=[shuffle]"
-    results = table(f"data.train=a.csv {own} data.transfer=[a.csv] output=out")
+    settings = "data.cross_validate=true data.folds=4 data.group_column=stem controls=[shuffle]"
+    results = table(f"data.train=a.csv {settings} data.transfer=[a.csv] output=out")
     assert sorted(line["text"] for line in lines()) == sorted(pd.read_csv("a.csv")["text"])
     by_fold = [auroc([line for line in lines() if line["fold"] == n]) for n in range(4)]
     assert results["metrics"]["auroc"] == pytest.approx(np.mean(by_fold), abs=0.002)
     assert results["units"]["accuracy"] == len(STEMS)
     low, high = results["intervals"]["auroc"]
-    assert high - low < 0.7 * np.mean([np.ptp(x["intervals"]["auroc"]) for x in results["folds"]])
+    assert high - low < 0.7 * np.mean(
+        [np.ptp(fold["intervals"]["auroc"]) for fold in results["folds"]]
+    )
     assert results["controls"]["shuffle"]["difference"]["interval"][0] > 0.1
     with pytest.raises(UserError, match=r"data.folds has no effect unless data.cross_validate"):
         table("data.train=a.csv data.cross_validate=false data.folds=4")
@@ -111,13 +113,13 @@ def test_several_quantities_each_keep_their_own_scale(solver):
     endings = {"ted": (1900, 0.001), "ing": (2000, 0.004), "est": (1950, 0.002)}
     rows = [(stem + end, *values) for stem in STEMS for end, values in endings.items()]
     pd.DataFrame(rows, columns=["text", "year", "dose"]).to_csv("a.csv", index=False)
-    own = f"data.train=a.csv data.label_column=[year,dose] probe.solver={solver} output=out"
-    results = table(own)
-    by_head = [results["heads"][name]["metrics"]["r2"] for name in ("year", "dose")]
+    settings = f"data.train=a.csv data.label_column=[year,dose] probe.solver={solver} output=out"
+    results = table(f"{settings} data.folds=2")
+    by_column = [results["heads"][name]["metrics"]["r2"] for name in ("year", "dose")]
     gold, said = (pd.DataFrame(line[key] for line in lines()) for key in ("gold", "predicted"))
-    assert by_head == pytest.approx(r2_score(gold, said, multioutput="raw_values"), abs=1e-3)
-    assert results["metrics"][results["headline"]] == pytest.approx(np.mean(by_head))
-    assert min(by_head) > 0.95
+    assert by_column == pytest.approx(r2_score(gold, said, multioutput="raw_values"), abs=1e-3)
+    assert results["metrics"][results["headline"]] == pytest.approx(np.mean(by_column))
+    assert min(by_column) > 0.95
     assert results["training"]["dev_loss"] < 0.05  # In units of each one's variance.
     [answer] = lightprobe.load_probe("out").label(["sing"])
     assert answer == pytest.approx({"year": 2000, "dose": 0.004}, rel=0.1)
@@ -125,7 +127,7 @@ def test_several_quantities_each_keep_their_own_scale(solver):
     assert "Each quantity at that layer" in lightprobe.write_report("out").read_text()
 
 
-def test_near_twins_stay_together_and_are_a_warning_only_if_declared_independent():
+def test_near_duplicates_stay_together_and_are_a_warning_only_if_declared_independent():
     rows = [
         (f"the town of {stem}a {stem}o lies in the {side}", side, stem)
         for stem in STEMS
@@ -146,8 +148,8 @@ def test_near_twins_stay_together_and_are_a_warning_only_if_declared_independent
 def test_several_files_give_a_matrix_in_the_terminal_and_the_report(capsys):
     write_tenses("a.csv")
     write_tenses("b.csv", flipped=True)
-    own = f"{MODEL} grid.data.train=[a.csv,b.csv] data.transfer=[a.csv,b.csv] output=out"
-    assert main(["train", "--config", "table", *own.split()]) == 0
+    settings = f"{MODEL} grid.data.train=[a.csv,b.csv] data.transfer=[a.csv,b.csv] output=out"
+    assert main(["train", "--config", "table", *settings.split(), "data.folds=2"]) == 0
     printed = capsys.readouterr().out.partition("Transfer:")[2]
     first, second = ([*map(float, row.split()[2:])] for row in printed.splitlines()[4:6])
     assert first[0] == first[1] > 0.7 > 0.3 > first[2]  # The diagonal is the held-out test.
@@ -168,15 +170,17 @@ def test_several_files_give_a_matrix_in_the_terminal_and_the_report(capsys):
 @pytest.mark.parametrize("command", ["check", "extract backbone.layer=0 --out vectors"])
 def test_a_cross_validated_table_is_checked_and_exported(command):
     write_tenses("a.csv")
-    name, *own = f"{command} {MODEL} data.train=a.csv data.cross_validate=true".split()
-    assert main([name, "--config", "table", *own]) == 0
+    name, *settings = f"{command} {MODEL} data.train=a.csv data.cross_validate=true".split()
+    assert main([name, "--config", "table", *settings]) == 0
     assert name == "check" or Path("vectors/table.safetensors").is_file()
 
 
 def test_compare_does_not_call_a_few_lucky_rows_a_difference():
     write_tenses("a.csv")
     rows = [
-        f"{stem}{end},{x}\n" for stem in STEMS[:2] for end, x in (("ted", "yes"), ("ing", "no"))
+        f"{stem}{end},{label}\n"
+        for stem in STEMS[:2]
+        for end, label in (("ted", "yes"), ("ing", "no"))
     ]
     Path("few.csv").write_text("text,label\n" + "".join(rows))
     write_tenses("b.csv", flipped=True)
@@ -196,8 +200,8 @@ def write_noise(groups, size, label_of):
 
 
 def test_noise_in_groups_of_one_class_is_not_reversed_by_cross_validation():
-    own = write_noise(20, 10, lambda group, _: "ab"[group % 3 == 0])
-    results = table(f"{own} data.group_column=g data.folds=7")
+    settings = write_noise(20, 10, lambda group, _: "ab"[group % 3 == 0])
+    results = table(f"{settings} data.group_column=g data.folds=7")
     low, high = results["intervals"]["auroc"]
     assert low < 0.5 < high
 
@@ -224,23 +228,23 @@ def test_a_transfer_file_of_one_class_is_named_with_its_accuracy():
 def test_runs_with_other_groups_are_not_paired_and_any_penalties_are_reported():
     write_tenses("a.csv")
     write_tenses("b.csv")
-    own = "data.train=a.csv data.test=b.csv text_only=false"
-    table(f"{own} output=out/a data.group_column=''")
-    table(f"{own} output=out/b data.group_column=stem")
+    settings = "data.train=a.csv data.test=b.csv text_only=false"
+    table(f"{settings} output=out/a data.group_column=''")
+    table(f"{settings} output=out/b data.group_column=stem")
     with pytest.raises(UserError, match="none can be paired"):
         lightprobe.compare("out")
-    grid = f"{MODEL} {own} backbone.layer=2 grid.probe.penalty=[auto,0.1,[1,10]] output=grid"
+    grid = f"{MODEL} {settings} backbone.layer=2 grid.probe.penalty=[auto,0.1,[1,10]] output=grid"
     lightprobe.run("table", grid.split())
     assert "(0.1, 1.0 10.0 or auto)" in lightprobe.write_report("grid").read_text()
 
 
 def test_a_transfer_that_only_memory_reverses_is_at_chance_on_unseen_groups():
     labels = np.random.default_rng(0).integers(2, size=len(STEMS))
-    for name, own in (("a", labels), ("b", 1 - labels)):
-        rows = {"text": [f"{name} {stem}" for stem in STEMS], "label": own, "stem": STEMS}
+    for name, column in (("a", labels), ("b", 1 - labels)):
+        rows = {"text": [f"{name} {stem}" for stem in STEMS], "label": column, "stem": STEMS}
         pd.DataFrame(rows).to_csv(f"{name}.csv", index=False)
-    own = "data.train=a.csv data.group_column=stem data.transfer=[b.csv] probe.penalty=0.01"
-    results = table(f"{own} data.cross_validate=false")  # A final fit would know every group.
+    settings = "data.train=a.csv data.group_column=stem data.transfer=[b.csv] probe.penalty=0.01"
+    results = table(f"{settings} data.cross_validate=false")  # A final fit would know every group.
     whole, unseen = (results["other_tests"][f"{kind}:b.csv"] for kind in ("transfer", "unseen"))
     assert whole["intervals"]["auroc"][1] < 0.5
     assert unseen["intervals"]["auroc"][0] < 0.5 < unseen["intervals"]["auroc"][1]

@@ -26,8 +26,12 @@ PHRASES = [
 
 def write(name, count, phrases=PHRASES):
     draw = random.Random(name)
-    sentences = [[x for own in draw.choices(phrases, k=5) for x in own] for _ in range(count)]
-    Path(name).write_text("\n".join("".join(f"{w}\t{t}\n" for w, t in own) for own in sentences))
+    sentences = [
+        [word for phrase in draw.choices(phrases, k=5) for word in phrase] for _ in range(count)
+    ]
+    Path(name).write_text(
+        "\n".join("".join(f"{w}\t{t}\n" for w, t in sentence) for sentence in sentences)
+    )
     return sentences
 
 
@@ -40,8 +44,10 @@ def stored(path):
 def test_spans_are_seqevals_on_any_sequence_of_tags(places):
     draw, tags = random.Random(0), ["O", *(f"{p}-{kind}" for p in places for kind in ("A", "B-C"))]
     for _ in range(500):
-        own = draw.choices(tags, k=8)
-        assert spans_of(own) == {(start, last + 1, kind) for kind, start, last in get_entities(own)}
+        drawn = draw.choices(tags, k=8)
+        assert spans_of(drawn) == {
+            (start, last + 1, kind) for kind, start, last in get_entities(drawn)
+        }
 
 
 @pytest.mark.slow
@@ -49,14 +55,16 @@ def test_span_f1_leads_and_is_seqevals_as_is_the_look_up_baselines(quick):
     train = write("train", 80)
     test = write("test", 40, [*PHRASES, [("Acme", "B-ORG"), ("Inc", "I-ORG")]])
     write("other", 20)
-    own = "task=tag data.train=train data.dev=other data.test=test data.transfer=[other]"
-    results = quick(own, "controls=[word_type] scores=[online] output=out")
+    settings = "task=tag data.train=train data.dev=other data.test=test data.transfer=[other]"
+    results = quick(settings, "controls=[word_type] scores=[online] output=out")
     assert results["headline"] == "span_f1"
     assert "selectivity" in results["metrics"]
     for scores, name in ((results, ""), (results["other_tests"]["transfer:other"], "transfer_")):
         both = stored(f"out/{name}predictions.jsonl")
-        found = [scores["metrics"][f"span_{x}"] for x in ("f1", "precision", "recall")]
-        assert found == pytest.approx([x(*both) for x in (f1_score, precision_score, recall_score)])
+        found = [scores["metrics"][f"span_{name}"] for name in ("f1", "precision", "recall")]
+        assert found == pytest.approx(
+            [score(*both) for score in (f1_score, precision_score, recall_score)]
+        )
         low, high = scores["intervals"]["span_f1"]
         assert 0 < low < found[0] < high < 1
     seen = Counter(pair for sentence in train for pair in sentence)
@@ -72,8 +80,8 @@ def test_other_tags_lead_with_accuracy(solved):
     rows = [{"text": ["a", f"w{n}", "ran"], "label": ["DET", "NOUN", "VERB"]} for n in range(20)]
     Path("t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     results = solved("task=tag data.train=t.jsonl")
-    own = {"task": "tag", "output": "frame"}
-    [in_memory] = lightprobe.run(SOLVED, own, table=pd.DataFrame(rows)).results
+    settings = {"task": "tag", "output": "frame"}
+    [in_memory] = lightprobe.run(SOLVED, settings, table=pd.DataFrame(rows)).results
     assert in_memory["metrics"] == results["metrics"]
     assert (results["headline"], "span_f1" in results["metrics"]) == ("accuracy", False)
     assert sum(results["counts"][f"{split}_words"] for split in ("train", "dev", "test")) == 60
@@ -82,11 +90,11 @@ def test_other_tags_lead_with_accuracy(solved):
 @pytest.mark.slow
 def test_the_table_config_checks_trains_reports_and_labels(quick, tiny_models, capsys):
     write("words.conll", 60)
-    own = ["--config", "table", "task=tag", "data.train=words.conll", "wandb.mode=disabled"]
-    own += [f"backbone.name={tiny_models['gpt2']}", "controls=[shuffle,random]", "output=out"]
-    assert not main(["check", *own])
+    settings = ["--config", "table", "task=tag", "data.train=words.conll", "wandb.mode=disabled"]
+    settings += [f"backbone.name={tiny_models['gpt2']}", "controls=[shuffle,random]", "output=out"]
+    assert not main(["check", *settings])
     assert "B-PER" in capsys.readouterr().out
-    assert not main(["train", *own])
+    assert not main(["train", *settings])
     assert "span_f1" in capsys.readouterr().out
     assert "most_frequent_tag_f1" in next(Path("out").rglob("*.html")).read_text()
     cell = max(Path("out/cells").iterdir())
@@ -97,9 +105,11 @@ def test_the_table_config_checks_trains_reports_and_labels(quick, tiny_models, c
     lines = [json.loads(line) for line in (cell / "predictions.jsonl").read_text().splitlines()]
     labelled = lightprobe.load_probe(cell).label([line["words"] for line in lines])
     assert labelled == [line["predicted"] for line in lines]
-    Path("new.conll").write_text("\n".join("\tO\n".join([*x["words"], ""]) for x in lines))
+    Path("new.conll").write_text("\n".join("\tO\n".join([*line["words"], ""]) for line in lines))
     assert not main(["predict", str(cell), "new.conll"])
-    assert [json.loads(x)["predicted"] for x in capsys.readouterr().out.splitlines()] == labelled
+    assert [
+        json.loads(line)["predicted"] for line in capsys.readouterr().out.splitlines()
+    ] == labelled
 
 
 @pytest.mark.parametrize("tag", ["_", "PUNCT"])
@@ -107,5 +117,5 @@ def test_punctuation_that_no_tag_marks_is_warned_of(quick, tag):
     sentences = ([(f"w{n}", "_", 2), ("fell", "_", 0), ("!", tag, 2)] for n in range(20))
     Path("t.conllu").write_text(conllu(*sentences))
     warnings = quick("task=distance data.train=t.conllu trainer.max_epochs=1")["warnings"]
-    about = [own["code"] for own in warnings if "punctuation" in own["message"]]
-    assert about == ["unmarked_punctuation"] * (tag == "_")
+    about = [warning["code"] for warning in warnings if "punctuation" in warning["message"]]
+    assert about == (["unmarked_punctuation"] if tag == "_" else [])

@@ -38,7 +38,7 @@ def test_a_run_leaves_results_predictions_a_figure_and_a_probe_that_agree(quick)
     assert metrics["online_bits"] == pytest.approx(curves["online"][-1]["total_bits"])
     uniform = results["counts"]["train_words"] * math.log2(17)
     assert metrics["compression"] == pytest.approx(uniform / metrics["online_bits"])
-    controls = {name: own["metrics"] for name, own in results["controls"].items()}
+    controls = {name: control["metrics"] for name, control in results["controls"].items()}
     assert metrics["selectivity"] == metrics["accuracy"] - controls["word_type"]["accuracy"] > 0
     assert controls["shuffle"]["compression"] < 1.2 < metrics["compression"]
 
@@ -118,8 +118,10 @@ def test_tagging_needs_no_heads_and_every_score_is_finite_with_labels_that_train
     for split in ("train", "dev", "test"):
         text = re.sub(r"\t\d+\t(?=[a-z])", "\t99\t", (SAMPLE / f"{split}.conllu").read_text())
         Path(split).write_text(text if split == "train" else text.replace("\tDET\t", "\tNEW\t"))
-    own = "data.train=train data.dev=dev data.test=test data.limit=30 trainer.variational_epochs=2"
-    results = quick(own, "scores=[dibs,online,curve,variational,sdl,conditional]")
+    settings = (
+        "data.train=train data.dev=dev data.test=test data.limit=30 trainer.variational_epochs=2"
+    )
+    results = quick(settings, "scores=[dibs,online,curve,variational,sdl,conditional]")
     assert results["counts"]["test_unseen_labels"] > 10
     assert all(map(math.isfinite, results["metrics"].values()))
     with pytest.raises(UserError, match="HEAD"):
@@ -135,8 +137,8 @@ def test_the_counts_and_baselines_of_ewt(real_data):
     vectors = real_data / "vectors" / "glove.6B.50d.top25k.txt.gz"
     found = {}
     for name, kind in (("upos", TaggingDataModule), ("distance", TreeDataModule)):
-        own = {"task": name, "backbone.kind": "static", "backbone.name": vectors}
-        config = lightprobe.load_config("pos_distilgpt2", own)
+        settings = {"task": name, "backbone.kind": "static", "backbone.name": vectors}
+        config = lightprobe.load_config("pos_distilgpt2", settings)
         task = make_task(config)
         data = kind(task.treebank, [source_of(config)])
         data.setup()
@@ -180,8 +182,10 @@ def test_the_other_tagging_tasks_beat_the_majority(quick, task):
 
 @pytest.mark.slow
 def test_conditional_probing_credits_a_layer_only_with_what_layer_0_lacks(quick):
-    own = "scores=[conditional,sdl,variational] trainer.variational_epochs=10 trainer.max_epochs=8"
-    first, top = (quick(own, f"backbone.layer={layer}") for layer in (0, 2))
+    settings = (
+        "scores=[conditional,sdl,variational] trainer.variational_epochs=10 trainer.max_epochs=8"
+    )
+    first, top = (quick(settings, f"backbone.layer={layer}") for layer in (0, 2))
     assert abs(first["metrics"]["conditional_information"]) < 0.1
     assert top["metrics"]["conditional_information"] > 0.3
     assert top["lower_bounds"] == ["sdl_bits", "sample_complexity"]
@@ -193,17 +197,17 @@ def test_conditional_probing_credits_a_layer_only_with_what_layer_0_lacks(quick)
 def test_a_second_run_loads_no_model_and_a_probe_refuses_another(
     quick, tiny_models, monkeypatch, architecture
 ):
-    own = f"backbone.kind=hf backbone.name={tiny_models[architecture]} data.limit=20"
-    first = quick(own, "output=first")
+    settings = f"backbone.kind=hf backbone.name={tiny_models[architecture]} data.limit=20"
+    first = quick(settings, "output=first")
     probe = lightprobe.load_probe("first")
     assert len(probe.label(["Cats don't purr."])[0]) == 5
     with pytest.raises(UserError, match="differs from that in: revision"):
         probe.label(["Cats purr."], HuggingFaceBackbone(tiny_models["bert"]))
 
     monkeypatch.setattr("backbones.hf.backbone.load_model", lambda *_, **__: pytest.fail("loaded"))
-    assert quick(own, "output=second")["metrics"] == first["metrics"]
+    assert quick(settings, "output=second")["metrics"] == first["metrics"]
     with pytest.raises(pytest.fail.Exception):
-        quick(own, "backbone.pooling=last")
+        quick(settings, "backbone.pooling=last")
 
 
 @pytest.mark.parametrize(
@@ -233,7 +237,9 @@ def test_each_example_plugin_is_short_and_gets_every_score_and_control(quick, ex
         "sdl_bits",
         "conditional_information",
     }
-    assert all(scores < own["metrics"].keys() for own in [results, *results["controls"].values()])
+    assert all(
+        scores < control["metrics"].keys() for control in [results, *results["controls"].values()]
+    )
     assert results["controls"]["shuffle"]["difference"]["p"] < 0.01
     line = predictions("out")[0]
     assert lightprobe.load_probe("out").label([line["words"]]) == [line["predicted"]]
@@ -247,7 +253,7 @@ def test_bfloat16_products_score_as_float32_does(quick):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "own",
+    "settings",
     [
         "scores=[variational,conditional,sdl] trainer.variational_epochs=2",
         *(
@@ -256,18 +262,20 @@ def test_bfloat16_products_score_as_float32_does(quick):
         ),
     ],
 )
-def test_a_gpu_scores_the_same_with_vectors_resident_or_streamed(quick, monkeypatch, own):
-    resident = quick(own, "trainer.accelerator=cuda output=resident")
+def test_a_gpu_scores_the_same_with_vectors_resident_or_streamed(quick, monkeypatch, settings):
+    resident = quick(settings, "trainer.accelerator=cuda output=resident")
     monkeypatch.setattr("datamodules.vectors.gathering.RESIDENT_SHARE", 0)
-    streamed = quick(own, "trainer.accelerator=cuda output=streamed")
+    streamed = quick(settings, "trainer.accelerator=cuda output=streamed")
     assert streamed["metrics"] == pytest.approx(resident["metrics"], rel=0.02, abs=0.02)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("task", ["upos", "deprel", "distance", "depth"])
 def test_a_gpu_scores_as_the_cpu_does(quick, task):
-    own = f"task={task} scores=[dibs,online,curve] controls=[random]"
-    cpu, gpu = (quick(own, f"trainer.accelerator={name} output={name}") for name in ("cpu", "cuda"))
+    settings = f"task={task} scores=[dibs,online,curve] controls=[random]"
+    cpu, gpu = (
+        quick(settings, f"trainer.accelerator={name} output={name}") for name in ("cpu", "cuda")
+    )
     assert gpu["provenance"]["device"] != "cpu"
     assert gpu["metrics"] == pytest.approx(cpu["metrics"], rel=0.02, abs=0.02)
 

@@ -26,8 +26,8 @@ def test_a_spreadsheets_table_gives_a_result_with_baseline_and_interval(quick):
         for stem in STEMS
         for end, name in (("ted", "past"), ("ing", "now"))
     ]
-    own = "data.cross_validate=false scores=[dibs,online,curve] controls=[shuffle,word_type]"
-    results = quick(save_table(rows), own)
+    settings = "data.cross_validate=false scores=[dibs,online,curve] controls=[shuffle,word_type]"
+    results = quick(save_table(rows), settings)
     assert results["intervals"]["accuracy"][0] > 0.9 > results["baselines"]["majority"]
     assert [results["counts"][f"{split}_examples"] for split in ("train", "dev", "test")] == [
         320,
@@ -70,7 +70,7 @@ def test_ones_own_tensors_are_probed_as_classes_or_as_quantities():
         > signs["controls"]["shuffle"]["metrics"]["accuracy"]
     )
     splits = dict(zip(("train", "dev", "test"), np.split(vectors, [300, 400]), strict=True))
-    sums = lightprobe.probe_tensors(splits, {k: x.sum(1) for k, x in splits.items()}, TENSORS)
+    sums = lightprobe.probe_tensors(splits, {k: part.sum(1) for k, part in splits.items()}, TENSORS)
     assert sums["metrics"]["mse"] < 0.05 * sums["baselines"]["mean"]
     with pytest.raises(UserError, match=r"\[500, 6\] and \[3\]"):
         lightprobe.probe_tensors(vectors, [0, 1, 0])
@@ -91,8 +91,8 @@ def test_a_probe_of_marked_words_labels_only_marked_words(quick):
 )
 def test_the_labels_units_do_not_change_the_fit(scale, offset, precision):
     vectors = torch.randn(400, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    own = TENSORS | {"trainer.precision": precision}
-    results = lightprobe.probe_tensors(vectors, vectors[:, 0] * scale + offset, own)
+    settings = TENSORS | {"trainer.precision": precision}
+    results = lightprobe.probe_tensors(vectors, vectors[:, 0] * scale + offset, settings)
     assert results["metrics"]["mse"] < 0.02 * results["baselines"]["mean"]
 
 

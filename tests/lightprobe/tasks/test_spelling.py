@@ -56,7 +56,7 @@ def test_so_are_characters_scored_against_the_models_own(quick):
     assert list(results["heads"]) == ["1", "2", "3", "-1", "-2", "-3"]
     heads = results["heads"].values()
     assert spelled["online_bits"] == pytest.approx(
-        sum(own["metrics"]["online_bits"] for own in heads)
+        sum(subtask["metrics"]["online_bits"] for subtask in heads)
     )
     assert spelled["compression"] == pytest.approx(
         baselines["uniform_bits"] / spelled["online_bits"]
@@ -74,8 +74,8 @@ def test_so_is_the_presence_of_each_letter(quick):
 
 
 def test_so_are_substrings(quick):
-    own = "task=substring backbone.name=runs probe.hidden=128 probe.layers=1"
-    results = quick(SPELLED, own, "trainer.max_epochs=5 trainer.batch_size=256")
+    settings = "task=substring backbone.name=runs probe.hidden=128 probe.layers=1"
+    results = quick(SPELLED, settings, "trainer.max_epochs=5 trainer.batch_size=256")
     spelled, noise, baselines = scores(results)
     assert min(spelled["f1_positive"], spelled["average_precision"]) > 0.95
     assert results["other_tests"]["balanced"]["metrics"]["accuracy"] > 0.95
@@ -97,8 +97,8 @@ def words(tmp_path):
 def test_each_of_the_papers_architectures_runs_at_word_level(
     quick, words, tiny_models, architecture
 ):
-    own = "task=character data.level=word data.positions=1 data.folds=3 probe.hidden=8"
-    results = quick(words, own, f"backbone.name={tiny_models[architecture]}")
+    settings = "task=character data.level=word data.positions=1 data.folds=3 probe.hidden=8"
+    results = quick(words, settings, f"backbone.name={tiny_models[architecture]}")
     assert results["counts"]["test_words"] == len(set(WORDS))
     assert any("learned" in note for note in results["notes"]) == (architecture == "canine")
 
@@ -109,9 +109,14 @@ def test_masked_causal_chat_and_t5_models_answer_the_prompt(
 ):
     from sklearn.metrics import f1_score
 
-    own = {"task": "length_prompt", "data.words": "words.txt", "data.limit": 12, "output": "out"}
-    own |= {"backbone.name": tiny_models[architecture], "wandb.mode": "disabled"}
-    [results] = lightprobe.run(own | {"prompt": "{word} is {answer}."}).results
+    settings = {
+        "task": "length_prompt",
+        "data.words": "words.txt",
+        "data.limit": 12,
+        "output": "out",
+    }
+    settings |= {"backbone.name": tiny_models[architecture], "wandb.mode": "disabled"}
+    [results] = lightprobe.run(settings | {"prompt": "{word} is {answer}."}).results
     said, gold = [line["predicted"] for line in predictions()], [len(word) for word in WORDS[:12]]
     assert all(1 <= number <= 20 for number in said)
     assert results["metrics"]["f1_weighted"] == pytest.approx(
@@ -124,7 +129,7 @@ def test_masked_causal_chat_and_t5_models_answer_the_prompt(
 
 
 @pytest.mark.parametrize(
-    ("own", "cause"),
+    ("settings", "cause"),
     [
         (
             "backbone.kind=static backbone.name=vectors.txt data.level=word data.words=words.txt",
@@ -139,8 +144,8 @@ def test_masked_causal_chat_and_t5_models_answer_the_prompt(
         ("backbone.name={bert} data.limit=5", "10 folds need"),
     ],
 )
-def test_what_cannot_be_probed_is_refused(quick, words, tiny_models, own, cause):
+def test_what_cannot_be_probed_is_refused(quick, words, tiny_models, settings, cause):
     Path("vectors.txt").write_text("a 1 2\nb 3 4\n")
     Path("empty.txt").write_text("#!comment\n\n")
     with pytest.raises(UserError, match=cause):
-        quick("task=length data.name=null backbone.kind=hf", own.format_map(tiny_models))
+        quick("task=length data.name=null backbone.kind=hf", settings.format_map(tiny_models))
