@@ -10,13 +10,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.files import Results, load_resamples
-from lightprobe.store.result import TEXT_ONLY, Result
+from lightprobe.store.files import load_resamples
+from lightprobe.store.result import Caution, Difference, Nested, Result, Scores, TestScores
 from lightprobe.views.warnings.evidence import warnings_on_score
 from lightprobe_core.errors import UserError
 from probes.metrics.intervals import SHARES, Z, least_error, score_difference, score_interval
@@ -45,11 +45,11 @@ def other_test_key(test: str) -> str:
 class Scored:
     """A cell's results, and its resamples by name."""
 
-    results: Results
+    results: Result
     resamples: Mapping[str, np.ndarray]
 
     @classmethod
-    def stored(cls, results: Results, folder: Path) -> Self:
+    def stored(cls, results: Result, folder: Path) -> Self:
         """It has no resamples if their file is damaged, or was left behind in a copy."""
         with suppress(UserError):
             return cls(results, load_resamples(folder))
@@ -57,19 +57,18 @@ class Scored:
 
     @property
     def seed(self) -> tuple[int, int | None]:
-        config = self.results["config"]
-        return config["seed"], config["backbone"]["init_seed"]
+        return self.results.config.seed, self.results.config.backbone.init_seed
 
-    def scores(self, test: str) -> Results:
-        return self.results if test == OWN_TEST else self.results["other_tests"][test]
+    def scores(self, test: str) -> TestScores:
+        return self.results if test == OWN_TEST else self.results.other_tests[test]
 
     def score(self, test: str = OWN_TEST) -> float:
         """The headline."""
-        return self.scores(test)["metrics"][self.results["headline"]]
+        return self.scores(test).metrics[self.results.headline]
 
     def resampled(self, test: str = OWN_TEST) -> np.ndarray | None:
         """The headline's, [resamples]."""
-        key = self.results["headline"] if test == OWN_TEST else other_test_key(test)
+        key = self.results.headline if test == OWN_TEST else other_test_key(test)
         return self.resamples.get(key)
 
 
@@ -88,7 +87,7 @@ class Choice:
 
     @property
     def is_led_by_nested(self) -> bool:
-        return bool(self.nested) and self.saved[0].results["config"]["protocol"] == "sound"
+        return bool(self.nested) and self.saved[0].results.is_sound
 
     @property
     def reported(self) -> Candidate:
@@ -102,9 +101,9 @@ class Choice:
     def has(self, test: str) -> bool:
         """Whether all the tied have the headline on one of their further tests."""
         return all(
-            results["headline"] in results["other_tests"].get(test, {}).get("metrics", {})
+            test in result.other_tests and result.headline in result.other_tests[test].metrics
             for candidate in self.tied
-            for results in (cell.results for cell in candidate)
+            for result in (cell.results for cell in candidate)
         )
 
 
@@ -112,14 +111,12 @@ def choose(candidates: Sequence[Candidate]) -> Choice:
     """Of candidates that stand alike, the first is saved."""
     saved = min(candidates, key=standing_of)
     tied = [other for other in candidates if other is saved or _is_tied(saved, other)]
-    nested = [
-        _nested(cell, [x for other in candidates for x in other if x.seed == cell.seed])
-        for cell in saved
-    ]
+    cells = [cell for candidate in candidates for cell in candidate]
+    nested = [_nested(one, [cell for cell in cells if cell.seed == one.seed]) for one in saved]
     return Choice(saved, tied, [*filter(None, nested)] if all(nested) else ())
 
 
-def as_reported(cells: Iterable[Results], choices: Iterable[Choice]) -> list[Results]:
+def as_reported(cells: Iterable[Result], choices: Iterable[Choice]) -> list[Result]:
     """Each cell's results, with the nested scores in place of a saved cell's own."""
     led = {
         id(saved.results): shown.results
@@ -129,19 +126,17 @@ def as_reported(cells: Iterable[Results], choices: Iterable[Choice]) -> list[Res
     return [led.get(id(results), results) for results in cells]
 
 
-def is_chosen_over_folds(results: Mapping[str, Any]) -> bool:
+def is_chosen_over_folds(results: Result) -> bool:
     """As a cross-validated table is, whose dev splits are too small. Others choose by dev loss."""
-    is_table = "test_examples" in results["counts"]
-    return is_table and bool(results["folds"]) and results["config"]["protocol"] == "sound"
+    return results.is_table and bool(results.folds) and results.is_sound
 
 
-def standing(results: Mapping[str, Any]) -> tuple[float, float]:
+def standing(results: Result) -> tuple[float, float]:
     """Lower is better, and the second breaks a tie."""
-    dev_loss = results["training"].get("dev_loss", 0)  # A prompt trains nothing.
+    dev_loss = results.training.get("dev_loss", 0)  # A prompt trains nothing.
     if not is_chosen_over_folds(results):
         return dev_loss, 0
-    metrics = results["metrics"]
-    return -sign_of(results) * metrics[results["headline"]], metrics.get("log_loss", dev_loss)
+    return -sign_of(results) * results.score, results.metrics.get("log_loss", dev_loss)
 
 
 def standing_of(candidate: Candidate) -> tuple[float, ...]:
@@ -155,9 +150,9 @@ def best_first(rows: "pd.DataFrame") -> "pd.DataFrame":
     return rows.iloc[np.lexsort(order.T[::-1])]
 
 
-def sign_of(results: Mapping[str, Any]) -> int:
+def sign_of(results: Result) -> int:
     """Times this, the higher of two headlines is the better."""
-    return Definitions.stored_in(results).metric(results["headline"]).sign
+    return Definitions.stored_in(results).metric(results.headline).sign
 
 
 def _is_tied(saved: Candidate, other: Candidate) -> bool:
@@ -170,28 +165,25 @@ def _is_tied(saved: Candidate, other: Candidate) -> bool:
 
 
 def _share_a_test(first: Scored, second: Scored) -> bool:
-    return first.results["provenance"]["test_set"] == second.results["provenance"]["test_set"]
+    return first.results.provenance.test_set == second.results.provenance.test_set
 
 
 def _paired_error(first: Scored, second: Scored) -> float:
-    name, ours, theirs = first.results["headline"], first.resampled(), second.resampled()
+    name, ours, theirs = first.results.headline, first.resampled(), second.resampled()
     if ours is None or theirs is None:  # The error of one score stands in.
-        low, high = first.results["intervals"].get(name, (0, 0))
+        low, high = first.results.intervals.get(name, (0, 0))
         return (high - low) / (2 * Z)
-    units = first.results["units"].get(name, math.inf)
+    units = first.results.units.get(name, math.inf)
     return max(float(np.std(ours - theirs, ddof=1)), least_error(name, units))
 
 
 def _nested(saved: Scored, cells: Sequence[Scored]) -> Scored | None:
     """Each fold is tested at the cell with its own lowest dev loss, which saw none of its test."""
-    folds = saved.results["folds"]
+    folds = saved.results.folds
     if len(cells) < 2 or not folds or not all(_share_a_test(saved, cell) for cell in cells):
         return None
     losses = np.array(
-        [
-            [fold["training"].get("dev_loss", math.nan) for fold in cell.results["folds"]]
-            for cell in cells
-        ]
+        [[fold.training.get("dev_loss", math.nan) for fold in cell.results.folds] for cell in cells]
     )
     if np.isnan(losses).any():
         return None
@@ -207,56 +199,52 @@ class _FoldChoices:
     """For each fold."""
 
     def nested(self) -> Scored:
-        results, name = deepcopy(self.saved.results), self.saved.results["headline"]
-        results["folds"] = [cell.results["folds"][n] for n, cell in enumerate(self.chosen)]
-        results["nested"] = {
-            "layers": [cell.results["provenance"]["layer"] for cell in self.chosen],
-            "saved_metrics": dict(results["metrics"]),
-        }
-        for metric in results["spread"].keys() & results["intervals"].keys():
-            results["spread"][metric] = stdev(x["metrics"][metric] for x in results["folds"])
-        resampled = self._rescore(results, None)
-        rivals = results["controls"] | {k: results[k] for k in (TEXT_ONLY,) if k in results}
-        for rival, scores in rivals.items():
+        result, name = deepcopy(self.saved.results), self.saved.results.headline
+        result.folds = [cell.results.folds[fold] for fold, cell in enumerate(self.chosen)]
+        result.nested = Nested(
+            layers=[cell.results.provenance.layer for cell in self.chosen],
+            saved_metrics=dict(result.metrics),
+        )
+        for metric in result.spread.keys() & result.intervals.keys():
+            result.spread[metric] = stdev(fold.metrics[metric] for fold in result.folds)
+        resampled = self._rescore(result, None)
+        for rival, scores in result.rivals.items():
             theirs = self._rescore(scores, rival)
-            if before := scores["difference"]:
-                gap = results["metrics"][name] - scores["metrics"][name]
-                if resampled is None or theirs is None:
-                    ends = [end + gap - before["value"] for end in before["interval"]]
-                    scores["difference"] = {"value": gap, "interval": ends, "p": None}
-                else:
-                    scores["difference"] = score_difference(
-                        name, gap, resampled, theirs, results["units"][name], cross_validated=True
-                    )._asdict()
+            if not (before := scores.difference):
+                continue
+            gap = result.score - scores.metrics[name]
+            if resampled is None or theirs is None:
+                ends = [end + gap - before.value for end in before.interval]
+                scores.difference = Difference(value=gap, interval=ends, p=None)
+            else:
+                paired = score_difference(
+                    name, gap, resampled, theirs, result.units[name], cross_validated=True
+                )
+                scores.difference = Difference(**paired._asdict())
         keys = [name]
-        for test, scores in results["other_tests"].items():
-            if scores["intervals"] == self.saved.results["intervals"]:  # The training file itself.
-                scores |= {key: results[key] for key in scores}
+        for test, repeated in result.other_tests.items():
+            if repeated.intervals == self.saved.results.intervals:  # The training file itself.
+                repeated.update({key: result[key] for key in repeated})
                 keys.append(other_test_key(test))
-        results["warnings"] = warnings_on_score(Result.from_json(results))
-        results = Result.from_json(results)
-        if resampled is None and (own := self.saved.resampled()) is not None:
-            resampled = own + results["metrics"][name] - self.saved.score()
+        result.warnings = [*map(Caution.from_json, warnings_on_score(result))]
+        if resampled is None and (of_saved := self.saved.resampled()) is not None:
+            resampled = of_saved + result.score - self.saved.score()
         headline = {} if resampled is None else dict.fromkeys(keys, resampled)
-        return Scored(results, {**self.saved.resamples, **headline})
+        return Scored(result, {**self.saved.resamples, **headline})
 
-    def _rescore(self, scores: Results, rival: str | None) -> np.ndarray | None:
+    def _rescore(self, scores: Scores, rival: str | None) -> np.ndarray | None:
         """Make a copy of the saved cell's test scores nested. Returns the headline's resamples."""
-        for metric, ends in scores["intervals"].items():
-            shifted = np.array([scores["metrics"][metric], *ends]) + self._shift(metric, rival)
+        for metric, ends in scores.intervals.items():
+            shifted = np.array([scores.metrics[metric], *ends]) + self._shift(metric, rival)
             if SHARES.fullmatch(metric):
                 shifted = shifted.clip(0, 1)
-            scores["metrics"][metric], *scores["intervals"][metric] = shifted.tolist()
-        name = self.saved.results["headline"]
-        if name not in scores["intervals"] or (spread := self._spread(rival)) is None:
+            scores.metrics[metric], *scores.intervals[metric] = shifted.tolist()
+        name = self.saved.results.headline
+        if name not in scores.intervals or (spread := self._spread(rival)) is None:
             return None
-        resampled = scores["metrics"][name] + spread
-        scores["intervals"][name] = score_interval(
-            name,
-            scores["metrics"][name],
-            resampled,
-            scores["units"],
-            cross_validated=True,
+        resampled = scores.metrics[name] + spread
+        scores.intervals[name] = score_interval(
+            name, scores.metrics[name], resampled, scores.units, cross_validated=True
         )
         return resampled
 
@@ -264,7 +252,8 @@ class _FoldChoices:
         """The nested score less the saved cell's. Exact for a score that is a mean over folds."""
         gaps, weights = [], []
         for fold, cell in enumerate(self.chosen):
-            ours, theirs = (_of_fold(x, fold, rival).get(metric) for x in (cell, self.saved))
+            ours = _of_fold(cell, fold, rival).get(metric)
+            theirs = _of_fold(self.saved, fold, rival).get(metric)
             if ours is not None and theirs is not None:
                 gaps.append(ours - theirs)
                 weights.append(self._weight(fold, metric))
@@ -272,7 +261,7 @@ class _FoldChoices:
 
     def _spread(self, rival: str | None) -> np.ndarray | None:
         """How far each resample moves the nested headline, [resamples], if the folds can say."""
-        name, moves, weights = self.saved.results["headline"], [], []
+        name, moves, weights = self.saved.results.headline, [], []
         for fold, cell in enumerate(self.chosen):
             if (value := _of_fold(cell, fold, rival).get(name)) is None:
                 continue
@@ -284,16 +273,16 @@ class _FoldChoices:
         return np.average(moves, axis=0, weights=weights) if moves else None
 
     def _groups(self, fold: int) -> int:
-        return max(self.saved.results["folds"][fold]["units"].values(), default=1)
+        return max(self.saved.results.folds[fold].units.values(), default=1)
 
     def _weight(self, fold: int, metric: str) -> int:
         """As when a cell's own folds are joined."""
-        if "test_examples" not in self.saved.results["counts"]:
+        if not self.saved.results.is_table:
             return 1
-        rows = self.saved.results["folds"][fold].get("rows")
+        rows = self.saved.results.folds[fold].rows
         return rows if rows and metric != "auroc" else self._groups(fold)
 
 
 def _of_fold(cell: Scored, fold: int, rival: str | None) -> Mapping[str, float]:
-    scores = cell.results["folds"][fold]
-    return scores.get("rivals", {}).get(rival, {}) if rival else scores["metrics"]
+    scores = cell.results.folds[fold]
+    return scores.rivals.get(rival, {}) if rival else scores.metrics

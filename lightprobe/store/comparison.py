@@ -11,6 +11,7 @@ from lightprobe.store.choice import Scored, choose, is_chosen_over_folds
 from lightprobe.store.current import read_current_cells
 from lightprobe.store.files import load_resamples
 from lightprobe.store.frames import MODEL_KEYS, frame_of, short_names, varied_keys
+from lightprobe.store.result import Result
 from lightprobe.store.ties import describe_models
 from lightprobe_core.errors import UserError
 from probes.metrics.intervals import holm, paired_difference, score_difference
@@ -28,7 +29,7 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     `attrs["models"]` has sentences on which model's headline is better across the tied layers.
     """
     places = [Path(path).parent if Path(path).is_file() else path for path in outputs]
-    found: dict[Path, dict[str, Any]] = {}
+    found: dict[Path, Result] = {}
     for stored in map(read_current_cells, places):
         found |= stored.current
         for remark in stored.remarks:
@@ -41,16 +42,16 @@ def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
     rows: list[dict[str, Any]] = []
     offered: set[str] = set()
     for a, b in combinations(range(len(cells)), 2):
-        if cells[a]["provenance"]["test_set"] != cells[b]["provenance"]["test_set"]:
+        if cells[a].provenance.test_set != cells[b].provenance.test_set:
             continue
-        shared = resampled[a].keys() & resampled[b].keys() & cells[a]["metrics"].keys()
-        headlines = cells[a]["headline"], cells[b]["headline"]
+        shared = resampled[a].keys() & resampled[b].keys() & cells[a].metrics.keys()
+        headlines = cells[a].headline, cells[b].headline
         name = metric or headlines[headlines[0] not in shared]
         offered |= shared
         if name not in shared:
             continue
-        value = cells[a]["metrics"][name] - cells[b]["metrics"][name]
-        units = min(cells[a]["units"][name], cells[b]["units"][name])
+        value = cells[a].metrics[name] - cells[b].metrics[name]
+        units = min(cells[a].units[name], cells[b].units[name])
         both = resampled[a][name], resampled[b][name]
         if is_chosen_over_folds(cells[a]):
             _, (low, high), p = score_difference(name, value, *both, units, cross_validated=True)
@@ -77,7 +78,7 @@ def _on_models(cells: list[Scored]) -> list[str]:
     if not keys:
         return []
     frame["model"] = frame[keys].apply(short_names).astype(str).agg(" ".join, axis=1)
-    frame["test_set"] = [cell.results["provenance"]["test_set"] for cell in cells]
+    frame["test_set"] = [cell.results.provenance.test_set for cell in cells]
     lines: list[str] = []
     for _, rivals in frame.groupby(["test_set", "headline"], sort=False):
         choices = {
@@ -88,7 +89,7 @@ def _on_models(cells: list[Scored]) -> list[str]:
     return lines
 
 
-def _names(cells: list[dict[str, Any]], folders: list[Path]) -> list[str]:
+def _names(cells: list[Result], folders: list[Path]) -> list[str]:
     frame = frame_of(cells)
     keys = varied_keys(frame)
     names = [" ".join(f"{key}={row[key]}" for key in keys) for row in frame.to_dict("records")]

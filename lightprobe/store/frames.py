@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,10 +16,9 @@ from lightprobe.config.checkpoints import Saved, saved_at
 from lightprobe.config.schema import NEUTRAL_KEYS
 from lightprobe.store.choice import Candidate, Choice, Scored, as_reported, choose
 from lightprobe.store.current import read_cells, read_current_cells
-from lightprobe.store.files import Results, write_text
-from lightprobe.store.result import config_columns, score_columns
+from lightprobe.store.files import write_text
+from lightprobe.store.result import Result, config_columns, score_columns
 from lightprobe.store.ties import tied_places, transfers_of
-from lightprobe.views.warnings.evidence import warning_kind
 from lightprobe_core.storage import value_digest
 
 RUN, STEP = "run", "backbone.step"
@@ -29,7 +28,7 @@ Model = tuple[str | None, str | None, float | None]
 """The name, revision and step in a config."""
 
 
-def with_steps(frame: pd.DataFrame) -> pd.DataFrame:
+def _with_steps(frame: pd.DataFrame) -> pd.DataFrame:
     """Give each checkpoint its `run` and its step, if the frame holds others of that run.
 
     They come before the model's name, so that tables sort by them. Any other model is its own run.
@@ -43,10 +42,12 @@ def with_steps(frame: pd.DataFrame) -> pd.DataFrame:
     for run, step in filter(None, found.values()):
         steps.setdefault(run, []).append(step)
     # Two models at one step are not one run, whatever their names say.
-    runs = {run for run, own in steps.items() if len(own) == len(set(own)) > 1}
+    runs = {run for run, saved in steps.items() if len(saved) == len(set(saved)) > 1}
     if not runs:
         return frame
-    places = [own if (own := found[row]) and own[0] in runs else (row[0], None) for row in rows]
+    places = [
+        place if (place := found[row]) and place.run in runs else (row[0], None) for row in rows
+    ]
     frame, first = frame.drop(columns=STEP), list(frame.columns).index(MODEL_KEYS[0])
     added = pd.DataFrame(places, frame.index, [RUN, STEP])
     return pd.concat([frame.iloc[:, :first], added, frame.iloc[:, first:]], axis=1)
@@ -60,7 +61,8 @@ def steps_of(frame: pd.DataFrame) -> pd.Series:
 def _places(models: set[Model]) -> dict[Model, Saved | None]:
     """A step that the config gives joins the run of the same name, or else that of its folder."""
     places = {model: saved_at(model[0] or "", model[1]) for model in models}
-    names = Counter([*(name for name, *_ in models), *(x.run for x in places.values() if x)])
+    names = Counter(name for name, *_ in models)
+    names.update(saved.run for saved in places.values() if saved)
     for model, saved in places.items():
         name, _, step = model
         if step is not None:
@@ -85,16 +87,25 @@ def load_study(output: str | Path) -> pd.DataFrame:
     return frame_of([*stored.current.values()]).assign(folder=[*map(str, stored.current)])
 
 
-def frame_of(cells: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    frame = pd.DataFrame(
-        {key: x for key, x in config_columns(results).items() if key != "headline"}
-        | {"method": "older" if "older" in results else "current"}
-        | {"inputs": _inputs(results), "headline": results["headline"]}
-        | score_columns(results)
-        | {"warnings": " ".join(map(warning_kind, results["warnings"])), "cell": results["id"]}
-        for results in cells
-    )
-    return with_steps(frame)
+def frame_of(results: Iterable[Result]) -> pd.DataFrame:
+    """A row for each: its settings, up to the column `inputs`, and then its scores."""
+    return _with_steps(pd.DataFrame(map(_row, results)))
+
+
+def _row(result: Result) -> dict[str, Any]:
+    settings = config_columns(result)
+    del settings["headline"]
+    origin = result.provenance
+    model = {key: value for key, value in origin.backbone.items() if key != "init_seed"}
+    return {
+        **settings,
+        "method": "older" if result.older else "current",
+        "inputs": "in-" + value_digest([origin.data_hashes, model, origin.plugins])[:8],
+        "headline": result.headline,
+        **score_columns(result),
+        "warnings": " ".join(warning.kind for warning in result.warnings),
+        "cell": result.id,
+    }
 
 
 def varied_keys(frame: pd.DataFrame) -> list[str]:
@@ -105,7 +116,7 @@ def varied_keys(frame: pd.DataFrame) -> list[str]:
     # Cells of one config differ in `inputs` when a file has changed between two runs.
     settings = [key for key in keys if key not in SEEDS]
     changed = frame.drop_duplicates([*settings, "inputs"]).duplicated(settings).any()
-    return varied + ["inputs"] * bool(changed)
+    return [*varied, "inputs"] if changed else varied
 
 
 def telling_keys(cells: pd.DataFrame, keys: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -170,7 +181,7 @@ def summary_of(cells: Sequence[Scored]) -> Summary:
     if not {*CHOSEN_KEYS} & {*keys}:
         return Summary(table, [*by_row], choices)
     if any(choice.is_led_by_nested for choice in choices.values()):
-        table = summarise(frame_of(as_reported((x.results for x in cells), choices.values())))
+        table = summarise(frame_of(as_reported((cell.results for cell in cells), choices.values())))
     about = pd.DataFrame([*map(_choice_columns, choices.values())], [*choices])
     table = table.assign(best_layer=table.index.isin([*choices])).join(about)
     return Summary(table, [*by_row], choices)
@@ -188,7 +199,7 @@ def _choice_columns(choice: Choice) -> dict[str, Any]:
 def write_tables(output: Path) -> tuple[pd.DataFrame, list[str]]:
     """Write a study's tables. Returns `results.csv`, and sentences on what it leaves out."""
 
-    def rows(cells: Mapping[Path, Results]) -> pd.DataFrame:
+    def rows(cells: Mapping[Path, Result]) -> pd.DataFrame:
         folders = [folder.relative_to(output).as_posix() for folder in cells]
         return frame_of([*cells.values()]).assign(folder=folders)
 
@@ -211,14 +222,10 @@ def csv_text(table: pd.DataFrame) -> str:
 
 def short_names(values: pd.Series) -> pd.Series:
     """Paths without their folders, where that leaves them distinct. A prompt stays whole."""
-    short = values.map(lambda x: Path(x).name if isinstance(x, str) and "{" not in x else x)
+    short = values.map(
+        lambda value: Path(value).name if isinstance(value, str) and "{" not in value else value
+    )
     return short.mask(values.groupby(short, dropna=False).transform("nunique") > 1, values)
-
-
-def _inputs(results: Mapping[str, Any]) -> str:
-    origin = results["provenance"]
-    model = {k: x for k, x in origin["backbone"].items() if k != "init_seed"}
-    return "in-" + value_digest([origin["data_hashes"], model, origin.get("plugins")])[:8]
 
 
 def _as_text(value: Any) -> Any:

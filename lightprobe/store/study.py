@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,6 @@ from lightprobe.store.files import (
     ERROR,
     PREDICTIONS,
     TRANSFER_PREDICTIONS,
-    Results,
     damaged_files,
 )
 from lightprobe.store.frames import (
@@ -42,8 +41,7 @@ from lightprobe.store.frames import (
     telling_keys,
     varied_keys,
 )
-from lightprobe.store.result import describe_place
-from lightprobe.views.warnings.evidence import best_baseline
+from lightprobe.store.result import TEXT_ONLY, Result, Rival, Scores, describe_place
 from lightprobe_core.storage import value_digest
 
 PLACE = ["question", "model", "init", "setting", "layer"]
@@ -85,13 +83,13 @@ class Study:
         self.folders, self.cells = [*stored.current], [*stored.current.values()]
         self.defined = Definitions.stored_in(*self.cells)
         self.frame = frame_of(self.cells)
-        self.unfinished = len(stored.planned - {cell["id"] for cell in self.cells})
+        self.unfinished = len(stored.planned - {cell.id for cell in self.cells})
         self.failures = {
             path.parent.name: path.read_text("utf-8", "replace").strip().rpartition("\n")[2]
             for path in sorted(output.rglob(ERROR))
         }
-        hashes = (sorted(cell["provenance"]["data_hashes"].values()) for cell in self.cells)
-        self.places = _places(self.frame, [value_digest(own)[:8] for own in hashes])
+        hashes = (sorted(cell.provenance.data_hashes.values()) for cell in self.cells)
+        self.places = _places(self.frame, [value_digest(files)[:8] for files in hashes])
         self.probes = pd.DataFrame(self._rows(self.cells))
 
     @cached_property
@@ -127,7 +125,7 @@ class Study:
         return found
 
     @cached_property
-    def reported(self) -> list[Results]:
+    def reported(self) -> list[Result]:
         """`cells`, with the nested scores in place of a chosen cell's own."""
         return as_reported(self.cells, self.choices.values())
 
@@ -176,20 +174,21 @@ class Study:
 
     @property
     def direction(self) -> str:
-        return self.defined.direction([*self.frame["headline"], *(own.name for own in self.shown)])
+        return self.defined.direction(
+            [*self.frame["headline"], *(metric.name for metric in self.shown)]
+        )
 
     @cached_property
     def transfers(self) -> dict[str, str]:
         """The column of `means` for each transfer test, with its short name."""
-        tests = dict.fromkeys(test for cell in self.cells for test in cell["other_tests"])
+        tests = dict.fromkeys(test for cell in self.cells for test in cell.other_tests)
         found = [test for test in tests if test.startswith(TRANSFER) and test in self.means]
         names = pd.Series([test.removeprefix(TRANSFER) for test in found], dtype=object)
         return dict(zip(found, short_names(names), strict=True))
 
     def is_own_test(self, cell: int, test: str) -> bool:
         """Whether this transfer test is the training file, for which the test split stands."""
-        own = self.cells[cell]
-        return test == f"{TRANSFER}{own['config']['data']['train']}"
+        return self.cells[cell].is_training_file(test)
 
     def transfer_scores(
         self, place: int, with_own: bool = True
@@ -200,10 +199,10 @@ class Study:
             if pd.notna(row[test]) and (with_own or not self.is_own_test(row["cell"], test)):
                 yield name, row[test], row[f"{test}.low"], row[f"{test}.high"]
 
-    def record(self, row: Any) -> Mapping[str, Any]:
+    def record(self, row: Any) -> Result | Rival:
         """The part of a `results.json` that a row stands for."""
         cell = self.cells[row.cell]
-        return cell["controls"][row.control] if row.control else cell
+        return cell.controls[row.control] if row.control else cell
 
     def predictions(self, cell: int, transfer: bool = False) -> list[dict[str, Any]]:
         """Empty if the file is damaged, or was left behind when the results were copied."""
@@ -216,38 +215,48 @@ class Study:
             self.stored.lose_file(path)
             return []
 
-    def _rows(self, cells: Sequence[Results]) -> Iterator[dict[str, Any]]:
-        for index, place in enumerate(self.places.to_dict("records")):
-            cell = cells[index]
-            config, headline = cell["config"], cell["headline"]
-            name, value = best_baseline(cell, self.defined.metric(headline)) or ("", None)
+    def _rows(self, cells: Sequence[Result]) -> Iterator[dict[str, Any]]:
+        """A row for each cell's probe, and one for each of its random twins."""
+        for index, (cell, place) in enumerate(
+            zip(cells, self.places.to_dict("records"), strict=True)
+        ):
+            config, headline = cell.config, cell.headline
+            baseline_name, baseline = cell.best_baseline(self.defined.metric(headline)) or (
+                "",
+                None,
+            )
             shared = place | {
                 "cell": index,
-                "task": config["task"],
-                "kind": config["backbone"]["kind"],
-                "layer": cell["provenance"]["layer"],
-                "seed": config["seed"],
-                "rate": config["trainer"]["lr"],
+                "task": config.task,
+                "kind": config.backbone.kind,
+                "layer": cell.provenance.layer,
+                "seed": config.seed,
+                "rate": config.trainer.lr,
                 "headline": headline,
                 **dict(zip(STANDING, standing(cell), strict=True)),
-                "baseline_name": name,
-                "baseline": value,
-                "text_only": cell["baselines"].get("text_only", math.nan),
+                "baseline_name": baseline_name,
+                "baseline": baseline,
+                "text_only": cell.baselines.get(TEXT_ONLY, math.nan),
             }
-            twins = {twin: cell["controls"][twin] for twin in TWINS if twin in cell["controls"]}
-            for control, own in {"": cell, **twins}.items():
-                init, score = control or config["backbone"]["init"], own["metrics"][headline]
-                low, high = own["intervals"].get(headline, (score, score))
-                yield (
-                    shared
-                    | own["metrics"]
-                    | dict(_transfer_columns(cell, control))
-                    | {"control": control, "init": init, "is_random": init != "pretrained"}
-                    | {"init_seed": str(config["backbone"]["init_seed"]) * (init != "pretrained")}
-                    | {"label": place["model"] + f" ({init})" * (init != "pretrained")}
-                    | {"score": score, "low": low, "high": high}
-                    | {"dev_loss": own.get("training", {}).get("dev_loss", float("nan"))}
-                )
+            for control in ("", *(twin for twin in TWINS if twin in cell.controls)):
+                scores: Scores = cell.controls[control] if control else cell
+                init = control or config.backbone.init
+                is_random = init != "pretrained"
+                low, high = scores.interval(headline)
+                yield {
+                    **shared,
+                    **scores.metrics,
+                    **_transfer_columns(cell, control),
+                    "control": control,
+                    "init": init,
+                    "is_random": is_random,
+                    "init_seed": str(config.backbone.init_seed) if is_random else "",
+                    "label": f"{place['model']} ({init})" if is_random else place["model"],
+                    "score": scores.metrics[headline],
+                    "low": low,
+                    "high": high,
+                    "dev_loss": math.nan if control else cell.training.get("dev_loss", math.nan),
+                }
 
 
 def _means(probes: pd.DataFrame) -> pd.DataFrame:
@@ -257,14 +266,15 @@ def _means(probes: pd.DataFrame) -> pd.DataFrame:
     return means.join(runs.groupby(PLACE)[FROM_FIRST_SEED].first()).reset_index()
 
 
-def _transfer_columns(cell: Mapping[str, Any], control: str) -> Iterator[tuple[str, float]]:
+def _transfer_columns(cell: Result, control: str) -> dict[str, float]:
     """`transfer:NAME`, `transfer:NAME.low` and so on: a cell's or a twin's headline on each."""
-    for split, test in cell["other_tests"].items():
-        own, name = test["controls"][control] if control else test, cell["headline"]
-        if split.startswith(TRANSFER) and name in own["metrics"]:
-            score = own["metrics"][name]
-            low, high = own["intervals"].get(name, (score, score))
-            yield from {split: score, f"{split}.low": low, f"{split}.high": high}.items()
+    columns = {}
+    for split, test in cell.other_tests.items():
+        scores: Scores = test.controls[control] if control else test
+        if split.startswith(TRANSFER) and cell.headline in scores.metrics:
+            columns[split] = scores.metrics[cell.headline]
+            columns[f"{split}.low"], columns[f"{split}.high"] = scores.interval(cell.headline)
+    return columns
 
 
 def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
@@ -283,9 +293,11 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
         others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
         trainer_keys = [key for key in keys if key.startswith("trainer.")]
         training = telling_keys(cells, trainer_keys, ["task", *asked])
-        places.loc[cells.index, "question"] = [", ".join([task, *x]) for x in _named(cells, asked)]
-        for column, own in (("setting", others), ("training", training)):
-            places.loc[cells.index, column] = [", ".join(x) for x in _named(cells, own)]
+        places.loc[cells.index, "question"] = [
+            ", ".join([task, *names]) for names in _named(cells, asked)
+        ]
+        for column, telling in (("setting", others), ("training", training)):
+            places.loc[cells.index, column] = [*map(", ".join, _named(cells, telling))]
     last = steps.groupby([places["question"], runs]).transform("max")
     return places.assign(run=runs, step=steps, is_earlier=steps < last)
 

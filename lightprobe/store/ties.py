@@ -18,10 +18,10 @@ MAX_COMPARED = 8
 def tied_places(choice: Choice) -> str:
     """Such as "3 to 5, 9", or with heads "layer 3, head 1; layer 4, head 0"."""
     cells = [candidate[0].results for candidate in choice.tied]
-    layers = [cell["provenance"]["layer"] for cell in cells]
-    if any(describe_place(x) != f"layer {n}" for x, n in zip(cells, layers, strict=True)):
+    if any(describe_place(cell) != f"layer {cell.provenance.layer}" for cell in cells):
         return "; ".join(dict.fromkeys(map(describe_place, cells)))
-    runs = groupby(enumerate(sorted(set(layers))), key=lambda pair: pair[1] - pair[0])
+    layers = {layer for cell in cells if isinstance(layer := cell.provenance.layer, int)}
+    runs = groupby(enumerate(sorted(layers)), key=lambda pair: pair[1] - pair[0])
     spans = [[layer for _, layer in run] for _, run in runs]
     return ", ".join(
         f"{span[0]} to {span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans
@@ -31,7 +31,7 @@ def tied_places(choice: Choice) -> str:
 def describe_choice(choice: Choice) -> Iterator[str]:
     """Sentences on the nested score and on the tied layers, where there are any."""
     saved = choice.saved[0].results
-    name = saved["headline"]
+    name = saved.headline
     if choice.is_led_by_nested:
         alone = fmean(cell.score() for cell in choice.saved)
         yield (
@@ -39,7 +39,7 @@ def describe_choice(choice: Choice) -> Iterator[str]:
             f"Alone, {describe_place(saved)} gets {number(alone)}, which the choice can flatter."
         )
     elif choice.nested:
-        value = fmean(nested.results["metrics"][name] for nested in choice.nested)
+        value = fmean(nested.results.metrics[name] for nested in choice.nested)
         yield (
             "Under cross-validation, test rows have a say in which layer is best, which can "
             f"flatter it. With each fold choosing by its own dev split, the {name} is "
@@ -63,9 +63,8 @@ def describe_choice(choice: Choice) -> Iterator[str]:
 def transfers_of(choice: Choice) -> list[str]:
     """Those with the headline, apart from the training file."""
     saved = choice.saved[0].results
-    training = f"{TRANSFER}{saved['config']['data']['train']}"
-    tests = (test for test in saved["other_tests"] if test.startswith(TRANSFER))
-    return [test for test in tests if test != training and choice.has(test)]
+    tests = (test for test in saved.other_tests if test.startswith(TRANSFER))
+    return [test for test in tests if not saved.is_training_file(test) and choice.has(test)]
 
 
 def is_better(first: Choice, second: Choice, test: str = OWN_TEST) -> bool:
@@ -89,17 +88,17 @@ def is_better(first: Choice, second: Choice, test: str = OWN_TEST) -> bool:
 
 
 def _is_clearly_ahead(first: Scored, second: Scored, test: str) -> bool:
-    name, sign = first.results["headline"], sign_of(first.results)
+    name, sign = first.results.headline, sign_of(first.results)
     ours, theirs = first.resampled(test), second.resampled(test)
     if ours is None or theirs is None or _test_id(first, test) != _test_id(second, test):
-        ends = [x.scores(test)["intervals"].get(name, [x.score(test)]) for x in (first, second)]
+        ends = [cell.scores(test).interval(name) for cell in (first, second)]
         return all(sign * (a - b) > 0 for a in ends[0] for b in ends[1])
     gap = score_difference(
         name,
         first.score(test) - second.score(test),
         ours,
         theirs,
-        min(cell.scores(test)["units"][name] for cell in (first, second)),
+        min(cell.scores(test).units[name] for cell in (first, second)),
         cross_validated=test == OWN_TEST and is_chosen_over_folds(first.results),
     )
     return all(sign * end > 0 for end in gap.interval)
@@ -107,10 +106,10 @@ def _is_clearly_ahead(first: Scored, second: Scored, test: str) -> bool:
 
 def _test_id(cell: Scored, test: str) -> object:
     """Two cells with the same have paired resamples."""
-    origin = cell.results["provenance"]
+    origin = cell.results.provenance
     if test == OWN_TEST:
-        return origin["test_set"]
-    return origin["test_set"], sorted(origin["data_hashes"].values()), cell.scores(test)["units"]
+        return origin.test_set
+    return origin.test_set, sorted(origin.data_hashes.values()), cell.scores(test).units
 
 
 def describe_models(models: Mapping[str, Choice]) -> Iterator[str]:
@@ -118,13 +117,16 @@ def describe_models(models: Mapping[str, Choice]) -> Iterator[str]:
     by_test_set: dict[tuple[str, str], dict[str, Choice]] = {}
     for model, choice in models.items():
         results = choice.saved[0].results
-        key = results["provenance"]["test_set"], results["headline"]
+        key = results.provenance.test_set, results.headline
         by_test_set.setdefault(key, {})[model] = choice
     for rivals in by_test_set.values():
-        for test in dict.fromkeys(
-            [OWN_TEST, *(x for c in rivals.values() for x in transfers_of(c))]
-        ):
-            tested = {k: x for k, x in rivals.items() if test == OWN_TEST or x.has(test)}
+        transfers = (test for choice in rivals.values() for test in transfers_of(choice))
+        for test in dict.fromkeys([OWN_TEST, *transfers]):
+            tested = {
+                model: choice
+                for model, choice in rivals.items()
+                if test == OWN_TEST or choice.has(test)
+            }
             if len(tested) > 1:
                 yield _describe_lead(tested, test)
 
@@ -144,7 +146,8 @@ def _describe_lead(models: Mapping[str, Choice], test: str) -> str:
     if close := [other for other in others if other not in beaten]:
         findings.append(f"cannot be told from {named(close)}")
     where = "the test" if test == OWN_TEST else _file_name(test)
-    ties = ", across the tied layers" if any(len(x.tied) > 1 for x in models.values()) else ""
+    has_ties = any(len(choice.tied) > 1 for choice in models.values())
+    ties = ", across the tied layers" if has_ties else ""
     return f"On {where}{ties}, {leader} {' and '.join(findings)}."
 
 
