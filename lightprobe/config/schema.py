@@ -7,6 +7,7 @@ field can say. Nothing here imports torch.
 """
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from inspect import get_annotations
 from operator import attrgetter
@@ -497,6 +498,11 @@ def keys_affecting(*effects: str) -> frozenset[str]:
     return frozenset(name for name, declared in FIELDS.items() if declared.affects in effects)
 
 
+def keys_holding(*contents: str) -> frozenset[str]:
+    """See `Key.holds`."""
+    return frozenset(name for name, declared in FIELDS.items() if declared.holds in contents)
+
+
 STUDY_KEYS = keys_affecting("study")
 NEUTRAL_KEYS = keys_affecting("study", "execution")
 """Changing one does not make a cell another experiment."""
@@ -514,6 +520,11 @@ def sections_of(flat: Mapping[str, Any]) -> dict[str, Any]:
         section, _, last = name.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[last] = value
     return tree
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    """As `dataclasses.asdict`, but in the order of `FIELDS`."""
+    return sections_of(deepcopy(flatten(config)))
 
 
 def assemble(flat: dict[str, Any]) -> Config:

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -15,7 +15,7 @@ from backbones.devices import precision_of
 from datamodules.splitting import TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.registry import plugin_digests
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import Config, to_dict
 from lightprobe.inference.from_config import THRESHOLD_METRICS
 from lightprobe.models import blend_of
 from lightprobe.outcome import Baseline, Outcome
@@ -84,7 +84,7 @@ def assemble_results(
         other_tests = {split: other_tests[split] for split in [*as_listed, *other_tests]}
 
     result = Result(
-        config=Settings.from_json(asdict(config)),
+        config=Settings.from_json(to_dict(config)),
         provenance=origin,
         headline=headline,
         classes=list(run.classes),

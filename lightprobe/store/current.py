@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from lightprobe.config.schema import NEUTRAL_KEYS
+from lightprobe.config.schema import NEUTRAL_KEYS, keys_holding
 from lightprobe.store.files import (
     CELLS,
     FORMAT,
@@ -65,7 +65,7 @@ def read_plan(output: Path, cells: Iterable[Result] = ()) -> Planned:
     raise UserError(f"{path} is damaged.")
 
 
-DATA_PATHS = tuple(f"data.{key}" for key in ("name", "train", "dev", "test", "transfer", "words"))
+DATA_PATHS = sorted(key for key in keys_holding("path") if key.startswith("data."))
 MAX_NAMED = 20
 
 

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lightprobe.config.schema import NEUTRAL_KEYS
+from lightprobe.config.schema import FIELDS, NEUTRAL_KEYS
 from lightprobe.store.result import Result, dotted_config
 from lightprobe_core.storage import value_digest
 
-UNORDERED_KEYS = ("scores", "controls", "interventions")
+UNORDERED_KEYS = {name for name, key in FIELDS.items() if key.is_unordered}
 
 
 @dataclass(frozen=True)

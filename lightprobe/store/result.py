@@ -216,15 +216,6 @@ def dotted_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def nested_config(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `dotted_config`."""
-    config: dict[str, Any] = {}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (config.setdefault(section, {}) if section else config)[name] = value
-    return config
-
-
 def is_blend(layer: object) -> bool:
     """A result has its layer's number, or the name of its blend of layers."""
     return isinstance(layer, str)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from datamodules.splitting import TRANSFER
 from lightprobe.config.registry import TWINS
+from lightprobe.config.schema import FIELDS
 from lightprobe.metrics import Metric
 from lightprobe.store.choice import (
     STANDING,
@@ -31,7 +32,6 @@ from lightprobe.store.files import (
 )
 from lightprobe.store.frames import (
     RUN,
-    STEP,
     Summary,
     frame_of,
     over_seeds,
@@ -61,11 +61,9 @@ FROM_FIRST_SEED = [
     "step",
     "is_earlier",
 ]
-ASKED = ("protocol", "method", "headline", "data.", "prompt")
+ASKED = {"method", *(name for name, key in FIELDS.items() if key.role == "question")}
 """These keys change the question, so that scores on either side of them do not compare."""
-NOT_SETTINGS = {"task", "seed", "scores", "controls"}
-NOT_SETTINGS |= {f"backbone.{key}" for key in ("kind", "name", "layer", "init", "init_seed")}
-NOT_SETTINGS |= {RUN, STEP, "backbone.revision"}
+NOT_SETTINGS = {RUN, *(name for name, key in FIELDS.items() if key.role == "apart")}
 
 
 class Study:
@@ -289,7 +287,7 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
     places = pd.DataFrame({"model": short, "question": "", "setting": "", "training": ""})
     for task, cells in frame.assign(data=data, model=short).groupby("task"):
         keys = [key for key in [*varied_keys(cells), "headline"] if key not in NOT_SETTINGS]
-        asked = telling_keys(cells, [*(k for k in keys if k.startswith(ASKED)), "data"], ["task"])
+        asked = telling_keys(cells, [*(k for k in keys if k in ASKED), "data"], ["task"])
         others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
         trainer_keys = [key for key in keys if key.startswith("trainer.")]
         training = telling_keys(cells, trainer_keys, ["task", *asked])

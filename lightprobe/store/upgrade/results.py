@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from lightprobe.config import registry
 from lightprobe.config.cells import DEMONSTRATION, Experiment
 from lightprobe.config.rules import layered_defaults
-from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS
+from lightprobe.config.schema import DEFAULTS, NEUTRAL_KEYS, sections_of
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.identity import Identity
-from lightprobe.store.result import Result, dotted_config, nested_config
+from lightprobe.store.result import Result, dotted_config
 from lightprobe_core.storage import value_digest
 
 METHOD = 3
@@ -170,7 +170,7 @@ def has_same_inputs(stored: Identity, method: int, wanted: Identity) -> bool:
 def upgrade_results(stored: Mapping[str, Any], newest: int) -> Result:
     """A `results.json` in the `newest` format. Its `older`, if any, says what has changed since."""
     settings = upgrade_settings(dotted_config(stored["config"]), stored["format"])
-    upgraded = {**stored, "format": newest, "config": nested_config(settings)}
+    upgraded = {**stored, "format": newest, "config": sections_of(settings)}
     if stored["format"] == 1:
         upgraded["provenance"].setdefault("method", 1)
         upgraded["provenance"]["backbone"].pop("reading", None)

@@ -1,7 +1,7 @@
-"""What may leave the machine: numbers, names that are listed here, and the base names of paths.
+"""What may leave the machine: numbers, the names of things, and the base names of paths.
 
 Any other text goes as a digest, which tells cells apart. So does the text of a key that is added
-to the schema, until it is listed here.
+to the schema, until it says what it `holds`.
 """
 
 import re
@@ -10,27 +10,17 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any, Literal, get_args, get_origin
 
-from lightprobe.config.schema import FIELDS, STUDY_KEYS, Config, flatten
+from lightprobe.config.schema import FIELDS, STUDY_KEYS, Config, flatten, keys_holding
 from lightprobe.store.files import Cell
 from lightprobe.store.result import Result
 from lightprobe.views.warnings.evidence import warning_kind
 from lightprobe_core.storage import value_digest
 
-
-def _keys(section: str, names: str) -> set[str]:
-    return {f"{section}.{name}" for name in names.split()}
-
-
-MODEL_KEYS = _keys("backbone", "name adapter")
+MODEL_KEYS = keys_holding("model")
 """A path, or else an id on the hub."""
-PATH_KEYS = MODEL_KEYS | {"backbone.vocab"} | _keys("data", "name train dev test transfer words")
-NAME_KEYS = {
-    *("task", "scores", "controls", "interventions", "headline", "probe.kind", "probe.solver"),
-    *_keys("backbone", "kind site revision device_map encoding"),
-    *_keys("data", "encoding feature tokens minimal_pair"),
-    *(key for key in FIELDS if key.endswith("_column")),
-}
-CLASS_KEYS = {"data.positive_class"}
+PATH_KEYS = keys_holding("path", "model")
+NAME_KEYS = keys_holding("name")
+CLASS_KEYS = keys_holding("class")
 TESTS_OF_FILES = ("transfer", "unseen")
 WORDED_SCORES = (".verdict", ".fresh_metric")
 """The ends of the score columns that hold a word of lightprobe's own."""
