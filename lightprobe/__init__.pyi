@@ -17,6 +17,7 @@ from .scores.base import Score as Score
 from .store.comparison import compare as compare
 from .store.files import load_results as load_results
 from .store.frames import load_study as load_study
+from .store.result import Result as Result
 from .tasks.tagging import TaggingTask as TaggingTask
 from .tensors import probe_tensors as probe_tensors
 from .views.report.build import write_report as write_report

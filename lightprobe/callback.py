@@ -1,24 +1,30 @@
 """A Lightning callback that probes the user's own model as it trains."""
 
+import logging
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
+from backbones.lightning_setup import LIGHTNING_LOGGERS
 from datamodules.vectors.cache_entries import vectors_in
-from lightprobe.api import run, run_apart
+from lightprobe.api import run
 from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.parsing import Overrides
-from lightprobe.store.files import Results
-from lightprobe.store.result import config_columns
-from lightprobe.views.text import effect_columns
+from lightprobe.store.result import Result, config_columns, effect_columns
+from lightprobe_core.environment import variables_set
 from lightprobe_core.errors import UserError
+from lightprobe_core.progress import console
 
 SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)
 
@@ -90,24 +96,25 @@ class ProbeCallback(Callback):
         if not trainer.is_global_zero:
             return
         model = _model_in(module, self.submodule)
-        cells = run_apart(lambda: self._run(model, step))
-        self.history[step] = {name: x for cell in cells for name, x in self._scores(cell)}
+        results = _run_apart(lambda: self._run(model, step))
+        self.history[step] = dict(score for result in results for score in self._scores(result))
         for logger in trainer.loggers:
             logger.log_metrics(dict(self.history[step]), step)
 
-    def _run(self, model: nn.Module, step: int) -> list[Results]:
+    def _run(self, model: nn.Module, step: int) -> list[Result]:
         # These weights never come back, so their vectors stay out of the cache.
         with (
             TemporaryDirectory(prefix="lightprobe-") as scratch,
             vectors_in(Path(scratch, "cache")),
         ):
-            own = {"output": Path(self._output or scratch, f"step-{step}"), "backbone.step": step}
-            own |= {"wandb.mode": "disabled"}
+            output = Path(self._output or scratch, f"step-{step}")
+            fixed = {"output": output, "backbone.step": step, "wandb.mode": "disabled"}
             overrides: Overrides
             if isinstance(self.overrides, Mapping):
-                overrides = {k: x for k, x in self.overrides.items() if k not in own} | own
+                kept = {key: value for key, value in self.overrides.items() if key not in fixed}
+                overrides = kept | fixed
             else:
-                overrides = [*self.overrides, *(f"{key}={x}" for key, x in own.items())]
+                overrides = [*self.overrides, *(f"{key}={value}" for key, value in fixed.items())]
             done = run(
                 self.config, overrides, model=model, tokenizer=self.tokenizer, table=self.table
             )
@@ -115,24 +122,55 @@ class ProbeCallback(Callback):
             raise UserError(*dict.fromkeys(done.failures.values()))
         return done.results
 
-    def _scores(self, cell: Results) -> Iterator[tuple[str, float]]:
-        config, headline = config_columns(cell), cell["headline"]
+    def _scores(self, result: Result) -> Iterator[tuple[str, float]]:
+        config, headline = config_columns(result), result.headline
         keys = [
             f"{key.rpartition('.')[2]}_{config[key]}" for key in ("backbone.layer", *self._axes)
         ]
-        prefix = _loggable("/".join(["probe", config["task"], *keys]))
-        for name, value in cell["metrics"].items():
+        prefix = _loggable("/".join(["probe", result.config.task, *keys]))
+        for name, value in result.metrics.items():
             yield f"{prefix}/{name}", value
-        for name in cell["baselines_of"].get(headline, ()):
-            yield f"{prefix}/baseline/{name}", cell["baselines"][name]
-        for name, control in cell["controls"].items():
-            yield f"{prefix}/control/{name}/{headline}", control["metrics"][headline]
-        for name, value in effect_columns(cell).items():
+        for name in result.baselines_of.get(headline, ()):
+            yield f"{prefix}/baseline/{name}", result.baselines[name]
+        for name, control in result.controls.items():
+            yield f"{prefix}/control/{name}/{headline}", control.metrics[headline]
+        for name, value in effect_columns(result).items():
             if "@" not in name and not isinstance(value, str):
                 yield f"{prefix}/{name.replace('.', '/')}", value
-        for name, test in cell["other_tests"].items():
-            if headline in test["metrics"]:
-                yield f"{prefix}/{_loggable(name)}/{headline}", test["metrics"][headline]
+        for name, test in result.other_tests.items():
+            if headline in test.metrics:
+                yield f"{prefix}/{_loggable(name)}/{headline}", test.metrics[headline]
+
+
+def _run_apart(work: Callable[[], list[Result]]) -> list[Result]:
+    """Wait for `work`, and leave the process as it was.
+
+    It gets a thread of its own. There Lightning installs no signal handler, so a SIGTERM or a
+    SLURM signal goes to the user's. The gradient mode, autocast, the current GPU and the flushing
+    of denormals belong to a thread too.
+    """
+    with (
+        isolate_rng(include_cuda=torch.cuda.is_initialized()),
+        warnings.catch_warnings(),
+        _quietly(),
+        # A sweep's agent has started the user's run. The study is no run of that sweep.
+        variables_set({"WANDB_SWEEP_ID": None}),
+        ThreadPoolExecutor(1, "lightprobe") as pool,
+    ):
+        return pool.submit(work).result()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Afterwards, Lightning's loggers have their levels back."""
+    levels = {name: logging.getLogger(name).level for name in LIGHTNING_LOGGERS}
+    was_quiet, console.quiet = console.quiet, True
+    try:
+        yield
+    finally:
+        console.quiet = was_quiet
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
 
 
 def _loggable(name: str) -> str:
@@ -147,11 +185,12 @@ def _model_in(module: nn.Module, path: str) -> nn.Module:
         parts = module.get_submodule(path).named_modules(prefix=path)
     except AttributeError as error:
         raise UserError(f"submodule: {error}.") from None
-    names = [name for name, own in parts if isinstance(own, PreTrainedModel)]
-    outer = [x for x in names if not any(x.startswith(f"{other}.") for other in names)]
+    names = [name for name, part in parts if isinstance(part, PreTrainedModel)]
+    outer = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
     if len(outer) != 1:
+        advice = " Name one in submodule=." if outer else ""
         raise UserError(
             f"ProbeCallback needs one model of transformers, and {path or type(module).__name__} "
-            f"holds {', '.join(outer) or 'none'}." + " Name one in submodule=." * bool(outer)
+            f"holds {', '.join(outer) or 'none'}.{advice}"
         )
     return module.get_submodule(path)

@@ -64,7 +64,7 @@ class Outcome:
         self.lists |= other.lists
 
     def drop(self, metrics: Sequence[str]) -> None:
-        self.baselines = [own for own in self.baselines if own.metric not in metrics]
+        self.baselines = [guess for guess in self.baselines if guess.metric not in metrics]
         for name in metrics:
             for by_metric in (self.metrics, self.resampled, self.units):
                 by_metric.pop(name, None)
@@ -88,7 +88,9 @@ def outcomes_of(tests: Sequence[MetricCollection], groups: int, fold: int = 0) -
         scores = scores_of(metrics)
         kept = {name: values for name, values in resampled.items() if name in scores}
         units = {
-            k: own.units(groups) for k, own in metrics.items() if isinstance(own, SummedMetric)
+            name: metric.units(groups)
+            for name, metric in metrics.items()
+            if isinstance(metric, SummedMetric)
         }
         units = {name: units.get(name, groups) for name in kept}
         outcomes.append(Outcome(scores, kept, units=units, states=[(metrics, groups)]))
@@ -108,6 +110,6 @@ def token_record(
     string: str, spans: Sequence[tuple[int, int]], scores: Tensor, weights: Tensor | None = None
 ) -> Record:
     """Each token's start and end in `shown`, its score, and any weight. Tensors are [tokens]."""
-    columns = [rounded(own) for own in (scores, weights) if own is not None]
+    columns = [rounded(column) for column in (scores, weights) if column is not None]
     tokens = [[*span, *numbers] for span, *numbers in zip(spans, *columns, strict=True)]
     return {"shown": string, "tokens": tokens}

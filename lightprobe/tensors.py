@@ -28,6 +28,7 @@ from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Record
 from lightprobe.running.assembly import assemble_results, provenance
 from lightprobe.running.training import CellProbes, train_cells
+from lightprobe.store.result import Result
 from lightprobe.tasks.base import Leak, Predictions, TrainedTask
 from lightprobe.tasks.table import LabelTask
 from lightprobe_core.errors import UserError
@@ -35,11 +36,11 @@ from probes.batches import as_tensor
 
 
 @overload
-def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> dict[str, Any]: ...
+def probe_tensors(vectors: Any, labels: Any, overrides: Overrides = ()) -> Result: ...
 @overload
 def probe_tensors(
     vectors: Any, labels: Any, overrides: Overrides = (), *, return_probe: Literal[True]
-) -> tuple[dict[str, Any], SavedProbe]: ...
+) -> tuple[Result, SavedProbe]: ...
 def probe_tensors(
     vectors: Any, labels: Any, overrides: Overrides = (), *, return_probe: bool = False
 ) -> Any:
@@ -50,8 +51,8 @@ def probe_tensors(
     Labels are classes or quantities by the same rule as a table's. `overrides` sets `probe.*`,
     `trainer.*`, `scores` and `controls`. `return_probe` gives the results and the probe.
     """
-    own = {"task": "label", "trainer.save_probe": return_probe}
-    config = load_experiment(own, overrides, names_inputs=False).only_config
+    fixed = {"task": "label", "trainer.save_probe": return_probe}
+    config = load_experiment(fixed, overrides, names_inputs=False).only_config
     scores = registry.scores_of(config.scores).values()
     if set(config.controls) - {"shuffle"} or any(score.needs_embeddings for score in scores):
         raise UserError(

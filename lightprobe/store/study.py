@@ -42,10 +42,20 @@ from lightprobe.store.frames import (
     varied_keys,
 )
 from lightprobe.store.result import TEXT_ONLY, Result, Rival, Scores, describe_place
+from lightprobe.store.ties import tied_places
 from lightprobe_core.storage import value_digest
 
 PLACE = ["question", "model", "init", "setting", "layer"]
 """What tells probes apart, once seeds are averaged."""
+OVERVIEW = {
+    "question": "task",
+    "label": "model",
+    "setting": "setting",
+    "layer": "layer",
+    "headline": "metric",
+    **{name: name for name in ("score", "low", "high", "baseline", "text_only")},
+}
+"""The columns of `chosen` that `overview` has, with their names there."""
 FROM_FIRST_SEED = [
     "cell",
     "control",
@@ -159,6 +169,22 @@ class Study:
         """For each question, the best row of `leading`."""
         ranked = best_first(self.leading).drop_duplicates("question")
         return list(ranked.sort_values("question").itertuples())
+
+    @property
+    def overview(self) -> pd.DataFrame:
+        """`chosen` and the earlier checkpoints, as a short table with no empty column."""
+        rows = pd.concat([self.courses, self.chosen]).drop_duplicates("place")
+        rows = rows.sort_values("question", kind="stable", ignore_index=True)
+        table = rows[[*OVERVIEW]].rename(columns=OVERVIEW)
+        choices = [self.choices[key] for key in zip(rows["question"], rows["model"], strict=True)]
+        has_trained = ~rows.groupby(["question", "model"])["is_random"].transform("all")
+        is_twin = rows["is_random"] & has_trained
+        alone = self.all_means.loc[rows["place"], "score"].to_numpy()
+        is_nested = [choice.is_led_by_nested for choice in choices]
+        table["layer_score"] = pd.Series(alone).where(is_nested).mask(is_twin)
+        tied = [tied_places(choice) if len(choice.tied) > 1 else "" for choice in choices]
+        table["tied_layers"] = pd.Series(tied).mask(is_twin, "")
+        return table.loc[:, (table.notna() & table.ne("")).any()]
 
     def best_of(self, question: str) -> tuple[Any, str]:
         """That row, and how a caption names it."""
