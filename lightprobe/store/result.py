@@ -35,7 +35,7 @@ class Scores(JsonRecord):
 
     def interval(self, metric: str) -> tuple[float, float]:
         """Of a metric that has none, both ends are its value."""
-        low, high = self.intervals.get(metric) or [self.metrics[metric]] * 2
+        low, high = self.intervals.get(metric) or (self.metrics[metric], self.metrics[metric])
         return low, high
 
     def best_baseline(self, metric: Metric) -> tuple[str, float] | None:

@@ -241,14 +241,11 @@ class Study:
 
     def _rows(self, cells: Sequence[Result]) -> Iterator[dict[str, Any]]:
         """A row for each cell's probe, and one for each of its random twins."""
-        for index, (cell, place) in enumerate(
-            zip(cells, self.places.to_dict("records"), strict=True)
-        ):
+        for index, place in enumerate(self.places.to_dict("records")):
+            cell = cells[index]
             config, headline = cell.config, cell.headline
-            baseline_name, baseline = cell.best_baseline(self.defined.metric(headline)) or (
-                "",
-                None,
-            )
+            hardest_guess = cell.best_baseline(self.defined.metric(headline))
+            baseline_name, baseline = hardest_guess or ("", None)
             shared = place | {
                 "cell": index,
                 "task": config.task,

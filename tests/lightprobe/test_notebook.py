@@ -32,11 +32,12 @@ def load(folder, kind=transformers.AutoModelForCausalLM):
 def state_of(model):
     """All that a user could see change."""
     modules = [
-        (own.training, len(own._forward_hooks), len(own._forward_pre_hooks), sorted(vars(own)))
-        for own in model.modules()
+        (part.training, len(part._forward_hooks), len(part._forward_pre_hooks), sorted(vars(part)))
+        for part in model.modules()
     ]
     weights = [
-        (x.requires_grad, x.stride(), x.data_ptr(), x.grad is None) for x in model.parameters()
+        (weight.requires_grad, weight.stride(), weight.data_ptr(), weight.grad is None)
+        for weight in model.parameters()
     ]
     return modules, weights, model.config.to_dict()
 
@@ -65,9 +66,9 @@ def test_a_run_in_memory_equals_one_from_files_and_leaves_the_model_as_it_was(ch
     FRAME.to_csv("own.csv", index=False)
     named = keys | {"backbone.name": chat_model, "data.train": "own.csv", "output": "files"}
     other = lightprobe.run("table", named)
-    for own, expected in zip(done.results, other.results, strict=True):
-        for part in (lambda x: x, lambda x: x["controls"]["random_above_embeddings"]):
-            assert part(own)["metrics"] == pytest.approx(part(expected)["metrics"], abs=1e-4)
+    for result, expected in zip(done.results, other.results, strict=True):
+        for part in (lambda cell: cell, lambda cell: cell["controls"]["random_above_embeddings"]):
+            assert part(result)["metrics"] == pytest.approx(part(expected)["metrics"], abs=1e-4)
     folder = done.folders[[cell["id"] for cell in done.results].index(done.best["id"])]
     in_memory = lightprobe.load_probe(
         other.folders[done.folders.index(folder)], model=model, tokenizer=tokenizer

@@ -64,17 +64,26 @@ class Witness(Callback):
         self.seen = []
 
     def on_train_batch_end(self, trainer, module, *_):
-        tensors = [x for own in module.parameters() for x in (own, own.grad) if x is not None]
+        tensors = [
+            tensor
+            for weight in module.parameters()
+            for tensor in (weight, weight.grad)
+            if tensor is not None
+        ]
         self.seen.append(
             {
-                "tensors": [own.numpy(force=True).tobytes() for own in tensors],
-                "modes": [(own.training, "forward" in vars(own)) for own in module.modules()],
-                "frozen": [(own.requires_grad, own.stride()) for own in module.parameters()],
+                "tensors": [tensor.numpy(force=True).tobytes() for tensor in tensors],
+                "modes": [(part.training, "forward" in vars(part)) for part in module.modules()],
+                "frozen": [
+                    (weight.requires_grad, weight.stride()) for weight in module.parameters()
+                ],
                 "config": module.lm.config.to_dict(),
                 "generators": [random.getstate(), np.random.get_state()[1].tolist()],
                 "torch": torch.get_rng_state().tolist(),
                 "denormal": (torch.tensor(1e-40) * 1).item(),
-                "environment": {k: x for k, x in os.environ.items() if "PYTEST" not in k},
+                "environment": {
+                    name: value for name, value in os.environ.items() if "PYTEST" not in name
+                },
                 "log level": logging.getLogger("lightning.pytorch").level,
                 "metrics": [*trainer.callback_metrics],
             }
@@ -92,9 +101,9 @@ def tuned(tiny_models, tmp_path, monkeypatch):
     def fit(*callbacks, **options):
         seed_everything(0, verbose=False)
         quiet = dict.fromkeys(["enable_progress_bar", "enable_model_summary", "logger"], False)
-        own = {"accelerator": "cpu", "accumulate_grad_batches": 2, "enable_checkpointing": False}
+        keys = {"accelerator": "cpu", "accumulate_grad_batches": 2, "enable_checkpointing": False}
         module = Tuning(name)
-        Trainer(max_epochs=1, callbacks=[*callbacks], **quiet | own | options).fit(module)
+        Trainer(max_epochs=1, callbacks=[*callbacks], **quiet | keys | options).fit(module)
         return module
 
     return fit
@@ -118,15 +127,15 @@ def test_training_is_the_same_bit_for_bit_and_nothing_is_left(
     tuned(alone, accelerator=device, devices=1)
     module = tuned(probing, watched, logger=CSVLogger("logs"), accelerator=device, devices=1)
     assert watched.seen == alone.seen
-    assert len({repr(own["tensors"]) for own in alone.seen}) == 8
+    assert len({repr(state["tensors"]) for state in alone.seen}) == 8
     assert [path.name for path in tmp_path.iterdir()] == ["logs"]
     assert "Extracting" not in capsys.readouterr().err
 
     logged = pd.read_csv("logs/lightning_logs/version_0/metrics.csv").set_index("step")
     assert logged.index.tolist() == [*probing.history] == [0, 3, 4]
     assert logged["probe/upos/layer_3/log_loss"].nunique() == 3
-    own = {"wandb.mode": "disabled"}
-    [after] = lightprobe.run(CONFIG, own, model=module.lm, tokenizer=tokenizer).results
+    keys = {"wandb.mode": "disabled"}
+    [after] = lightprobe.run(CONFIG, keys, model=module.lm, tokenizer=tokenizer).results
     for name in ("accuracy", "log_loss"):
         assert logged.loc[4, f"probe/upos/layer_3/{name}"] == pytest.approx(after["metrics"][name])
 
@@ -137,8 +146,8 @@ def test_the_users_wandb_run_gets_the_scores_and_kept_results_are_checkpoints(
     logger = WandbLogger(save_dir=tmp_path, offline=True)
     run = logger.experiment
     monkeypatch.setenv("WANDB_SWEEP_ID", "theirs")
-    own = {"output": "kept", "grid.backbone.layer": [3], "wandb.mode": "offline"}
-    probing = ProbeCallback(CONFIG, own, tokenizer=tokenizer, steps=[4, 99])
+    keys = {"output": "kept", "grid.backbone.layer": [3], "wandb.mode": "offline"}
+    probing = ProbeCallback(CONFIG, keys, tokenizer=tokenizer, steps=[4, 99])
     tuned(probing, logger=logger)
     assert (wandb.run, os.environ.pop("WANDB_SWEEP_ID")) == (run, "theirs")
     run.log({"still open": 1})

@@ -38,9 +38,11 @@ class Learning(Backbone):
         self.name, self.fingerprint = name, {"name": name}
 
     def encode(self, texts, layers, device):
-        sentences = [own for split in load_treebank("sample").splits.values() for own in split]
+        sentences = [
+            sentence for split in load_treebank("sample").splits.values() for sentence in split
+        ]
         tags = {sentence.words: sentence.upos for sentence in sentences}
-        known = sorted({tag for own in tags.values() for tag in own})
+        known = sorted({tag for tagged in tags.values() for tag in tagged})
         for index, text in enumerate(texts):
             vectors = noise(text.string, 17 * len(text.words)).view(-1, 17)
             signal = torch.eye(17)[[known.index(tag) for tag in tags[text.words]]]
@@ -55,10 +57,10 @@ def done(tmp_path_factory):
         (folder / "my [lm]" / f"checkpoint-{step}").mkdir(parents=True)
     lightprobe.register_backbone("learning", Learning)
     grid = {"backbone.name": f"{folder}/my [lm]/*", "backbone.layer": "all"}
-    own = {"backbone.kind": "learning", "grid": grid, "output": folder / "out", "data.limit": 50}
+    keys = {"backbone.kind": "learning", "grid": grid, "output": folder / "out", "data.limit": 50}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTPROBE_CACHE", str(folder / "cache"))
-        return lightprobe.run(SOLVED, own | {"probe.penalty": 0.01})
+        return lightprobe.run(SOLVED, keys | {"probe.penalty": 0.01})
 
 
 def renamed(done, folder, **keys):
@@ -119,7 +121,7 @@ def test_tables_are_in_order_of_step_and_choose_only_layers(done):
 
 @pytest.mark.slow
 def test_the_report_draws_score_against_step_and_says_when(done):
-    best = [max(x["metrics"]["accuracy"] for x in done.results[n : n + 2]) for n in (2, 4, 6)]
+    best = [max(cell["metrics"]["accuracy"] for cell in done.results[n : n + 2]) for n in (2, 4, 6)]
     line = done.plot("steps").axes[0].lines[0]
     assert line.get_xdata().tolist() == [*SIGNALS]
     assert line.get_ydata().tolist()[1:] == best

@@ -96,9 +96,11 @@ def test_dev_loss_chooses_under_paper_and_with_a_single_split(setting):
 def test_wandb_gets_the_nested_score():
     write_rows("rows.csv", 60)
     done = study("d_1_1_1_1", "wandb.mode=offline")
-    [summary] = (x["summary"] for x in offline_runs(Path.cwd()) if "best/auroc" in x["summary"])
+    [summary] = (
+        run["summary"] for run in offline_runs(Path.cwd()) if "best/auroc" in run["summary"]
+    )
     assert summary["best/auroc"] == pytest.approx(nested_by_hand(done)[0])
-    assert summary["best/layer_score"] == max(x["metrics"]["auroc"] for x in done.results)
+    assert summary["best/layer_score"] == max(cell["metrics"]["auroc"] for cell in done.results)
     assert summary["best/auroc"] != summary["best/layer_score"]
 
 
@@ -133,7 +135,7 @@ def test_a_planted_best_layer_is_found_at_300_rows():
         done = study(f"{seed}_.6_.6_.9_.6_.6_.6", "trainer.save_probe=false", f"out{seed}")
         found["folds"] += done.best["provenance"]["layer"] == 2
         found["dev"] += (
-            np.argmin([x["folds"][0]["training"]["dev_loss"] for x in done.results]) == 2
+            np.argmin([cell["folds"][0]["training"]["dev_loss"] for cell in done.results]) == 2
         )
     assert found["folds"] >= 13
     assert found["dev"] <= found["folds"] - 3  # One split's dev rows, as a control.
@@ -152,5 +154,5 @@ def test_the_nested_score_of_noise_is_at_chance_where_the_best_layers_is_not():
     at_chance = [best for best, (low, high) in zip(runs, ends, strict=True) if low < 0.5 < high]
     assert len(at_chance) >= 7
     for best in at_chance:
-        [warning] = (x for x in best["warnings"] if x["code"] == "not_above_baseline")
+        [warning] = (found for found in best["warnings"] if found["code"] == "not_above_baseline")
         assert f"{best['metrics']['auroc']:.3f}" in warning["message"]

@@ -36,8 +36,11 @@ def intervals_of(tests):
     [found] = outcomes_of([metrics], groups)
     options = {"units": found.units, "cross_validated": len(tests) > 1}
     return [
-        [score_interval(x, found.metrics[x], found.resampled[x], **options) for x in METRICS],
-        [interval(found.resampled[x]) for x in METRICS],
+        [
+            score_interval(name, found.metrics[name], found.resampled[name], **options)
+            for name in METRICS
+        ],
+        [interval(found.resampled[name]) for name in METRICS],
     ]
 
 
@@ -76,7 +79,7 @@ def test_a_run_reports_those_intervals(gap):
     labels = np.arange(90) % 2
     vectors = np.float32(np.random.default_rng(0).normal(size=(90, 3)) + gap * labels[:, None])
     splits = ("train", "dev", "test")
-    parts = (dict(zip(splits, np.split(own, 3), strict=True)) for own in (vectors, labels))
+    parts = (dict(zip(splits, np.split(array, 3), strict=True)) for array in (vectors, labels))
     results, probe = lightprobe.probe_tensors(*parts, {"scores": []}, return_probe=True)
     expected, _ = intervals_of([scored(probe(vectors[60:]).diff()[:, 0].numpy(), labels[60:])])
     np.testing.assert_allclose([results["intervals"][name] for name in METRICS], expected)

@@ -88,11 +88,11 @@ def test_a_changed_model_or_plugin_outdates_only_its_own_cells(what):
     for name in "ab":
         Path(name).write_text("the 1 0\nis 0 1\n")
     static = ["backbone.kind=static", "grid.backbone.layer=[0]", "data.max_unknown=1"]
-    own = [*static, "backbone.name=a"] if what == "model" else ["plugins=own.py"]
-    spared, old = study(*static, "backbone.name=b"), study(*own)
+    keys = [*static, "backbone.name=a"] if what == "model" else ["plugins=own.py"]
+    spared, old = study(*static, "backbone.name=b"), study(*keys)
     with Path("a" if what == "model" else "own.py").open("a") as file:
         file.write("# 1 1\n")
-    new = study(*own, "seed=1")
+    new = study(*keys, "seed=1")
     assert (current(), cells_in("outdated.csv")) == (spared | new, old)
 
 
@@ -129,7 +129,7 @@ def test_a_damaged_result_is_named_left_out_and_run_again():
     path = next(Path("out/cells").iterdir()) / "results.json"
     whole = json.loads(path.read_text())
     keys = whole.keys() - {"format", "id", "classes", "units"}
-    for damage in (halve, lambda x: x.write_text("[]"), *map(without, sorted(keys))):
+    for damage in (halve, lambda path: path.write_text("[]"), *map(without, sorted(keys))):
         path.write_text(json.dumps(whole))
         damage(path)
         report = Study(Path("out"))
@@ -166,8 +166,8 @@ def test_a_model_in_memory_does_not_outdate_the_cells_of_the_same_model_by_name(
     from transformers import AutoModel, AutoTokenizer
 
     name = tiny_models["gpt2"]
-    own = {"data.train": "sample/subjects.csv", "output": "out", "wandb.mode": "disabled"}
-    by_name = lightprobe.run("table", own | {"backbone.name": name, "data.seed": 1})
+    keys = {"data.train": "sample/subjects.csv", "output": "out", "wandb.mode": "disabled"}
+    by_name = lightprobe.run("table", keys | {"backbone.name": name, "data.seed": 1})
     model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    in_memory = lightprobe.run("table", own, model=model, tokenizer=tokenizer)
-    assert cells_in("results.csv") == {x["id"] for x in by_name.results + in_memory.results}
+    in_memory = lightprobe.run("table", keys, model=model, tokenizer=tokenizer)
+    assert cells_in("results.csv") == {cell["id"] for cell in by_name.results + in_memory.results}
