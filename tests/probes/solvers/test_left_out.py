@@ -32,7 +32,7 @@ def test_it_is_the_loss_of_fits_without_each_group(dim, kind):
     vectors += random.normal(0, 0.3, vectors.shape)
     signal = vectors[:, :3] - vectors[:, :3].mean(0) + random.normal(0, 0.5, (30, 3))
     targets = np.eye(3)[signal.argmax(1)] if kind == "classes" else 100 + signal[:, :1]
-    groups = 2 * random.integers(10, size=30)
+    groups = random.permutation(np.repeat(2 * np.arange(10), [1, 1, 1, 2, 2, 3, 3, 3, 5, 9]))
     expected = refitted(vectors, targets, groups)
     assert expected < 0.8
     assert loss_of(vectors, targets, groups) == pytest.approx(expected)
