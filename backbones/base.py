@@ -59,8 +59,8 @@ class Pieces:
     """As `Encoded.counts`."""
 
 
-class Origin:
-    """This one stands for a backbone that its user built, and whose fingerprint is trusted."""
+class BackboneFiles:
+    """What a backbone was built from. This one is for a user's own, whose files are trusted."""
 
     code: str | None = None
     """The digest of the plugin that defines it, which joins the fingerprint in the cache's key."""
@@ -83,7 +83,7 @@ class Backbone(ABC):
     """False for a table of vectors, which has no encoder to read a word with."""
 
     name: str
-    built_from = Origin()
+    built_from = BackboneFiles()
 
     @property
     @abstractmethod
@@ -126,6 +126,19 @@ class Backbone(ABC):
         """The keys in which a fingerprint that was kept as JSON differs from this one."""
         current = json.loads(json.dumps(self.fingerprint))
         return sorted(key for key in {*current, *stored} if current.get(key) != stored.get(key))
+
+    @property
+    def identity(self) -> dict[str, Any] | None:
+        """What a saved probe knows the model by, as JSON, if the fingerprint will not do.
+
+        The first call may load the weights, and so extraction makes it.
+        """
+        return None
+
+    @property
+    def token_table_identity(self) -> dict[str, Any] | None:
+        """The same, for a probe that reads only `token_table`."""
+        return None
 
     @property
     def cautions(self) -> list[str]:

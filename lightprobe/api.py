@@ -80,7 +80,8 @@ class Finished(Run):
     def probe(self) -> SavedProbe:
         """That cell's probe. It reads texts through the model in memory, if the run did."""
         probe = load_probe(self._study.folders[self._best_cell])
-        probe.loaded = self.loaded
+        if self.loaded:
+            probe.use_model(*self.loaded)
         return probe
 
     def plot(self, name: str | None = None) -> "Figure":

@@ -126,6 +126,14 @@ def predict(parser: ArgumentParser) -> None:
     form.add_argument("--conllu", action="store_true", help="print a parser's trees as CoNLL-U")
     parser.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
     parser.add_argument("--plugins", nargs="+", default=[], help="those that made the probe")
+    parser.add_argument(
+        "--model", metavar="FOLDER_OR_NAME", help="where its model is now, with the same weights"
+    )
+    parser.add_argument(
+        "--allow-other-weights",
+        action="store_true",
+        help="accept a model that differs from the probe's, such as a quantised copy",
+    )
 
 
 def extract(parser: ArgumentParser) -> None:

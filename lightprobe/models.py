@@ -1,6 +1,6 @@
 """From `backbone.*` keys to backbones and their layers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,23 +9,19 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 
 import backbones
-from backbones.base import Backbone, Init, Origin
+from backbones.base import Backbone, BackboneFiles, Init
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.plugins import check_imports
-from lightprobe.config.schema import DEFAULTS, Config
+from lightprobe.config.schema import DEFAULTS, MIX, Config
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import Stamp, stamp
-from probes.batches import Member
-from probes.networks.layers import MixingMember, ScalarMix
-
-# MERGED: Building a backbone so that a later edit of its files is noticed.
-#
-# A backbone takes its fingerprint early and loads its weights late, and hours may lie between.
 
 
 @dataclass
-class _Files(Origin):
+class WatchedFiles(BackboneFiles):
+    """A backbone takes its fingerprint early and its weights late, and hours may lie between."""
+
     make: Callable[..., Backbone]
     options: Mapping[str, object]
     stamps: dict[Path, Stamp]
@@ -47,9 +43,11 @@ class _Files(Origin):
 
 def build_backbone(kind: str, options: Mapping[str, object]) -> Backbone:
     entry = registry.backbone_entry(kind)
-    origin = _Files(registry.load_target(entry), options, _stamps(options.values()), entry.code)
-    backbone = origin.make(**options)
-    vars(backbone)["built_from"] = origin  # A plugin's dataclass may be frozen.
+    files = WatchedFiles(
+        registry.load_target(entry), options, _stamps(options.values()), entry.code
+    )
+    backbone = files.make(**options)
+    vars(backbone)["built_from"] = files  # A plugin's dataclass may be frozen.
     return backbone
 
 
@@ -67,33 +65,23 @@ def _stamps(values: Iterable[object]) -> dict[Path, Stamp]:
     return stamps
 
 
-class Blend:
-    """How a probe's input is made from layers. This one takes a single layer as it is.
-
-    A subclass is given [words, dim, layers]. Its cells get the score that has its name.
-    """
-
-    member: type[Member] = Member
-
-    def __init__(self, setting: int | str) -> None:
-        self.setting = setting
-
-    def layers(self, backbone: Backbone) -> list[int]:
-        return [backbone.resolve_layer(int(self.setting))]
-
-    def name(self, highest: int) -> int | str:
-        """In ids and results, where a layer is counted from the embeddings."""
-        return self.setting if isinstance(self.setting, str) else highest
-
-    def under(self, network: nn.Module, layers: Sequence[int]) -> nn.Module:
-        """The network, on top of whatever turns these layers into one vector."""
-        return network
+def layers_of(config: Config, backbone: Backbone) -> list[int]:
+    """The layer that a cell probes, or all those that it mixes."""
+    if (layer := config.backbone.layer) != MIX:
+        return [backbone.resolve_layer(int(layer))]
+    layers = every_layer(backbone)
+    widths = [backbone.widths[number] for number in layers]
+    if len(layers) < 2 or len(set(widths)) > 1:
+        raise UserError(
+            f"backbone.layer=mix needs two or more layers of one width. Those of "
+            f"{backbone.name} have: {', '.join(map(str, widths))}."
+        )
+    return layers
 
 
-def blend_of(config: Config) -> Blend:
-    layer = config.backbone.layer
-    kind = registry.load_target(registry.BLENDS[layer]) if isinstance(layer, str) else Blend
-    return kind(layer)
+def layer_name(config: Config, highest: int) -> int | str:
+    """In ids and results, where a layer is counted from the embeddings."""
+    return MIX if config.backbone.layer == MIX else highest
 
 
 def every_layer(backbone: Backbone) -> list[int]:
@@ -121,7 +109,7 @@ class Recipe(NamedTuple):
         return self._with(head=None, site=DEFAULTS["backbone.site"])
 
     def _with(self, **changes: object) -> "Recipe":
-        return Recipe(self.kind, tuple((k, changes.get(k, x)) for k, x in self.options))
+        return Recipe(self.kind, tuple((key, changes.get(key, old)) for key, old in self.options))
 
 
 class Layer(NamedTuple):
@@ -168,11 +156,11 @@ class Backbones(dict[Recipe, Backbone]):
         return self.setdefault(recipe, build_backbone(recipe.kind, dict(recipe.options)))
 
     def layers(self, config: Config, twin: str | None = None) -> list[Layer]:
-        """The layer that a cell probes or those that it blends, or the same of a random twin."""
+        """The layer that a cell probes or those that it mixes, or the same of a random twin."""
         recipe = recipe_of(config, twin)
         if registry.task_entry(config.task).reads_embeddings(config.data.level):
             return [Layer(recipe, 0)]
-        return [Layer(recipe, number) for number in blend_of(config).layers(self[recipe])]
+        return [Layer(recipe, number) for number in layers_of(config, self[recipe])]
 
     def layer(self, config: Config, twin: str | None = None) -> Layer:
         """The highest of `layers`."""
@@ -188,20 +176,3 @@ class Backbones(dict[Recipe, Backbone]):
 def source_of(config: Config, loaded: Loaded | None = None) -> Source:
     built = Backbones(loaded)
     return built.source(built.layer(config))
-
-
-class Mix(Blend):
-    member = MixingMember
-
-    def layers(self, backbone: Backbone) -> list[int]:
-        layers = every_layer(backbone)
-        widths = [backbone.widths[number] for number in layers]
-        if len(layers) < 2 or len(set(widths)) > 1:
-            raise UserError(
-                f"backbone.layer=mix needs two or more layers of one width. Those of "
-                f"{backbone.name} have: {', '.join(map(str, widths))}."
-            )
-        return layers
-
-    def under(self, network: nn.Module, layers: Sequence[int]) -> nn.Module:
-        return nn.Sequential(ScalarMix(layers), network) if layers else network

@@ -16,7 +16,9 @@ from sklearn.metrics import f1_score
 
 from datamodules.spelling.lexicon import Lexicon, make_folds
 from datamodules.spelling.substrings import Pairs
-from lightprobe import load_probe
+from lightprobe import load_probe, load_results
+from lightprobe.config.schema import assemble
+from lightprobe.store.identity import dotted_config
 from lightprobe.models import source_of
 
 POSITIVES, NEGATIVES = 4000, 40_000
@@ -52,8 +54,9 @@ def readings(surfaces: list[str], test: np.ndarray) -> Iterator[Reading]:
 
 def rows(run: str) -> Iterator[dict[str, object]]:
     probe = load_probe(run)
-    data = probe.config.data
-    lexicon = Lexicon.of_subwords([source_of(probe.config)], limit=data.limit, seed=data.seed)
+    config = assemble(dotted_config(load_results(run)["config"]))
+    data = config.data
+    lexicon = Lexicon.of_subwords([source_of(config)], limit=data.limit, seed=data.seed)
     fold = make_folds(lexicon.surfaces, data.folds, grouped=data.group_folds, seed=data.seed)[0]
     for name, positives, negatives, share in readings(lexicon.surfaces, fold["test"]):
         positives = np.random.default_rng(0).permutation(positives)[:POSITIVES]

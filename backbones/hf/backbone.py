@@ -1,6 +1,8 @@
 """Any Hugging Face text model as a backbone."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -10,10 +12,12 @@ import torch
 from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
+from backbones.devices import choose_device
 from backbones.hf.architectures import LM_HEAD_CLASSES, Architecture, Conventions
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.editor import HuggingFaceEditor
 from backbones.hf.forward import ForwardPasses
+from backbones.hf.identity import describe_tensors, describe_tokenizer, describe_weights, run_trial
 from backbones.hf.loading import draw_embeddings, load_model, read_embeddings
 from backbones.hf.pooling import Pooling, WordPooling, pool_words
 from backbones.hf.prompts import question_of
@@ -25,6 +29,7 @@ from backbones.hf.trials import check_summary, describe_unknown
 from backbones.scoring import score_questions
 from backbones.text import Text
 from lightprobe_core.errors import UserError
+from lightprobe_core.storage import atomic_write, cache_folder, value_digest
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -112,6 +117,28 @@ class HuggingFaceBackbone(Backbone):
             **({"adapter": adapter.revision} if adapter else {}),
             **self._rare_options,
         }
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """It is kept in the cache, so that a run whose vectors are all there loads no model."""
+        note = cache_folder() / "digests" / value_digest(self._all_heads.fingerprint)
+        with suppress(OSError):
+            return json.loads(note.read_bytes())
+        with suppress(OSError), atomic_write(note) as written:  # The cache may be read-only.
+            written.write_text(json.dumps(self.measured_identity))
+        return self.measured_identity
+
+    @cached_property
+    def measured_identity(self) -> dict[str, Any]:
+        """The `identity` of the weights as they are loaded. It reads no file a second time."""
+        weights = describe_weights(self._encoder())
+        return {"weights": weights, **self._tokenizer_identity, "trial": self._trial}
+
+    @cached_property
+    def token_table_identity(self) -> dict[str, Any]:
+        table = self.token_table()
+        weights = describe_tensors([table.vectors.to(self._token_table_dtype)])
+        return {"weights": weights, "tokenizer": value_digest(table.tokens)}
 
     def with_options(self, **options: Any) -> Self:
         """The same model, read with some other options."""
@@ -245,6 +272,25 @@ class HuggingFaceBackbone(Backbone):
         other.head, other._all_heads = head, other if head is None else self._all_heads  # noqa: SLF001
         vars(other).pop("fingerprint", None)
         return other
+
+    @cached_property
+    def _tokenizer_identity(self) -> dict[str, str]:
+        return describe_tokenizer(self.token_reader)
+
+    @cached_property
+    def _trial(self) -> list[float]:
+        return run_trial(self._encoder(), self._architecture)
+
+    @property
+    def _token_table_dtype(self) -> torch.dtype:
+        """From files, the table is read as it was stored, whatever `dtype` is."""
+        return torch.float32
+
+    def _encoder(self) -> Any:
+        """The part that reads text, of whichever model is loaded already."""
+        device, lm_head = next(iter(self._models), (choose_device(), False))
+        model = self._model(device, lm_head)
+        return self._architecture.encoder(model) if lm_head else model
 
     def _editor(self, device: torch.device) -> HuggingFaceEditor:
         load = partial(self._model, device, lm_head=True)

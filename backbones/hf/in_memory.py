@@ -3,7 +3,6 @@
 import copy
 import inspect
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from functools import cached_property, partial
@@ -19,6 +18,7 @@ from backbones.base import Init, TokenTable
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
+from backbones.hf.identity import run_trial, same_trial
 from backbones.hf.states import StateReader
 from backbones.hf.token_table import build_token_table
 from backbones.hf.trials import check_architecture
@@ -27,7 +27,6 @@ from lightprobe_core.storage import value_digest
 
 CHECKSUM_CHUNK = 2**24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
-TRIAL_TOKENS = 16
 
 
 class LoadedBackbone(HuggingFaceBackbone):
@@ -70,12 +69,21 @@ class LoadedBackbone(HuggingFaceBackbone):
         }
         identity |= {key: getattr(self, key) for key in ("init", "pooling", "start_token", "dtype")}
         seed = None if self.init == "pretrained" else self.init_seed
-        return identity | {"init_seed": seed, "trial": self._trial()} | self._rare_options
+        return identity | {"init_seed": seed, "trial": self._trained_trial()} | self._rare_options
 
-    def refresh(self) -> None:
-        """Look at the model again, which may have trained further or got a hook."""
+    @property
+    def identity(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._all_heads.measured_identity
+
+    def refresh(self, hooks: bool = True) -> None:
+        """Look at the model again, which may have trained further or got a hook.
+
+        Without `hooks`, its identity keeps the last trial, which saves a forward pass.
+        """
+        stale = ["fingerprint", "measured_identity", "token_table_identity"]
         for backbone in (self, self._all_heads):
-            vars(backbone).pop("fingerprint", None)
+            for name in [*stale, "_trial"] if hooks else stale:
+                vars(backbone).pop(name, None)
         self._models.clear()
 
     def with_options(self, **options: Any) -> Self:
@@ -83,9 +91,8 @@ class LoadedBackbone(HuggingFaceBackbone):
         return type(self)(self.model, self._checkpoint.tokenizer, **present | options)
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
-        rounding = 1e-3 if self.dtype == "float32" else 5e-2
-        pairs = zip(self.fingerprint["trial"], stored.get("trial", ()), strict=False)
-        is_close = all(math.isclose(a, b, rel_tol=rounding, abs_tol=rounding) for a, b in pairs)
+        trials = stored.get("trial", ()), self.fingerprint["trial"]
+        is_close = same_trial(*trials, is_float32=self.dtype == "float32")
         return [key for key in super().differences(stored) if key != "trial" or not is_close]
 
     def token_table(self) -> TokenTable:
@@ -130,15 +137,15 @@ class LoadedBackbone(HuggingFaceBackbone):
         rules = json.loads(backend.to_str()) if backend else type(tokenizer).__name__
         return value_digest([rules, tokenizer.chat_template, frame.prefix, frame.suffix])
 
-    def _trial(self) -> list[float]:
-        """For each layer, two moments of its states on some fixed tokens."""
-        model, layers = self._working_copy(lm_head=False), range(len(self.widths))
-        read_states = StateReader(model, self._architecture)
-        check_architecture(read_states)
-        ids = torch.arange(1, TRIAL_TOKENS + 1, device=model.device)[None]
-        states = read_states(ids, torch.ones_like(ids), layers)
-        exact = [state.double() for state in states.values()]
-        return [float(part.mean().nan_to_num()) for state in exact for part in (state, state.abs())]
+    @property
+    def _token_table_dtype(self) -> torch.dtype:
+        return torch.float32 if self.init == "random" else self.model.dtype
+
+    def _trained_trial(self) -> list[float]:
+        """Of the user's model, even if this backbone is its random twin."""
+        model = self._working_copy(lm_head=False)
+        check_architecture(StateReader(model, self._architecture))
+        return run_trial(model, self._architecture)
 
 
 def transformers_model(model: Any) -> Any:

@@ -206,6 +206,7 @@ def _extract(
         if (written != 1).any():
             raise UserError(f"{backbone.name} did not encode every text exactly once.")
         backbone.built_from.check(fingerprint)  # The weights were loaded since the first check.
+        _ = backbone.identity  # A saved probe needs it, and now the model is loaded.
         _write_entry(folder, backbone, label, counts)
 
 

@@ -20,7 +20,7 @@ from backbones.text import Tokens
 from datamodules.vectors.sources import Source, check_unknown
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
-from lightprobe.inference.texts import reading_options
+from lightprobe.inference.from_config import row_options
 from lightprobe.models import Backbones, recipe_of
 from lightprobe.running.plan import make_plan
 from lightprobe.tasks.base import AnyTask, Preview, make_task
@@ -51,7 +51,7 @@ def check(experiment: Experiment, sentences: int) -> None:
     for config in experiment.configs:
         model = config.backbone
         inputs = [config.task, config.data, model.kind, model.name, model.spacing, model.lowercase]
-        distinct.setdefault(repr([inputs, reading_options(config)]), config)
+        distinct.setdefault(repr([inputs, row_options(config)]), config)
 
     def show(config: Config) -> None:
         # The layer has no bearing on what is shown, so a wrong one must not hide the data's faults.

@@ -16,11 +16,10 @@ from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.table_files import is_parquet, located
 from datamodules.tables.rows import Row
 from datamodules.treebanks.tagged import read_untagged
-from lightprobe.config import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.inference.saved_probe import SavedProbe, load_probe
 from lightprobe.inference.texts import read_rows
-from lightprobe.tasks.trees import Attachment, Parses
+from lightprobe.inference.answers import Attachment
 from lightprobe.views.report.token_page import section, token_page
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import read_lines
@@ -42,11 +41,13 @@ def predict(
     conllu: bool,
     encoding: str,
     plugins: list[str],
+    model: str | None,
+    allow_other_weights: bool,
 ) -> None:
     load_plugins(plugins)
     path = located(text)
     with warnings.catch_warnings(record=True) as caught:
-        probe = load_probe(probe_path)
+        probe = load_probe(probe_path, model=model, allow_other_weights=allow_other_weights)
         if conllu:
             print(parse_file(probe, path, encoding=encoding, by_lines=by_lines), end="")
         else:
@@ -99,35 +100,35 @@ def _as_in_training(
     probe: SavedProbe, path: Path, encoding: str, text_column: Sequence[str] | None
 ) -> Sequence[Any] | None:
     """None for a file of plain lines."""
-    if not (task := registry.task_entry(probe.config.task)).labels_rows:
+    settings = probe.record.texts
+    columns = settings.columns or {}
+    if settings.unit != "row":
         if ".conllu" in path.suffixes:
-            return [
-                sentence.text(probe.config.backbone.spacing)
-                for sentence in read_conllu(path, encoding)
-            ]
-        column = text_column or probe.config.data.text_column
-        found = read_untagged(path, column, encoding) if task.reads_table else None
-        return found and [sentence.text(probe.config.backbone.spacing) for sentence in found]
+            return [sentence.text(settings.spacing) for sentence in read_conllu(path, encoding)]
+        if not columns:
+            return None
+        found = read_untagged(path, text_column or columns["text_column"], encoding)
+        return found and [sentence.text(settings.spacing) for sentence in found]
     named = {"text_column": text_column, "minimal_pair": None} if text_column else {}
     if text_column or is_parquet(path):
-        return read_rows(probe.config, path, encoding=encoding, **named)
+        return read_rows(settings, path, encoding=encoding, **named)
     first = next((line for _, line in read_lines(path, encoding, "--encoding") if line.strip()), "")
     # Lines with spans have tabs too, and a table of one column has no separator.
     marks = "".join(_SEPARATORS.get(suffix.lower(), "") for suffix in path.suffixes)
-    data = probe.config.data
-    names = [data.text_column] if isinstance(data.text_column, str) else data.text_column
+    names, minimal_pair = columns["text_column"], columns["minimal_pair"]
+    names = [names] if isinstance(names, str) else names
     fields = re.split(r"\s*[,;\t]\s*", first.strip().replace('"', "").casefold())
-    is_header = any(name.casefold() in fields for name in [*names, *data.minimal_pair])
+    is_header = any(name.casefold() in fields for name in [*names, *minimal_pair])
     is_named = is_header and (len(fields) > 1 or bool(marks)) and not names[0].isdecimal()
     if not (is_named or "{" in marks or any(mark in first for mark in marks)):
         return None
     try:
-        return read_rows(probe.config, path, encoding=encoding)
+        return read_rows(settings, path, encoding=encoding)
     except MissingColumns:
-        if probe.record.marks_spans and "\t" in first:
+        if probe.record.texts.marks_spans and "\t" in first:
             return None
         raise UserError(
-            f"{path} lacks the column {' or '.join(map(repr, data.minimal_pair or names))} that "
+            f"{path} lacks the column {' or '.join(map(repr, minimal_pair or names))} that "
             "the probe was trained on. Name yours with --text-column, or add --lines to read each "
             "line as one text."
         ) from None
@@ -135,8 +136,8 @@ def _as_in_training(
 
 def _lines(probe: SavedProbe, path: Path, encoding: str) -> tuple[list[str], list[Any] | None]:
     lines = [line for _, line in read_lines(path, encoding, "--encoding") if line.strip()]
-    if not probe.record.marks_spans:
-        keeps_space = registry.task_entry(probe.config.task).labels_rows
+    if not probe.record.texts.marks_spans:
+        keeps_space = probe.record.texts.unit == "row"
         return [line if keeps_space else line.strip() for line in lines], None
     texts, spans = [], list[Any]()
     for line in lines:
@@ -162,7 +163,7 @@ def _about(probe: SavedProbe, text: Any) -> Line:
     if text.chat or text.pair:
         return {"text": text.pair or json.loads(text.chat)}
     line: Line = {"text": text.text, "words": probe.words(text.text).words}
-    line |= {"span": text.marked} if probe.record.marks_spans else {}
+    line |= {"span": text.marked} if probe.record.texts.marks_spans else {}
     return line | ({"second_span": text.text[slice(*text.second_span)]} if text.second_span else {})
 
 
@@ -177,13 +178,12 @@ def parse_file(
 
     Any other file has a sentence on each line. No label of the input is copied.
     """
-    task = registry.task_of(probe.config.task)
-    if not isinstance(task.probe_target, Parses):
-        raise UserError(f"--conllu needs a probe of task=parse, not of task={probe.config.task}.")
+    if probe.record.answer != "parse":
+        raise UserError(f"--conllu needs a probe of task=parse, not of task={probe.record.task}.")
     tokens: list[Tokens]
     if ".conllu" in path.suffixes and not by_lines:
         sentences = read_conllu(path, encoding)
-        texts = [sentence.text(probe.config.backbone.spacing) for sentence in sentences]
+        texts = [sentence.text(probe.record.texts.spacing) for sentence in sentences]
         ids = [sentence.id for sentence in sentences]
         tokens = [sentence.tokens for sentence in sentences]
     else:

@@ -56,7 +56,6 @@ BACKBONES: dict[str, Piece] = {
     "lstm": Piece("backbones:LstmBackbone", keys_of(schema.LstmKeys)),
     "static": Piece("backbones:StaticBackbone", keys_of(schema.StaticKeys)),
 }
-BLENDS = {"mix": Piece("lightprobe.models:Mix")}
 SOLVERS = {
     "adam": Piece("lightprobe.fitting.solvers:ADAM", keys_of(schema.EarlyStopKeys)),
     "adam_fixed": Piece("lightprobe.fitting.solvers:ADAM_FIXED"),

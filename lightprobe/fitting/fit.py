@@ -17,12 +17,12 @@ from lightprobe.fitting.resume import SavedFits, can_save, restore, state_of
 from lightprobe.fitting.solvers import Folds, Solving
 from lightprobe.fitting.thresholds import held_out_scores, set_final_thresholds
 from lightprobe.inference.from_config import has_positive
-from lightprobe.models import blend_of
 from lightprobe.outcome import Outcome, outcomes_of
 from lightprobe.tasks.base import TrainedTask
 from lightprobe.tasks.targets import Target
 from probes import ClassifierProbe, Member, PortionSchedule, ProbeBank, fit_portions
 from probes.effort.portions import Portion, Progress
+from probes.networks.layers import MixingMember, ScalarMix
 
 ProgressCallbacks = Callable[[str, int | None], Sequence[Callback]]
 """Gives the callbacks that show one fit, from its name and, if only a portion, its size."""
@@ -167,9 +167,9 @@ class Fitter:
         readout = self.target.readout(data, probe.source)
         outputs = readout.in_features if readout else self.target.outputs(data)
         network = task.network(task.config, data.dim * max(len(joined), 1), outputs)
-        blend = blend_of(task.config)
-        network = blend.under(network, probe.blended_layers)
-        return (blend.member if probe.blended else Member)(
+        if probe.blended_layers:
+            network = nn.Sequential(ScalarMix(probe.blended_layers), network)
+        return (MixingMember if probe.blended else Member)(
             nn.Sequential(network, readout) if readout else network,
             joined or probe.blended or probe.source,
             data.label_set(probe.head, probe.labels or None),

@@ -10,7 +10,7 @@ from lightprobe.outcome import Outcome, Point, outcomes_of
 from probes import ClassifierProbe
 from probes.batches import Batch, groups_of_words
 from probes.metrics.folds import HeldOut, Scale, negatives_in, threshold_from
-from probes.metrics.ranking import log_odds
+from probes.metrics.thresholds import log_odds
 
 
 def held_out_scores(bank: ClassifierProbe, data: ProbeDataModule) -> list[HeldOut]:

@@ -1,15 +1,108 @@
-"""What a run's config means for its probe."""
+"""What a run's config means for its probe: the record, how rows are read, and the class to flag.
 
+Training and the record take these from the same functions, so a saved probe reads as it learned.
+"""
+
+import json
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypedDict
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from backbones.base import Backbone
 from datamodules.classes import Labelled
+from datamodules.tables.locating import ATTENTION
 from datamodules.treebanks.annotations import marks_spans
+from datamodules.vectors.examples import Examples
+from lightprobe.config import registry
 from lightprobe.config.schema import Config
+from lightprobe.inference.answers import Answer
+from lightprobe.inference.networks import Network
+from lightprobe.inference.probe_file import Model, ProbeRecord, TextSettings, Unit, describe_unnamed
+from lightprobe.models import recipe_of
 from lightprobe_core.errors import UserError
 
+COLUMN_KEYS = ("text_column", "label_column", "span_column", "minimal_pair")
 POSITIVE_OF = {"0": "1", "0.0": "1.0", "false": "true", "no": "yes", "negative": "positive"}
 """The pairs whose names leave no doubt, in lower case."""
 THRESHOLD_METRICS = ("recall_at_fpr", "false_positive_rate")
+
+
+def describe_probe(
+    config: Config,
+    backbone: Backbone | None,
+    network: Network,
+    answer: Answer,
+    *,
+    heads: Sequence[str],
+    classes: Sequence[str],
+    marks_spans: bool,
+    reads_chats: bool,
+    threshold: float | None,
+    threshold_negatives: int,
+) -> ProbeRecord:
+    columns = {key: getattr(config.data, key) for key in COLUMN_KEYS}
+    texts = TextSettings(
+        _unit_of(config),
+        config.backbone.spacing,
+        **row_options(config),
+        columns=columns if registry.task_entry(config.task).reads_table else None,
+        marks_spans=marks_spans,
+        reads_chats=reads_chats,
+    )
+    is_projection = answer in ("edges", "depth") and network.kind == "linear"
+    return ProbeRecord(
+        config.task,
+        answer,
+        list(heads),
+        list(classes),
+        replace(network, is_projection=is_projection),
+        texts,
+        _describe_model(config, backbone, texts.unit) if backbone else None,
+        can_flag=can_flag(classes),
+        has_positive=has_positive(config, classes),
+        false_positive_rate=config.data.false_positive_rate,
+        threshold=threshold,
+        threshold_negatives=threshold_negatives,
+        threshold_in_sample=config.protocol == "paper",
+    )
+
+
+def _unit_of(config: Config) -> Unit:
+    task = registry.task_entry(config.task)
+    if task.reads_lexicon:
+        return "token" if task.reads_embeddings(config.data.level) else "word"
+    return "row" if task.labels_rows else "sentence"
+
+
+def _describe_model(config: Config, backbone: Backbone, unit: Unit) -> Model:
+    recipe, layer = recipe_of(config), config.backbone.layer
+    return Model(
+        recipe.kind,
+        dict(recipe.options),
+        layer if isinstance(layer, int) else None,
+        json.loads(json.dumps(backbone.fingerprint)),
+        backbone.token_table_identity if unit == "token" else backbone.identity,
+    )
+
+
+class RowOptions(TypedDict):
+    pooling: str
+    tokens: str | None
+    generation_prompt: bool
+
+
+def row_options(config: Config) -> RowOptions:
+    """Which tokens of a row are read, and how they are pooled: `Locator`'s arguments."""
+    attends = registry.probe_entry(config.probe.kind).pools_tokens
+    return {
+        "pooling": ATTENTION if attends else config.backbone.pooling,
+        "tokens": config.data.tokens,
+        "generation_prompt": config.data.generation_prompt,
+    }
 
 
 def can_flag(classes: Sequence[str]) -> bool:
@@ -45,9 +138,12 @@ def put_positive_second(config: Config, data: Labelled) -> None:
         raise UserError(describe_unnamed(data.classes))
 
 
-def describe_unnamed(classes: Sequence[str]) -> str:
-    first, second = classes
-    return (
-        f"The labels do not say whether {first!r} or {second!r} is the class to flag. Train with "
-        "data.positive_class set to that one."
-    )
+def mean_difference(train: Examples, source: int) -> Tensor | None:
+    """[dim], for two classes. None unless each label has one vector, and both classes occur."""
+    labels, vectors = train.labels[0], train.vectors.matrices[source]
+    sizes = [np.count_nonzero(labels == label) for label in (0, 1)]
+    if type(train) is not Examples or train.rows.ndim > 1 or not all(sizes):
+        return None
+    shares = (labels == 1) / sizes[1] - (labels == 0) / sizes[0]
+    weights = torch.from_numpy(np.bincount(train.rows, shares, len(vectors)))
+    return (weights.to(vectors) @ vectors).cpu()

@@ -1,131 +1,182 @@
-"""Finding a saved probe's model, and checking that it is the one that the probe was trained on."""
+"""Finding a saved probe's model, and checking that it is the one that the probe was trained on.
+
+A Hugging Face model is known by the identity of its weights. Any other backbone is known by its
+fingerprint, and so is the model of a probe that stored no identity.
+"""
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import backbones
 from backbones.base import Backbone
 from backbones.devices import choose_device
-from backbones.hf.architectures import Conventions
-from backbones.hf.in_memory import transformers_model
-from lightprobe.config.schema import Config
-from lightprobe.models import Loaded, recipe_of, source_of
+from backbones.hf.architectures import Architecture, Conventions
+from backbones.hf.identity import describe_weights, identity_differences, same_weights
+from lightprobe.inference.probe_file import Model
+from lightprobe.models import build_backbone
 from lightprobe_core.errors import UserError
+
+READING_OPTIONS = ("init", "init_seed", "pooling", "start_token", "site", "head", "window")
+"""Those of a Hugging Face backbone that the probe decides, whichever model it is given."""
+ADVICE = (
+    "To use it all the same, as for a quantised copy, pass allow_other_weights=True to load_probe, "
+    "or --allow-other-weights to predict."
+)
 
 
 @dataclass
-class TrainedOn:
-    """Finds a probe's backbone, and keeps it with its weights from one call to the next."""
+class ModelFinder:
+    """Gives a probe its backbone, and keeps that with its weights from one call to the next."""
 
-    config: Config
-    fingerprint: Mapping[str, Any]
-    _built: Backbone | None = None
-    _given: tuple[Backbone, Backbone] | None = None
+    trained: Model
+    reads_token_table: bool
+    chosen: Any
+    """If not None, it takes the place of the stored name: another name, or a model in memory."""
+    tokenizer: Any
+    allow_other_weights: bool
+    _backbone: Backbone | None = field(default=None, init=False)
+    _given: tuple[Backbone, Backbone] | None = field(default=None, init=False)
     """The last one that a caller passed, and the same with the probe's options."""
 
-    def backbone(self, given: Backbone | None, loaded: Loaded | None) -> Backbone:
-        """The one that is `given`, or one over a `loaded` model, or the one that is named."""
-        config, fingerprint = self.config, self.fingerprint
-        if given is not None:
-            may_change = isinstance(given, backbones.LoadedBackbone)
-            if self._given is None or self._given[0] is not given or may_change:
-                self._given = given, as_trained(given, config, fingerprint)
-            return checked(self._given[1], config, fingerprint)
-        if loaded:
-            self._built = backbone_over(loaded, config, fingerprint, self._built)
-            return self._built
-        self._built = self._built or backbone_by_name(config, fingerprint)
-        return checked(self._built, config, fingerprint)
+    def backbone(self, given: Backbone | None) -> Backbone:
+        if given is None:
+            found = self._backbone = self._backbone or self._find()
+        else:
+            if self._given is None or self._given[0] is not given:
+                self._given = given, self._as_trained(given)
+            found = self._given[1]
+        if isinstance(found, backbones.LoadedBackbone):
+            found.refresh(hooks=self._was_in_memory)  # It may have trained further.
+        self._check(found)
+        return found
 
+    def check_chat_template(self, backbone: Backbone) -> None:
+        """Only a chat is read differently under another template."""
+        if "chat_template" in self._differences(backbone) and not self.allow_other_weights:
+            raise UserError(
+                f"This probe was trained on {self.trained.name}, and {backbone.name} has another "
+                f"chat template, so it would read a chat differently. {ADVICE}"
+            )
 
-def backbone_by_name(config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
-    if config.backbone.trust_remote_code:
-        raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
-    if not was_in_memory(fingerprint):
-        return as_trained(source_of(config).backbone, config, fingerprint)
-    options: dict[str, Any] = dict(recipe_of(config).options)
-    try:
-        stored = replace(backbones.HuggingFaceBackbone(**options), init="pretrained")
-        found = backbones.LoadedBackbone.like(stored, choose_device(), **options)
-        found = as_trained(found, config, fingerprint)
-        if not found.differences(fingerprint):
-            return found
-    except UserError:
-        pass
-    raise UserError(
-        f"This probe was trained on a model in memory, which {config.backbone.name} does not load "
-        "as it was. Pass it: load_probe(folder, model=model, tokenizer=tokenizer)."
-    )
+    def _check(self, backbone: Backbone) -> None:
+        if self.allow_other_weights:
+            return
+        changed = [key for key in self._differences(backbone) if key != "chat_template"]
+        if changed == ["trial"]:
+            warnings.warn(
+                "The model has the weights that this probe was trained on, but computes something "
+                "else. Has its config changed? Is a hook on it now, or was there one then?",
+                stacklevel=2,
+            )
+        elif changed:
+            adapter = " with an adapter" if "adapter" in self.trained.fingerprint else ""
+            raise UserError(
+                f"This probe was trained on {self.trained.name}{adapter}, and {backbone.name} "
+                f"differs from that in: {', '.join(changed)}. {ADVICE}"
+            )
 
+    def _differences(self, backbone: Backbone) -> list[str]:
+        trained = self.trained
+        if trained.kind != "hf" or not isinstance(backbone, backbones.HuggingFaceBackbone):
+            return backbone.differences(trained.fingerprint)
+        if trained.identity:
+            table = self.reads_token_table
+            found = backbone.token_table_identity if table else backbone.measured_identity
+            return identity_differences(trained.identity, found)
+        if isinstance(backbone, backbones.LoadedBackbone) and not self._was_in_memory:
+            return _differences_by_name(backbone.model, trained, backbone.name == trained.name)
+        return [key for key in backbone.differences(trained.fingerprint) if key != "dtype"]
 
-def backbone_over(
-    loaded: Loaded, config: Config, fingerprint: Mapping[str, Any], earlier: Backbone | None = None
-) -> Backbone:
-    """A model in memory has no revision, so one that stands for a named model is taken by name.
+    @property
+    def _was_in_memory(self) -> bool:
+        return "trial" in self.trained.fingerprint
 
-    What an `earlier` call gave keeps its copy of the tokenizer, and sees the model as it is now.
-    """
-    if isinstance(earlier, backbones.LoadedBackbone) and earlier.model in loaded.model.modules():
-        earlier.refresh()
-        return checked(earlier, config, fingerprint) if was_in_memory(fingerprint) else earlier
-    if was_in_memory(fingerprint):
-        backbone = as_trained(source_of(config, loaded).backbone, config, fingerprint)
-        return checked(backbone, config, fingerprint)
-    options = dict(recipe_of(config).options) | dict.fromkeys(["revision", "device_map", "adapter"])
-    given: dict[str, Any] = {k: x for k, x in options.items() if x is not None and k != "name"}
-    found = backbones.LoadedBackbone(*loaded, **given) if config.backbone.kind == "hf" else None
-    adapted = "adapter" in fingerprint
-    names_adapter = adapted and not config.backbone.adapter
-    if (
-        found is None
-        or not (found.name == config.backbone.name or names_adapter)
-        or bool(getattr(found.model, "peft_config", None)) != adapted
-    ):
+    def _find(self) -> Backbone:
+        trained, chosen = self.trained, self.chosen
+        if not isinstance(chosen, str | None):
+            if trained.kind != "hf":
+                raise UserError(f"This probe was trained on {trained.name}, not on this model.")
+            keys = ("dtype", "max_tokens", "trust_remote_code", *READING_OPTIONS)
+            options = {key: trained.options[key] for key in keys}
+            return self._as_trained(backbones.LoadedBackbone(chosen, self.tokenizer, **options))
+        if trained.options.get("trust_remote_code"):
+            raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
+        if chosen is None:
+            return self._by_stored_name()
+        # A name stands for the whole model, which may hold the adapter or have it merged in.
+        whole = self._built(name=chosen, revision=None, adapter=None)
+        if trained.options.get("adapter") and self._differences(whole):
+            whole.release()
+            with suppress(UserError):
+                adapted = self._built(name=chosen, revision=None)
+                return whole if self._differences(adapted) else adapted
+        return whole
+
+    def _by_stored_name(self) -> Backbone:
+        name = self.trained.name
+        try:
+            found = self._built()
+            changed = {*self._differences(found)} - {"chat_template"}
+        except UserError as error:
+            if not self._was_in_memory:
+                raise UserError(
+                    f"This probe's model, {name}, does not load. If it has moved, give its place "
+                    f"as --model to predict, or as model= to load_probe. The cause: {error}"
+                ) from None
+        else:
+            if not (self._was_in_memory and changed) or self.allow_other_weights:
+                return found
         raise UserError(
-            f"This probe was trained on {config.backbone.name} {'with' if adapted else 'without'} "
-            "an adapter, not on this model."
+            f"This probe was trained on a model in memory, which {name} does not load as it was. "
+            "Pass it: load_probe(folder, model=model, tokenizer=tokenizer), or give a folder "
+            "that it was saved to as model= or --model."
         )
-    return as_trained(found, config, fingerprint)
+
+    def _built(self, **changes: str | None) -> Backbone:
+        options = {key: changes.get(key, value) for key, value in self.trained.options.items()}
+        if not self._was_in_memory or self.trained.identity:
+            return self._as_trained(build_backbone(self.trained.kind, options))
+        # Its fingerprint can only be compared with that of another model in memory.
+        named = backbones.HuggingFaceBackbone(**options | {"init": "pretrained"})
+        return self._as_trained(backbones.LoadedBackbone.like(named, choose_device(), **options))
+
+    def _as_trained(self, backbone: Backbone) -> Backbone:
+        """The model with the probe's own way of reading, whichever it came with."""
+        if self.trained.kind != "hf" or not isinstance(backbone, backbones.HuggingFaceBackbone):
+            return backbone
+        wanted = {key: self.trained.options[key] for key in READING_OPTIONS}
+        wanted["conventions"] = Conventions(**self.trained.fingerprint.get("conventions", {}))
+        if all(getattr(backbone, key) == value for key, value in wanted.items()):
+            return backbone
+        return backbone.with_options(**wanted)
 
 
-def as_trained(backbone: Backbone, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
-    """The model with the probe's own window and conventions, whichever it came with."""
-    if not isinstance(backbone, backbones.HuggingFaceBackbone):
-        return backbone
-    window, conventions = config.backbone.window, Conventions(**fingerprint.get("conventions", {}))
-    if (backbone.window, backbone.conventions) == (window, conventions):
-        return backbone
-    return backbone.with_options(window=window, conventions=conventions)
-
-
-def checked(backbone: Backbone, config: Config, fingerprint: Mapping[str, Any]) -> Backbone:
-    changed = backbone.differences(fingerprint)
-    if changed == ["trial"]:
+def warn_of_other_weights(model: Any, trained: Model) -> None:
+    """Editing a relative of the probe's model is an experiment that a user may well intend."""
+    if trained.identity:
+        weights = describe_weights(Architecture(model.config).encoder(model))
+        changed = [] if same_weights(trained.identity["weights"], weights) else ["weights"]
+    else:
+        is_named_alike = Path(model.name_or_path).name == Path(trained.name).name
+        changed = _differences_by_name(model, trained, is_named_alike)
+    if changed:
         warnings.warn(
-            "The model has the weights that this probe was trained on, but computes something "
-            "else. Is a hook or an adapter on it now, or was there one then?",
-            stacklevel=2,
-        )
-    elif changed:
-        raise UserError(
-            f"This probe was trained on {config.backbone.name}, and {backbone.name} "
-            f"differs from that in: {', '.join(changed)}."
-        )
-    return backbone
-
-
-def warn_of_adapter(model: Any, fingerprint: Mapping[str, Any]) -> None:
-    """The fingerprint of a model that was in memory does not say whether it had one."""
-    had, has = "adapter" in fingerprint, hasattr(transformers_model(model), "peft_config")
-    if had != has and not was_in_memory(fingerprint):
-        warnings.warn(
-            f"This probe was trained {'with' if had else 'without'} an adapter, and is editing a "
-            f"model {'with' if has else 'without'} one. Its directions may mean nothing there.",
-            stacklevel=3,
+            f"This probe was trained on {trained.name}, and is editing a model that differs from "
+            f"that in: {', '.join(changed)}. Its directions may mean nothing there.",
+            stacklevel=4,
         )
 
 
-def was_in_memory(fingerprint: Mapping[str, Any]) -> bool:
-    return "trial" in fingerprint
+def _differences_by_name(model: Any, trained: Model, has_its_name: bool) -> list[str]:
+    """With no identity, all that can be asked of a model in memory is its name and its adapter."""
+    had_adapter = "adapter" in trained.fingerprint
+    is_known = "trial" not in trained.fingerprint
+    names_adapter = had_adapter and not trained.options.get("adapter")
+    differs = {
+        "name": not (has_its_name or names_adapter),
+        "adapter": is_known and bool(getattr(model, "peft_config", None)) != had_adapter,
+    }
+    return [key for key, does in differs.items() if does]

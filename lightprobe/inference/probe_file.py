@@ -1,53 +1,108 @@
-"""`probe.safetensors`: a probe's tensors, and the record that says how to use them."""
+"""`probe.safetensors`: a probe's tensors, and the record that says how to use them.
+
+docs/probes.md gives the layout.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from lightprobe.config.schema import FIELDS, Config, flatten
-from lightprobe.inference.texts import TextOptions
-from lightprobe.store.upgrade.probes import upgrade_probe
+from lightprobe.inference.answers import Answer
+from lightprobe.inference.networks import Network
+from lightprobe.store.upgrade.probes import refuse_unknown, upgrade_probe
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import atomic_write, check_format
 
 FORMAT = 2
 FILE_NAME = "probe.safetensors"
+Unit = Literal["row", "sentence", "word", "token"]
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """How a probe reads a text. The backbone's part in that, such as its window, is in `Model`."""
+
+    unit: Unit
+    """What it is given: a table's row, which gets one answer; a sentence, which gets one for each
+    word; a lone word; or a token of the model's table of embeddings."""
+    spacing: str = "spaces"
+    pooling: str = "mean"
+    """Of a row's words or tokens. `attention` leaves that to the network."""
+    tokens: str | None = None
+    """Those of a row that are read: `all` or a role's. None reads a plain text by words."""
+    generation_prompt: bool = False
+    columns: dict[str, Any] | None = None
+    """Of the training table, if there was one, as arguments of `read_unlabelled`."""
+    marks_spans: bool = False
+    reads_chats: bool = False
+    """Whether every training text was a chat."""
+    pools_first_token: bool = False
+    """Of a chat, as in `Locator`."""
+    by_words: bool = False
+    """Read every text word by word, with a chat's JSON and markers as ordinary text."""
+    spans_inside_words: bool = False
+    """Let a span that occurs once be a part of a word."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """The model that a probe belongs to, and where in it the probe reads."""
+
+    kind: str
+    options: dict[str, Any]
+    """The backbone's arguments, such as `name`, `site` and `window`."""
+    layer: int | None
+    """It may count from the top. None if the network mixes layers."""
+    fingerprint: dict[str, Any]
+    """The backbone's. The model is checked by this if there is no `identity`."""
+    identity: dict[str, Any] | None = None
+    """Of a Hugging Face model: its weights and tokenizer, as in `backbones.hf.identity`."""
+
+    @property
+    def name(self) -> str:
+        return str(self.options.get("name"))
 
 
 @dataclass(frozen=True)
 class ProbeRecord:
     """The JSON stored beside the weights."""
 
-    config: dict[str, Any]
-    fingerprint: dict[str, Any]
-    """Of its backbone: which weights it belongs to, and how they are read."""
+    task: str
+    answer: Answer
     heads: list[str]
+    """The name of each network: a position, a letter or a quantity. A lone one has `""`."""
     classes: list[str]
-    inputs: int
-    outputs: int
-    """Of the trained network, before any fixed readout."""
-    marks_spans: bool = False
-    reads_chats: bool = False
+    network: Network
+    texts: TextSettings
+    model: Model | None
+    """None if it learned from tensors."""
+    can_flag: bool = False
+    """Whether it has two classes, which are not the tags of spans."""
+    has_positive: bool = False
+    """Whether `classes[1]` is known to be the one to flag."""
+    false_positive_rate: float = 0.01
     threshold: float | None = None
-    """Of two classes: the second is flagged where its log-odds are above this."""
+    """The second class is flagged where its log-odds are above this."""
     threshold_negatives: int = 0
     """How many there were to set it on. With too few for the rate, there is none."""
-    text_options: TextOptions = field(default_factory=TextOptions)
-    blended_layers: Sequence[int] = ()
-    """If it reads several. Its inputs are [words, dim, layers], the last two axes flattened."""
+    threshold_in_sample: bool = False
+    """As in `threshold_at`."""
 
 
-def describe_probe(config: Config, fingerprint: Mapping[str, Any], **sizes: Any) -> ProbeRecord:
-    stored = json.loads(json.dumps(fingerprint))
-    return ProbeRecord(flatten(config), stored, **sizes)
+def describe_unnamed(classes: Sequence[str]) -> str:
+    first, second = classes
+    return (
+        f"The labels do not say whether {first!r} or {second!r} is the class to flag. Train with "
+        "data.positive_class set to that one."
+    )
 
 
 def write_probe(path: Path, record: ProbeRecord, tensors: Mapping[str, Tensor]) -> None:
@@ -75,19 +130,27 @@ def read_probe(path: Path) -> tuple[ProbeRecord, dict[str, Tensor]]:
                 f"{path} is damaged: its contents do not match its checksum. Copy it again from "
                 "where it came, or train the probe again."
             )
-        stored = upgrade_probe(path, json.loads(metadata["record"]), tensors, version)
-        unknown = {*stored} - {known.name for known in fields(ProbeRecord)}
-        if unknown := unknown | {*stored["config"]} - {*FIELDS}:
-            raise FormatError(
-                f"{path} has settings that this lightprobe does not know: "
-                f"{', '.join(sorted(unknown))}. If a newer release wrote it, upgrade lightprobe."
-            )
-        stored["text_options"] = TextOptions(**stored["text_options"])
-        return ProbeRecord(**stored), tensors
+        stored = json.loads(metadata["record"])
+        if version < FORMAT:
+            stored = upgrade_probe(path, stored, tensors)
+        return _record_of(path, stored), tensors
     except UserError:
         raise
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a saved probe, or is damaged ({error}).") from None
+
+
+def _record_of(path: Path, stored: Mapping[str, Any]) -> ProbeRecord:
+    def part(kind: Any, values: Mapping[str, Any]) -> Any:
+        refuse_unknown(path, {*values} - {known.name for known in fields(kind)})
+        return kind(**values)
+
+    parts = {
+        "network": part(Network, stored["network"]),
+        "texts": part(TextSettings, stored["texts"]),
+        "model": stored["model"] and part(Model, stored["model"]),
+    }
+    return part(ProbeRecord, {**stored, **parts})
 
 
 def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:

@@ -1,31 +1,65 @@
 """A trained probe, with all that it needs to label new text."""
 
+from __future__ import annotations
+
 import math
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from probes.metrics.thresholds import describe_shortfall, log_odds, threshold_at
 from torch import Tensor, nn
 
-from backbones.base import MODEL_LOCK, Backbone
-from backbones.text import Text
-from lightprobe.config import registry
-from lightprobe.config.schema import Config, assemble
-from lightprobe.inference.edits import ProbeEdits
-from lightprobe.inference.from_config import can_flag, describe_unnamed, has_positive
-from lightprobe.inference.model_check import TrainedOn, warn_of_adapter
-from lightprobe.inference.probe_file import ProbeRecord, read_probe, write_probe
-from lightprobe.inference.texts import Read, TextReader, listed, needs_spans, words_of
-from lightprobe.models import Loaded, blend_of
+from lightprobe.inference.answers import DECODERS
+from lightprobe.inference.probe_file import ProbeRecord, describe_unnamed, read_probe, write_probe
 from lightprobe.outcome import Record, rounded, token_record
 from lightprobe_core.errors import UserError
 from probes.batches import as_tensor
-from probes.metrics.ranking import describe_shortfall, log_odds, threshold_at
+from probes.erasure import Eraser
 from probes.networks.layers import fixed_readout, linear_weights, split_pooling, token_scores
+
+if TYPE_CHECKING:
+    from backbones.base import Backbone
+    from backbones.text import Text
+    from lightprobe.inference.model_check import ModelFinder
+    from lightprobe.inference.texts import TextVectors
+
+EDITS = "edits."
+"""The names of the tensors of `ProbeEdits` begin so in a probe's file."""
+
+
+def load_probe(
+    path: str | Path, *, model: Any = None, tokenizer: Any = None, allow_other_weights: bool = False
+) -> SavedProbe:
+    """Open a `probe.safetensors`, or the one in a run's folder. No stored code is run.
+
+    `model` says where its model is now: a name or a folder, or a model in memory with its
+    `tokenizer`. That must have the weights that the probe was trained on, unless others are
+    allowed. If a plugin made the probe's network or backbone, import that plugin first.
+    """
+    if tokenizer is not None and (model is None or isinstance(model, str | os.PathLike)):
+        raise UserError("tokenizer= goes with a model in memory.")
+    record, tensors = read_probe(Path(path))
+    readout = None
+    if "readout.weight" in tensors:
+        readout = fixed_readout(tensors["readout.weight"], tensors.get("readout.bias"))
+    networks = [record.network.build() for _ in record.heads]
+    probe = SavedProbe(record, networks, readout, tensors["mean"], tensors["deviation"])
+    probe.edits = ProbeEdits.taken_from(tensors)
+    try:
+        probe.load_state_dict(tensors)
+    except RuntimeError:
+        raise UserError(
+            f"The weights in {path} do not fit the network of probe.kind={record.network.kind}. If "
+            "a plugin makes that, it must be as it was in training."
+        ) from None
+    probe.use_model(model, tokenizer, allow_other_weights=allow_other_weights)
+    return probe.requires_grad_(False)
 
 
 class SavedProbe(nn.Module):
@@ -33,8 +67,7 @@ class SavedProbe(nn.Module):
 
     A text is a string, a list of words, a chat or a pair, as in training. A probe of a table also
     takes a table with the training columns. One that learned from marked parts needs `spans`: each
-    text's part, or its start and end. The backbone is built from the stored config. Pass it if its
-    files have moved.
+    text's part, or its start and end. It loads its model when it first reads a text.
     """
 
     mean: Tensor
@@ -50,17 +83,22 @@ class SavedProbe(nn.Module):
     ) -> None:
         super().__init__()
         self.record = record
-        self.config: Config = assemble(record.config)
         self.heads, self.classes = record.heads, record.classes
         self.networks = nn.ModuleList(networks)
         self.readout = readout or nn.Identity()
         self.register_buffer("mean", mean)
         self.register_buffer("deviation", deviation)
         self.edits = ProbeEdits()
-        self.loaded: Loaded | None = None
-        """A model in memory, which then reads the texts."""
-        self._trained_on = TrainedOn(self.config, record.fingerprint)
+        self.use_model(None)
         self.eval()
+
+    def use_model(
+        self, model: Any, tokenizer: Any = None, *, allow_other_weights: bool = False
+    ) -> None:
+        """Read texts through this model from now on. The arguments are as in `load_probe`."""
+        self._model = os.fspath(model) if isinstance(model, os.PathLike) else model, tokenizer
+        self._allows_other_weights = allow_other_weights
+        self._finder: ModelFinder | None = None
 
     def forward(self, vectors: Any, head: str | None = None) -> Tensor:
         """A probe of pairs takes two vectors joined. `head` is a position, letter or quantity."""
@@ -95,7 +133,7 @@ class SavedProbe(nn.Module):
         """Why this probe flags nothing, and what would mend that. None if it has a threshold."""
         if self.record.threshold is not None:
             return None
-        rate = self.config.data.false_positive_rate
+        rate = self.record.false_positive_rate
         return self._why_no_positive or (
             f"{describe_shortfall(self.record.threshold_negatives, rate)} Raise "
             "data.false_positive_rate, or give more negatives to probe.set_threshold."
@@ -112,7 +150,7 @@ class SavedProbe(nn.Module):
             raise UserError(f"A false-positive rate is at least 0 and under 1, not {rate}.")
         logits = self._each(self._logits, negatives, **options)
         odds = log_odds(torch.cat(logits))[:, 1] if logits else torch.empty(0)
-        if not (found := threshold_at(odds, rate, in_sample=self.config.protocol == "paper")):
+        if not (found := threshold_at(odds, rate, in_sample=self.record.threshold_in_sample)):
             raise UserError(describe_shortfall(len(odds), rate))
         self.record = replace(
             self.record, threshold=found.log_odds, threshold_negatives=found.negatives
@@ -122,13 +160,13 @@ class SavedProbe(nn.Module):
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> list[Any]:
         """The probe's answer for each text."""
-        return self._each(lambda own: self._task.read(self, own.vectors), texts, backbone, spans)
+        return self._each(self._answer, texts, backbone, spans)
 
     def probabilities(
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> Any:
         """[texts, classes]. A probe that tags words gives a list of [words, classes]."""
-        found = [own.softmax(-1) for own in self._each(self._logits, texts, backbone, spans)]
+        found = [logits.softmax(-1) for logits in self._each(self._logits, texts, backbone, spans)]
         if self._labels_rows:
             return torch.cat(found) if found else torch.empty(0, len(self.classes))
         return found
@@ -157,49 +195,44 @@ class SavedProbe(nn.Module):
 
         Strength 1 is the distance between the class means along `direction`.
         """
-        warn_of_adapter(model, self.record.fingerprint)
-        shift = strength * self.edits.step(self.direction)
-        return self.edits.steer(model, self.config, shift, self._spares_first_token)
+        if not (shift := strength * self.edits.step(self.direction)).isfinite().all():
+            raise UserError("strength must be a finite number.")
+        return self._editing(model, lambda states: states + shift.to(states))
 
     def erase(self, model: nn.Module) -> AbstractContextManager[None]:
         """Within `with`, the label is erased at the probe's layer. The run must have erased."""
-        warn_of_adapter(model, self.record.fingerprint)
-        return self.edits.erase(model, self.config, self._spares_first_token)
+        if self.edits.eraser is None:
+            raise UserError("This probe has no eraser. Train it with interventions=[erase].")
+        return self._editing(model, self.edits.eraser)
 
     def words(self, text: str | Sequence[str]) -> Text:
         """A text as `label` divides it, and as the probe's training texts were spaced."""
-        return words_of(self.config, text)
+        from lightprobe.inference.texts import words_of
 
-    @property
-    def _task(self) -> Any:
-        return registry.task_of(self.config.task)
+        return words_of(self.record.texts, text)
+
+    def save(self, path: str | Path) -> None:
+        """Write it to this file, which `load_probe` opens."""
+        write_probe(Path(path), self.record, self.state_dict() | self.edits.tensors())
 
     @property
     def _labels_rows(self) -> bool:
-        return registry.task_entry(self.config.task).labels_rows
-
-    @property
-    def _spares_first_token(self) -> bool:
-        return self.record.reads_chats and not self.record.text_options.pools_first_token
+        return self.record.texts.unit == "row"
 
     @property
     def _has_softmax(self) -> bool:
-        return len(self.heads) == 1 and self.record.outputs == len(self.classes)
-
-    @property
-    def _flags(self) -> bool:
-        return self._has_softmax and (can_flag(self.classes) or self.record.threshold is not None)
+        return len(self.heads) == 1 and self.record.network.outputs == len(self.classes)
 
     @property
     def _why_no_positive(self) -> str | None:
-        if has_positive(self.config, self.classes):
+        if self.record.has_positive:
             return None
-        if can_flag(self.classes):
+        if self.record.can_flag:
             return describe_unnamed(self.classes)
         return "Only a probe of two classes can have a threshold."
 
     def _direction_or_zeros(self) -> Tensor:
-        if self.record.blended_layers:
+        if self.record.network.mixed_layers:
             raise UserError("This probe reads several layers, and so has no direction in any one.")
         weights = linear_weights(self.networks[0])
         if len(self.classes) != 2 or weights is None or weights.shape != (2, len(self.mean)):
@@ -212,10 +245,8 @@ class SavedProbe(nn.Module):
             vectors = as_tensor(vectors)
         except ValueError as error:
             raise UserError(str(error)) from None
-        if vectors.shape[-1] != self.record.inputs:
-            raise UserError(
-                f"This probe takes vectors of width {self.record.inputs}, not {vectors.shape[-1]}."
-            )
+        if vectors.shape[-1] != (width := self.record.network.inputs):
+            raise UserError(f"This probe takes vectors of width {width}, not {vectors.shape[-1]}.")
         parts = vectors.to(self.mean).unflatten(-1, (-1, len(self.mean)))
         return ((parts - self.mean) / self.deviation).flatten(-2)
 
@@ -225,89 +256,114 @@ class SavedProbe(nn.Module):
             return outputs[..., [self.heads.index(head)]]  # A row of the readout for each quantity.
         return outputs
 
-    def _logits(self, read: Read) -> Tensor:
+    def _logits(self, text: TextVectors) -> Tensor:
         if not self._has_softmax:
             raise UserError("This probe does not choose among classes. Use label.")
-        return self(read.vectors).cpu()
+        return self(text.vectors).cpu()
 
-    def _prediction(self, read: Read) -> Record:
-        line: Record = {"predicted": self._task.read(self, read.vectors)}
-        if self._has_softmax:
-            logits = self._logits(read)
-            chances = [dict(zip(self.classes, rounded(x), strict=True)) for x in logits.softmax(-1)]
-            found: dict[str, list[Any]] = {"probabilities": chances}
-            if self.record.threshold is not None:
-                found["flagged"] = (log_odds(logits)[:, 1] > self.record.threshold).tolist()
-            line |= {name: own[0] if self._labels_rows else own for name, own in found.items()}
-            if self._flags:
-                line.setdefault("flagged", None)
+    def _answer(self, text: TextVectors) -> object:
+        record = self.record
+        if record.network.inputs == 2 * text.vectors.shape[-1]:  # A text does not name a pair.
+            raise UserError(
+                f"A {record.task} probe needs more than a text. Call it on vectors instead."
+            )
+        decode = DECODERS[record.answer]
+        by_head = {head: decode(self(text.vectors, head), self.classes) for head in self.heads}
+        if record.texts.unit == "sentence":
+            return by_head[self.heads[0]]
+        answers = {head: answer for head, [answer] in by_head.items()}
+        if record.answer == "yes_or_no":
+            return [head for head, is_yes in answers.items() if is_yes]
+        return answers.get("", answers)
+
+    def _prediction(self, text: TextVectors) -> Record:
+        line: Record = {"predicted": self._answer(text)}
+        if not self._has_softmax:
+            return line
+        logits = self._logits(text)
+        chances = [dict(zip(self.classes, rounded(row), strict=True)) for row in logits.softmax(-1)]
+        by_word: dict[str, list[Any]] = {"probabilities": chances}
+        if self.record.threshold is not None:
+            by_word["flagged"] = (log_odds(logits)[:, 1] > self.record.threshold).tolist()
+        line |= {key: found[0] if self._labels_rows else found for key, found in by_word.items()}
+        if self.record.can_flag:
+            line.setdefault("flagged", None)
         return line
 
-    def _by_token(self, read: Read) -> Record:
-        inputs, (pooling, rest) = self._standardised(read.vectors), split_pooling(self.networks[0])
+    def _by_token(self, text: TextVectors) -> Record:
+        inputs, (pooling, rest) = self._standardised(text.vectors), split_pooling(self.networks[0])
         outputs, sizes = self._read_out(rest(inputs), self.heads[0]), torch.tensor([len(inputs)])
         weights = pooling.weights(inputs, sizes.to(inputs.device)) if pooling else None
         chosen = int((outputs.mean(0) if weights is None else weights @ outputs).argmax())
-        return token_record(read.string, read.spans, token_scores(outputs, chosen), weights)
+        return token_record(text.string, text.spans, token_scores(outputs, chosen), weights)
 
     @torch.no_grad()
     def _each(
         self,
-        answer: Callable[[Read], Any],
+        answer: Callable[[TextVectors], Any],
         texts: Any,
         backbone: Backbone | None = None,
         spans: Sequence[Any] | None = None,
         pools: bool = True,
     ) -> list[Any]:
+        from backbones.base import MODEL_LOCK
+        from lightprobe.inference.model_check import ModelFinder
+        from lightprobe.inference.texts import TextEncoder, TextVectors, listed
+
         if not len(texts := listed(texts)):
             return []
-        if self.config.backbone.name is None:  # It learned from tensors, so each text is a vector.
+        record, model = self.record, self.record.model
+        if model is None:  # It learned from tensors, so each text is a vector.
             self._standardised(texts)
-            return [answer(Read(0, row[None])) for row in as_tensor(texts)]
-        if spans is not None and not (self.record.marks_spans and len(spans) == len(texts)):
-            raise needs_spans(self.record.marks_spans)
-        spans = None if spans is None else list(spans)
+            return [answer(TextVectors(0, row[None])) for row in as_tensor(texts)]
+        layers = record.network.mixed_layers if model.layer is None else [model.layer]
         with MODEL_LOCK:
-            reads = self._reader(backbone)(texts, spans, pools)
-            answers = {read.place: answer(read) for read in reads}
+            finder = self._finder = self._finder or ModelFinder(
+                model, record.texts.unit == "token", *self._model, self._allows_other_weights
+            )
+            encode = TextEncoder(
+                record.texts, finder.backbone(backbone), layers, finder.check_chat_template
+            )
+            answers = {text.place: answer(text) for text in encode(texts, spans, pools)}
         return [answers[index] for index in range(len(answers))]
 
-    def _reader(self, given: Backbone | None) -> TextReader:
-        record, backbone = self.record, self._trained_on.backbone(given, self.loaded)
-        return TextReader(
-            self.config, backbone, record.marks_spans, record.reads_chats, record.text_options
-        )
+    def _editing(
+        self, model: nn.Module, change: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[None]:
+        from lightprobe.inference.edits import editing
 
-    def save(self, path: str | Path) -> None:
-        """Write it to this file, which `load_probe` opens."""
-        write_probe(Path(path), self.record, self.state_dict() | self.edits.tensors())
+        return editing(model, self.record, self.edits.widths, change)
 
 
-def load_probe(path: str | Path, *, model: Any = None, tokenizer: Any = None) -> SavedProbe:
-    """Open a `probe.safetensors`, or the one in a run's folder. No stored code is run.
+@dataclass
+class ProbeEdits:
+    """What a probe keeps in order to steer or erase."""
 
-    With a `model` and its `tokenizer`, it reads texts through those and loads no other. If a plugin
-    made the probe, import that plugin first.
-    """
-    record, tensors = read_probe(Path(path))
-    config = assemble(record.config)
-    task = registry.task_of(config.task)
-    inputs, layers = record.inputs // max(len(record.blended_layers), 1), record.blended_layers
-    networks = [
-        blend_of(config).under(task.network(config, inputs, record.outputs), layers)
-        for _ in record.heads
-    ]
-    readout = None
-    if "readout.weight" in tensors:
-        readout = fixed_readout(tensors["readout.weight"], tensors.get("readout.bias"))
-    probe = SavedProbe(record, networks, readout, tensors["mean"], tensors["deviation"])
-    probe.edits = ProbeEdits.taken_from(tensors)
-    try:
-        probe.load_state_dict(tensors)
-    except RuntimeError:
-        raise UserError(
-            f"The weights in {path} do not fit the network of probe.kind={config.probe.kind}. If a "
-            "plugin makes that, it must be as it was in training."
-        ) from None
-    probe.loaded = None if model is None else Loaded(model, tokenizer)
-    return probe.requires_grad_(False)
+    widths: Tensor | None = None
+    """[layers]: those of the model that was probed."""
+    mean_difference: Tensor | None = None
+    """[dim]: of two classes, the second's mean training vector less the first's."""
+    eraser: Eraser | None = None
+
+    def step(self, direction: Tensor) -> Tensor:
+        """[dim]: along a unit `direction`, it moves the first class's mean onto the second's."""
+        if self.mean_difference is None:
+            raise UserError(
+                "This probe holds no class means to steer by. Train one that reads one vector "
+                "for each label."
+            )
+        return direction.detach() * float(direction @ self.mean_difference.to(direction))
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {"widths": self.widths, "mean_difference": self.mean_difference}
+        found |= vars(self.eraser) if self.eraser else {}
+        return {EDITS + name: tensor for name, tensor in found.items() if tensor is not None}
+
+    @classmethod
+    def taken_from(cls, tensors: dict[str, Tensor]) -> Self:
+        """Removes its tensors from those of a file."""
+        names = [name for name in tensors if name.startswith(EDITS)]
+        taken = {name.removeprefix(EDITS): tensors.pop(name) for name in names}
+        parts = [taken[part.name] for part in fields(Eraser) if part.name in taken]
+        eraser = Eraser(*parts) if parts else None
+        return cls(taken.get("widths"), taken.get("mean_difference"), eraser)

@@ -1,11 +1,11 @@
 """The vectors of new texts, made as a saved probe's training vectors were."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,72 +20,169 @@ from datamodules.formats.table_files import Given
 from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.locating import ATTENTION, Located, Locator
 from datamodules.tables.rows import Row, chats_among, find_span
-from lightprobe.config import registry
-from lightprobe.config.schema import Config
-from lightprobe.models import blend_of
+from lightprobe.inference.probe_file import TextSettings
 from lightprobe_core.errors import UserError
 
 
-class ReadingOptions(TypedDict):
-    pooling: str
-    tokens: str | None
-    generation_prompt: bool
+class TextVectors(NamedTuple):
+    place: int
+    """Of the text, among those that were given."""
+    vectors: Tensor
+    """[words, dim], on the CPU. A row comes pooled, unless the probe pools it."""
+    string: str = ""
+    spans: Sequence[tuple[int, int]] = ()
+    """Where in `string` each word is, if the text is a row."""
 
 
 @dataclass(frozen=True)
-class TextOptions:
-    """Ways to read a table's texts that no config key chooses. A saved probe keeps its own."""
+class TextEncoder:
+    settings: TextSettings
+    backbone: Backbone
+    layers: Sequence[int]
+    before_chats: Callable[[Backbone], None]
+    """It may refuse to have chats read by this backbone."""
 
-    pools_first_token: bool = False
-    """Of a chat, as in `Locator`."""
-    by_words: bool = False
-    """Read every text word by word, with a chat's JSON and markers as ordinary text."""
-    spans_inside_words: bool = False
-    """Let a span that occurs once be a part of a word."""
+    def __call__(
+        self, texts: Any, spans: Sequence[Any] | None, pools: bool = True
+    ) -> Iterator[TextVectors]:
+        """Every text once, in any order."""
+        if spans is not None and not (self.settings.marks_spans and len(spans) == len(texts)):
+            raise _wrong_spans(self.settings)
+        if self.settings.unit == "row":
+            return self._of_rows(texts, None if spans is None else list(spans), pools)
+        if self.settings.unit == "token":
+            return self._of_tokens(texts)
+        return self._encode([words_of(self.settings, text) for text in texts])
+
+    def _of_tokens(self, tokens: Sequence[Any]) -> Iterator[TextVectors]:
+        table = self.backbone.token_table()
+        rows = {token: row for row, token in enumerate(table.tokens)}
+        for index, token in enumerate(tokens):
+            if not isinstance(token, str) or token not in rows:
+                raise UserError(f"{token!r} is not a token of {self.backbone.name}.")
+            yield TextVectors(index, table.vectors[rows[token]][None])
+
+    def _of_rows(self, texts: Any, spans: list[Any] | None, pools: bool) -> Iterator[TextVectors]:
+        rows = rows_of(self.settings, texts, spans)
+        if not pools and rows[0].second_span:
+            raise UserError("A probe of two spans has no score for one token.")
+        is_marked = any(row.marked != row.text for row in rows)
+        if spans is None and self.settings.marks_spans != is_marked:
+            raise _wrong_spans(self.settings)
+        pooling = self.settings.pooling if pools else ATTENTION
+        located = self._locate(rows, pooling)
+        for index, words in enumerate(texts if isinstance(texts, list) and not spans else ()):
+            if _is_word_list(words) and not (located[index].texts[0].tokens or rows[index].pair):
+                located[index] = Located([Text.from_words(words)], np.array([[0, len(words)]]))
+        for index, vectors, *_ in self._encode([row.texts[0] for row in located]):
+            row = located[index]
+            [text], words = row.texts, slice(*row.words[0])
+            kept = vectors[words] if pooling == ATTENTION else row.pool(vectors, pooling)
+            yield TextVectors(index, kept, text.string, text.spans[words])
+
+    def _locate(self, rows: Sequence[Row], pooling: str) -> list[Located]:
+        settings = self.settings
+        locator = Locator(
+            self.backbone,
+            pooling,
+            tokens=settings.tokens,
+            generation_prompt=settings.generation_prompt,
+            pools_first_token=settings.pools_first_token,
+        )
+        located = self._by_words(rows) if settings.by_words else [locator.locate([r]) for r in rows]
+        if locator.chats:
+            self.before_chats(self.backbone)
+        if settings.reads_chats and locator.chats < len(rows):
+            warnings.warn(
+                f"This probe learned from chats, and {len(rows) - locator.chats:,} of these texts "
+                'are plain. Give each as [{"role": "user", "content": ...}].',
+                stacklevel=2,
+            )
+        return located
+
+    def _by_words(self, rows: Sequence[Row]) -> list[Located]:
+        plain = [
+            replace(row, text=row.chat, span=(0, len(row.chat)), chat="") if row.chat else row
+            for row in rows
+        ]
+        usual = Locator(self.backbone, self.settings.pooling)
+        has_chats = chats_among([row.text for row in plain])
+        if has_chats or any(usual.read(row)[0].tokens for row in plain):
+            warnings.warn(
+                "This probe reads as it did in training, with chats spelt out as text and closing "
+                "white space dropped. To read as the model does, train it again.",
+                stacklevel=2,
+            )
+        return [Locator().locate([row]) for row in plain]
+
+    def _encode(self, texts: Sequence[Text]) -> Iterator[TextVectors]:
+        layers = [self.backbone.resolve_layer(layer) for layer in self.layers]
+        for encoded in self.backbone.encode(texts, layers, choose_device()):
+            vectors = torch.stack([encoded.vectors[n].float().cpu() for n in layers], -1).flatten(1)
+            sizes = [len(texts[index].words) for index in encoded.indices]
+            yield from map(TextVectors, encoded.indices, vectors.split(sizes))
 
 
-def reading_options(config: Config) -> ReadingOptions:
-    """The arguments that `TableDataModule` and `Locator` share."""
-    attends = registry.probe_entry(config.probe.kind).pools_tokens
-    return {
-        "pooling": ATTENTION if attends else config.backbone.pooling,
-        "tokens": config.data.tokens,
-        "generation_prompt": config.data.generation_prompt,
-    }
+def _wrong_spans(settings: TextSettings) -> UserError:
+    needs = "one span for each text" if settings.marks_spans else "no spans"
+    return UserError(f"This probe takes {needs}, as it did in training.")
 
 
-def rows_of(
-    config: Config, texts: Any, spans: Sequence[Any] | None, parses_chats: bool
-) -> list[Row]:
+def words_of(settings: TextSettings, text: str | Sequence[str] | Text) -> Text:
+    """A text in words, spaced as the training texts were."""
+    if isinstance(text, Text):
+        return text
+    if isinstance(text, str) and settings.unit in ("word", "token"):
+        text = [text]
+    spans = word_spans(text) if isinstance(text, str) else []
+    words = [text[start:end] for start, end in spans] if isinstance(text, str) else text
+    if not len(words):
+        raise UserError("A text to label has no words.")
+    if spans and (settings.unit == "row" or settings.spacing == "treebank"):
+        return Text(tuple(map(str, words)), str(text), tuple(spans))
+    return Text.from_words(map(str, words))
+
+
+def rows_of(settings: TextSettings, texts: Any, spans: Sequence[Any] | None) -> list[Row]:
     """New texts, as the rows that the same would make in a training table.
 
-    `texts` is a table with the training columns, or holds strings, lists of words, chats or pairs.
-    Each of `spans` is a part of its text, or that part's start and end, or two of either.
+    `texts` is a table with the training columns, or holds rows, strings, lists of words, chats or
+    pairs. Each of `spans` is a part of its text, or that part's start and end, or two of either.
     """
-    if is_table(texts):
+    if _is_table(texts):
         if spans is not None:
             raise UserError("A table's spans are in its columns. Give spans= with a list of texts.")
-        return read_rows(config, texts)
+        return read_rows(settings, texts)
+    if isinstance(texts[0], Row):
+        return texts
     import pandas as pd  # Slow, and only this needs it.
 
-    items = [own if isinstance(own, str) else list(own) for own in texts]
-    if not isinstance(config.data.text_column, str) and len(config.data.text_column) == 2:
-        if not all(is_word_list(own) and len(own) == 2 for own in items):
+    if spans and settings.spans_inside_words:
+        spans = list(map(_span_offsets, texts, spans))
+    items = [text if isinstance(text, str) else list(text) for text in texts]
+    text_column = (settings.columns or {})["text_column"]
+    if not isinstance(text_column, str) and len(text_column) == 2:
+        if not all(_is_word_list(pair) and len(pair) == 2 for pair in items):
             raise UserError("This probe takes pairs of texts, as it did in training.")
         frame = pd.DataFrame(items, columns=["text", "second"])
         return read_unlabelled(InMemory(frame, "texts"), text_column=["text", "second"])
-    fields = [{"text": " ".join(own) if is_word_list(own) else own} for own in items]
-    for own, given in zip(fields, spans or (), strict=False):
+    rows = [{"text": " ".join(item) if _is_word_list(item) else item} for item in items]
+    for row, given in zip(rows, spans or (), strict=False):
         is_one = isinstance(given, str) or isinstance(given[0], Integral)
         for suffix, span in zip(("", "2"), [given] if is_one else given, strict=False):
             marks = {"span": span} if isinstance(span, str) else {"start": span[0], "end": span[1]}
-            own |= {name + suffix: str(value) for name, value in marks.items()}
-    names = ["span", "span2"] if any("span2" in own for own in fields) else "span"
-    table = InMemory(pd.DataFrame(fields), "texts")
-    return read_unlabelled(table, span_column=names, parses_chats=parses_chats)
+            row |= {name + suffix: str(value) for name, value in marks.items()}
+    names = ["span", "span2"] if any("span2" in row for row in rows) else "span"
+    table = InMemory(pd.DataFrame(rows), "texts")
+    return read_unlabelled(table, span_column=names, parses_chats=settings.reads_chats)
 
 
-def span_offsets(text: Any, span: Any) -> Any:
+def read_rows(settings: TextSettings, table: Given, **options: Any) -> list[Row]:
+    """From a file or a table with the training columns. `options` go to `read_unlabelled`."""
+    return read_unlabelled(table, **(settings.columns or {}) | options)
+
+
+def _span_offsets(text: Any, span: Any) -> Any:
     """Those of a span that occurs once in the text, even inside a word. Any other is left as is."""
     if not (isinstance(text, str) and isinstance(span, str) and text.count(span) == 1):
         return span
@@ -94,15 +191,9 @@ def span_offsets(text: Any, span: Any) -> Any:
     return text.index(span), text.index(span) + len(span)
 
 
-def read_rows(config: Config, table: Given, **options: Any) -> list[Row]:
-    """From a file or a table with the training columns. `options` go to `read_unlabelled`."""
-    names = ("text_column", "label_column", "span_column", "minimal_pair")
-    return read_unlabelled(table, **{name: getattr(config.data, name) for name in names} | options)
-
-
 def listed(texts: Any) -> Any:
     """A table as it is, and any other collection of texts as a list."""
-    if is_table(texts):
+    if _is_table(texts):
         return texts
     items = [texts] if isinstance(texts, str) else list(texts)
     if isinstance(texts, str) or dict in map(type, items[:1]):
@@ -113,122 +204,9 @@ def listed(texts: Any) -> Any:
     return items
 
 
-def is_table(texts: object) -> bool:
+def _is_table(texts: object) -> bool:
     return hasattr(texts, "columns") or hasattr(texts, "column_names")
 
 
-def is_word_list(item: object) -> bool:
+def _is_word_list(item: object) -> bool:
     return isinstance(item, list | tuple) and all(isinstance(word, str) for word in item)
-
-
-class Read(NamedTuple):
-    place: int
-    vectors: Tensor
-    """[words, dim], on the CPU. A table's text comes pooled, unless the probe pools it."""
-    string: str = ""
-    spans: Sequence[tuple[int, int]] = ()
-    """Where in `string` each word is, if the text is a table's."""
-
-
-@dataclass(frozen=True)
-class TextReader:
-    config: Config
-    backbone: Backbone
-    marks_spans: bool
-    reads_chats: bool
-    text_options: TextOptions
-
-    def __call__(
-        self, texts: Any, spans: Sequence[Any] | None, pools: bool = True
-    ) -> Iterator[Read]:
-        """Every text once, in any order."""
-        task = registry.task_entry(self.config.task)
-        if task.labels_rows:
-            return self._of_rows(texts, spans, pools)
-        if task.reads_embeddings(self.config.data.level):
-            return self._of_tokens(texts)
-        return self._encode([words_of(self.config, text) for text in texts])
-
-    def _of_tokens(self, tokens: Sequence[Any]) -> Iterator[Read]:
-        table = self.backbone.token_table()
-        rows = {token: row for row, token in enumerate(table.tokens)}
-        for index, token in enumerate(tokens):
-            if not isinstance(token, str) or token not in rows:
-                raise UserError(f"{token!r} is not a token of {self.backbone.name}.")
-            yield Read(index, table.vectors[rows[token]][None])
-
-    def _of_rows(self, texts: Any, spans: Sequence[Any] | None, pools: bool) -> Iterator[Read]:
-        are_rows = isinstance(texts, list) and isinstance(texts[0], Row)
-        if spans and self.text_options.spans_inside_words:
-            spans = list(map(span_offsets, texts, spans))
-        rows = texts if are_rows else rows_of(self.config, texts, spans, self.reads_chats)
-        if not pools and rows[0].second_span:
-            raise UserError("A probe of two spans has no score for one token.")
-        if spans is None and self.marks_spans != any(row.marked != row.text for row in rows):
-            raise needs_spans(self.marks_spans)
-        options = reading_options(self.config)
-        options["pooling"] = options["pooling"] if pools else ATTENTION
-        pools_first_token = self.text_options.pools_first_token
-        locator = Locator(self.backbone, **options, pools_first_token=pools_first_token)
-        if self.text_options.by_words:
-            parts = self._by_words(rows)
-        else:
-            parts = [locator.locate([row]) for row in rows]
-        if self.reads_chats and locator.chats < len(rows):
-            warnings.warn(
-                f"This probe learned from chats, and {len(rows) - locator.chats:,} of these texts "
-                'are plain. Give each as [{"role": "user", "content": ...}].',
-                stacklevel=2,
-            )
-        for index, words in enumerate(texts if isinstance(texts, list) and not spans else ()):
-            if is_word_list(words) and not (parts[index].texts[0].tokens or rows[index].pair):
-                parts[index] = Located([Text.from_words(words)], np.array([[0, len(words)]]))
-        for index, vectors, *_ in self._encode([part.texts[0] for part in parts]):
-            own = parts[index]
-            [text], words = own.texts, slice(*own.words[0])
-            pooling = options["pooling"]
-            read = vectors[words] if pooling == ATTENTION else own.pool(vectors, pooling)
-            yield Read(index, read, text.string, text.spans[words])
-
-    def _by_words(self, rows: Sequence[Row]) -> list[Located]:
-        plain = [
-            replace(row, text=row.chat, span=(0, len(row.chat)), chat="") if row.chat else row
-            for row in rows
-        ]
-        usual = Locator(self.backbone, self.config.backbone.pooling)
-        has_chats = chats_among([row.text for row in plain])
-        if has_chats or any(usual.read(row)[0].tokens for row in plain):
-            warnings.warn(
-                "This probe reads as it did in training, with chats spelt out as text and closing "
-                "white space dropped. To read as the model does, train it again.",
-                stacklevel=2,
-            )
-        return [Locator().locate([row]) for row in plain]
-
-    def _encode(self, texts: Sequence[Text]) -> Iterator[Read]:
-        layers = blend_of(self.config).layers(self.backbone)
-        for encoded in self.backbone.encode(texts, layers, choose_device()):
-            vectors = torch.stack([encoded.vectors[n].float().cpu() for n in layers], -1).flatten(1)
-            sizes = [len(texts[index].words) for index in encoded.indices]
-            yield from map(Read, encoded.indices, vectors.split(sizes))
-
-
-def words_of(config: Config, text: str | Sequence[str] | Text) -> Text:
-    """A text in words, spaced as the training texts were."""
-    if isinstance(text, Text):
-        return text
-    task = registry.task_entry(config.task)
-    if isinstance(text, str) and task.reads_lexicon:
-        text = [text]
-    spans = word_spans(text) if isinstance(text, str) else []
-    words = [text[start:end] for start, end in spans] if isinstance(text, str) else text
-    if not len(words):
-        raise UserError("A text to label has no words.")
-    if spans and (task.labels_rows or config.backbone.spacing == "treebank"):
-        return Text(tuple(map(str, words)), str(text), tuple(spans))
-    return Text.from_words(map(str, words))
-
-
-def needs_spans(does: bool) -> UserError:
-    needs = "one span for each text" if does else "no spans"
-    return UserError(f"This probe takes {needs}, as it did in training.")

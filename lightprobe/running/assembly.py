@@ -17,7 +17,7 @@ from datamodules.vectors.sources import Source
 from lightprobe.config.registry import plugin_digests
 from lightprobe.config.schema import Config, to_dict
 from lightprobe.inference.from_config import THRESHOLD_METRICS
-from lightprobe.models import blend_of
+from lightprobe.models import layer_name
 from lightprobe.outcome import Baseline, Outcome
 from lightprobe.running.cell_run import CellRun
 from lightprobe.running.merging import CHOICES, merge, pooled
@@ -50,7 +50,7 @@ from probes.metrics.intervals import (
     score_difference,
     score_interval,
 )
-from probes.metrics.ranking import describe_shortfall
+from probes.metrics.thresholds import describe_shortfall
 
 ByHead = Mapping[str, Outcome]
 ByRival = Mapping[str | None, Outcome]
@@ -327,7 +327,7 @@ def provenance(
         model_revision=fingerprint.get("revision"),
         backbone=fingerprint,
         model_cautions=list(cautions),
-        layer=blend_of(config).name(source.layer) if source else None,
+        layer=layer_name(config, source.layer) if source else None,
         data_hashes=dict(files),
         plugins=plugin_digests(config),
         test_set=value_digest([config.task, config.data.feature, run.test_sets, *groups]),

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -12,8 +12,8 @@ from datamodules.splitting import TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
 from lightprobe.fitting.fit import Probe
-from lightprobe.inference.edits import mean_difference
-from lightprobe.inference.probe_file import describe_probe
+from lightprobe.inference.from_config import describe_probe, mean_difference
+from lightprobe.inference.networks import Network
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.base import Measured
 from lightprobe.outcome import Outcome, Record
@@ -150,14 +150,16 @@ def saved_probe(
         readout = fixed_readout(*map(torch.cat, parameters))
     networks = [outcome.network for outcome in real if outcome.network is not None]
     training = real[0].training
+    inputs = data.dim * max(len(blended), 1)
+    outputs = readout.in_features if readout else task.probe_target.outputs(data)
+    network = Network.of(config.probe, inputs, outputs, config.seed, task.default_hidden)
     record = describe_probe(
         config,
-        source.backbone.fingerprint if source else {},
-        heads=list(data.heads),
-        classes=list(data.classes),
-        inputs=data.dim * max(len(blended), 1),
-        blended_layers=list(probe.blended_layers),
-        outputs=readout.in_features if readout else task.probe_target.outputs(data),
+        source.backbone if source else None,
+        replace(network, mixed_layers=list(probe.blended_layers)),
+        task.probe_target.answer,
+        heads=data.heads,
+        classes=data.classes,
         marks_spans=task.marks_spans,
         reads_chats=task.reads_chats,
         threshold=training.get("threshold"),

@@ -13,7 +13,7 @@ from lightprobe.config import registry
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import ignored_keys
 from lightprobe.config.schema import Config, flatten
-from lightprobe.models import Backbones, Recipe, blend_of
+from lightprobe.models import Backbones, Recipe, layer_name
 from lightprobe.running.inputs import CellInputs
 from lightprobe.store.files import (
     CELLS,
@@ -70,7 +70,7 @@ def identify(cells: Iterable[CellInputs], backbones: Backbones) -> list[Wanted]:
 
     def identified(inputs: CellInputs) -> Wanted:
         config, layers = inputs.config, inputs.probed[None]
-        flat, layer = flatten(config), blend_of(config).name(layers[-1].number)
+        flat, layer = flatten(config), layer_name(config, layers[-1].number)
         digested = (
             inputs.data.task.files,
             fingerprint(layers[0].recipe),

@@ -22,10 +22,8 @@ from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Outcome, Record
 from lightprobe.tasks.targets import Target
-from lightprobe_core.errors import UserError
 from lightprobe_core.lines import steady_files
 
 Data = TypeVar("Data", bound=ProbeDataModule)
@@ -137,18 +135,6 @@ class TrainedTask(Task[Data]):
     @classmethod
     def network(cls, config: Config, inputs: int, outputs: int) -> nn.Module:
         return cls.probe_target.build_network(config, inputs, outputs, cls.default_hidden)
-
-    @classmethod
-    def read(cls, saved: SavedProbe, vectors: Tensor) -> object:
-        """A saved probe's answer for one new text, whose words have `vectors` [words, dim].
-
-        A table's text comes pooled as in training.
-        """
-        if saved.record.inputs > vectors.shape[-1]:  # It reads pairs, which a text does not name.
-            raise UserError(
-                f"A {saved.config.task} probe needs more than a text. Call it on vectors instead."
-            )
-        return cls.probe_target.decode(saved(vectors), saved.classes)
 
     def data_options(self, controls: Sequence[str]) -> BatchOptions:
         trainer = self.config.trainer

@@ -30,7 +30,6 @@ from datamodules.splitting import TUNING, Fold
 from datamodules.vectors.examples import NO_TARGET
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Baseline, Point, Record, rounded
 from lightprobe.tasks.base import Leak, Predictions, Preview, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Target
@@ -151,13 +150,11 @@ class LengthTask(SpellingTask[LengthDataModule]):
         for (line, surface), value in zip(self.test_tokens(data), values, strict=True):
             yield line | {"gold": len(surface), "predicted": round(value, 4)}
 
-    @classmethod
-    def read(cls, saved: SavedProbe, vectors: Tensor) -> float:
-        return float(saved(vectors))
-
 
 class YesOrNo(Target[ProbeDataModule]):
     """A question with two answers, on which training is balanced."""
+
+    answer = "yes_or_no"
 
     def __init__(self, headline: str) -> None:
         self.headline = headline
@@ -185,9 +182,6 @@ class YesOrNo(Target[ProbeDataModule]):
     def trivial_loss(self, data: ProbeDataModule, subtask: int) -> float:
         return 1
 
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[bool]:
-        return (outputs.squeeze(-1) > 0).tolist()
-
 
 class PresenceTask(SpellingTask[PresenceDataModule]):
     """Whether a token contains each letter. Each letter is a subtask."""
@@ -210,10 +204,6 @@ class PresenceTask(SpellingTask[PresenceDataModule]):
                 "predicted": [letter for letter in answers if answers[letter][index]],
                 "probabilities": {letter: probabilities[letter][index] for letter in probabilities},
             }
-
-    @classmethod
-    def read(cls, saved: SavedProbe, vectors: Tensor) -> list[str]:
-        return [letter for letter in saved.heads if saved(vectors, letter) > 0]
 
 
 class RareYes(YesOrNo):
@@ -342,12 +332,6 @@ class CharacterTask(SpellingTask[CharacterDataModule]):
                 },
                 "probability": {position: probabilities[position][index] for position in asked},
             }
-
-    @classmethod
-    def read(cls, saved: SavedProbe, vectors: Tensor) -> dict[str, str]:
-        return {
-            position: saved.classes[saved(vectors, position).argmax()] for position in saved.heads
-        }
 
 
 def read_word_list(data: DataConfig) -> tuple[WordList, dict[str, str]]:

@@ -17,9 +17,7 @@ from datamodules.tables.text_features import text_features
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.inference.from_config import put_positive_second
-from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.inference.texts import reading_options
+from lightprobe.inference.from_config import put_positive_second, row_options
 from lightprobe.outcome import Record, rounded, token_record
 from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Tags, Target
@@ -43,13 +41,6 @@ class LabelTask(TrainedTask[Items]):
         for name, score in registry.scores_of(self.config.scores).items():
             if score.needs_classes:
                 raise UserError(f"scores: {name} needs classes, and the labels are numbers.")
-
-    @classmethod
-    def read(cls, saved: SavedProbe, vectors: Tensor) -> object:
-        if saved.classes:
-            return cls.probe_target.decode(saved(vectors), saved.classes)[0]
-        values = {subtask: float(saved(vectors, subtask)) for subtask in saved.heads}
-        return values.get("", values)
 
 
 class TableTask(LabelTask[TableDataModule]):
@@ -111,7 +102,7 @@ class TableTask(LabelTask[TableDataModule]):
         return TableOptions(
             max_unknown=self.config.data.max_unknown,
             whole_groups=self.config.protocol == "sound",
-            **reading_options(self.config),
+            **row_options(self.config),
             **self.data_options(controls),
         )
 

@@ -18,8 +18,9 @@ from torchmetrics import MetricCollection
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.examples import NO_TARGET
 from lightprobe.config.schema import Config
+from lightprobe.inference.answers import Answer
 from lightprobe.inference.from_config import has_positive
-from lightprobe.inference.networks import make_network
+from lightprobe.inference.networks import Network
 from lightprobe.outcome import Baseline, Point
 from probes import ClassifierProbe, Levels, Member, ProbeBank, RegressionProbe
 from probes.metrics.summed import Ratio, WeightedF1
@@ -32,6 +33,8 @@ Data = TypeVar("Data", bound=ProbeDataModule, contravariant=True)
 class Target(ABC, Generic[Data]):
     """A kind of label, on the DataModules of type `Data` that hold it."""
 
+    answer: Answer
+    """What the outputs of a saved probe stand for."""
     headline = "accuracy"
     """The metric that leads the results, and that warnings and controls are judged by."""
     loss_unit = "bits"
@@ -52,13 +55,9 @@ class Target(ABC, Generic[Data]):
     def trivial_loss(self, data: Data, subtask: int) -> float:
         """The test loss of such a guess."""
 
-    @abstractmethod
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> Sequence[object]:
-        """The answers that the outputs [words, size] for one text stand for."""
-
     def build_network(self, config: Config, inputs: int, outputs: int, hidden: int) -> nn.Module:
         """`hidden` is an MLP's width, unless the config sets one."""
-        return make_network(config.probe, inputs, outputs, config.seed, hidden)
+        return Network.of(config.probe, inputs, outputs, config.seed, hidden).build()
 
     def readout(self, data: Data, source: int) -> nn.Linear | None:
         """A fixed last layer, which the trained network feeds."""
@@ -107,6 +106,8 @@ class Target(ABC, Generic[Data]):
 class Classes(Target[Data]):
     """One of several classes."""
 
+    answer = "class"
+
     def outputs(self, data: Data) -> int:
         return len(data.classes)
 
@@ -147,9 +148,6 @@ class Classes(Target[Data]):
     def trivial_loss(self, data: Data, subtask: int) -> float:
         return math.log2(len(data.classes))
 
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[str]:
-        return [classes[index] for index in outputs.argmax(-1)]
-
 
 class Tags(Classes[Data]):
     """Classes of words or phrases in context, which a look-up of the form alone can guess at."""
@@ -182,6 +180,7 @@ class Tags(Classes[Data]):
 class Quantities(Target[ProbeDataModule]):
     """A number. If `scaled`, the network works on a unit scale, so years train like grades."""
 
+    answer = "quantity"
     headline: str = "mse"
     scaled: bool = False
     subtask: int = 0
@@ -227,9 +226,6 @@ class Quantities(Target[ProbeDataModule]):
 
     def _training_labels(self, data: ProbeDataModule) -> Tensor:
         return torch.from_numpy(data.real_labels("train", self.subtask)).float()
-
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
-        return outputs.squeeze(-1).tolist()
 
 
 def commonest(labels: np.ndarray) -> int:

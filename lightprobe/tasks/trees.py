@@ -12,26 +12,21 @@ from typing import ClassVar, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchmetrics import MetricCollection
 
 from backbones.ranges import ranges_of
-from datamodules.treebanks.sentences import ROOT, ParseDataModule, TreeDataModule
+from datamodules.treebanks.sentences import ParseDataModule, TreeDataModule
 from datamodules.vectors.examples import EvaluationBatches
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config
+from lightprobe.inference.answers import attachments, edges_of
 from lightprobe.outcome import Baseline, Record
 from lightprobe.tasks.base import Predictions, Preview, TreebankTask
 from lightprobe.tasks.targets import Target
 from probes import DepthProbe, DistanceProbe, Member, ParseProbe, projection
 from probes.metrics.summed import scores_of
 from probes.modules import structural
-from probes.modules.parser import best_trees
-from probes.modules.structural import padding
-from probes.networks.trees import spanning_trees, squared_distances
-
-Attachment = tuple[int, str]
-"""A word's head and relation. As in CoNLL-U, words count from 1, and the root's head is 0."""
 
 
 @dataclass
@@ -80,6 +75,7 @@ class TreeTask(TreebankTask[TreeDataModule]):
 
 
 class Distances(Trees):
+    answer = "edges"
     measure = "distance"
     headline = "uuas"
 
@@ -97,10 +93,6 @@ class Distances(Trees):
         return _chain_baselines(
             metrics, {"uuas": "chain", "uuas_per_sentence": "chain_per_sentence"}
         )
-
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[tuple[int, int]]:
-        distances = squared_distances(outputs[None])
-        return edges_of(spanning_trees(distances, torch.ones(1, len(outputs)).bool())[0].tolist())
 
 
 class DistanceTask(TreeTask):
@@ -131,6 +123,7 @@ class DistanceTask(TreeTask):
 
 
 class Depths(Trees):
+    answer = "depth"
     measure = "depth"
     headline = "root_accuracy"
 
@@ -144,9 +137,6 @@ class Depths(Trees):
             places = torch.arange(len(batch["punctuation"])).float()
             structural.score_depths(places, batch["labels"][0], batch, metrics)
         return _chain_baselines(metrics, {})
-
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[float]:
-        return outputs.square().sum(-1).tolist()
 
 
 class DepthTask(TreeTask):
@@ -174,6 +164,7 @@ class DepthTask(TreeTask):
 class Parses(Target[ParseDataModule]):
     """Directed trees, with a relation on each edge."""
 
+    answer = "parse"
     headline = "las"
     loss_unit = "absolute error + bits"
     rank: int = 64
@@ -218,11 +209,6 @@ class Parses(Target[ParseDataModule]):
         """Of one distance for all pairs, and the uniform code for relations."""
         bits = data.splits["test"].lengths.mean() * math.log2(len(data.classes))
         return constant_loss(data, "distance") + float(bits) / data.mean_length
-
-    def decode(self, outputs: Tensor, classes: Sequence[str]) -> list[Attachment]:
-        pad = padding(torch.tensor([len(outputs)]), torch.tensor([0]), outputs.device)
-        rank = outputs.shape[-1] - len(classes)
-        return attachments(*best_trees(outputs, pad, rank, classes.index(ROOT)), classes)
 
 
 class ParseTask(TreebankTask[ParseDataModule]):
@@ -281,17 +267,6 @@ def constant_loss(data: TreeDataModule, measure: Literal["distance", "depth"]) -
     values = np.concatenate([gold.ravel() for gold in dev])
     guess = np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
     return float(np.mean([np.abs(gold - guess).mean() for gold in test]))
-
-
-def edges_of(links: Sequence[int]) -> list[tuple[int, int]]:
-    """Each word's link to another, or -1, as sorted pairs of positions."""
-    return sorted((min(a, b), max(a, b)) for a, b in enumerate(links) if b >= 0)
-
-
-def attachments(heads: Tensor, relations: Tensor, classes: Sequence[str]) -> list[Attachment]:
-    """From a probe's answers for one sentence, both [words]."""
-    pairs = zip(heads.tolist(), relations.tolist(), strict=True)
-    return [(head + 1, classes[relation]) for head, relation in pairs]
 
 
 def _chain_baselines(metrics: MetricCollection, names: Mapping[str, str]) -> list[Baseline]:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from probes.metrics.ranking import Auroc, Threshold, threshold_at
+from probes.metrics.ranking import Auroc
 from probes.metrics.summed import Ratio, Scores, SummedMetric
+from probes.metrics.thresholds import Threshold, threshold_at
 
 
 class FoldAuroc(SummedMetric):

@@ -10,8 +10,9 @@ from torchmetrics import MetricCollection
 
 from probes.batches import Batch, Code, Losses, Output, groups_of_words
 from probes.codes import BITS_PER_NAT, class_prior_bits
-from probes.metrics.ranking import Auroc, Threshold, best_f1_threshold, log_odds, threshold_at
+from probes.metrics.ranking import Auroc, best_f1_threshold
 from probes.metrics.summed import BinaryScores, MacroF1, Ratio, collect
+from probes.metrics.thresholds import Threshold, log_odds, threshold_at
 from probes.modules.bank import Predictions, ProbeBank
 
 MAX_RANKED_CLASSES = 32

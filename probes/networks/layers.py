@@ -85,9 +85,17 @@ def fixed_readout(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 def _linear(
     inputs: int, outputs: int, bound: float, generator: torch.Generator, bias: bool = True
 ) -> nn.Module:
-    layer = nn.utils.skip_init(nn.Linear, inputs, outputs, bias=bias)
+    layer = _zero_linear(inputs, outputs, bias)
     for parameter in layer.parameters():
         nn.init.uniform_(parameter, -bound, bound, generator=generator)
+    return layer
+
+
+def _zero_linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
+    """It draws nothing from the global generator. `skip_init` would import sympy, which is slow."""
+    layer = nn.Linear(inputs, outputs, bias=bias, device="meta")
+    zeros = {name: torch.zeros(weight.shape) for name, weight in layer.named_parameters()}
+    layer.load_state_dict(zeros, assign=True)
     return layer
 
 
@@ -99,8 +107,7 @@ class AttentionPooling(nn.Module):
 
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.query = nn.utils.skip_init(nn.Linear, dim, 1, bias=False)
-        nn.init.zeros_(self.query.weight)
+        self.query = _zero_linear(dim, 1, bias=False)
 
     def weights(self, vectors: Tensor, sizes: Tensor) -> Tensor:
         """vectors: [tokens, dim]. sizes: [examples]. Returns [tokens], summing to 1 in each."""

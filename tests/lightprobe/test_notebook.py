@@ -199,11 +199,12 @@ def test_a_probe_of_an_adapted_model_refuses_the_bare_one(chat_model):
     done = lightprobe.run("table", keys, table=FRAME)
     given = lightprobe.load_probe(done.output, model=adapted, tokenizer=tokenizer)
     assert_same(given.probabilities(["The cat"]), done.probe.probabilities(["The cat"]))
-    bare = lightprobe.load_probe(done.output, model=load(chat_model)[0], tokenizer=tokenizer)
+    plain = load(chat_model)[0]
+    bare = lightprobe.load_probe(done.output, model=plain, tokenizer=tokenizer)
     with pytest.raises(UserError, match="with an adapter"):
         bare.label(["The cat"])
-    with pytest.warns(UserWarning, match="without one"):
-        bare.steer(bare.loaded.model)
+    with pytest.warns(UserWarning, match="differs from that in: weights"), bare.steer(plain):
+        pass
 
 
 def test_a_head_sees_that_its_model_has_changed(chat_model):

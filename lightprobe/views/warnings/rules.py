@@ -11,7 +11,7 @@ from lightprobe.config.schema import DEFAULTS
 from lightprobe.interventions.erase import is_still_read
 from lightprobe.views.text import interventions_in
 from lightprobe.views.warnings.evidence import Evidence, Note, best_baseline
-from probes.metrics.ranking import describe_shortfall
+from probes.metrics.thresholds import describe_shortfall
 
 LOW_SELECTIVITY = 0.1
 

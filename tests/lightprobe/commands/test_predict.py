@@ -104,7 +104,7 @@ def test_a_probe_of_the_first_release_still_spells_markers_out_and_warns(train):
     probe = lightprobe.load_probe(save_in_format_1(probe, "old", first_release=True))
     with pytest.warns(UserWarning, match="spelt out as text"):
         then = probe.probabilities([text])
-    [words], _ = encode(HuggingFaceBackbone(probe.config.backbone.name), [probe.words(text)], [1])
+    [words], _ = encode(HuggingFaceBackbone(probe.record.model.name), [probe.words(text)], [1])
     torch.testing.assert_close(then[0], probe(words[0].mean(0)).softmax(-1))
     assert not torch.allclose(then.log(), today.log(), atol=0.01)
 

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 import lightprobe
 from backbones import UserError
 
-STORED = min(Path(__file__).parents[1].glob("promises/format-1/study/cells/*/probe.safetensors"))
+PROMISES = Path(__file__).parents[2] / "promises"
+STORED = min(PROMISES.glob("format-1/study/cells/*/probe.safetensors"))
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 import transformers
@@ -13,28 +13,12 @@ from format_1 import save_in_format_1
 
 import lightprobe
 from backbones import HuggingFaceBackbone, UserError
-from lightprobe.inference.probe_file import ProbeRecord
 from lightprobe.inference.saved_probe import SavedProbe
 
 NOUNS = ["cat", "dog", "man", "mat", "sea", "book", "word", "shore", "garden", "number"]
 TEXTS = [f"The {noun} {verb}" for noun in NOUNS for verb in ("sat", "is running")]
 CHATS = [chat(text) for text in TEXTS]
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def run(chat_model, tmp_path_factory):
-    """The folder of a probe of chats, read in windows of 32 tokens."""
-    folder = tmp_path_factory.mktemp("run")
-    table = pd.DataFrame({"text": CHATS, "label": [0, 1] * len(NOUNS)})
-    table.to_json(folder / "chats.jsonl", orient="records", lines=True)
-    keys = {"backbone.name": chat_model, "backbone.layer": 2, "backbone.window": 32}
-    keys |= {"data.train": folder / "chats.jsonl", "data.cross_validate": False}
-    keys |= {"probe.penalty": 1.0, "text_only": False}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LIGHTPROBE_CACHE", str(folder / "cache"))
-        lightprobe.run("table", keys | {"wandb.mode": "disabled", "output": folder / "out"})
-    return folder / "out"
 
 
 @pytest.fixture
@@ -82,7 +66,8 @@ def linear_probe(probe, weight):
     layer = torch.nn.Linear(width, outputs)
     layer.weight.data = weight
     classes = [str(number) for number in range(outputs)]
-    record = ProbeRecord(probe.record.config, {}, probe.heads, classes, width, outputs)
+    network = replace(probe.record.network, inputs=width, outputs=outputs)
+    record = replace(probe.record, classes=classes, network=network)
     return SavedProbe(
         record, [torch.nn.Sequential(layer)], None, torch.ones(width), torch.full([width], 2.0)
     )
@@ -96,7 +81,7 @@ def test_a_file_whose_last_kilobyte_is_zeroed_is_refused(probe, version, shape):
         save_in_format_1(wide, path, first_release=True)
     else:
         wide.save(path)
-    assert lightprobe.load_probe(path).record.inputs == shape[1]
+    assert lightprobe.load_probe(path).record.network.inputs == shape[1]
     path.write_bytes(path.read_bytes()[:-1024] + bytes(1024))
     with pytest.raises(UserError, match="damaged"):
         lightprobe.load_probe(path)

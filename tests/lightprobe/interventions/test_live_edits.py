@@ -14,7 +14,7 @@ import lightprobe
 from backbones import UserError
 from backbones.hf.live_editing import editing_live
 from datamodules.treebanks.loading import SAMPLE_FOLDER
-from lightprobe.inference.edits import ProbeEdits
+from lightprobe.inference.saved_probe import ProbeEdits
 
 PROMPTS = ["The cat sat on the mat", "She"]
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}

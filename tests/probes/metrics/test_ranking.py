@@ -3,7 +3,8 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from probes.metrics.ranking import Auroc, describe_shortfall, log_odds, threshold_at
+from probes.metrics.ranking import Auroc
+from probes.metrics.thresholds import describe_shortfall, log_odds, threshold_at
 
 
 def auroc_of(scores, labels, weights):
