@@ -15,11 +15,11 @@ from probes.solvers.linear.objectives import Logistic, ReadoutSoftmax
 from probes.solvers.linear.problems import Group, LinearMap, linear_map, solve_groups
 from probes.solvers.linear.rows import DenseRows
 from probes.solvers.linear.search import (
-    Fit,
+    LinearFit,
+    Minimiser,
     Request,
     Ridge,
     Solution,
-    Solver,
     Split,
     checked,
     eigenbasis,
@@ -72,7 +72,7 @@ class ExactFit(Callback):
         self.solutions = solve_groups(bank, data, self.memory, solve)
 
 
-def _ridges(groups: Iterable[Group]) -> Iterator[tuple[Solver, dict[int, Group]]]:
+def _ridges(groups: Iterable[Group]) -> Iterator[tuple[Minimiser, dict[int, Group]]]:
     """A solver for each member."""
     for group in groups:
         basis = eigenbasis(group.train)
@@ -82,7 +82,7 @@ def _ridges(groups: Iterable[Group]) -> Iterator[tuple[Solver, dict[int, Group]]
 
 def _descents(
     groups: Iterable[Group], bank: ProbeBank, maps: Sequence[LinearMap]
-) -> Iterator[tuple[Solver, dict[int, Group]]]:
+) -> Iterator[tuple[Minimiser, dict[int, Group]]]:
     """A solver for each set of members that differ only in their features, such as layers."""
     alike: dict[object, dict[int, Group]] = {}
     for group in groups:
@@ -152,7 +152,7 @@ def _as_input(values: Tensor, member: Member, example: Batch) -> Tensor:
     return member.inputs({"features": joined[:, None], **pairs})
 
 
-def _calibrated(direction: Tensor, train: Split) -> Fit:
+def _calibrated(direction: Tensor, train: Split) -> LinearFit:
     direction = direction / (direction.abs().max() or 1)
     count, blocks = max(train.rows.count, 1), train.rows.labelled(train.labels)
     places = torch.cat([block.outputs(direction) for block, _ in blocks], 1).T
@@ -161,4 +161,4 @@ def _calibrated(direction: Tensor, train: Split) -> Fit:
     # A standard normal prior on the slope keeps it finite where the classes do not overlap.
     [fit] = Descent([line], train.labels, Logistic()).solve([Request(0, 1 / count)])
     weights = fit.weights / spread * direction
-    return Fit.through(train.rows.mean, fit.bias, weights, fit.objective, fit.converged)
+    return LinearFit.through(train.rows.mean, fit.bias, weights, fit.objective, fit.converged)

@@ -16,7 +16,7 @@ from torch.nn import functional
 from probes.solvers.linear.lbfgs import Evaluation, minimise
 from probes.solvers.linear.objectives import CrossEntropy, Loss
 from probes.solvers.linear.rows import DenseRows, Rows
-from probes.solvers.linear.search import Fit, Request
+from probes.solvers.linear.search import LinearFit, Request
 
 SAMPLES_PER_FEATURE = 4
 MIN_ROWS = 4096
@@ -61,7 +61,7 @@ class Descent:
         self.at_once = 1 if self._tall else max(COLUMNS // loss.size, 1)
 
     @torch.inference_mode()
-    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
+    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[LinearFit]:
         start, factors = torch.stack([self._start(request) for request in requests]), None
         if self._tall and requests[0].earlier:
             factors = self._factors(self._tall, start[0], self._capped(requests[0]))
@@ -74,7 +74,7 @@ class Descent:
             for rows, point, penalty in zip(sources, points.view_as(start), penalties, strict=True):
                 point[:, :-1] *= self._stretch(rows, point[:, :-1], float(penalty))
         return [
-            Fit.through(rows.mean, point[:, -1], point[:, :-1], value, done)
+            LinearFit.through(rows.mean, point[:, -1], point[:, :-1], value, done)
             for rows, point, value, done in zip(
                 sources, points.view_as(start), values.tolist(), converged.tolist(), strict=True
             )

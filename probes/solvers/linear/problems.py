@@ -20,7 +20,7 @@ from probes.solvers.linear.objectives import (
     SquaredError,
 )
 from probes.solvers.linear.rows import DenseRows
-from probes.solvers.linear.search import Fit, Solution, Split
+from probes.solvers.linear.search import LinearFit, Solution, Split
 
 # A direction in which class vectors differ by less than this share of the most is rounding.
 FLOOR = 1e-5
@@ -34,7 +34,7 @@ class LinearMap(NamedTuple):
     offset: float = 0
     """What the network adds after the layer."""
 
-    def fill(self, fit: Fit) -> None:
+    def fill(self, fit: LinearFit) -> None:
         weights, bias = fit.weights, fit.bias - self.offset
         if self.lift is not None:
             weights, bias = self.lift @ weights, self.lift.double() @ bias

@@ -32,7 +32,7 @@ class Solution:
     """Each penalty that was solved, from the largest, with its dev loss."""
 
 
-class Fit(NamedTuple):
+class LinearFit(NamedTuple):
     """The linear map that is best at one penalty."""
 
     weights: Tensor
@@ -49,7 +49,7 @@ class Fit(NamedTuple):
     @classmethod
     def through(
         cls, row: Tensor, outputs: Tensor, weights: Tensor, objective: float, converged: bool = True
-    ) -> "Fit":
+    ) -> "LinearFit":
         """The fit with these weights that maps `row` [dim] to `outputs` [size]."""
         return cls(weights, outputs - weights.double() @ row.double(), objective, converged)
 
@@ -60,7 +60,7 @@ class Request(NamedTuple):
     source: int
     """Which of the solver's sets of rows it is for."""
     penalty: float
-    earlier: Sequence[tuple[float, Fit]] = ()
+    earlier: Sequence[tuple[float, LinearFit]] = ()
     """Up to two fits to start from, with their penalties, from the stronger."""
 
 
@@ -69,7 +69,7 @@ class Split(NamedTuple):
     labels: Tensor
     """[rows]. Each row has a target."""
 
-    def mean_losses(self, fits: Sequence[Fit], loss: Loss) -> list[float]:
+    def mean_losses(self, fits: Sequence[LinearFit], loss: Loss) -> list[float]:
         """As a probe reports them."""
         weights = torch.cat([fit.weights for fit in fits])
         bias = torch.stack([fit.outputs_at(self.rows.mean) for fit in fits])[..., None]
@@ -100,11 +100,11 @@ HOPELESS = Margin(0.05, 3)
 CLOSE = Margin(0.02, 1)
 
 
-class Solver(Protocol):
+class Minimiser(Protocol):
     at_once: int
     """How many penalties of a source are best solved together."""
 
-    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
+    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[LinearFit]:
         """`rough` fits may stop short of the optimum."""
 
 
@@ -118,11 +118,11 @@ def checked(penalties: Sequence[float] | None) -> list[float] | None:
 
 
 def search(
-    solver: Solver,
+    solver: Minimiser,
     splits: Sequence[tuple[Rows, Split]],
     loss: Loss,
     penalties: Sequence[Sequence[float] | None],
-) -> list[tuple[Fit, Solution]]:
+) -> list[tuple[LinearFit, Solution]]:
     """The fit with the best dev loss, among `checked` penalties or else automatic ones.
 
     `splits` are the training rows and the dev split of each of the solver's sources, and
@@ -144,9 +144,9 @@ class _Path:
     def __init__(self, source: int, train: Rows, dev: Split, loss: Loss) -> None:
         self.source, self.train, self.dev, self.loss = source, train, dev, loss
         self.losses: dict[float, float] = {}
-        self.rough: dict[float, Fit] = {}
-        self.finished: dict[float, Fit] = {}
-        self.latest: list[tuple[float, Fit]] = []
+        self.rough: dict[float, LinearFit] = {}
+        self.finished: dict[float, LinearFit] = {}
+        self.latest: list[tuple[float, LinearFit]] = []
 
     @property
     def best(self) -> float:
@@ -174,7 +174,7 @@ class _Path:
             if not self._exceeds(penalty, CLOSE)
         ]
 
-    def record(self, fits: dict[float, Fit], *, rough: bool) -> None:
+    def record(self, fits: dict[float, LinearFit], *, rough: bool) -> None:
         losses = self.dev.mean_losses(list(fits.values()), self.loss)
         self.losses.update(zip(fits, losses, strict=True))
         if rough:
@@ -184,7 +184,7 @@ class _Path:
             self.finished |= fits
             self.rough = {key: fit for key, fit in self.rough.items() if key not in fits}
 
-    def result(self) -> tuple[Fit, Solution]:
+    def result(self) -> tuple[LinearFit, Solution]:
         fit, pairs = self.finished[self.best], tuple(sorted(self.losses.items(), reverse=True))
         return fit, Solution(self.best, self.losses[self.best], fit.objective, fit.converged, pairs)
 
@@ -194,7 +194,7 @@ class _Path:
         return self.losses[penalty] > (1 + share) * self.losses[self.best]
 
 
-def _descend(solver: Solver, waiting: Mapping[_Path, Sequence[float]]) -> None:
+def _descend(solver: Minimiser, waiting: Mapping[_Path, Sequence[float]]) -> None:
     """Solve roughly from the strongest penalty until the rest are hopeless, and finish the best."""
     paths, width = list(waiting), solver.at_once
     while waiting:
@@ -210,7 +210,7 @@ def _descend(solver: Solver, waiting: Mapping[_Path, Sequence[float]]) -> None:
         _solve(solver, asked, rough=False)
 
 
-def _solve(solver: Solver, asked: Mapping[_Path, list[Request]], *, rough: bool) -> None:
+def _solve(solver: Minimiser, asked: Mapping[_Path, list[Request]], *, rough: bool) -> None:
     fits = iter(
         solver.solve([request for requests in asked.values() for request in requests], rough=rough)
     )
@@ -256,12 +256,12 @@ class Ridge:
         moments = torch.stack([gold @ block.matrix.double() for block, gold in parts]).sum(0)
         self.covariances = moments @ self.vectors / rows.count
 
-    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[Fit]:
+    def solve(self, requests: Sequence[Request], *, rough: bool = False) -> list[LinearFit]:
         penalties = self.values.new_tensor([request.penalty for request in requests])
         along = self.covariances / (self.values + penalties[:, None])
         objectives = (self.variance - along @ self.covariances) / 2
         weights = (along @ self.vectors.T).to(self.mean.dtype)
         return [
-            Fit.through(self.mean, self.centre[None], row[None], float(objective))
+            LinearFit.through(self.mean, self.centre[None], row[None], float(objective))
             for row, objective in zip(weights, objectives, strict=True)
         ]
