@@ -1,31 +1,44 @@
-"""The exact solver on a sparse matrix, such as TF-IDF, which is never made dense."""
+"""The exact solver on a sparse matrix, such as TF-IDF, which is never made dense.
 
-from collections.abc import Iterator, Sequence
+With many classes and many columns, the weights alone would fill the memory. But the best weights
+are sums of training rows, so such a problem is solved for the rows' coefficients instead.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from probes.solvers.linear.descent import Descent
 from probes.solvers.linear.objectives import SquaredError, cross_entropy
-from probes.solvers.linear.rows import Spectrum
-from probes.solvers.linear.search import Solution, Split, checked, search
+from probes.solvers.linear.rows import Rows, Spectrum
+from probes.solvers.linear.search import Fit, Solution, Split, checked, search
+
+# Fewer weights than this are solved for directly.
+MIN_WEIGHTS_FOR_COEFFICIENTS = 500_000
+# The weights of only this many classes exist at a time.
+CLASSES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class SparseModel:
-    weights: np.ndarray
-    """[columns, outputs]."""
-    bias: np.ndarray
-    """[outputs]."""
+    fit: Fit
+    rows_of: Callable[[csr_array], Rows]
+    """A matrix as the fit's weights read it."""
     solution: Solution
+    two_classes: bool
 
     def __call__(self, matrix: Any) -> Tensor:
         """Sparse [rows, columns] to logits [rows, classes], or to quantities [rows, 1]."""
-        return torch.from_numpy(csr_array(matrix, dtype=np.float32) @ self.weights + self.bias)
+        rows = self.rows_of(csr_array(matrix, dtype=np.float32))
+        [(block, _)] = rows.labelled(torch.zeros(rows.count))
+        outputs = block.outputs(self.fit.weights).T + self.fit.outputs_at(rows.mean)
+        return torch.cat([-outputs, outputs], 1) / 2 if self.two_classes else outputs.contiguous()
 
 
 def fit_sparse(
@@ -35,30 +48,36 @@ def fit_sparse(
     dev_labels: np.ndarray | Tensor,
     classes: int | None = None,
     penalties: Sequence[float] | None = None,
+    on_pass: Callable[[], object] = lambda: None,
 ) -> SparseModel:
     """The objective and search of `ExactFit`, on the CPU, for scipy matrices [rows, columns].
 
     Labels are [rows]: class numbers as `ClassifierProbe` takes them or, without `classes`, floats.
+    `on_pass` is called after each pass over the training rows.
     """
     loss = SquaredError() if classes is None else cross_entropy(classes)
     # Quantities are centred, so that float32 has its digits to spare for their differences.
     centre = float(torch.as_tensor(train_labels).double().mean()) if classes is None else 0
 
-    def split(matrix: Any, given: np.ndarray | Tensor) -> Split:
+    def with_targets(matrix: Any, given: np.ndarray | Tensor) -> tuple[csr_array, Tensor]:
         matrix, labels = csr_array(matrix, dtype=np.float32), torch.as_tensor(given)
         if matrix.shape[0] != len(labels):
             raise ValueError(f"There are {matrix.shape[0]:,} rows for {len(labels):,} labels.")
         if classes is None:
-            return Split(_SparseRows(matrix), (labels.double() - centre).float())
-        return Split(_SparseRows(matrix[(labels >= 0).numpy()]), labels[labels >= 0].long())
+            return matrix, (labels.double() - centre).float()
+        return matrix[(labels >= 0).numpy()], labels[labels >= 0].long()
 
-    rows, labels = split(train, train_labels)
-    solver, splits = Descent([rows], labels, loss), [(rows, split(dev, dev_labels))]
+    train, labels = with_targets(train, train_labels)
+    dev, dev_labels = with_targets(dev, dev_labels)
+    count, columns = train.shape
+    rows_of: Callable[[csr_array], Rows] = _SparseRows
+    if loss.size * columns >= MIN_WEIGHTS_FOR_COEFFICIENTS and 2 * count < columns:
+        rows_of = _Basis(_SparseRows(train)).rows_of
+    rows = rows_of(train)
+    solver = Descent([rows], labels, loss, on_pass)
+    splits = [(rows, Split(rows_of(dev), dev_labels))]
     [(fit, solution)] = search(solver, splits, loss, [checked(penalties)])
-    weights, bias = fit.weights, (fit.bias + centre).float()
-    if classes == 2:
-        weights, bias = (torch.cat([-part, part]) / 2 for part in (weights, bias))
-    return SparseModel(weights.T.contiguous().numpy(), bias.numpy(), solution)
+    return SparseModel(fit._replace(bias=fit.bias + centre), rows_of, solution, classes == 2)
 
 
 class _SparseRows:
@@ -86,3 +105,80 @@ class _SparseRows:
     def weighted_sums(self, shares: Tensor) -> Tensor:
         sums = torch.from_numpy(self.matrix.T @ shares.T.contiguous().numpy())
         return torch.addr(sums.T, shares.sum(1), self.mean, alpha=-1)
+
+    def norm_gradient(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def precondition(self, gradients: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
+        return self.spectrum.solve(gradients, scales, shifts)
+
+
+class _Product(NamedTuple):
+    """A sparse matrix that multiplies many columns, several times as fast as scipy's does."""
+
+    columns: Tensor
+    starts: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, matrix: csr_array) -> Self:
+        parts = matrix.indices.astype(np.int64), matrix.indptr[:-1].astype(np.int64), matrix.data
+        return cls(*map(torch.from_numpy, parts))
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        return embedding_bag(
+            self.columns, dense, self.starts, mode="sum", per_sample_weights=self.values
+        )
+
+
+class _Basis:
+    """The centred training rows X, [n, columns]. Coefficients A, [size, n], stand for A X."""
+
+    def __init__(self, train: _SparseRows) -> None:
+        self.train = train
+        self.transposed = _Product.of(train.matrix.T.tocsr())
+
+    def rows_of(self, matrix: csr_array) -> "_RowsByCoefficients":
+        return _RowsByCoefficients(self, matrix)
+
+    def outputs(self, rows: _Product, coefficients: Tensor) -> Tensor:
+        """[size, n] to [size, rows], for any rows, less the training rows' mean."""
+        parts = []
+        for chunk in coefficients.split(CLASSES_AT_ONCE):
+            # Coefficients that sum to zero give the same weights whether X is centred or not.
+            weights = self.transposed @ (chunk - chunk.mean(1, keepdim=True)).T.contiguous()
+            parts.append((rows @ weights - self.train.mean @ weights).T)
+        return torch.cat(parts)
+
+
+class _RowsByCoefficients:
+    """Rows for "weights" [size, 2n]: coefficients A, and beside them their outputs A X X'.
+
+    A gradient has the same halves, swapped and halved. Its dot product with a step is then that
+    of the weights which they stand for, so L-BFGS takes the path that it would take on those.
+    """
+
+    def __init__(self, basis: _Basis, matrix: csr_array) -> None:
+        self.basis, self.product, self.count = basis, _Product.of(matrix), matrix.shape[0]
+        self.is_basis = matrix is basis.train.matrix
+        self.mean, self.variance = torch.zeros(2 * basis.train.count), basis.train.variance
+
+    def labelled(self, labels: Tensor) -> Iterator[tuple[Self, Tensor]]:
+        yield self, labels
+
+    def outputs(self, weights: Tensor) -> Tensor:
+        coefficients, outputs = weights.chunk(2, -1)
+        return outputs if self.is_basis else self.basis.outputs(self.product, coefficients)
+
+    def weighted_sums(self, shares: Tensor) -> Tensor:
+        return torch.cat([self.basis.outputs(self.product, shares), shares], -1).div_(2)
+
+    def norm_gradient(self, weights: Tensor) -> Tensor:
+        return _swapped(weights).div_(2)
+
+    def precondition(self, gradients: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
+        return _swapped(gradients).mul_(2 / (scales * self.basis.train.spectrum.rest + shifts))
+
+
+def _swapped(halves: Tensor) -> Tensor:
+    return halves.roll(halves.shape[-1] // 2, -1)

@@ -6,7 +6,7 @@ which is dear to make, and saves most passes.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -52,8 +52,14 @@ class Descent:
     overhead of each operation, which they share.
     """
 
-    def __init__(self, sources: Sequence[Rows], labels: Tensor, loss: Loss) -> None:
-        self.sources, self.labels, self.loss = sources, labels, loss
+    def __init__(
+        self,
+        sources: Sequence[Rows],
+        labels: Tensor,
+        loss: Loss,
+        on_pass: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.sources, self.labels, self.loss, self.on_pass = sources, labels, loss, on_pass
         rows = sources[0]
         tall = rows if isinstance(rows, DenseRows) and hessians_pay(rows, loss) else None
         self._tall = tall if len(sources) == 1 else None
@@ -69,7 +75,7 @@ class Descent:
         penalties = start.new_tensor([self._capped(request) for request in requests])
         problems = _Objectives(sources, self.labels, self.loss, penalties, factors)
         tolerance = ROUGH_TOLERANCE if rough else TOLERANCE
-        points, values, converged = minimise(problems, start.flatten(1), tolerance)
+        points, values, converged = minimise(problems, start.flatten(1), tolerance, self.on_pass)
         if isinstance(self.loss, CrossEntropy) and not rough:
             for rows, point, penalty in zip(sources, points.view_as(start), penalties, strict=True):
                 point[:, :-1] *= self._stretch(rows, point[:, :-1], float(penalty))
@@ -95,7 +101,7 @@ class Descent:
         if not spread < MIN_SPREAD:
             return 1
         # At the optimum, the penalty's pull is the covariance of the features with the errors.
-        pull = penalty * float(weights.double().norm())
+        pull = penalty * float((rows.norm_gradient(weights).double() * weights).sum().abs().sqrt())
         has_signal = pull > MIN_CORRELATION * math.sqrt(self.loss.gain * rows.variance)
         return MIN_SPREAD / spread if spread and has_signal else 0
 
@@ -155,7 +161,7 @@ class _Objectives:
             total += ABSENT_WEIGHT * terms.total
             by_bias += ABSENT_WEIGHT * terms.slopes.sum(2)
             curvature += ABSENT_WEIGHT * terms.curvature.sum(2)
-        pull = self.penalties[which] * weights
+        pull = self.penalties[which] * sources[0].norm_gradient(weights)
         gradient = [pull.add(by_weights.view_as(pull), alpha=1 / count), by_bias[..., None] / count]
         return Evaluation(
             total / count + (pull * weights).sum((1, 2)) / 2,
@@ -171,7 +177,7 @@ class _Objectives:
             sources, sizes = self._runs(which)
             given = (weights.contiguous(), curvature, penalties)
             runs = zip(sources, *(part.split_with_sizes(sizes) for part in given), strict=True)
-            weights = torch.cat([rows.spectrum.solve(*parts) for rows, *parts in runs])
+            weights = torch.cat([rows.precondition(*parts) for rows, *parts in runs])
             scaled = torch.cat([weights, bias / curvature], 3)
         else:
             columns = vectors.unflatten(2, (self.loss.size, -1)).permute(0, 2, 3, 1)

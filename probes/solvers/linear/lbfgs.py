@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-HISTORY = 10
+HISTORY, MIN_HISTORY = 10, 3
+# A history that would be larger holds fewer steps.
+HISTORY_BYTES = 1_000_000_000
 MAX_PASSES = 1000
 # A smaller gain than this is lost in float32.
 RESOLUTION = 1e-9
@@ -36,7 +38,9 @@ class Minima(NamedTuple):
     converged: Tensor
 
 
-def minimise(problems: Problems, start: Tensor, tolerance: float) -> Minima:
+def minimise(
+    problems: Problems, start: Tensor, tolerance: float, on_pass: Callable[[], object]
+) -> Minima:
     """start: [problems, size].
 
     A problem is solved, and costs nothing more, once it expects to gain less than `tolerance` times
@@ -71,6 +75,7 @@ def minimise(problems: Problems, start: Tensor, tolerance: float) -> Minima:
         step = direction * reach[:, None]
         trial = points + step
         there = problems.evaluate(trial, which)
+        on_pass()
         history.add(step, there.gradient - here.gradient)  # A step too far still shows curvature.
         # Ground that still falls proves a gain, even one that rounding hides in the value.
         better = (there.value <= here.value + 1e-4 * reach * slope) | (
@@ -85,12 +90,13 @@ def minimise(problems: Problems, start: Tensor, tolerance: float) -> Minima:
 
 
 class _History:
-    """The latest steps and their changes of gradient, in a ring: [problems, HISTORY, size]."""
+    """The latest steps and their changes of gradient, in a ring: [problems, length, size]."""
 
     def __init__(self, points: Tensor) -> None:
-        self.steps = points.new_zeros(len(points), HISTORY, points.shape[1])
-        self.changes = torch.zeros_like(self.steps)
-        self.products = points.new_zeros(len(points), HISTORY, HISTORY)
+        self.length = max(min(HISTORY, HISTORY_BYTES // (2 * points[0].nbytes)), MIN_HISTORY)
+        self.steps = points.new_empty(len(points), self.length, points.shape[1])
+        self.changes = torch.empty_like(self.steps)
+        self.products = points.new_zeros(len(points), self.length, self.length)
         """Each step times each change that is no older. The rest are zero."""
         self.added = 0
 
@@ -99,27 +105,35 @@ class _History:
         self.products = self.products[which]
 
     def add(self, step: Tensor, change: Tensor) -> None:
-        slot = self.added % HISTORY
-        curved = torch.linalg.vecdot(step, change)[:, None] > 0  # Only rounding makes it false.
-        self.steps[:, slot], self.changes[:, slot] = step * curved, change * curved
-        self.products[:, slot] = 0
-        self.products[:, :, slot] = (self.changes[:, slot, None] @ self.steps.mT)[:, 0]
+        slot = self.added % self.length
         self.added += 1
+        steps, changes, products = self._filled()
+        curved = torch.linalg.vecdot(step, change)[:, None] > 0  # Only rounding makes it false.
+        torch.mul(step, curved, out=steps[:, slot])
+        torch.mul(change, curved, out=changes[:, slot])
+        products[:, slot] = 0
+        products[:, :, slot] = (changes[:, slot, None] @ steps.mT)[:, 0]
 
     def inverse_hessian(self, gradient: Tensor, guess: Callable[[Tensor], Tensor]) -> Tensor:
         """Times `gradient` [problems, size]: the two-loop recursion, each loop as a product."""
         row = gradient[:, None]
         if not self.added:
             return guess(row)[:, 0]
-        diagonal = self.products.diagonal(dim1=1, dim2=2)[:, None]
-        # Oldest first, the products are triangular. An empty slot gets a 1, and so adds nothing.
-        triangle = self.products + torch.diag_embed(diagonal[:, 0] == 0)
+        steps, changes, products = self._filled()
+        diagonal = products.diagonal(dim1=1, dim2=2)[:, None]
+        # Oldest first, the products are triangular. A slot of zeros gets a 1, and so adds nothing.
+        triangle = products + torch.diag_embed(diagonal[:, 0] == 0)
         inverse = torch.linalg.inv_ex(triangle.double()).inverse.to(row.dtype)
-        first = row @ self.steps.mT @ inverse.mT
-        latest = (self.added - 1) % HISTORY
-        change = self.changes[:, latest, None]
-        row, guessed = guess(torch.cat([row - first @ self.changes, change], 1)).chunk(2, 1)
+        first = row @ steps.mT @ inverse.mT
+        latest = (self.added - 1) % self.length
+        change = changes[:, latest, None]
+        row, guessed = guess(torch.cat([row - first @ changes, change], 1)).chunk(2, 1)
         # The guess is scaled to match the curvature that the latest step met.
         row = row * (diagonal[..., latest, None] / (guessed @ change.mT)).nan_to_num(1)
-        second = (first * diagonal - row @ self.changes.mT) @ inverse
-        return torch.baddbmm(row, second, self.steps)[:, 0]
+        second = (first * diagonal - row @ changes.mT) @ inverse
+        return torch.baddbmm(row, second, steps)[:, 0]
+
+    def _filled(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Slots that were never written take neither time nor memory."""
+        used = slice(self.added)
+        return self.steps[:, used], self.changes[:, used], self.products[:, used, used]

@@ -76,8 +76,11 @@ class Rows(Protocol):
     def variance(self) -> float:
         """Summed over the features."""
 
-    @property
-    def spectrum(self) -> Spectrum: ...
+    def norm_gradient(self, weights: Tensor) -> Tensor:
+        """That of half the squared norm of `weights` [..., dim]: usually, themselves."""
+
+    def precondition(self, gradients: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
+        """A cheap guess at `gradients` [..., dim] over scale x covariance + shift, [..., 1]."""
 
     def labelled(self, labels: Tensor) -> Iterator[tuple[Block, Tensor]]:
         """Each block with its part of `labels` [..., count]."""
@@ -126,6 +129,12 @@ class DenseRows:
         stride = self.count // SAMPLE_ROWS + 1
         sample = torch.cat([matrix[::stride].contiguous() for matrix in self])
         return leading_spectrum(sample, self.count)
+
+    def norm_gradient(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def precondition(self, gradients: Tensor, scales: Tensor, shifts: Tensor) -> Tensor:
+        return self.spectrum.solve(gradients, scales, shifts)
 
     def labelled(self, labels: Tensor) -> Iterator[tuple[DenseBlock, Tensor]]:
         start = 0

@@ -7,6 +7,7 @@ from sklearn.metrics import log_loss
 from sklearn.preprocessing import normalize
 from torch.nn import functional
 
+from probes.solvers import sparse as solver
 from probes.solvers.sparse import fit_sparse
 
 COUNT = 300
@@ -74,3 +75,27 @@ def test_labels_must_match_the_rows():
     matrix, scores = documents(1)
     with pytest.raises(ValueError, match="500 rows for 3 labels"):
         fit_sparse(matrix, scores[:3, 0], matrix, scores[:, 0])
+
+
+@pytest.mark.parametrize("classes", [None, 2, 70])
+def test_solving_for_the_rows_coefficients_gives_the_same_model(classes, monkeypatch):
+    matrix, scores = documents(classes or 1)
+    labels = scores.argmax(1) if classes else scores[:, 0]
+    by_weights = fit(matrix, labels, classes)
+    monkeypatch.setattr(solver, "MIN_WEIGHTS_FOR_COEFFICIENTS", 0)
+    by_rows = fit(matrix, labels, classes)
+    assert by_rows.fit.weights.shape[1] == 2 * COUNT
+    assert by_rows.solution.penalty == by_weights.solution.penalty
+    assert by_rows.solution.objective == pytest.approx(by_weights.solution.objective, rel=1e-4)
+    torch.testing.assert_close(by_rows(matrix), by_weights(matrix), atol=0.02, rtol=0)
+    assert by_rows(matrix).std(0).mean() > 0.1
+
+
+def test_many_classes_never_hold_a_weight_for_each_column():
+    classes, columns, labels, passes = 300, 100_000, np.arange(600) % 300, []
+    matrix = sparse.csr_array((np.ones(600), (np.arange(600), 7 * labels)), shape=(600, columns))
+    model = fit_sparse(matrix, labels, matrix, labels, classes, [1e-4], lambda: passes.append(1))
+    assert (model(matrix).argmax(1).numpy() == labels).all()
+    assert model.solution.converged
+    assert model.fit.weights.numel() < classes * columns / 50
+    assert passes
