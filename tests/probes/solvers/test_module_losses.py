@@ -41,7 +41,11 @@ def datamodule(vectors, labels):
     names = labels if labels.is_floating_point() else [f"c{label}" for label in labels]
     splits = ("train", "dev", "test")
     return TensorDataModule(
-        dict.fromkeys(splits, vectors), dict.fromkeys(splits, names), batch_size=ROWS, min_steps=1
+        dict.fromkeys(splits, vectors),
+        dict.fromkeys(splits, names),
+        batch_size=ROWS,
+        min_steps=1,
+        standardise=False,
     )
 
 
