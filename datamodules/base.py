@@ -218,6 +218,9 @@ class ProbeDataModule(LightningDataModule, ABC):
     def test_dataloader(self) -> EvaluationBatches:
         return self.evaluation[self.test_split]
 
+    def predict_dataloader(self) -> EvaluationBatches:
+        return self.test_dataloader()
+
     def test_loss_batches(self) -> EvaluationBatches:
         """What DIBS and the learning curve take their test losses on."""
         return self.evaluation.get("balanced", self.evaluation["test"])
