@@ -17,7 +17,7 @@ from torch.nn.functional import embedding_bag
 from probes.solvers.linear.descent import Descent
 from probes.solvers.linear.objectives import SquaredError, cross_entropy
 from probes.solvers.linear.rows import Rows, Spectrum
-from probes.solvers.linear.search import Fit, Solution, Split, checked, search
+from probes.solvers.linear.search import LinearFit, Solution, Split, checked, search
 
 # Fewer weights than this are solved for directly.
 MIN_WEIGHTS_FOR_COEFFICIENTS = 500_000
@@ -27,7 +27,7 @@ CLASSES_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class SparseModel:
-    fit: Fit
+    fit: LinearFit
     rows_of: Callable[[csr_array], Rows]
     """A matrix as the fit's weights read it."""
     solution: Solution
