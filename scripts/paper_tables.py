@@ -15,8 +15,8 @@ import pandas as pd
 
 from lightprobe import load_study
 from lightprobe.store.files import load_results
-from lightprobe.views.report.effort import agreement
-from lightprobe.views.report.papers import FAMILIES, SURFACE_COLUMNS
+from lightprobe.views.report.dibs_paper import FAMILIES, agreement
+from lightprobe.views.report.spelling_paper import SURFACE_COLUMNS
 from lightprobe.views.text import with_deviation
 
 PAGE = Path(__file__).parents[1] / "docs" / "papers.md"

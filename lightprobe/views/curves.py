@@ -1,30 +1,59 @@
-"""The picture of one run: the curves of its scores."""
+"""The curves that scores record, such as those of DIBS and MDL.
 
+A cell's picture sets its probe beside its controls. A report's figure sets models side by side.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lightprobe.config.schema import MIX
 from lightprobe.metrics import HEADLINE, RATE, Curve
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.result import describe_place
-from lightprobe.views.drawing import COLOURS, GREY, MARKERS, house_style, log_axis
+from lightprobe.store.result import Result, describe_place
+from lightprobe.views.drawing import (
+    COLOURS,
+    GREY,
+    MARKERS,
+    MAX_LINES,
+    Plot,
+    house_style,
+    left_out,
+    legend_below,
+    legend_entries,
+    line_style,
+    log_axis,
+    log_y_if_wide,
+    panels,
+    short,
+)
+from lightprobe.views.report.question import (
+    Question,
+)
+from lightprobe.views.text import (
+    joined,
+)
 from lightprobe_core.storage import atomic_write
 
+DRAWN_APART = (MIX, "neurons")
+"""The report has a figure for each of these in `report/layers.py`."""
 
-def draw_curves(results: dict[str, Any], path: Path) -> None:
-    """Draws nothing if no score of the run has a curve."""
-    if curves := list(Definitions.stored_in(results).curves.values()):
+
+def draw_curves(result: Result, path: Path) -> None:
+    """Draws nothing if no score of the cell has a curve."""
+    if Definitions.stored_in(result).curves:
         with house_style(font_size=10), atomic_write(path) as partial:
-            _figure(results, curves).savefig(partial, format="png", dpi=130)
+            cell_figure(result).savefig(partial, format="png", dpi=130)
 
 
-def _figure(results: dict[str, Any], defined: list[Curve]) -> Figure:
-    config, shown = results["config"], [curve for curve in defined if not curve.detail_of]
-    lines = {"probe": results["curves"]} | {
-        f"control: {name}": control["curves"] for name, control in results["controls"].items()
-    }
+def cell_figure(result: Result) -> Figure:
+    defined = Definitions.stored_in(result).curves.values()
+    shown = [curve for curve in defined if not curve.detail_of]
+    lines = {"probe": result.curves}
+    lines |= {f"control: {name}": control.curves for name, control in result.controls.items()}
     figure = Figure(figsize=(max(4.2 * len(shown), 5.5), 3.9), layout="constrained")
     for axes, curve in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
         for (label, curves), colour, marker in zip(lines.items(), COLOURS, MARKERS, strict=False):
@@ -33,32 +62,67 @@ def _figure(results: dict[str, Any], defined: list[Curve]) -> Figure:
             # A hollow point repeats the last loss before an early stop.
             late = [point for point in points if not point.get("reached", True)]
             axes.plot(*curve.line(late), marker, c=colour, mfc="w", ms=4)
-            for detail in (own for own in defined if own.detail_of == curve.name):
+            for detail in (other for other in defined if other.detail_of == curve.name):
                 axes.plot(*detail.line(curves[detail.name]), color=colour, linewidth=0.6, alpha=0.6)
-        _draw_trivial(axes, results, curve)
-        y_label = curve.y_label or f"test loss ({results['definitions']['loss_unit']})"
-        y_label = y_label.replace(HEADLINE, results["headline"])
-        x_label = curve.x_label.replace(RATE, f"{config['trainer']['lr']:g}")
-        axes.set(title=curve.title, xlabel=x_label, ylabel=y_label)
-        if curve.is_logarithmic:
-            log_axis(axes, "x")
-        else:
-            axes.locator_params("x", integer=True)
-        if curve.is_logarithmic and axes.get_ylim()[1] > 20 * max(axes.dataLim.y0, 0) > 0:
-            log_axis(axes, "y")
-    entries = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-    named = [line for label, line in entries.items() if not str(label).startswith("_")]
-    figure.legend(handles=named, loc="outside lower center", ncols=3)
-    backbone = Path(str(config["backbone"]["name"])).name[-50:]
-    figure.suptitle(f"{config['task']} from {backbone}, {describe_place(results)}")
+        _draw_trivial(axes, curve, result)
+        _label_axes(axes, curve, curve.title, [result])
+    entries = legend_entries(figure)
+    figure.legend([*entries.values()], [*entries], loc="outside lower center", ncols=3)
+    backbone = Path(str(result.config.backbone.name)).name[-50:]
+    figure.suptitle(f"{result.config.task} from {backbone}, {describe_place(result)}")
     return figure
 
 
-def _draw_trivial(axes: Any, results: dict[str, Any], curve: Curve) -> None:
-    style, points = GREY | {"label": curve.trivial_label}, results["curves"][curve.name]
+def _draw_trivial(axes: Axes, curve: Curve, result: Result) -> None:
+    style, points = GREY | {"label": curve.trivial_label}, result.curves[curve.name]
     if curve.trivial_label != Curve.trivial_label:  # The panels share one legend.
         style["linestyle"] = "--"
     if curve.trivial in points[0]:
         axes.plot(*replace(curve, y=curve.trivial).line(points), **style)
-    elif total := results["baselines"].get(curve.trivial):
+    elif total := result.baselines.get(curve.trivial):
         axes.axhline(total / len(points), **style)
+
+
+def curves_of_models(question: Question) -> Iterator[Plot]:
+    """Figure 1 of the DIBS report."""
+    study, rows = question.study, list(question.chosen.itertuples())
+    results = [study.cells[row.cell] for row in rows]
+    defined = Definitions.stored_in(*results).curves.values()
+    shown = [curve for curve in defined if not (curve.detail_of or curve.name in DRAWN_APART)]
+    if not shown:
+        return
+    models, has_rates = list(question.chosen["model"].unique()), len(_rates(results)) > 1
+    figure, all_axes = panels(len(shown))
+    legend = {}
+    for axes, curve in zip(all_axes, shown, strict=True):
+        for row, result in zip(rows, results, strict=True):
+            points, index = study.record(row).curves.get(curve.name), models.index(row.model)
+            if points and index < MAX_LINES:
+                axes.plot(*curve.line(points), **line_style(index, row.init))
+                rate = f"rate {row.rate:g}" if has_rates else ""
+                legend[joined(short(row.model), describe_place(result), rate)] = line_style(index)
+        _label_axes(axes, curve, curve.title.partition(":")[0], results)
+    for init in sorted(set(question.chosen["init"]) - {"pretrained"}):
+        legend[f"hollow: {init}"] = line_style(0, init) | {"color": "0.3"}
+    legend_below(figure, legend)
+    caption = f"{question.name}. {'. '.join(curve.title for curve in shown)}"
+    caption += ". Each model is at its chosen layer, with its first seed."
+    yield Plot("curves", caption + left_out(len(models), MAX_LINES), figure)
+
+
+def _label_axes(axes: Axes, curve: Curve, title: str, results: Sequence[Result]) -> None:
+    y_label = curve.y_label or f"test loss ({results[0].definitions.loss_unit})"
+    axes.set(
+        title=title,
+        xlabel=curve.x_label.replace(RATE, " or ".join(_rates(results))),
+        ylabel=y_label.replace(HEADLINE, results[0].headline),
+    )
+    if curve.is_logarithmic:
+        log_axis(axes, "x")
+        log_y_if_wide(axes)
+    else:
+        axes.locator_params("x", integer=True)
+
+
+def _rates(results: Sequence[Result]) -> list[str]:
+    return [f"{rate:g}" for rate in sorted({result.config.trainer.lr for result in results})]

@@ -1,4 +1,4 @@
-"""Results as short tables on standard output."""
+"""Results on standard output: a cell as a few short tables, and a study as a row for each cell."""
 
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from datamodules.splitting import TRANSFER
+from datamodules.splitting import TRANSFER, UNSEEN
 from lightprobe.store.choice import Choice, Scored, as_reported, standing, standing_of
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Results, describe_older
@@ -22,10 +22,11 @@ from lightprobe.store.frames import (
     summary_of,
     telling_keys,
 )
-from lightprobe.store.result import describe_place
+from lightprobe.store.result import Effect, Result, Scores, TestScores, describe_place
 from lightprobe.store.ties import describe_choice, describe_models
 from lightprobe.views.text import (
-    describe_layers,
+    describe_verdicts,
+    interval,
     interventions_in,
     number,
     shown_lists,
@@ -33,27 +34,10 @@ from lightprobe.views.text import (
 )
 from lightprobe.views.warnings.evidence import Evidence, Note, warning_kind, warnings_by_kind
 
+MAX_DESCRIBED = 8
+MAX_SHOWN_ROWS = 60
 
-def describe_twin(results: Mapping[str, Any], defined: Definitions) -> str:
-    """Empty unless the gap is clear, since a warning then says that it is not."""
-    twin, headline = results["controls"].get("random", {}), defined.metric(results["headline"])
-    gap = twin.get("difference")
-    if results["config"]["backbone"]["init"] != "pretrained" or not gap:
-        return ""
-    if not Evidence(results, "test", results, headline).is_clearly_better(gap["interval"], than=0):
-        return ""
-    ours, theirs = results["metrics"], twin["metrics"]
-    text = (
-        f"Pretraining helps: the probe's {headline.name} is {ours[headline.name]:.3f} on the model "
-        f"and {theirs[headline.name]:.3f} on its random twin (the same network, untrained)"
-    )
-    if "online_bits" in ours:
-        link = "and" if ours["online_bits"] < theirs["online_bits"] else "but"
-        text += (
-            f", {link} learning the labels costs {ours['online_bits']:,.0f} bits against "
-            f"{theirs['online_bits']:,.0f}"
-        )
-    return f"{text}."
+Cells = Sequence[Results]
 
 
 def plain_console() -> Console:
@@ -75,52 +59,6 @@ def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
     return table
 
 
-def show_results(results: Mapping[str, Any], console: Console) -> None:
-    config, defined = results["config"], Definitions.stored_in(results)
-    console.print(
-        f"\n{config['task']} from {config['backbone']['name']}, "
-        f"{describe_place(results)}, {config['protocol']} protocol\n"
-    )
-    console.print(_scores_table(results, defined))
-    if meaning := describe_twin(results, defined):
-        console.print(f"\n{meaning}", style="bold", soft_wrap=True)
-    if results["definitions"]["loss_unit"] != "bits":  # Each quantity is a result of its own.
-        for name, scores in results["heads"].items():
-            console.print(f"\n{name}\n")
-            console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
-    for name, scores in results["other_tests"].items():
-        title = name.removeprefix("transfer:").replace(
-            "unseen:", "the groups unseen in training of ", 1
-        )
-        console.print(f"\nTested on {title}\n")
-        console.print(_scores_table(scores | {"headline": results["headline"]}, defined))
-    for name, kind in interventions_in(results).items():
-        console.print(f"\n{kind.doing.capitalize()}\n")
-        console.print(_effects_table(measured := results["interventions"][name]))
-        console.print(f"\n{kind.finding(measured)}", soft_wrap=True)
-    for title, rows in shown_lists(results):
-        console.print(f"\n{title}\n")
-        console.print(table_of(list(rows[0]), [list(row.values()) for row in rows]))
-    console.print()
-    if direction := defined.direction(results["metrics"]):
-        console.print(direction, soft_wrap=True)
-    if "recall_at_fpr" in results["metrics"]:
-        rate = config["data"]["false_positive_rate"]
-        count = f"{results['training']['threshold_negatives']:,.0f}"
-        is_by_folds = results["folds"] and config["protocol"] == "sound"
-        whose = "the other folds'" if is_by_folds else count
-        console.print(
-            f"recall_at_fpr and false_positive_rate take {results['classes'][1]!r} as positive, at "
-            f"a threshold that was set on {whose} "
-            f"negatives for a rate of at most {rate * 100:g}%.",
-            soft_wrap=True,
-        )
-    if older := describe_older(results):
-        console.print(older, style="yellow", soft_wrap=True)
-    warnings = [warning["message"] for warning in results["warnings"]]
-    show_cautions([*warnings, *map(Note, results["notes"])], console)
-
-
 def show_cautions(messages: Iterable[str], console: Console) -> None:
     for message in filter(None, messages):
         if isinstance(message, Note):
@@ -129,63 +67,120 @@ def show_cautions(messages: Iterable[str], console: Console) -> None:
             console.print(f"Warning: {message}", style="yellow", soft_wrap=True)
 
 
-def _effects_table(measured: Mapping[str, Any]) -> Table:
-    """A row for each strength, or else for each number."""
-    if rows := measured.get("strengths"):
-        keys = [key for key in rows[0]["intervals"] if not key.startswith("above")]
-        shown = [[f"{row['strength']:g}", *(row[key] for key in keys)] for row in rows]
-        return table_of(["strength", *keys], shown)
-    names = [key for key in measured if key in measured["intervals"] or key == "rank"]
-    return table_of(
-        ["measure", "value", "95% interval"],
-        [
-            [key, measured[key], " to ".join(map(number, measured["intervals"].get(key, [])))]
-            for key in names
-        ],
+def _show_lines(lines: Iterable[str], console: Console, style: str | None = None) -> None:
+    for line in filter(None, lines):
+        console.print(line, style=style, soft_wrap=True)
+
+
+def show_results(result: Result, console: Console) -> None:
+    config, defined = result.config, Definitions.stored_in(result)
+    console.print(
+        f"\n{config.task} from {config.backbone.name}, {describe_place(result)}, "
+        f"{config.protocol} protocol\n"
     )
+    console.print(_scores_table(result, result.headline, defined, result.spread))
+    if meaning := describe_twin(result):
+        console.print(f"\n{meaning}", style="bold", soft_wrap=True)
+    parts: dict[str, TestScores] = {}
+    if result.definitions.loss_unit != "bits":  # Each quantity is a result of its own.
+        parts |= result.heads
+    for name, scores in result.other_tests.items():
+        test = name.removeprefix(TRANSFER).replace(UNSEEN, "the groups unseen in training of ", 1)
+        parts[f"Tested on {test}"] = scores
+    for title, scores in parts.items():
+        console.print(f"\n{title}\n")
+        console.print(_scores_table(scores, result.headline, defined, spread={}))
+    for name, intervention in interventions_in(result).items():
+        console.print(f"\n{intervention.doing.capitalize()}\n")
+        console.print(_effect_table(result.interventions[name]))
+        console.print(f"\n{intervention.finding(result.interventions[name])}", soft_wrap=True)
+    for title, rows in shown_lists(result):
+        console.print(f"\n{title}\n")
+        console.print(table_of(list(rows[0]), [list(row.values()) for row in rows]))
+    console.print()
+    _show_lines([defined.direction(result.metrics), _describe_threshold(result)], console)
+    _show_lines([describe_older(result)], console, style="yellow")
+    warnings = [warning.message for warning in result.warnings]
+    show_cautions([*warnings, *map(Note, result.notes)], console)
 
 
-def _scores_table(scores: Mapping[str, Any], defined: Definitions) -> Table:
-    controls = scores.get("controls", {})
+def _scores_table(
+    scores: TestScores, headline: str, defined: Definitions, spread: Mapping[str, float]
+) -> Table:
+    def value(probe: Scores, name: str) -> str:
+        text = number(probe.metrics.get(name, ""))
+        return f"at least {text}" if text and name in probe.lower_bounds else text
 
-    def shown(own: Mapping[str, Any], name: str) -> str:
-        bound = "at least " if name in own["lower_bounds"] else ""
-        return bound + number(own["metrics"][name]) if name in own["metrics"] else ""
-
-    names = sorted(
-        (
-            x
-            for x in scores["metrics"]
-            if x == scores["headline"] or defined.metric(x).shown != "nowhere"
-        ),
-        key=lambda name: (name != scores["headline"], name not in scores["intervals"]),
-    )
+    names = [
+        name
+        for name in scores.metrics
+        if name == headline or defined.metric(name).shown != "nowhere"
+    ]
+    names.sort(key=lambda name: (name != headline, name not in scores.intervals))
     rows = [
         [
             defined.metric(name).title,
-            shown(scores, name),
-            " to ".join(map(number, scores["intervals"].get(name, []))),
-            scores.get("spread", {}).get(name, ""),
+            value(scores, name),
+            interval(*scores.intervals.get(name, [])),
+            spread.get(name, ""),
             "\n".join(
-                f"{number(scores['baselines'][baseline])} {baseline}"
-                for baseline in scores["baselines_of"].get(name, [])
+                f"{number(scores.baselines[baseline])} {baseline}"
+                for baseline in scores.baselines_of.get(name, [])
             ),
-            *(shown(control, name) for control in controls.values()),
+            *(value(control, name) for control in scores.controls.values()),
         ]
         for name in names
     ]
-    return table_of(["score", "value", "95% interval", "sd of folds", "baseline", *controls], rows)
+    columns = ["score", "value", "95% interval", "sd of folds", "baseline", *scores.controls]
+    return table_of(columns, rows)
 
 
-MAX_DESCRIBED = 8
-MAX_SHOWN_ROWS = 60
+def _effect_table(effect: Effect) -> Table:
+    """A row for each strength, or else for each number."""
+    if steps := effect.strengths:
+        keys = [key for key in steps[0].intervals if not key.startswith("above")]
+        rows = [[f"{step['strength']:g}", *(step[key] for key in keys)] for step in steps]
+        return table_of(["strength", *keys], rows)
+    keys = [key for key in effect if key in effect.intervals or key == "rank"]
+    rows = [[key, effect[key], interval(*effect.intervals.get(key, []))] for key in keys]
+    return table_of(["measure", "value", "95% interval"], rows)
 
-Cells = Sequence[Results]
+
+def describe_twin(result: Result) -> str:
+    """What the lead over the random twin means. Empty if it is unclear: a warning then says so."""
+    twin = result.controls.get("random")
+    if result.config.backbone.init != "pretrained" or not twin or not twin.difference:
+        return ""
+    headline = Definitions.stored_in(result).metric(result.headline)
+    test = Evidence(result, "test", result, headline)
+    if not test.is_clearly_better(twin.difference.interval, than=0):
+        return ""
+    text = (
+        f"Pretraining helps: the probe's {headline.name} is {result.score:.3f} on the model and "
+        f"{twin.metrics[headline.name]:.3f} on its random twin (the same network, untrained)"
+    )
+    if "online_bits" in result.metrics:
+        ours, theirs = result.metrics["online_bits"], twin.metrics["online_bits"]
+        link = "and" if ours < theirs else "but"
+        text += f", {link} learning the labels costs {ours:,.0f} bits against {theirs:,.0f}"
+    return f"{text}."
+
+
+def _describe_threshold(result: Result) -> str:
+    if "recall_at_fpr" not in result.metrics:
+        return ""
+    count = f"{result.training['threshold_negatives']:,.0f}"
+    whose = "the other folds'" if result.folds and result.is_sound else count
+    return (
+        f"recall_at_fpr and false_positive_rate take {result.classes[1]!r} as positive, at a "
+        f"threshold that was set on {whose} negatives for a rate of at most "
+        f"{result.config.data.false_positive_rate * 100:g}%."
+    )
 
 
 def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> None:
     """`folders` are by the cells' ids."""
-    study = summary_of([Scored.stored(results, folders[results["id"]]) for results in cells])
+    study = summary_of([Scored.stored(results, folders[results.id]) for results in cells])
     summary, choices, defined = study.table, study.choices, Definitions.stored_in(*cells)
     keys = telling_keys(summary, summary.columns[: list(summary.columns).index("headline")], [])
     keys += ["method"] * ("method" in summary and "method" not in keys)
@@ -195,7 +190,7 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
     columns |= {
         f"baseline.{name}": name
         for results in cells
-        for name in results["baselines_of"].get(results["headline"], [])
+        for name in results.baselines_of.get(results.headline, [])
     }
     for name, kind in interventions_in(*cells).items():
         columns |= {f"{name}.{kind.effect}": f"{name} (bits)", f"{name}.{kind.control}": "control"}
@@ -228,22 +223,22 @@ def show_study(cells: Cells, folders: Mapping[str, Path], console: Console) -> N
         winner = choice.saved[0].results
         _show_best(cells, choice, console)
         place = "head" if "backbone.head" in keys else "layer"
-        console.print(f"The best {place}'s probe is in {folders[winner['id']]}", soft_wrap=True)
+        console.print(f"The best {place}'s probe is in {folders[winner.id]}", soft_wrap=True)
     else:
         _show_transfer(cells, best, keys, console)
         _show_choices(summary, choices, keys, console)
         cells = as_reported(cells, choices.values())
-        chosen = {cell.results["id"] for choice in choices.values() for cell in choice.saved}
-        places = {n for n, cell in enumerate(cells) if cell["id"] in chosen}
+        chosen = {cell.results.id for choice in choices.values() for cell in choice.saved}
+        places = {n for n, cell in enumerate(cells) if cell.id in chosen}
         warned = {k: x for k, x in warnings_by_kind(cells).items() if places & x.keys()}
         for messages in warned.values():
             # A best layer's message is the one that the tables above bear out.
             index = min(places & messages.keys())
             scope = f"in {len(messages):,} of {len(cells):,} cells, such as"
-            message = f"Warning {scope} {folders[cells[index]['id']].name}: {messages[index]}"
+            message = f"Warning {scope} {folders[cells[index].id].name}: {messages[index]}"
             console.print(message, style="yellow", soft_wrap=True)
         _show_other_warnings(cells, warned, console)
-        notes = dict.fromkeys(note for results in cells for note in results["notes"])
+        notes = dict.fromkeys(note for results in cells for note in results.notes)
         show_cautions(map(Note, notes), console)
         if older := describe_older(*cells):
             console.print(older, style="yellow", soft_wrap=True)
@@ -277,7 +272,7 @@ def _show_rows(
 def _show_transfer(cells: Cells, best: pd.DataFrame, keys: Sequence[str], console: Console) -> None:
     """With several training files, this is the matrix of those against the test files."""
     tests = list(
-        dict.fromkeys(x for cell in cells for x in cell["other_tests"] if x.startswith(TRANSFER))
+        dict.fromkeys(x for cell in cells for x in cell.other_tests if x.startswith(TRANSFER))
     )
     titles = short_names(pd.Series([test.removeprefix(TRANSFER) for test in tests], dtype=object))
     for headline, rows in best.groupby("headline") if tests else ():
@@ -322,10 +317,10 @@ def _show_best(cells: Cells, choice: Choice, console: Console) -> None:
         console.print(line, soft_wrap=True)
     for name in interventions_in(*cells):
         worst_first = sorted(cells, key=standing)[::-1]
-        by_layer = {cell["provenance"]["layer"]: cell for cell in worst_first}
+        by_layer = {cell.provenance.layer: cell for cell in worst_first}
         scope = "At each layer's best head: " * (len(by_layer) < len(cells))
-        console.print(scope + describe_layers(name, [*by_layer.values()]), soft_wrap=True)
-    _show_other_warnings(cells, {*map(warning_kind, best["warnings"])}, console)
+        console.print(scope + describe_verdicts(name, [*by_layer.values()]), soft_wrap=True)
+    _show_other_warnings(cells, {*map(warning_kind, best.warnings)}, console)
 
 
 def _show_other_warnings(cells: Cells, shown: Container[str], console: Console) -> None:

@@ -1,78 +1,15 @@
-"""Stored interventions as columns and as sentences."""
+"""The numbers, lists and sentences that the terminal and the report both show."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 from lightprobe.config import registry
-from lightprobe.interventions.base import Intervention, Measured
+from lightprobe.interventions.base import Intervention
+from lightprobe.store.result import Effect, Result
 
-Cell = Mapping[str, Any]
-
-
-def interventions_in(*cells: Cell) -> dict[str, type[Intervention]]:
-    return registry.interventions_of({name for c in cells for name in c.get("interventions", {})})
-
-
-def effect_columns(results: Cell) -> dict[str, Any]:
-    """`erase.damage_bits`, and after an `@` the same for one class or strength."""
-    row: dict[str, Any] = {}
-    for name, measured in results.get("interventions", {}).items():
-        parts = {"": measured} | {f"@{k}": x for k, x in measured.get("by_class", {}).items()}
-        parts |= {f"@{own['strength']:g}": own for own in measured.get("strengths", [])}
-        for part, own in parts.items():
-            row |= {f"{name}.{key}{part}{end}": value for key, end, value in _numbers(own)}
-    return row
-
-
-def _numbers(measured: Measured) -> Iterator[tuple[str, str, Any]]:
-    for key, value in measured.items():
-        if isinstance(value, int | float | str) and key != "strength":
-            yield key, "", value
-        for end, bound in zip(("_low", "_high"), measured["intervals"].get(key, ()), strict=False):
-            yield key, end, bound
-
-
-def describe_layers(name: str, cells: Sequence[Cell]) -> str:
-    """Where an intervention found use, over cells that differ only in their layer."""
-    kind = interventions_in(*cells)[name]
-    found = {cell["provenance"]["layer"]: cell["interventions"][name] for cell in cells}
-    layers: dict[str, list[int]] = {}
-    for layer in sorted(found):
-        layers.setdefault(found[layer]["verdict"], []).append(layer)
-    text = f"By {kind.doing}, the verdict is "
-    text += "; ".join(f'"{verdict}" at {_runs(own)}' for verdict, own in layers.items())
-    if used := layers.get("used"):
-        top = max(used, key=lambda layer: found[layer][kind.effect])
-        text += f". Where it is used, the effect is largest at layer {top}"
-        text += f", with {found[top][kind.effect]:.3g} bits"
-    return f"{text}."
-
-
-def _runs(layers: Sequence[int]) -> str:
-    """Such as "layers 0 to 3, 5"."""
-    runs = [[x for _, x in run] for _, run in groupby(enumerate(layers), lambda x: x[1] - x[0])]
-    names = (f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-    return f"layer{'s' * (len(layers) > 1)} {', '.join(names)}"
-
-
-MAX_SHOWN_ROWS = 30
-
-
-def shown_lists(results: Mapping[str, Any]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    """Each one's title, and its first rows. A list within a row becomes one text."""
-    for name, rows in results.get("lists", {}).items():
-        title = name.replace("_", " ").capitalize()
-        if len(rows) > MAX_SHOWN_ROWS:
-            title += f" (the first {MAX_SHOWN_ROWS} of {len(rows):,} in results.json)"
-        yield title, [{k: _flat(x) for k, x in row.items()} for row in rows[:MAX_SHOWN_ROWS]]
-
-
-def _flat(value: Any) -> Any:
-    if type(value) is int:  # It names something, and takes no thousands' comma.
-        return str(value)
-    return " ".join(" · ".join(map(str, value)).split()) if isinstance(value, list) else value
+MAX_LIST_ROWS = 30
 
 
 def number(value: Any) -> str:
@@ -81,6 +18,15 @@ def number(value: Any) -> str:
     if 0 < abs(value) < 0.001:
         return f"{value:.2g}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) < 10 else 2}f}"
+
+
+def interval(*ends: float) -> str:
+    """Such as "0.71 to 0.78", and empty without ends."""
+    return " to ".join(map(number, ends))
+
+
+def with_interval(value: float, low: float, high: float) -> str:
+    return f"{number(value)} ({interval(low, high)})"
 
 
 def with_deviation(mean: float, deviation: float, places: int | None = None) -> str:
@@ -92,3 +38,53 @@ def with_deviation(mean: float, deviation: float, places: int | None = None) -> 
         places = len(shown[0].partition(".")[2]) if places is None else places
         shown = [f"{value:,.{places}f}" for value in (mean, deviation)]
     return shown[0] if math.isnan(deviation) else " ± ".join(shown)
+
+
+def joined(*parts: str) -> str:
+    """Those that are not empty, with commas between."""
+    return ", ".join(filter(None, parts))
+
+
+def shown_lists(result: Result) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """The title and first rows of each list that a score gave, such as the best units."""
+    for name, rows in result.lists.items():
+        title = name.replace("_", " ").capitalize()
+        if len(rows) > MAX_LIST_ROWS:
+            title += f" (the first {MAX_LIST_ROWS} of {len(rows):,} in results.json)"
+        yield title, [{key: _flat(row[key]) for key in row} for row in rows[:MAX_LIST_ROWS]]
+
+
+def _flat(value: Any) -> Any:
+    if type(value) is int:  # It names something, and takes no thousands' comma.
+        return str(value)
+    return " ".join(" · ".join(map(str, value)).split()) if isinstance(value, list) else value
+
+
+def interventions_in(*results: Result) -> dict[str, type[Intervention]]:
+    return registry.interventions_of({name for result in results for name in result.interventions})
+
+
+def describe_verdicts(name: str, results: Sequence[Result]) -> str:
+    """Where an intervention found use, over results that differ only in their layer."""
+    intervention = interventions_in(*results)[name]
+    effects: dict[Any, Effect] = {
+        result.provenance.layer: result.interventions[name] for result in results
+    }
+    by_verdict: dict[str, list[int]] = {}
+    for layer in sorted(effects):
+        by_verdict.setdefault(effects[layer].verdict, []).append(layer)
+    text = f"By {intervention.doing}, the verdict is "
+    text += "; ".join(f'"{verdict}" at {_ranges(layers)}' for verdict, layers in by_verdict.items())
+    if used := by_verdict.get("used"):
+        top = max(used, key=lambda layer: effects[layer][intervention.effect])
+        text += f". Where it is used, the effect is largest at layer {top}"
+        text += f", with {effects[top][intervention.effect]:.3g} bits"
+    return f"{text}."
+
+
+def _ranges(layers: Sequence[int]) -> str:
+    """Such as "layers 0 to 3, 5"."""
+    groups = groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
+    runs = [[layer for _, layer in run] for _, run in groups]
+    names = (f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    return f"{'layers' if len(layers) > 1 else 'layer'} {', '.join(names)}"

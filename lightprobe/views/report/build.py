@@ -1,51 +1,77 @@
-"""Writing a report's folder."""
+"""Writing a report's folder, from the figures and tables that are listed here.
+
+Each is a function that yields what the study has the results for, which may be nothing. To add one,
+write it in the file of its subject, and list it below at the place where it is to appear.
+"""
 
 import base64
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from lightprobe.store.frames import varied_keys
-from lightprobe.store.study import Study, value_name
+from lightprobe.store.study import Study
+from lightprobe.views import curves
 from lightprobe.views.drawing import Plot, house_style
-from lightprobe.views.report import effort as effort_plots
-from lightprobe.views.report import interventions as effect_plots
-from lightprobe.views.report import layers as score_plots
-from lightprobe.views.report import layers as where_plots
-from lightprobe.views.report.checkpoints import by_step, layers_by_step
+from lightprobe.views.report import (
+    checkpoints,
+    dibs_paper,
+    interventions,
+    layers,
+    predictions,
+    spelling_paper,
+    tables,
+    transfer,
+    trees,
+)
 from lightprobe.views.report.findings import cautions, findings
 from lightprobe.views.report.methods import methods_paragraph
-from lightprobe.views.report.predictions import calibration, from_predictions, roc
-from lightprobe.views.report.table import Table, latex_text, text_table
-from lightprobe.views.report.tables import all_tables
+from lightprobe.views.report.question import Question, questions_of
+from lightprobe.views.report.table import ReportTable, latex_text
 from lightprobe.views.report.token_page import render, study_sections, token_page
-from lightprobe.views.report.transfer import transfer_by_layer, transfer_matrices
-from lightprobe.views.report.trees import parses
 from lightprobe_core.storage import atomic_write
 
-PLOTTERS = (
-    layers_by_step,
-    score_plots.by_layer,
-    effect_plots.read_and_used,
-    effect_plots.steering_curve,
-    effect_plots.damage_by_class,
-    where_plots.head_map,
-    where_plots.mix_weights,
-    where_plots.few_units,
-    transfer_by_layer,
-    roc,
-    calibration,
-    effort_plots.curves,
-    effort_plots.dibs_against_mdl,
-    score_plots.selectivity,
-    score_plots.by_position,
-    from_predictions,
-    parses,
-)
+STUDY_FIGURES: list[Callable[[Study], Iterator[Plot]]] = [checkpoints.by_step, transfer.matrices]
+QUESTION_FIGURES: list[Callable[[Question], Iterator[Plot]]] = [
+    checkpoints.layers_by_step,
+    layers.by_layer,
+    interventions.read_and_used,
+    interventions.steering_curve,
+    interventions.damage_by_class,
+    layers.head_map,
+    layers.mix_weights,
+    layers.few_units,
+    transfer.by_layer,
+    predictions.roc,
+    predictions.calibration,
+    curves.curves_of_models,
+    dibs_paper.dibs_against_mdl,
+    layers.selectivity,
+    spelling_paper.positions,
+    spelling_paper.lengths,
+    predictions.quantities,
+    predictions.confusion,
+    trees.undirected_trees,
+    trees.parses,
+]
+TABLES: list[Callable[[Study], Iterator[ReportTable]]] = [
+    tables.models,
+    checkpoints.step_table,
+    interventions.effect_tables,
+    transfer.transfer_table,
+    tables.by_quantity,
+    predictions.confident_errors,
+    tables.lists,
+    dibs_paper.families,
+    dibs_paper.agreement_table,
+    dibs_paper.quartiles,
+    spelling_paper.surface,
+    spelling_paper.prompts,
+]
+
 MAX_QUESTIONS_DRAWN = 12
 DPI = 200
 MANIFEST = ".written"
@@ -54,9 +80,9 @@ MANIFEST = ".written"
 def write_report(output: str | Path) -> Path:
     """Write `report/` in a run's or a study's folder, and return its `index.html`."""
     study = Study(Path(output).expanduser())
-    tables, paragraph = all_tables(study), methods_paragraph(study)
+    report_tables, paragraph = study_tables(study), methods_paragraph(study)
     files = {"methods.txt": f"{paragraph}\n", "methods.tex": f"{latex_text(paragraph)}\n"}
-    for table in tables:
+    for table in report_tables:
         forms = {"tex": table.latex(), "md": table.markdown(), "csv": table.csv()}
         files |= {f"tables/{table.name}.{suffix}": text for suffix, text in forms.items()}
     contents = {name: text.encode(errors="backslashreplace") for name, text in files.items()}
@@ -79,10 +105,10 @@ def write_report(output: str | Path) -> Path:
         title=study.output.resolve().name,
         findings=findings(study),
         cautions=cautions(study),
-        notes=[*dict.fromkeys(note for cell in study.cells for note in cell["notes"]), *advice],
-        cells=_cell_table(study),
+        notes=[*dict.fromkeys(note for cell in study.cells for note in cell.notes), *advice],
+        cells=tables.cell_table(study),
         figures=figures,
-        tables=tables,
+        tables=report_tables,
         methods=paragraph,
         has_tokens=bool(by_token),
     )
@@ -90,45 +116,21 @@ def write_report(output: str | Path) -> Path:
     return study.output / "report" / "index.html"
 
 
+def study_tables(study: Study) -> list[ReportTable]:
+    return [table for make in TABLES for table in make(study)]
+
+
 def study_plots(study: Study) -> Iterator[Plot]:
-    groups = list(study.means.groupby("question"))[:MAX_QUESTIONS_DRAWN]
+    """A figure of one question is named after it, as in `upos-layers`."""
+    yield from (plot for draw in STUDY_FIGURES for plot in draw(study))
     taken: set[str] = set()
-    yield from by_step(study)
-    yield from transfer_matrices(study)
-    for question, means in groups:
-        stem = re.sub(r"[^a-z0-9]+", "-", question.lower()).strip("-")[:60]
-        stem += f"-{len(taken)}" * (stem in taken)
+    for question in islice(questions_of(study), MAX_QUESTIONS_DRAWN):
+        stem = re.sub(r"[^a-z0-9]+", "-", question.name.lower()).strip("-")[:60]
+        if stem in taken:
+            stem += f"-{len(taken)}"
         taken.add(stem)
-        for plot in (plot for draw in PLOTTERS for plot in draw(study, question, means)):
+        for plot in (plot for draw in QUESTION_FIGURES for plot in draw(question)):
             yield plot._replace(name=f"{stem}-{plot.name}")
-
-
-def _cell_table(study: Study) -> Table:
-    shown_apart = ("task", "backbone.name", "backbone.kind", "backbone.layer")
-    told = " ".join({*study.places["question"], *study.places["setting"]})
-    keys = [
-        key
-        for key in varied_keys(study.frame)
-        if key not in shown_apart and (f"{key}=" in told or key.endswith(("seed", ".init")))
-    ]
-    own = study.probes[study.probes["control"] == ""].to_dict("records")
-    rows: list[dict[str, Any]] = [
-        {"task": row["task"], "model": row["model"], "layer": row["layer"]}
-        | {key: value_name(cell[key]) for key in keys}
-        | {"metric": row["headline"]}
-        | {key: row[key] for key in ("score", "low", "high", "baseline")}
-        | {"text only": row["text_only"]}
-        | {f"on {name}": row.get(test) for test, name in study.transfers.items()}
-        | {"random": cell.get(f"control.random.{row['headline']}")}
-        | {metric.title: row.get(metric.name) for metric in study.shown}
-        | {
-            "dev loss": row["dev_loss"],
-            "penalty": cell.get("penalty"),
-            "warnings": cell["warnings"],
-        }
-        for row, cell in zip(own, study.frame.to_dict("records"), strict=True)
-    ]
-    return next(text_table("cells", study.direction, rows))
 
 
 def _replace(folder: Path, contents: dict[str, bytes]) -> None:

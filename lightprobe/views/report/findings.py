@@ -1,5 +1,6 @@
 """What a study found, in sentences."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -9,9 +10,10 @@ from lightprobe.store.result import describe_place
 from lightprobe.store.study import Study
 from lightprobe.store.ties import describe_choice, describe_models
 from lightprobe.views.report.checkpoints import describe_courses
-from lightprobe.views.report.effort import agreements
-from lightprobe.views.report.interventions import effect_findings
-from lightprobe.views.text import number
+from lightprobe.views.report.dibs_paper import describe_agreement
+from lightprobe.views.report.interventions import describe_effects
+from lightprobe.views.report.question import Question, questions_of
+from lightprobe.views.text import joined, number, with_interval
 from lightprobe.views.warnings.evidence import warnings_by_kind
 
 MAX_MODELS = 8
@@ -20,38 +22,28 @@ PLACE_KEYS = ("backbone.site=", "backbone.head=")
 
 def findings(study: Study) -> dict[str, list[str]]:
     """By question."""
-    found = {}
-    for question, models in study.leading.groupby("question"):
-        lines = [_on_model(study, row) for row in models.head(MAX_MODELS).itertuples()]
-        if len(models) > MAX_MODELS:
-            lines.append(f"The table of models has {len(models) - MAX_MODELS:,} more.")
-        lines += describe_models(
-            {row.label: study.choices[row.question, row.model] for row in models.itertuples()}
-        )
-        lines += describe_courses(study, question)
-        for training, ranked in agreements(study.means.query("question == @question")).items():
-            probes = f"{ranked.probes:,} probes" + f" at {training}" * bool(training)
-            dibs = study.defined.metric(ranked.score).title
-            lines.append(
-                f"Over {probes}, {dibs} and the online code have a rank correlation "
-                f"of {ranked.rho:.2f} ({ranked.low:.2f} to {ranked.high:.2f})."
-            )
-        found[question] = lines
-    for question, line in effect_findings(study, MAX_MODELS):
-        found[question].append(line)
-    return found
+    return {question.name: [*_findings(question)] for question in questions_of(study)}
 
 
-def _on_model(study: Study, row: Any) -> str:
-    def own(frame: Any) -> Any:
-        return frame[(frame["question"] == row.question) & (frame["model"] == row.model)]
+def _findings(question: Question) -> Iterator[str]:
+    models, choices = list(question.leading.itertuples()), question.study.choices
+    yield from (_describe_model(question, row) for row in models[:MAX_MODELS])
+    if len(models) > MAX_MODELS:
+        yield f"The table of models has {len(models) - MAX_MODELS:,} more."
+    yield from describe_models({row.label: choices[row.question, row.model] for row in models})
+    yield from describe_courses(question)
+    yield from describe_agreement(question)
+    yield from describe_effects(question, MAX_MODELS)
 
-    setting = ", ".join(x for x in row.setting.split(", ") if not x.startswith(PLACE_KEYS))
-    place = ", ".join(filter(None, [describe_place(study.cells[row.cell]), setting]))
-    if (own(study.means)["init"] == row.init).sum() > 1:
+
+def _describe_model(question: Question, row: Any) -> str:
+    study = question.study
+    settings = [part for part in row.setting.split(", ") if not part.startswith(PLACE_KEYS)]
+    place = joined(describe_place(study.cells[row.cell]), *settings)
+    if len(question.means.query("model == @row.model and init == @row.init")) > 1:
         place += ", which was chosen"
-    text = f"{row.label} reaches {row.headline} {number(row.score)} "
-    text += f"({number(row.low)} to {number(row.high)}) at {place}."
+    text = f"{row.label} reaches {row.headline} {with_interval(row.score, row.low, row.high)}"
+    text += f" at {place}."
     if row.seeds > 1:
         deviation = number(row.score_seed_sd)
         text += f" That is the mean of {row.seeds} seeds, which deviate by {deviation}."
@@ -62,9 +54,9 @@ def _on_model(study: Study, row: Any) -> str:
     if pd.notna(row.text_only):
         text += f" Words and characters alone get {number(row.text_only)}."
     for name, score, low, high in study.transfer_scores(row.place, with_own=False):
-        verdict = ", so it is reversed there" * bool(row.headline == "auroc" and high < 0.5)
-        text += f" On {name} it gets {number(score)} ({number(low)} to {number(high)}){verdict}."
-    for twin in own(study.chosen).itertuples():
+        text += f" On {name} it gets {with_interval(score, low, high)}"
+        text += ", so it is reversed there." if row.headline == "auroc" and high < 0.5 else "."
+    for twin in question.chosen[question.chosen["model"] == row.model].itertuples():
         if twin.init != row.init:
             text += f" The {twin.init} twin gets {number(twin.score)}"
             for metric in study.defined.shown("everywhere"):
@@ -93,5 +85,5 @@ def cautions(study: Study) -> list[str]:
         model, question = study.places.loc[index, ["model", "question"]]
         where = f"{question} from {model}, {describe_place(study.cells[index])}"
         scope = f"In {len(messages):,} of {len(study.cells):,} cells, such as {where}: "
-        lines.append(scope * (len(study.cells) > 1) + message)
+        lines.append(scope + message if len(study.cells) > 1 else message)
     return lines

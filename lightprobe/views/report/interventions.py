@@ -1,229 +1,251 @@
-"""A study's interventions as rows, sentences and a table."""
+"""Whether the model uses a label: the figures, tables and findings of interventions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lightprobe.store.choice import STANDING, best_first
+from lightprobe.store.result import Effect
 from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     COLUMN,
     GREY,
     MAX_LINES,
     PAGE,
-    SCORE_AND_ENDS,
-    Legend,
+    SCORE_AND_INTERVAL,
     Plot,
+    Style,
+    baseline_line,
     layer_axis,
     left_out,
+    legend_below,
     line_style,
     line_with_band,
     panels,
     short,
 )
-from lightprobe.views.report.layers import along_layers, has_heads
-from lightprobe.views.terminal import number
-from lightprobe.views.text import describe_layers, interventions_in
+from lightprobe.views.report.question import (
+    Question,
+    along_layers,
+    has_heads,
+)
+from lightprobe.views.report.table import ReportTable, table_from
+from lightprobe.views.text import (
+    describe_verdicts,
+    interventions_in,
+    joined,
+    with_interval,
+)
 
-PLACE = ["question", "model", "setting", "layer"]
+LINE = ["question", "model", "setting"]
+"""What the layers of one line have in common."""
+MAX_MODELS = 3
+MAX_CLASSES = 20
+CONTROL: Style = {"linestyle": "--", "markerfacecolor": "white"}
+CHANCE: Style = {"linestyle": ":", "marker": ""}
+CROSS: Style = {"marker": "x", "color": "k", "linestyle": "none", "ms": 6, "mew": 0.7}
+ANY_LINE = line_style(0) | {"color": "0.3"}
 
 
 def effects_of(study: Study, name: str) -> pd.DataFrame:
     """A row for each place with this intervention: means over seeds, and the first's `cell`."""
-    kind, rows = interventions_in(*study.cells)[name], []
-    for row in study.probes[study.probes["control"] == ""].to_dict("records"):
-        if own := study.cells[row["cell"]].get("interventions", {}).get(name):
-            found = {key: row[key] for key in (*PLACE, "cell", "score", "low", "high", *STANDING)}
-            for column, key in (("effect", kind.effect), ("control", kind.control)):
-                low, high = own["intervals"][key]
-                found |= {column: own[key], f"{column}_low": low, f"{column}_high": high}
-            rows.append(found | {"chance": own["chance_bits"], "verdict": own["verdict"]})
-    groups = pd.DataFrame(rows).groupby(PLACE)
-    verdicts = groups["verdict"].agg(lambda own: " or ".join(dict.fromkeys(own)))
-    means = groups.mean(numeric_only=True).assign(cell=groups["cell"].first(), verdict=verdicts)
-    return means.reset_index()
-
-
-def effects_by_layer(study: Study, name: str) -> pd.DataFrame:
-    """The same, with only each layer's best head."""
-    questions = effects_of(study, name).assign(is_random=False).groupby("question")
-    return pd.concat([along_layers(study, own) for _, own in questions], ignore_index=True)
-
-
-def best_read(effects: pd.DataFrame) -> pd.DataFrame:
-    """Of each model and setting, the row of the best probe. The best of those come first."""
-    return best_first(effects.assign(is_random=False)).drop_duplicates(PLACE[:3])
-
-
-def layer_of(study: Study, row: Any) -> str:
-    head = study.cells[row.cell]["config"]["backbone"].get("head")
-    return f"layer {row.layer}" + f", head {head}" * (
-        head is not None and "head=" not in row.setting
-    )
-
-
-def effect_findings(study: Study, most: int) -> Iterator[tuple[str, str]]:
-    """Each question with a finding, for its `most` best models and settings."""
-    for name, kind in interventions_in(*study.cells).items():
-        effects = effects_by_layer(study, name)
-        ranked = best_read(effects)
-        for row in ranked.groupby("question").head(most).sort_index().itertuples():
-            place = ", ".join(filter(None, [row.model, row.setting, layer_of(study, row)]))
-            text = f"{place}: {kind.finding(study.cells[row.cell]['interventions'][name])}"
-            layers = effects[
-                (effects[PLACE[:3]] == [row.question, row.model, row.setting]).all(axis=1)
-            ]
-            if len(layers) > 1:
-                text += f" {describe_layers(name, [study.cells[n] for n in layers['cell']])}"
-            text += " These are from the first seed." * (study.frame["seed"].nunique() > 1)
-            yield row.question, text
-
-
-def effect_tables(study: Study) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
-    """The name, caption and rows of a table for each intervention."""
-    for name, kind in interventions_in(*study.cells).items():
-        rows = [
-            {key.capitalize(): row[key] for key in PLACE[1:]}
-            | {"Task": row["question"], "Probe's score": row["score"]}
-            | {
-                column.capitalize(): "{} ({} to {})".format(
-                    *(number(row[column + end]) for end in ("", "_low", "_high"))
-                )
-                for column in ("effect", "control")
+    intervention, rows = interventions_in(*study.cells)[name], []
+    for probe in study.probes[study.probes["control"] == ""].to_dict("records"):
+        if effect := study.cells[probe["cell"]].interventions.get(name):
+            row = {
+                key: probe[key] for key in (*LINE, "layer", "cell", *SCORE_AND_INTERVAL, *STANDING)
             }
-            | {"Chance": row["chance"], "Verdict": row["verdict"]}
-            for row in effects_of(study, name).to_dict("records")
+            for column, key in (("effect", intervention.effect), ("control", intervention.control)):
+                row |= zip(_with_ends(column), (effect[key], *effect.intervals[key]), strict=True)
+            rows.append(row | {"chance": effect["chance_bits"], "verdict": effect.verdict})
+    groups = pd.DataFrame(rows).groupby([*LINE, "layer"])
+    verdicts = groups["verdict"].agg(lambda seeds: " or ".join(seeds.unique()))
+    means = groups.mean(numeric_only=True).assign(cell=groups["cell"].first(), verdict=verdicts)
+    return means.reset_index().assign(is_random=False)
+
+
+def _effects_by_layer(question: Question) -> dict[str, pd.DataFrame]:
+    """For each intervention that the question has, its rows, with only each layer's best head."""
+    study, found = question.study, {}
+    for name in interventions_in(*study.cells):
+        effects = effects_of(study, name)
+        if len(effects := effects[effects["question"] == question.name]):
+            found[name] = along_layers(study, effects).reset_index(drop=True)
+    return found
+
+
+def _best_read(effects: pd.DataFrame) -> pd.DataFrame:
+    """Of each model and setting, the row of the best probe. The best of those come first."""
+    return best_first(effects).drop_duplicates(LINE)
+
+
+def describe_effects(question: Question, most: int) -> Iterator[str]:
+    """A finding for each of the `most` best models and settings."""
+    study = question.study
+    for name, effects in _effects_by_layer(question).items():
+        intervention = interventions_in(*study.cells)[name]
+        for row in _best_read(effects).head(most).sort_index().itertuples():
+            text = f"{joined(row.model, row.setting, _layer_of(study, row))}: "
+            text += intervention.finding(study.cells[row.cell].interventions[name])
+            cells = effects.query("model == @row.model and setting == @row.setting")["cell"]
+            if len(cells) > 1:
+                text += f" {describe_verdicts(name, [study.cells[cell] for cell in cells])}"
+            if study.frame["seed"].nunique() > 1:
+                text += " These are from the first seed."
+            yield text
+
+
+def effect_tables(study: Study) -> Iterator[ReportTable]:
+    for name, intervention in interventions_in(*study.cells).items():
+        rows = [
+            {
+                "Model": row.model,
+                "Setting": row.setting,
+                "Layer": row.layer,
+                "Task": row.question,
+                "Probe's score": row.score,
+                "Effect": with_interval(row.effect, row.effect_low, row.effect_high),
+                "Control": with_interval(row.control, row.control_low, row.control_high),
+                "Chance": row.chance,
+                "Verdict": row.verdict,
+            }
+            for row in effects_of(study, name).itertuples()
         ]
-        caption = f"{kind.doing.capitalize()}: the {kind.unit}, with 95% intervals, beside its "
-        caption += f"control ({kind.control_label}). A clear effect is over twice chance."
-        yield name, caption, rows
+        caption = (
+            f"{intervention.doing.capitalize()}: the {intervention.unit}, with 95% intervals, "
+            f"beside its control ({intervention.control_label}). A clear effect is over twice "
+            "chance."
+        )
+        yield from table_from(name, caption, rows)
 
 
-MAX_MODELS = 3
-MAX_CLASSES = 20
-CONTROL: dict[str, Any] = {"linestyle": "--", "markerfacecolor": "white"}
-CHANCE: dict[str, Any] = {"linestyle": ":", "marker": ""}
-CROSS: dict[str, Any] = {"marker": "x", "color": "k", "linestyle": "none", "ms": 6, "mew": 0.7}
-
-
-def read_and_used(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
+def read_and_used(question: Question) -> Iterator[Plot]:
     """A column for each model: its probes' scores above, and each intervention under them."""
-    found = _effects(study, question)
-    if not found or (joined := pd.concat(found.values()))["layer"].nunique() < 2:
+    study, found = question.study, _effects_by_layer(question)
+    if not found or (every := pd.concat(found.values()))["layer"].nunique() < 2:
         return
-    models, settings = (list(dict.fromkeys(joined[key])) for key in ("model", "setting"))
-    columns, kinds = min(len(models), MAX_MODELS), interventions_in(*study.cells)
+    models, settings = every["model"].unique(), every["setting"].unique()
+    columns, interventions = min(len(models), MAX_MODELS), interventions_in(*study.cells)
     size = (PAGE if columns > 1 else COLUMN, 1.45 * (1 + len(found)) + 0.4)
-    figure, legend = Figure(figsize=size, layout="constrained"), Legend()
+    figure = Figure(figsize=size, layout="constrained")
     grid = figure.subplots(1 + len(found), columns, sharex="col", sharey="row", squeeze=False)
     for (top, *others), model in zip(grid.T, models, strict=False):
         for index, setting in enumerate(settings[:MAX_LINES]):
-            style, chosen = line_style(index), "model == @model and setting == @setting"
-            read = joined.query(chosen).drop_duplicates("layer").sort_values("layer")
-            line_with_band(top, read["layer"], read[SCORE_AND_ENDS], style)
+            style, line = line_style(index), "model == @model and setting == @setting"
+            read = every.query(line).drop_duplicates("layer").sort_values("layer")
+            label = short(setting) or "real labels"
+            line_with_band(top, read["layer"], read[SCORE_AND_INTERVAL], style, label)
             for axes, effects in zip(others, found.values(), strict=True):
-                own = effects.query(chosen)
-                for key, look in (("effect", style), ("control", style | CONTROL)):
-                    values = own[[key, f"{key}_low", f"{key}_high"]]
-                    line_with_band(axes, own["layer"], values, look)
-                axes.plot(own["layer"], own["chance"], **style | CHANCE)
-                if len(unused := own[own["verdict"] != "used"]):
-                    axes.plot(unused["layer"], unused["effect"], **CROSS)
-            legend.add(short(setting) or "real labels", **style)
-        own = study.all_means.query("question == @question and model == @model")
-        if own["baseline_name"].iloc[0]:
-            top.axhline(own["baseline"].mean(), **GREY)
-            legend.add(f"{own['baseline_name'].iloc[0]} baseline", **GREY)
+                _draw_effects(axes, effects.query(line), style)
+        baseline_line(top, study.all_means.query("question == @question.name and model == @model"))
         top.set_title(short(model))
         layer_axis(others[-1])
-    legend.add("control", **line_style(0) | CONTROL | {"color": "0.3"})
-    legend.add("chance", **line_style(0) | CHANCE | {"color": "0.3"})
-    if (joined["verdict"] != "used").any():
-        legend.add("not shown to be used", **CROSS)
-    grid[0, 0].set_ylabel(f"read:\n{means['headline'].iloc[0]}")
+    grid[0, 0].set_ylabel(f"read:\n{question.headline}")
     for axes, name in zip(grid[1:, 0], found, strict=True):
-        axes.set_ylabel(f"used, by {kinds[name].doing}:\n{kinds[name].unit}")
+        axes.set_ylabel(f"used, by {interventions[name].doing}:\n{interventions[name].unit}")
     figure.align_ylabels()
-    legend.draw(figure)
-    controls = " and ".join(kinds[name].control_label for name in found)
-    caption = f"{question}: how well each layer's probe reads the label, and how much the model "
-    caption += f"relies on it. The control is {controls}. A clear effect is over twice chance."
-    caption += " Bands are 95% intervals."
-    caption += " Each layer is at its best head." * has_heads(study)
-    caption += f" Only {MAX_LINES} of {len(settings)} settings are drawn." * (
-        len(settings) > MAX_LINES
+    legend = {"control": ANY_LINE | CONTROL, "chance": ANY_LINE | CHANCE}
+    if (every["verdict"] != "used").any():
+        legend["not shown to be used"] = CROSS
+    legend_below(figure, legend)
+    controls = " and ".join(interventions[name].control_label for name in found)
+    caption = (
+        f"{question.name}: how well each layer's probe reads the label, and how much the model "
+        f"relies on it. The control is {controls}. A clear effect is over twice chance. Bands are "
+        "95% intervals."
     )
-    yield Plot("read-and-used", caption + left_out(len(models), MAX_MODELS), figure)
+    if has_heads(study):
+        caption += " Each layer is at its best head."
+    caption += left_out(len(settings), MAX_LINES, "settings") + left_out(len(models), MAX_MODELS)
+    yield Plot("read-and-used", caption, figure)
 
 
-def steering_curve(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    if (effects := _effects(study, question).get("steer")) is None:
+def _draw_effects(axes: Axes, rows: pd.DataFrame, style: Style) -> None:
+    line_with_band(axes, rows["layer"], rows[_with_ends("effect")], style)
+    line_with_band(axes, rows["layer"], rows[_with_ends("control")], style | CONTROL)
+    axes.plot(rows["layer"], rows["chance"], **style | CHANCE)
+    unused = rows[rows["verdict"] != "used"]
+    axes.plot(unused["layer"], unused["effect"], **CROSS)
+
+
+def steering_curve(question: Question) -> Iterator[Plot]:
+    if (effects := _effects_by_layer(question).get("steer")) is None:
         return
     figure, (shift, flips) = panels(2)
-    legend, rows = Legend(), list(best_read(effects).itertuples())
+    study, rows = question.study, list(_best_read(effects).itertuples())
     for index, row in enumerate(rows[:MAX_LINES]):
-        points, style = (
-            study.cells[row.cell]["interventions"]["steer"]["strengths"],
-            line_style(index),
-        )
-        for axes, keys in ((shift, "effect_bits control_bits"), (flips, "flipped control_flipped")):
-            for key, look in zip(keys.split(), (style, style | CONTROL), strict=True):
-                own = [point for point in points if point[key] is not None]
-                line_with_band(axes, [point["strength"] for point in own], _columns(own, key), look)
-        legend.add(_label(study, row), **style)
-    legend.add("a random direction", **line_style(0) | CONTROL | {"color": "0.3"})
+        steps, style = study.cells[row.cell].interventions["steer"].strengths, line_style(index)
+        for axes, key in ((shift, "effect_bits"), (flips, "flipped")):
+            _draw_strengths(axes, steps, key, style, _label(study, row))
+        for axes, key in ((shift, "control_bits"), (flips, "control_flipped")):
+            _draw_strengths(axes, steps, key, style | CONTROL)
     shift.set(xlabel="strength", ylabel="shift of the answer (bits)")
     flips.set(xlabel="strength", ylabel="share of answers flipped", ylim=(-0.04, 1.04))
-    legend.draw(figure)
-    caption = f"{question}: steering towards the other class, at the layer that is read best on "
-    caption += "dev. Strength 1 moves one class's mean onto the other's, along the probe."
+    legend_below(figure, {"a random direction": ANY_LINE | CONTROL})
+    caption = (
+        f"{question.name}: steering towards the other class, at the layer that is read best on "
+        "dev. Strength 1 moves one class's mean onto the other's, along the probe."
+    )
     yield Plot("steering", caption + left_out(len(rows), MAX_LINES), figure)
 
 
-def damage_by_class(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    if (effects := _effects(study, question).get("erase")) is None:
+def _draw_strengths(
+    axes: Axes, steps: Sequence[Effect], key: str, style: Style, label: str = ""
+) -> None:
+    steps = [step for step in steps if step[key] is not None]
+    line_with_band(axes, [step["strength"] for step in steps], _values(steps, key), style, label)
+
+
+def damage_by_class(question: Question) -> Iterator[Plot]:
+    if (effects := _effects_by_layer(question).get("erase")) is None:
         return
+    study = question.study
     worst = effects.loc[effects.groupby("model")["effect"].idxmax()].head(MAX_MODELS)
-    found = [study.cells[cell]["interventions"]["erase"]["by_class"] for cell in worst["cell"]]
+    found = [study.cells[cell].interventions["erase"].by_class for cell in worst["cell"]]
     if not all(found):
         return
     figure, all_axes = panels(len(found), 0.11 * min(max(map(len, found)), MAX_CLASSES) + 0.6)
-    legend = Legend()
     for axes, row, by_class in zip(all_axes, worst.itertuples(), found, strict=True):
         names = sorted(by_class, key=lambda name: -by_class[name]["tokens"])[:MAX_CLASSES]
         names.sort(key=lambda name: by_class[name]["damage_bits"])
-        for key, label, look in (
+        for key, label, style in (
             ("damage_bits", "label erased", line_style(0)),
             ("control_damage_bits", "shuffled labels erased", line_style(1) | CONTROL),
         ):
-            values, low, high = _columns([by_class[name] for name in names], key).T
-            axes.hlines(range(len(names)), low, high, color=look["color"], linewidth=0.8)
-            axes.plot(values, range(len(names)), **look | {"linestyle": "none"})
-            legend.add(label, **look | {"linestyle": "none"})
+            values, low, high = _values([by_class[name] for name in names], key).T
+            axes.hlines(range(len(names)), low, high, color=style["color"], linewidth=0.8)
+            axes.plot(values, range(len(names)), label=label, **style | {"linestyle": "none"})
         ticks = [f"{short(name, 14)} ({by_class[name]['tokens']:,})" for name in names]
         axes.set_yticks(range(len(names)), ticks)
         axes.axvline(0, **GREY)
         axes.set(title=_label(study, row), xlabel="added loss (bits per token)")
         axes.set_ylim(-0.7, len(names) - 0.3)
-    legend.draw(figure)
-    caption = f"{question}: the damage of erasing by the class of the word that is predicted, "
-    caption += "with its count of tokens, at the layer where it is largest. Bars are 95% intervals."
+    legend_below(figure)
+    caption = (
+        f"{question.name}: the damage of erasing by the class of the word that is predicted, with "
+        "its count of tokens, at the layer where it is largest. Bars are 95% intervals."
+    )
     yield Plot("damage-by-class", caption, figure)
 
 
-def _effects(study: Study, question: str) -> dict[str, pd.DataFrame]:
-    found = {name: effects_by_layer(study, name) for name in interventions_in(*study.cells)}
-    own = {name: rows[rows["question"] == question] for name, rows in found.items()}
-    return {name: rows for name, rows in own.items() if len(rows)}
+def _with_ends(column: str) -> list[str]:
+    return [column, f"{column}_low", f"{column}_high"]
 
 
-def _columns(points: Sequence[Mapping[str, Any]], key: str) -> np.ndarray:
-    """[points, 3]: each value, and the two ends of its interval."""
-    return np.array([[own[key], *own["intervals"][key]] for own in points]).reshape(-1, 3)
+def _values(effects: Sequence[Effect], key: str) -> np.ndarray:
+    """[effects, 3]: each value, and the two ends of its interval."""
+    return np.array([[effect[key], *effect.intervals[key]] for effect in effects]).reshape(-1, 3)
 
 
 def _label(study: Study, row: Any) -> str:
-    return ", ".join(filter(None, [short(row.model, 20), short(row.setting), layer_of(study, row)]))
+    return joined(short(row.model, 20), short(row.setting), _layer_of(study, row))
+
+
+def _layer_of(study: Study, row: Any) -> str:
+    head = study.cells[row.cell].config.backbone.head
+    is_named = head is None or "head=" in row.setting
+    return f"layer {row.layer}" if is_named else f"layer {row.layer}, head {head}"

@@ -27,7 +27,7 @@ _NUMERIC = re.compile(r"[-\d.,±e ]*( to [-\d.,e]+)?")
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     name: str
     caption: str
     columns: list[str]
@@ -42,11 +42,12 @@ class Table:
         header, *body = (
             " & ".join(map(latex_text, row)) + r" \\" for row in (self.columns, *self.rows)
         )
+        alignment = "".join("r" if is_numeric else "l" for is_numeric in self.numeric)
         lines = [
             r"% Needs \usepackage{booktabs}. Scripts other than Latin need XeLaTeX or LuaLaTeX.",
             r"\begin{table*}",
             r"\centering\small",
-            rf"\begin{{tabular}}{{{''.join('lr'[right] for right in self.numeric)}}}",
+            rf"\begin{{tabular}}{{{alignment}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"),
             rf"\caption{{{latex_text(self.caption)}}}",
             rf"\label{{tab:{self.name}}}",
@@ -64,13 +65,17 @@ class Table:
         return csv_text(pd.DataFrame(self.rows, columns=self.columns))
 
 
-def text_table(name: str, caption: str, rows: Sequence[dict[str, Any]]) -> Iterator[Table]:
+def table_from(name: str, caption: str, rows: Sequence[dict[str, Any]]) -> Iterator[ReportTable]:
     """Nothing, if there are no rows. Columns with nothing in them are left out."""
-    texts = [{k: number(x) for k, x in row.items() if pd.notna(x) and x != ""} for row in rows]
+    texts = [
+        {key: number(value) for key, value in row.items() if pd.notna(value) and value != ""}
+        for row in rows
+    ]
     filled = {key for row in texts for key in row}
     columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key in filled]
     if rows:
-        yield Table(name, caption, columns, [[row.get(k, "") for k in columns] for row in texts])
+        body = [[row.get(key, "") for key in columns] for row in texts]
+        yield ReportTable(name, caption, columns, body)
 
 
 def latex_text(text: str) -> str:

@@ -1,4 +1,4 @@
-"""How probes do on other data than their own."""
+"""How probes do on other data than they were trained on."""
 
 from collections.abc import Iterator
 
@@ -8,87 +8,112 @@ from matplotlib.figure import Figure
 
 from lightprobe.store.choice import best_first
 from lightprobe.store.study import Study
+from lightprobe.store.ties import transfers_of
 from lightprobe.views.drawing import (
     COLUMN,
     GREY,
     MAX_LINES,
     PAGE,
-    Legend,
+    SCORE_AND_INTERVAL,
     Plot,
     layer_axis,
+    legend_below,
     line_style,
     line_with_band,
     panels,
     short,
 )
-from lightprobe.views.report.layers import along_layers
+from lightprobe.views.report.question import (
+    Question,
+    along_layers,
+)
+from lightprobe.views.report.table import ReportTable, table_from
+from lightprobe.views.text import (
+    interval,
+    with_interval,
+)
 
 MAX_ROWS = 20
 
 
-def transfer_by_layer(study: Study, question: str, means: pd.DataFrame) -> Iterator[Plot]:
-    if (means := along_layers(study, means)).empty:
+def by_layer(question: Question) -> Iterator[Plot]:
+    study = question.study
+    if (means := along_layers(study, question.means)).empty:
         return
-    best = best_first(means).iloc[0]
-    own = means[
-        (means[["model", "init", "setting"]] == [best.model, best.init, best.setting]).all(axis=1)
-    ]
-    tests = {
-        test: name
+    best, keys = best_first(means).iloc[0], ["model", "init", "setting"]
+    rows = means[(means[keys] == best[keys]).all(axis=1)]
+    lines = {"own test": rows[SCORE_AND_INTERVAL]} | {
+        name: rows[[test, f"{test}.low", f"{test}.high"]]
         for test, name in study.transfers.items()
-        if own[test].notna().any() and not study.is_own_test(best.cell, test)
+        if rows[test].notna().any() and not study.cells[best.cell].is_training_file(test)
     }
-    if len(own) < 2 or not tests:
+    if len(rows) < 2 or len(lines) < 2:
         return
     figure, [axes] = panels(1)
-    legend = Legend()
-    for index, (test, name) in enumerate([("score", "own test"), *tests.items()][:MAX_LINES]):
-        ends = [f"{test}.{end}" if index else end for end in ("low", "high")]
-        line_with_band(axes, own["layer"], own[[test, *ends]], line_style(index))
-        legend.add(short(name), **line_style(index))
+    for index, (name, scores) in enumerate([*lines.items()][:MAX_LINES]):
+        line_with_band(axes, rows["layer"], scores, line_style(index), short(name))
     if best.headline == "auroc":
-        axes.axhline(0.5, **GREY)
-        legend.add("chance", **GREY)
+        axes.axhline(0.5, label="chance", **GREY)
     axes.set(title=short(best.label), ylabel=best.headline)
     layer_axis(axes)
-    legend.draw(figure)
-    caption = f"{question}: each layer's probe on further tests. Bands are 95% intervals."
+    legend_below(figure)
+    caption = f"{question.name}: each layer's probe on further tests. Bands are 95% intervals."
     yield Plot("transfer", caption, figure)
 
 
-def transfer_matrices(study: Study) -> Iterator[Plot]:
+def matrices(study: Study) -> Iterator[Plot]:
     """For each model that was trained on several data sets and tested on several."""
-    for count, ((label, headline), rows) in enumerate(
-        study.leading.groupby(["label", "headline"]), 1
-    ):
-        scores = rows[list(study.transfers)].set_axis(rows["question"])
+    models = study.leading.groupby(["label", "headline"])
+    for count, ((label, headline), rows) in enumerate(models, start=1):
+        scores = rows[[*study.transfers]].set_axis(rows["question"])
         scores = scores.dropna(how="all").dropna(axis=1, how="all").iloc[:MAX_ROWS, :MAX_ROWS]
         if min(scores.shape) < 2:
             continue
-        names = [
-            short(own.rpartition("=")[2] if own.count("=") == 1 else own) for own in scores.index
-        ]
-        order = list(study.transfers.values())
-        scores = scores.set_axis(names).iloc[
-            np.argsort([[*order, x].index(x) for x in names], kind="stable")
-        ]
-        width = COLUMN if scores.shape[1] <= 4 else PAGE
-        figure = Figure(figsize=(width, 1.5 + 0.5 * len(scores)), layout="constrained")
-        axes = figure.subplots()
-        # An AUROC's colours turn at chance, so that a reversed probe stands out.
-        colours, least = ("RdBu", 0) if headline == "auroc" else ("Blues", None)
-        image = axes.imshow(
-            scores, cmap=colours, vmin=least, vmax=None if least is None else 1, aspect="auto"
-        )
-        for (y, x), value in np.ndenumerate(scores.to_numpy()):
-            if np.isfinite(value):
-                is_dark = sum(image.cmap(image.norm(value))[:3]) < 1.5
-                axes.text(x, y, f"{value:.2f}", ha="center", va="center", c="w" if is_dark else "k")
-        tests = [short(study.transfers[test]) for test in scores.columns]
-        axes.set_xticks(range(len(tests)), tests, rotation=30, ha="right")
-        axes.set_yticks(range(len(scores)), list(scores.index))
-        axes.set(xlabel="tested on", ylabel="trained on")
-        axes.grid(False)
-        axes.set_title(headline)
+        scores = scores.rename(index=_training_name, columns=study.transfers)
+        # In the order of the tests, so that a file's test on itself lies on the diagonal.
+        order = [*study.transfers.values()]
+        places = [[*order, name].index(name) for name in scores.index]
+        figure = _draw_matrix(scores.iloc[np.argsort(places, kind="stable")], headline)
         caption = f"Transfer of {label}: the {headline} of each probe at its chosen layer."
         yield Plot(f"transfer-matrix-{count}", caption, figure)
+
+
+def _training_name(question: str) -> str:
+    return short(question.rpartition("=")[2] if question.count("=") == 1 else question)
+
+
+def _draw_matrix(scores: pd.DataFrame, headline: str) -> Figure:
+    width = COLUMN if scores.shape[1] <= 4 else PAGE
+    figure = Figure(figsize=(width, 1.5 + 0.5 * len(scores)), layout="constrained")
+    axes = figure.subplots()
+    if headline == "auroc":  # Its colours turn at chance, so that a reversed probe stands out.
+        image = axes.imshow(scores, cmap="RdBu", vmin=0, vmax=1, aspect="auto")
+    else:
+        image = axes.imshow(scores, cmap="Blues", aspect="auto")
+    for (y, x), value in np.ndenumerate(scores.to_numpy()):
+        if np.isfinite(value):
+            is_dark = sum(image.cmap(image.norm(value))[:3]) < 1.5
+            axes.text(x, y, f"{value:.2f}", ha="center", va="center", c="w" if is_dark else "k")
+    axes.set_xticks(range(scores.shape[1]), map(short, scores.columns), rotation=30, ha="right")
+    axes.set_yticks(range(len(scores)), scores.index)
+    axes.set(title=headline, xlabel="tested on", ylabel="trained on")
+    axes.grid(False)
+    return figure
+
+
+def transfer_table(study: Study) -> Iterator[ReportTable]:
+    """With several training files, this is the matrix of those against the test files."""
+    rows = []
+    for row in study.leading.itertuples():
+        choice = study.choices[row.question, row.model]
+        tests = {
+            f"On {name}": with_interval(*scores)
+            for name, *scores in study.transfer_scores(row.place)
+        }
+        for test in transfers_of(choice) if len(choice.tied) > 1 else ():
+            tests[f"Tied layers on {study.transfers[test]}"] = interval(*choice.range_on(test))
+        if tests:
+            about = {"Task": row.question, "Model": row.label, "Layer": row.layer}
+            rows.append(about | {"Metric": row.headline, "Own test": row.score} | tests)
+    caption = "Transfer: each probe, at its chosen layer, on each further test."
+    return table_from("transfer", caption, rows)

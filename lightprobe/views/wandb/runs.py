@@ -1,4 +1,8 @@
-"""Reaching W&B: its local service, the user's login, and a server that may be down."""
+"""Weights & Biases: one run for each cell. Local files are the record, and W&B a view of them.
+
+A run goes online if the user is logged in and the server answers, and is kept offline otherwise.
+No fault of W&B's ends a cell. `sharing.py` says what may be sent.
+"""
 
 import os
 import time
@@ -12,12 +16,11 @@ from lightprobe.config.checkpoints import saved_at
 from lightprobe.config.schema import Config
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Cell, load_results
-from lightprobe.store.result import score_columns
+from lightprobe.store.result import Result, score_columns
 from lightprobe.views.wandb.sharing import (
     run_name,
     shared_scores,
     shared_settings,
-    warning_kinds,
     with_shared_names,
 )
 from lightprobe_core.errors import UserError
@@ -47,35 +50,122 @@ _DOWN: dict[str, tuple[float, str]] = {}
 """By server, when it last failed, and how."""
 
 
-def session_settings() -> Any:
-    """Those of this process, whose service is started if need be."""
-    # The client's reports of its own errors may name paths.
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    try:
-        return wandb.setup().settings
-    except Exception:
-        # The variable may name the service of a process that has ended, or of another host.
-        if not os.environ.pop("WANDB_SERVICE", None):
-            raise
-    return wandb.setup().settings
+_OPEN: set["Tracker"] = set()
 
 
-def is_logged_in() -> bool:
-    """Whether `wandb.init` would find a key. It would prompt for one otherwise."""
-    import wandb
+class Tracker:
+    """A context in which a cell's run is open."""
 
-    settings = session_settings()
-    if settings.api_key or settings.identity_token_file:
-        return True
-    # Offline, `login` does not look. Unless silent, it asks the server for the user's name.
-    earlier = settings.mode, settings.silent
-    settings.mode, settings.silent = "online", True
-    try:
-        return wandb.login(prompt=False, verify=False)
-    finally:
-        settings.mode, settings.silent = earlier
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+        self.failed = False
+        self.notes: list[str] = []
+        self._epochs = 0
+
+    def __enter__(self) -> Self:
+        cell = self.cell
+        settings = shared_settings(cell.config)
+        saved = saved_at(cell.config.backbone.name or "", cell.config.backbone.revision)
+        if saved and cell.config.backbone.step is None:
+            settings["backbone.step"] = saved.step
+        self.run = open_run(
+            cell.config,
+            cell.study,
+            cell.study or cell.folder,
+            self.notes,
+            name=run_name(cell),
+            job_type="cell",
+            config=settings | {"cell": cell.id},
+        )
+        if self.run is not None:
+            _OPEN.add(self)
+            with suppress(Exception):
+                self._plot_against("train", "epoch")
+        return self
+
+    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+        self.close(failed=self.failed or kind is not None)
+
+    def close(self, failed: bool) -> None:
+        with suppress(Exception):
+            _OPEN.remove(self)  # Raises unless the run is open.
+            self.run.finish(exit_code=int(failed))
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """One epoch's values. Epochs are counted on through portions and folds."""
+        self._epochs += 1
+        if self.run is not None:
+            with suppress(Exception):
+                self.run.log({**values, "train/epoch": self._epochs})
+
+    def publish(self, result: Result) -> None:
+        if self.run is not None:
+            with suppress(Exception):
+                self._log_curves(result)
+                self._log_scores(result)
+
+    def _log_curves(self, result: Result) -> None:
+        lines = {"": result.curves}
+        lines |= {f"{name}/": control.curves for name, control in result.controls.items()}
+        for curve in Definitions.stored_in(result).curves.values():
+            self._plot_against(curve.name, curve.x)
+            rows: dict[float, dict[str, float]] = {}
+            for prefix, curves in lines.items():
+                for point in curves.get(curve.name, []):
+                    row = rows.setdefault(point[curve.x], {})
+                    for key, value in point.items():
+                        row[f"{curve.name}/{key if key == curve.x else prefix + key}"] = value
+            for x in sorted(rows):
+                self.run.log(shared_scores(rows[x]))
+        for effect in result.interventions.values():
+            for step in effect.strengths:
+                self._plot_against("steering", "strength")
+                numbers = {key: value for key, value in step.items() if isinstance(value, float)}
+                self.run.log({f"steering/{key}": value for key, value in numbers.items()})
+
+    def _log_scores(self, result: Result) -> None:
+        shared, metrics = with_shared_names(result), Definitions.stored_in(result).metrics
+        columns = shared_scores(score_columns(shared))
+        scores = {_path_of(name): value for name, value in columns.items()}
+        # A sweep's search reads its metric from the history, not only from the summary.
+        self.run.log(scores)
+        about = {
+            "warnings": [warning.kind for warning in shared.warnings],
+            "lower_is_better": [name for name in metrics if metrics[name].lower_is_better],
+            "method": "older" if result.older else "current",
+        }
+        self.run.summary.update(scores | about)
+
+    def _plot_against(self, name: str, axis: str) -> None:
+        self.run.define_metric(f"{name}/*", step_metric=f"{name}/{axis}", summary="none")
+
+
+def close_open_runs() -> None:
+    """For a worker that is about to be stopped, whose job no exception would reach."""
+    for tracker in list(_OPEN):
+        tracker.close(failed=True)
+
+
+def _path_of(column: str) -> str:
+    """What follows an `@` is a class or a strength, whose dots stay."""
+    name, at, part = column.partition("@")
+    return name.replace(".", "/") + at + part
+
+
+def check_sweep(is_study: bool, config: Config) -> None:
+    if _in_sweep() and (is_study or config.workers != 1):
+        raise UserError("Under a W&B agent, one call is one run. Set grid=null and workers=1.")
+
+
+def publish_stored(cell: Cell) -> None:
+    """An agent waits for a run even when the cell has finished before."""
+    if _in_sweep():
+        with Tracker(cell) as tracker:
+            tracker.publish(load_results(cell.folder))
+
+
+def _in_sweep() -> bool:
+    return bool(os.environ.get("WANDB_SWEEP_ID"))
 
 
 def open_run(
@@ -133,110 +223,32 @@ def _start_run(mode: Any, **run: Any) -> Any:
         raise
 
 
-_OPEN: set["Tracker"] = set()
+def is_logged_in() -> bool:
+    """Whether `wandb.init` would find a key. It would prompt for one otherwise."""
+    import wandb
+
+    settings = session_settings()
+    if settings.api_key or settings.identity_token_file:
+        return True
+    # Offline, `login` does not look. Unless silent, it asks the server for the user's name.
+    earlier = settings.mode, settings.silent
+    settings.mode, settings.silent = "online", True
+    try:
+        return wandb.login(prompt=False, verify=False)
+    finally:
+        settings.mode, settings.silent = earlier
 
 
-class Tracker:
-    """A context in which a cell's run is open. No fault of W&B's ends a run."""
+def session_settings() -> Any:
+    """Those of this process, whose service is started if need be."""
+    # The client's reports of its own errors may name paths.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
 
-    def __init__(self, cell: Cell) -> None:
-        self.cell = cell
-        self.failed = False
-        self.notes: list[str] = []
-        self._epochs = 0
-
-    def __enter__(self) -> Self:
-        cell = self.cell
-        settings = shared_settings(cell.config)
-        saved = saved_at(cell.config.backbone.name or "", cell.config.backbone.revision)
-        if saved and cell.config.backbone.step is None:
-            settings["backbone.step"] = saved.step
-        self.run = open_run(
-            cell.config,
-            cell.study,
-            cell.study or cell.folder,
-            self.notes,
-            name=run_name(cell),
-            job_type="cell",
-            config=settings | {"cell": cell.id},
-        )
-        if self.run is not None:
-            _OPEN.add(self)
-            with suppress(Exception):
-                self._own_axis("train", "epoch")
-        return self
-
-    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
-        self.close(failed=self.failed or kind is not None)
-
-    def close(self, failed: bool) -> None:
-        with suppress(Exception):
-            _OPEN.remove(self)  # Raises unless the run is open.
-            self.run.finish(exit_code=int(failed))
-
-    def log(self, values: Mapping[str, float]) -> None:
-        """One epoch's values. Epochs are counted on through portions and folds."""
-        self._epochs += 1
-        if self.run is not None:
-            with suppress(Exception):
-                self.run.log({**values, "train/epoch": self._epochs})
-
-    def publish(self, results: Mapping[str, Any]) -> None:
-        if self.run is None:
-            return
-        lines, defined = {"": results["curves"]}, Definitions.stored_in(results)
-        lines |= {f"{name}/": own["curves"] for name, own in results["controls"].items()}
-        with suppress(Exception):
-            for name, axis in ((curve.name, curve.x) for curve in defined.curves.values()):
-                self._own_axis(name, axis)
-                rows: dict[float, dict[str, float]] = {}
-                for prefix, curves in lines.items():
-                    for point in curves.get(name, []):
-                        row = rows.setdefault(point[axis], {f"{name}/{axis}": point[axis]})
-                        row |= {f"{name}/{prefix}{k}": x for k, x in point.items() if k != axis}
-                for place in sorted(rows):
-                    self.run.log(shared_scores(rows[place]))
-            for row in results.get("interventions", {}).get("steer", {}).get("strengths", []):
-                self._own_axis("steering", "strength")
-                self.run.log({f"steering/{k}": x for k, x in row.items() if isinstance(x, float)})
-            # A sweep's search reads its metric from the history, not only from the summary.
-            columns = shared_scores(score_columns(with_shared_names(results)))
-            scores = {_path_of(name): x for name, x in columns.items()}
-            self.run.log(scores)
-            warnings = warning_kinds(results)
-            lower = [name for name, metric in defined.metrics.items() if metric.lower_is_better]
-            method = "older" if "older" in results else "current"
-            self.run.summary.update(
-                scores | {"warnings": warnings, "lower_is_better": lower, "method": method}
-            )
-
-    def _own_axis(self, name: str, axis: str) -> None:
-        self.run.define_metric(f"{name}/*", step_metric=f"{name}/{axis}", summary="none")
-
-
-def close_open_runs() -> None:
-    """For a worker that is about to be stopped, whose job no exception would reach."""
-    for tracker in list(_OPEN):
-        tracker.close(failed=True)
-
-
-def _path_of(column: str) -> str:
-    """What follows an `@` is a class or a strength, whose dots stay."""
-    name, at, part = column.partition("@")
-    return name.replace(".", "/") + at + part
-
-
-def check_sweep(is_study: bool, config: Config) -> None:
-    if _in_sweep() and (is_study or config.workers != 1):
-        raise UserError("Under a W&B agent, one call is one run. Set grid=null and workers=1.")
-
-
-def publish_stored(cell: Cell) -> None:
-    """An agent waits for a run even when the cell has finished before."""
-    if _in_sweep():
-        with Tracker(cell) as tracker:
-            tracker.publish(load_results(cell.folder))
-
-
-def _in_sweep() -> bool:
-    return bool(os.environ.get("WANDB_SWEEP_ID"))
+    try:
+        return wandb.setup().settings
+    except Exception:
+        # The variable may name the service of a process that has ended, or of another host.
+        if not os.environ.pop("WANDB_SERVICE", None):
+            raise
+    return wandb.setup().settings

@@ -12,8 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from lightprobe.config.schema import FIELDS, STUDY_KEYS, Config, flatten, keys_holding
 from lightprobe.store.files import Cell
-from lightprobe.store.result import Result
-from lightprobe.views.warnings.evidence import warning_kind
+from lightprobe.store.result import Caution, Result
 from lightprobe_core.storage import value_digest
 
 MODEL_KEYS = keys_holding("model")
@@ -23,12 +22,12 @@ NAME_KEYS = keys_holding("name")
 CLASS_KEYS = keys_holding("class")
 TESTS_OF_FILES = ("transfer", "unseen")
 WORDED_SCORES = (".verdict", ".fresh_metric")
-"""The ends of the score columns that hold a word of lightprobe's own."""
+"""The ends of the score columns that hold one of lightprobe's fixed words."""
 
 
 def shared_settings(config: Config) -> dict[str, Any]:
     flat = flatten(config)
-    return {key: shared_setting(key, x) for key, x in flat.items() if key not in STUDY_KEYS}
+    return {key: shared_setting(key, flat[key]) for key in flat if key not in STUDY_KEYS}
 
 
 def shared_setting(key: str, value: Any) -> Any:
@@ -58,26 +57,21 @@ def run_name(cell: Cell) -> str:
     return cell.id if any(f"{key}=" in cell.folder.name for key in withheld) else cell.folder.name
 
 
-def with_shared_names(results: Mapping[str, Any]) -> Result:
-    """Renames the tests and classes, whose names become parts of the names of scores."""
-    tests = distinct_names(results["other_tests"], _test_name)
-    renamed = dict(results)
-    renamed["other_tests"] = {tests[name]: x for name, x in results["other_tests"].items()}
-    renamed["warnings"] = [
-        {"code": warning["code"], "message": "", "test": tests.get(warning.get("test", ""), "")}
-        for warning in results["warnings"]
+def with_shared_names(result: Result) -> Result:
+    """Renames the tests and classes, whose names become parts of the names of scores.
+
+    A warning loses its message, which may quote a row.
+    """
+    tests, shared = distinct_names(result.other_tests, _test_name), result.copy()
+    shared.other_tests = {tests[name]: scores for name, scores in result.other_tests.items()}
+    shared.warnings = [
+        Caution(code=warning.code, message="", test=tests.get(warning.test, ""))
+        for warning in result.warnings
     ]
-    renamed["interventions"] = {
-        name: measured
-        | {"by_class": {class_name(k): x for k, x in measured.get("by_class", {}).items()}}
-        for name, measured in results.get("interventions", {}).items()
-    }
-    return Result.from_json(renamed)
-
-
-def warning_kinds(results: Mapping[str, Any]) -> list[str]:
-    """Never a warning's message, which may quote a row."""
-    return [warning_kind(warning) for warning in with_shared_names(results)["warnings"]]
+    shared.interventions = {name: effect.copy() for name, effect in result.interventions.items()}
+    for effect in shared.interventions.values():
+        effect.by_class = {class_name(name): part for name, part in effect.by_class.items()}
+    return shared
 
 
 def shared_scores(scores: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A study as a whole in W&B: its table, and its scores against the model's training step."""
+"""A study as a whole in W&B: its tables, its scores by training step, and the dashboard."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -35,8 +35,9 @@ from lightprobe.views.wandb.sharing import (
 from lightprobe_core.errors import UserError
 
 AXIS = "checkpoints/step"
-OWN_WORDS = ("method", "inputs", "headline", "warnings", "cell")
-"""The columns that hold only lightprobe's own names and digests."""
+SAFE_COLUMNS = ("method", "inputs", "headline", "warnings", "cell")
+"""The columns that hold only lightprobe's fixed names and digests."""
+LAYER_SCORES = ("accuracy", "uuas", "selectivity", "compression", "dibs_bits")
 
 
 def publish_study(config: Config, output: Path) -> None:
@@ -56,7 +57,7 @@ def publish_study(config: Config, output: Path) -> None:
             if sum(len(choice.saved) for choice in choices) < len(cells):
                 tables["chosen"] = _chosen_table(choices)
                 run.summary.update(_best(*choices) if len(choices) == 1 else {})
-            run.log({name: wandb.Table(dataframe=_with_texts(x)) for name, x in tables.items()})
+            run.log({name: wandb.Table(dataframe=_with_texts(tables[name])) for name in tables})
             run.define_metric("checkpoints/*", step_metric=AXIS, summary="last")
             for row in _step_rows(table):
                 run.log(row)
@@ -69,15 +70,17 @@ def _with_texts(table: pd.DataFrame) -> pd.DataFrame:
 def _chosen_table(choices: Sequence[Choice]) -> pd.DataFrame:
     """The cells of the chosen layers, with the scores that are reported for them."""
     table = _shared_table([cell.results for choice in choices for cell in choice.reported])
-    return table.assign(tied_layers=[tied_places(x) for x in choices for _ in x.reported])
+    return table.assign(
+        tied_layers=[tied_places(choice) for choice in choices for _ in choice.reported]
+    )
 
 
 def _best(choice: Choice) -> dict[str, Any]:
     """The reported headline, as a mean over seeds."""
     saved = choice.saved[0].results
     return {
-        f"best/{saved['headline']}": fmean(cell.score() for cell in choice.reported),
-        "best/layer": saved["provenance"]["layer"],
+        f"best/{saved.headline}": fmean(cell.score() for cell in choice.reported),
+        "best/layer": saved.provenance.layer,
         "best/layer_score": fmean(cell.score() for cell in choice.saved),
         "best/tied_layers": tied_places(choice),
     }
@@ -86,8 +89,8 @@ def _best(choice: Choice) -> dict[str, Any]:
 def _shared_table(cells: Sequence[Results]) -> pd.DataFrame:
     """The rows of `results.csv`, with only what may leave the machine."""
     table = frame_of([with_shared_names(results) for results in cells])
-    settings = [dotted_config(results["config"]) for results in cells]
-    for key in table.select_dtypes(exclude=["number", "bool"]).columns.difference(OWN_WORDS):
+    settings = [dotted_config(results.config) for results in cells]
+    for key in table.select_dtypes(exclude=["number", "bool"]).columns.difference(SAFE_COLUMNS):
         if key == RUN:
             table[key] = table[key].map(distinct_names(table[key].dropna(), base_name))
         elif key in FIELDS:
@@ -99,7 +102,9 @@ def _shared_table(cells: Sequence[Results]) -> pd.DataFrame:
 
 def _shared_column(key: str, column: pd.Series, values: Sequence[Any]) -> pd.Series:
     """`values` are the settings as they were given. In the `column`, a list is joined into text."""
-    given = {text: x for text, x in zip(column, values, strict=True) if isinstance(text, str)}
+    given = {
+        text: value for text, value in zip(column, values, strict=True) if isinstance(text, str)
+    }
 
     def shorten(text: str) -> str:
         shared = shared_setting(key, given[text])
@@ -117,15 +122,12 @@ def _step_rows(cells: pd.DataFrame) -> Iterator[dict[str, float]]:
     summary = summarise(cells)
     keys = summary.columns[: list(summary.columns).index("headline")]
     keys = telling_keys(summary, [key for key in keys if key not in MODEL_KEYS], [STEP])
-    for step, own in summary.groupby(STEP):
+    for step, rows in summary.groupby(STEP):
         row: dict[str, float] = {AXIS: int(step)}
-        for line in own.to_dict("records"):
+        for line in rows.to_dict("records"):
             named = (f"{key.rpartition('.')[2]}={line[key]}" for key in keys)
             row["/".join(["checkpoints", *named, line["headline"]])] = line[line["headline"]]
         yield row
-
-
-LAYER_SCORES = ("accuracy", "uuas", "selectivity", "compression", "dibs_bits")
 
 
 def build_dashboard(entity: str, project: str) -> Any:
@@ -166,5 +168,8 @@ def build_dashboard(entity: str, project: str) -> Any:
         entity=entity,
         project=project,
         name="lightprobe",
-        sections=[spaces.Section(name=k, panels=own, is_open=True) for k, own in sections.items()],
+        sections=[
+            spaces.Section(name=name, panels=shown, is_open=True)
+            for name, shown in sections.items()
+        ],
     )

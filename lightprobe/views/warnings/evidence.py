@@ -1,15 +1,18 @@
-"""Reading a result as a reviewer would, and saying in plain words what weakens it."""
+"""How warnings are made: each rule judges the `Evidence` of each test of a result.
+
+The built-in rules are in `rules.py`, and `register_warning` adds others.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
-from datamodules.splitting import TRANSFER
 from lightprobe.config import registry
 from lightprobe.metrics import Metric
 from lightprobe.store.definitions import Definitions
+from lightprobe.store.result import TRANSFER, Caution, Result, TestScores
 from lightprobe.tasks.base import Leak
 
 ON_THE_SCORE = ("reversed_ranking", "not_above_baseline", "not_above_text", "not_above_random")
@@ -19,10 +22,10 @@ ON_THE_SCORE = ("reversed_ranking", "not_above_baseline", "not_above_text", "not
 class Evidence:
     """What a rule judges: the test split of a run, or one of its transfer tests."""
 
-    results: Mapping[str, Any]
+    results: Result
     """The whole of `results.json`."""
     split: str
-    scores: Mapping[str, Any]
+    scores: TestScores
     """This test's `metrics`, `intervals`, `baselines` and `controls`."""
     headline: Metric
     flags: frozenset[str] = frozenset()
@@ -37,54 +40,47 @@ class Evidence:
 class Note(str):
     """A rule's message that is worth knowing, but changes no conclusion."""
 
-    def __new__(cls, message: str) -> Self:
-        return super().__new__(cls, message)
-
 
 Rule = Callable[[Evidence], Iterable[str]]
 """Gives a message for each fault that it finds. One that is no `Note` is a warning."""
 
 
 def cautions_for(
-    results: Mapping[str, Any],
+    result: Result,
     flags: set[str],
     leaks: Sequence[Mapping[str, Leak]],
-    expected: Sequence[str],
-) -> tuple[list[dict[str, str]], list[str]]:
-    """The warnings and the notes. Those of a transfer test name it."""
-
-    def leak(split: str) -> Leak:
-        found = [fold[split] for fold in leaks if split in fold] or [Leak()]
-        example = max(found, key=lambda own: own.near_duplicates).example
-        return Leak(
-            fmean(own.copies for own in found), fmean(own.near_duplicates for own in found), example
-        )
-
-    defined = Definitions.stored_in(results)
-    headline = defined.metric(results["headline"])
-    tests = [Evidence(results, "test", results, headline, frozenset(flags), leak("test"), expected)]
-    tests += [
-        Evidence(results, split, scores, own, leak=leak(split))
-        for split, scores in results["other_tests"].items()
-        if split.startswith(TRANSFER) and scores["metrics"]
-        if not _repeats_the_test(scores, results)
-        # A file of one class has no AUROC, so its first score stands in.
-        for own in [
-            headline
-            if headline.name in scores["metrics"]
-            else defined.metric(next(iter(scores["metrics"])))
-        ]
-    ]
+    expected_counts: Sequence[str],
+) -> tuple[list[Caution], list[str]]:
+    """The warnings and the notes. Those of a transfer test name it. `leaks` are by fold."""
+    defined = Definitions.stored_in(result)
+    headline, leak = defined.metric(result.headline), _mean_leak(leaks, "test")
+    tests = [Evidence(result, "test", result, headline, frozenset(flags), leak, expected_counts)]
+    for split, scores in result.other_tests.items():
+        # The training file among the transfer files repeats the test, and would its warnings.
+        if split.startswith(TRANSFER) and scores.metrics and scores.intervals != result.intervals:
+            # A file of one class has no AUROC, so its first score stands in.
+            name = headline.name if headline.name in scores.metrics else next(iter(scores.metrics))
+            leak = _mean_leak(leaks, split)
+            tests.append(Evidence(result, split, scores, defined.metric(name), leak=leak))
     warnings, notes = [], []
     for test, (code, rule) in product(tests, registry.WARNINGS.items()):
-        about = {} if test.split == "test" else {"test": test.split}
-        opening = f"On {test.split.removeprefix(TRANSFER)}: " if about else ""
+        transfer = "" if test.split == "test" else test.split
+        opening = f"On {transfer.removeprefix(TRANSFER)}: " if transfer else ""
         for message in registry.load_target(rule)(test):
             if isinstance(message, Note):
                 notes.append(opening + message)
             else:
-                warnings.append({"code": code, "message": opening + message, **about})
+                warnings.append(Caution(code=code, message=opening + message, test=transfer))
     return warnings, notes
+
+
+def _mean_leak(leaks: Sequence[Mapping[str, Leak]], split: str) -> Leak:
+    by_fold = [fold[split] for fold in leaks if split in fold] or [Leak()]
+    return Leak(
+        fmean(leak.copies for leak in by_fold),
+        fmean(leak.near_duplicates for leak in by_fold),
+        max(by_fold, key=lambda leak: leak.near_duplicates).example,
+    )
 
 
 def warnings_on_score(results: Mapping[str, Any]) -> list[dict[str, str]]:
@@ -98,11 +94,6 @@ def warnings_on_score(results: Mapping[str, Any]) -> list[dict[str, str]]:
         for message in registry.load_target(rule)(test)
     ]
     return found + [x for x in results["warnings"] if "test" in x or x["code"] not in rules]
-
-
-def _repeats_the_test(scores: Mapping[str, Any], results: Mapping[str, Any]) -> bool:
-    """As the training file does among the transfer files. It would repeat the warnings too."""
-    return bool(scores["intervals"] == results["intervals"])
 
 
 def warning_kind(warning: Mapping[str, str]) -> str:

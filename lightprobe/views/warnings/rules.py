@@ -1,94 +1,22 @@
-"""Scores that do not show what they seem to."""
+"""The built-in warnings. Each is a function named after its code, and is listed in the registry.
+
+They come in this order: the score, the data, the model, the training and the interventions.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any
 
 from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
 from datamodules.tables.neighbours import MANY_NEAR_DUPLICATES
 from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS
 from lightprobe.interventions.erase import is_still_read
+from lightprobe.store.result import Rival
 from lightprobe.views.text import interventions_in
-from lightprobe.views.warnings.evidence import Evidence, Note, best_baseline
+from lightprobe.views.warnings.evidence import Evidence, Note
 from probes.metrics.thresholds import describe_shortfall
 
 LOW_SELECTIVITY = 0.1
-
-
-def reversed_ranking(test: Evidence) -> Iterator[str]:
-    if _is_reversed(test):
-        cause = ""
-        if test.split == "test":
-            cause = " Rows that belong together may lie in different splits: see data.group_column."
-        yield (
-            f"The probe is reversed: an auroc of {test.scores['metrics']['auroc']:.3f} ranks the "
-            f"classes the wrong way round.{cause}"
-        )
-
-
-def no_headline(test: Evidence) -> Iterator[str]:
-    if (name := test.headline.name) != test.results["headline"]:
-        yield (
-            f"There is no {test.results['headline']}, as when all rows have one label, so tables "
-            f"and figures of it leave this test out. Its {name} is "
-            f"{test.scores['metrics'][name]:.3f}."
-        )
-
-
-def not_above_baseline(test: Evidence) -> Iterator[str]:
-    if test.headline.name != test.results["headline"]:
-        return
-    name, best = test.headline.name, best_baseline(test.scores, test.headline)
-    value = test.scores["metrics"][name]
-    interval = test.scores["intervals"].get(name, [value])
-    if name == "auroc" and value == 0.5:
-        yield "Nothing was found: the auroc is exactly that of giving every example one score."
-    elif best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
-        yield (
-            f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
-            f"{best[1]:.3f}, which needs no model."
-        )
-
-
-def not_above_text(test: Evidence) -> Iterator[str]:
-    name, rival = test.headline.name, test.scores.get("text_only", {})
-    gap = rival.get("difference")
-    has_score_to_explain = not (_is_reversed(test) or any(not_above_baseline(test)))
-    if gap and has_score_to_explain and not test.is_clearly_better(gap["interval"], than=0):
-        yield (
-            f"The {name} of {test.scores['metrics'][name]:.3f} is not clearly better than the "
-            f"text-only baseline's {rival['metrics'][name]:.3f}, so words and characters alone "
-            "may explain it."
-        )
-
-
-def not_above_random(test: Evidence) -> Iterator[str]:
-    name = test.headline.name
-    for twin in registry.TWINS:
-        control = test.scores["controls"].get(twin, {})
-        if (gap := control.get("difference")) and not test.is_clearly_better(
-            gap["interval"], than=0
-        ):
-            yield (
-                f"The {name} of {test.scores['metrics'][name]:.3f} is not clearly better than the "
-                f"{twin} twin's {control['metrics'][name]:.3f}, so this score does not show what "
-                "pretraining added. Codelengths may still tell the two apart."
-            )
-
-
-def low_selectivity(test: Evidence) -> Iterator[str]:
-    if (selectivity := test.scores["metrics"].get("selectivity", 1)) < LOW_SELECTIVITY:
-        yield (
-            f"Selectivity is only {selectivity:.3f}: the probe learns arbitrary labels of words "
-            "almost as well as the real ones. Try a smaller probe, or weight decay."
-        )
-
-
-def _is_reversed(test: Evidence) -> bool:
-    return test.scores["intervals"].get("auroc", [1])[-1] < 0.5
-
-
 MANY_UNKNOWN = 0.05
 MUCH_REPEATED = 0.02
 MUCH_LOST = 0.05
@@ -100,18 +28,92 @@ SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 """A split's name and one of these make a count of size. Every other count is of something lost."""
 
 
+def reversed_ranking(test: Evidence) -> Iterator[str]:
+    if _is_reversed(test):
+        cause = ""
+        if test.split == "test":
+            cause = " Rows that belong together may lie in different splits: see data.group_column."
+        yield (
+            f"The probe is reversed: an auroc of {test.scores.metrics['auroc']:.3f} ranks the "
+            f"classes the wrong way round.{cause}"
+        )
+
+
+def no_headline(test: Evidence) -> Iterator[str]:
+    if (name := test.headline.name) != test.results.headline:
+        yield (
+            f"There is no {test.results.headline}, as when all rows have one label, so tables "
+            f"and figures of it leave this test out. Its {name} is "
+            f"{test.scores.metrics[name]:.3f}."
+        )
+
+
+def not_above_baseline(test: Evidence) -> Iterator[str]:
+    if test.headline.name != test.results.headline:
+        return
+    name, best = test.headline.name, test.scores.best_baseline(test.headline)
+    value, interval = test.scores.metrics[name], test.scores.interval(name)
+    if name == "auroc" and value == 0.5:
+        yield "Nothing was found: the auroc is exactly that of giving every example one score."
+    elif best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
+        yield (
+            f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
+            f"{best[1]:.3f}, which needs no model."
+        )
+
+
+def not_above_text(test: Evidence) -> Iterator[str]:
+    name, rival = test.headline.name, test.scores.text_only
+    has_score_to_explain = not (_is_reversed(test) or any(not_above_baseline(test)))
+    if rival and has_score_to_explain and _fails_to_beat(test, rival):
+        yield (
+            f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
+            f"text-only baseline's {rival.metrics[name]:.3f}, so words and characters alone "
+            "may explain it."
+        )
+
+
+def not_above_random(test: Evidence) -> Iterator[str]:
+    name = test.headline.name
+    for twin in registry.TWINS:
+        if (control := test.scores.controls.get(twin)) and _fails_to_beat(test, control):
+            yield (
+                f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
+                f"{twin} twin's {control.metrics[name]:.3f}, so this score does not show what "
+                "pretraining added. Codelengths may still tell the two apart."
+            )
+
+
+def low_selectivity(test: Evidence) -> Iterator[str]:
+    if (selectivity := test.scores.metrics.get("selectivity", 1)) < LOW_SELECTIVITY:
+        yield (
+            f"Selectivity is only {selectivity:.3f}: the probe learns arbitrary labels of words "
+            "almost as well as the real ones. Try a smaller probe, or weight decay."
+        )
+
+
+def _fails_to_beat(test: Evidence, rival: Rival) -> bool:
+    """Whether their gap was measured, and is not clearly in the probe's favour."""
+    gap = rival.difference
+    return gap is not None and not test.is_clearly_better(gap.interval, than=0)
+
+
+def _is_reversed(test: Evidence) -> bool:
+    return test.scores.intervals.get("auroc", [1])[-1] < 0.5
+
+
 def small_test_set(test: Evidence) -> Iterator[str]:
-    counts, split = test.results["counts"], test.split
+    counts, split = test.results.counts, test.split
     unit = next(unit for unit in ("sentences", "examples", "words") if f"{split}_{unit}" in counts)
     advice = "Bring more data."
-    is_cut = not test.results["folds"] and not test.results["config"]["data"]["test"]
+    is_cut = not test.results.folds and not test.results.config.data.test
     if is_cut and split == "test" and unit == "examples":
         advice = "Bring more data, or test every row of a table with data.cross_validate=true."
-    if (size := counts[f"{split}_{unit}"]) < FEW_TEST_ITEMS:
+    size = counts[f"{split}_{unit}"]
+    units = test.scores.units.get(test.headline.name, size)
+    if size < FEW_TEST_ITEMS:
         yield f"The test set has only {size} {unit}, so the score is rough. {advice}"
-    elif (
-        units := test.scores["units"].get(test.headline.name, size)
-    ) < FEW_TEST_ITEMS and test.headline.name == "auroc":
+    elif units < FEW_TEST_ITEMS and test.headline.name == "auroc":
         yield (
             f"The auroc rests on only about {units // 2} independent rows of the rarer class, so "
             f"it is rough. {advice}"
@@ -119,15 +121,13 @@ def small_test_set(test: Evidence) -> Iterator[str]:
 
 
 def few_negatives(test: Evidence) -> Iterator[str]:
-    training, data = test.results["training"], test.results["config"]["data"]
+    training, data = test.results.training, test.results.config.data
     # A fold has only the other folds' negatives, so it may lack the threshold that the whole has.
-    fits = [training, *(fold["training"] for fold in test.results["folds"])]
+    fits = [training, *(fold.training for fold in test.results.folds)]
     lacking = [fit for fit in fits if "threshold_negatives" in fit and "threshold" not in fit]
     if test.split == "test" and lacking:
-        rate = data["false_positive_rate"]
-        is_relied_on = (
-            data["require_positive_class"] or rate != DEFAULTS["data.false_positive_rate"]
-        )
+        rate = data.false_positive_rate
+        is_relied_on = data.require_positive_class or rate != DEFAULTS["data.false_positive_rate"]
         kind = str if is_relied_on else Note
         shortfall = describe_shortfall(int(lacking[0]["threshold_negatives"]), rate)
         loss = (
@@ -139,20 +139,21 @@ def few_negatives(test: Evidence) -> Iterator[str]:
 
 
 def unknown_words(test: Evidence) -> Iterator[str]:
-    counts = test.results["counts"]
+    counts = test.results.counts
     # A word list, or a cross-validated table, is read as a whole.
     whole = [name for name in ("list", "table") if f"{name}_words" in counts]
     for read in (whole or ["test", "train"]) if test.split == "test" else [test.split]:
         unknown = counts.get(f"{read}_unknown_words", 0) / max(counts.get(f"{read}_words", 0), 1)
         if unknown > MANY_UNKNOWN:
-            which = f"{unknown:.0%} of the {'training ' * (read == 'train')}words"
+            words = "training words" if read == "train" else "words"
+            which = f"{unknown:.0%} of the {words}"
             yield f"The model does not know {which}, and cannot tell them apart."
             return
 
 
 def skipped_or_replaced(test: Evidence) -> Iterator[str]:
-    counts, folds = test.results["counts"], len(test.results["folds"]) or 1
-    lost = describe_lost(counts, test.results["other_tests"], test.expected_counts, folds)
+    counts, folds = test.results.counts, len(test.results.folds) or 1
+    lost = describe_lost(counts, test.results.other_tests, test.expected_counts, folds)
     if lost and test.split == "test":
         yield lost
 
@@ -167,26 +168,26 @@ def test_in_training(test: Evidence) -> Iterator[str]:
 
 def near_twins(test: Evidence) -> Iterator[str]:
     unseen = test.split.replace(TRANSFER, UNSEEN, 1)
-    if unseen != test.split and (scores := test.results["other_tests"].get(unseen)):
-        name, counts = test.headline.name, test.results["counts"]
+    if unseen != test.split and (scores := test.results.other_tests.get(unseen)):
+        name, counts = test.headline.name, test.results.counts
         rows, whole = counts[f"{unseen}_examples"], counts[f"{test.split}_examples"]
-        if name in scores["intervals"] and 1 - rows / whole > MUCH_REPEATED:
-            low, high = scores["intervals"][name]
+        if name in scores.intervals and 1 - rows / whole > MUCH_REPEATED:
+            low, high = scores.intervals[name]
             yield (
                 f"{1 - rows / whole:.0%} of the rows share a group with training, and memory of "
                 f"those can raise or reverse the score. On the other {rows:,}, the {name} is "
-                f"{scores['metrics'][name]:.3f} ({low:.3f} to {high:.3f})."
+                f"{scores.metrics[name]:.3f} ({low:.3f} to {high:.3f})."
             )
     elif test.leak.near_duplicates > MANY_NEAR_DUPLICATES:
         yield (
-            f"{test.leak.near_duplicates:.0%} of the test rows have a near twin in training, "
+            f"{test.leak.near_duplicates:.0%} of the test rows have a near duplicate in training, "
             f"such as {test.leak.example}. That can raise or lower the score. Name a column that "
             "such rows share as data.group_column."
         )
 
 
 def unmarked_punctuation(test: Evidence) -> Iterator[str]:
-    if count := test.results["counts"].get(f"{test.split}_unmarked_punctuation"):
+    if count := test.results.counts.get(f"{test.split}_unmarked_punctuation"):
         yield (
             f"No word of the test set has the UPOS tag PUNCT, so its {count:,} punctuation marks "
             "are scored as words. Published uuas and root_accuracy leave them out: tag them PUNCT."
@@ -208,8 +209,9 @@ def describe_lost(
     if any(name.startswith("skipped_") for name in lost):  # Whole heads are missing from the mean.
         return message
     # Which file a dropped row came from is not known, so it counts against the smallest.
-    files = [counts.get(f"{x}_examples", 0) for x in splits if x.startswith(TRANSFER)]
-    rows = min([sum(counts.get(f"{x}_examples", 0) for x in SPLITS) / folds, *filter(None, files)])
+    examples = {split: counts.get(f"{split}_examples", 0) for split in splits}
+    files = [size for split, size in examples.items() if size and split.startswith(TRANSFER)]
+    rows = min([sum(examples[split] for split in SPLITS) / folds, *files])
     dropped = sum(count for name, count in lost.items() if name in DROPPED_ROWS)
     shares = [dropped / (rows + dropped)] if rows else []
     for split, cause in product(splits, SPOILED):
@@ -221,12 +223,12 @@ def describe_lost(
 
 def unknown_architecture(test: Evidence) -> Iterator[str]:
     if test.split == "test":
-        yield from test.results["provenance"].get("model_cautions", [])
+        yield from test.results.provenance.model_cautions
 
 
 def not_converged(test: Evidence) -> Iterator[str]:
     if "unconverged" in test.flags:
-        epochs = test.results["config"]["trainer"]["max_epochs"]
+        epochs = test.results.config.trainer.max_epochs
         yield (
             f"The probe was still improving at epoch {epochs}, so the score may be too low. "
             "Raise trainer.max_epochs."
@@ -237,9 +239,9 @@ def not_converged(test: Evidence) -> Iterator[str]:
 
 def best_after_one_epoch(test: Evidence) -> Iterator[str]:
     if "overshot" in test.flags:
-        config = test.results["config"]
-        is_tree = registry.task_entry(config["task"]).is_structural
-        has_exact = config["probe"]["kind"] == "linear" and not is_tree
+        config = test.results.config
+        is_tree = registry.task_entry(config.task).is_structural
+        has_exact = config.probe.kind == "linear" and not is_tree
         advice = "Set probe.solver=exact." if has_exact else "Lower trainer.lr."
         yield (
             "The probe was at its best after one epoch, with a dev loss far above a trivial "
@@ -248,20 +250,22 @@ def best_after_one_epoch(test: Evidence) -> Iterator[str]:
 
 
 def not_above_control(test: Evidence) -> Iterator[str]:
-    for name, kind in interventions_in(test.scores).items():
-        measured = test.scores["interventions"][name]
-        if measured["verdict"] == "reversed":
-            yield kind.finding(measured)
-        elif measured["verdict"] != "used":
+    if test.split != "test":
+        return
+    for name, intervention in interventions_in(test.results).items():
+        effect = test.results.interventions[name]
+        if effect.verdict == "reversed":
+            yield intervention.finding(effect)
+        elif effect.verdict != "used":
             yield (
-                f'By {kind.doing}, the verdict is "{measured["verdict"]}", so this run does not '
-                f"show that the model uses the label. {measured['reason']}"
+                f'By {intervention.doing}, the verdict is "{effect.verdict}", so this run does not '
+                f"show that the model uses the label. {effect.reason}"
             )
 
 
 def label_not_erased(test: Evidence) -> Iterator[str]:
-    erase: Mapping[str, Any] = test.scores.get("interventions", {}).get("erase", {})
-    if is_still_read(erase):
+    erase = test.results.interventions.get("erase")
+    if test.split == "test" and erase and is_still_read(erase):
         yield (
             f"After erasing, a fresh linear probe still gets {erase['fresh_metric']} "
             f"{erase['fresh_score']:.3f}, where a constant gets {erase['fresh_constant']:.3f}. The "

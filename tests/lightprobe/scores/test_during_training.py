@@ -14,8 +14,9 @@ from lightprobe.cli import main
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.study import Study
 from lightprobe.tasks.trees import Distances
-from lightprobe.views.curves import _figure
-from lightprobe.views.report import effort as effort_plots
+from lightprobe.views.curves import cell_figure, curves_of_models
+from lightprobe.views.report.dibs_paper import dibs_against_mdl
+from lightprobe.views.report.question import questions_of
 from lightprobe.views.terminal import show_results
 from probes import DistanceProbe
 
@@ -87,7 +88,7 @@ def test_only_the_paper_shows_the_plain_dibs_of_trees(quick, protocol):
     titles = re.findall(r"<button>(DIBS[^<]*)", Path("out/report/index.html").read_text())
     expected = {"DIBS in bits", "DIBS"} if protocol == "paper" else {"DIBS in bits"}
     assert set(titles) == expected
-    figure = _figure(results, [*Definitions.stored_in(results).curves.values()])
+    figure = cell_figure(results)
     assert {axes.get_title().partition(":")[0] for axes in figure.axes} == expected
     assert results["metrics"]["dibs"] != results["metrics"]["dibs_bits"]  # Both stay stored.
 
@@ -99,12 +100,12 @@ def test_plots_of_dibs_mark_the_rate(quick):
     overrides = {"scores": ["dibs", "online"], "data.limit": 40, "output": "out"}
     grid = {"grid.trainer.lr": [0.02, 0.05], "grid.backbone.layer": "all"}
     done = lightprobe.run(QUICK, overrides | grid | {"controls": ["random"]})
-    curves = list(Definitions.stored_in(done.results[0]).curves.values())
-    assert _figure(done.results[0], curves).axes[0].get_xlabel().endswith("rate of 0.02")
+    assert cell_figure(done.results[0]).axes[0].get_xlabel().endswith("rate of 0.02")
     study = Study(Path("out"))
-    [lines] = effort_plots.curves(study, "upos", study.means)
+    [question] = questions_of(study)
+    [lines] = curves_of_models(question)
     assert lines.figure.axes[0].get_xlabel().endswith(f"of {study.leading['rate'].item()}")
-    [points] = effort_plots.dibs_against_mdl(study, "upos", study.means)
+    [points] = dibs_against_mdl(question)
     assert {"rate 0.02", "rate 0.05"} < {x.get_text() for x in points.figure.legends[0].texts}
     assert len({line.get_marker() for line in points.figure.axes[0].lines}) == 2
 

@@ -68,7 +68,7 @@ def test_scores_follow_from_the_predictions_and_a_reversed_transfer_is_named():
     # The ending is in the text, so the model adds nothing to it.
     assert codes(results) == {
         ("reversed_ranking", "transfer:b.csv"),
-        ("near_twins", "transfer:b.csv"),
+        ("near_duplicates", "transfer:b.csv"),
         ("not_above_text", None),
         ("small_test_set", None),
     }
@@ -136,12 +136,12 @@ def test_near_duplicates_stay_together_and_are_a_warning_only_if_declared_indepe
     pd.DataFrame(rows, columns=["text", "label", "town"]).to_csv("a.csv", index=False)
     found = table("data.train=a.csv output=out")
     named = table("data.train=a.csv data.group_column=town")
-    assert ("near_twins", None) not in codes(found)
+    assert ("near_duplicates", None) not in codes(found)
     assert found["units"]["accuracy"] == len(STEMS)
     assert found["provenance"]["test_set"] == named["provenance"]["test_set"]
     assert any("400 rows of the table make 200 groups" in note for note in found["notes"])
     assert "were mutual nearest neighbours" in lightprobe.write_report("out").read_text()
-    assert ("near_twins", None) in codes(table("data.train=a.csv data.group_column=''"))
+    assert ("near_duplicates", None) in codes(table("data.train=a.csv data.group_column=''"))
 
 
 @pytest.mark.slow
@@ -248,6 +248,6 @@ def test_a_transfer_that_only_memory_reverses_is_at_chance_on_unseen_groups():
     whole, unseen = (results["other_tests"][f"{kind}:b.csv"] for kind in ("transfer", "unseen"))
     assert whole["intervals"]["auroc"][1] < 0.5
     assert unseen["intervals"]["auroc"][0] < 0.5 < unseen["intervals"]["auroc"][1]
-    [message] = [w["message"] for w in results["warnings"] if w["code"] == "near_twins"]
+    [message] = [w["message"] for w in results["warnings"] if w["code"] == "near_duplicates"]
     assert "90% of the rows share a group with training" in message
     assert f"On the other 20, the auroc is {unseen['metrics']['auroc']:.3f}" in message

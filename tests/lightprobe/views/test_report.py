@@ -17,11 +17,10 @@ from synthetic import QUICK, SpellingOracle, TreeOracle
 import lightprobe
 from lightprobe.cli import main
 from lightprobe.store.study import Study
-from lightprobe.views import drawing as style
-from lightprobe.views.report.effort import agreement
-from lightprobe.views.report.papers import quartile_of
-from lightprobe.views.report.table import Table
-from lightprobe.views.report.tables import all_tables
+from lightprobe.views import drawing
+from lightprobe.views.report.build import study_tables
+from lightprobe.views.report.dibs_paper import agreement, quartile_of
+from lightprobe.views.report.table import ReportTable
 
 ODD = ["<script>alert(1)", "=1+1", "a_b% $x^2$ & [#]"]
 
@@ -90,7 +89,10 @@ def test_the_page_sorts_and_filters_with_no_error_and_no_request(study):
 def test_the_tables_compile_and_names_stay_text(study, tmp_path):
     files = [*sorted((study / "report").glob("tables/*.tex")), study / "report" / "methods.tex"]
     rows = [[name, "\\input{x}~|*"] for name in [*ODD, "[1pt]", "*"]]
-    body = "".join(path.read_text() for path in files) + Table("t", "%", ["_", "#"], rows).latex()
+    body = (
+        "".join(path.read_text() for path in files)
+        + ReportTable("t", "%", ["_", "#"], rows).latex()
+    )
     start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     (tmp_path / "paper.tex").write_text(f"{start}\n{body}\\end{{document}}")
     command = [program("pdflatex"), "-halt-on-error", "-no-shell-escape", "paper.tex"]
@@ -125,7 +127,7 @@ def test_each_figure_is_drawn_where_its_results_exist(study):
 
 @pytest.mark.slow
 def test_the_tables_agree_with_the_stored_results(study):
-    tables = {t.name: pd.DataFrame(t.rows, columns=t.columns) for t in all_tables(Study(study))}
+    tables = {t.name: pd.DataFrame(t.rows, columns=t.columns) for t in study_tables(Study(study))}
     cells = lightprobe.load_study(study).query("task == 'upos'")
     best = cells.loc[cells.groupby("backbone.name")["dev_loss"].idxmin()]
     shown = tables["models"].query("Task == 'upos'")
@@ -159,7 +161,7 @@ def test_a_partly_done_study_says_so_and_a_new_report_keeps_the_users_files(stud
 
 @pytest.mark.slow
 def test_labels_with_no_font_get_advice_and_capacity_gets_its_figure(quick, monkeypatch):
-    monkeypatch.setattr(style, "CJK_FONTS", ())
+    monkeypatch.setattr(drawing, "CJK_FONTS", ())
     rows = [
         f"{n}{end},{name}\n" for n in range(90) for end, name in (("ted", "過去"), ("ing", "$今$"))
     ]
@@ -215,7 +217,7 @@ def test_kinds_inits_seeds_and_rates_are_told_apart(quick):
     assert len(study.leading) == 2
     assert study.means.groupby("is_random")["seeds"].max().tolist() == [1, 2]
     assert (study.means["label"].str.endswith("(random)") == study.means["is_random"]).all()
-    [table] = [table for table in all_tables(study) if table.name == "agreement"]
+    [table] = [table for table in study_tables(study) if table.name == "agreement"]
     assert [row[1] for row in table.rows] == ["trainer.lr=0.01", "trainer.lr=0.1"]
 
 
