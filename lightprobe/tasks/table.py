@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from lightprobe.outcome import Record, rounded, token_record
 from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Tags, Target
 from lightprobe_core.errors import UserError
+from lightprobe_core.progress import progress_bars
 from probes.modules.bank import TOKEN_KEYS
 from probes.networks.layers import token_scores
 from probes.solvers.sparse import fit_sparse
@@ -138,15 +140,26 @@ class TableTask(LabelTask[TableDataModule]):
     def text_only_fits(
         self, data: TableDataModule, penalties: Sequence[float] = ()
     ) -> Iterator[TextFit]:
-        features = text_features({split: data.table.splits[split] for split in data.splits})
-        classes = len(data.classes) or None
-        for subtask in range(len(data.heads)):
-            train, dev = (data.real_labels(split, subtask) for split in ("train", "dev"))
-            tried = [penalties[subtask]] if penalties else None
-            model = fit_sparse(features["train"], train, features["dev"], dev, classes, tried)
-            assert model.solution.penalty is not None
-            outputs = {split: model(matrix) for split, matrix in features.items()}
-            yield TextFit(outputs, model.solution.penalty)
+        fits, classes = [], len(data.classes) or None
+        with progress_bars() as bars:
+            # The passes cannot be counted in advance, so the bar pulses and shows their number.
+            bar, passes = bars.add_task("Text-only baseline: n-grams", total=None), count(1)
+
+            def on_pass() -> None:
+                bars.update(bar, description=f"Text-only baseline: pass {next(passes)}")
+
+            features = text_features({split: data.table.splits[split] for split in data.splits})
+            for subtask in range(len(data.heads)):
+                train, dev = (data.real_labels(split, subtask) for split in ("train", "dev"))
+                tried = [penalties[subtask]] if penalties else None
+                model = fit_sparse(
+                    features["train"], train, features["dev"], dev, classes, tried, on_pass
+                )
+                assert model.solution.penalty is not None
+                outputs = {split: model(matrix) for split, matrix in features.items()}
+                fits.append(TextFit(outputs, model.solution.penalty))
+            bars.update(bar, description="Trained the text-only baseline", total=1, completed=1)
+        return iter(fits)
 
     def records_of(
         self, data: TableDataModule, split: str, predictions: Predictions

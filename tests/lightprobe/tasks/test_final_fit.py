@@ -179,3 +179,9 @@ def test_a_threshold_may_exist_where_the_folds_have_too_few_negatives_for_a_reca
     assert any("no recall_at_fpr" in note for note in results["notes"])
     with pytest.raises(UserError, match=r"no recall_at_fpr.* takes 99 negatives"):
         run(*BARE, "headline=recall_at_fpr", "output=other")
+
+
+def test_a_bar_shows_the_text_only_baseline(capsys):
+    write("a.csv", 60)
+    run("data.folds=3")
+    assert capsys.readouterr().err.count("Trained the text-only baseline") >= 3
