@@ -6,13 +6,15 @@ Each imports its training code late, since an LSTM needs torch and static vector
 import shlex
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from backbones.pretrain_settings import LstmSettings, SkipGramSettings
 from lightprobe_core.errors import UserError
 
 
-def pretrain(kind: str, train: Path, out: Path, **options: Any) -> None:
+def pretrain(
+    kind: Literal["lstm", "word2vec", "fasttext"], train: Path, out: Path, **options: Any
+) -> None:
     """`options` holds only those that were given."""
     settings_type: Any = LstmSettings if kind == "lstm" else SkipGramSettings
     names = {field.name for field in fields(settings_type)}
@@ -37,7 +39,7 @@ def _pretrain_lstm(
     valid: Path | None = None,
     test: Path | None = None,
     accelerator: str = "auto",
-    precision: str = "auto",
+    precision: Literal["auto", "float32", "bfloat16"] = "auto",
     checkpoints: int = 0,
 ) -> None:
     if valid is None:
@@ -55,7 +57,9 @@ def _pretrain_lstm(
         print(f"Probe its checkpoints with: backbone.kind=lstm {pattern}")
 
 
-def _pretrain_skip_gram(kind: str, train: Path, out: Path, settings: SkipGramSettings) -> None:
+def _pretrain_skip_gram(
+    kind: Literal["word2vec", "fasttext"], train: Path, out: Path, settings: SkipGramSettings
+) -> None:
     from backbones.static.pretrain import pretrain_skip_gram
 
     words = pretrain_skip_gram(kind, train, out, settings)

@@ -54,6 +54,7 @@ class Experiment:
     all_layers: bool
     """Whether each config stands for every layer of its backbone, which takes torch to count."""
     overridden: bool
+    """Whether an override changes any cell of the config as it is written."""
     all_heads: bool = False
     """Whether each config that has a head stands for every head."""
     given: frozenset[str] = frozenset()
@@ -84,26 +85,22 @@ def load_experiment(
     else:
         path = find_config(source)
         name, written = path.stem, read_config(path)
-    given, fixed = apply_overrides({}, overrides), fixed or {}
-    for key, value in fixed.items():
-        if given.get(key, value) != value or f"grid.{key}" in given:
-            raise UserError(f"{key} follows from the model or table that you passed. Remove it.")
-    flat = apply_overrides(apply_overrides(written, overrides), fixed)
-    pinned = dotted({key: None for key in (*given, *fixed) if "grid." not in key})
+    flat, pinned = _overridden(written, overrides, fixed or {})
     changed = {key for key in flat | written if flat.get(key) != written.get(key)}
     axes, slurm = _pop_under(flat, "grid."), _pop_under(flat, "cluster.slurm.")
     load_plugins(convert("plugins", flat.get("plugins")))
 
     counted = {key: [one] for key, one in ONE_OF_ALL.items() if axes.get(key) in ("all", ["all"])}
-    points = _points(axes | counted, set(pinned))
+    points = _points(axes | counted, pinned)
     cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
     is_demonstration = name == DEMONSTRATION and written.get("backbone.name") == "demo"
-    if is_demonstration and not {"controls", "grid.controls"} & {*given}:
+    if is_demonstration and not {"controls", "grid.controls"} & pinned:
         cells = [cell if _has_a_twin(cell) else cell | {"controls": []} for cell in cells]
-    varied = list(dict.fromkeys(key for point in points for key in point))
+
     configs = _complete(cells)
     each(check_inputs, configs if names_inputs else ())
     each(check, configs)
+    varied = list(dict.fromkeys(chain(*points)))
     if "backbone.layer" in axes and not any(map(reads_layer, configs)):
         raise UserError(
             "grid.backbone.layer has no effect: prompts use the whole model, and "
@@ -111,15 +108,31 @@ def load_experiment(
         )
     if configs[0].shard and not varied:
         raise UserError("shard divides a study, and this config has no grid.")
-    all_layers, all_heads = (key in counted for key in ONE_OF_ALL)
-    overridden = bool(changed - STUDY_KEYS)
-    set_keys = frozenset(key for cell in cells for key in cell)
-    return Experiment(name, configs, varied, all_layers, overridden, all_heads, set_keys)
+    return Experiment(
+        name,
+        configs,
+        axes=varied,
+        all_layers="backbone.layer" in counted,
+        all_heads="backbone.head" in counted,
+        overridden=bool(changed - STUDY_KEYS),
+        given=frozenset(chain(*cells)),
+    )
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """The checked config of a single run."""
     return load_experiment(source, overrides).only_config
+
+
+def _overridden(
+    written: dict[str, Any], overrides: Overrides, fixed: Mapping[str, Any]
+) -> tuple[dict[str, Any], set[str]]:
+    """The merged keys, and those among them that the caller set, which no grid may vary."""
+    given = apply_overrides({}, overrides)
+    for key, value in fixed.items():
+        if given.get(key, value) != value or f"grid.{key}" in given:
+            raise UserError(f"{key} follows from the model or table that you passed. Remove it.")
+    return apply_overrides(apply_overrides(written, overrides), fixed), {*given, *fixed}
 
 
 def _pop_under(flat: dict[str, Any], prefix: str) -> dict[str, Any]:

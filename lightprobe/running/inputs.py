@@ -18,7 +18,7 @@ from lightprobe.tasks.base import AnyTask, Tables, make_task
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import value_digest
 
-_data_settings = attrgetter(*sorted(keys_affecting("data")))
+_data_settings = attrgetter(*sorted(keys_affecting("data", "execution")))
 
 
 @dataclass(frozen=True)
