@@ -40,9 +40,9 @@ class Probe:
     weight_decay: float = 0
     embeddings: int | None = None
     """The source that is layer 0 of the same model, where a score needs it."""
-    blended: tuple[int, ...] = ()
-    """Where it reads several layers, their sources, of which `source` is the last."""
-    blended_layers: tuple[int, ...] = ()
+    mixed: tuple[int, ...] = ()
+    """Where it learns a mix of layers, their sources, of which `source` is the last."""
+    mixed_layers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -167,15 +167,14 @@ class Fitter:
         readout = self.target.readout(data, probe.source)
         outputs = readout.in_features if readout else self.target.outputs(data)
         network = task.network(task.config, data.dim * max(len(joined), 1), outputs)
-        if probe.blended_layers:
-            network = nn.Sequential(ScalarMix(probe.blended_layers), network)
-        return (MixingMember if probe.blended else Member)(
-            nn.Sequential(network, readout) if readout else network,
-            joined or probe.blended or probe.source,
-            data.label_set(probe.head, probe.labels or None),
-            probe.lr,
-            probe.weight_decay,
-        )
+        if probe.mixed:
+            network = nn.Sequential(ScalarMix(probe.mixed_layers), network)
+        if readout:
+            network = nn.Sequential(network, readout)
+        labels = data.label_set(probe.head, probe.labels or None)
+        if probe.mixed:
+            return MixingMember(network, probe.mixed, labels, probe.lr, probe.weight_decay)
+        return Member(network, joined or probe.source, labels, probe.lr, probe.weight_decay)
 
     def bank(self, members: Sequence[Member]) -> ProbeBank:
         return self.target.probe(members, self.data)
@@ -189,12 +188,14 @@ class Fitter:
         portion: int | None = None,
         validates: bool = True,
     ) -> Trainer:
-        mixed = precision_of(self.task.config.trainer.precision, self.data.device) == "bfloat16"
+        is_bfloat16 = (
+            precision_of(self.task.config.trainer.precision, self.data.device) == "bfloat16"
+        )
         progress = self.progress(name, portion) if self.progress else ()
         return quiet_trainer(
             self.data.device,
             callbacks=[*callbacks, *progress],
-            precision="bf16-mixed" if mixed else "32-true",
+            precision="bf16-mixed" if is_bfloat16 else "32-true",
             max_epochs=epochs,
             limit_val_batches=None if validates else 0,
         )

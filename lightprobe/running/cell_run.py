@@ -141,7 +141,7 @@ def saved_probe(
     """A cell's real probe, as it was fitted to `data`."""
     source = sources[probe.source] if sources else None
     real = [outcomes[None, head] for head in data.heads]
-    index, blended = probe.source, probe.blended
+    index, mixed = probe.source, probe.mixed
     targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
     readout = targets[0].readout(data, index)
     if readout and targets[-1] != targets[0]:  # Each quantity has its own scale and offset.
@@ -150,13 +150,13 @@ def saved_probe(
         readout = fixed_readout(*map(torch.cat, parameters))
     networks = [outcome.network for outcome in real if outcome.network is not None]
     training = real[0].training
-    inputs = data.dim * max(len(blended), 1)
+    inputs = data.dim * max(len(mixed), 1)
     outputs = readout.in_features if readout else task.probe_target.outputs(data)
     network = Network.of(config.probe, inputs, outputs, config.seed, task.default_hidden)
     record = describe_probe(
         config,
         source.backbone if source else None,
-        replace(network, mixed_layers=list(probe.blended_layers)),
+        replace(network, mixed_layers=list(probe.mixed_layers)),
         task.probe_target.answer,
         heads=data.heads,
         classes=data.classes,
@@ -167,8 +167,8 @@ def saved_probe(
     )
     plain = torch.zeros(data.dim), torch.ones(data.dim)
     scale = [part[index].clone() for part in data.statistics] if data.statistics else plain
-    if blended and data.statistics:
-        scale = [part[list(blended)].T.flatten() for part in data.statistics]
+    if mixed and data.statistics:
+        scale = [part[list(mixed)].T.flatten() for part in data.statistics]
     trained = [next(network.children()) if readout else network for network in networks]
     saved = SavedProbe(record, trained, copy(readout), *scale)
     if source:

@@ -82,7 +82,7 @@ class CellInputs:
     config: Config
     data: TaskData
     probed: Mapping[str | None, Sequence[Layer]]
-    """One, or those of a blend."""
+    """One, or those of a mix."""
     embeddings: Mapping[str | None, Layer]
     width: int
 

@@ -51,8 +51,8 @@ class CellProbes(NamedTuple):
             by_layer = sources[twin]
             probes[control] = Probe(
                 source=[*by_layer.values()][-1],
-                blended=tuple(by_layer.values()) if len(by_layer) > 1 else (),
-                blended_layers=tuple(by_layer) if len(by_layer) > 1 else (),
+                mixed=tuple(by_layer.values()) if len(by_layer) > 1 else (),
+                mixed_layers=tuple(by_layer) if len(by_layer) > 1 else (),
                 labels="" if control == twin else str(control),
                 lr=config.trainer.lr,
                 weight_decay=config.probe.weight_decay,
