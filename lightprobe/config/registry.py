@@ -87,7 +87,7 @@ WARNINGS = {
         *("reversed_ranking", "no_headline", "not_above_baseline"),
         *("not_above_text", "not_above_random", "low_selectivity"),
         *("small_test_set", "few_negatives", "unknown_words"),
-        *("skipped_or_replaced", "test_in_training", "near_twins", "unmarked_punctuation"),
+        *("skipped_or_replaced", "test_in_training", "near_duplicates", "unmarked_punctuation"),
         *("unknown_architecture", "not_converged", "best_after_one_epoch"),
         *("not_above_control", "label_not_erased"),
     )

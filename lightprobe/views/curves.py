@@ -20,6 +20,7 @@ from lightprobe.views.drawing import (
     MARKERS,
     MAX_LINES,
     Plot,
+    Style,
     house_style,
     left_out,
     legend_below,
@@ -74,7 +75,8 @@ def cell_figure(result: Result) -> Figure:
 
 
 def _draw_trivial(axes: Axes, curve: Curve, result: Result) -> None:
-    style, points = GREY | {"label": curve.trivial_label}, result.curves[curve.name]
+    style: Style = GREY | {"label": curve.trivial_label}
+    points = result.curves[curve.name]
     if curve.trivial_label != Curve.trivial_label:  # The panels share one legend.
         style["linestyle"] = "--"
     if curve.trivial in points[0]:

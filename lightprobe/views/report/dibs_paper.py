@@ -1,7 +1,7 @@
 """The tables and figures of the DIBS report, and whether DIBS ranks probes as MDL does."""
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import compress, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +93,7 @@ def _quartile_tables(
     ]
     caption = f"{subject}: test sentences by their quartile in tagging and in UUAS, from the worst."
     yield from table_from(name, f"{caption} Ties fall at random.", rows)
-    odd = [sentences[n] for n in np.flatnonzero((tagging == 0) & (parsing == len(QUARTILES) - 1))]
+    odd = list(compress(sentences, (tagging == 0) & (parsing == len(QUARTILES) - 1)))
     odd.sort(key=lambda sentence: (sentence[1], -len(sentence[0])))
     rows = [
         {"Sentence": " ".join(words)[:60], "Accuracy": float(accuracy), "UUAS": float(attached)}
@@ -188,7 +188,7 @@ def dibs_against_mdl(question: Question) -> Iterator[Plot]:
     ):
         style = line_style(index) | {"linestyle": "none", "alpha": 0.85}
         for (is_random, rate), part in rows.groupby(["is_random", "rate"]):
-            point = style | {"marker": shapes.get(rate, style["marker"])}
+            point: Style = style | {"marker": shapes.get(rate, style["marker"])}
             face = "none" if is_random else None
             axes.plot(part["online_bits"] / size, part[dibs.name], markerfacecolor=face, **point)
         legend[short(model)] = style | {"marker": "", "linestyle": "-"} if shapes else style

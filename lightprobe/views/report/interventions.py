@@ -218,7 +218,8 @@ def damage_by_class(question: Question) -> Iterator[Plot]:
         ):
             values, low, high = _values([by_class[name] for name in names], key).T
             axes.hlines(range(len(names)), low, high, color=style["color"], linewidth=0.8)
-            axes.plot(values, range(len(names)), label=label, **style | {"linestyle": "none"})
+            points: Style = style | {"linestyle": "none"}
+            axes.plot(values, range(len(names)), label=label, **points)
         ticks = [f"{short(name, 14)} ({by_class[name]['tokens']:,})" for name in names]
         axes.set_yticks(range(len(names)), ticks)
         axes.axvline(0, **GREY)

@@ -42,7 +42,7 @@ from lightprobe.views.report.question import (
 MAX_MAPS = 6
 FEW_SETTINGS = 3
 CHOSEN: Style = {"marker": "o", "ms": 7, "mfc": "none", "color": "k", "ls": "none"}
-TIED = CHOSEN | {"marker": "s", "ms": 4.5, "mew": 0.6}
+TIED: Style = CHOSEN | {"marker": "s", "ms": 4.5, "mew": 0.6}
 LEVEL: Style = {"color": "k", "linewidth": 0.8}
 CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
 SELECTIVITY_LINES = {
@@ -117,7 +117,7 @@ def head_map(question: Question) -> Iterator[Plot]:
     height = min(max(0.14 * max(rows["layer"].nunique() for rows, _ in drawn), 1.5), 4) + 0.3
     figure, all_axes = panels(len(drawn), height)
     is_reversed = question.study.defined.metric(question.headline).lower_is_better
-    ring = CHOSEN | {"color": COLOURS[1]}
+    ring: Style = CHOSEN | {"color": COLOURS[1]}
     for axes, (rows, best) in zip(all_axes, drawn, strict=True):
         grid = rows.astype({"layer": int, "head": int}).pivot_table("score", "layer", "head")
         layers, heads = (range(min(axis), max(axis) + 1) for axis in grid.axes)

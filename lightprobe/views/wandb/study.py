@@ -11,7 +11,6 @@ import pandas as pd
 from lightprobe.config.schema import FIELDS, Config
 from lightprobe.store.choice import Choice, Scored
 from lightprobe.store.current import read_cells
-from lightprobe.store.files import Results
 from lightprobe.store.frames import (
     MODEL_KEYS,
     RUN,
@@ -23,6 +22,7 @@ from lightprobe.store.frames import (
     telling_keys,
 )
 from lightprobe.store.identity import dotted_config
+from lightprobe.store.result import Result
 from lightprobe.store.ties import tied_places
 from lightprobe.views.wandb.runs import open_run
 from lightprobe.views.wandb.sharing import (
@@ -86,7 +86,7 @@ def _best(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _shared_table(cells: Sequence[Results]) -> pd.DataFrame:
+def _shared_table(cells: Sequence[Result]) -> pd.DataFrame:
     """The rows of `results.csv`, with only what may leave the machine."""
     table = frame_of([with_shared_names(results) for results in cells])
     settings = [dotted_config(results.config) for results in cells]

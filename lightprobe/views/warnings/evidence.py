@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from statistics import fmean
-from typing import Any
 
 from lightprobe.config import registry
 from lightprobe.metrics import Metric
@@ -83,36 +82,22 @@ def _mean_leak(leaks: Sequence[Mapping[str, Leak]], split: str) -> Leak:
     )
 
 
-def warnings_on_score(results: Mapping[str, Any]) -> list[dict[str, str]]:
-    """The results' warnings, with those that judge the test's score worked out again."""
-    headline = Definitions.stored_in(results).metric(results["headline"])
-    test = Evidence(results, "test", results, headline)
-    rules = {code: rule for code, rule in registry.WARNINGS.items() if code in ON_THE_SCORE}
+def warnings_on_score(result: Result) -> list[Caution]:
+    """The result's warnings, with those that judge the test's score worked out again."""
+    test = Evidence(result, "test", result, Definitions.stored_in(result).metric(result.headline))
     found = [
-        {"code": code, "message": message}
-        for code, rule in rules.items()
-        for message in registry.load_target(rule)(test)
+        Caution(code=code, message=message)
+        for code in ON_THE_SCORE
+        for message in registry.load_target(registry.WARNINGS[code])(test)
     ]
-    return found + [x for x in results["warnings"] if "test" in x or x["code"] not in rules]
+    others = [old for old in result.warnings if old.test or old.code not in ON_THE_SCORE]
+    return found + others
 
 
-def warning_kind(warning: Mapping[str, str]) -> str:
-    """Its code, and after an `@` the transfer test that it is about."""
-    test = warning.get("test", "").removeprefix(TRANSFER)
-    return f"{warning['code']}@{test}" if test else warning["code"]
-
-
-def warnings_by_kind(cells: Sequence[Mapping[str, Any]]) -> dict[str, dict[int, str]]:
+def warnings_by_kind(cells: Sequence[Result]) -> dict[str, dict[int, str]]:
     """For each kind of warning, its message by the place of each cell that has it."""
     warned: dict[str, dict[int, str]] = {}
     for index, cell in enumerate(cells):
-        for warning in cell["warnings"]:
-            warned.setdefault(warning_kind(warning), {}).setdefault(index, warning["message"])
+        for warning in cell.warnings:
+            warned.setdefault(warning.kind, {}).setdefault(index, warning.message)
     return warned
-
-
-def best_baseline(scores: Mapping[str, Any], metric: Metric) -> tuple[str, float] | None:
-    """The name and score of the hardest trivial guess to beat. The text-only model is no guess."""
-    names = [name for name in scores["baselines_of"].get(metric.name, []) if name != "text_only"]
-    rivals = [(name, scores["baselines"][name]) for name in names]
-    return max(rivals, key=lambda rival: metric.sign * rival[1], default=None)

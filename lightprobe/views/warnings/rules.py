@@ -166,7 +166,7 @@ def test_in_training(test: Evidence) -> Iterator[str]:
         )
 
 
-def near_twins(test: Evidence) -> Iterator[str]:
+def near_duplicates(test: Evidence) -> Iterator[str]:
     unseen = test.split.replace(TRANSFER, UNSEEN, 1)
     if unseen != test.split and (scores := test.results.other_tests.get(unseen)):
         name, counts = test.headline.name, test.results.counts

@@ -47,8 +47,8 @@ def study(tmp_path_factory):
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTPROBE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for own in runs:
-            assert not lightprobe.run(QUICK, own | {"output": folder}).failures
+        for overrides in runs:
+            assert not lightprobe.run(QUICK, overrides | {"output": folder}).failures
     lightprobe.write_report(folder)
     return folder
 
@@ -165,12 +165,12 @@ def test_labels_with_no_font_get_advice_and_capacity_gets_its_figure(quick, monk
     rows = [
         f"{n}{end},{name}\n" for n in range(90) for end, name in (("ted", "過去"), ("ing", "$今$"))
     ]
-    Path("own.csv").write_text("text,label\n" + "".join(rows), encoding="utf-8")
-    Path("own.yaml").write_text(json.dumps(QUICK))
-    own = (
-        "task=label data.train=own.csv controls=[word_type] grid.probe.bottleneck=[1,4] output=out"
+    Path("rows.csv").write_text("text,label\n" + "".join(rows), encoding="utf-8")
+    Path("quick.yaml").write_text(json.dumps(QUICK))
+    overrides = (
+        "task=label data.train=rows.csv controls=[word_type] grid.probe.bottleneck=[1,4] output=out"
     )
-    assert main(["train", "--config", "own.yaml", *own.split()]) == 0
+    assert main(["train", "--config", "quick.yaml", *overrides.split()]) == 0
     assert "fonts-noto-cjk" in Path("out/report/index.html").read_text(encoding="utf-8")
     assert Path("out/report/figures/label-selectivity.pdf").is_file()
 
@@ -194,9 +194,9 @@ def test_tied_sentences_give_no_diagonal():
 def test_changed_data_is_never_mixed_with_old(quick):
     def sweep(rows, layers):
         lines = [f"{n}{end},{end}\n" for n in range(rows) for end in ("ted", "ing")]
-        Path("own.csv").write_text("text,label\n" + "".join(lines))
-        own = {"task": "label", "data.train": "own.csv", "grid.backbone.layer": layers}
-        return {cell["id"] for cell in lightprobe.run(QUICK, own | {"output": "out"}).results}
+        Path("rows.csv").write_text("text,label\n" + "".join(lines))
+        overrides = {"task": "label", "data.train": "rows.csv", "grid.backbone.layer": layers}
+        return {cell["id"] for cell in lightprobe.run(QUICK, overrides | {"output": "out"}).results}
 
     first, second = sweep(40, [0, 1]), sweep(50, [1])
     study = Study(Path("out"))
@@ -209,10 +209,15 @@ def test_changed_data_is_never_mixed_with_old(quick):
 @pytest.mark.slow
 def test_kinds_inits_seeds_and_rates_are_told_apart(quick):
     lightprobe.register_backbone("trees", TreeOracle)
-    own = {"output": "out", "controls": ["random"], "scores": ["dibs", "online"], "data.limit": 30}
+    overrides = {
+        "output": "out",
+        "controls": ["random"],
+        "scores": ["dibs", "online"],
+        "data.limit": 30,
+    }
     grid = {"backbone.kind": ["suffix", "trees"], "backbone.layer": "all"}
     grid |= {"backbone.init_seed": [0, 1], "trainer.lr": [0.01, 0.1], "trainer.max_epochs": [1]}
-    lightprobe.run(QUICK, own | {"grid": grid})
+    lightprobe.run(QUICK, overrides | {"grid": grid})
     study = Study(Path("out"))
     assert len(study.leading) == 2
     assert study.means.groupby("is_random")["seeds"].max().tolist() == [1, 2]
@@ -224,6 +229,6 @@ def test_kinds_inits_seeds_and_rates_are_told_apart(quick):
 def test_models_trained_at_different_rates_are_not_ranked_together(quick):
     lightprobe.register_backbone("trees", TreeOracle)
     for kind, rate in (("suffix", 0.01), ("trees", 0.1)):
-        own = {"output": "out", "data.limit": 30, "backbone.kind": kind, "trainer.lr": rate}
-        lightprobe.run(QUICK, own | {"grid": {"seed": [0]}})
+        overrides = {"output": "out", "data.limit": 30, "backbone.kind": kind, "trainer.lr": rate}
+        lightprobe.run(QUICK, overrides | {"grid": {"seed": [0]}})
     assert set(Study(Path("out")).means["training"]) == {"trainer.lr=0.01", "trainer.lr=0.1"}

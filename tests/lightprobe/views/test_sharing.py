@@ -69,7 +69,12 @@ def test_offline_runs_hold_no_text_and_no_folder(private, tmp_path):
     wandb.teardown()
     assert found_in(json.dumps(done.results).encode()) == [FOLDER, ROW, LABEL]
 
-    written = [x for top in ("out/wandb", "../client") for x in Path(top).rglob("*") if x.is_file()]
+    written = [
+        path
+        for top in ("out/wandb", "../client")
+        for path in Path(top).rglob("*")
+        if path.is_file()
+    ]
     for path in written:
         found = found_in(path.read_bytes())
         if path.suffix == ".wandb":  # A record may be cut in two at the end of a block.
@@ -107,7 +112,9 @@ def requests(monkeypatch):
                 "viewer": {"id": "1", "entity": "team", "flags": '{"code_saving_enabled": true}'},
                 "upsertBucket": {"bucket": {"id": "1", "name": "run", "project": project}},
                 "createRunFiles": {
-                    "files": [{"name": x, "uploadUrl": f"{address}/file/{x}"} for x in names]
+                    "files": [
+                        {"name": name, "uploadUrl": f"{address}/file/{name}"} for name in names
+                    ]
                 },
             }
             answer = json.dumps({"data": data}).encode()
@@ -137,7 +144,9 @@ def test_a_server_is_sent_no_text_and_no_folder(requests, private):
     [results] = lightprobe.run(private, ["wandb.mode=auto"]).results
     wandb.teardown()
     assert not [note for note in results["notes"] if "W&B" in note]
-    assert all(x in b"".join(requests) for x in (b"rows.csv", b"damage_bits", b"/file/config.yaml"))
+    assert all(
+        part in b"".join(requests) for part in (b"rows.csv", b"damage_bits", b"/file/config.yaml")
+    )
     assert found_in(b"".join(requests)) == []
 
     with wandb.init(project="lightprobe"):  # Left to itself, the client does send them.
@@ -167,6 +176,6 @@ def test_names_and_numbers_stay_and_paths_lose_their_folders(
 
 @pytest.mark.parametrize("key", ["prompt", "data.positive_class", "data.a_key_of_tomorrow"])
 def test_any_other_text_goes_as_a_digest(key):
-    first, second = (shared_setting(key, f"{ROW} is {x}") for x in ("one", "two"))
+    first, second = (shared_setting(key, f"{ROW} is {word}") for word in ("one", "two"))
     assert first != second
     assert ROW not in first + second

@@ -11,7 +11,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from backbones import UserError
-from lightprobe.views.wandb import runs as connection
+from lightprobe.views.wandb import runs as wandb_runs
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def logged_out(quick, tmp_path, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        monkeypatch.setattr(connection, "_DOWN", {})
+        monkeypatch.setattr(wandb_runs, "_DOWN", {})
         wandb.teardown()
         yield
         wandb.teardown()
@@ -32,8 +32,10 @@ def logged_out(quick, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_study_leaves_one_offline_run_per_cell_and_a_table():
-    own = "grid.backbone.layer=[0,2] scores=[dibs,online,curve] controls=[random] data.limit=40"
-    done = lightprobe.run(QUICK, [*own.split(), "wandb.mode=auto", "output=study"])
+    overrides = (
+        "grid.backbone.layer=[0,2] scores=[dibs,online,curve] controls=[random] data.limit=40"
+    )
+    done = lightprobe.run(QUICK, [*overrides.split(), "wandb.mode=auto", "output=study"])
     runs = offline_runs("study")
     assert {(run["group"], run["exit_code"]) for run in runs} == {("study", 0)}
     cells = {run["config"]["cell"]: run for run in runs if run["job_type"] == "cell"}
@@ -96,9 +98,9 @@ def test_a_server_that_is_down_is_waited_for_once_and_runs_are_kept_offline(monk
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
     modes, init = [], wandb.init
-    monkeypatch.setattr(wandb, "init", lambda **own: modes.append(own["mode"]) or init(**own))
-    own = "wandb.mode=auto output=out grid.seed=[0,1] data.limit=20"
-    done = lightprobe.run(QUICK, own.split()).results
+    monkeypatch.setattr(wandb, "init", lambda **run: modes.append(run["mode"]) or init(**run))
+    overrides = "wandb.mode=auto output=out grid.seed=[0,1] data.limit=20"
+    done = lightprobe.run(QUICK, overrides.split()).results
     assert modes == ["online", *["offline"] * 3]
     logged = [run["summary"].get("accuracy") for run in offline_runs("out")]
     for results in done:
@@ -108,15 +110,15 @@ def test_a_server_that_is_down_is_waited_for_once_and_runs_are_kept_offline(monk
 
 @pytest.mark.parametrize("login", ["host and port", "older host", "another server"])
 def test_a_login_is_seen_wherever_wandb_would_see_it(monkeypatch, login):
-    own = os.environ["WANDB_BASE_URL"].removeprefix("http://")
+    server = os.environ["WANDB_BASE_URL"].removeprefix("http://")
     # A loopback name stands in for the host that W&B has moved from.
-    older = own.replace("127.0.0.1", "localhost")
+    older = server.replace("127.0.0.1", "localhost")
     monkeypatch.setattr("wandb.sdk.lib.urls.forge_upstream_url", lambda url: f"http://{older}")
-    machine = {"host and port": own, "older host": older, "another server": "127.0.0.1:1"}[login]
+    machine = {"host and port": server, "older host": older, "another server": "127.0.0.1:1"}[login]
     Path(os.environ["NETRC"]).write_text(f"machine {machine}\n login user\n password {'0' * 40}\n")
     monkeypatch.setenv("WANDB_MODE", "offline")  # `wandb.mode=online` overrules it.
     started = time.monotonic()
-    assert connection.is_logged_in() == (login != "another server")
+    assert wandb_runs.is_logged_in() == (login != "another server")
     assert time.monotonic() - started < 10  # The server is not asked.
     assert wandb.setup().settings.mode == "offline"
 

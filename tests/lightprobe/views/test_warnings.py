@@ -9,9 +9,8 @@ from synthetic import SAMPLE, SOLVED
 
 import lightprobe
 from lightprobe import Note
-from lightprobe.store.definitions import Definitions
 from lightprobe.store.frames import over_seeds
-from lightprobe.views import terminal as study_terminal
+from lightprobe.views import terminal
 from lightprobe.views.terminal import describe_twin, plain_console
 from lightprobe.views.warnings.rules import describe_lost
 
@@ -29,7 +28,7 @@ def test_a_sound_run_has_no_warning(quick):
 
 
 @pytest.mark.parametrize(
-    ("own", "wanted"),
+    ("overrides", "wanted"),
     [
         ("backbone.init=random", {"not_above_baseline"}),
         ("backbone.init=random controls=[random]", {"not_above_baseline", "not_above_random"}),
@@ -38,16 +37,16 @@ def test_a_sound_run_has_no_warning(quick):
     ],
 )
 @pytest.mark.slow
-def test_one_fault_in_that_run_is_named(quick, own, wanted):
-    assert wanted <= codes(quick(SOUND, own)) <= wanted | {"not_above_baseline"}
+def test_one_fault_in_that_run_is_named(quick, overrides, wanted):
+    assert wanted <= codes(quick(SOUND, overrides)) <= wanted | {"not_above_baseline"}
 
 
 def test_a_probe_that_can_memorise_words_has_low_selectivity(quick):
-    own = f"controls=[word_type] {SETTLED} trainer.lr=0.02"
-    assert "low_selectivity" in codes(quick(own, "backbone.init=random probe.kind=mlp"))
+    overrides = f"controls=[word_type] {SETTLED} trainer.lr=0.02"
+    assert "low_selectivity" in codes(quick(overrides, "backbone.init=random probe.kind=mlp"))
     rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
     Path("endings.csv").write_text("text,label\n" + "".join(rows))
-    assert "low_selectivity" not in codes(quick(own, "task=label data.train=endings.csv"))
+    assert "low_selectivity" not in codes(quick(overrides, "task=label data.train=endings.csv"))
 
 
 def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):
@@ -57,7 +56,7 @@ def test_unknown_words_are_counted_and_many_are_a_warning_of_their_own(quick):
     for name, known in (("most", words[:-2]), ("half", words[::2] + words[:20])):
         Path(name).write_text("".join(f"{word} {len(word)} 1\n" for word in dict.fromkeys(known)))
         found.append(quick(f"backbone.kind=static backbone.name={name} data.max_unknown=0.9"))
-    assert all("unknown words" in own["notes"][-1] for own in found)
+    assert all("unknown words" in results["notes"][-1] for results in found)
     assert "skipped_or_replaced" not in codes(found[0]) | codes(found[1])
     assert "unknown_words" in codes(found[1]) - codes(found[0])
 
@@ -73,9 +72,9 @@ def test_skipped_rows_are_a_note_until_they_are_many(solved, blank, warns, folds
 
 
 def test_the_twin_is_put_in_words_only_where_the_model_clearly_beats_it(quick):
-    def sentence(*own):
-        results = quick("task=distance controls=[random]", *own)
-        return results, describe_twin(results, Definitions.stored_in(results))
+    def sentence(*overrides):
+        results = quick("task=distance controls=[random]", *overrides)
+        return results, describe_twin(results)
 
     results, text = sentence("backbone.kind=trees")
     twin = results["controls"]["random"]["metrics"]["uuas"]
@@ -106,13 +105,15 @@ def test_a_solved_task_is_not_called_unconverged(quick):
 
 @pytest.mark.slow
 def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, monkeypatch):
-    monkeypatch.setattr(study_terminal, "MAX_SHOWN_ROWS", 5)
+    monkeypatch.setattr(terminal, "MAX_SHOWN_ROWS", 5)
     rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("tas", "ins")]
     Path("a.csv").write_text("text,label\n" + "".join(rows))  # Layer 0 sees only the s.
-    own = "task=label data.train=a.csv grid.backbone.layer=all grid.data.seed=[0,1] text_only=false"
-    done = lightprobe.run(SOLVED, own.split())
-    folders = dict(zip((x["id"] for x in done.results), done.folders, strict=True))
-    study_terminal.show_study(done.results, folders, plain_console())
+    overrides = (
+        "task=label data.train=a.csv grid.backbone.layer=all grid.data.seed=[0,1] text_only=false"
+    )
+    done = lightprobe.run(SOLVED, overrides.split())
+    folders = dict(zip((results["id"] for results in done.results), done.folders, strict=True))
+    terminal.show_study(done.results, folders, plain_console())
     shown = capsys.readouterr().out
     assert len(re.findall(r"^[01] .* 1\.0000 ", shown, re.M)) == 2
     assert "Each row is at its chosen layer" in shown
