@@ -15,11 +15,11 @@ from .outcome import Baseline as Baseline
 from .outcome import Outcome as Outcome
 from .scores.base import Score as Score
 from .store.comparison import compare as compare
+from .store.evidence import Evidence as Evidence
 from .store.files import load_results as load_results
 from .store.frames import load_study as load_study
 from .store.result import Result as Result
 from .tasks.tagging import TaggingTask as TaggingTask
 from .tensors import probe_tensors as probe_tensors
 from .views.report.build import write_report as write_report
-from .views.warnings.evidence import Evidence as Evidence
 from .views.warnings.evidence import Note as Note

@@ -54,17 +54,13 @@ def run(
         _check_in_memory(experiment, bool(tables))
     plan = make_plan(experiment, Inputs(Backbones(loaded), tables))
     done = run_plan(plan)
-    folders = {cell.id: cell.folder for cell in plan.cells}
-    finished = [folders[result.id] for result in done.results]
-    return Finished(done.output, done.results, done.failures, finished, loaded)
+    return Finished(done.output, done.results, done.folders, done.failures, loaded)
 
 
 @dataclass(frozen=True, repr=False)
 class Finished(Run):
     """It shows as a short table, with a row for each model at its chosen layer."""
 
-    folders: list[Path]
-    """Of `results`."""
     loaded: Loaded | None = None
 
     @property

@@ -26,6 +26,15 @@ class Baseline(NamedTuple):
     value: float
 
 
+class Leak(NamedTuple):
+    """How much of a test split training holds too, as shares of it."""
+
+    copies: float = 0
+    near_duplicates: float = 0
+    """Texts that differ from a training text by a word or two, such as the `example`."""
+    example: str = ""
+
+
 @dataclass
 class Outcome:
     """A test, a solver and each score make one, and they add up to the probe's."""

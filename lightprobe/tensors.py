@@ -25,11 +25,11 @@ from lightprobe.config.parsing import Overrides
 from lightprobe.config.schema import Config
 from lightprobe.inference.from_config import put_positive_second
 from lightprobe.inference.saved_probe import SavedProbe
-from lightprobe.outcome import Record
+from lightprobe.outcome import Leak, Record
 from lightprobe.running.assembly import assemble_results, provenance
 from lightprobe.running.training import CellProbes, train_cells
 from lightprobe.store.result import Result
-from lightprobe.tasks.base import Leak, Predictions, TrainedTask
+from lightprobe.tasks.base import Predictions, TrainedTask
 from lightprobe.tasks.table import LabelTask
 from lightprobe_core.errors import UserError
 from probes.batches import as_tensor

@@ -18,8 +18,8 @@ from datamodules.spelling.lexicon import Lexicon, make_folds
 from datamodules.spelling.substrings import Pairs
 from lightprobe import load_probe, load_results
 from lightprobe.config.schema import assemble
-from lightprobe.store.identity import dotted_config
 from lightprobe.models import source_of
+from lightprobe.store.result import dotted_config
 
 POSITIVES, NEGATIVES = 4000, 40_000
 THRESHOLDS = (0.5, 0.9, 0.99, 0.999)

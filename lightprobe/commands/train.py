@@ -7,6 +7,7 @@ from rich.console import Console
 from lightprobe.config.cells import Experiment
 from lightprobe.running.plan import Plan, make_plan
 from lightprobe.running.study import run_plan
+from lightprobe.store.study import Study
 from lightprobe.views.terminal import plain_console, show_results, show_study
 
 
@@ -24,7 +25,7 @@ def train(experiment: Experiment, dry_run: bool, extract_only: bool) -> int:
         return 0
     done = run_plan(plan)
     if done.results and plan.is_study:
-        show_study(done.results, {cell.id: cell.folder for cell in plan.cells}, console)
+        show_study(Study(done.output, done.folders), console)
         if len(done.results) == len(plan.cells) or not plan.cells[0].config.shard:
             from lightprobe.views.report.build import write_report  # Matplotlib loads slowly.
 

@@ -82,11 +82,15 @@ INTERVENTIONS = {
 METRICS = {metric.name: metric for metric in TEST_METRICS}
 """Apart from those that the scores declare."""
 WARNINGS = {
-    code: Piece(f"lightprobe.views.warnings.rules:{code}")
+    code: Piece(f"lightprobe.store.evidence:{code}")
     for code in (
         *("reversed_ranking", "no_headline", "not_above_baseline"),
-        *("not_above_text", "not_above_random", "low_selectivity"),
-        *("small_test_set", "few_negatives", "unknown_words"),
+        *("not_above_text", "not_above_random"),
+    )
+} | {
+    code: Piece(f"lightprobe.views.warnings.rules:{code}")
+    for code in (
+        *("low_selectivity", "small_test_set", "few_negatives", "unknown_words"),
         *("skipped_or_replaced", "test_in_training", "near_duplicates", "unmarked_punctuation"),
         *("unknown_architecture", "not_converged", "best_after_one_epoch"),
         *("not_above_control", "label_not_erased"),

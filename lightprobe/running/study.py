@@ -9,7 +9,8 @@ from pathlib import Path
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan, runs_here
 from lightprobe.store.current import write_plan
-from lightprobe.store.files import Results, is_finished, load_results, set_aside, write_failure
+from lightprobe.store.files import is_finished, load_results, set_aside, write_failure
+from lightprobe.store.result import Result
 from lightprobe.views.wandb.runs import check_sweep, publish_stored
 from lightprobe_core.errors import UserError
 from lightprobe_core.progress import console
@@ -21,8 +22,10 @@ Ended = Iterator[tuple[Job, dict[str, str]]]
 @dataclass(frozen=True)
 class Run:
     output: Path
-    results: list[Results]
+    results: list[Result]
     """The `results.json` of each cell that has finished, in the order of the grid."""
+    folders: list[Path]
+    """Of `results`."""
     failures: dict[Path, str]
     """The error of each cell that failed, by its folder."""
 
@@ -51,17 +54,18 @@ def run_plan(plan: Plan) -> Run:
         publish_stored(plan.cells[0])
     if failures and not plan.is_study:
         raise UserError(*failures.values())
-    results = [load_results(cell.folder) for cell in plan.cells if is_finished(cell)]
+    folders = [cell.folder for cell in plan.cells if is_finished(cell)]
+    results = [*map(load_results, folders)]
     if plan.is_study and results:
-        from lightprobe.store.frames import write_tables  # So is pandas.
+        from lightprobe.store.study import write_tables  # So is pandas.
         from lightprobe.views.wandb.study import publish_study
 
-        _, left_out = write_tables(plan.output)
+        left_out = write_tables(plan.output)
         for remark in left_out:
             console.print(remark, style="yellow", soft_wrap=True)
         if (plan.jobs or left_out) and (len(results) == len(plan.cells) or not config.shard):
             publish_study(config, plan.output)
-    return Run(plan.output, results, failures)
+    return Run(plan.output, results, folders, failures)
 
 
 def _run_here(plan: Plan) -> Ended:

@@ -8,16 +8,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from datamodules.splitting import TRANSFER
 from lightprobe.store.definitions import Definitions
+from lightprobe.store.evidence import warnings_on_score
 from lightprobe.store.files import load_resamples
-from lightprobe.store.result import Caution, Difference, Nested, Result, Scores, TestScores
-from lightprobe.views.warnings.evidence import warnings_on_score
+from lightprobe.store.result import (
+    Difference,
+    Nested,
+    Result,
+    Scores,
+    TestScores,
+    describe_place,
+)
 from lightprobe_core.errors import UserError
 from probes.metrics.intervals import SHARES, Z, least_error, score_difference, score_interval
 
@@ -126,6 +135,26 @@ def as_reported(cells: Iterable[Result], choices: Iterable[Choice]) -> list[Resu
     return [led.get(id(results), results) for results in cells]
 
 
+def tied_places(choice: Choice) -> str:
+    """Such as "3 to 5, 9", or with heads "layer 3, head 1; layer 4, head 0"."""
+    cells = [candidate[0].results for candidate in choice.tied]
+    if any(describe_place(cell) != f"layer {cell.provenance.layer}" for cell in cells):
+        return "; ".join(dict.fromkeys(map(describe_place, cells)))
+    layers = {layer for cell in cells if isinstance(layer := cell.provenance.layer, int)}
+    runs = groupby(enumerate(sorted(layers)), key=lambda pair: pair[1] - pair[0])
+    spans = [[layer for _, layer in run] for _, run in runs]
+    return ", ".join(
+        f"{span[0]} to {span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans
+    )
+
+
+def transfers_of(choice: Choice) -> list[str]:
+    """Those with the headline, apart from the training file."""
+    saved = choice.saved[0].results
+    tests = (test for test in saved.other_tests if test.startswith(TRANSFER))
+    return [test for test in tests if not saved.is_training_file(test) and choice.has(test)]
+
+
 def is_chosen_over_folds(results: Result) -> bool:
     """As a cross-validated table is, whose dev splits are too small. Others choose by dev loss."""
     return results.is_table and bool(results.folds) and results.is_sound
@@ -226,7 +255,7 @@ class _FoldChoices:
             if repeated.intervals == self.saved.results.intervals:  # The training file itself.
                 repeated.update({key: result[key] for key in repeated})
                 keys.append(other_test_key(test))
-        result.warnings = [*map(Caution.from_json, warnings_on_score(result))]
+        result.warnings = warnings_on_score(result)
         if resampled is None and (of_saved := self.saved.resampled()) is not None:
             resampled = of_saved + result.score - self.saved.score()
         headline = {} if resampled is None else dict.fromkeys(keys, resampled)

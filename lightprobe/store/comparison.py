@@ -1,22 +1,32 @@
-"""Whether cells really differ: paired tests on their shared test set."""
+"""Whether cells or models really differ: paired tests on the test set that they share."""
 
 import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
-from lightprobe.store.choice import Scored, choose, is_chosen_over_folds
+from lightprobe.store.choice import (
+    OWN_TEST,
+    Choice,
+    Scored,
+    choose,
+    is_chosen_over_folds,
+    sign_of,
+    transfers_of,
+)
 from lightprobe.store.current import read_current_cells
 from lightprobe.store.files import load_resamples
 from lightprobe.store.frames import MODEL_KEYS, frame_of, short_names, varied_keys
-from lightprobe.store.result import Result
-from lightprobe.store.ties import describe_models
+from lightprobe.store.result import Result, file_name
 from lightprobe_core.errors import UserError
 from probes.metrics.intervals import holm, paired_difference, score_difference
 
 MAX_CELLS = 300
+MAX_COMPARED = 8
 
 
 def compare(*outputs: str | Path, metric: str | None = None) -> pd.DataFrame:
@@ -94,3 +104,87 @@ def _names(cells: list[Result], folders: list[Path]) -> list[str]:
     keys = varied_keys(frame)
     names = [" ".join(f"{key}={row[key]}" for key in keys) for row in frame.to_dict("records")]
     return names if len(set(names)) == len(names) else [*map(str, folders)]
+
+
+def describe_models(models: Mapping[str, Choice]) -> Iterator[str]:
+    """Among the models of each test set, a sentence for each test on whether one leads."""
+    by_test_set: dict[tuple[str, str], dict[str, Choice]] = {}
+    for model, choice in models.items():
+        results = choice.saved[0].results
+        key = results.provenance.test_set, results.headline
+        by_test_set.setdefault(key, {})[model] = choice
+    for rivals in by_test_set.values():
+        transfers = (test for choice in rivals.values() for test in transfers_of(choice))
+        for test in dict.fromkeys([OWN_TEST, *transfers]):
+            tested = {
+                model: choice
+                for model, choice in rivals.items()
+                if test == OWN_TEST or choice.has(test)
+            }
+            if len(tested) > 1:
+                yield _describe_lead(tested, test)
+
+
+def _describe_lead(models: Mapping[str, Choice], test: str) -> str:
+    def merit(model: str) -> float:
+        cells = models[model].reported
+        return sign_of(cells[0].results) * fmean(cell.score(test) for cell in cells)
+
+    def named(chosen: Sequence[str]) -> str:
+        more = [f"{len(chosen) - MAX_COMPARED:,} more"] if len(chosen) > MAX_COMPARED else []
+        return ", ".join([*chosen[:MAX_COMPARED], *more])
+
+    leader, *others = sorted(models, key=merit, reverse=True)
+    beaten = [other for other in others if _is_better(models[leader], models[other], test)]
+    findings = [f"is better than {named(beaten)}"] if beaten else []
+    if close := [other for other in others if other not in beaten]:
+        findings.append(f"cannot be told from {named(close)}")
+    where = "the test" if test == OWN_TEST else file_name(test)
+    has_ties = any(len(choice.tied) > 1 for choice in models.values())
+    ties = ", across the tied layers" if has_ties else ""
+    return f"On {where}{ties}, {leader} {' and '.join(findings)}."
+
+
+def _is_better(first: Choice, second: Choice, test: str = OWN_TEST) -> bool:
+    """Whether each of the first's tied layers beats each of the second's, and the lead is clear.
+
+    On the own test, that is the lead in the reported score. On another, no rule that sees only the
+    training source can choose among the tied, so it is the lead of the closest two.
+    """
+    sign = sign_of(first.saved[0].results)
+
+    def merit(candidate: Sequence[Scored]) -> float:
+        return sign * fmean(cell.score(test) for cell in candidate)
+
+    ours, theirs = min(first.tied, key=merit), max(second.tied, key=merit)
+    if merit(ours) <= merit(theirs):
+        return False
+    if test == OWN_TEST:
+        ours, theirs = first.reported, second.reported
+    pairs = [(a, b) for a in ours for b in theirs if a.seed[0] == b.seed[0]]
+    return all(_is_clearly_ahead(a, b, test) for a, b in pairs or [(ours[0], theirs[0])])
+
+
+def _is_clearly_ahead(first: Scored, second: Scored, test: str) -> bool:
+    name, sign = first.results.headline, sign_of(first.results)
+    ours, theirs = first.resampled(test), second.resampled(test)
+    if ours is None or theirs is None or _test_id(first, test) != _test_id(second, test):
+        ends = [cell.scores(test).interval(name) for cell in (first, second)]
+        return all(sign * (a - b) > 0 for a in ends[0] for b in ends[1])
+    gap = score_difference(
+        name,
+        first.score(test) - second.score(test),
+        ours,
+        theirs,
+        min(cell.scores(test).units[name] for cell in (first, second)),
+        cross_validated=test == OWN_TEST and is_chosen_over_folds(first.results),
+    )
+    return all(sign * end > 0 for end in gap.interval)
+
+
+def _test_id(cell: Scored, test: str) -> object:
+    """Two cells with the same have paired resamples."""
+    origin = cell.results.provenance
+    if test == OWN_TEST:
+        return origin.test_set
+    return origin.test_set, sorted(origin.data_hashes.values()), cell.scores(test).units

@@ -41,7 +41,6 @@ OLDER = "older"
 FITS = ".fits"
 """The folder in which an unfinished cell keeps its bank's finished fits."""
 
-Results = Result
 Resamples = dict[str, "np.ndarray"]
 """For each metric, [resamples]: its score on each of the bootstrap's draws."""
 

@@ -3,22 +3,17 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from filelock import FileLock
 
 from lightprobe.config.checkpoints import Saved, saved_at
 from lightprobe.config.schema import NEUTRAL_KEYS
-from lightprobe.store.choice import Candidate, Choice, Scored, as_reported, choose
-from lightprobe.store.current import read_cells, read_current_cells
-from lightprobe.store.files import write_text
+from lightprobe.store.current import read_current_cells
 from lightprobe.store.result import Result, config_columns, score_columns
-from lightprobe.store.ties import tied_places, transfers_of
 from lightprobe_core.storage import value_digest
 
 RUN, STEP = "run", "backbone.step"
@@ -141,7 +136,7 @@ def over_seeds(scores: pd.DataFrame, by: list[Any]) -> pd.DataFrame:
 
 def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     """The mean and deviation over seeds."""
-    keys = _setting_keys(frame)
+    keys = setting_keys(frame)
     scores = (
         frame.loc[:, "headline":].select_dtypes("number").drop(columns="layer", errors="ignore")
     )
@@ -155,65 +150,8 @@ def summarise(frame: pd.DataFrame) -> pd.DataFrame:
     return over_seeds(scores, by).assign(seeds=seeds).join(bounds).reset_index()
 
 
-def _setting_keys(frame: pd.DataFrame) -> list[str]:
+def setting_keys(frame: pd.DataFrame) -> list[str]:
     return [key for key in varied_keys(frame) if key not in SEEDS]
-
-
-@dataclass(frozen=True)
-class Summary:
-    table: pd.DataFrame
-    """`summary.csv`. Where layers or heads vary, `best_layer` marks the rows that were chosen."""
-    cells: list[Candidate]
-    """Those behind each row."""
-    choices: dict[int, Choice]
-    """By the row that was chosen. Where there is nothing to choose, each row has one."""
-
-
-def summary_of(cells: Sequence[Scored]) -> Summary:
-    """With the layer and head chosen for each other setting. A chosen row has the nested score."""
-    frame = frame_of([cell.results for cell in cells])
-    table, keys = summarise(frame), [*_setting_keys(frame), "headline"]
-    by_row = [[cells[n] for n in rows.index] for _, rows in frame.groupby(keys, dropna=False)]
-    choices = {}
-    for _, rows in table.groupby([key for key in keys if key not in CHOSEN_KEYS], dropna=False):
-        choice = choose([by_row[n] for n in rows.index])
-        choices[next(n for n in rows.index if by_row[n] is choice.saved)] = choice
-    if not {*CHOSEN_KEYS} & {*keys}:
-        return Summary(table, [*by_row], choices)
-    if any(choice.is_led_by_nested for choice in choices.values()):
-        table = summarise(frame_of(as_reported((cell.results for cell in cells), choices.values())))
-    about = pd.DataFrame([*map(_choice_columns, choices.values())], [*choices])
-    table = table.assign(best_layer=table.index.isin([*choices])).join(about)
-    return Summary(table, [*by_row], choices)
-
-
-def _choice_columns(choice: Choice) -> dict[str, Any]:
-    columns: dict[str, Any] = {"tied_layers": tied_places(choice)}
-    if choice.is_led_by_nested:
-        columns["layer_score"] = np.mean([cell.score() for cell in choice.saved])
-    for test in transfers_of(choice):
-        columns[f"{test}.tied_low"], columns[f"{test}.tied_high"] = choice.range_on(test)
-    return columns
-
-
-def write_tables(output: Path) -> tuple[pd.DataFrame, list[str]]:
-    """Write a study's tables. Returns `results.csv`, and sentences on what it leaves out."""
-
-    def rows(cells: Mapping[Path, Result]) -> pd.DataFrame:
-        folders = [folder.relative_to(output).as_posix() for folder in cells]
-        return frame_of([*cells.values()]).assign(folder=folders)
-
-    with FileLock(output / ".lock"):  # Or a slower shard could put back an older table.
-        stored = read_cells(output)
-        frame = rows(stored.current)
-        cells = [Scored.stored(results, folder) for folder, results in stored.current.items()]
-        tables = {"results.csv": frame, "summary.csv": summary_of(cells).table if cells else frame}
-        for name, table in (tables | {"outdated.csv": rows(stored.outdated)}).items():
-            if len(table):
-                write_text(output / name, csv_text(table))
-            else:
-                (output / name).unlink(missing_ok=True)
-    return frame, stored.remarks
 
 
 def csv_text(table: pd.DataFrame) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import field
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self
 
 from datamodules.splitting import TRANSFER
@@ -153,7 +154,7 @@ class StoredDefinitions(JsonRecord):
     loss_unit: str
 
 
-class Settings(JsonRecord, _TypedAsConfig):
+class Settings(JsonRecord, _TypedAsConfig):  # type: ignore[misc]  # Only Config is frozen.
     """A result's config. It has the fields of `Config`, as in `config.backbone.layer`."""
 
     @classmethod
@@ -214,6 +215,11 @@ def dotted_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in config.items():
         flat |= {f"{name}.{k}": v for k, v in value.items()} if name in SECTIONS else {name: value}
     return flat
+
+
+def file_name(test: str) -> str:
+    """Of a transfer test."""
+    return PurePath(test.removeprefix(TRANSFER)).name
 
 
 def is_blend(layer: object) -> bool:

@@ -2,12 +2,15 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from filelock import FileLock
 
 from datamodules.splitting import TRANSFER
 from lightprobe.config.registry import TWINS
@@ -15,34 +18,39 @@ from lightprobe.config.schema import FIELDS
 from lightprobe.metrics import Metric
 from lightprobe.store.choice import (
     STANDING,
+    Candidate,
     Choice,
     Scored,
     as_reported,
     best_first,
     choose,
     standing,
+    tied_places,
+    transfers_of,
 )
-from lightprobe.store.current import read_current_cells
+from lightprobe.store.current import read_cells, read_current_cells
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import (
     ERROR,
     PREDICTIONS,
     TRANSFER_PREDICTIONS,
     damaged_files,
+    write_text,
 )
 from lightprobe.store.frames import (
+    CHOSEN_KEYS,
     RUN,
-    Summary,
+    csv_text,
     frame_of,
     over_seeds,
+    setting_keys,
     short_names,
     steps_of,
-    summary_of,
+    summarise,
     telling_keys,
     varied_keys,
 )
 from lightprobe.store.result import TEXT_ONLY, Result, Rival, Scores, describe_place
-from lightprobe.store.ties import tied_places
 from lightprobe_core.storage import value_digest
 
 PLACE = ["question", "model", "init", "setting", "layer"]
@@ -76,8 +84,21 @@ ASKED = {"method", *(name for name, key in FIELDS.items() if key.role == "questi
 NOT_SETTINGS = {RUN, *(name for name, key in FIELDS.items() if key.role == "apart")}
 
 
+@dataclass(frozen=True)
+class Summary:
+    table: pd.DataFrame
+    """`summary.csv`. Where layers or heads vary, `best_layer` marks the rows that were chosen."""
+    cells: list[Candidate]
+    """Those behind each row."""
+    choices: dict[int, Choice]
+    """By the row that was chosen. Where there is nothing to choose, each row has one."""
+
+
 class Study:
-    """Every current cell under a folder.
+    """Every current cell under a folder, or those among `only`. Views show it, and choose nothing.
+
+    Layers are chosen by the one rule in `choice.py`: in `summary` for each setting, and in
+    `choices` for each model over all its settings.
 
     `probes` has a row for each cell and each of its random twins, and `means` averages its seeds.
     A *question* is a task on some data. A *setting* is whatever else the cells vary, and
@@ -92,13 +113,23 @@ class Study:
         self.defined = Definitions.stored_in(*self.cells)
         self.frame = frame_of(self.cells)
         self.unfinished = len(stored.planned - {cell.id for cell in self.cells})
-        self.failures = {
+
+    @cached_property
+    def failures(self) -> dict[str, str]:
+        """The last line of each failed cell's error, by the name of its folder."""
+        return {
             path.parent.name: path.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-            for path in sorted(output.rglob(ERROR))
+            for path in sorted(self.output.rglob(ERROR))
         }
+
+    @cached_property
+    def places(self) -> pd.DataFrame:
         hashes = (sorted(cell.provenance.data_hashes.values()) for cell in self.cells)
-        self.places = _places(self.frame, [value_digest(files)[:8] for files in hashes])
-        self.probes = pd.DataFrame(self._rows(self.cells))
+        return _places(self.frame, [value_digest(files)[:8] for files in hashes])
+
+    @cached_property
+    def probes(self) -> pd.DataFrame:
+        return pd.DataFrame(self._rows(self.cells))
 
     @cached_property
     def scored(self) -> list[Scored]:
@@ -108,7 +139,7 @@ class Study:
     @cached_property
     def summary(self) -> Summary:
         """`summary.csv`, with the layer and head chosen for each other setting."""
-        return summary_of(self.scored)
+        return _summary_of(self.scored)
 
     @cached_property
     def means(self) -> pd.DataFrame:
@@ -334,3 +365,50 @@ def _named(cells: pd.DataFrame, keys: Sequence[str]) -> list[list[str]]:
 def value_name(value: Any) -> str:
     """A config value as it was written, which pandas may have turned into a float."""
     return "null" if pd.isna(value) else f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def write_tables(output: Path) -> list[str]:
+    """Write a study's tables. Returns sentences on what they leave out."""
+
+    def rows(cells: Mapping[Path, Result]) -> pd.DataFrame:
+        folders = [folder.relative_to(output).as_posix() for folder in cells]
+        return frame_of([*cells.values()]).assign(folder=folders)
+
+    with FileLock(output / ".lock"):  # Or a slower shard could put back an older table.
+        stored = read_cells(output)
+        frame = rows(stored.current)
+        cells = [Scored.stored(results, folder) for folder, results in stored.current.items()]
+        tables = {"results.csv": frame, "summary.csv": _summary_of(cells).table if cells else frame}
+        for name, table in (tables | {"outdated.csv": rows(stored.outdated)}).items():
+            if len(table):
+                write_text(output / name, csv_text(table))
+            else:
+                (output / name).unlink(missing_ok=True)
+    return stored.remarks
+
+
+def _summary_of(cells: Sequence[Scored]) -> Summary:
+    """With the layer and head chosen for each other setting. A chosen row has the nested score."""
+    frame = frame_of([cell.results for cell in cells])
+    table, keys = summarise(frame), [*setting_keys(frame), "headline"]
+    by_row = [[cells[n] for n in rows.index] for _, rows in frame.groupby(keys, dropna=False)]
+    choices = {}
+    for _, rows in table.groupby([key for key in keys if key not in CHOSEN_KEYS], dropna=False):
+        choice = choose([by_row[n] for n in rows.index])
+        choices[next(n for n in rows.index if by_row[n] is choice.saved)] = choice
+    if not {*CHOSEN_KEYS} & {*keys}:
+        return Summary(table, [*by_row], choices)
+    if any(choice.is_led_by_nested for choice in choices.values()):
+        table = summarise(frame_of(as_reported((cell.results for cell in cells), choices.values())))
+    about = pd.DataFrame([*map(_choice_columns, choices.values())], [*choices])
+    table = table.assign(best_layer=table.index.isin([*choices])).join(about)
+    return Summary(table, [*by_row], choices)
+
+
+def _choice_columns(choice: Choice) -> dict[str, Any]:
+    columns: dict[str, Any] = {"tied_layers": tied_places(choice)}
+    if choice.is_led_by_nested:
+        columns["layer_score"] = np.mean([cell.score() for cell in choice.saved])
+    for test in transfers_of(choice):
+        columns[f"{test}.tied_low"], columns[f"{test}.tied_high"] = choice.range_on(test)
+    return columns

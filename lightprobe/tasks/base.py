@@ -22,7 +22,7 @@ from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.plugins import load_plugins
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.outcome import Outcome, Record
+from lightprobe.outcome import Leak, Outcome, Record
 from lightprobe.tasks.targets import Target
 from lightprobe_core.lines import steady_files
 
@@ -47,15 +47,6 @@ class Preview:
     """Where no model reads the texts, the token that each training text stands for."""
     ignores_case: bool = False
     """Whether texts that differ only in case count as the same one."""
-
-
-class Leak(NamedTuple):
-    """How much of a test split training holds too, as shares of it."""
-
-    copies: float = 0
-    near_duplicates: float = 0
-    """Texts that differ from a training text by a word or two, such as the `example`."""
-    example: str = ""
 
 
 class TextFit(NamedTuple):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -11,20 +10,16 @@ from rich.console import Console
 from rich.table import Table
 
 from datamodules.splitting import TRANSFER, UNSEEN
-from lightprobe.store.choice import Choice, Scored, as_reported, standing, standing_of
+from lightprobe.store.choice import Choice, as_reported, standing, standing_of
+from lightprobe.store.comparison import describe_models
 from lightprobe.store.definitions import Definitions
+from lightprobe.store.evidence import Evidence
 from lightprobe.store.files import describe_older
-from lightprobe.store.frames import (
-    CHOSEN_KEYS,
-    MODEL_KEYS,
-    STEP,
-    short_names,
-    summary_of,
-    telling_keys,
-)
+from lightprobe.store.frames import CHOSEN_KEYS, MODEL_KEYS, STEP, short_names, telling_keys
 from lightprobe.store.result import Effect, Result, Scores, TestScores, describe_place
-from lightprobe.store.ties import describe_choice, describe_models
+from lightprobe.store.study import Study
 from lightprobe.views.text import (
+    describe_choice,
     describe_verdicts,
     interval,
     interventions_in,
@@ -33,7 +28,7 @@ from lightprobe.views.text import (
     shown_lists,
     with_deviation,
 )
-from lightprobe.views.warnings.evidence import Evidence, Note, warnings_by_kind
+from lightprobe.views.warnings.evidence import Note, warnings_by_kind
 
 MAX_DESCRIBED = 8
 MAX_SHOWN_ROWS = 60
@@ -177,17 +172,15 @@ def _describe_threshold(result: Result) -> str:
     )
 
 
-def show_study(cells: Sequence[Result], folders: Mapping[str, Path], console: Console) -> None:
-    """A row for each setting, then what matters most. `folders` are by the cells' ids."""
-    _StudyPrinter(cells, folders, console).show()
+def show_study(study: Study, console: Console) -> None:
+    """A row for each setting, then what matters most."""
+    _StudyPrinter(study, console).show()
 
 
 class _StudyPrinter:
-    def __init__(
-        self, cells: Sequence[Result], folders: Mapping[str, Path], console: Console
-    ) -> None:
-        self.cells, self.folders, self.console = cells, folders, console
-        self.summary = summary_of([Scored.stored(cell, folders[cell.id]) for cell in cells])
+    def __init__(self, study: Study, console: Console) -> None:
+        self.cells, self.summary, self.console = study.cells, study.summary, console
+        self.folders = {cell.id: folder for folder, cell in study.stored.current.items()}
         self.table = table = self.summary.table
         self.is_best = table.get("best_layer", pd.Series(False, table.index))
         self.keys = telling_keys(table, table.columns[: list(table.columns).index("headline")], [])

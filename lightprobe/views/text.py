@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from statistics import fmean
 from typing import Any
 
 from lightprobe.config import registry
 from lightprobe.interventions.base import Intervention
-from lightprobe.store.result import Effect, Result
+from lightprobe.store.choice import Choice, tied_places, transfers_of
+from lightprobe.store.result import Effect, Result, describe_place, file_name
 
 MAX_LIST_ROWS = 30
+MAX_NAMED_TIES = 8
 
 
 def number(value: Any) -> str:
@@ -88,3 +91,35 @@ def _ranges(layers: Sequence[int]) -> str:
     runs = [[layer for _, layer in run] for _, run in groups]
     names = (f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
     return f"{'layers' if len(layers) > 1 else 'layer'} {', '.join(names)}"
+
+
+def describe_choice(choice: Choice) -> Iterator[str]:
+    """Sentences on the nested score and on the tied layers, where there are any."""
+    saved = choice.saved[0].results
+    name = saved.headline
+    if choice.is_led_by_nested:
+        alone = fmean(cell.score() for cell in choice.saved)
+        yield (
+            f"The test {name} is nested: each fold chose its own layer without its test rows. "
+            f"Alone, {describe_place(saved)} gets {number(alone)}, which the choice can flatter."
+        )
+    elif choice.nested:
+        value = fmean(nested.results.metrics[name] for nested in choice.nested)
+        yield (
+            "Under cross-validation, test rows have a say in which layer is best, which can "
+            f"flatter it. With each fold choosing by its own dev split, the {name} is "
+            f"{number(value)}."
+        )
+    if len(choice.tied) < 2:
+        return
+    places = tied_places(choice).split("; ")
+    if len(places) > MAX_NAMED_TIES:
+        places[MAX_NAMED_TIES:] = [f"{len(places) - MAX_NAMED_TIES:,} more"]
+    if places[0].isdecimal() or places == [describe_place(saved)]:
+        yield f"{len(choice.tied)} settings of that layer are tied, within one standard error."
+    else:
+        kind = "layers " if places[0][0].isdecimal() else ""
+        yield f"Tied, within one standard error: {kind}{'; '.join(places)}."
+    for test in transfers_of(choice):
+        low, high = map(number, choice.range_on(test))
+        yield f"On {file_name(test)}, the tied get {name} {low} to {high}."

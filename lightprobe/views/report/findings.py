@@ -5,15 +5,15 @@ from typing import Any
 
 import pandas as pd
 
+from lightprobe.store.comparison import describe_models
 from lightprobe.store.files import describe_older
 from lightprobe.store.result import describe_place
 from lightprobe.store.study import Study
-from lightprobe.store.ties import describe_choice, describe_models
 from lightprobe.views.report.checkpoints import describe_courses
 from lightprobe.views.report.dibs_paper import describe_agreement
 from lightprobe.views.report.interventions import describe_effects
 from lightprobe.views.report.question import Question, questions_of
-from lightprobe.views.text import joined, number, with_interval
+from lightprobe.views.text import describe_choice, joined, number, with_interval
 from lightprobe.views.warnings.evidence import warnings_by_kind
 
 MAX_MODELS = 8

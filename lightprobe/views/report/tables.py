@@ -5,10 +5,9 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from lightprobe.store.choice import Choice
+from lightprobe.store.choice import Choice, tied_places
 from lightprobe.store.frames import varied_keys
 from lightprobe.store.study import Study, value_name
-from lightprobe.store.ties import tied_places
 from lightprobe.views.report.question import (
     questions_of,
 )

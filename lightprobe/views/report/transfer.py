@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lightprobe.store.choice import best_first
+from lightprobe.store.choice import best_first, transfers_of
 from lightprobe.store.study import Study
-from lightprobe.store.ties import transfers_of
 from lightprobe.views.drawing import (
     COLUMN,
     GREY,

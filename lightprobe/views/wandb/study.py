@@ -9,8 +9,7 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.config.schema import FIELDS, Config
-from lightprobe.store.choice import Choice, Scored
-from lightprobe.store.current import read_cells
+from lightprobe.store.choice import Choice, tied_places
 from lightprobe.store.frames import (
     MODEL_KEYS,
     RUN,
@@ -18,12 +17,10 @@ from lightprobe.store.frames import (
     frame_of,
     steps_of,
     summarise,
-    summary_of,
     telling_keys,
 )
-from lightprobe.store.identity import dotted_config
-from lightprobe.store.result import Result
-from lightprobe.store.ties import tied_places
+from lightprobe.store.result import Result, dotted_config
+from lightprobe.store.study import Study
 from lightprobe.views.wandb.runs import open_run
 from lightprobe.views.wandb.sharing import (
     base_name,
@@ -47,14 +44,13 @@ def publish_study(config: Config, output: Path) -> None:
         import wandb
 
         with suppress(Exception), run:
-            stored = read_cells(output)
+            study = Study(output)
+            stored = study.stored
             left_out = {"outdated": len(stored.outdated), "damaged": len(stored.damaged)}
             run.summary["left_out"] = [f"{n:,} {why}" for why, n in left_out.items() if n]
-            table = _shared_table([*stored.current.values()])
-            cells = [Scored.stored(results, folder) for folder, results in stored.current.items()]
-            choices = [*summary_of(cells).choices.values()]
+            table, choices = _shared_table(study.cells), [*study.summary.choices.values()]
             tables = {"cells": table}
-            if sum(len(choice.saved) for choice in choices) < len(cells):
+            if sum(len(choice.saved) for choice in choices) < len(study.cells):
                 tables["chosen"] = _chosen_table(choices)
                 run.summary.update(_best(*choices) if len(choices) == 1 else {})
             run.log({name: wandb.Table(dataframe=_with_texts(tables[name])) for name in tables})

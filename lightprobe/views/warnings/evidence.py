@@ -1,39 +1,17 @@
 """How warnings are made: each rule judges the `Evidence` of each test of a result.
 
-The built-in rules are in `rules.py`, and `register_warning` adds others.
+The built-in rules are in `rules.py` and `store/evidence.py`. `register_warning` adds others.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import product
 from statistics import fmean
 
 from lightprobe.config import registry
-from lightprobe.metrics import Metric
+from lightprobe.outcome import Leak
 from lightprobe.store.definitions import Definitions
-from lightprobe.store.result import TRANSFER, Caution, Result, TestScores
-from lightprobe.tasks.base import Leak
-
-ON_THE_SCORE = ("reversed_ranking", "not_above_baseline", "not_above_text", "not_above_random")
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What a rule judges: the test split of a run, or one of its transfer tests."""
-
-    results: Result
-    """The whole of `results.json`."""
-    split: str
-    scores: TestScores
-    """This test's `metrics`, `intervals`, `baselines` and `controls`."""
-    headline: Metric
-    flags: frozenset[str] = frozenset()
-    """What the solver noticed."""
-    leak: Leak = field(default_factory=Leak)
-    expected_counts: Sequence[str] = ()
-
-    def is_clearly_better(self, interval: Sequence[float], than: float) -> bool:
-        return all(self.headline.sign * (end - than) > 0 for end in interval)
+from lightprobe.store.evidence import Evidence
+from lightprobe.store.result import TRANSFER, Caution, Result
 
 
 class Note(str):
@@ -80,18 +58,6 @@ def _mean_leak(leaks: Sequence[Mapping[str, Leak]], split: str) -> Leak:
         fmean(leak.near_duplicates for leak in by_fold),
         max(by_fold, key=lambda leak: leak.near_duplicates).example,
     )
-
-
-def warnings_on_score(result: Result) -> list[Caution]:
-    """The result's warnings, with those that judge the test's score worked out again."""
-    test = Evidence(result, "test", result, Definitions.stored_in(result).metric(result.headline))
-    found = [
-        Caution(code=code, message=message)
-        for code in ON_THE_SCORE
-        for message in registry.load_target(registry.WARNINGS[code])(test)
-    ]
-    others = [old for old in result.warnings if old.test or old.code not in ON_THE_SCORE]
-    return found + others
 
 
 def warnings_by_kind(cells: Sequence[Result]) -> dict[str, dict[int, str]]:

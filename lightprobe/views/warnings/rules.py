@@ -1,6 +1,7 @@
 """The built-in warnings. Each is a function named after its code, and is listed in the registry.
 
-They come in this order: the score, the data, the model, the training and the interventions.
+Those on the headline are in `store/evidence.py`. The rest come in this order: selectivity, the
+data, the model, the training and the interventions.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,9 +12,9 @@ from datamodules.tables.neighbours import MANY_NEAR_DUPLICATES
 from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS
 from lightprobe.interventions.erase import is_still_read
-from lightprobe.store.result import Rival
+from lightprobe.store.evidence import Evidence
 from lightprobe.views.text import interventions_in
-from lightprobe.views.warnings.evidence import Evidence, Note
+from lightprobe.views.warnings.evidence import Note
 from probes.metrics.thresholds import describe_shortfall
 
 LOW_SELECTIVITY = 0.1
@@ -28,78 +29,12 @@ SIZES = ("sentences", "words", "examples", "edges", "pairs", "positives")
 """A split's name and one of these make a count of size. Every other count is of something lost."""
 
 
-def reversed_ranking(test: Evidence) -> Iterator[str]:
-    if _is_reversed(test):
-        cause = ""
-        if test.split == "test":
-            cause = " Rows that belong together may lie in different splits: see data.group_column."
-        yield (
-            f"The probe is reversed: an auroc of {test.scores.metrics['auroc']:.3f} ranks the "
-            f"classes the wrong way round.{cause}"
-        )
-
-
-def no_headline(test: Evidence) -> Iterator[str]:
-    if (name := test.headline.name) != test.results.headline:
-        yield (
-            f"There is no {test.results.headline}, as when all rows have one label, so tables "
-            f"and figures of it leave this test out. Its {name} is "
-            f"{test.scores.metrics[name]:.3f}."
-        )
-
-
-def not_above_baseline(test: Evidence) -> Iterator[str]:
-    if test.headline.name != test.results.headline:
-        return
-    name, best = test.headline.name, test.scores.best_baseline(test.headline)
-    value, interval = test.scores.metrics[name], test.scores.interval(name)
-    if name == "auroc" and value == 0.5:
-        yield "Nothing was found: the auroc is exactly that of giving every example one score."
-    elif best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
-        yield (
-            f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
-            f"{best[1]:.3f}, which needs no model."
-        )
-
-
-def not_above_text(test: Evidence) -> Iterator[str]:
-    name, rival = test.headline.name, test.scores.text_only
-    has_score_to_explain = not (_is_reversed(test) or any(not_above_baseline(test)))
-    if rival and has_score_to_explain and _fails_to_beat(test, rival):
-        yield (
-            f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
-            f"text-only baseline's {rival.metrics[name]:.3f}, so words and characters alone "
-            "may explain it."
-        )
-
-
-def not_above_random(test: Evidence) -> Iterator[str]:
-    name = test.headline.name
-    for twin in registry.TWINS:
-        if (control := test.scores.controls.get(twin)) and _fails_to_beat(test, control):
-            yield (
-                f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
-                f"{twin} twin's {control.metrics[name]:.3f}, so this score does not show what "
-                "pretraining added. Codelengths may still tell the two apart."
-            )
-
-
 def low_selectivity(test: Evidence) -> Iterator[str]:
     if (selectivity := test.scores.metrics.get("selectivity", 1)) < LOW_SELECTIVITY:
         yield (
             f"Selectivity is only {selectivity:.3f}: the probe learns arbitrary labels of words "
             "almost as well as the real ones. Try a smaller probe, or weight decay."
         )
-
-
-def _fails_to_beat(test: Evidence, rival: Rival) -> bool:
-    """Whether their gap was measured, and is not clearly in the probe's favour."""
-    gap = rival.difference
-    return gap is not None and not test.is_clearly_better(gap.interval, than=0)
-
-
-def _is_reversed(test: Evidence) -> bool:
-    return test.scores.intervals.get("auroc", [1])[-1] < 0.5
 
 
 def small_test_set(test: Evidence) -> Iterator[str]:

@@ -26,6 +26,7 @@ from lightprobe.config.cells import load_experiment
 from lightprobe.interventions.erase import Erase
 from lightprobe.interventions.steer import Steer
 from lightprobe.running.plan import make_plan
+from lightprobe.store.study import Study
 from lightprobe.views.terminal import show_study
 from probes import Eraser
 
@@ -253,7 +254,7 @@ def test_a_study_shows_the_same_numbers_everywhere_and_resumes(toy, monkeypatch)
         assert curve == [point["flipped"] for point in steer["strengths"]]
 
     console = Console(record=True, width=200)
-    show_study(done.results, dict.fromkeys(table.index, Path()), console)
+    show_study(Study(done.output, done.folders), console)
     page = lightprobe.write_report("out").read_text()
     for shown in (console.export_text(), page.replace("&#34;", '"')):
         assert 'By erasing, the verdict is "used" at layers 0, 1' in shown

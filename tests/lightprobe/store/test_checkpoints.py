@@ -113,8 +113,9 @@ def test_tables_are_in_order_of_step_and_choose_only_layers(done):
     assert done.summary["score"].idxmax() == 2
     assert done.best["config"]["backbone"]["name"].endswith("checkpoint-100")
 
-    folders = {cell["id"]: folder for cell, folder in zip(done.results, done.folders, strict=True)}
-    show_study(done.results, folders, Console(file=(printed := io.StringIO()), width=200))
+    show_study(
+        Study(done.output, done.folders), Console(file=(printed := io.StringIO()), width=200)
+    )
     rows = [line.split()[0] for line in printed.getvalue().splitlines() if "chosen" in line]
     assert [*dict.fromkeys(rows)] == [*map(str, SIGNALS)]
 

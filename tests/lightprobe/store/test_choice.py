@@ -14,6 +14,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from lightprobe.cli import main
+from lightprobe.store.study import Study
 from lightprobe.views.terminal import show_study
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -25,8 +26,7 @@ def study(name, overrides="", output="out"):
 
 
 def printed(done):
-    folders = {cell["id"]: folder for cell, folder in zip(done.results, done.folders, strict=True)}
-    show_study(done.results, folders, Console(file=(text := io.StringIO()), width=200))
+    show_study(Study(done.output, done.folders), Console(file=(text := io.StringIO()), width=200))
     return text.getvalue()
 
 

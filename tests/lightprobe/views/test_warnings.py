@@ -10,6 +10,7 @@ from synthetic import SAMPLE, SOLVED
 import lightprobe
 from lightprobe import Note
 from lightprobe.store.frames import over_seeds
+from lightprobe.store.study import Study
 from lightprobe.views import terminal
 from lightprobe.views.terminal import describe_twin, plain_console
 from lightprobe.views.warnings.rules import describe_lost
@@ -112,8 +113,7 @@ def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, mo
         "task=label data.train=a.csv grid.backbone.layer=all grid.data.seed=[0,1] text_only=false"
     )
     done = lightprobe.run(SOLVED, overrides.split())
-    folders = dict(zip((results["id"] for results in done.results), done.folders, strict=True))
-    terminal.show_study(done.results, folders, plain_console())
+    terminal.show_study(Study(done.output, done.folders), plain_console())
     shown = capsys.readouterr().out
     assert len(re.findall(r"^[01] .* 1\.0000 ", shown, re.M)) == 2
     assert "Each row is at its chosen layer" in shown

@@ -1,0 +1,111 @@
+"""What a rule for warnings is given, and the rules that judge a test's score.
+
+A study applies these rules again to its nested score, so they live with the stored results. The
+other rules are in `views/warnings/rules.py`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lightprobe.config import registry
+from lightprobe.metrics import Metric
+from lightprobe.outcome import Leak
+from lightprobe.store.definitions import Definitions
+from lightprobe.store.result import Caution, Result, Rival, TestScores
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a rule judges: the test split of a run, or one of its transfer tests."""
+
+    results: Result
+    """The whole of `results.json`."""
+    split: str
+    scores: TestScores
+    """This test's `metrics`, `intervals`, `baselines` and `controls`."""
+    headline: Metric
+    flags: frozenset[str] = frozenset()
+    """What the solver noticed."""
+    leak: Leak = field(default_factory=Leak)
+    expected_counts: Sequence[str] = ()
+
+    def is_clearly_better(self, interval: Sequence[float], than: float) -> bool:
+        return all(self.headline.sign * (end - than) > 0 for end in interval)
+
+
+def warnings_on_score(result: Result) -> list[Caution]:
+    """A result's warnings, with those that judge its test's score worked out again."""
+    test = Evidence(result, "test", result, Definitions.stored_in(result).metric(result.headline))
+    codes = "reversed_ranking", "not_above_baseline", "not_above_text", "not_above_random"
+    judged = [
+        Caution(code=code, message=message)
+        for code in codes
+        for message in registry.load_target(registry.WARNINGS[code])(test)
+    ]
+    return judged + [other for other in result.warnings if other.test or other.code not in codes]
+
+
+def reversed_ranking(test: Evidence) -> Iterator[str]:
+    if _is_reversed(test):
+        cause = ""
+        if test.split == "test":
+            cause = " Rows that belong together may lie in different splits: see data.group_column."
+        yield (
+            f"The probe is reversed: an auroc of {test.scores.metrics['auroc']:.3f} ranks the "
+            f"classes the wrong way round.{cause}"
+        )
+
+
+def no_headline(test: Evidence) -> Iterator[str]:
+    if (name := test.headline.name) != test.results.headline:
+        yield (
+            f"There is no {test.results.headline}, as when all rows have one label, so tables "
+            f"and figures of it leave this test out. Its {name} is "
+            f"{test.scores.metrics[name]:.3f}."
+        )
+
+
+def not_above_baseline(test: Evidence) -> Iterator[str]:
+    if test.headline.name != test.results.headline:
+        return
+    name, best = test.headline.name, test.scores.best_baseline(test.headline)
+    value, interval = test.scores.metrics[name], test.scores.interval(name)
+    if name == "auroc" and value == 0.5:
+        yield "Nothing was found: the auroc is exactly that of giving every example one score."
+    elif best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
+        yield (
+            f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
+            f"{best[1]:.3f}, which needs no model."
+        )
+
+
+def not_above_text(test: Evidence) -> Iterator[str]:
+    name, rival = test.headline.name, test.scores.text_only
+    has_score_to_explain = not (_is_reversed(test) or any(not_above_baseline(test)))
+    if rival and has_score_to_explain and _fails_to_beat(test, rival):
+        yield (
+            f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
+            f"text-only baseline's {rival.metrics[name]:.3f}, so words and characters alone "
+            "may explain it."
+        )
+
+
+def not_above_random(test: Evidence) -> Iterator[str]:
+    name = test.headline.name
+    for twin in registry.TWINS:
+        if (control := test.scores.controls.get(twin)) and _fails_to_beat(test, control):
+            yield (
+                f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
+                f"{twin} twin's {control.metrics[name]:.3f}, so this score does not show what "
+                "pretraining added. Codelengths may still tell the two apart."
+            )
+
+
+def _fails_to_beat(test: Evidence, rival: Rival) -> bool:
+    """Whether their gap was measured, and is not clearly in the probe's favour."""
+    gap = rival.difference
+    return gap is not None and not test.is_clearly_better(gap.interval, than=0)
+
+
+def _is_reversed(test: Evidence) -> bool:
+    return test.scores.intervals.get("auroc", [1])[-1] < 0.5
