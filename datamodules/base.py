@@ -45,7 +45,7 @@ class ProbeDataModule(LightningDataModule, ABC):
     of a group in one portion.
     """
 
-    heads: Sequence[str] = ("",)
+    subtasks: Sequence[str] = ("",)
     """What each label set asks, where a task asks several things, such as one per position."""
     classes: Sequence[str] = ()
     sources: Sequence[Source] = ()
@@ -81,7 +81,7 @@ class ProbeDataModule(LightningDataModule, ABC):
 
     @abstractmethod
     def build(self) -> dict[str, Examples]:
-        """Make `train`, `dev`, `test` and any further tests, with real labels for each head.
+        """Make `train`, `dev`, `test` and any further tests, with real labels for each subtask.
 
         A split named `balanced`, if there is one, serves the loss curves in place of `test`.
         """
@@ -96,7 +96,7 @@ class ProbeDataModule(LightningDataModule, ABC):
 
     def gold(self, split: str) -> object:
         """The right answers as JSON. With `forms`, they tell one test set from another."""
-        return self.splits[split].labels[: len(self.heads)].tolist()
+        return self.splits[split].labels[: len(self.subtasks)].tolist()
 
     @property
     def device(self) -> torch.device:
@@ -149,18 +149,19 @@ class ProbeDataModule(LightningDataModule, ABC):
     def train_size(self) -> int:
         return len(self._order)
 
-    def label_set(self, head: int = 0, control: str | None = None) -> int:
-        """The row of a batch's `labels` that holds one head's real or control labels."""
-        return [None, *self.controls].index(control) * len(self.heads) + head
+    def label_set(self, subtask: int = 0, control: str | None = None) -> int:
+        """The row of a batch's `labels` that holds one subtask's real or control labels."""
+        return [None, *self.controls].index(control) * len(self.subtasks) + subtask
 
-    def real_labels(self, split: str, head: int = 0) -> np.ndarray:
+    def real_labels(self, split: str, subtask: int = 0) -> np.ndarray:
         """[items]."""
-        return self.splits[split].labels[self.label_set(head)]
+        return self.splits[split].labels[self.label_set(subtask)]
 
     def exported(self, part: str) -> dict[str, Tensor]:
-        """What goes with the vectors of one of `texts`: `labels` [items], or [heads, items]."""
+        """What goes with the vectors of one of `texts`: `labels` [items], or [subtasks, items]."""
         self.setup()
-        return {"labels": torch.from_numpy(self.splits[part].labels[: len(self.heads)]).squeeze(0)}
+        labels = self.splits[part].labels[: len(self.subtasks)]
+        return {"labels": torch.from_numpy(labels).squeeze(0)}
 
     def training_labels(self) -> np.ndarray:
         """[label sets, items], of the portion that a fit now trains on."""

@@ -85,7 +85,7 @@ def sample_groups(
 
 
 def _strata(labels: Sequence[Hashable]) -> np.ndarray:
-    """[rows, 1 + heads]: `ALL`, and then the row's class, or its quantile of each quantity."""
+    """[rows, 1 + subtasks]: `ALL`, and then the row's class, or its quantile of each quantity."""
     if isinstance(labels[0], float | tuple):
         count = min(max(len(labels) // ROWS_PER_QUANTILE, 2), QUANTILES)
         columns = []

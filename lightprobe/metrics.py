@@ -12,7 +12,7 @@ RATE = "{rate}"
 
 @dataclass(frozen=True)
 class Metric:
-    """One number of a result. Over folds and heads it is a mean, unless a field says otherwise."""
+    """One number of a result. By default, it is averaged over folds and subtasks."""
 
     name: str
     label: str = ""
@@ -20,7 +20,7 @@ class Metric:
     lower_is_better: bool = False
     unit: str = ""
     adds_over_heads: bool = False
-    """As a codelength does, since the heads of one task share a message. So do its baselines."""
+    """As a codelength does, since the subtasks of one task share a message. So do its baselines."""
     ratio_of: tuple[str, str] | None = None
     """A baseline and a metric. Once those are merged, this is again the one over the other."""
     shown: Literal["everywhere", "in_report", "in_run", "nowhere"] = "everywhere"

@@ -49,7 +49,7 @@ class FoldDataModule(ProbeDataModule):
 
     @abstractmethod
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """By split: rows of the lexicon, [examples] or [examples, 2], and [heads, examples]."""
+        """By split: rows of the lexicon, [examples] or [examples, 2], and [subtasks, examples]."""
 
     def texts(self) -> dict[str, list[Text]]:
         return self.lexicon.texts
@@ -69,18 +69,20 @@ class FoldDataModule(ProbeDataModule):
     def gold(self, split: str) -> str:
         """Answers follow from spellings, so only which items are asked about can differ."""
         examples = self.splits[split]
-        asked = examples.labels[: len(self.heads)] != NO_TARGET
+        asked = examples.labels[: len(self.subtasks)] != NO_TARGET
         return hashlib.sha256(examples.rows.tobytes() + asked.tobytes()).hexdigest()
 
     def keep_answerable(
-        self, heads: Sequence[str], labels: dict[str, np.ndarray], what: str
+        self, subtasks: Sequence[str], labels: dict[str, np.ndarray], what: str
     ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Set `heads` to those that have a target in every split, and count the others."""
+        """Set `subtasks` to those that have a target in every split, and count the others."""
         answerable = np.all([(part != NO_TARGET).any(axis=1) for part in labels.values()], axis=0)
         if not answerable.any():
             raise UserError(f"There are too few words to train and test any of the {what}.")
-        self.heads = [head for head, keep in zip(heads, answerable, strict=True) if keep]
-        self.counts += Counter({f"skipped_{what}": len(heads) - len(self.heads)})
+        self.subtasks = [
+            subtask for subtask, keep in zip(subtasks, answerable, strict=True) if keep
+        ]
+        self.counts += Counter({f"skipped_{what}": len(subtasks) - len(self.subtasks)})
         return {split: (self.fold[split], part[answerable]) for split, part in labels.items()}
 
 
@@ -95,7 +97,7 @@ class LengthDataModule(FoldDataModule):
 
 
 class CharacterDataModule(FoldDataModule):
-    """The character at each position: heads `1`, `2`, ... from the start, `-1`, ... from the end.
+    """The character at each position: `1`, `2`, ... from the start, `-1`, ... from the end.
 
     A surface that is too short has no target. `classes` defaults to the training characters.
     A character that is no class takes its lower case's, if that is one, as in uncased models.

@@ -23,7 +23,7 @@ from datamodules.vectors.sources import Source, Sources, extract_sources, resolv
 from lightprobe_core.errors import UserError
 
 Labels = Mapping[str, Sequence[Label]]
-"""By split: names of classes, floats to predict, or tuples of a float for each head."""
+"""By split: names of classes, floats to predict, or tuples of a float for each subtask."""
 
 
 def label_array(labels: Any) -> np.ndarray:
@@ -37,7 +37,7 @@ def label_array(labels: Any) -> np.ndarray:
 class ItemDataModule(ProbeDataModule, Labelled):
     """One vector and one label per example. A subclass says where the vectors come from.
 
-    `labels` holds [examples] by split, or [heads, examples] for several quantities. `also_known`
+    `labels` holds [examples] by split, or [subtasks, examples] for several quantities. `also_known`
     are classes that get a number even if training lacks them.
     """
 
@@ -175,7 +175,7 @@ class TableDataModule(ItemDataModule):
         classes = [row.label for row in table.rows if isinstance(row.label, str)]
         origin = table.splits["train"][0].where.rpartition(",")[0]
         super().__init__(labels, origin, classes, **options)
-        self.table, self.heads = table, table.heads
+        self.table, self.subtasks = table, table.subtasks
         self.sources = resolve_sources(sources)
         self.pooling, self.max_unknown = pooling, max_unknown
         self.counts += table.counts

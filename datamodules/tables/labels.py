@@ -40,8 +40,8 @@ def read_labels(
     if len(columns) > 1:
         advice = "is not a number. Several label columns must all hold numbers."
         numbers = [
-            _numbers(_places(splits, head), f"in the column {name!r} {advice}")
-            for head, name in enumerate(columns)
+            _numbers(_places(splits, subtask), f"in the column {name!r} {advice}")
+            for subtask, name in enumerate(columns)
         ]
         _make_quantities(splits, numbers)
         return []
@@ -72,11 +72,11 @@ def read_labels(
     return notes + _lookalike_classes(places)
 
 
-def _places(splits: Splits, head: int = 0) -> Places:
+def _places(splits: Splits, subtask: int = 0) -> Places:
     places: dict[str, str] = {}
     for rows in splits.values():
         for row in rows:
-            label = row.label[head] if isinstance(row.label, tuple) else row.label
+            label = row.label[subtask] if isinstance(row.label, tuple) else row.label
             places.setdefault(str(label), row.where)
     return places
 

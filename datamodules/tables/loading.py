@@ -43,7 +43,7 @@ class Table:
     """The SHA-256 of each file read, uncompressed."""
     notes: list[str]
     counts: Counter[str]
-    heads: tuple[str, ...] = ("",)
+    subtasks: tuple[str, ...] = ("",)
     """The label columns, if there are several."""
     rows: Sequence[Row] = ()
     """All that `folds` index."""

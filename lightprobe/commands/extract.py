@@ -57,7 +57,7 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
         metadata |= {"backbone": source.backbone.name, "layer": str(source.layer)}
         metadata |= {
             "classes": json.dumps(list(data.classes)),
-            "heads": json.dumps(list(data.heads)),
+            "heads": json.dumps(list(data.subtasks)),
         }
         tensors = {"vectors": vectors, "offsets": offsets, **labels}
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}

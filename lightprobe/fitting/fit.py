@@ -35,7 +35,7 @@ class Probe:
     source: int
     labels: str = ""
     """The control whose labels it learns, in place of the real ones."""
-    head: int = 0
+    subtask: int = 0
     lr: float = 0
     weight_decay: float = 0
     embeddings: int | None = None
@@ -73,7 +73,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class Fitter:
-    """Makes and trains banks on one fold of a task's data, for the heads that share a target."""
+    """Makes and trains banks on one fold of a task's data, for the subtasks that share a target."""
 
     task: TrainedTask[ProbeDataModule]
     target: Target[ProbeDataModule]
@@ -88,9 +88,9 @@ class Fitter:
         """`recorders` join the fit to all the data, which is also the last of the portions."""
         target, data = self.target, self.data
         registry.solver_of(self.task.config.probe.solver).check_target(target, data)
-        heads = {probe.head for probe in probes}
-        trivial = {head: target.trivial_loss(data, head) for head in heads}
-        trivial_losses = [trivial[probe.head] for probe in probes]
+        subtasks = {probe.subtask for probe in probes}
+        trivial = {subtask: target.trivial_loss(data, subtask) for subtask in subtasks}
+        trivial_losses = [trivial[probe.subtask] for probe in probes]
         bank, portions, trained = self._fit_or_resume(
             probes, recorders, in_portions, trivial_losses
         )
@@ -171,7 +171,7 @@ class Fitter:
             network = nn.Sequential(ScalarMix(probe.mixed_layers), network)
         if readout:
             network = nn.Sequential(network, readout)
-        labels = data.label_set(probe.head, probe.labels or None)
+        labels = data.label_set(probe.subtask, probe.labels or None)
         if probe.mixed:
             return MixingMember(network, probe.mixed, labels, probe.lr, probe.weight_decay)
         return Member(network, joined or probe.source, labels, probe.lr, probe.weight_decay)
@@ -212,15 +212,15 @@ class Fitter:
         return outcomes
 
     def test_rival(
-        self, outputs: Mapping[str, Tensor], head: int, folds: Sequence[Outcome] = ()
+        self, outputs: Mapping[str, Tensor], subtask: int, folds: Sequence[Outcome] = ()
     ) -> Outcome:
         """Score some other model's outputs, by split [items, size], just as a probe's are.
 
         In a final fit, `folds` are that model's earlier outcomes.
         """
-        probe, data = Probe(source=0, head=head), self.data.with_vectors(outputs)
+        probe, data = Probe(source=0, subtask=subtask), self.data.with_vectors(outputs)
         fitter = replace(self, data=data, progress=None, earlier={probe: folds} if folds else {})
-        bank = fitter.bank([Member(nn.Identity(), labels=self.data.label_set(head))])
+        bank = fitter.bank([Member(nn.Identity(), labels=self.data.label_set(subtask))])
         bank.trainer = fitter.trainer("rival")
         [outcome] = fitter.test(bank, [probe])
         return outcome
@@ -242,12 +242,12 @@ class Fitter:
         target, data = self.target, self.data
         self.trainer(f"test on {split}").test(bank, datamodule=data.tested_on(split), verbose=False)
         outcomes = outcomes_of(bank.test_metrics, bank.test_groups, self.fold)
-        heads = {probe.head for probe in probes if not probe.labels}
-        baselines = {head: target.baselines(data, head, split) for head in heads}
+        subtasks = {probe.subtask for probe in probes if not probe.labels}
+        baselines = {subtask: target.baselines(data, subtask, split) for subtask in subtasks}
         for probe, outcome, predicted in zip(probes, outcomes, bank.predictions, strict=True):
             outcome.predictions = predicted
             if not probe.labels:
-                outcome.baselines += baselines[probe.head]
+                outcome.baselines += baselines[probe.subtask]
                 if more := target.breakdown(data, split, predicted):
                     outcome.add(*outcomes_of([more], data.splits[split].group_count, self.fold))
             outcome.drop(target.misleading_on(split))

@@ -127,7 +127,7 @@ class Erase(Intervention):
             or len(set(forms)) < (1 - REPEATED_FORMS) * len(forms)
             or "word_type" in cell.config.controls
         ):
-            rank = max(len(self.data.classes) - 1, len(self.data.heads))
+            rank = max(len(self.data.classes) - 1, len(self.data.subtasks))
             draws = max(MAX_DRAWS // rank, MIN_DRAWS)
             return [REAL, SHUFFLED, *list(WORD_TYPES)[:draws]]
         return [REAL, SHUFFLED]
@@ -135,7 +135,7 @@ class Erase(Intervention):
     def _fit_erasers(self, source: int, names: Sequence[str]) -> dict[str, Eraser]:
         data = self.data
         vectors, rows = self._raw_vectors("train", source)
-        by_subtask = [data.real_labels("train", subtask) for subtask in range(len(data.heads))]
+        by_subtask = [data.real_labels("train", subtask) for subtask in range(len(data.subtasks))]
         labelled, forms = has_target(by_subtask[0]), data.forms("train")
 
         def labels(name: str) -> np.ndarray:
@@ -160,14 +160,14 @@ class Erase(Intervention):
         )
         metric, constant = ("accuracy", "majority") if data.classes else ("r2", "best_constant")
         scores, constants = [], []
-        for subtask in range(len(data.heads)):
-            target = self.task.probe_target.of_head(subtask)
+        for subtask in range(len(data.subtasks)):
+            target = self.task.probe_target.of_subtask(subtask)
             fitter, readout = Fitter(self.task, target, data), target.readout(data, 0)
             network = feed_forward([data.dim, target.outputs(data)])
             member = Member(nn.Sequential(network, readout) if readout else network, labels=subtask)
             bank = fitter.bank([member])
             fitter.trainer("fresh probe", [ExactFit([FRESH_PENALTY])]).fit(bank, datamodule=data)
-            [outcome] = fitter.test(bank, [Probe(source=0, head=subtask)])
+            [outcome] = fitter.test(bank, [Probe(source=0, subtask=subtask)])
             if metric in outcome.metrics:
                 scores.append(outcome.metrics[metric])
                 constants += [value for name, _, value in outcome.baselines if name == constant]

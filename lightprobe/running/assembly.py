@@ -52,7 +52,7 @@ from probes.metrics.intervals import (
 )
 from probes.metrics.thresholds import describe_shortfall
 
-ByHead = Mapping[str, Outcome]
+BySubtask = Mapping[str, Outcome]
 ByRival = Mapping[str | None, Outcome]
 
 
@@ -65,7 +65,7 @@ def assemble_results(
             f"Training diverged: a loss is not finite. Lower trainer.lr from {config.trainer.lr:g}."
         )
     defined, target = Definitions.registered(config.task, config.scores), task.probe_target
-    folds, heads, rivals = _merged(task, run, defined)
+    folds, subtasks, rivals = _merged(task, run, defined)
     real = rivals.pop(None)
     if "word_type" in rivals and target.headline == "accuracy":
         real = _with_selectivity(real, rivals["word_type"])
@@ -94,9 +94,9 @@ def assemble_results(
         training=real.training,
         other_tests=other_tests,
         heads={
-            head: all_folds.head(outcome, heads.get(TEXT_ONLY, {}).get(head))
-            for head, outcome in heads[None].items()
-            if head
+            subtask: all_folds.subtask(outcome, subtasks.get(TEXT_ONLY, {}).get(subtask))
+            for subtask, outcome in subtasks[None].items()
+            if subtask
         },
         folds=[*map(one_test.fold, folds[None])] if has_folds else [],
         curves=real.curves,
@@ -126,20 +126,20 @@ def assemble_results(
 
 def _merged(
     task: AnyTask, run: CellRun, defined: Definitions
-) -> tuple[dict[str | None, list[Outcome]], dict[str | None, ByHead], dict[str | None, Outcome]]:
-    """By control, None being the real probe: its outcome in each fold, on each head, and in all."""
-    folds, heads, whole = {}, {}, {}
+) -> tuple[dict[str | None, list[Outcome]], dict[str | None, BySubtask], dict[str | None, Outcome]]:
+    """By control, None being the real probe: its outcome by fold, by subtask, and in all."""
+    folds, subtasks, whole = {}, {}, {}
     for control, outcomes in run.outcomes.items():
-        folds[control] = [_of_heads(task, fold, defined) for fold in outcomes]
-        heads[control] = _by_head(task, outcomes, defined)
-    for (control, head), final in run.final.items():
-        _take_from_final(heads[control][head], final)
+        folds[control] = [_of_subtasks(task, fold, defined) for fold in outcomes]
+        subtasks[control] = _by_subtask(task, outcomes, defined)
+    for (control, subtask), final in run.final.items():
+        _take_from_final(subtasks[control][subtask], final)
     for control in run.outcomes:
         if task.pools_folds:
-            whole[control] = _of_heads(task, heads[control], defined)
+            whole[control] = _of_subtasks(task, subtasks[control], defined)
         else:
             whole[control] = merge(folds[control], defined)
-    return folds, heads, whole
+    return folds, subtasks, whole
 
 
 def _for_nesting(
@@ -150,8 +150,8 @@ def _for_nesting(
     Returns the headline's resamples, [folds, resamples], which are NaN for a fold without it.
     """
     for number, fold in enumerate(result.folds):
-        head = next(iter(run.outcomes[None][number].values()))
-        fold.rows = len(next(iter(head.predictions.values())))
+        subtask = next(iter(run.outcomes[None][number].values()))
+        fold.rows = len(next(iter(subtask.predictions.values())))
         fold.rivals = {name: rival[number].metrics for name, rival in folds.items() if name}
     missing = np.full(RESAMPLES, np.nan)
     return {
@@ -175,13 +175,15 @@ def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str
     raise UserError(f"The test split has nothing to score {headline} on.{others}")
 
 
-def _of_heads(task: AnyTask, heads: ByHead, defined: Definitions) -> Outcome:
-    """All heads as one. Each of the target's groups of heads gets a headline of its own."""
-    outcome, headline = merge([*heads.values()], defined, of_heads=True), task.probe_target.headline
-    for group, members in task.probe_target.head_groups(list(heads)).items():
+def _of_subtasks(task: AnyTask, subtasks: BySubtask, defined: Definitions) -> Outcome:
+    """All subtasks as one. Each of the target's groups of subtasks gets a headline of its own."""
+    outcome = merge([*subtasks.values()], defined, of_subtasks=True)
+    headline = task.probe_target.headline
+    for group, members in task.probe_target.subtask_groups(list(subtasks)).items():
         if not members:
             continue
-        part, name = merge([heads[head] for head in members], defined), f"{headline}_{group}"
+        part = merge([subtasks[subtask] for subtask in members], defined)
+        name = f"{headline}_{group}"
         outcome.metrics[name] = part.metrics[headline]
         outcome.resampled[name] = part.resampled[headline]
         outcome.units[name] = part.units[headline]
@@ -197,10 +199,13 @@ def _of_heads(task: AnyTask, heads: ByHead, defined: Definitions) -> Outcome:
     return outcome
 
 
-def _by_head(task: AnyTask, folds: Sequence[ByHead], defined: Definitions) -> ByHead:
+def _by_subtask(task: AnyTask, folds: Sequence[BySubtask], defined: Definitions) -> BySubtask:
     join = pooled if task.pools_folds else merge
-    names = dict.fromkeys(head for fold in folds for head in fold)
-    return {head: join([fold[head] for fold in folds if head in fold], defined) for head in names}
+    names = dict.fromkeys(subtask for fold in folds for subtask in fold)
+    return {
+        subtask: join([fold[subtask] for fold in folds if subtask in fold], defined)
+        for subtask in names
+    }
 
 
 def _take_from_final(folds: Outcome, final: Outcome) -> None:
@@ -245,11 +250,11 @@ class _Scorer:
             real = replace(real, baselines=[*real.baselines, baseline])
         return TestScores(**self._scores(real), controls=controls, text_only=text_only)
 
-    def head(self, real: Outcome, text_only: Outcome | None) -> Head:
-        head = Head(**self._scores(real), training=real.training)
+    def subtask(self, real: Outcome, text_only: Outcome | None) -> Head:
+        subtask = Head(**self._scores(real), training=real.training)
         if text_only:
-            head.update(self.test(real, {TEXT_ONLY: text_only}))
-        return head
+            subtask.update(self.test(real, {TEXT_ONLY: text_only}))
+        return subtask
 
     def fold(self, outcome: Outcome) -> Fold:
         return Fold(**self._scores(outcome), training=outcome.training)

@@ -25,13 +25,13 @@ from lightprobe_core.storage import value_digest
 from probes.networks.layers import fixed_readout
 
 Outcomes = dict[tuple[str | None, str], Outcome]
-"""One cell's in one fold, by control and head."""
+"""One cell's in one fold, by control and subtask."""
 
 
 @dataclass
 class CellRun:
     outcomes: dict[str | None, list[dict[str, Outcome]]] = field(default_factory=dict)
-    """By control, None being the real probe, then by fold, then by head. The text-only baseline
+    """By control, None being the real probe, then by fold, then by subtask. The text-only baseline
     counts as a control."""
     final: Outcomes = field(default_factory=dict)
     """Of the fit to all the rows, where there is one."""
@@ -66,12 +66,14 @@ class CellRun:
     ) -> None:
         fold = len(self.test_sets)
         for control in dict.fromkeys(control for control, _ in outcomes):
-            by_head = {head: outcomes[control, head] for head in data.heads}
-            self.outcomes.setdefault(control, []).append(by_head)
+            by_subtask = {subtask: outcomes[control, subtask] for subtask in data.subtasks}
+            self.outcomes.setdefault(control, []).append(by_subtask)
         real = self.outcomes[None][fold]
         if not self.diverged:
             lines = [
-                *task.records_of(data, "test", {head: real[head].predictions for head in real})
+                *task.records_of(
+                    data, "test", {subtask: real[subtask].predictions for subtask in real}
+                )
             ]
             self.predictions += (
                 [{"fold": fold, **line} for line in lines] if task.has_folds else lines
@@ -82,7 +84,7 @@ class CellRun:
                 ]
                 self.counts[f"{split}_examples"] += len(lines)
         self._add_transfers(task, data, outcomes)
-        self.test_sets.append(value_digest([data.forms("test"), data.heads, data.gold("test")]))
+        self.test_sets.append(value_digest([data.forms("test"), data.subtasks, data.gold("test")]))
         self.leaks.append(leaks)
         self.counts.update(data.counts)
         if fold == 0:
@@ -110,7 +112,8 @@ class CellRun:
             return
         for split in (split for split in data.other_tests if split.startswith(TRANSFER)):
             given = {
-                head: outcomes[None, head].other_tests[split].predictions for head in data.heads
+                subtask: outcomes[None, subtask].other_tests[split].predictions
+                for subtask in data.subtasks
             }
             lines = task.records_of(data, split, given)
             self.transfer_predictions += [{"test": split, **line} for line in lines]
@@ -140,9 +143,9 @@ def saved_probe(
 ) -> SavedProbe:
     """A cell's real probe, as it was fitted to `data`."""
     source = sources[probe.source] if sources else None
-    real = [outcomes[None, head] for head in data.heads]
+    real = [outcomes[None, subtask] for subtask in data.subtasks]
     index, mixed = probe.source, probe.mixed
-    targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
+    targets = [task.probe_target.of_subtask(subtask) for subtask in range(len(data.subtasks))]
     readout = targets[0].readout(data, index)
     if readout and targets[-1] != targets[0]:  # Each quantity has its own scale and offset.
         layers = [layer for target in targets if (layer := target.readout(data, index))]
@@ -158,7 +161,7 @@ def saved_probe(
         source.backbone if source else None,
         replace(network, mixed_layers=list(probe.mixed_layers)),
         task.probe_target.answer,
-        heads=data.heads,
+        heads=data.subtasks,
         classes=data.classes,
         marks_spans=task.marks_spans,
         reads_chats=task.reads_chats,
@@ -173,7 +176,7 @@ def saved_probe(
     saved = SavedProbe(record, trained, copy(readout), *scale)
     if source:
         saved.edits.widths = torch.tensor(source.backbone.widths)
-        is_binary = len(data.classes) == 2 and len(data.heads) == 1
+        is_binary = len(data.classes) == 2 and len(data.subtasks) == 1
         if is_binary and data.dim == source.backbone.widths[source.layer]:
             saved.edits.mean_difference = mean_difference(data.splits["train"], index)
     return saved

@@ -1,4 +1,4 @@
-"""How the outcomes of several heads or folds become one."""
+"""How the outcomes of several subtasks or folds become one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
@@ -11,23 +11,25 @@ from lightprobe.store.definitions import Definitions
 from probes.metrics.folds import pool
 
 CHOICES = ("penalty", "threshold", "threshold_negatives", "tuned_threshold")
-"""A mean of these is none that any probe has, so they are the saved probe's first head's."""
+"""A mean of these is none that any probe has, so they are the saved probe's first subtask's."""
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 Number = TypeVar("Number", float, np.ndarray)
 
 
-def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = False) -> Outcome:
-    """The mean, apart from what the definitions say adds up over heads or is a ratio."""
+def merge(outcomes: Sequence[Outcome], defined: Definitions, of_subtasks: bool = False) -> Outcome:
+    """The mean, apart from what the definitions say adds up over subtasks or is a ratio."""
     if len(outcomes) == 1:
         return outcomes[0]
 
     def adds(metric: str) -> bool:
-        return of_heads and defined.metric(metric).adds_over_heads
+        return of_subtasks and defined.metric(metric).adds_over_heads
 
     def curve(name: str, lines: list[list[Point]]) -> list[Point]:
-        summed = defined.curves[name].adds_over_heads if of_heads and name in defined.curves else ()
+        summed = (
+            defined.curves[name].adds_over_heads if of_subtasks and name in defined.curves else ()
+        )
         places = _gather({next(iter(point.values())): point for point in line} for line in lines)
         return [
             _combined(points, summed.__contains__) | {next(iter(points[0])): place}
@@ -53,14 +55,14 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
         },
         list(dict.fromkeys(name for outcome in outcomes for name in outcome.lower_bounds)),
         set().union(*(outcome.flags for outcome in outcomes)),
-        {name: merge(parts, defined, of_heads) for name, parts in tests.items()},
+        {name: merge(parts, defined, of_subtasks) for name, parts in tests.items()},
     )
     for name, lists in _gather(outcome.lists for outcome in outcomes).items():
-        result.lists[name] = [row for rows in lists for row in rows] if of_heads else lists[0]
+        result.lists[name] = [row for rows in lists for row in rows] if of_subtasks else lists[0]
     first = outcomes[0].training
     result.training |= {name: first[name] for name in CHOICES if name in first}
     units = _gather(outcome.units for outcome in outcomes).items()
-    result.units = {name: max(counts) if of_heads else sum(counts) for name, counts in units}
+    result.units = {name: max(counts) if of_subtasks else sum(counts) for name, counts in units}
     for name in result.metrics:
         if (ratio := defined.metric(name).ratio_of) and (below := result.metrics[ratio[1]]):
             above = next(guess.value for guess in result.baselines if guess.name == ratio[0])
@@ -69,7 +71,7 @@ def merge(outcomes: Sequence[Outcome], defined: Definitions, of_heads: bool = Fa
 
 
 def pooled(folds: Sequence[Outcome], defined: Definitions) -> Outcome:
-    """One head's folds, with their tests scored as one: a fold may be too small to stand alone."""
+    """One subtask's folds, with their tests scored as one, since a fold may be too small."""
     result = merge(folds, defined)
     rows = [len(next(iter(fold.predictions.values()))) for fold in folds]
     weighted = _gather(

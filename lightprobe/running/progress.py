@@ -14,7 +14,7 @@ from probes import ProbeBank
 Log = Callable[[Mapping[str, float]], None]
 """Takes one epoch's values for one cell."""
 Listener = tuple[Mapping[tuple[str | None, str], Probe], Log]
-"""A cell's probes by control and head, and where their values go."""
+"""A cell's probes by control and subtask, and where their values go."""
 
 
 @contextmanager
@@ -83,8 +83,8 @@ class EpochReport(Callback):
         }
         for probes, log in self.listeners:
             values = {
-                "/".join(filter(None, ["train", control, head, name])): value
-                for (control, head), probe in probes.items()
+                "/".join(filter(None, ["train", control, subtask, name])): value
+                for (control, subtask), probe in probes.items()
                 for name, value in by_probe.get(probe, {}).items()
             }
             if values:

@@ -35,7 +35,7 @@ COPIES_OF_WEIGHTS = 5
 class CellProbes(NamedTuple):
     config: Config
     probes: Mapping[str | None, Probe]
-    """By control, None being the real thing. Each stands for one probe for every head."""
+    """By control, None being the real thing. Each stands for one probe for every subtask."""
 
     @classmethod
     def of(
@@ -113,7 +113,7 @@ class _Training:
     fold: int = 0
     outcomes: dict[Probe, list[Outcome]] = field(default_factory=dict)
     text_only: dict[int, list[Outcome]] = field(default_factory=dict)
-    """By probe or by head, then by fold."""
+    """By probe or by subtask, then by fold."""
 
     def fit(
         self, data: ProbeDataModule, *, keeps_networks: bool, is_final: bool = False
@@ -122,14 +122,14 @@ class _Training:
         has_rivals = not is_final or bool(data.other_tests)
         by_cell = [
             {
-                (control, head): replace(probe, head=index)
+                (control, subtask): replace(probe, subtask=index)
                 for control, probe in cell.probes.items()
                 if has_rivals or control is None
-                for index, head in enumerate(data.heads)
+                for index, subtask in enumerate(data.subtasks)
             }
             for cell in self.cells
         ]
-        real = {probes[None, head] for probes in by_cell for head in data.heads}
+        real = {probes[None, subtask] for probes in by_cell for subtask in data.subtasks}
         wanted = {probe for probes in by_cell for probe in probes.values()}
         listeners = list(zip(by_cell, self.logs, strict=False))
         for fitter, bank in self._banks(data, wanted, is_final):
@@ -147,14 +147,14 @@ class _Training:
     def _banks(
         self, data: ProbeDataModule, wanted: Iterable[Probe], is_final: bool
     ) -> Iterator[tuple[Fitter, list[Probe]]]:
-        """For the heads that share a target, as few equal banks as fit the memory budget."""
+        """For the subtasks that share a target, as few equal banks as fit the memory budget."""
         task, earlier = self.task, self.outcomes if is_final else {}
-        targets = [task.probe_target.of_head(head) for head in range(len(data.heads))]
-        for head, target in enumerate(targets):
-            if target in targets[:head]:
+        targets = [task.probe_target.of_subtask(subtask) for subtask in range(len(data.subtasks))]
+        for subtask, target in enumerate(targets):
+            if target in targets[:subtask]:
                 continue
             fitter = Fitter(task, target, data, self.fold, earlier=earlier)
-            probes = sorted(probe for probe in wanted if targets[probe.head] == target)
+            probes = sorted(probe for probe in wanted if targets[probe.subtask] == target)
             weights = fitter.member(probes[0]).network.parameters()
             needed = COPIES_OF_WEIGHTS * sum(part.nbytes for part in weights if part.requires_grad)
             most = max(int(task.config.trainer.bank_memory_gb * 1e9 // max(needed, 1)), 1)
@@ -164,16 +164,16 @@ class _Training:
                 yield replace(fitter, saved=self.saved.part(self.fold, repr(bank))), bank
 
     def _text_only(self, data: ProbeDataModule, is_final: bool) -> Outcomes:
-        """One for each head serves all the cells."""
+        """One for each subtask serves all the cells."""
         penalties = list(map(median_penalty, self.text_only.values())) if is_final else []
         found: Outcomes = {}
-        for head, fit in enumerate(self.task.text_only_fits(data, penalties)):
-            fitter = Fitter(self.task, self.task.probe_target.of_head(head), data, self.fold)
-            folds = self.text_only.setdefault(head, [])
-            outcome = fitter.test_rival(fit.outputs, head, folds if is_final else ())
+        for subtask, fit in enumerate(self.task.text_only_fits(data, penalties)):
+            fitter = Fitter(self.task, self.task.probe_target.of_subtask(subtask), data, self.fold)
+            folds = self.text_only.setdefault(subtask, [])
+            outcome = fitter.test_rival(fit.outputs, subtask, folds if is_final else ())
             outcome.training["penalty"] = fit.penalty
             folds.append(outcome)
-            found[TEXT_ONLY, data.heads[head]] = outcome
+            found[TEXT_ONLY, data.subtasks[subtask]] = outcome
         return found
 
 

@@ -41,7 +41,7 @@ class ScoresByEpoch(Score):
         return [self.recorder]
 
     def measure(self, fit: Fit) -> Iterator[Outcome]:
-        """After an early stop the last scores repeat, so that heads and folds can be averaged."""
+        """After an early stop the last scores repeat, so subtasks and folds can be averaged."""
         name, epochs = fit.headline, self.config.trainer.max_epochs
         for scores in self.recorder.scores:
             points = [

@@ -138,7 +138,7 @@ def _listed(
     names = data.classes or ["high values", "yes"]
     for place, unit in enumerate(units.tolist()):
         yield {
-            **({"label": data.heads[probe.head]} if len(data.heads) > 1 else {}),
+            **({"label": data.subtasks[probe.subtask]} if len(data.subtasks) > 1 else {}),
             "unit": unit,
             **({"vector": int(parts[place]) + 1} if len(found.share) > len(ranking) else {}),
             "explained": float(share[place]),

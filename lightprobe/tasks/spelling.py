@@ -291,7 +291,7 @@ class Characters(Classes[CharacterDataModule]):
             self._readouts[id(backbone)] = fixed_readout(vectors)
         return self._readouts[id(backbone)]
 
-    def head_groups(self, subtasks: Sequence[str]) -> dict[str, list[str]]:
+    def subtask_groups(self, subtasks: Sequence[str]) -> dict[str, list[str]]:
         return {
             "forward": [position for position in subtasks if int(position) > 0],
             "backward": [position for position in subtasks if int(position) < 0],

@@ -83,7 +83,7 @@ class TableTask(LabelTask[TableDataModule]):
         else:
             self.notes.append("Each label is about a whole text. data.span_column marks a part.")
         if not isinstance(self.table.splits["train"][0].label, str):
-            self.use_numbers(several=len(self.table.heads) > 1)
+            self.use_numbers(several=len(self.table.subtasks) > 1)
 
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
@@ -149,7 +149,7 @@ class TableTask(LabelTask[TableDataModule]):
                 bars.update(bar, description=f"Text-only baseline: pass {next(passes)}")
 
             features = text_features({split: data.table.splits[split] for split in data.splits})
-            for subtask in range(len(data.heads)):
+            for subtask in range(len(data.subtasks)):
                 train, dev = (data.real_labels(split, subtask) for split in ("train", "dev"))
                 tried = [penalties[subtask]] if penalties else None
                 model = fit_sparse(
@@ -193,8 +193,8 @@ def _number_records(
     for gold, predicted in zip(data.names[split], values, strict=True):
         if isinstance(gold, tuple):
             yield {
-                "gold": dict(zip(data.heads, gold, strict=True)),
-                "predicted": dict(zip(data.heads, predicted, strict=True)),
+                "gold": dict(zip(data.subtasks, gold, strict=True)),
+                "predicted": dict(zip(data.subtasks, predicted, strict=True)),
             }
         else:
             yield {"gold": gold, "predicted": predicted[0]}

@@ -90,7 +90,7 @@ class Target(ABC, Generic[Data]):
         """The metrics that a test gives, but that mean nothing on this split."""
         return ()
 
-    def of_head(self, subtask: int) -> "Target[Data]":
+    def of_subtask(self, subtask: int) -> "Target[Data]":
         """Subtasks whose targets differ are trained in different banks."""
         return self
 
@@ -98,7 +98,7 @@ class Target(ABC, Generic[Data]):
         """Divides the dev loss, so that subtasks have an equal say in the choice of a layer."""
         return 1
 
-    def head_groups(self, subtasks: Sequence[str]) -> dict[str, list[str]]:
+    def subtask_groups(self, subtasks: Sequence[str]) -> dict[str, list[str]]:
         """Sets of subtasks whose mean headline is reported too."""
         return {}
 
@@ -187,7 +187,7 @@ class Quantities(Target[ProbeDataModule]):
     """Each of several quantities has its own scale and levels."""
     loss_unit = "squared error"
 
-    def of_head(self, subtask: int) -> "Quantities":
+    def of_subtask(self, subtask: int) -> "Quantities":
         return replace(self, subtask=subtask)
 
     def best_headline(self, classes: Sequence[str]) -> str:
@@ -220,7 +220,7 @@ class Quantities(Target[ProbeDataModule]):
     def loss_scale(self, data: ProbeDataModule) -> float:
         return (
             (float(self._training_labels(data).var(correction=0)) or 1)
-            if len(data.heads) > 1
+            if len(data.subtasks) > 1
             else 1
         )
 
@@ -257,5 +257,5 @@ def constant_numbers(train: np.ndarray, test: np.ndarray, whole: bool = True) ->
 
 
 def _is_whole(data: ProbeDataModule) -> bool:
-    real_labels = (examples.labels[: len(data.heads)] for examples in data.splits.values())
+    real_labels = (examples.labels[: len(data.subtasks)] for examples in data.splits.values())
     return not any((labels % 1).any() for labels in real_labels)

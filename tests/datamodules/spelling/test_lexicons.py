@@ -153,8 +153,8 @@ def test_a_shuffled_control_keeps_the_share_of_positives_in_a_sampled_test():
 
 def test_a_position_has_a_target_only_in_words_that_reach_it():
     data = fold_of(CharacterDataModule, positions=6)
-    assert data.heads == ["1", "2", "3", "4", "5", "-1", "-2", "-3", "-4", "-5"]
-    for head, labels in zip(map(int, data.heads), data.splits["test"].labels, strict=True):
+    assert data.subtasks == ["1", "2", "3", "4", "5", "-1", "-2", "-3", "-4", "-5"]
+    for head, labels in zip(map(int, data.subtasks), data.splits["test"].labels, strict=True):
         wanted = [
             (w if head > 0 else w[::-1])[abs(head) - 1 : abs(head)] for w in data.surfaces["test"]
         ]
@@ -163,7 +163,7 @@ def test_a_position_has_a_target_only_in_words_that_reach_it():
 
 def test_presence_is_balanced_for_each_letter_and_ignores_case():
     data = fold_of(PresenceDataModule, [word.title() for word in WORDS])
-    for letter, labels in zip(data.heads, data.splits["train"].labels, strict=True):
+    for letter, labels in zip(data.subtasks, data.splits["train"].labels, strict=True):
         present = np.array([letter in word.lower() for word in data.surfaces["train"]])
         assert (labels[labels >= 0] == present[labels >= 0]).all()
         assert labels[labels >= 0].mean() == 0.5

@@ -91,7 +91,7 @@ def test_several_quantities_are_heads_and_a_row_that_lacks_one_is_skipped(save):
     table = load_table(path, path, path, sound=False, label_column=["y", "X"])
     data = TableDataModule(table, Numbers(), controls=["shuffle"], accelerator="cpu")
     data.setup()
-    assert (list(data.heads), data.gold("test")) == (["y", "X"], [(7, 0.1), (9, -2)])
+    assert (list(data.subtasks), data.gold("test")) == (["y", "X"], [(7, 0.1), (9, -2)])
     assert data.splits["test"].labels.shape == (4, 2)
     assert (data.splits["test"].labels[:2] == np.float32([[7, 9], [0.1, -2]])).all()
     assert data.counts["rows_without_label"] == 3 * 3
