@@ -21,8 +21,8 @@ from probes.solvers.linear.search import LinearFit, Solution, Split, checked, se
 
 # Fewer weights than this are solved for directly.
 MIN_WEIGHTS_FOR_COEFFICIENTS = 500_000
-# The weights of only this many classes exist at a time.
-CLASSES_AT_ONCE = 64
+# The weights of only this many classes exist at a time, and so stay in the processor's cache.
+CLASSES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,13 @@ class _Basis:
 
     def __init__(self, train: _SparseRows) -> None:
         self.train = train
-        self.transposed = _Product.of(train.matrix.T.tocsr())
+        transposed = train.matrix.T.tocsr()
+        self.transposed = _Product.of(transposed)
+        # Many n-grams occur in one row only, and those add to nothing but the diagonal of X X'.
+        is_shared = np.diff(transposed.indptr) > 1
+        shared = transposed[is_shared]
+        self.shared = _Product.of(shared.T.tocsr()), _Product.of(shared)
+        self.diagonal = torch.from_numpy(transposed[~is_shared].power(2).sum(0)).float()[:, None]
 
     def rows_of(self, matrix: csr_array) -> "_RowsByCoefficients":
         return _RowsByCoefficients(self, matrix)
@@ -144,11 +150,24 @@ class _Basis:
     def outputs(self, rows: _Product, coefficients: Tensor) -> Tensor:
         """[size, n] to [size, rows], for any rows, less the training rows' mean."""
         parts = []
-        for chunk in coefficients.split(CLASSES_AT_ONCE):
-            # Coefficients that sum to zero give the same weights whether X is centred or not.
-            weights = self.transposed @ (chunk - chunk.mean(1, keepdim=True)).T.contiguous()
+        for chunk in _centred_chunks(coefficients):
+            weights = self.transposed @ chunk
             parts.append((rows @ weights - self.train.mean @ weights).T)
         return torch.cat(parts)
+
+    def training_outputs(self, coefficients: Tensor) -> Tensor:
+        """The same for the training rows themselves: A X X', [size, n]."""
+        (rows, columns), parts = self.shared, []
+        for chunk in _centred_chunks(coefficients):
+            outputs = (rows @ (columns @ chunk)).addcmul_(self.diagonal, chunk)
+            parts.append(outputs.sub_(outputs.mean(0)).T)
+        return torch.cat(parts)
+
+
+def _centred_chunks(coefficients: Tensor) -> Iterator[Tensor]:
+    """Each [n, some classes]. With a sum of zero, it makes no difference whether X is centred."""
+    for chunk in coefficients.split(CLASSES_AT_ONCE):
+        yield (chunk - chunk.mean(1, keepdim=True)).T.contiguous()
 
 
 class _RowsByCoefficients:
@@ -171,7 +190,7 @@ class _RowsByCoefficients:
         return outputs if self.is_basis else self.basis.outputs(self.product, coefficients)
 
     def weighted_sums(self, shares: Tensor) -> Tensor:
-        return torch.cat([self.basis.outputs(self.product, shares), shares], -1).div_(2)
+        return torch.cat([self.basis.training_outputs(shares), shares], -1).div_(2)
 
     def norm_gradient(self, weights: Tensor) -> Tensor:
         return _swapped(weights).div_(2)

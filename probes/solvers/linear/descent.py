@@ -149,11 +149,11 @@ class _Objectives:
         for parts in zip(*(rows.labelled(self.labels) for rows in sources), strict=True):
             blocks, (labels, *_) = zip(*parts, strict=True)
             pairs = zip(blocks, flat.split_with_sizes(columns), strict=True)
-            outputs = torch.cat([block.outputs(part) for block, part in pairs])
-            terms = self.loss.terms(outputs.unflatten(0, bias.shape[:2]).add_(bias), labels)
+            outputs = _joined([block.outputs(part) for block, part in pairs])
+            terms = self.loss.terms(outputs.unflatten(0, bias.shape[:2]) + bias, labels)
             total += terms.total
             pairs = zip(blocks, terms.slopes.flatten(0, 1).split_with_sizes(columns), strict=True)
-            by_weights += torch.cat([block.weighted_sums(part) for block, part in pairs])
+            by_weights += _joined([block.weighted_sums(part) for block, part in pairs])
             by_bias += terms.slopes.sum(2)
             curvature += terms.curvature.sum(2)
         if len(self.absent):
@@ -177,7 +177,7 @@ class _Objectives:
             sources, sizes = self._runs(which)
             given = (weights.contiguous(), curvature, penalties)
             runs = zip(sources, *(part.split_with_sizes(sizes) for part in given), strict=True)
-            weights = torch.cat([rows.precondition(*parts) for rows, *parts in runs])
+            weights = _joined([rows.precondition(*parts) for rows, *parts in runs])
             scaled = torch.cat([weights, bias / curvature], 3)
         else:
             columns = vectors.unflatten(2, (self.loss.size, -1)).permute(0, 2, 3, 1)
@@ -198,6 +198,11 @@ class _Objectives:
         """Weights [..., size, dim] and bias [..., size, 1]."""
         points = points.unflatten(-1, (self.loss.size, -1))
         return points[..., :-1], points[..., -1:]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """`torch.cat`, which would copy a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def hessians_pay(rows: DenseRows, loss: Loss) -> bool:
