@@ -22,6 +22,11 @@ class DibsRecorder(Callback):
         self.losses: list[dict[int, float]] = []
         """By member, then by step. A member that stops early has no later entries."""
 
+    @property
+    def state_key(self) -> str:
+        """So that a Trainer can have one of each kind."""
+        return f"DibsRecorder(every_step={self.every_step})"
+
     def state_dict(self) -> dict[str, Any]:
         return {"planned_steps": self.planned_steps, "losses": self.losses}
 

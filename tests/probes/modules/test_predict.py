@@ -53,7 +53,7 @@ def test_every_family_predicts_without_labels_what_it_does_in_a_test(family, bat
 
 
 def test_a_datamodule_predicts_its_test_split_in_order():
-    data, probe = blobs(10), probes.ClassifierProbe(nn.Identity())
+    data, probe = blobs(10, standardise=False), probes.ClassifierProbe(nn.Identity())
     trainer().predict(probe, datamodule=data)
     assert probe.predictions[0]["label"].tolist() == data.splits["test"].labels[0].tolist()
 
