@@ -40,6 +40,10 @@ OLDER = "older"
 """The folder, in a run's or a study's, of the older results that have been replaced."""
 FITS = ".fits"
 """The folder in which an unfinished cell keeps its bank's finished fits."""
+# A single run's folder may hold the user's files too, which stay where they are.
+# `results.json` is deleted first, since it vouches for the others.
+RUN_FILES = (RESULTS, *FILES_BESIDE, CURVES, *FORMAT_1_RUN_FILES)
+RUN_FOLDERS = ("report", "wandb")
 
 Resamples = dict[str, "np.ndarray"]
 """For each metric, [resamples]: its score on each of the bootstrap's draws."""
@@ -204,12 +208,6 @@ def natural_order(name: object) -> list[str | float]:
     """A key that puts `layer=2` before `layer=10`, and `lr=1e-05` before `lr=0.1`."""
     parts = re.split(r"(?<==)(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)", str(name))
     return [float(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-# A single run's folder may hold the user's files too, which stay where they are.
-# `results.json` is deleted first, since it vouches for the others.
-RUN_FILES = (RESULTS, *FILES_BESIDE, CURVES, *FORMAT_1_RUN_FILES)
-RUN_FOLDERS = ("report", "wandb")
 
 
 def describe_older(*cells: Result) -> str:

@@ -1,4 +1,7 @@
-"""Results as data frames: a row for each cell, and a summary over seeds."""
+"""Results as data frames: a row for each cell, and a summary over seeds.
+
+Checkpoints of one training run get a `run` and a step, which make an ordered axis with no best.
+"""
 
 import re
 import warnings
@@ -16,59 +19,13 @@ from lightprobe.store.current import read_current_cells
 from lightprobe.store.result import Result, config_columns, score_columns
 from lightprobe_core.storage import value_digest
 
+SEEDS = ("seed", "backbone.init_seed")
+CHOSEN_KEYS = ("backbone.layer", "backbone.head")
 RUN, STEP = "run", "backbone.step"
 MODEL_KEYS = ["backbone.name", "backbone.revision"]
 
 Model = tuple[str | None, str | None, float | None]
 """The name, revision and step in a config."""
-
-
-def _with_steps(frame: pd.DataFrame) -> pd.DataFrame:
-    """Give each checkpoint its `run` and its step, if the frame holds others of that run.
-
-    They come before the model's name, so that tables sort by them. Any other model is its own run.
-    """
-    if frame.empty:
-        return frame
-    models = frame[[*MODEL_KEYS, STEP]].astype(object)
-    rows = [*models.where(models.notna(), None).itertuples(index=False, name=None)]
-    found = _places(set(rows))
-    steps: dict[str, list[int]] = {}
-    for run, step in filter(None, found.values()):
-        steps.setdefault(run, []).append(step)
-    # Two models at one step are not one run, whatever their names say.
-    runs = {run for run, saved in steps.items() if len(saved) == len(set(saved)) > 1}
-    if not runs:
-        return frame
-    places = [
-        place if (place := found[row]) and place.run in runs else (row[0], None) for row in rows
-    ]
-    frame, first = frame.drop(columns=STEP), list(frame.columns).index(MODEL_KEYS[0])
-    added = pd.DataFrame(places, frame.index, [RUN, STEP])
-    return pd.concat([frame.iloc[:, :first], added, frame.iloc[:, first:]], axis=1)
-
-
-def steps_of(frame: pd.DataFrame) -> pd.Series:
-    """Each cell's step, or NaN where its model is not one of several checkpoints."""
-    return frame[STEP].astype(float) if RUN in frame else pd.Series(float("nan"), frame.index)
-
-
-def _places(models: set[Model]) -> dict[Model, Saved | None]:
-    """A step that the config gives joins the run of the same name, or else that of its folder."""
-    places = {model: saved_at(model[0] or "", model[1]) for model in models}
-    names = Counter(name for name, *_ in models)
-    names.update(saved.run for saved in places.values() if saved)
-    for model, saved in places.items():
-        name, _, step = model
-        if step is not None:
-            folder = PurePath(name or "").parent
-            run = saved.run if saved else name if names[name] > 1 else str(folder)
-            places[model] = Saved(run if run and run != "." else "checkpoints", int(step))
-    return places
-
-
-SEEDS = ("seed", "backbone.init_seed")
-CHOSEN_KEYS = ("backbone.layer", "backbone.head")
 
 
 def load_study(output: str | Path) -> pd.DataFrame:
@@ -101,6 +58,50 @@ def _row(result: Result) -> dict[str, Any]:
         "warnings": " ".join(warning.kind for warning in result.warnings),
         "cell": result.id,
     }
+
+
+def _with_steps(frame: pd.DataFrame) -> pd.DataFrame:
+    """Give each checkpoint its `run` and its step, if the frame holds others of that run.
+
+    They come before the model's name, so that tables sort by them. Any other model is its own run.
+    """
+    if frame.empty:
+        return frame
+    models = frame[[*MODEL_KEYS, STEP]].astype(object)
+    rows = [*models.where(models.notna(), None).itertuples(index=False, name=None)]
+    found = _checkpoints(set(rows))
+    steps: dict[str, list[int]] = {}
+    for run, step in filter(None, found.values()):
+        steps.setdefault(run, []).append(step)
+    # Two models at one step are not one run, whatever their names say.
+    runs = {run for run, saved in steps.items() if len(saved) == len(set(saved)) > 1}
+    if not runs:
+        return frame
+    places = [
+        place if (place := found[row]) and place.run in runs else (row[0], None) for row in rows
+    ]
+    frame, first = frame.drop(columns=STEP), list(frame.columns).index(MODEL_KEYS[0])
+    added = pd.DataFrame(places, frame.index, [RUN, STEP])
+    return pd.concat([frame.iloc[:, :first], added, frame.iloc[:, first:]], axis=1)
+
+
+def steps_of(frame: pd.DataFrame) -> pd.Series:
+    """Each cell's step, or NaN where its model is not one of several checkpoints."""
+    return frame[STEP].astype(float) if RUN in frame else pd.Series(float("nan"), frame.index)
+
+
+def _checkpoints(models: set[Model]) -> dict[Model, Saved | None]:
+    """A step that the config gives joins the run of the same name, or else that of its folder."""
+    places = {model: saved_at(model[0] or "", model[1]) for model in models}
+    names = Counter(name for name, *_ in models)
+    names.update(saved.run for saved in places.values() if saved)
+    for model, saved in places.items():
+        name, _, step = model
+        if step is not None:
+            folder = PurePath(name or "").parent
+            run = saved.run if saved else name if names[name] > 1 else str(folder)
+            places[model] = Saved(run if run and run != "." else "checkpoints", int(step))
+    return places
 
 
 def varied_keys(frame: pd.DataFrame) -> list[str]:
