@@ -37,9 +37,10 @@ def identity_differences(stored: Mapping[str, Any], found: Mapping[str, Any]) ->
     weights = stored["weights"], found["weights"]
     if not same_weights(*weights):
         return ["weights", *changed]
-    is_exact = weights[0] == weights[1] and weights[0]["dtype"] == "float32"
-    is_alike = same_trial(stored.get("trial", ()), found.get("trial", ()), is_exact)
-    return changed if is_alike else [*changed, "trial"]
+    if weights[0] != weights[1]:  # Another dtype can move the states as far as a hook would.
+        return changed
+    trials = stored.get("trial", ()), found.get("trial", ())
+    return changed if same_trial(*trials, weights[0]["dtype"] == "float32") else [*changed, "trial"]
 
 
 def same_weights(stored: Weights, found: Weights) -> bool:
@@ -140,6 +141,7 @@ def run_trial(encoder: Any, architecture: Architecture) -> list[float]:
 
 
 def same_trial(stored: Iterable[float], found: Iterable[float], is_float32: bool) -> bool:
-    rounding = 1e-3 if is_float32 else 5e-2
+    # In bfloat16, another attention kernel alone moves one of SmolLM2's moments by 7%.
+    rounding = 1e-3 if is_float32 else 0.2
     pairs = zip(stored, found, strict=False)
     return all(math.isclose(a, b, rel_tol=rounding, abs_tol=rounding) for a, b in pairs)

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from backbones.hf.identity import describe_tensors, same_weights
+from backbones.hf.identity import describe_tensors, identity_differences, same_weights
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -48,3 +48,10 @@ def test_a_step_smaller_than_the_checkpoints_rounding_shows_in_float32():
 def test_a_huge_matrix_is_sampled_and_never_copied():
     huge = torch.ones(1, 1).expand(200_000, 200_000)  # A copy would take 160 GB.
     assert not same_weights(describe_tensors([huge]), describe_tensors([huge[1:]]))
+
+
+def test_states_are_compared_only_in_one_dtype():
+    stored = {"weights": described(weights()), "trial": [2.1]}
+    assert identity_differences(stored, stored | {"trial": [1.7]}) == ["trial"]
+    halved = {"weights": described(weights(), torch.bfloat16), "trial": [1.0]}
+    assert identity_differences(stored, halved) == []
