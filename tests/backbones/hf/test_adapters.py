@@ -250,5 +250,5 @@ def test_a_run_with_an_adapter_misses_the_cache_and_its_probe_keeps_it(trained, 
     assert solved(options, f"backbone.adapter={adapter} output=own")["metrics"] != plain["metrics"]
     probe = lightprobe.load_probe("own")
     assert len(probe.label([WORDS])[0]) == len(WORDS)
-    with pytest.raises(UserError, match="differs from that in: adapter"):
+    with pytest.raises(UserError, match="differs from that in: weights"):
         probe.label([WORDS], HuggingFaceBackbone(base))

@@ -73,7 +73,7 @@ def test_a_saved_mix_of_two_spans_answers_as_in_its_test():
     ]
     pd.DataFrame(rows).to_csv("rows.csv")
     table = ["task=label", "data.train=rows.csv", "data.span_column=[span,other]"]
-    lightprobe.run(PLANTED, [*MIXED, *table])
+    lightprobe.run(PLANTED, [*MIXED, *table, "data.cross_validate=false"])
     lines = pd.read_json("out/predictions.jsonl", lines=True)
     spans = list(zip(lines["span"], lines["second_span"], strict=True))
     found = lightprobe.load_probe("out").probabilities(list(lines["text"]), spans=spans)

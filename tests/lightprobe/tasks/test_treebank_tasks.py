@@ -201,7 +201,7 @@ def test_a_second_run_loads_no_model_and_a_probe_refuses_another(
     first = quick(settings, "output=first")
     probe = lightprobe.load_probe("first")
     assert len(probe.label(["Cats don't purr."])[0]) == 5
-    with pytest.raises(UserError, match="differs from that in: revision"):
+    with pytest.raises(UserError, match="differs from that in: weights"):
         probe.label(["Cats purr."], HuggingFaceBackbone(tiny_models["bert"]))
 
     monkeypatch.setattr("backbones.hf.backbone.load_model", lambda *_, **__: pytest.fail("loaded"))
