@@ -50,7 +50,7 @@ from lightprobe.store.frames import (
     telling_keys,
     varied_keys,
 )
-from lightprobe.store.result import TEXT_ONLY, Result, Rival, Scores, describe_place
+from lightprobe.store.result import TEXT_ONLY, Result, Rival, Scores
 from lightprobe_core.storage import value_digest
 
 PLACE = ["question", "model", "init", "setting", "layer"]
@@ -216,11 +216,6 @@ class Study:
         tied = [tied_places(choice) if len(choice.tied) > 1 else "" for choice in choices]
         table["tied_layers"] = pd.Series(tied).mask(is_twin, "")
         return table.loc[:, (table.notna() & table.ne("")).any()]
-
-    def best_of(self, question: str) -> tuple[Any, str]:
-        """That row, and how a caption names it."""
-        [row] = [row for row in self.best_of_questions if row.question == question]
-        return row, f"{question} from {row.label}, {describe_place(self.cells[row.cell])}"
 
     @cached_property
     def shown(self) -> list[Metric]:
