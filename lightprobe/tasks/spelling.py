@@ -30,8 +30,8 @@ from datamodules.splitting import TUNING, Fold
 from datamodules.vectors.examples import NO_TARGET
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
-from lightprobe.outcome import Baseline, Point, Record, rounded
-from lightprobe.tasks.base import Leak, Predictions, Preview, TrainedTask
+from lightprobe.outcome import Baseline, Leak, Point, Record, rounded
+from lightprobe.tasks.base import Predictions, Preview, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Target
 from probes import BinaryProbe, Member, ProbeBank
 from probes.networks.layers import fixed_readout

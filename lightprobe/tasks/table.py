@@ -19,8 +19,8 @@ from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
 from lightprobe.inference.from_config import put_positive_second, row_options
-from lightprobe.outcome import Record, rounded, token_record
-from lightprobe.tasks.base import Leak, Predictions, Preview, Tables, TextFit, TrainedTask
+from lightprobe.outcome import Leak, Record, rounded, token_record
+from lightprobe.tasks.base import Predictions, Preview, Tables, TextFit, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Tags, Target
 from lightprobe_core.errors import UserError
 from lightprobe_core.progress import progress_bars
