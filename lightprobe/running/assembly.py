@@ -336,6 +336,7 @@ def provenance(
         data_hashes=dict(files),
         plugins=plugin_digests(config),
         test_set=value_digest([config.task, config.data.feature, run.test_sets, *groups]),
+        transfer_sets=run.transfer_sets,
         device=torch.cuda.get_device_name(run.device) if on_gpu else "cpu",
         threads=torch.get_num_threads(),
         precision=precision_of(config.trainer.precision, run.device),

@@ -38,6 +38,8 @@ class CellRun:
     counts: Counter[str] = field(default_factory=Counter)
     test_sets: list[str] = field(default_factory=list)
     """A digest for each fold. Two cells with the same can be compared in pairs."""
+    transfer_sets: dict[str, str] = field(default_factory=dict)
+    """Likewise, for each transfer test."""
     predictions: list[Record] = field(default_factory=list)
     transfer_predictions: list[Record] = field(default_factory=list)
     leaks: list[Mapping[str, Leak]] = field(default_factory=list)
@@ -84,7 +86,7 @@ class CellRun:
                 ]
                 self.counts[f"{split}_examples"] += len(lines)
         self._add_transfers(task, data, outcomes)
-        self.test_sets.append(value_digest([data.forms("test"), data.subtasks, data.gold("test")]))
+        self.test_sets.append(_digest_of_test(data, "test"))
         self.leaks.append(leaks)
         self.counts.update(data.counts)
         if fold == 0:
@@ -116,7 +118,12 @@ class CellRun:
                 for subtask in data.subtasks
             }
             lines = task.records_of(data, split, given)
+            self.transfer_sets[split] = _digest_of_test(data, split)
             self.transfer_predictions += [{"test": split, **line} for line in lines]
+
+
+def _digest_of_test(data: ProbeDataModule, split: str) -> str:
+    return value_digest([data.forms(split), data.subtasks, data.gold(split)])
 
 
 def write_cell(cell: files.Cell, result: Result, resamples: files.Resamples, run: CellRun) -> None:

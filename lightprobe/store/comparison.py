@@ -187,4 +187,5 @@ def _test_id(cell: Scored, test: str) -> object:
     origin = cell.results.provenance
     if test == OWN_TEST:
         return origin.test_set
-    return origin.test_set, sorted(origin.data_hashes.values()), cell.scores(test).units
+    # One file can give two tests: a limit samples it, and its copies of training rows are dropped.
+    return origin.test_set, sorted(origin.data_hashes.values()), origin.transfer_sets.get(test)

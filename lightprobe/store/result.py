@@ -137,6 +137,8 @@ class Provenance(JsonRecord):
     plugins: list[str]
     test_set: str
     """A digest. Two cells with the same can be compared in pairs."""
+    transfer_sets: dict[str, str] = field(default_factory=dict)
+    """Likewise, of the rows that were scored in each transfer test."""
     device: str
     threads: int
     precision: str
