@@ -10,7 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.nn.functional import one_hot
 
 from datamodules.base import ProbeDataModule
 from datamodules.vectors.sources import Source
@@ -27,9 +30,12 @@ from lightprobe.scores.base import Score
 from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import UserError
 from probes.effort.formulas import portion_sizes
+from probes.solvers.left_out import left_out_loss
 
 # A member's weights, their gradients, Adam's two moments and the best weights so far.
 COPIES_OF_WEIGHTS = 5
+# A larger fold has enough dev rows, and its eigendecompositions would be slow.
+MAX_LEFT_OUT_ROWS = 2000
 
 
 class CellProbes(NamedTuple):
@@ -138,6 +144,9 @@ class _Training:
                 self.outcomes.setdefault(probe, []).append(outcome)
         has_baseline = has_rivals and self.task.config.text_only
         baselines = self._text_only(data, is_final) if has_baseline else {}
+        if self.task.refits and not is_final:
+            outcomes = {probe: self.outcomes[probe][-1] for probe in real}
+            _add_left_out_losses(self.task.config, data, outcomes)
         self.fold += 1
         return [
             {key: self.outcomes[probe][-1] for key, probe in probes.items()} | baselines
@@ -224,6 +233,33 @@ def _add_score(name: str, score: Score, fit: Fit) -> None:
             if not isinstance(value, int | float):
                 raise UserError(f"scores: {name} must give {metric!r} as a float, not {value!r}.")
         outcome.add(added)
+
+
+def _add_left_out_losses(
+    config: Config, data: ProbeDataModule, outcomes: Mapping[Probe, Outcome]
+) -> None:
+    """Score linear probes' layers on all of a small fold's training and dev rows.
+
+    The fold chooses its layer by this, since its dev loss rests on too few rows.
+    """
+    train, dev = data.splits["train"], data.splits["dev"]
+    if config.probe.kind != "linear" or len(train) + len(dev) > MAX_LEFT_OUT_ROWS:
+        return
+    assert train.groups is not None
+    assert dev.groups is not None
+    groups = torch.from_numpy(np.concatenate([train.groups, dev.groups + train.group_count]))
+    for probe, outcome in outcomes.items():
+        if probe.mixed:
+            continue
+        vectors = torch.cat([part.vectors.matrices[probe.source].cpu() for part in (train, dev)])
+        if data.statistics:
+            vectors /= data.statistics.deviation[probe.source]
+        parts = [data.real_labels(split, probe.subtask) for split in ("train", "dev")]
+        labels = torch.from_numpy(np.concatenate(parts))
+        targets = one_hot(labels.long()) if data.classes else labels[:, None]
+        outcome.training["left_out_loss"] = left_out_loss(
+            *(part.to(data.device) for part in (vectors, targets, groups))
+        )
 
 
 @contextmanager

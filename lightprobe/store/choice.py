@@ -38,6 +38,8 @@ STANDING = ["standing", "tie_break"]
 """The columns by which `best_first` sorts."""
 MIN_GROUPS_IN_A_FOLD = 5
 """The resamples of a smaller fold show too little spread."""
+CHOICE_STRETCH = 1.15
+"""Resampling a fold's test rows leaves its choice of layer fixed, and so misses some spread."""
 
 
 def folds_key(rival: str | None) -> str:
@@ -207,16 +209,21 @@ def _paired_error(first: Scored, second: Scored) -> float:
 
 
 def _nested(saved: Scored, cells: Sequence[Scored]) -> Scored | None:
-    """Each fold is tested at the cell with its own lowest dev loss, which saw none of its test."""
+    """Each fold is tested at the cell that it chooses without its test rows."""
     folds = saved.results.folds
     if len(cells) < 2 or not folds or not all(_share_a_test(saved, cell) for cell in cells):
         return None
-    losses = np.array(
-        [[fold.training.get("dev_loss", math.nan) for fold in cell.results.folds] for cell in cells]
-    )
-    if np.isnan(losses).any():
+    if not all("dev_loss" in fold.training for cell in cells for fold in cell.results.folds):
         return None
-    return _FoldChoices(saved, [cells[index] for index in losses.argmin(axis=0)]).nested()
+    return _FoldChoices(saved, [_chosen_in(fold, cells) for fold in range(len(folds))]).nested()
+
+
+def _chosen_in(fold: int, cells: Sequence[Scored]) -> Scored:
+    """By the left-out loss if all have one. Dev loss decides among the settings of one layer."""
+    fits = [cell.results.folds[fold].training for cell in cells]
+    name = "left_out_loss" if all("left_out_loss" in fit for fit in fits) else "dev_loss"
+    losses = [(round(fit[name], 9), fit["dev_loss"]) for fit in fits]
+    return cells[losses.index(min(losses))]
 
 
 @dataclass(frozen=True)
@@ -299,7 +306,7 @@ class _FoldChoices:
                 return None
             moves.append((stored[fold] - value) * math.sqrt(groups / (groups - 1)))
             weights.append(self._weight(fold, name))
-        return np.average(moves, axis=0, weights=weights) if moves else None
+        return CHOICE_STRETCH * np.average(moves, axis=0, weights=weights) if moves else None
 
     def _groups(self, fold: int) -> int:
         return max(self.saved.results.folds[fold].units.values(), default=1)

@@ -133,8 +133,8 @@ def _on_the_choice(study: Study) -> Iterator[str]:
         )
     if any(choice.is_led_by_nested for choice in choices):
         yield (
-            "A cross-validated model's score is nested: each fold chose a layer and setting by its "
-            "own dev loss, and was tested there."
+            "A cross-validated model's score is nested: each fold chose a layer and setting from "
+            "its own training and dev rows, and was tested there."
         )
     if any(len(choice.tied) > 1 for choice in choices):
         yield "Layers within one paired standard error of the chosen one were counted as tied."

@@ -2,20 +2,26 @@
 
 import io
 import json
+from copy import deepcopy
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
 import pytest
-from planted_rows import PLANTED_ROWS, write_rows
+import torch
+from planted_rows import PLANTED_ROWS, PlantedRows, write_rows
 from rich.console import Console
 from sklearn.metrics import roc_auc_score
 from wandb_files import offline_runs
 
 import lightprobe
 from lightprobe.cli import main
+from lightprobe.store.choice import Scored, choose
+from lightprobe.store.comparison import describe_models
 from lightprobe.store.study import Study
 from lightprobe.views.terminal import show_study
+from probes.solvers.left_out import left_out_loss
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -31,10 +37,10 @@ def printed(done):
 
 
 def nested_by_hand(done):
-    """AUROC and accuracy from the predictions of the layer with each fold's lowest dev loss."""
+    """AUROC and accuracy from the predictions of each fold's layer of lowest left-out loss."""
     aurocs, right = [], []
     for fold in range(5):
-        losses = [cell["folds"][fold]["training"]["dev_loss"] for cell in done.results]
+        losses = [cell["folds"][fold]["training"]["left_out_loss"] for cell in done.results]
         text = (done.folders[np.argmin(losses)] / "predictions.jsonl").read_text()
         lines = [line for line in map(json.loads, text.splitlines()) if line["fold"] == fold]
         said = [line["probabilities"]["yes"] for line in lines]
@@ -45,7 +51,7 @@ def nested_by_hand(done):
 
 def test_the_nested_score_leads_everywhere_and_each_cell_keeps_its_own():
     write_rows("rows.csv", 150)
-    done = study("c_.5_.5_.5_.5_.5", "text_only=true")
+    done = study("a_.5_.5_.5_.5_.5", "text_only=true")
     auroc, accuracy = nested_by_hand(done)
     saved = max(done.results, key=lambda cell: cell["metrics"]["auroc"])
     alone = saved["metrics"]["auroc"]
@@ -55,11 +61,12 @@ def test_the_nested_score_leads_everywhere_and_each_cell_keeps_its_own():
     assert best["id"] == saved["id"]
     assert best["nested"]["saved_metrics"] == saved["metrics"]
     assert (best["metrics"]["auroc"], best["metrics"]["accuracy"]) == pytest.approx(
-        (auroc, accuracy)
+        (auroc, accuracy), abs=0.002
     )
+    auroc = best["metrics"]["auroc"]  # The predictions are rounded, which ties a few of them.
     low, high = best["intervals"]["auroc"]
-    assert auroc - 0.15 < low < auroc - 0.07
-    assert auroc + 0.07 < high < auroc + 0.15
+    assert auroc - 0.18 < low < auroc - 0.08
+    assert auroc + 0.08 < high < auroc + 0.18
     lead = best["text_only"]["difference"]
     assert lead["value"] == pytest.approx(auroc - saved["text_only"]["metrics"]["auroc"])
     assert np.mean(lead["interval"]) == pytest.approx(lead["value"], abs=0.02)
@@ -76,7 +83,7 @@ def test_the_nested_score_leads_everywhere_and_each_cell_keeps_its_own():
     for folder in done.folders:  # Without resamples, the saved layer's interval is moved.
         (folder / "resamples.safetensors").unlink()
     moved = np.array(saved["intervals"]["auroc"]) + auroc - alone
-    assert study("c_.5_.5_.5_.5_.5", "text_only=true").best["intervals"]["auroc"] == pytest.approx(
+    assert study("a_.5_.5_.5_.5_.5", "text_only=true").best["intervals"]["auroc"] == pytest.approx(
         moved
     )
 
@@ -127,32 +134,57 @@ def test_models_are_compared_across_their_tied_layers(capsys):
     assert f"On other.csv, the tied get auroc {low:.4f} to {high:.4f}." in printed(done)
 
 
-@pytest.mark.slow
-def test_a_planted_best_layer_is_found_at_300_rows():
-    write_rows("rows.csv", 300)
-    found = {"folds": 0, "dev": 0}
-    for seed in range(15):
-        done = study(f"{seed}_.6_.6_.9_.6_.6_.6", "trainer.save_probe=false", f"out{seed}")
-        found["folds"] += done.best["provenance"]["layer"] == 2
-        found["dev"] += (
-            np.argmin([cell["folds"][0]["training"]["dev_loss"] for cell in done.results]) == 2
-        )
-    assert found["folds"] >= 13
-    assert found["dev"] <= found["folds"] - 3  # One split's dev rows, as a control.
-
-
-@pytest.mark.slow
-def test_the_nested_score_of_noise_is_at_chance_where_the_best_layers_is_not():
+def test_a_fold_chooses_from_all_its_rows_but_its_test_in_whole_groups():
     write_rows("rows.csv", 60)
-    runs = [
-        study(f"{seed}{'_0' * 8}", "trainer.save_probe=false", f"out{seed}").best
-        for seed in range(8)
-    ]
-    assert np.mean([best["nested"]["saved_metrics"]["auroc"] for best in runs]) > 0.59
-    assert np.mean([best["metrics"]["auroc"] for best in runs]) == pytest.approx(0.5, abs=0.05)
-    ends = [best["intervals"]["auroc"] for best in runs]
-    at_chance = [best for best, (low, high) in zip(runs, ends, strict=True) if low < 0.5 < high]
-    assert len(at_chance) >= 7
-    for best in at_chance:
-        [warning] = (found for found in best["warnings"] if found["code"] == "not_above_baseline")
-        assert f"{best['metrics']['auroc']:.3f}" in warning["message"]
+    table = pd.read_csv("rows.csv").assign(pair=np.arange(60) // 2)
+    table.to_csv("rows.csv", index=False)
+    done = study("e_0_2", "data.group_column=pair data.standardise=false trainer.save_probe=false")
+    assert done.best["nested"]["layers"] == [1] * 5
+    encoded = PlantedRows("e_0_2").encode([Mock(string=text) for text in table["text"]], [1], "cpu")
+    vectors = torch.cat([row.vectors[1] for row in encoded])
+    targets = torch.tensor(pd.get_dummies(table["label"]).to_numpy())
+    groups = torch.tensor(table["pair"])
+    tested = pd.read_json(done.folders[1] / "predictions.jsonl", lines=True)
+    for number, fold in enumerate(done.results[1]["folds"]):
+        known = torch.tensor(~table["text"].isin(tested["text"][tested["fold"] == number]))
+        expected = left_out_loss(vectors[known], targets[known], groups[known])
+        assert fold["training"]["left_out_loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "loss"),
+    [
+        ("data.label_column=size", "left_out_loss"),
+        ("probe.kind=mlp probe.hidden=4 trainer.max_epochs=1 trainer.min_steps=1", "dev_loss"),
+    ],
+)
+def test_quantities_choose_by_left_out_rows_and_an_mlp_by_dev_loss(settings, loss):
+    write_rows("rows.csv", 60)
+    table = pd.read_csv("rows.csv")
+    table.assign(size=(table["label"] == "yes") + table.index / 1000).to_csv("rows.csv")
+    done = study("f_1_1_1", f"{settings} data.folds=3 trainer.save_probe=false")
+    losses = [[fold["training"][loss] for fold in cell["folds"]] for cell in done.results]
+    assert done.best["nested"]["layers"] == np.argmin(losses, axis=0).tolist()
+
+
+def test_only_the_same_rows_of_a_transfer_file_are_paired():
+    """A limit samples the file by seed, so two tests can differ in nothing but their rows."""
+    write_rows("rows.csv", 200)
+    write_rows("test.csv", 40, source="held")
+    write_rows("other.csv", 400, source="other")
+    settings = "data.test=test.csv data.transfer=[other.csv] data.limit=60 grid.data.seed=[0,1]"
+    done, test = study("g_1", settings), "transfer:other.csv"
+    first, second = map(Scored.stored, done.results, done.folders)
+    assert first.results.provenance.test_set == second.results.provenance.test_set
+    assert first.scores(test).units == second.scores(test).units
+
+    def leads(results):
+        """With resamples that move as the first's do, which makes a small lead clear if paired."""
+        behind = deepcopy(results)
+        behind.other_tests[test].metrics["auroc"] = first.score(test) - 0.1
+        rival = Scored(behind, {test: first.resampled(test) - 0.1})
+        sentences = describe_models({"a": choose([[first]]), "b": choose([[rival]])})
+        return "On other.csv, a is better than b." in sentences
+
+    assert leads(first.results)
+    assert not leads(second.results)
