@@ -68,10 +68,14 @@ def test_a_study_leaves_one_offline_run_per_cell_and_a_table():
         assert live[-3:] == [point["dev_loss"] for point in curves["training"]]
         logged |= {key for row in run["history"] for key in row}
 
-    [path] = {path.resolve() for path in Path("study/wandb").rglob("*.table.json")}
-    table = json.loads(path.read_text())
-    accuracies = [row[table["columns"].index("accuracy")] for row in table["data"]]
-    assert accuracies == pytest.approx([results["metrics"]["accuracy"] for results in done.results])
+    def accuracies(name):
+        [text] = {path.read_text() for path in Path("study/wandb").rglob(f"{name}_*.table.json")}
+        table = json.loads(text)
+        return [row[table["columns"].index("accuracy")] for row in table["data"]]
+
+    scores = [results["metrics"]["accuracy"] for results in done.results]
+    assert accuracies("cells") == pytest.approx(scores)
+    assert accuracies("chosen") == pytest.approx([done.best["metrics"]["accuracy"]])
 
     from lightprobe.views.wandb.study import build_dashboard
 
