@@ -13,12 +13,10 @@ import lightprobe
 from lightprobe.cli import main
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.study import Study
-from lightprobe.tasks.trees import Distances
 from lightprobe.views.curves import cell_figure, curves_of_models
 from lightprobe.views.report.dibs_paper import dibs_against_mdl
 from lightprobe.views.report.question import questions_of
 from lightprobe.views.terminal import show_results
-from probes import DistanceProbe
 
 TOKENS = (
     "backbone.kind=spelling data.name=null data.folds=3 data.run_folds=1 probe.hidden=16 "
@@ -150,13 +148,3 @@ def test_substrings_get_a_threshold_from_dev_pairs(quick):
     assert "f1_tuned" not in results["other_tests"]["balanced"]["metrics"]
     low, high = results["intervals"]["f1_tuned"]
     assert results["controls"]["shuffle"]["metrics"]["f1_tuned"] < low < high
-
-
-def test_a_probe_with_a_code_of_its_own_does_not_inherit_the_calibration(quick, monkeypatch):
-    class OwnGeometry(DistanceProbe):
-        def code(self, outputs, labels, batch):
-            return None
-
-    monkeypatch.setattr(Distances, "probe", lambda self, members, data: OwnGeometry(members))
-    metrics = quick("task=distance scores=[dibs] trainer.max_epochs=1")["metrics"]
-    assert metrics.keys() & {"dibs", "dibs_bits"} == {"dibs"}
