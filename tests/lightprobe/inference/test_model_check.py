@@ -59,6 +59,7 @@ def test_predict_finds_a_moved_model(train, chat_model, tmp_path, capsys):
         shutil.move("second", "first")
 
 
+@pytest.mark.filterwarnings("error:This probe was trained", "error:The model has the weights")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("auto", [AutoModel, AutoModelForCausalLM])
 def test_the_same_weights_work_in_any_dtype_and_under_any_head(

@@ -122,6 +122,7 @@ def test_a_masked_model_with_no_head_keeps_its_first_token(tiny_models):
         assert_same(found, model(**batch).last_hidden_state)
 
 
+@pytest.mark.filterwarnings("ignore:This probe was trained on")
 def test_a_peft_model_in_bfloat16_is_steered(tiny_models, probe):
     import peft
 
