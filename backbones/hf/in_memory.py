@@ -72,7 +72,7 @@ class LoadedBackbone(HuggingFaceBackbone):
         return identity | {"init_seed": seed, "trial": self._trained_trial()} | self._rare_options
 
     @property
-    def identity(self) -> dict[str, Any]:  # type: ignore[override]
+    def identity(self) -> dict[str, Any]:
         return self._all_heads.measured_identity
 
     def refresh(self, hooks: bool = True) -> None:

@@ -135,7 +135,7 @@ class ModelFinder:
             "that it was saved to as model= or --model."
         )
 
-    def _built(self, **changes: str | None) -> Backbone:
+    def _built(self, **changes: Any) -> Backbone:
         options = {key: changes.get(key, value) for key, value in self.trained.options.items()}
         if not self._was_in_memory or self.trained.identity:
             return self._as_trained(build_backbone(self.trained.kind, options))
