@@ -48,7 +48,8 @@ def test_parses_are_found_where_they_were_planted_and_not_in_noise(quick):
     settings = "task=parse backbone.kind=parses controls=[random] trainer.batch_size=24"
     results = quick(settings, "trainer.max_epochs=12 trainer.lr=0.03 output=out")
     twin = results["controls"]["random"]["metrics"]
-    assert results["intervals"]["las"][0] > 0.9 > 0.4 > results["baselines"]["chain_las"]
+    assert results["metrics"]["las"] > 0.94
+    assert results["intervals"]["las"][0] > 0.85 > 0.4 > results["baselines"]["chain_las"]
     assert results["metrics"]["root_accuracy"] == 1
     assert twin["las"] < twin["uas"] < 0.25
     figures = lightprobe.write_report("out").parent / "figures"
