@@ -26,7 +26,6 @@ from lightprobe.store.definitions import Definitions
 from lightprobe.store.files import Resamples
 from lightprobe.store.result import (
     TEXT_ONLY,
-    Caution,
     Difference,
     Effect,
     Fold,
@@ -110,8 +109,7 @@ def assemble_results(
         control.curves = rivals[name].curves
     if run.interventions and has_folds:
         result.notes.append("Interventions use the first fold's probe and test rows.")
-    warnings, notes = cautions_for(result, real.flags, run.leaks, task.expected_counts)
-    result.warnings += map(Caution.from_json, warnings)
+    result.warnings, notes = cautions_for(result, real.flags, run.leaks, task.expected_counts)
     result.notes += notes
 
     resamples = real.resampled | {

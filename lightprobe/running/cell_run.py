@@ -16,11 +16,10 @@ from lightprobe.inference.from_config import describe_probe, mean_difference
 from lightprobe.inference.networks import Network
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.interventions.base import Measured
-from lightprobe.outcome import Outcome, Record
+from lightprobe.outcome import Leak, Outcome, Record
 from lightprobe.store import files
-from lightprobe.store.result import TEXT_ONLY as TEXT_ONLY
 from lightprobe.store.result import Result
-from lightprobe.tasks.base import Leak, TrainedTask
+from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.storage import value_digest
 from probes.networks.layers import fixed_readout
 

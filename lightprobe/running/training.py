@@ -24,9 +24,10 @@ from lightprobe.fitting.resume import SavedFits
 from lightprobe.fitting.solvers import median_penalty
 from lightprobe.fitting.thresholds import add_recalls
 from lightprobe.outcome import Outcome
-from lightprobe.running.cell_run import TEXT_ONLY, CellRun, Outcomes, saved_probe
+from lightprobe.running.cell_run import CellRun, Outcomes, saved_probe
 from lightprobe.running.progress import Listener, Log, showing_progress
 from lightprobe.scores.base import Score
+from lightprobe.store.result import TEXT_ONLY
 from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import UserError
 from probes.effort.formulas import portion_sizes
