@@ -6,7 +6,7 @@ fingerprint, and so is the model of a probe that stored no identity.
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +140,7 @@ class ModelFinder:
         if not self._was_in_memory or self.trained.identity:
             return self._as_trained(build_backbone(self.trained.kind, options))
         # Its fingerprint can only be compared with that of another model in memory.
-        named = backbones.HuggingFaceBackbone(**options | {"init": "pretrained"})
+        named = replace(backbones.HuggingFaceBackbone(**options), init="pretrained")
         return self._as_trained(backbones.LoadedBackbone.like(named, choose_device(), **options))
 
     def _as_trained(self, backbone: Backbone) -> Backbone:

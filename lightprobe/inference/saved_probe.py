@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from probes.metrics.thresholds import describe_shortfall, log_odds, threshold_at
 from torch import Tensor, nn
 
 from lightprobe.inference.answers import DECODERS
@@ -21,6 +20,7 @@ from lightprobe.outcome import Record, rounded, token_record
 from lightprobe_core.errors import UserError
 from probes.batches import as_tensor
 from probes.erasure import Eraser
+from probes.metrics.thresholds import describe_shortfall, log_odds, threshold_at
 from probes.networks.layers import fixed_readout, linear_weights, split_pooling, token_scores
 
 if TYPE_CHECKING:
