@@ -1,0 +1,106 @@
+"""Rolling attention (arXiv 2601.11516): a text scores what its strongest few tokens score.
+
+Each token has outputs s and a weight a = exp(q . h). A window of neighbouring tokens gives
+sum(a s) / sum(a), and the text takes the largest. A text shorter than a window is one window.
+Of two classes, the largest is the window with the highest log-odds of the second. Otherwise each
+output has a window of its own.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from probes.networks.layers import AttentionPooling
+
+WINDOW = 10
+
+
+class RollingState(NamedTuple):
+    """All that `advance` has to keep of a text, however long that grows."""
+
+    logits: Tensor
+    """[tokens]: q . h of the last tokens, fewer than a window."""
+    values: Tensor
+    """[tokens, outputs]: of the same tokens."""
+    best: Tensor
+    """[1, outputs] of the full windows so far, or [0, outputs] before the first."""
+
+
+class RollingAttention(AttentionPooling):
+    """A whole network: `scorer` maps each token's vector to its outputs, which are then pooled."""
+
+    def __init__(self, dim: int, scorer: nn.Module, window: int = WINDOW) -> None:
+        super().__init__(dim)
+        self.scorer, self.window = scorer, window
+
+    def values(self, vectors: Tensor) -> Tensor:
+        return self.scorer(vectors).to(vectors.dtype)
+
+    def forward(self, vectors: Tensor, sizes: Tensor | None = None) -> Tensor:
+        """[tokens, dim] to [examples, outputs]. Without `sizes`, they are one example's tokens."""
+        sizes = torch.tensor([len(vectors)], device=vectors.device) if sizes is None else sizes
+        _, _, pooled = self._windows(self.logits(vectors), self.values(vectors), sizes)
+        return pooled.gather(0, self._best_ends(pooled, sizes))
+
+    def weights(self, vectors: Tensor, sizes: Tensor) -> Tensor:
+        """[tokens]: the attention inside the window of each example's highest output, else 0."""
+        tokens, weights, pooled = self._windows(self.logits(vectors), self.values(vectors), sizes)
+        ends = self._best_ends(pooled, sizes)
+        ends = ends.gather(1, pooled.gather(0, ends).argmax(1, keepdim=True)).squeeze(1)
+        spread = weights.new_zeros(len(vectors))
+        return spread.index_add(0, tokens[ends].flatten(), weights[ends].flatten())
+
+    def advance(
+        self, vectors: Tensor, state: RollingState | None = None
+    ) -> tuple[Tensor, RollingState]:
+        """Read the next tokens of one text, [tokens, dim], at a cost that does not grow with it.
+
+        Returns what `forward` would give if the text ended at each, [tokens, outputs], and the
+        state for the next call.
+        """
+        logits, values = self.logits(vectors), self.values(vectors)
+        state = state or RollingState(logits[:0], values[:0], values[:0])
+        logits, values = torch.cat([state.logits, logits]), torch.cat([state.values, values])
+        _, _, pooled = self._windows(logits, values, logits.new_tensor([len(logits)]).long())
+        unfilled, full = pooled[: self.window - 1], pooled[self.window - 1 :]
+        full = torch.cat([state.best, full])
+        best = full.gather(0, _strengths(full).cummax(0).indices)
+        so_far = torch.cat([unfilled[len(state.logits) :], best[len(state.best) :]])
+        kept = slice(len(logits) - len(unfilled), None)
+        return so_far, RollingState(logits[kept], values[kept], best[-1:])
+
+    def _windows(
+        self, logits: Tensor, values: Tensor, sizes: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The window that ends at each token, cut off at the start of its example.
+
+        Returns its tokens and their weights, both [tokens, window], and its [tokens, outputs].
+        """
+        ends, back = (torch.arange(n, device=logits.device) for n in (len(logits), self.window))
+        starts = (sizes.cumsum(0) - sizes).repeat_interleave(sizes, output_size=len(logits))
+        tokens = ends[:, None] - back
+        is_outside, tokens = tokens < starts[:, None], tokens.maximum(starts[:, None])
+        weights = logits[tokens].masked_fill(is_outside, -math.inf).softmax(1)
+        return tokens, weights, (weights[..., None] * values[tokens]).sum(1)
+
+    def _best_ends(self, pooled: Tensor, sizes: Tensor) -> Tensor:
+        """[examples, outputs]: the token at which each output's strongest window ends."""
+        owners = torch.repeat_interleave(sizes, output_size=len(pooled))
+        tokens = torch.arange(len(pooled), device=pooled.device)
+        first_ends = sizes.cumsum(0) - sizes + sizes.clamp(max=self.window) - 1
+        strengths = _strengths(pooled.detach())
+        strengths = strengths.masked_fill((tokens < first_ends[owners])[:, None], -math.inf)
+        highest = torch.segment_reduce(strengths, "max", lengths=sizes, unsafe=True)
+        # Not `==`, so that a score that is NaN is passed on.
+        candidates = torch.where(strengths < highest[owners], -1, tokens[:, None])
+        rows = owners[:, None].expand_as(candidates)
+        return torch.zeros_like(highest).long().scatter_reduce(0, rows, candidates, "amax")
+
+
+def _strengths(pooled: Tensor) -> Tensor:
+    """[windows, outputs]: what is maximised for each output. Two classes share their log-odds."""
+    if pooled.shape[1] == 2:
+        return (pooled[:, 1:] - pooled[:, :1]).expand(-1, 2)
+    return pooled
