@@ -48,6 +48,9 @@ PROBES: dict[str, Piece] = {
     "attention": Piece(
         "lightprobe.inference.networks:attention", keys_of(schema.LinearKeys), pools_tokens=True
     ),
+    "rolling": Piece(
+        "lightprobe.inference.networks:rolling", keys_of(schema.LinearKeys), pools_tokens=True
+    ),
 }
 BACKBONES: dict[str, Piece] = {
     "hf": Piece(

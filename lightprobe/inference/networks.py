@@ -15,6 +15,7 @@ from torch import nn
 from lightprobe.config import registry
 from lightprobe.config.schema import ProbeConfig
 from probes.networks.layers import AttentionPooling, ScalarMix, feed_forward, projection
+from probes.networks.rolling import RollingAttention
 
 
 def linear(inputs: int, outputs: int, **options: Any) -> nn.Module:
@@ -27,6 +28,10 @@ def mlp(inputs: int, outputs: int, hidden: int, layers: int, **options: Any) -> 
 
 def attention(inputs: int, outputs: int, **options: Any) -> nn.Module:
     return nn.Sequential(AttentionPooling(inputs), *feed_forward([inputs, outputs], **options))
+
+
+def rolling(inputs: int, outputs: int, **options: Any) -> nn.Module:
+    return RollingAttention(inputs, feed_forward([inputs, outputs], **options))
 
 
 @dataclass(frozen=True)

@@ -109,9 +109,17 @@ class AttentionPooling(nn.Module):
         super().__init__()
         self.query = _zero_linear(dim, 1, bias=False)
 
+    def logits(self, vectors: Tensor) -> Tensor:
+        """[tokens, dim] to q . h, [tokens]."""
+        return self.query(vectors).squeeze(-1).to(vectors.dtype)
+
+    def values(self, vectors: Tensor) -> Tensor:
+        """[tokens, dim] to what is pooled of each token."""
+        return vectors
+
     def weights(self, vectors: Tensor, sizes: Tensor) -> Tensor:
         """vectors: [tokens, dim]. sizes: [examples]. Returns [tokens], summing to 1 in each."""
-        logits = self.query(vectors).squeeze(-1).to(vectors.dtype)
+        logits = self.logits(vectors)
         owners = torch.repeat_interleave(sizes, output_size=len(vectors))
         highest = torch.segment_reduce(logits.detach(), "max", lengths=sizes, unsafe=True)
         odds = (logits - highest[owners]).exp()
@@ -145,7 +153,7 @@ def run_on_bags(network: nn.Module, vectors: Tensor, sizes: Tensor) -> Tensor:
 def by_token(network: nn.Module, vectors: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     """Weights [tokens] and outputs [tokens, outputs]. Their products sum to an example's output."""
     pooling, rest = _attending(network)
-    return pooling.weights(vectors, sizes), rest(vectors).to(vectors.dtype)
+    return pooling.weights(vectors, sizes), rest(pooling.values(vectors)).to(vectors.dtype)
 
 
 def _attending(network: nn.Module) -> tuple[AttentionPooling, nn.Module]:
@@ -224,7 +232,9 @@ def linear_weights(network: nn.Module) -> Tensor | None:
         if type(layer) is nn.Linear and not _is_query(layer, network):
             matrix = layer.weight.detach().double()
             weights = matrix if weights is None else matrix @ weights
-        elif type(layer) not in (nn.Sequential, nn.Linear, Dropout, AttentionPooling):
+        elif isinstance(layer, AttentionPooling):
+            continue
+        elif type(layer) not in (nn.Sequential, nn.Linear, Dropout):
             return None
     return weights
 
