@@ -292,7 +292,8 @@ class SavedProbe(nn.Module):
 
     def _by_token(self, text: TextVectors) -> Record:
         inputs, (pooling, rest) = self._standardised(text.vectors), split_pooling(self.networks[0])
-        outputs, sizes = self._read_out(rest(inputs), self.heads[0]), torch.tensor([len(inputs)])
+        values = pooling.values(inputs) if pooling else inputs
+        outputs, sizes = self._read_out(rest(values), self.heads[0]), torch.tensor([len(inputs)])
         weights = pooling.weights(inputs, sizes.to(inputs.device)) if pooling else None
         chosen = int((outputs.mean(0) if weights is None else weights @ outputs).argmax())
         return token_record(text.string, text.spans, token_scores(outputs, chosen), weights)
