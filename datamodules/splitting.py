@@ -18,6 +18,8 @@ TRANSFER = "transfer:"
 """Opens the name of a split that is a further test on other data."""
 UNSEEN = "unseen:"
 """Opens the name of the part of a transfer test whose groups training lacks."""
+SOURCE = "source:"
+"""Opens the name of a test on one source of a table, by a probe fitted to the others."""
 HELD_OUT_SHARE = 0.1
 
 Item = TypeVar("Item")

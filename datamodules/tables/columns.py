@@ -1,6 +1,7 @@
 """From the columns of a table to rows: which column holds what, and reading them."""
 
 import json
+import math
 import re
 import warnings
 from collections import Counter
@@ -50,6 +51,9 @@ class Columns:
     split: str = ""
     finds_split: bool = False
     """Whether to look for a column of splits, as none is named."""
+    source: str = ""
+    scores: tuple[str, ...] = ()
+    """Those of `data.baseline_column`."""
     needs_labels: bool = True
     parses_chats: bool = True
     """Whether a string that spells a list of messages is a chat."""
@@ -96,7 +100,8 @@ class Columns:
         return () if self.spans == ("span",) else self.spans
 
     def check(self, sheet: Sheet) -> None:
-        others = [("group", self.group), ("split", self.split)]
+        others = [("group", self.group), ("split", self.split), ("source", self.source)]
+        others += [("baseline", name) for name in self.scores]
         for key, name in [*(("label", name) for name in self.labels), *others]:
             if name and name not in sheet:
                 raise UserError(
@@ -129,7 +134,9 @@ class RowReader:
         ]
         self._labels = self._read_labels()
         self._groups = sheet.strings(columns.group)
-        asked = [*columns.texts, columns.group, columns.split]
+        self._sources = sheet.strings(columns.source)
+        self._scores = {name: sheet.strings(name) for name in columns.scores}
+        asked = [*columns.texts, columns.group, columns.split, columns.source, *columns.scores]
         asked += columns.labels if columns.needs_labels else ()
         asked += [name for marks in columns.marks for name in marks.values()]
         used = set(map(sheet.index, asked))
@@ -269,7 +276,11 @@ class RowReader:
                 )
         group, split = self._groups[index], self._splits[index]
         keys = tuple((name, values[index]) for name, values in self._keys.items())
-        return Row(text, span, label, where, group, split, chat, pair, second, closing, keys)
+        row = Row(text, span, label, where, group, split, chat, pair, second, closing, keys)
+        if not (self._scores or self.columns.source):
+            return row
+        scores = [(name, _score(part[index], name, where)) for name, part in self._scores.items()]
+        return replace(row, source=self._sources[index], scores=tuple(scores))
 
 
 def read_unlabelled(
@@ -318,6 +329,19 @@ def _spans(
     if not all(any(part.values()) for part in marks):
         raise UserError(f"{where}: the table marks two spans, and this row lacks one of them.")
     return find(marks[0]), find(marks[1])
+
+
+def _score(field: str, column: str, where: str) -> float:
+    try:
+        score = float({"true": "1", "false": "0"}.get(field.casefold(), field.replace(",", ".")))
+    except ValueError:
+        score = math.nan
+    if not math.isfinite(score):
+        raise UserError(
+            f"{where}: data.baseline_column needs a finite number in each row, and {column!r} "
+            f"holds {field[:60]!r}."
+        )
+    return score
 
 
 def _check_words(text: str, where: str) -> None:

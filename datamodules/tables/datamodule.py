@@ -13,7 +13,6 @@ from backbones.ranges import members_of
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.classes import Labelled, number_classes
-from datamodules.splitting import SPLITS
 from datamodules.tables.loading import WHOLE, Table
 from datamodules.tables.locating import ATTENTION, Located, Locator
 from datamodules.tables.related import group_numbers
@@ -211,10 +210,10 @@ class TableDataModule(ItemDataModule):
         located, labels = self.located[part], self.labels
         found = {"words": located.words}
         if part == WHOLE:
-            order = np.concatenate([self.table.fold[split] for split in SPLITS]).argsort()
-            found["labels"] = np.concatenate([labels[split] for split in SPLITS], axis=-1)[
-                ..., order
-            ]
+            names = [row.label for row in self.table.rows]
+            numbers = {name: number for number, name in enumerate(self.classes)}
+            values = [numbers[str(name)] for name in names] if self.classes else names
+            found["labels"] = np.array(values, labels["train"].dtype).T.copy()
         else:
             found["labels"] = labels[part]
         tensors = {name: torch.from_numpy(array) for name, array in found.items()}

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.formats.sheets import Names
+from datamodules.formats.sheets import Names, names_of
 from datamodules.formats.table_files import Given, Origin, digest_of, read_sheet
 from datamodules.splitting import SPLITS, Fold, origins_by_split
 from datamodules.tables.columns import Columns, RowReader
 from datamodules.tables.labels import LabelType, read_labels
 from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
 from datamodules.tables.rows import Row, Splits
+from datamodules.tables.sources import source_folds, split_by_source
 from datamodules.tables.splits import (
     MIN_FOLDS,
     folds_for_small,
@@ -102,6 +103,8 @@ def load_table(
     minimal_pair: Names | None = None,
     group_column: str | int | None = None,
     split_column: str | int | None = None,
+    source_column: str | int | None = None,
+    baseline_column: Names = (),
     label_type: LabelType = "auto",
     folds: int | None = None,
     folds_if_small: bool = False,
@@ -122,6 +125,7 @@ def load_table(
     `group_column`. If that is None, key columns and nearest neighbours link rows instead.
     `limit` keeps a sample of each split. `folds` cross-validates over `train`, and gives the first
     fold. With `folds_if_small`, only a table of under 2,000 rows and no dev or test of its own is.
+    With `source_column`, each of its values is a fold. Rows keep their `baseline_column` scores.
 
     Without `sound`, as under `protocol=paper`, only the very same text and `group_column` link
     rows, no copy is dropped, cuts are not stratified, `limit` keeps the first rows, and a column
@@ -131,16 +135,18 @@ def load_table(
     if folds is not None and folds < 2:
         raise UserError(f"data.folds must be at least 2, not {folds}.")
     given = {"data.dev": dev, "data.test": test, "data.split_column": split_column or None}
-    if must_fold and (keys := [key for key, value in given.items() if value is not None]):
-        raise UserError(
-            f"data.cross_validate makes its own splits, so it cannot go with {' or '.join(keys)}."
-        )
+    keys = [key for key, value in given.items() if value is not None]
+    if keys and (must_fold or source_column):
+        cause = "data.source_column" if source_column else "data.cross_validate"
+        raise UserError(f"{cause} makes its own splits, so it cannot go with {' or '.join(keys)}.")
     columns = replace(
         Columns.of(text_column, label_column, span_column, minimal_pair),
         group=str(group_column or ""),
         finds_groups=sound and group_column is None,
         split=str(split_column or ""),
-        finds_split=sound and split_column is None and not must_fold,
+        finds_split=sound and split_column is None and not (must_fold or source_column),
+        source=str(source_column or ""),
+        scores=names_of(baseline_column),
     )
     if len(columns.labels) > 1 and label_type == "classes":
         raise UserError("data.label_type is classes, but several label columns must be numbers.")
@@ -180,31 +186,43 @@ def _load(
     notes += read_labels(splits, counts, columns.labels or ("",), label_type, sound)
 
     notes += split_by_column(splits, split_column, is_asked_for=bool(columns.split))
+    # Like splits that the user gave, sources are each searched and sampled alone.
+    sources = split_by_source(splits.pop("train")) if columns.source else {}
+    splits |= sources
     if sound:
         notes += drop_copies(splits, counts)
         notes += link_related(splits, columns)
 
-    if folds and folds_if_small:
+    if sources:
+        folds = len(sources)
+    elif folds and folds_if_small:
         folds = folds_for_small(splits, folds)
     if not folds:
         notes += split_at_random(splits, columns, origin, sound, seed)
     if limit is not None:
         notes += keep_sample(splits, limit, seed) if sound else keep_first(splits, limit, origin)
+    if sources:
+        counts.update({f"{source}_examples": len(splits[source]) for source in sources})
+        splits["train"] = [row for source in sources for row in splits.pop(source)]
     trained_on = [*splits["train"], *splits.get("dev", ())]
     if sound:
         notes += drop_transfer_copies(splits, trained_on, counts)
 
     if folds:
-        if folds_if_small:  # A limit may have left fewer groups than folds.
-            folds = folds_for_small(splits, folds) or MIN_FOLDS
         rows = splits["train"]
-        cut = stratified_folds(rows, folds, origin, seed)
+        if sources:
+            cut, remarks = source_folds(rows, sound, counts, seed)
+            notes += remarks
+        else:
+            if folds_if_small:  # A limit may have left fewer groups than folds.
+                folds = folds_for_small(splits, folds) or MIN_FOLDS
+            cut = stratified_folds(rows, folds, origin, seed)
+            notes.append(
+                f"Each of {len(rows):,} rows of {origin.name} is tested once, in {folds} "
+                f"stratified folds (data.seed={seed})."
+            )
         table = replace(table, rows=rows, folds=cut, self_transfers=self_transfers)
         splits |= _rows_of(cut[0], rows)
-        notes.append(
-            f"Each of {len(rows):,} rows of {origin.name} is tested once, in {folds} stratified "
-            f"folds (data.seed={seed})."
-        )
         if not sound:
             trained_on = [*splits["train"], *splits["dev"]]
     else:
@@ -236,6 +254,9 @@ def _read_files(
             return
         asked = columns if split == "train" else replace(columns, split="", finds_split=False)
         sheet = read_sheet(origin, asked.required, encoding)
+        if split not in SPLITS:
+            scores = tuple(name for name in asked.scores if name in sheet)
+            asked = replace(asked, source="", scores=scores)
         (asked if split in SPLITS else replace(asked, group="")).check(sheet)
         reader = RowReader(sheet, asked)
         if not (rows := reader.rows()):

@@ -31,6 +31,11 @@ def group_numbers(rows: Sequence[Row]) -> np.ndarray:
     return _joined(numbered(map(attrgetter("identity"), rows)), (row.group for row in rows))
 
 
+def copy_numbers(rows: Sequence[Row]) -> np.ndarray:
+    """[rows]: one number for each set of copies."""
+    return numbered(map(_question, rows))
+
+
 def link_related(splits: Splits, columns: Columns) -> list[str]:
     """Set `Row.related` in place, and say what was linked.
 

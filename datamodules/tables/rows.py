@@ -54,6 +54,10 @@ class Row:
     """The name and value of each column that is plainly a key, such as `pair_id`."""
     related: int | None = None
     """Shared by the rows of a table that must stay together, once those have been looked for."""
+    source: str = ""
+    """What the source column holds."""
+    scores: tuple[tuple[str, float], ...] = ()
+    """The name and value of each baseline column."""
 
     @property
     def marked(self) -> str:

@@ -88,7 +88,7 @@ WARNINGS = {
     code: Piece(f"lightprobe.store.evidence:{code}")
     for code in (
         *("reversed_ranking", "no_headline", "not_above_baseline"),
-        *("not_above_text", "not_above_random"),
+        *("not_above_text", "not_above_rival", "not_above_random"),
     )
 } | {
     code: Piece(f"lightprobe.views.warnings.rules:{code}")

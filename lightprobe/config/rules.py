@@ -92,6 +92,9 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
     if task.labels_rows and not flat["data.cross_validate"]:
         ignored["data.folds"] = "unless data.cross_validate=true"
 
+    if flat["data.source_column"]:
+        ignored["data.folds"] = "with data.source_column, which gives the folds"
+
     lacking = {}
     if not solver.takes_steps:
         lacking["steps"] = because_of("probe.solver")

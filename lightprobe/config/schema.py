@@ -82,6 +82,12 @@ class TableKeys(ColumnKeys, FoldKeys):
         holds="name",
         may_be_empty=True,
     )
+    source_column: str | None = key(
+        None, "Each of its values is held out in turn, and scored apart.", holds="name"
+    )
+    baseline_column: list[str] = key(
+        [], "Columns of scores that the probe must beat.", holds="name", role="setting"
+    )
     cross_validate: Literal["auto"] | bool = key(
         "auto",
         "Test every row of a table. `auto`: under 2,000 rows, with no test of its own.",

@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from statistics import stdev
+from typing import Any
 
 import numpy as np
 import torch
 
 from backbones.devices import precision_of
-from datamodules.splitting import TRANSFER
+from datamodules.splitting import SOURCE, TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.registry import plugin_digests
 from lightprobe.config.schema import Config, to_dict
@@ -36,6 +37,7 @@ from lightprobe.store.result import (
     Scores,
     Settings,
     TestScores,
+    is_rival_baseline,
 )
 from lightprobe.store.upgrade.results import METHOD
 from lightprobe.tasks.base import AnyTask, TrainedTask
@@ -73,7 +75,7 @@ def assemble_results(
     all_folds = replace(one_test, cross_validated=task.pools_folds and has_folds)
 
     other_tests = {
-        split: one_test.test(test, {name: rivals[name].other_tests[split] for name in rivals})
+        split: one_test.test(test, _on(split, {name: rivals[name].other_tests for name in rivals}))
         for split, test in real.other_tests.items()
     }
     # The test split stands for a transfer test that is the training file.
@@ -81,7 +83,13 @@ def assemble_results(
         other_tests |= {split: all_folds.test(real, rivals) for split in training_files}
         as_listed = [TRANSFER + name for name in config.data.transfer]
         other_tests = {split: other_tests[split] for split in [*as_listed, *other_tests]}
+    names = task.held_out_sources if isinstance(task, TrainedTask) else ()
+    sources = [SOURCE + name for name in names]
+    for fold, source in enumerate(sources):
+        of_rivals: ByRival = {name: folds[name][fold] for name in rivals}
+        other_tests[source] = one_test.test(folds[None][fold], of_rivals)
 
+    baselines = {name: subtasks[name] for name in rivals if name and is_rival_baseline(name)}
     result = Result(
         config=Settings.from_json(to_dict(config)),
         provenance=origin,
@@ -93,7 +101,7 @@ def assemble_results(
         training=real.training,
         other_tests=other_tests,
         heads={
-            subtask: all_folds.subtask(outcome, subtasks.get(TEXT_ONLY, {}).get(subtask))
+            subtask: all_folds.subtask(outcome, _on(subtask, baselines))
             for subtask, outcome in subtasks[None].items()
             if subtask
         },
@@ -105,6 +113,8 @@ def assemble_results(
         definitions=defined.to_store(real.metrics, real.curves, target.loss_unit),
         warnings=[],
     )
+    for tested, source in zip(result.folds, sources, strict=False):
+        tested.test = source
     for name, control in result.controls.items():
         control.curves = rivals[name].curves
     if run.interventions and has_folds:
@@ -120,6 +130,11 @@ def assemble_results(
     if all_folds.cross_validated:
         resamples |= _for_nesting(result, run, folds)
     return result, resamples
+
+
+def _on(part: str, rivals: Mapping[Any, Mapping[str, Outcome]]) -> ByRival:
+    """The outcomes on one test or subtask, of the rivals that have it."""
+    return {name: parts[part] for name, parts in rivals.items() if part in parts}
 
 
 def _merged(
@@ -241,17 +256,24 @@ class _Scorer:
     cross_validated: bool = False
 
     def test(self, real: Outcome, rivals: ByRival) -> TestScores:
-        controls = {str(name): self._rival(real, rival) for name, rival in rivals.items()}
-        text_only = controls.pop(TEXT_ONLY, None)
-        if text_only and self.headline in text_only.metrics:
-            baseline = Baseline(TEXT_ONLY, self.headline, text_only.metrics[self.headline])
-            real = replace(real, baselines=[*real.baselines, baseline])
-        return TestScores(**self._scores(real), controls=controls, text_only=text_only)
+        scored = {str(name): self._rival(real, rival) for name, rival in rivals.items()}
+        paired = {name: scored.pop(name) for name in [*scored] if is_rival_baseline(name)}
+        baselines = [
+            Baseline(name, self.headline, rival.metrics[self.headline])
+            for name, rival in paired.items()
+            if self.headline in rival.metrics
+        ]
+        return TestScores(
+            **self._scores(replace(real, baselines=[*real.baselines, *baselines])),
+            controls=scored,
+            text_only=paired.pop(TEXT_ONLY, None),
+            other_baselines=paired,
+        )
 
-    def subtask(self, real: Outcome, text_only: Outcome | None) -> Head:
+    def subtask(self, real: Outcome, baselines: ByRival) -> Head:
         subtask = Head(**self._scores(real), training=real.training)
-        if text_only:
-            subtask.update(self.test(real, {TEXT_ONLY: text_only}))
+        if baselines:
+            subtask.update(self.test(real, baselines))
         return subtask
 
     def fold(self, outcome: Outcome) -> Fold:

@@ -30,7 +30,7 @@ Outcomes = dict[tuple[str | None, str], Outcome]
 @dataclass
 class CellRun:
     outcomes: dict[str | None, list[dict[str, Outcome]]] = field(default_factory=dict)
-    """By control, None being the real probe, then by fold, then by subtask. The text-only baseline
+    """By control, None being the real probe, then by fold, then by subtask. A rival baseline
     counts as a control."""
     final: Outcomes = field(default_factory=dict)
     """Of the fit to all the rows, where there is one."""

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.nn.functional import one_hot
 
 from datamodules.base import ProbeDataModule
+from datamodules.stratifying import numbered
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
@@ -27,11 +29,10 @@ from lightprobe.outcome import Outcome
 from lightprobe.running.cell_run import CellRun, Outcomes, saved_probe
 from lightprobe.running.progress import Listener, Log, showing_progress
 from lightprobe.scores.base import Score
-from lightprobe.store.result import TEXT_ONLY
-from lightprobe.tasks.base import TrainedTask
+from lightprobe.tasks.base import RivalBaseline, TrainedTask
 from lightprobe_core.errors import UserError
 from probes.effort.formulas import portion_sizes
-from probes.solvers.left_out import left_out_loss
+from probes.solvers.left_out import left_out_loss, left_out_source_loss
 
 # A member's weights, their gradients, Adam's two moments and the best weights so far.
 COPIES_OF_WEIGHTS = 5
@@ -77,7 +78,10 @@ def train_cells(
 ) -> list[CellRun]:
     """The cells differ only in what a `Probe` holds, and so share their batches."""
     controls = sorted({probe.labels for cell in cells for probe in cell.probes.values()} - {""})
-    training, runs = _Training(task, cells, logs, saved or SavedFits()), [CellRun() for _ in cells]
+    backbones = [sources[cell.probes[None].source].backbone if sources else None for cell in cells]
+    baselines = [*map(task.rival_baselines, backbones)]
+    training = _Training(task, cells, baselines, logs, saved or SavedFits())
+    runs = [CellRun() for _ in cells]
     config, first = task.config, None
     for fold, data in enumerate(task.folds(sources, controls)):
         data.setup()
@@ -93,7 +97,8 @@ def train_cells(
                 run.probe, run.first_probe = probe if saves else None, probe
     if first is None:
         return runs
-    for folds in (*training.outcomes.values(), *training.text_only.values()):
+    of_baselines = [folds for by_subtask in training.rivals.values() for folds in by_subtask]
+    for folds in (*training.outcomes.values(), *of_baselines):
         add_recalls(folds, config.data.false_positive_rate)
     if config.trainer.save_probe or first.other_tests:
         data = task.final_fold(first, registry.solver_of(config.probe.solver).needs_dev)
@@ -115,17 +120,20 @@ class _Training:
 
     task: TrainedTask[ProbeDataModule]
     cells: Sequence[CellProbes]
+    baselines: Sequence[Sequence[RivalBaseline[ProbeDataModule]]]
+    """By cell."""
     logs: Sequence[Log]
     saved: SavedFits
     fold: int = 0
     outcomes: dict[Probe, list[Outcome]] = field(default_factory=dict)
-    text_only: dict[int, list[Outcome]] = field(default_factory=dict)
-    """By probe or by subtask, then by fold."""
+    """By probe, then by fold."""
+    rivals: dict[RivalBaseline[ProbeDataModule], list[list[Outcome]]] = field(default_factory=dict)
+    """By baseline, then by subtask, then by fold."""
 
     def fit(
         self, data: ProbeDataModule, *, keeps_networks: bool, is_final: bool = False
     ) -> list[Outcomes]:
-        """By cell. A final fit with no transfer test leaves out the controls and the baseline."""
+        """By cell. A final fit with no transfer test leaves out the controls and baselines."""
         has_rivals = not is_final or bool(data.other_tests)
         by_cell = [
             {
@@ -143,15 +151,17 @@ class _Training:
             for probe, outcome in zip(bank, _fit_and_score(fitter, bank, listeners), strict=True):
                 outcome.trim(keeps_networks and probe in real, keep_states=self.task.pools_folds)
                 self.outcomes.setdefault(probe, []).append(outcome)
-        has_baseline = has_rivals and self.task.config.text_only
-        baselines = self._text_only(data, is_final) if has_baseline else {}
+        baselines = self.baselines if has_rivals else [() for _ in self.cells]
+        distinct = dict.fromkeys(baseline for of_cell in baselines for baseline in of_cell)
+        tested = {baseline: self._test(baseline, data, is_final) for baseline in distinct}
         if self.task.refits and not is_final:
             outcomes = {probe: self.outcomes[probe][-1] for probe in real}
-            _add_left_out_losses(self.task.config, data, outcomes)
+            _add_left_out_losses(self.task, data, outcomes)
         self.fold += 1
         return [
-            {key: self.outcomes[probe][-1] for key, probe in probes.items()} | baselines
-            for probes in by_cell
+            {key: self.outcomes[probe][-1] for key, probe in probes.items()}
+            | {key: outcome for baseline in of_cell for key, outcome in tested[baseline].items()}
+            for probes, of_cell in zip(by_cell, baselines, strict=True)
         ]
 
     def _banks(
@@ -173,17 +183,20 @@ class _Training:
                 bank = probes[n * len(probes) // count : (n + 1) * len(probes) // count]
                 yield replace(fitter, saved=self.saved.part(self.fold, repr(bank))), bank
 
-    def _text_only(self, data: ProbeDataModule, is_final: bool) -> Outcomes:
-        """One for each subtask serves all the cells."""
-        penalties = list(map(median_penalty, self.text_only.values())) if is_final else []
+    def _test(
+        self, baseline: RivalBaseline[ProbeDataModule], data: ProbeDataModule, is_final: bool
+    ) -> Outcomes:
+        earlier = self.rivals.setdefault(baseline, [[] for _ in data.subtasks])
+        has_penalties = is_final and "penalty" in earlier[0][0].training
+        penalties = list(map(median_penalty, earlier)) if has_penalties else []
         found: Outcomes = {}
-        for subtask, fit in enumerate(self.task.text_only_fits(data, penalties)):
+        for subtask, fit in enumerate(baseline.fits(data, penalties)):
             fitter = Fitter(self.task, self.task.probe_target.of_subtask(subtask), data, self.fold)
-            folds = self.text_only.setdefault(subtask, [])
-            outcome = fitter.test_rival(fit.outputs, subtask, folds if is_final else ())
-            outcome.training["penalty"] = fit.penalty
-            folds.append(outcome)
-            found[TEXT_ONLY, data.subtasks[subtask]] = outcome
+            outcome = fitter.test_rival(fit.outputs, subtask, earlier[subtask] if is_final else ())
+            if fit.penalty is not None:
+                outcome.training["penalty"] = fit.penalty
+            earlier[subtask].append(outcome)
+            found[baseline.name, data.subtasks[subtask]] = outcome
         return found
 
 
@@ -237,29 +250,36 @@ def _add_score(name: str, score: Score, fit: Fit) -> None:
 
 
 def _add_left_out_losses(
-    config: Config, data: ProbeDataModule, outcomes: Mapping[Probe, Outcome]
+    task: TrainedTask[ProbeDataModule], data: ProbeDataModule, outcomes: Mapping[Probe, Outcome]
 ) -> None:
-    """Score linear probes' layers on all of a small fold's training and dev rows.
+    """Score each layer on a fold's training and dev rows together. The fold chooses by this.
 
-    The fold chooses its layer by this, since its dev loss rests on too few rows.
+    A small fold's dev loss rests on too few rows, and no dev loss says what holds on a new source.
     """
-    train, dev = data.splits["train"], data.splits["dev"]
-    if config.probe.kind != "linear" or len(train) + len(dev) > MAX_LEFT_OUT_ROWS:
+    config, splits = task.config, ("train", "dev")
+    train, dev = (data.splits[split] for split in splits)
+    if len(task.held_out_sources) > 2 and not registry.probe_entry(config.probe.kind).pools_tokens:
+        groups = numbered(source for split in splits for source in task.sources_of(data, split))
+        by_rank = len(data.classes) == 2 and config.headline in ("auto", "auroc")
+        loss = partial(left_out_source_loss, most_rows=MAX_LEFT_OUT_ROWS, by_rank=by_rank)
+    elif config.probe.kind == "linear" and len(train) + len(dev) <= MAX_LEFT_OUT_ROWS:
+        assert train.groups is not None
+        assert dev.groups is not None
+        groups = np.concatenate([train.groups, dev.groups + train.group_count])
+        loss = partial(left_out_loss)
+    else:
         return
-    assert train.groups is not None
-    assert dev.groups is not None
-    groups = torch.from_numpy(np.concatenate([train.groups, dev.groups + train.group_count]))
     for probe, outcome in outcomes.items():
         if probe.mixed:
             continue
         vectors = torch.cat([part.vectors.matrices[probe.source].cpu() for part in (train, dev)])
         if data.statistics:
             vectors /= data.statistics.deviation[probe.source]
-        parts = [data.real_labels(split, probe.subtask) for split in ("train", "dev")]
+        parts = [data.real_labels(split, probe.subtask) for split in splits]
         labels = torch.from_numpy(np.concatenate(parts))
         targets = one_hot(labels.long()) if data.classes else labels[:, None]
-        outcome.training["left_out_loss"] = left_out_loss(
-            *(part.to(data.device) for part in (vectors, targets, groups))
+        outcome.training["left_out_loss"] = loss(
+            *(part.to(data.device) for part in (vectors, targets, torch.from_numpy(groups)))
         )
 
 

@@ -228,7 +228,7 @@ def _chosen_in(fold: int, cells: Sequence[Scored]) -> Scored:
 
 @dataclass(frozen=True)
 class _FoldChoices:
-    """A `rival` is a control or the text-only baseline, and None is the probe itself."""
+    """A `rival` is a control or a rival baseline, and None is the probe itself."""
 
     saved: Scored
     chosen: Sequence[Scored]
@@ -262,6 +262,11 @@ class _FoldChoices:
             if repeated.intervals == self.saved.results.intervals:  # The training file itself.
                 repeated.update({key: result[key] for key in repeated})
                 keys.append(other_test_key(test))
+        for fold, cell in zip(result.folds, self.chosen, strict=True):
+            if source := fold.test:
+                result.other_tests[source] = cell.results.other_tests[source]
+                result.warnings = [other for other in result.warnings if other.test != source]
+                result.warnings += [one for one in cell.results.warnings if one.test == source]
         result.warnings = warnings_on_score(result)
         if resampled is None and (of_saved := self.saved.resampled()) is not None:
             resampled = of_saved + result.score - self.saved.score()

@@ -36,7 +36,8 @@ class Evidence:
 def warnings_on_score(result: Result) -> list[Caution]:
     """A result's warnings, with those that judge its test's score worked out again."""
     test = Evidence(result, "test", result, Definitions.stored_in(result).metric(result.headline))
-    codes = "reversed_ranking", "not_above_baseline", "not_above_text", "not_above_random"
+    codes = ["reversed_ranking"]
+    codes += ["not_above_baseline", "not_above_text", "not_above_rival", "not_above_random"]
     judged = [
         Caution(code=code, message=message)
         for code in codes
@@ -48,7 +49,7 @@ def warnings_on_score(result: Result) -> list[Caution]:
 def reversed_ranking(test: Evidence) -> Iterator[str]:
     if _is_reversed(test):
         cause = ""
-        if test.split == "test":
+        if test.split == "test" and not test.results.config.data.source_column:
             cause = " Rows that belong together may lie in different splits: see data.group_column."
         yield (
             f"The probe is reversed: an auroc of {test.scores.metrics['auroc']:.3f} ranks the "
@@ -81,12 +82,28 @@ def not_above_baseline(test: Evidence) -> Iterator[str]:
 
 def not_above_text(test: Evidence) -> Iterator[str]:
     name, rival = test.headline.name, test.scores.text_only
-    has_score_to_explain = not (_is_reversed(test) or any(not_above_baseline(test)))
-    if rival and has_score_to_explain and _fails_to_beat(test, rival):
+    if rival and _has_score_to_explain(test) and _fails_to_beat(test, rival):
         yield (
             f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
             f"text-only baseline's {rival.metrics[name]:.3f}, so words and characters alone "
             "may explain it."
+        )
+
+
+def not_above_rival(test: Evidence) -> Iterator[str]:
+    """A probe that found nothing is told of a baseline only if that one is clearly better."""
+    name, unbeaten = test.headline.name, []
+    for baseline, rival in test.scores.other_baselines.items():
+        if not (rival.difference and _fails_to_beat(test, rival)):
+            continue
+        is_behind = test.is_clearly_better([-end for end in rival.difference.interval], than=0)
+        if is_behind or _has_score_to_explain(test):
+            verdict = "clearly worse" if is_behind else "not clearly better"
+            unbeaten.append(f"{verdict} than the {baseline} baseline's {rival.metrics[name]:.3f}")
+    if unbeaten:
+        yield (
+            f"The {name} of {test.scores.metrics[name]:.3f} is {', and '.join(unbeaten)}, so as "
+            "much can be had without a probe."
         )
 
 
@@ -99,6 +116,10 @@ def not_above_random(test: Evidence) -> Iterator[str]:
                 f"{twin} twin's {control.metrics[name]:.3f}, so this score does not show what "
                 "pretraining added. Codelengths may still tell the two apart."
             )
+
+
+def _has_score_to_explain(test: Evidence) -> bool:
+    return not (_is_reversed(test) or any(not_above_baseline(test)))
 
 
 def _fails_to_beat(test: Evidence, rival: Rival) -> bool:

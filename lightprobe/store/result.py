@@ -18,9 +18,18 @@ else:
 
 TEXT_ONLY = "text_only"
 """The name of the baseline that reads only a text's words and characters."""
+ASKED = "asked"
+LIKELIHOOD = "model_likelihood"
+COLUMN = "column:"
+"""Opens the name of a baseline that is a column of the table."""
 
 Points = list[dict[str, float]]
 """A curve. A point's first entry is its place on it."""
+
+
+def is_rival_baseline(name: str) -> bool:
+    """Whether it answers each item, as no trivial guess does, and so is paired with the probe."""
+    return name in (TEXT_ONLY, ASKED, LIKELIHOOD) or name.startswith(COLUMN)
 
 
 class Scores(JsonRecord):
@@ -40,9 +49,9 @@ class Scores(JsonRecord):
         return low, high
 
     def best_baseline(self, metric: Metric) -> tuple[str, float] | None:
-        """The name and score of the hardest trivial guess. The text-only model is no guess."""
-        names = [name for name in self.baselines_of.get(metric.name, []) if name != TEXT_ONLY]
-        guesses = [(name, self.baselines[name]) for name in names]
+        """The name and score of the hardest trivial guess."""
+        names = self.baselines_of.get(metric.name, [])
+        guesses = [(name, self.baselines[name]) for name in names if not is_rival_baseline(name)]
         return max(guesses, key=lambda guess: metric.sign * guess[1], default=None)
 
 
@@ -55,7 +64,7 @@ class Difference(JsonRecord):
 
 
 class Rival(Scores):
-    """A control, or the text-only baseline."""
+    """A control, or a baseline that answers each item."""
 
     difference: Difference | None
     curves: dict[str, Points] = field(default_factory=dict)
@@ -68,10 +77,16 @@ class TestScores(Scores):
 
     controls: dict[str, Rival]
     text_only: Rival | None = None
+    other_baselines: dict[str, Rival] = field(default_factory=dict)
+    """The model's own, and those of columns."""
+
+    @property
+    def rival_baselines(self) -> dict[str, Rival]:
+        return ({TEXT_ONLY: self.text_only} if self.text_only else {}) | self.other_baselines
 
     @property
     def rivals(self) -> dict[str, Rival]:
-        return self.controls | ({TEXT_ONLY: self.text_only} if self.text_only else {})
+        return self.controls | self.rival_baselines
 
 
 class Head(TestScores):
@@ -86,7 +101,9 @@ class Fold(Scores):
     rows: int = 0
     """The size of a table's test."""
     rivals: dict[str, dict[str, float]] = field(default_factory=dict)
-    """In a table, the metrics of each control and of the text-only baseline."""
+    """In a table, the metrics of each control and rival baseline."""
+    test: str = ""
+    """Where it holds out a source, that one's name in `other_tests`."""
 
 
 class Nested(JsonRecord):

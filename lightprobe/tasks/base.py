@@ -49,12 +49,22 @@ class Preview:
     """Whether texts that differ only in case count as the same one."""
 
 
-class TextFit(NamedTuple):
-    """A linear model of the bare texts, for one subtask."""
+class BaselineFit(NamedTuple):
+    """What a baseline makes of one fold, for one subtask."""
 
     outputs: dict[str, Tensor]
-    """By split, [items, size]."""
-    penalty: float
+    """By split, [items, size], in place of a probe's. A transfer test may be left out."""
+    penalty: float | None = None
+
+
+class RivalBaseline(ABC, Generic[Data]):
+    """A baseline that answers each item, and so is tested as a probe is, and paired with it."""
+
+    name: str
+
+    @abstractmethod
+    def fits(self, data: Data, penalties: Sequence[float] = ()) -> Iterator[BaselineFit]:
+        """One for each subtask. A final fit is given the `penalties` that the folds chose."""
 
 
 class Task(ABC, Generic[Data]):
@@ -93,6 +103,8 @@ class TrainedTask(Task[Data]):
     """Whether the probe that is saved and transferred is fitted anew, to the `final_fold`."""
     self_transfers: Sequence[str] = ()
     """The transfer tests that are the cross-validated data itself, and so share its scores."""
+    held_out_sources: Sequence[str] = ()
+    """Where each fold tests one source of the data, their names."""
     marks_spans = False
     """Whether labels are about marked parts of texts, which a saved probe must then be given."""
     reads_chats = False
@@ -110,6 +122,10 @@ class TrainedTask(Task[Data]):
     def leaks(self, data: Data) -> dict[str, Leak]:
         """By test split, how much of it also occurs in training."""
 
+    def sources_of(self, data: Data, split: str) -> Sequence[str]:
+        """Where there are `held_out_sources`, that of each example."""
+        raise NotImplementedError
+
     def final_fold(self, first: Data, holds_out_dev: bool) -> Data:
         """Where the task `refits`: the first fold, with all the data to train on."""
         raise NotImplementedError
@@ -119,9 +135,9 @@ class TrainedTask(Task[Data]):
         registry.solver_of(self.config.probe.solver).check_target(self.probe_target, data)
         return data.texts()
 
-    def text_only_fits(self, data: Data, penalties: Sequence[float] = ()) -> Iterator[TextFit]:
-        """One for each subtask. Without `penalties`, by subtask, each chooses its own on dev."""
-        return iter(())
+    def rival_baselines(self, backbone: Backbone | None) -> Sequence[RivalBaseline[Data]]:
+        """Those for a cell of this backbone. One that serves several cells is the same object."""
+        return ()
 
     @classmethod
     def network(cls, config: Config, inputs: int, outputs: int) -> nn.Module:

@@ -2,31 +2,29 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
 from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from backbones.base import Backbone
 from backbones.ranges import sizes_of
 from datamodules.splitting import UNSEEN
 from datamodules.tables.datamodule import ItemDataModule, TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.neighbours import near_duplicates
 from datamodules.tables.rows import plain_text
-from datamodules.tables.text_features import text_features
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
 from lightprobe.inference.from_config import put_positive_second, row_options
 from lightprobe.outcome import Leak, Record, rounded, token_record
-from lightprobe.tasks.base import Predictions, Preview, Tables, TextFit, TrainedTask
+from lightprobe.tasks.base import Predictions, Preview, RivalBaseline, Tables, TrainedTask
+from lightprobe.tasks.table_baselines import Column, TextOnly
 from lightprobe.tasks.targets import Classes, Quantities, Tags, Target
 from lightprobe_core.errors import UserError
-from lightprobe_core.progress import progress_bars
 from probes.modules.bank import TOKEN_KEYS
 from probes.networks.layers import token_scores
-from probes.solvers.sparse import fit_sparse
 
 Items = TypeVar("Items", bound=ItemDataModule)
 
@@ -60,6 +58,8 @@ class TableTask(LabelTask[TableDataModule]):
             minimal_pair=data.minimal_pair,
             group_column=data.group_column,
             split_column=data.split_column,
+            source_column=data.source_column,
+            baseline_column=data.baseline_column,
             folds=data.folds if data.cross_validate else None,
             folds_if_small=data.cross_validate == "auto",
             sound=config.protocol == "sound",
@@ -72,6 +72,12 @@ class TableTask(LabelTask[TableDataModule]):
         self.has_folds = self.pools_folds = bool(self.table.folds)
         self.refits = self.has_folds and config.protocol == "sound"
         self.self_transfers = self.table.self_transfers
+        if data.source_column:
+            self.held_out_sources = [*dict.fromkeys(row.source for row in self.table.rows)]
+        self._baselines: list[RivalBaseline[TableDataModule]] = []
+        if config.text_only:
+            self._baselines.append(TextOnly())
+        self._baselines += map(Column, dict.fromkeys(data.baseline_column))
         first = next((row for row in self.table.splits["train"] if row.marked != row.text), None)
         if first is not None:
             self.marks_spans = True
@@ -137,29 +143,11 @@ class TableTask(LabelTask[TableDataModule]):
             leaks[split] = Leak(copies, share, example)
         return leaks
 
-    def text_only_fits(
-        self, data: TableDataModule, penalties: Sequence[float] = ()
-    ) -> Iterator[TextFit]:
-        fits, classes = [], len(data.classes) or None
-        with progress_bars() as bars:
-            # The passes cannot be counted in advance, so the bar pulses and shows their number.
-            bar, passes = bars.add_task("Text-only baseline: n-grams", total=None), count(1)
+    def sources_of(self, data: TableDataModule, split: str) -> list[str]:
+        return [row.source for row in data.table.splits[split]]
 
-            def on_pass() -> None:
-                bars.update(bar, description=f"Text-only baseline: pass {next(passes)}")
-
-            features = text_features({split: data.table.splits[split] for split in data.splits})
-            for subtask in range(len(data.subtasks)):
-                train, dev = (data.real_labels(split, subtask) for split in ("train", "dev"))
-                tried = [penalties[subtask]] if penalties else None
-                model = fit_sparse(
-                    features["train"], train, features["dev"], dev, classes, tried, on_pass
-                )
-                assert model.solution.penalty is not None
-                outputs = {split: model(matrix) for split, matrix in features.items()}
-                fits.append(TextFit(outputs, model.solution.penalty))
-            bars.update(bar, description="Trained the text-only baseline", total=1, completed=1)
-        return iter(fits)
+    def rival_baselines(self, backbone: Backbone | None) -> list[RivalBaseline[TableDataModule]]:
+        return self._baselines
 
     def records_of(
         self, data: TableDataModule, split: str, predictions: Predictions

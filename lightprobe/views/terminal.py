@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from datamodules.splitting import TRANSFER, UNSEEN
+from datamodules.splitting import SOURCE, TRANSFER, UNSEEN
 from lightprobe.store.choice import Choice, as_reported, standing, standing_of
 from lightprobe.store.comparison import describe_models
 from lightprobe.store.definitions import Definitions
@@ -26,6 +26,7 @@ from lightprobe.views.text import (
     joined,
     number,
     shown_lists,
+    source_rows,
     with_deviation,
 )
 from lightprobe.views.warnings.evidence import Note, warnings_by_kind
@@ -73,6 +74,14 @@ def show_results(result: Result, console: Console) -> None:
         f"{config.protocol} protocol\n"
     )
     console.print(_scores_table(result, result.headline, defined, result.spread))
+    if result.other_baselines:
+        console.print("", _leads_table(result))
+    if any(fold.test for fold in result.folds):
+        rows = source_rows(result)
+        columns = [*dict.fromkeys(key for row in rows for key in row)]
+        body = [[row.get(key, "") for key in columns] for row in rows]
+        console.print("\nEach source, tested by a probe that was fitted to the others\n")
+        console.print(table_of(columns, body))
     if meaning := describe_twin(result):
         console.print(f"\n{meaning}", style="bold", soft_wrap=True)
     parts: dict[str, TestScores] = {}
@@ -80,7 +89,8 @@ def show_results(result: Result, console: Console) -> None:
         parts |= result.heads
     for name, scores in result.other_tests.items():
         test = name.removeprefix(TRANSFER).replace(UNSEEN, "the groups unseen in training of ", 1)
-        parts[f"Tested on {test}"] = scores
+        if not name.startswith(SOURCE):
+            parts[f"Tested on {test}"] = scores
     for title, scores in parts.items():
         console.print(f"\n{title}\n")
         console.print(_scores_table(scores, result.headline, defined, spread={}))
@@ -127,6 +137,15 @@ def _scores_table(
     ]
     columns = ["score", "value", "95% interval", "sd of folds", "baseline", *scores.controls]
     return table_of(columns, rows)
+
+
+def _leads_table(result: Result) -> Table:
+    rows = [
+        [name, rival.metrics[result.headline], lead.value, interval(*lead.interval)]
+        for name, rival in result.rival_baselines.items()
+        if (lead := rival.difference)
+    ]
+    return table_of(["baseline", result.headline, "the probe's lead", "95% interval"], rows)
 
 
 def _effect_table(effect: Effect) -> Table:

@@ -6,6 +6,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+from datamodules.splitting import SOURCE
 from lightprobe.config import registry
 from lightprobe.interventions.base import Intervention
 from lightprobe.store.choice import Choice, tied_places, transfers_of
@@ -61,6 +62,24 @@ def _flat(value: Any) -> Any:
     if type(value) is int:  # It names something, and takes no thousands' comma.
         return str(value)
     return " ".join(" · ".join(map(str, value)).split()) if isinstance(value, list) else value
+
+
+def source_rows(result: Result) -> list[dict[str, Any]]:
+    """A row of a table for each held-out source. One of a single class has no AUROC."""
+    rows, headline = [], result.headline
+    for index, fold in enumerate(result.folds):
+        if not fold.test:
+            continue
+        scores = result.other_tests[fold.test]
+        row: dict[str, Any] = {"source": fold.test.removeprefix(SOURCE), "rows": fold.rows}
+        if result.nested:
+            row["its layer"] = result.nested.layers[index]
+        row[headline] = scores.metrics.get(headline, "")
+        row["95% interval"] = interval(*scores.intervals.get(headline, ()))
+        row |= {name: scores.metrics[name] for name in {"accuracy"} & scores.metrics.keys()}
+        row |= {name: rival.metrics.get(headline, "") for name, rival in scores.rivals.items()}
+        rows.append(row)
+    return rows
 
 
 def interventions_in(*results: Result) -> dict[str, type[Intervention]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import product
 from statistics import fmean
 
+from datamodules.splitting import SOURCE
 from lightprobe.config import registry
 from lightprobe.outcome import Leak
 from lightprobe.store.definitions import Definitions
@@ -34,7 +35,8 @@ def cautions_for(
     tests = [Evidence(result, "test", result, headline, frozenset(flags), leak, expected_counts)]
     for split, scores in result.other_tests.items():
         # The training file among the transfer files repeats the test, and would its warnings.
-        if split.startswith(TRANSFER) and scores.metrics and scores.intervals != result.intervals:
+        is_transfer = split.startswith(TRANSFER) and scores.intervals != result.intervals
+        if scores.metrics and (is_transfer or split.startswith(SOURCE)):
             # A file of one class has no AUROC, so its first score stands in.
             name = headline.name if headline.name in scores.metrics else next(iter(scores.metrics))
             leak = _mean_leak(leaks, split)

@@ -114,10 +114,12 @@ def near_duplicates(test: Evidence) -> Iterator[str]:
                 f"{scores.metrics[name]:.3f} ({low:.3f} to {high:.3f})."
             )
     elif test.leak.near_duplicates > MANY_NEAR_DUPLICATES:
+        advice = " Name a column that such rows share as data.group_column."
+        if test.results.config.data.source_column:
+            advice = ""  # No group keeps rows of two sources together.
         yield (
             f"{test.leak.near_duplicates:.0%} of the test rows have a near duplicate in training, "
-            f"such as {test.leak.example}. That can raise or lower the score. Name a column that "
-            "such rows share as data.group_column."
+            f"such as {test.leak.example}. That can raise or lower the score.{advice}"
         )
 
 

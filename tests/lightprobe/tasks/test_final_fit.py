@@ -119,7 +119,7 @@ def test_the_text_only_baseline_of_a_transfer_is_fitted_to_all_rows_too():
     folds = [*task.folds([source_of(task.config)], ())]
     for data in folds:
         data.setup()
-    penalty = median(next(task.text_only_fits(data)).penalty for data in folds)
+    penalty = median(next(task.rival_baselines(None)[0].fits(data)).penalty for data in folds)
     oracle = LogisticRegression(C=1 / (penalty * 60), tol=1e-8).fit(features["train"], labels)
     said = oracle.predict_proba(features["b"])[np.arange(40), gold]
     assert found == pytest.approx(-np.log2(said).mean(), abs=2e-3)
