@@ -13,6 +13,7 @@ from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
 from backbones.devices import choose_device
+from backbones.generator import Generator
 from backbones.hf.architectures import LM_HEAD_CLASSES, Architecture, Conventions
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.editor import HuggingFaceEditor
@@ -221,6 +222,14 @@ class HuggingFaceBackbone(Backbone):
             }.get(self._architecture.objective, "is neither a causal nor a masked language model")
             raise UserError(f"interventions: {self.name} {reason}, so it has no loss to measure.")
         return editor
+
+    def generator(self, device: torch.device) -> Generator:
+        from backbones.hf.generation import HuggingFaceGenerator  # Its edits import this module.
+
+        if self._architecture.objective != "causal":
+            raise UserError(f"{self.name} cannot write replies. Choose a causal language model.")
+        load = partial(self._model, device, lm_head=True)
+        return HuggingFaceGenerator(self.name, self.token_reader, load, self.max_tokens, self._site)
 
     def release(self) -> None:
         self._models.clear()

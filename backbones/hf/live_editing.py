@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from backbones.hf.architectures import Architecture
 from backbones.hf.edit_points import find_edit_points
 from backbones.hf.hooks import HookPoint, editing_at
 from backbones.hf.in_memory import copy_sharing_weights
-from backbones.hf.sites import Site
+from backbones.hf.sites import Site, site_of
 from lightprobe_core.errors import UserError
 
 
@@ -55,6 +55,39 @@ def editing_live(
                 hooks.enter_context(part.register_forward_hook(starts.leave, always_call=True))
             hooks.enter_context(editing_at(model, point, change_the_rest, edit.holds_here))
         yield
+
+
+@contextmanager
+def editing_stream(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within this, `change` maps every token's state at every layer, and all that a block adds.
+
+    `change` must be a linear projection. What the MLP adds is then changed with the block's output.
+    """
+    if Architecture(model.config).objective not in ("causal", "masked"):
+        raise UserError(f"Only a causal or masked model can be edited, not {type(model).__name__}.")
+
+    def unhook() -> None:
+        with MODEL_LOCK:
+            hooks.close()
+
+    hooks = ExitStack()
+    with _open_edit(model) as edit, ExitStack() as on_exit:
+        on_exit.callback(unhook)
+        with MODEL_LOCK:
+            for point in _stream_points(model):
+                hooks.enter_context(editing_at(model, point, change, edit.holds_here))
+        yield
+
+
+def _stream_points(model: Any) -> list[HookPoint]:
+    copy = copy_sharing_weights(model)
+    found = find_edit_points(copy, Architecture(copy.config))
+    points = [found.point(layer) for layer in range(len(found.points))]
+    points += map(HookPoint, found.blocks[-1:])  # The final norm reads it.
+    with suppress(UserError):  # A block without attention adds to the stream only once.
+        if attention := site_of(model, "attention", None):
+            points += [attention.point(model, layer) for layer in attention.modules]
+    return list(dict.fromkeys(points))
 
 
 def _find_point(model: Any, layer: int) -> HookPoint:

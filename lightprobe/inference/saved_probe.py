@@ -205,6 +205,12 @@ class SavedProbe(nn.Module):
             raise UserError("This probe has no eraser. Train it with interventions=[erase].")
         return self._editing(model, self.edits.eraser)
 
+    def ablate(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Within `with`, no state of the model, at any layer, has a part along `direction`."""
+        from lightprobe.inference.edits import ablating
+
+        return ablating(model, self.record, self.edits.widths, self.direction.detach())
+
     def words(self, text: str | Sequence[str]) -> Text:
         """A text as `label` divides it, and as the probe's training texts were spaced."""
         from lightprobe.inference.texts import words_of
