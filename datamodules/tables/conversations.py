@@ -1,0 +1,251 @@
+"""Chats as people save them, in OpenAI's, Anthropic's, ShareGPT's or TRL's layout, as one type."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from unicodedata import normalize
+
+from backbones.conversation import Arguments, Conversation, Message
+from datamodules.formats.json_rows import Numeral
+from datamodules.formats.sheets import Field, parse_list
+from lightprobe_core.errors import UserError
+
+CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
+"""Those that belong to the chat beside them."""
+
+_OPENING = re.compile(r"""\s*(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["']""")
+_KEY = re.compile(r"""["'](role|content|from)["']\s*:""")
+_CALL = "function_call"
+_SPELLINGS = {
+    "system": (),
+    "developer": (),
+    "user": ("human",),
+    "assistant": ("gpt", "model", "bot", "ai", "chatgpt"),
+    "tool": ("observation", "function", "function_response", "tool_response", "ipython"),
+    _CALL: ("tool_call",),
+}
+_ROLES = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_TEXT = (None, "text", "input_text", "output_text", "refusal")
+
+
+def chats_among(fields: Sequence[Field]) -> list[int]:
+    """The rows that look like chats, rightly written or not."""
+    return [
+        row
+        for row, field in enumerate(fields)
+        if not isinstance(field, str) or (_OPENING.match(field) and _KEY.search(field))
+    ]
+
+
+def read_chat(field: Field, where: str) -> Conversation:
+    """From a list of messages, an object that holds one as `messages`, or the JSON of either."""
+    given = _parsed(field)
+    if given is None:
+        return Conversation([])
+    if isinstance(given, dict):
+        if not isinstance(given.get("messages"), list):
+            raise UserError(
+                f"{where}: expected one text or a list of messages, and found an object."
+            )
+        return with_columns(read_chat(given["messages"], where), given, where)
+    if not isinstance(given, list):
+        raise UserError(
+            f"{where}: the column holds chats, but {str(field)[:60]!r} is not a JSON list of "
+            "messages."
+        )
+    turns = (_messages(turn, f"{where}: message {n}") for n, turn in enumerate(given, start=1))
+    return Conversation([message for turn in turns for message in turn], given=given)
+
+
+def with_columns(chat: Conversation, row: Mapping[str, Any], where: str) -> Conversation:
+    """With whichever of `CHAT_COLUMNS` its row holds."""
+    if not chat.messages:
+        return chat
+    if system := row.get("system"):
+        parts = _parts(system, f"{where}: its system prompt")
+        chat = chat.with_system("\n".join(_text(part, f"{where}: system") for part in parts))
+    arguments = _parsed(row.get("chat_template_kwargs") or {})
+    if not isinstance(arguments, dict | None):
+        raise UserError(f"{where}: chat_template_kwargs must be a JSON object.")
+    chat = chat.with_template_kwargs(_without_nulls(arguments or {}))
+    return replace(chat, tools=read_tools(row.get("tools") or chat.tools, where))
+
+
+def read_tools(given: Any, where: str) -> list[dict[str, Any]]:
+    tools = [_tool(_parsed(tool)) for tool in _listed(_parsed(given))]
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise UserError(
+                f"{where}: tools must be a list of JSON schemas that each have a name, and holds "
+                f"{str(tool)[:60]!r}."
+            )
+    return tools
+
+
+def without_padding(chats: Sequence[Conversation]) -> list[Conversation]:
+    """A file that was once an Arrow table gives each call the arguments of all the others, as null.
+
+    Anywhere else, a null is an argument like any other.
+    """
+    calls = [part for chat in chats for part in chat.parts if part.kind == "call"]
+    shapes = {tuple(call.details) if type(call.details) is dict else None for call in calls}
+    if len(shapes) > 1 or None in shapes or len({call.text for call in calls}) < 2:
+        return list(chats)
+    return [
+        chat.with_parts(lambda part: part._replace(details=_without_nulls(part.details)))
+        for chat in chats
+    ]
+
+
+def _messages(given: Any, which: str) -> Iterator[Message]:
+    """One, unless it holds the results of tools as parts. Each of those is a turn of its own."""
+    if not isinstance(given, dict):
+        hint = " For a label on each word, set task=tag." if isinstance(given, str) else ""
+        raise UserError(
+            f"{which} must have a role and a content, and is {str(given)[:60]!r}.{hint}"
+        )
+    rest = {key: value for key, value in given.items() if value is not None}
+    if "role" not in rest and "from" in rest:
+        rest |= {"role": str(rest.pop("from")), "content": rest.pop("value", None)}
+    role, content = rest.pop("role", None), rest.pop("content", None)
+    if not isinstance(role, str) or not role.strip():
+        raise UserError(f"{which} has no role.")
+    role = _ROLES.get(normalize("NFKC", role).casefold().strip(" .:"), role.strip())
+
+    calls = [call for key in ("tool_calls", _CALL) for call in _listed(_parsed(rest.pop(key, [])))]
+    thoughts = [_text(rest.pop(key), which) for key in _REASONING if key in rest]
+    texts = [_text(rest.pop("refusal"), which)] if rest.get("refusal") else []
+    if content is None and not (calls or thoughts or texts):
+        raise UserError(f"{which} has no content.")
+    if role == _CALL:
+        role, (content, called) = "assistant", _sharegpt_calls(content)
+        calls += called
+    if role == "tool":
+        content = _result(content)
+
+    has_results = False
+    for part in _parts(content, which):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in _REASONING:
+            thoughts.append(_text(part, which))
+        elif kind in ("tool_use", "tool_call", _CALL):
+            calls.append({key: value for key, value in part.items() if key != "type"})
+        elif kind == "tool_result":
+            result = {"tool_call_id": part.get("tool_use_id"), "content": part.get("content") or ""}
+            yield from _messages({"role": "tool", **result}, which)
+            has_results = True
+        else:
+            texts.append(_text(part, which))
+
+    message = {"role": role, "content": "\n".join(texts), **rest}
+    if reasoning := "\n".join(dict.fromkeys(filter(None, thoughts))):
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [_call(call, which) for call in calls]
+    if texts or reasoning or calls or not has_results:
+        yield message
+
+
+def _parts(content: Any, which: str) -> list[Any]:
+    if not isinstance(content, str | list | dict | None):
+        raise UserError(f"{which} has content that is not text.")
+    return [] if content is None else content if isinstance(content, list) else [content]
+
+
+def _text(part: Any, which: str) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind in (*_TEXT, *_REASONING):
+        for key in ("text", kind, "content"):
+            if isinstance(part.get(key), str):
+                return part[key]
+    raise UserError(f"{which} has content that is not text{f' ({kind})' if kind else ''}.")
+
+
+def _result(content: Any) -> Any:
+    """A tool may return any JSON."""
+    is_parts = isinstance(content, list) and any(
+        isinstance(part, dict) and part.get("type") in ("text", "image", "image_url")
+        for part in content
+    )
+    if is_parts or isinstance(content, str):
+        return content
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _sharegpt_calls(value: Any) -> tuple[str, list[Any]]:
+    """Any reasoning, and then the JSON of one call or several, or just a function's name."""
+    thought = ""
+    if isinstance(value, str):
+        before, tag, value = value.rpartition("</think>")
+        thought = before + tag
+    calls = _listed(_parsed(value))
+    return thought, [{"name": call.strip()} if isinstance(call, str) else call for call in calls]
+
+
+def _call(given: Any, which: str) -> dict[str, Any]:
+    if not isinstance(given := _parsed(given), dict):
+        raise UserError(f"{which} has a tool call that is no JSON object: {str(given)[:60]!r}.")
+    call = {key: value for key, value in given.items() if value is not None}
+    if isinstance(call.get("function"), str):  # As Inspect writes it.
+        call["name"] = call.pop("function")
+    if "function" not in call:
+        outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+        call = outer | {"type": "function", "function": call}
+    function = call["function"]
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise UserError(f"{which} has a tool call with no name.")
+    function = {key: value for key, value in function.items() if value is not None}
+    for other in ("input", "parameters", "args"):
+        if other in function and "arguments" not in function:
+            function["arguments"] = function.pop(other)
+    arguments = function.get("arguments") or {}
+    # A model may write broken JSON, which stays as it was written.
+    if isinstance(arguments, str) and isinstance(parsed := _parsed(arguments), dict):
+        spelt, arguments = arguments, Arguments(parsed)
+        arguments.spelt = spelt
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _tool(schema: Any) -> Any:
+    """Without the nulls that Arrow pads it with. A schema's own are defaults and constants."""
+    if isinstance(schema, list):
+        return list(map(_tool, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = (
+        key for key, value in schema.items() if value is not None or key in ("default", "const")
+    )
+    return {key: _tool(schema[key]) for key in kept}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _parsed(value: Any) -> Any:
+    """What a string spells, if that is a list or an object, in JSON or as pandas writes them."""
+    if not isinstance(value, str):
+        return _typed(value)
+    found = parse_list(f"[{value}]") if value.lstrip().startswith(("[", "{")) else None
+    return found[0] if found and len(found) == 1 else value if value.strip() else None
+
+
+def _typed(value: Any) -> Any:
+    """A template writes the arguments of a tool out again, so their numbers must be numbers."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    return json.loads(value) if isinstance(value, Numeral) else value
