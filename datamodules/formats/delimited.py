@@ -49,18 +49,19 @@ def read_delimited(path: Path, lines: list[str], required: Sequence[str]) -> She
     find = _header_by_position if all(map(is_position, required)) else _header_by_name
     if (header := find(path, lines, required)) is None:
         raise MissingColumns(path, required, next(filter(str.strip, lines)))
-    rows, notes = _rows(path, lines, header, required), []
+    (rows, indices), notes = _rows(path, lines, header, required), []
     if rows and not header.line:
         number, first = rows[0]
         is_header, note = _judge_first_row(rows, [int(name) - 1 for name in required])
         notes = [f"{path}, line {number}: {note}"] if note else []
         if is_header:
             header = _Header(number, header.delimiter, first)
-            rows = _rows(path, lines, header, required)
+            rows, indices = _rows(path, lines, header, required)
     names = [name.strip() for name in header.names]
     columns = [[fields[index] for _, fields in rows] for index in range(len(names))]
     numbers = [number for number, _ in rows]
-    return Sheet(path, names, columns.__getitem__, "line", numbers, notes, bool(header.line))
+    values, has_header = columns.__getitem__, bool(header.line)
+    return Sheet(path, names, values, "line", numbers, notes, has_header, indices=indices)
 
 
 def _fields(line: str, delimiter: str) -> list[str]:
@@ -134,12 +135,19 @@ def _stands_out(column: Sequence[str]) -> bool:
     )
 
 
-def _rows(path: Path, lines: list[str], header: _Header, required: Sequence[str]) -> list[Line]:
-    """Those under the header that are not empty, each with a field for every name."""
+def _rows(
+    path: Path, lines: list[str], header: _Header, required: Sequence[str]
+) -> tuple[list[Line], list[int]]:
+    """Those under the header that are not empty, each with a field for every name.
+
+    Also their indices as pandas counts, for which a blank line is no row but one of commas is.
+    """
     least = 1 + max(find_column(header.names, name, path) or 0 for name in required)
     width = max(least, *(index + 1 for index, name in enumerate(header.names) if name.strip()))
     rows = _split_rows(path, lines, header)
-    rows = [row for row in rows if "".join(row[1]).strip() or len(row[1]) == width == 1]
+    rows = [row for row in rows if "".join(row[1]).strip() or len(row[1]) >= min(width, 2)]
+    indices = [n for n, (_, row) in enumerate(rows) if "".join(row).strip() or len(row) == 1]
+    rows = [rows[index] for index in indices]
     if header.line and _have_row_names(rows, width, lines[header.line - 1]):
         rows = [(number, fields[1:]) for number, fields in rows]
 
@@ -154,7 +162,7 @@ def _rows(path: Path, lines: list[str], header: _Header, required: Sequence[str]
         fields += [""] * (len(header.names) - len(fields))
 
     each_line(pad, (row for row in rows if not len(row[1]) == width == len(header.names)))
-    return rows
+    return rows, indices
 
 
 def _have_row_names(rows: Sequence[Line], width: int, header: str) -> bool:
@@ -170,8 +178,11 @@ def _have_row_names(rows: Sequence[Line], width: int, header: str) -> bool:
 def _split_rows(path: Path, lines: list[str], header: _Header) -> list[Line]:
     first, delimiter = header.line + 1, header.delimiter
     top, body = lines[max(header.line - 1, 0)], lines[header.line :]
-    # Offsets count a text's leading spaces, unless the header shows those to be padding.
-    trim = "start" not in map(str.casefold, header.names) or f"{delimiter} " in top
+    # Offsets count a text's leading spaces, and a completion may open with one. So they are kept,
+    # unless the header or a quote after them shows them to be padding.
+    trim = delimiter == " " or f"{delimiter} " in top
+    if not trim and "start" not in map(str.casefold, header.names):
+        trim = any(map(re.compile(f'(^|{delimiter}) +"(?!")').search, body))
     bodies = [body]
     if top.startswith('"') and any('\\"' in line for line in body):
         # R writes a quote in a text as \", and leaves other backslashes as they are.
@@ -208,7 +219,7 @@ def _parse(body: list[str], first: int, delimiter: str, trim: bool) -> tuple[lis
 
 def _swallowing_row(rows: list[Line], delimiter: str) -> int:
     """The line of a quoted field that seems to have run on through other rows, or 0."""
-    last_fields = {fields[-1] for _, fields in rows if fields}
+    last_fields = {fields[-1].strip() for _, fields in rows if fields}
     for number, fields in rows:
         for field in fields:
             first_line, more, _ = field.partition("\n")

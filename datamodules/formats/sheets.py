@@ -14,6 +14,10 @@ Names = str | int | Sequence[str | int]
 """One column or several, each by its name or its position from 1."""
 Field = str | list[Any] | dict[str, Any]
 """Text, which is empty where a value is missing, or a nested value as its file has it."""
+Place = tuple[tuple[str, str | int], ...]
+"""A row's `row` from 0 and its `id`, if it has one. Also its `file` or `column`, of several."""
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,14}")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Sheet:
     has_header: bool = True
     class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
     """By index, for the columns that are declared to hold the numbers of classes."""
+    indices: Sequence[int] = ()
+    """Each row's among those of its file, if some with only empty fields were left out."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -48,6 +54,19 @@ class Sheet:
 
     def where(self, row: int) -> str:
         return f"{self.origin}, {self.unit} {self.numbers[row]}"
+
+    def places(self) -> list[Place]:
+        """Ids are numbers if all are plainly that, so that every format gives the same."""
+        rows = self.indices or range(len(self))
+        names = [name.strip().casefold() for name in self.names]
+        if "id" not in names:
+            return [(("row", row),) for row in rows]
+        ids = ["" if id_ is None else str(id_).strip() for id_ in self.values(names.index("id"))]
+        kind = int if all(map(_WHOLE.fullmatch, filter(None, ids))) else str
+        return [
+            (("row", row), ("id", kind(id_))) if id_ else (("row", row),)
+            for row, id_ in zip(rows, ids, strict=True)
+        ]
 
     def fields(self, name: str) -> list[Field]:
         """Numbers are spelt as a CSV file would. A column that is not there is empty."""
@@ -75,6 +94,7 @@ class MissingColumns(UserError):
             f"{seen[:200]!r}. Name yours with data.text_column, data.label_column, "
             "data.span_column or data.minimal_pair. Without a header, give positions from 1."
         )
+        self.seen = seen
 
     def __reduce__(self) -> tuple[type[UserError], tuple[Any, ...]]:
         return UserError, self.args

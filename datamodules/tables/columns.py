@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 from backbones.corpus import word_spans
 from datamodules.formats.conllu import MAX_WORD_CHARACTERS
-from datamodules.formats.sheets import MissingColumns, Names, Sheet, names_of
-from datamodules.formats.table_files import Given, digest_of, origin_of, read_sheet
+from datamodules.formats.sheets import Field, MissingColumns, Names, Sheet, names_of
+from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import split_named
+from datamodules.tables.composing import Prompt, gap_between, one_chat
 from datamodules.tables.rows import MISSING, Label, Row, chats_among, find_span, read_chat
 from lightprobe_core.errors import UserError, each_line
 
@@ -32,6 +33,11 @@ _HINTS = {
     ),
     r"span[-_ ]?[12ab]": "To read one span or two, name their columns in data.span_column.",
 }
+_QUESTION_HINT = {
+    r"prompt|question|instruction": "To put it before both texts, set data.text_column={name}."
+}
+PROMPT = "{prompt}"
+"""Stands for the texts that a prompt makes, as if they were a column."""
 # Several labels are always numbers, so none of these can be the name of a class.
 _NO_NUMBER = {"", "none", *MISSING}
 
@@ -41,7 +47,7 @@ class Columns:
     """What the user asks of a table."""
 
     texts: tuple[str, ...]
-    """One, or the two of a pair or a minimal pair."""
+    """One, or the two of a pair or a minimal pair. None where `prompt` is the whole text."""
     labels: tuple[str, ...]
     spans: tuple[str, ...] = ("span",)
     is_minimal_pair: bool = False
@@ -57,9 +63,20 @@ class Columns:
     needs_labels: bool = True
     parses_chats: bool = True
     """Whether a string that spells a list of messages is a chat."""
+    question: str = ""
+    """What each text of a minimal pair answers."""
+    prompt: Prompt | None = None
+    """It makes the text, or the question of a minimal pair."""
 
     @classmethod
-    def of(cls, text: Names, label: Names, span: Names, minimal_pair: Names | None) -> "Columns":
+    def of(
+        cls,
+        text: Names,
+        label: Names,
+        span: Names,
+        minimal_pair: Names | None,
+        prompt: str | None = None,
+    ) -> "Columns":
         """From the keys of `data` that have these names."""
         texts, labels, spans, pair = map(names_of, (text, label, span, minimal_pair))
         for key, names in {"text": texts, "span": spans}.items():
@@ -67,29 +84,42 @@ class Columns:
                 raise UserError(f"data.{key}_column must name one column, or two that differ.")
         if not labels or _repeat(labels):
             raise UserError("data.label_column must name one or more columns, each of them once.")
+        made = None if prompt is None else Prompt.parse(prompt)
+        if made and {*texts} - {"text", *made.columns}:
+            raise UserError(
+                "data.text_column has no effect with data.prompt, which names its own columns. "
+                "Remove it."
+            )
         if not pair:
-            return cls(texts, labels, spans)
+            return cls(() if made else texts, labels, spans, prompt=made)
         if len(pair) != 2 or _repeat(pair):
             raise UserError("data.minimal_pair must name two columns, such as [good, bad].")
-        if (texts, labels) != (("text",), ("label",)):
+        question = "" if made or texts == ("text",) else texts[0]
+        if labels != ("label",) or (question and (len(texts) > 1 or _repeat([question, *pair]))):
             raise UserError(
-                "data.minimal_pair gives both the texts and the labels, so it cannot go with "
-                "data.text_column or data.label_column."
+                "data.minimal_pair gives two texts and their labels, so it cannot go with "
+                "data.label_column, and data.text_column can only name the question before them."
             )
-        return cls(pair, (), spans, is_minimal_pair=True)
+        return cls(pair, (), spans, is_minimal_pair=True, question=question, prompt=made)
+
+    @property
+    def of_text(self) -> list[str]:
+        """All that a row's text is made from."""
+        opening = self.prompt.columns if self.prompt else filter(None, [self.question])
+        return [*opening, *self.texts]
 
     @property
     def required(self) -> list[str]:
         """Those that every row must have."""
         label = self.labels if len(self.labels) == 1 and self.needs_labels else ()
-        return [*self.texts, *label, *self._named_spans]
+        return [*self.of_text, *label, *self._named_spans]
 
     @property
     def marks(self) -> list[dict[str, str]]:
         """For the first span and the second, the columns of its text and its offsets."""
         first = {"span": self.spans[0], "start": "start", "end": "end"}
         second = {"span": "".join(self.spans[1:]), "start": "start2", "end": "end2"}
-        taken = {name.casefold() for name in (*self.texts, *self.labels)} - {*self._named_spans}
+        taken = {name.casefold() for name in (*self.of_text, *self.labels)} - {*self._named_spans}
         return [
             {mark: name for mark, name in marks.items() if name not in taken}
             for marks in (first, second)
@@ -100,6 +130,9 @@ class Columns:
         return () if self.spans == ("span",) else self.spans
 
     def check(self, sheet: Sheet) -> None:
+        for name in self.prompt.columns if self.prompt else ():
+            if sheet.index(name) in map(sheet.index, self.labels):
+                raise UserError(f"data.prompt would show the model the label, {name!r}. Remove it.")
         others = [("group", self.group), ("split", self.split), ("source", self.source)]
         others += [("baseline", name) for name in self.scores]
         for key, name in [*(("label", name) for name in self.labels), *others]:
@@ -120,23 +153,31 @@ class RowReader:
         self.sheet, self.columns = sheet, columns
         self.counts = Counter[str]()
         self.notes = list(sheet.notes)
-        self._texts = {name: sheet.fields(name) for name in columns.texts}
-        self._chats = {name for name in columns.texts if self._holds_chats(name)}
-        self._is_pair = len(columns.texts) == 2 and not columns.is_minimal_pair
-        if self._chats and self._is_pair:
-            raise UserError(
-                f"data.text_column: {min(self._chats)!r} holds chats, which cannot be half of a "
-                "pair. Add the other text to the chat as a message."
-            )
+        names = [*filter(None, [columns.question]), *columns.texts]
+        self._texts: dict[str, Sequence[Field]] = {name: sheet.fields(name) for name in names}
+        self._chats = {name for name in names if self._holds_chats(name)}
+        if columns.prompt:
+            self._texts[PROMPT] = columns.prompt.fill_rows(sheet)
+            self._note_empty_gaps(columns.prompt)
+            names.insert(0, PROMPT)
+        # The last column, or each of a minimal pair, makes a row. Another comes before it.
+        count = 2 if columns.is_minimal_pair else 1
+        self._first, self._lasts = "".join(names[:-count]), names[-count:]
+        self._places = sheet.places()
         self._marks = [
             {mark: sheet.strings(name) for mark, name in marks.items() if name in sheet}
             for marks in columns.marks
         ]
+        if columns.prompt and any(marks.keys() - {"span"} for marks in self._marks):
+            raise UserError(
+                f"{sheet.origin}: the columns start and end cannot mark a text that data.prompt "
+                "makes. Remove them, and give the part itself in data.span_column."
+            )
         self._labels = self._read_labels()
         self._groups = sheet.strings(columns.group)
         self._sources = sheet.strings(columns.source)
         self._scores = {name: sheet.strings(name) for name in columns.scores}
-        asked = [*columns.texts, columns.group, columns.split, columns.source, *columns.scores]
+        asked = [*columns.of_text, columns.group, columns.split, columns.source, *columns.scores]
         asked += columns.labels if columns.needs_labels else ()
         asked += [name for marks in columns.marks for name in marks.values()]
         used = set(map(sheet.index, asked))
@@ -159,14 +200,24 @@ class RowReader:
                 for index, name in self._unused.items()
                 if self._names_splits(index)
             ]
-        text, is_minimal_pair = self.columns.texts[0], self.columns.is_minimal_pair
+        text, is_minimal_pair = self.columns.of_text[0], self.columns.is_minimal_pair
+        hints = _HINTS | (_QUESTION_HINT if is_minimal_pair and not self._first else {})
         return [
             f"The column {name!r} is not used. {hint.format(name=name, text=text)}"
             for name in self._unused.values()
-            for pattern, hint in _HINTS.items()
+            for pattern, hint in hints.items()
             if re.fullmatch(pattern, name.casefold())
             if not (is_minimal_pair and name.casefold().startswith("pair"))
         ]
+
+    def _note_empty_gaps(self, prompt: Prompt) -> None:
+        for name in prompt.columns:
+            values = zip(self.sheet.strings(name), self._texts[PROMPT], strict=True)
+            if empty := [index for index, (value, text) in enumerate(values) if text and not value]:
+                self.notes.append(
+                    f"{self.sheet.where(empty[0])}: {name!r} is empty, and so is its place in "
+                    f"data.prompt (rows like it: {len(empty):,})."
+                )
 
     def _read_labels(self) -> Sequence[Label]:
         """Empty for a row that lacks one."""
@@ -222,14 +273,14 @@ class RowReader:
             has_text = all(str(fields[index]).strip() for fields in self._texts.values())
             self.counts["rows_without_label" if has_text else "rows_without_text"] += 1
             return None
-        if not (row := self._row(index, self.columns.texts[0], label)):
+        if not (row := self._row(index, self._lasts[0], label)):
             self._skip(index)
         return row
 
     def _minimal_pair(self, index: int) -> list[Row]:
         """Of two classes the later is the positive one, so the first text is labelled 1."""
         labels = "10" if self.columns.needs_labels else ["", ""]
-        good, bad = map(self._row, [index] * 2, self.columns.texts, labels)
+        good, bad = map(self._row, [index] * 2, self._lasts, labels)
         if not (good and bad):
             self._skip(index)
             return []
@@ -237,7 +288,10 @@ class RowReader:
             self.counts["pairs_of_equal_texts"] += 1
             return []
         group = good.group or f"{good.chat or good.text} / {bad.chat or bad.text}"
-        return [replace(good, group=group), replace(bad, group=group)]
+        return [
+            replace(row, group=group, place=(*row.place, ("column", name)))
+            for row, name in zip((good, bad), self._lasts, strict=True)
+        ]
 
     def _skip(self, index: int) -> None:
         if not self.columns.needs_labels:
@@ -247,17 +301,20 @@ class RowReader:
     def _row(self, index: int, name: str, label: Label) -> Row | None:
         """None if it has no text."""
         field, where = self._texts[name][index], self.sheet.where(index)
-        chat, pair, closing = "", None, ""
-        if name in self._chats:
+        chat, pair, closing, gap = "", None, "", " "
+        are_chats = self._first in self._chats, name in self._chats
+        if self._first and any(are_chats):
+            field = one_chat(self._texts[self._first][index], field, are_chats, where)
+        if any(are_chats):
             messages = read_chat(field, where)
             raw = text = "\n".join(message["content"] for message in messages)
             chat = json.dumps(messages, ensure_ascii=False, default=str)
         else:
             raw = str(field)
             text = raw.strip()
-            if self._is_pair:
-                raw = str(self._texts[self.columns.texts[1]][index])
-                pair = text, raw.strip()
+            if self._first:
+                first = str(self._texts[self._first][index])
+                pair, gap = (first.strip(), text), gap_between(first, raw)
                 text = "\n".join(pair) if all(pair) else ""
             closing = raw[len(raw.rstrip()) :]
         if not text or text.isspace():
@@ -276,7 +333,8 @@ class RowReader:
                 )
         group, split = self._groups[index], self._splits[index]
         keys = tuple((name, values[index]) for name, values in self._keys.items())
-        row = Row(text, span, label, where, group, split, chat, pair, second, closing, keys)
+        parts = text, span, label, where, group, split, chat, pair, second, closing, keys
+        row = Row(*parts, gap=gap, place=self._places[index])
         if not (self._scores or self.columns.source):
             return row
         scores = [(name, _score(part[index], name, where)) for name, part in self._scores.items()]
@@ -290,6 +348,7 @@ def read_unlabelled(
     label_column: Names = "label",
     span_column: Names = "span",
     minimal_pair: Names | None = None,
+    prompt: str | None = None,
     encoding: str = "utf-8",
     parses_chats: bool = True,
 ) -> list[Row]:
@@ -299,12 +358,12 @@ def read_unlabelled(
     two rows, unless the table has a column `text` instead. `MissingColumns` says that it has none.
     """
     digest_of(origin := origin_of(source))
-    columns = Columns.of(text_column, label_column, span_column, minimal_pair)
+    columns = Columns.of(text_column, label_column, span_column, minimal_pair, prompt)
     columns = replace(columns, needs_labels=False, parses_chats=parses_chats)
     try:
-        sheet = read_sheet(origin, columns.required, encoding)
+        sheet = read_columns(origin, columns, encoding)
     except MissingColumns:
-        if not columns.is_minimal_pair:
+        if not columns.is_minimal_pair or columns.prompt:
             raise
         return read_unlabelled(
             origin, span_column=span_column, encoding=encoding, parses_chats=parses_chats
@@ -329,6 +388,17 @@ def _spans(
     if not all(any(part.values()) for part in marks):
         raise UserError(f"{where}: the table marks two spans, and this row lacks one of them.")
     return find(marks[0]), find(marks[1])
+
+
+def read_columns(origin: Origin, columns: Columns, encoding: str) -> Sheet:
+    try:
+        return read_sheet(origin, columns.required, encoding)
+    except MissingColumns as error:
+        seen, names = error.seen.casefold(), columns.prompt.columns if columns.prompt else ()
+        missing = [name for name in names if name.casefold() not in seen]
+        if columns.prompt and missing:
+            error.args = columns.prompt.lacks(missing, origin, error.seen).args
+        raise
 
 
 def _score(field: str, column: str, where: str) -> float:

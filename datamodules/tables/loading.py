@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.formats.sheets import Names, names_of
-from datamodules.formats.table_files import Given, Origin, digest_of, read_sheet
+from datamodules.formats.table_files import Given, Origin, digest_of
 from datamodules.splitting import SPLITS, Fold, origins_by_split
-from datamodules.tables.columns import Columns, RowReader
+from datamodules.tables.columns import Columns, RowReader, read_columns
 from datamodules.tables.labels import LabelType, read_labels
 from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
 from datamodules.tables.rows import Row, Splits
@@ -101,6 +101,7 @@ def load_table(
     label_column: Names = "label",
     span_column: Names = "span",
     minimal_pair: Names | None = None,
+    prompt: str | None = None,
     group_column: str | int | None = None,
     split_column: str | int | None = None,
     source_column: str | int | None = None,
@@ -115,10 +116,11 @@ def load_table(
 ) -> Table:
     """Read files, or tables in memory. A missing dev or test split is cut from `train` by `seed`.
 
-    A column is a name or a position from 1. Two text columns are a pair. The two columns of
-    `minimal_pair` give a row each, labelled 1 and 0. A label is about the whole text, unless the
-    columns `span`, or `start` and `end`, mark a part. A second span column, or `start2` and `end2`,
-    marks another.
+    A column is a name or a position from 1. Two text columns are a pair, or one chat. `prompt`
+    makes the text from columns instead. The two columns of `minimal_pair` give a row each, labelled
+    1 and 0, after any prompt or text column. A label is about the whole text, unless the columns
+    `span`, or `start` and `end`, mark a part. A second span column, or `start2` and `end2`, marks
+    another.
     Several label columns are several quantities. Each file of `transfer` is a further test split.
 
     Related rows are never cut apart: copies of a text, and those that share a value of
@@ -140,7 +142,7 @@ def load_table(
         cause = "data.source_column" if source_column else "data.cross_validate"
         raise UserError(f"{cause} makes its own splits, so it cannot go with {' or '.join(keys)}.")
     columns = replace(
-        Columns.of(text_column, label_column, span_column, minimal_pair),
+        Columns.of(text_column, label_column, span_column, minimal_pair, prompt),
         group=str(group_column or ""),
         finds_groups=sound and group_column is None,
         split=str(split_column or ""),
@@ -253,7 +255,7 @@ def _read_files(
         if sound and split not in SPLITS and digests[split] == digests.get("train"):
             return
         asked = columns if split == "train" else replace(columns, split="", finds_split=False)
-        sheet = read_sheet(origin, asked.required, encoding)
+        sheet = read_columns(origin, asked, encoding)
         if split not in SPLITS:
             scores = tuple(name for name in asked.scores if name in sheet)
             asked = replace(asked, source="", scores=scores)

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unicodedata import category, normalize
 
 from backbones.corpus import word_spans
 from backbones.text import Message
 from datamodules.formats.json_rows import Numeral
-from datamodules.formats.sheets import Field, parse_list
+from datamodules.formats.sheets import Field, Place, parse_list
 from lightprobe_core.errors import UserError
 
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
@@ -54,6 +54,10 @@ class Row:
     """The name and value of each column that is plainly a key, such as `pair_id`."""
     related: int | None = None
     """Shared by the rows of a table that must stay together, once those have been looked for."""
+    gap: str = " "
+    """What stands between the texts of a pair, for a model that reads them as one."""
+    place: Place = field(default=(), compare=False)
+    """Which row of the user's it is, as predictions and exports give it: `dict(row.place)`."""
     source: str = ""
     """What the source column holds."""
     scores: tuple[tuple[str, float], ...] = ()

@@ -59,7 +59,7 @@ class ColumnKeys:
         "text", "A name or position, or two for a pair of texts.", holds="name"
     )
     label_column: str | list[str] = key(
-        "label", "The label's column, or several of quantities.", holds="name"
+        "label", "The label's column, or several of quantities or of yes and no.", holds="name"
     )
 
 
@@ -98,6 +98,9 @@ class TableKeys(ColumnKeys, FoldKeys):
     )
     minimal_pair: list[str] = key(
         [], "Two columns of texts: the positive class, then the other.", holds="name"
+    )
+    prompt: str | None = key(
+        None, "Makes the text from a row's columns, as in `Is this true? {statement}`."
     )
     label_type: Literal["auto", "classes", "numbers"] = key("auto", "How to read the labels.")
     tokens: str | None = key(

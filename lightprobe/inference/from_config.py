@@ -25,7 +25,7 @@ from lightprobe.inference.probe_file import Model, ProbeRecord, TextSettings, Un
 from lightprobe.models import recipe_of
 from lightprobe_core.errors import UserError
 
-COLUMN_KEYS = ("text_column", "label_column", "span_column", "minimal_pair")
+COLUMN_KEYS = ("text_column", "label_column", "span_column", "minimal_pair", "prompt")
 POSITIVE_OF = {"0": "1", "0.0": "1.0", "false": "true", "no": "yes", "negative": "positive"}
 """The pairs whose names leave no doubt, in lower case."""
 THRESHOLD_METRICS = ("recall_at_fpr", "false_positive_rate")

@@ -16,8 +16,10 @@ from backbones.corpus import word_spans
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.formats.frames import InMemory
+from datamodules.formats.sheets import names_of
 from datamodules.formats.table_files import Given
-from datamodules.tables.columns import read_unlabelled
+from datamodules.tables.columns import Columns, read_unlabelled
+from datamodules.tables.composing import Prompt
 from datamodules.tables.locating import ATTENTION, Located, Locator
 from datamodules.tables.rows import Row, chats_among, find_span
 from lightprobe.inference.probe_file import TextSettings
@@ -160,12 +162,20 @@ def rows_of(settings: TextSettings, texts: Any, spans: Sequence[Any] | None) -> 
     if spans and settings.spans_inside_words:
         spans = list(map(_span_offsets, texts, spans))
     items = [text if isinstance(text, str) else list(text) for text in texts]
-    text_column = (settings.columns or {})["text_column"]
-    if not isinstance(text_column, str) and len(text_column) == 2:
-        if not all(_is_word_list(pair) and len(pair) == 2 for pair in items):
+    columns = columns_of(settings)
+    is_pair = len(columns.texts) == 2 and not columns.is_minimal_pair
+    is_pair |= columns.is_minimal_pair and len(columns.of_text) > 2
+    if is_pair and not (settings.reads_chats and all(map(_is_chat, items))):
+        if not all(not isinstance(pair, str) and len(pair) == 2 for pair in items):
             raise UserError("This probe takes pairs of texts, as it did in training.")
+        if columns.prompt:
+            items = [[_filled(columns.prompt, first), second] for first, second in items]
         frame = pd.DataFrame(items, columns=["text", "second"])
         return read_unlabelled(InMemory(frame, "texts"), text_column=["text", "second"])
+    if columns.prompt and not is_pair:
+        if any(not isinstance(span, str) and not _is_word_list(span) for span in spans or ()):
+            raise UserError("This probe puts each text in its prompt, so give spans as texts.")
+        items = [_filled(columns.prompt, item) for item in items]
     rows = [{"text": " ".join(item) if _is_word_list(item) else item} for item in items]
     for row, given in zip(rows, spans or (), strict=False):
         is_one = isinstance(given, str) or isinstance(given[0], Integral)
@@ -179,7 +189,36 @@ def rows_of(settings: TextSettings, texts: Any, spans: Sequence[Any] | None) -> 
 
 def read_rows(settings: TextSettings, table: Given, **options: Any) -> list[Row]:
     """From a file or a table with the training columns. `options` go to `read_unlabelled`."""
-    return read_unlabelled(table, **(settings.columns or {}) | options)
+    columns = settings.columns or {}
+    if columns.get("prompt") and (names := names_of(options.get("text_column"))):
+        gaps = Prompt.parse(columns["prompt"]).columns
+        if len(names) != len(gaps) or columns["minimal_pair"]:
+            needed = ", ".join(map(repr, columns_of(settings).of_text))
+            raise UserError(f"This probe's prompt needs the columns {needed}.")
+        renamed = Prompt.parse(columns["prompt"]).renamed(dict(zip(gaps, names, strict=True)))
+        options |= {"prompt": renamed, "text_column": "text"}
+    return read_unlabelled(table, **columns | options)
+
+
+def columns_of(settings: TextSettings) -> Columns:
+    """Of the training table."""
+    given = settings.columns or {}
+    text, label, span = (given[f"{key}_column"] for key in ("text", "label", "span"))
+    return Columns.of(text, label, span, given["minimal_pair"], given.get("prompt"))
+
+
+def _filled(prompt: Prompt, text: Any) -> str:
+    """A lone text stands for the prompt's one column."""
+    if len(prompt.columns) > 1 or not isinstance(text, str):
+        raise UserError(
+            f"This probe makes its texts from the columns {', '.join(map(repr, prompt.columns))}. "
+            "Give a table that has them, or a dict for each row."
+        )
+    return prompt.fill({prompt.columns[0]: text}) if text.strip() else ""
+
+
+def _is_chat(item: object) -> bool:
+    return isinstance(item, list) and all(isinstance(message, dict) for message in item)
 
 
 def _span_offsets(text: Any, span: Any) -> Any:
@@ -196,6 +235,10 @@ def listed(texts: Any) -> Any:
     if _is_table(texts):
         return texts
     items = [texts] if isinstance(texts, str) else list(texts)
+    if items and all(type(row) is dict and not row.keys() & {"role", "from"} for row in items):
+        import pandas as pd
+
+        return pd.DataFrame(items, dtype=object)
     if isinstance(texts, str) or dict in map(type, items[:1]):
         raise UserError("This takes a list of texts. Put a single one in brackets.")
     for index, item in enumerate(items):

@@ -56,6 +56,7 @@ class TableTask(LabelTask[TableDataModule]):
             label_column=data.label_column,
             span_column=data.span_column,
             minimal_pair=data.minimal_pair,
+            prompt=data.prompt,
             group_column=data.group_column,
             split_column=data.split_column,
             source_column=data.source_column,
@@ -156,7 +157,8 @@ class TableTask(LabelTask[TableDataModule]):
         by_token = _token_records(data, split, next(iter(predictions.values())))
         for row, answer in zip(data.table.splits[split], answers, strict=True):
             second: Record = {"second_span": row.second_span} if row.second_span else {}
-            yield {"text": row.text, "span": row.span, **second, **answer, **next(by_token, {})}
+            about: Record = {**dict(row.place), "text": row.text, "span": row.span, **second}
+            yield about | answer | next(by_token, {})
 
 
 def _class_records(data: TableDataModule, split: str, predictions: Predictions) -> Iterator[Record]:

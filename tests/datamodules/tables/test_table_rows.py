@@ -129,7 +129,7 @@ def test_two_spans_are_marked_by_their_texts_or_their_offsets(save):
     [
         ({"a": "x", "b": ""}, {"span_column": ["a", "b"]}, "line 1: .* this row lacks one"),
         ({"a": "x", "span": "x"}, {"text_column": ["text", "a"]}, "line 1: a span cannot be"),
-        ({"a": CHAT}, {"text_column": ["text", "a"]}, "'a' holds chats"),
+        ({"a": CHAT}, {"text_column": ["text", "a"]}, "line 1: .* are not one chat"),
         ({}, {"text_column": ["a", "b", "c"]}, "data.text_column must name one column, or two"),
         ({}, {"text_column": 2}, "data.text_column and data.label_column are both"),
         ({}, {"minimal_pair": ["a"]}, "data.minimal_pair must name two"),
@@ -215,7 +215,7 @@ def test_a_table_is_read_once_until_it_changes(save, monkeypatch):
     first = load_table(path, limit=9)
     first.notes.append("A task's own.")
     with monkeypatch.context() as patch:
-        patch.setattr("datamodules.tables.loading.read_sheet", None)
+        patch.setattr("datamodules.tables.loading.read_columns", None)
         again = load_table(path, limit=9)
     assert (first.splits, again.splits, again.notes) == (wanted, wanted, first.notes[:-1])
     save("text,label", [(f"new {n}", "ab"[n % 2]) for n in range(200)])
