@@ -1,6 +1,6 @@
 """Batches of similar length under a token budget."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from backbones.devices import free_bytes
 from backbones.ranges import Integers
 from lightprobe_core.errors import UserError
 
@@ -15,8 +16,26 @@ Result = TypeVar("Result")
 
 BAND_RATIO = 1.25
 """Items share a batch only if their lengths are within this ratio, which bounds the padding."""
+DEFAULT_TOKENS = 2048
+"""In a batch, where no GPU's memory decides."""
+BATCH_SHARE = 0.5
+"""Of a GPU's free memory."""
+MAX_BATCH_NUMBERS = 2**25
+"""In one layer's states: 8,192 tokens of an 8B model, which are enough to keep a GPU busy."""
+WORKING_STATES = 32
+"""What a block holds while it runs, in states of one layer. Most of it is the MLP's."""
 MEMORY_ADVICE = "Try backbone.dtype=bfloat16, backbone.device_map=auto or trainer.accelerator=cpu."
 WINDOW_ADVICE = "Set backbone.window to fewer tokens, and a longer text is read in windows."
+
+
+def batch_tokens(devices: Iterable[torch.device], width: int, layers: int) -> int:
+    """How many tokens to run at once, keeping so many layers, on a model's devices."""
+    if not (gpus := {device for device in devices if device.type == "cuda"}):
+        return DEFAULT_TOKENS
+    # A layer is held as computed, in float32, as pooled, and while the last batch is copied.
+    token_bytes = 4 * width * (4 * layers + WORKING_STATES)
+    fitting = int(BATCH_SHARE * min(map(free_bytes, gpus)) / token_bytes)
+    return max(min(fitting, MAX_BATCH_NUMBERS // width), 1)
 
 
 def length_bands(lengths: Integers) -> Integers:

@@ -1,8 +1,13 @@
-"""Which device to compute on, and in which precision."""
+"""Which device to compute on, in which precision, and what memory it has."""
+
+import gc
+import re
 
 import torch
 
 from lightprobe_core.errors import UserError
+
+GPU_ERROR = re.compile(r"\b(CUDA( driver)? error|CUBLAS_STATUS|CUDNN_STATUS|cuDNN error)")
 
 
 def choose_device(accelerator: str = "auto") -> torch.device:
@@ -26,3 +31,21 @@ def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
+
+
+def free_bytes(gpu: torch.device) -> int:
+    """With what torch has set aside from earlier work, and would use again."""
+    unused = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + unused
+
+
+def return_memory() -> None:
+    """Trainers and accelerate's hooks form cycles, which keep their tensors until collected."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def is_gpu_failure(error: BaseException) -> bool:
+    """Whether the card, its driver or its libraries failed, which says nothing of the model."""
+    is_typed = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and bool(GPU_ERROR.search(str(error))))

@@ -1,7 +1,8 @@
 """Everything that differs between architectures: tables of quirks, and what a config implies."""
 
+import copy
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -82,6 +83,11 @@ QUIRKS = {
         ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"], Quirks(attends_in_trees=True)
     ),
 }
+CUTTABLE = (
+    *("gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
+    *("gemma2", "gemma3_text", "olmo2", "phi3"),
+)
+"""Their lower blocks compute the same without the upper ones. Some others scale by their depth."""
 LM_HEAD_CLASSES = {
     "causal": "AutoModelForCausalLM",
     "masked": "AutoModelForMaskedLM",
@@ -160,7 +166,14 @@ class Architecture:
         """The most tokens of a text in a pack that needs no trial. Its mask replaces any window."""
         if not (self.is_causal and self.quirks.attends_in_trees):
             return 0
-        return getattr(self.text_config, "sliding_window", None) or UNBOUNDED
+        return self.attention_span
+
+    @property
+    def attention_span(self) -> int:
+        """The most tokens that every block sees at once, as far as the config says."""
+        names = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
+        sizes = (getattr(self.text_config, name, None) for name in names)
+        return min((size for size in sizes if isinstance(size, int) and size), default=UNBOUNDED)
 
     @property
     def image_text_class(self) -> Any:
@@ -184,6 +197,31 @@ class Architecture:
         """The standard deviation that the input embeddings start from."""
         names = ("initializer_range", "init_std", "initializer_factor")
         return next(filter(None, (getattr(self.text_config, name, None) for name in names)), 0.02)
+
+    @property
+    def is_quantised(self) -> bool:
+        configs = self.config, self.text_config
+        return any(getattr(config, "quantization_config", None) for config in configs)
+
+    @property
+    def was_saved_with_head(self) -> bool:
+        names = self.config.architectures or [""]
+        return any("LMHead" in name or not name.endswith("Model") for name in names)
+
+    @property
+    def can_be_cut(self) -> bool:
+        is_standard = not (self._custom_classes or self.is_quantised)
+        return is_standard and self.config.model_type in CUTTABLE
+
+    def cut_to(self, blocks: int) -> "Architecture":
+        """That of the lowest blocks alone, or itself if the rest cannot be left out."""
+        if not self.can_be_cut or blocks >= self.config.num_hidden_layers:
+            return self
+        config = copy.deepcopy(self.config)
+        config.num_hidden_layers = blocks
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:blocks]
+        return replace(self, config=config)
 
     def frame(self, tokenizer: Any, start_token: bool, is_summarised: bool) -> Frame:
         """The special tokens around each plain text."""

@@ -6,19 +6,27 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from torch import Tensor
 
 from backbones.base import Backbone, Encoded, Init, Pieces, TokenTable
-from backbones.devices import choose_device
+from backbones.batching import DEFAULT_TOKENS, batch_tokens
+from backbones.devices import choose_device, return_memory
 from backbones.generator import Generator
 from backbones.hf.architectures import LM_HEAD_CLASSES, Architecture, Conventions
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.editor import HuggingFaceEditor
 from backbones.hf.forward import ForwardPasses
-from backbones.hf.identity import describe_tensors, describe_tokenizer, describe_weights, run_trial
+from backbones.hf.identity import (
+    HALVES,
+    describe_tensors,
+    describe_tokenizer,
+    describe_weights,
+    run_trial,
+)
 from backbones.hf.loading import draw_embeddings, load_model, read_embeddings
 from backbones.hf.pooling import Pooling, WordPooling, pool_words
 from backbones.hf.prompts import question_of
@@ -32,7 +40,7 @@ from backbones.text import Text
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import atomic_write, cache_folder, value_digest
 
-Dtype = Literal["float32", "bfloat16", "float16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 MIN_WINDOW = 16
 
@@ -42,7 +50,8 @@ class HuggingFaceBackbone(Backbone):
     """A causal or masked model, or the encoder of an encoder-decoder, by hub id or folder.
 
     Layers are numbered as in transformers' `hidden_states`: 0 is the embeddings, and only the top
-    one has been through the model's final norm. docs/models.md describes the arguments.
+    one has been through the model's final norm. docs/models.md describes the arguments. As in
+    transformers, the dtype `auto` is the checkpoint's on any device.
     """
 
     reads_running_text: ClassVar[bool] = True
@@ -55,7 +64,7 @@ class HuggingFaceBackbone(Backbone):
     start_token: bool = True
     dtype: Dtype = "float32"
     device_map: str | None = None
-    max_tokens: int = 2048
+    max_tokens: int | Literal["auto"] = "auto"
     trust_remote_code: bool = False
     adapter: str | None = None
     site: str = RESIDUAL
@@ -74,7 +83,7 @@ class HuggingFaceBackbone(Backbone):
             if (value := getattr(self, key)) not in valid:
                 names = ", ".join(filter(None, valid))
                 raise UserError(f"backbone.{key}: {value!r} is not one of {names}.")
-        if self.max_tokens < 1:
+        if self.max_tokens != "auto" and self.max_tokens < 1:
             raise UserError(f"backbone.max_tokens must be at least 1, not {self.max_tokens}.")
         if self.window is not None and self.window < MIN_WINDOW:
             raise UserError(f"backbone.window must be at least {MIN_WINDOW}, not {self.window}.")
@@ -86,6 +95,14 @@ class HuggingFaceBackbone(Backbone):
     def widths(self) -> Sequence[int]:
         with self._checkpoint.reading("config"):
             return self._site.widths if self._site else self._architecture.widths
+
+    @property
+    def resolved_dtype(self) -> str:
+        """The one that the model computes in."""
+        if self.dtype != "auto":
+            return self.dtype
+        stored = self._architecture.config.dtype or self._architecture.text_config.dtype
+        return name if (name := str(stored).removeprefix("torch.")) in HALVES else "float32"
 
     def resolve_layer(self, layer: int) -> int:
         return self._site.resolve_layer(layer) if self._site else super().resolve_layer(layer)
@@ -113,7 +130,7 @@ class HuggingFaceBackbone(Backbone):
             "init_seed": None if self.init == "pretrained" else self.init_seed,
             "pooling": self.pooling,
             "start_token": self.start_token,
-            "dtype": self.dtype,
+            "dtype": self.resolved_dtype,
             "trust_remote_code": self.trust_remote_code,
             **({"adapter": adapter.revision} if adapter else {}),
             **self._rare_options,
@@ -122,7 +139,7 @@ class HuggingFaceBackbone(Backbone):
     @cached_property
     def identity(self) -> dict[str, Any]:
         """It is kept in the cache, so that a run whose vectors are all there loads no model."""
-        note = cache_folder() / "digests" / value_digest(self._all_heads.fingerprint)
+        note = self._identity_note
         with suppress(OSError):
             return json.loads(note.read_bytes())
         with suppress(OSError), atomic_write(note) as written:  # The cache may be read-only.
@@ -132,6 +149,12 @@ class HuggingFaceBackbone(Backbone):
     @cached_property
     def measured_identity(self) -> dict[str, Any]:
         """The `identity` of the weights as they are loaded. It reads no file a second time."""
+        if any(
+            gpu.type == "cuda" and self._is_cut(held) for (gpu, _), held in self._models.items()
+        ):
+            whole = replace(self, device_map=None)  # The GPU may have no room for the rest.
+            whole._model(torch.device("cpu"), lm_head=False)  # noqa: SLF001
+            return whole.measured_identity
         weights = describe_weights(self._encoder())
         return {"weights": weights, **self._tokenizer_identity, "trial": self._trial}
 
@@ -153,8 +176,9 @@ class HuggingFaceBackbone(Backbone):
     def encode(
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
     ) -> Iterator[Encoded]:
-        reader, architecture = self.token_reader, self._architecture
-        model = self._model(device, lm_head=False)
+        reader = self.token_reader
+        model = self._model(device, lm_head=False, needed=self._needed_for(layers, device))
+        architecture = self._architecture_of(model)
         read_states = StateReader(model, architecture)
         summary: Literal["first", "last"] | None = None
         pooling: WordPooling
@@ -169,8 +193,9 @@ class HuggingFaceBackbone(Backbone):
         if self._site:
             read_states = SiteReader(model, architecture, self._site)
         window = architecture.window(model, reader.tokenizer)
+        max_tokens = self._batch_tokens(model, layers)
         for chunk, alignment in reader.aligned_chunks(texts):
-            passes = ForwardPasses(alignment, read_states, layers, window, self.max_tokens, summary)
+            passes = ForwardPasses(alignment, read_states, layers, window, max_tokens, summary)
             for encoded in passes.map(partial(pool_words, alignment, pooling)):
                 yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
 
@@ -229,11 +254,15 @@ class HuggingFaceBackbone(Backbone):
         if self._architecture.objective != "causal":
             raise UserError(f"{self.name} cannot write replies. Choose a causal language model.")
         load = partial(self._model, device, lm_head=True)
-        return HuggingFaceGenerator(self.name, self.token_reader, load, self.max_tokens, self._site)
+        max_tokens = DEFAULT_TOKENS if self.max_tokens == "auto" else self.max_tokens
+        return HuggingFaceGenerator(self.name, self.token_reader, load, max_tokens, self._site)
 
     def release(self) -> None:
+        # Collecting is slow, and a plain model on a CPU is freed without it.
+        collects = any(self.device_map or device.type == "cuda" for device, _ in self._models)
         self._models.clear()
-        torch.cuda.empty_cache()
+        if collects:
+            return_memory()
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -286,6 +315,10 @@ class HuggingFaceBackbone(Backbone):
     def _tokenizer_identity(self) -> dict[str, str]:
         return describe_tokenizer(self.token_reader)
 
+    @property
+    def _identity_note(self) -> Path:
+        return cache_folder() / "digests" / value_digest(self._all_heads.fingerprint)
+
     @cached_property
     def _trial(self) -> list[float]:
         return run_trial(self._encoder(), self._architecture)
@@ -303,23 +336,53 @@ class HuggingFaceBackbone(Backbone):
 
     def _editor(self, device: torch.device) -> HuggingFaceEditor:
         load = partial(self._model, device, lm_head=True)
-        return HuggingFaceEditor(self.name, self.token_reader, load, self.max_tokens, self._site)
+        max_tokens = DEFAULT_TOKENS if self.max_tokens == "auto" else self.max_tokens
+        return HuggingFaceEditor(self.name, self.token_reader, load, max_tokens, self._site)
 
-    def _model(self, device: torch.device, lm_head: bool) -> Any:
-        """The model, loaded on first use. At most one is kept."""
-        if (device, lm_head) not in self._models:
+    def _batch_tokens(self, model: Any, layers: Sequence[int]) -> int:
+        if self.max_tokens != "auto":
+            return self.max_tokens
+        # A pass holds every layer up to the highest that is read, but only once.
+        held, width = max(len(layers), max(layers) // 4), max(self._architecture.widths)
+        return batch_tokens((weight.device for weight in model.parameters()), width, held)
+
+    def _needed_for(self, layers: Sequence[int], device: torch.device) -> Architecture:
+        """The blocks below the highest layer, and the one whose input that is."""
+        is_plain = self.init == "pretrained" and not self._checkpoint.adapter
+        # The identity is measured on all the blocks, and a CPU should not load them twice.
+        if is_plain and (device.type == "cuda" or self._identity_note.exists()):
+            return self._architecture.cut_to(max(layers) + 1)
+        return self._architecture
+
+    def _architecture_of(self, model: Any) -> Architecture:
+        """A loaded model's, which may lack the upper blocks."""
+        whole = self._architecture
+        return whole.cut_to(model.config.num_hidden_layers) if whole.can_be_cut else whole
+
+    def _is_cut(self, model: Any) -> bool:
+        return self._architecture_of(model) is not self._architecture
+
+    def _model(
+        self, device: torch.device, lm_head: bool, needed: Architecture | None = None
+    ) -> Any:
+        """The model, or at least its `needed` blocks, loaded on first use. At most one is kept."""
+        needed, key = needed or self._architecture, (device, lm_head)
+        held = self._architecture_of(self._models[key]).widths if key in self._models else []
+        if len(held) < len(needed.widths):
             self.release()
-            self._models[device, lm_head] = self._load(device, lm_head, self.init)
-        return self._models[device, lm_head]
+            self._models[key] = self._load(device, lm_head, self.init, needed)
+        return self._models[key]
 
-    def _load(self, device: torch.device, lm_head: bool, init: Init) -> Any:
+    def _load(self, device: torch.device, lm_head: bool, init: Init, needed: Architecture) -> Any:
+        if device.type == "cuda":
+            return_memory()  # The vectors of probes that have been trained may still be there.
         return load_model(
             self._checkpoint,
-            self._architecture,
+            needed,
             lm_head=lm_head,
             init=init,
             seed=self.init_seed,
-            dtype=getattr(torch, self.dtype),
+            dtype=getattr(torch, self.resolved_dtype),
             device=device,
             device_map=self.device_map,
         )

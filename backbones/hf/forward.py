@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backbones.batching import Result, length_bands, map_bands, map_batches
+from backbones.copying import to_device
 from backbones.hf.alignment import Alignment
 from backbones.hf.sharing import (
     MAX_PACK_TOKENS,
@@ -28,7 +29,9 @@ WORTH_SHARING = 0.7
 MIN_SHARING_TOKENS = 1000
 """Fewer do not repay the two trials."""
 ROUNDING = 1e-4
-"""Of a vector's largest entry."""
+"""In float32, of a vector's largest entry."""
+HALF_ROUNDINGS = 8
+"""In half precision, how many of the dtype's own steps a vector may move by, for its length."""
 
 
 class TokenStates(NamedTuple):
@@ -104,22 +107,24 @@ class ForwardPasses:
 
     def _run_packs(self, texts: Integers, opening: Opening, packs: Sequence[Pack]) -> TokenStates:
         """The packs number their texts by their places in `texts`."""
-        states, rows_by_text = opening.run(packs)
+        packed, rows_by_text = opening.run(packs)
+        states = {layer: part.float() for layer, part in packed.items()}
         skipped = len(self.alignment.added.prefix)
         rows = np.concatenate([rows[skipped:] for rows in rows_by_text.values()])
         return TokenStates(texts[list(rows_by_text)], states, rows)
 
     def _plan_sharing(self, texts: Integers) -> tuple[Opening, list[Pack]] | None:
         """None unless sharing openings saves much, and the model is seen to read packs rightly."""
-        is_exact = self.read_states.model.dtype == torch.float32
-        if (
-            not (len(texts) and self.read_states.architecture.is_causal and is_exact)
-            or self.summary
-        ):
+        architecture = self.read_states.architecture
+        if not (len(texts) and architecture.is_causal) or self.summary:
             return None
         prefix, ranges = self.alignment.added.prefix, self.alignment.text_tokens[texts].tolist()
         sequences = [prefix + self.alignment.ids[start:stop].tolist() for start, stop in ranges]
         size, tokens = shared_length(sequences), sum(map(len, sequences))
+        # A pack's mask replaces a sliding window, and coarse rounding could hide that in the trial.
+        is_coarse = self.read_states.model.dtype != torch.float32
+        if is_coarse and max(map(len, sequences)) > architecture.attention_span:
+            return None
         rests = [ids[size:] for ids in sequences]
         if max(map(len, rests)) > MAX_PACK_TOKENS:
             return None
@@ -142,7 +147,7 @@ class ForwardPasses:
         packed, rows_by_text = opening.run([pack])
         rows = rows_by_text[index][len(self.alignment.added.prefix) :]
         return all(
-            (packed[layer][rows] - alone).abs().le(ROUNDING * alone.abs().amax(1, True)).all()
+            _is_rounding(packed[layer][rows], alone, self.read_states.model.dtype)
             for layer, alone in self._run_whole(texts[[index]]).states.items()
         )
 
@@ -160,7 +165,7 @@ class ForwardPasses:
             columns = np.zeros_like(rows)
         else:
             columns = sizes_of(ranges)[rows] + len(frame) - 1
-        places = torch.from_numpy(rows * ids.shape[1] + columns)
+        places = to_device(rows * ids.shape[1] + columns, ids.device)
         return {
             layer: states.flatten(0, 1).index_select(0, places.to(states.device)).float()
             for layer, states in self.read_states(ids, mask, self.layers, **inputs).items()
@@ -178,4 +183,13 @@ class ForwardPasses:
         ids[(columns >= len(prefix)) & (columns < ends)] = values[members_of(ranges)]
         ids[mask & (columns >= ends)] = suffix * len(ranges)
         device = self.read_states.model.device
-        return torch.from_numpy(ids).to(device), torch.from_numpy(mask).long().to(device)
+        return to_device(ids, device), to_device(mask.astype(np.int64), device)
+
+
+def _is_rounding(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether states [tokens, dim] that were computed in `dtype` differ by no more than that."""
+    gaps, expected = found.float() - expected.float(), expected.float()
+    if dtype == torch.float32:
+        return bool(gaps.abs().le(ROUNDING * expected.abs().amax(1, True)).all())
+    allowed = HALF_ROUNDINGS * torch.finfo(dtype).eps * expected.norm(dim=1)
+    return bool(gaps.norm(dim=1).le(allowed).all())

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property, partial
 from itertools import chain
@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from backbones.base import Init, TokenTable
+from backbones.hf.architectures import Architecture
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
@@ -67,9 +68,15 @@ class LoadedBackbone(HuggingFaceBackbone):
             "weights": self._weights_digest,
             "tokenizer": self._tokenizer_digest,
         }
-        identity |= {key: getattr(self, key) for key in ("init", "pooling", "start_token", "dtype")}
+        identity |= {key: getattr(self, key) for key in ("init", "pooling", "start_token")}
+        identity["dtype"] = self.resolved_dtype
         seed = None if self.init == "pretrained" else self.init_seed
         return identity | {"init_seed": seed, "trial": self._trained_trial()} | self._rare_options
+
+    @property
+    def resolved_dtype(self) -> str:
+        """Its config may still give the one that it was loaded in."""
+        return str(self.model.dtype).removeprefix("torch.") if self.dtype == "auto" else self.dtype
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -92,7 +99,7 @@ class LoadedBackbone(HuggingFaceBackbone):
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         trials = stored.get("trial", ()), self.fingerprint["trial"]
-        is_close = same_trial(*trials, is_float32=self.dtype == "float32")
+        is_close = same_trial(*trials, is_float32=self.resolved_dtype == "float32")
         return [key for key in super().differences(stored) if key != "trial" or not is_close]
 
     def token_table(self) -> TokenTable:
@@ -101,10 +108,13 @@ class LoadedBackbone(HuggingFaceBackbone):
         [embeddings] = self._architecture.input_embeddings(self.model)
         return build_token_table(self._checkpoint.tokenizer, embeddings.detach().cpu())
 
-    def _load(self, device: torch.device, lm_head: bool, init: Init) -> Any:
+    def _needed_for(self, layers: Sequence[int], device: torch.device) -> Architecture:
+        return self._architecture
+
+    def _load(self, device: torch.device, lm_head: bool, init: Init, needed: Architecture) -> Any:
         if init == "pretrained":
             return self._working_copy(lm_head)
-        random_model = super()._load(device, lm_head, "random")
+        random_model = super()._load(device, lm_head, "random", needed)
         if init == "random_above_embeddings":
             tables = map(self._architecture.input_embeddings, (random_model, self.model))
             for weight, trained in zip(*tables, strict=True):

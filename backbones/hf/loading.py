@@ -3,7 +3,8 @@
 Weights that transformers would fill in at random are refused.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from backbones.base import Init
 from backbones.batching import MEMORY_ADVICE
+from backbones.devices import is_gpu_failure
+from backbones.errors import cause_of
 from backbones.hf.architectures import Architecture
 from backbones.hf.checkpoint import Checkpoint, quiet_transformers
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
@@ -25,7 +28,25 @@ DOES_NOT_FIT = (
     "of it offloaded. Try backbone.dtype=bfloat16, or a machine with more memory."
 )
 
+Places = str | dict[str, torch.device] | None
+"""A `device_map` of transformers."""
 
+
+@contextmanager
+def _gpu_failures_named() -> Iterator[None]:
+    """They would otherwise pass for a fault in the checkpoint."""
+    try:
+        yield
+    except (UserError, RuntimeError) as error:
+        cause = error.__cause__ if isinstance(error, UserError) else error
+        if isinstance(cause, torch.OutOfMemoryError):
+            raise UserError(f"The model does not fit on the GPU. {MEMORY_ADVICE}") from cause
+        if cause is not None and is_gpu_failure(cause):
+            raise UserError(f"The GPU failed: {cause_of(cause)}") from cause
+        raise
+
+
+@_gpu_failures_named()
 def load_model(
     checkpoint: Checkpoint,
     architecture: Architecture,
@@ -37,14 +58,18 @@ def load_model(
     device: torch.device,
     device_map: str | None,
 ) -> Any:
-    """The model with its language-model head, or else only the part that encodes text."""
-    # An adapter is added in main memory, as a random model is built there.
-    places_itself = init == "pretrained" and not checkpoint.adapter
+    """The model with its language-model head, or else only the part that encodes text.
+
+    A trained one has only the blocks of `architecture`, which may be cut.
+    """
+    # A random model is built in main memory, so that it is the same on any device. An adapter is
+    # added before a device map is applied.
+    places_itself = init == "pretrained" and not (checkpoint.adapter and device_map)
     # transformers draws from the global generator, even for a trained model's unused pooler.
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if init == "pretrained":
-            places = device_map if places_itself else None
+            places = (device_map or {"": device}) if places_itself else None
             model = _load_trained(checkpoint, architecture, lm_head, dtype, places)
         else:
             model = checkpoint.build(architecture.auto_class(lm_head), dtype=dtype)
@@ -57,10 +82,12 @@ def load_model(
         tables = zip(architecture.input_embeddings(model), read_embeddings(checkpoint), strict=True)
         for weight, trained in tables:
             weight.copy_(trained)
-    if device_map is None:
-        _move(used, device)
-    elif not places_itself:
+    if device_map and not places_itself:
         _dispatch(model, device_map)
+    elif not places_itself:
+        used.to(device)
+    if device_map is None and device.type == "cpu":
+        use_fast_cpu_kernels(used)
     _check_runs(architecture.encoder(model), architecture)
     return used
 
@@ -70,7 +97,7 @@ def _load_trained(
     architecture: Architecture,
     lm_head: bool,
     dtype: torch.dtype,
-    device_map: str | None = None,
+    places: Places = None,
 ) -> Any:
     """The whole model, with its adapter. Without `lm_head`, only its encoder is fit for use."""
     auto_class, adapter = architecture.auto_class(lm_head), checkpoint.adapter
@@ -79,7 +106,12 @@ def _load_trained(
         # Its keys are paths in the class that it was trained on.
         whole = architecture.image_text_class if adapter.touches({"language_model"}) else None
         auto_class = whole or architecture.auto_class(lm_head=True)
-    model, missing = _load_with_report(checkpoint, auto_class, dtype, device_map)
+    elif architecture.is_quantised and architecture.was_saved_with_head:
+        # So are those in its list of the modules that were left unquantised.
+        auto_class = architecture.image_text_class or architecture.auto_class(lm_head=True)
+    is_cut = architecture.config is not checkpoint.config
+    options = {"config": architecture.config} if is_cut else {}
+    model, missing = _load_with_report(checkpoint, auto_class, places, dtype=dtype, **options)
     used = model if lm_head else architecture.encoder(model)
     _refuse_missing(checkpoint, model, used, missing)
     if adapter:
@@ -89,21 +121,22 @@ def _load_trained(
 
 
 def _load_with_report(
-    checkpoint: Checkpoint, auto_class: Any, dtype: torch.dtype, device_map: str | None
+    checkpoint: Checkpoint, auto_class: Any, places: Places, **options: Any
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that the checkpoint could not fill."""
     try:
         model, report = checkpoint.load_weights(
             auto_class,
-            dtype=dtype,
-            device_map=device_map,
+            device_map=places,
+            use_kernels=False,  # On a GPU it would download code from the hub, and run it.
             use_safetensors=".safetensors" in checkpoint.weights.suffixes,
             weights_only=True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **options,
         )
     except UserError as error:
-        if device_map and "offload" in str(error.__cause__):
+        if isinstance(places, str) and "offload" in str(error.__cause__):
             raise UserError(DOES_NOT_FIT) from error
         raise
     return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
@@ -122,15 +155,6 @@ def _refuse_missing(checkpoint: Checkpoint, model: Any, used: Any, missing: set[
             f"backbone.name: {len(gaps)} weights of {checkpoint.name} are missing from its "
             f"checkpoint or have the wrong shape, such as {gaps[0]}."
         )
-
-
-def _move(model: Any, device: torch.device) -> None:
-    try:
-        model.to(device)
-    except torch.OutOfMemoryError as error:
-        raise UserError(f"The model does not fit on the GPU. {MEMORY_ADVICE}") from error
-    if device.type == "cpu":
-        use_fast_cpu_kernels(model)
 
 
 def _dispatch(model: Any, device_map: str) -> None:

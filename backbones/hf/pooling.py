@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-import torch
 from torch.nn.functional import embedding_bag
 
 from backbones.base import Encoded
+from backbones.copying import to_device
 from backbones.hf.alignment import Alignment
 from backbones.hf.forward import TokenStates
 from backbones.ranges import members_of, ranges_of, sizes_of
@@ -27,8 +27,9 @@ def pool_words(alignment: Alignment, pooling: WordPooling, batch: TokenStates) -
     elif pooling == "last":
         word_tokens[:, 0] = word_tokens[:, 1] - 1
     tokens = members_of(word_tokens)
-    rows = torch.from_numpy(tokens if batch.rows is None else batch.rows[tokens])
-    starts = torch.from_numpy(ranges_of(sizes_of(word_tokens))[:, 0].copy())
+    device = next(iter(batch.states.values())).device
+    rows = to_device(tokens if batch.rows is None else batch.rows[tokens], device)
+    starts = to_device(ranges_of(sizes_of(word_tokens))[:, 0].copy(), device)
     mode = "max" if pooling == "max" else "mean"
     vectors = {
         layer: embedding_bag(rows.to(states.device), states, starts.to(states.device), mode=mode)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backbones.batching import is_out_of_memory
+from backbones.devices import is_gpu_failure
 from backbones.errors import cause_of
 from backbones.hf.architectures import Architecture
 from backbones.hf.states import StateReader
@@ -93,9 +95,9 @@ def _influence(read_states: StateReader) -> Influence:
     top = len(architecture.widths) - 1
     try:
         states = read_states(ids, mask, [0, top])
-    except (UserError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # A model that needs pictures or sound fails in any way.
+        if isinstance(error, UserError) or is_gpu_failure(error) or is_out_of_memory(error):
+            raise
         raise UserError(
             f"backbone.name: {architecture.config.name_or_path} does not run on text alone: "
             f"{cause_of(error)}"
