@@ -33,6 +33,9 @@ class Encoded:
     """For each layer, [words, dim]: the words of those texts in order, on any device."""
     counts: Counter[str] = field(default_factory=Counter)
     """What was replaced or cut, by cause. `unknown_words` are those outside the vocabulary."""
+    by_text: Sequence[Counter[str]] = ()
+    """The same for each text. Without it, the cache has a batch with any `counts` run again, a
+    text at a time."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,11 @@ class Backbone(ABC):
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
     ) -> Iterator[Encoded]:
         """Yield each text's vectors exactly once, in any order. `layers` are not negative."""
+
+    @property
+    def vector_dtype(self) -> torch.dtype:
+        """The one that the model computes in, and so the one in which words' vectors are kept."""
+        return torch.float32
 
     def pieces(self, texts: Sequence[Text]) -> Pieces:
         """What `encode` would read, found without running the model. By default, whole words."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backbones.hf.tokenizer import NO_FRAME, Frame, PlainTokenizer
-from backbones.ranges import Integers, ranges_of, sizes_of
+from backbones.ranges import Integers, members_of, ranges_of, sizes_of
 from backbones.text import Text, Tokens
 
 
@@ -42,6 +42,15 @@ class Alignment:
     def count(self, words: Integers) -> Counter[str]:
         """How many of these words each cause applies to. Causes that never do are left out."""
         return +Counter({cause: int(flag[words].sum()) for cause, flag in self.flags.items()})
+
+    def count_by_text(self, texts: Integers) -> list[Counter[str]]:
+        """As `count`, for the words of each of these texts."""
+        ranges, counts = self.text_words[texts], [Counter[str]() for _ in texts]
+        words, owners = members_of(ranges), np.arange(len(texts)).repeat(sizes_of(ranges))
+        for cause, flag in self.flags.items():
+            for text in owners[flag[words]].tolist():
+                counts[text][cause] += 1
+        return counts
 
 
 def align(texts: Sequence[Text], tokenizer: PlainTokenizer, frame: Frame = NO_FRAME) -> Alignment:

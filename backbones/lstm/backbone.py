@@ -84,9 +84,10 @@ class LstmBackbone(Backbone):
             is_word = mask.bool()
             is_word[:, : len(prefix)] = False
             states = _run_layers(lstms, embeddings[ids])
-            unknown = int((ids[is_word] == vocabulary.unknown).sum())
+            unknown = ((ids == vocabulary.unknown) & is_word).sum(1).tolist()
+            by_text = [+Counter(unknown_words=count) for count in unknown]
             vectors = {layer: states[layer][is_word] for layer in layers}
-            return Encoded(batch, vectors, +Counter(unknown_words=unknown))
+            return Encoded(batch, vectors, +Counter(unknown_words=sum(unknown)), by_text)
 
         lengths = [len(prefix) + len(text.words) for text in texts]
         return map_batches(run, lengths, self.max_tokens, item="text")

@@ -90,10 +90,13 @@ class StaticBackbone(Backbone):
         stand_in = noise * _scale(self._table)
         for start in range(0, len(texts), TEXTS_PER_BATCH):
             batch = range(len(texts))[start : start + TEXTS_PER_BATCH]
-            counts: Counter[str] = Counter()
-            keys = [self._key(word, counts) for index in batch for word in texts[index].words]
+            counts = {index: Counter[str]() for index in batch}
+            keys = [
+                self._key(word, counts[index]) for index in batch for word in texts[index].words
+            ]
             rows = [stand_in if key is None else self._table[key] for key in keys]
-            yield Encoded(batch, {0: torch.from_numpy(np.stack(rows))}, counts)
+            vectors, by_text = torch.from_numpy(np.stack(rows)), list(counts.values())
+            yield Encoded(batch, {0: vectors}, sum(by_text, Counter()), by_text)
 
     def pieces(self, texts: Sequence[Text]) -> Pieces:
         counts: Counter[str] = Counter()
