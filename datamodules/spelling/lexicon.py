@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from torch import Tensor
 
 from backbones.base import Backbone
 from backbones.devices import choose_device
@@ -15,6 +14,7 @@ from backbones.text import Text
 from datamodules.formats.word_lists import WordList
 from datamodules.splitting import HELD_OUT_SHARE, Fold
 from datamodules.stratifying import numbered
+from datamodules.vectors.matrix import Matrix
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
 from lightprobe_core.errors import UserError
 
@@ -25,13 +25,13 @@ class Lexicon:
     surfaces: list[str]
     """The text of each token, without markers such as `##`."""
     sources: list[Source]
-    load: Callable[[], tuple[list[Tensor], list[Counter[str]]]]
+    load: Callable[[], tuple[Sequence[Matrix], list[Counter[str]]]]
     """Gives `matrices` and `source_counts`, when they are first needed."""
     texts: dict[str, list[Text]] = field(default_factory=dict)
     """What the backbones must read for that. A vocabulary needs no pass."""
 
     @property
-    def matrices(self) -> list[Tensor]:
+    def matrices(self) -> Sequence[Matrix]:
         """One per source, [tokens, dim]."""
         return self._loaded[0]
 
@@ -40,7 +40,7 @@ class Lexicon:
         return self._loaded[1]
 
     @cached_property
-    def _loaded(self) -> tuple[list[Tensor], list[Counter[str]]]:
+    def _loaded(self) -> tuple[Sequence[Matrix], list[Counter[str]]]:
         return self.load()
 
     @classmethod
@@ -81,7 +81,7 @@ class Lexicon:
         words = [text.string for text in texts["list"]]
         counts = word_list.counts + Counter(list_words=len(words))
 
-        def load() -> tuple[list[Tensor], list[Counter[str]]]:
+        def load() -> tuple[Sequence[Matrix], list[Counter[str]]]:
             found = extract_sources(resolved, texts, choose_device(accelerator), max_unknown)
             matrices = [source.matrices["list"] for source in found]
             return matrices, [source.counts + counts for source in found]

@@ -9,16 +9,14 @@ from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from backbones.base import Backbone
 from backbones.corpus import word_spans
-from backbones.ranges import members_of, ranges_of, sizes_of
 from backbones.text import ALL, Text, Tokenised, TokenReader, Tokens
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS
 from datamodules.tables.rows import Row
+from datamodules.vectors.spans import PooledTexts, SpanPooling, word_weights
 from lightprobe_core.errors import UserError, each
 
 ATTENTION = "attention"
@@ -165,30 +163,23 @@ class Located(NamedTuple):
         """[words, dim] to [rows, dim]. The vectors of two spans are joined."""
         if pooling == ATTENTION:
             return vectors
-        if self.second_words is None:
-            return self._pool(vectors, self.words, pooling)
-        parts = [self._pool(vectors, span, pooling) for span in (self.words, self.second_words)]
-        return torch.cat(parts, dim=1)
+        return SpanPooling(self.texts, self._spans(), pooling)(vectors).view(len(self.words), -1)
+
+    def pooled(self, pooling: str) -> PooledTexts:
+        """What has the cache pool as `pool` does. A row's second span follows its first."""
+        spans, firsts = self._spans(), np.cumsum([0, *(len(text.words) for text in self.texts)])
+        owners = np.searchsorted(firsts, spans[:, 0], "right") - 1
+        within = (spans - firsts[owners, None]).T.tolist()
+        return PooledTexts(self.texts, list(zip(owners.tolist(), *within, strict=True)), pooling)
 
     def weights(self) -> np.ndarray:
-        """[words]: each one's weight in a mean. A run of tokens counts as its tokens do."""
-        return np.concatenate(
-            [
-                sizes_of(np.array(text.tokens.of_words)) if text.tokens else [1] * len(text.words)
-                for text in self.texts
-            ]
-        )
+        """[words]: each one's weight in a mean."""
+        return word_weights(self.texts)
 
-    def _pool(self, vectors: Tensor, words: np.ndarray, pooling: str) -> Tensor:
-        if pooling in ("first", "last"):
-            return vectors[words[:, 0] if pooling == "first" else words[:, 1] - 1]
-        members, starts = members_of(words), ranges_of(sizes_of(words))[:, 0].copy()
-        bags = torch.from_numpy(members), vectors, torch.from_numpy(starts)
-        if pooling == "max" or not any(text.tokens for text in self.texts):
-            return embedding_bag(*bags, mode="max" if pooling == "max" else "mean")
-        weights = self.weights()[members]
-        shares = weights / np.add.reduceat(weights, starts).repeat(sizes_of(words))
-        return embedding_bag(*bags, mode="sum", per_sample_weights=torch.from_numpy(shares).float())
+    def _spans(self) -> np.ndarray:
+        if self.second_words is None:
+            return self.words
+        return np.hstack([self.words, self.second_words]).reshape(-1, 2)
 
 
 def _by_words(string: str, spans: Sequence[Span]) -> tuple[Text, list[Span]]:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.vectors.matrix import Matrix
+
 # The share of free GPU memory that one split may take. Larger ones stream from pinned memory.
 RESIDENT_SHARE = 0.5
 # What is read again and again is kept standardised, up to this size for a split.
@@ -22,7 +24,7 @@ class Statistics(NamedTuple):
     deviation: Tensor
 
 
-def statistics_of(matrices: Sequence[Tensor], rows: np.ndarray) -> Statistics:
+def statistics_of(matrices: Sequence[Matrix], rows: np.ndarray) -> Statistics:
     """The mean and deviation of some rows of each matrix. A constant feature's deviation is 1."""
     means, deviations = [], []
     for matrix in matrices:
@@ -30,7 +32,7 @@ def statistics_of(matrices: Sequence[Tensor], rows: np.ndarray) -> Statistics:
         origin = matrix[int(rows[0])]
         sums = torch.zeros(2, len(origin), dtype=torch.float64)
         for chunk in torch.from_numpy(rows).split(512):
-            values = matrix.index_select(0, chunk).double().sub_(origin)
+            values = matrix[chunk].double().sub_(origin)
             sums[0] += values.sum(0)
             sums[1] += values.square_().sum(0)
         offset, squares = sums / len(rows)
@@ -49,12 +51,12 @@ class Vectors:
     """
 
     def __init__(
-        self, matrices: Sequence[Tensor], statistics: Statistics | None, device: torch.device
+        self, matrices: Sequence[Matrix], statistics: Statistics | None, device: torch.device
     ) -> None:
         size = sum(matrix.nbytes for matrix in matrices)
         room = math.inf if device.type == "cpu" else RESIDENT_SHARE * _free_bytes(device)
         fits = size < room
-        self.matrices = [matrix.to(device) if fits else matrix for matrix in matrices]
+        self.matrices: list[Matrix] = [matrix.to(device) if fits else matrix for matrix in matrices]
         self.device = device
         self._streamed = not fits
         self._may_keep = statistics is not None and size <= min(MAX_KEPT_BYTES, room / 2)
@@ -67,7 +69,7 @@ class Vectors:
 
     @property
     def bytes_per_row(self) -> int:
-        return sum(matrix[0].nbytes for matrix in self.matrices)
+        return sum(matrix.shape[1] * matrix.dtype.itemsize for matrix in self.matrices)
 
     def gather(self, rows: np.ndarray) -> Tensor:
         """rows [n] gives [sources, n, dim]; rows [n, k] joins k vectors: [sources, n, k * dim]."""
@@ -89,9 +91,14 @@ class Vectors:
         """[n] to [sources, n, dim]."""
         first = self.matrices[0]
         shape = (len(self.matrices), len(index), first.shape[1])
-        batch = first.new_empty(shape, pin_memory=self._streamed)
+        batch = torch.empty(
+            shape, dtype=first.dtype, device=first.device, pin_memory=self._streamed
+        )
         for matrix, part in zip(self.matrices, batch, strict=True):
-            torch.index_select(matrix, 0, index, out=part)
+            if isinstance(matrix, Tensor):
+                torch.index_select(matrix, 0, index, out=part)
+            else:
+                matrix.read(index.numpy(), out=part)
         batch = batch.to(self.device, non_blocking=True)
         if self._affine is not None:
             shift, scale = self._affine

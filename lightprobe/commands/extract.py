@@ -14,6 +14,8 @@ from torch import Tensor
 from datamodules.base import ProbeDataModule
 from datamodules.spelling.tokens import FoldDataModule
 from datamodules.splitting import TRANSFER, UNSEEN
+from datamodules.tables.datamodule import TableDataModule
+from datamodules.vectors.matrix import Matrix
 from datamodules.vectors.sources import Source, extract_sources
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
@@ -43,6 +45,8 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
         raise UserError(f"task={config.task} uses no vectors.")
     task.prepare([source])
     files, data = {}, next(task.folds([source], ()))
+    if isinstance(data, TableDataModule):
+        data.pooler.keeps_words = True
     for split, vectors, words in _splits(data, source, config):
         origin = value_digest(
             [source.backbone.fingerprint, source.layer, config.backbone.spacing, words]
@@ -59,7 +63,7 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
             "classes": json.dumps(list(data.classes)),
             "heads": json.dumps(list(data.subtasks)),
         }
-        tensors = {"vectors": vectors, "offsets": offsets, **labels}
+        tensors = {"vectors": vectors[:], "offsets": offsets, **labels}
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         with atomic_write(path) as partial:
             try:
@@ -71,7 +75,7 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
 
 def _splits(
     data: ProbeDataModule, source: Source, config: Config
-) -> Iterator[tuple[str, Tensor, list[tuple[str, ...]]]]:
+) -> Iterator[tuple[str, Matrix, list[tuple[str, ...]]]]:
     if isinstance(data, FoldDataModule):
         for split, rows in data.fold.items():
             yield split, data.lexicon.matrices[0][rows], [(data.lexicon.tokens[n],) for n in rows]

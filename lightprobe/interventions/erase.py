@@ -18,6 +18,7 @@ from datamodules.classes import control_labels, has_target
 from datamodules.splitting import SPLITS
 from datamodules.treebanks.sentences import TaggingDataModule
 from datamodules.vectors.examples import NO_TARGET
+from datamodules.vectors.matrix import Matrix
 from lightprobe.fitting.fit import Fitter, Probe
 from lightprobe.interventions.base import Intervention, Measured, ProbedLayer
 from lightprobe.interventions.verdicts import Judgement, Means, as_json, in_bits, judge
@@ -187,7 +188,7 @@ class Erase(Intervention):
             part.copy_((erase(vectors[chunk].double()) - erase.mean).cpu() / scale)
         return erased
 
-    def _raw_vectors(self, split: str, source: int) -> tuple[Tensor, Tensor]:
+    def _raw_vectors(self, split: str, source: int) -> tuple[Matrix, Tensor]:
         """The vectors [rows, dim] as the model gave them, and the row of each label [items]."""
         examples = self.data.splits[split]
         return examples.vectors.matrices[source], torch.from_numpy(examples.labelled_rows.copy())

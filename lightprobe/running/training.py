@@ -272,7 +272,7 @@ def _add_left_out_losses(
     for probe, outcome in outcomes.items():
         if probe.mixed:
             continue
-        vectors = torch.cat([part.vectors.matrices[probe.source].cpu() for part in (train, dev)])
+        vectors = torch.cat([part.vectors.matrices[probe.source][:].cpu() for part in (train, dev)])
         if data.statistics:
             vectors /= data.statistics.deviation[probe.source]
         parts = [data.real_labels(split, probe.subtask) for split in splits]

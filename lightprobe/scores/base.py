@@ -31,6 +31,8 @@ class Score(ABC):
     """Whether a fresh probe must be fitted to each portion of the training data."""
     needs_embeddings = False
     """Whether layer 0 must be at hand beside the probed layer."""
+    needs_words = False
+    """Whether the cache must keep a table's words, and not only each row's pooled vector."""
     measures_effort = False
     """If so, a table under `sound` has it from its first fold alone."""
     further_fits = 0

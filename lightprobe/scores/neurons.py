@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 class FewNeurons(Score):
+    needs_words = True
     description = (
         "the test score of exact linear probes on the 1, 2, 4, ... units whose variance the "
         "training labels explain best, and on as many random units"

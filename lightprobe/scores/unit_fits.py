@@ -12,6 +12,7 @@ from torch import Tensor
 from backbones.ranges import members_of
 from datamodules.base import ProbeDataModule
 from datamodules.tables.datamodule import TableDataModule
+from datamodules.vectors.matrix import Matrix, columns_of
 from datamodules.vectors.sources import extract_sources
 from lightprobe.fitting.fit import Fit, Probe
 from lightprobe.outcome import Outcome, Point, Row
@@ -31,14 +32,14 @@ class Words(NamedTuple):
     forms: Sequence[str]
     rows: np.ndarray
     """[occurrences]."""
-    matrices: Sequence[Tensor]
+    matrices: Sequence[Matrix]
     """For each source, [rows, dim]."""
 
     def driving(self, source: int, units: Tensor, signs: Tensor, count: int) -> list[list[str]]:
         """For each of `units`, the words that move it furthest in the direction of its sign."""
         matrix, numbers = self.matrices[source], dict[str, int]()
         owners = torch.tensor([numbers.setdefault(form, len(numbers)) for form in self.forms])
-        values = matrix[:, units.to(matrix.device)].cpu()[torch.from_numpy(self.rows)].double()
+        values = columns_of(matrix, units.to(matrix.device))[self.rows].cpu().double()
         values = (values - values.mean(0)) * signs
         sums = values.new_zeros(len(numbers), len(units)).index_add_(0, owners, values)
         means = sums / (owners.bincount() + PSEUDO_COUNT)[:, None]
@@ -49,7 +50,7 @@ class Words(NamedTuple):
 def training_words(data: ProbeDataModule, width: int) -> Words | None:
     """None unless each label is about one text, or about one word whose vector has this width."""
     if isinstance(data, TableDataModule):
-        # Its probes read pooled vectors, and the cache has words.
+        # Its probes read pooled vectors, and the cache has words because of `needs_words`.
         part, ranges = data.words_of("train")
         texts, rows = data.located[part].texts, members_of(ranges)
         found = extract_sources(data.sources, {part: texts}, data.device, data.max_unknown)
