@@ -59,6 +59,8 @@ QUESTION_FIGURES: list[Callable[[Question], Iterator[Plot]]] = [
 ]
 TABLES: list[Callable[[Study], Iterator[ReportTable]]] = [
     tables.models,
+    tables.baselines,
+    tables.sources,
     checkpoints.step_table,
     interventions.effect_tables,
     transfer.transfer_table,

@@ -13,7 +13,7 @@ from lightprobe.views.report.checkpoints import describe_courses
 from lightprobe.views.report.dibs_paper import describe_agreement
 from lightprobe.views.report.interventions import describe_effects
 from lightprobe.views.report.question import Question, questions_of
-from lightprobe.views.text import describe_choice, joined, number, with_interval
+from lightprobe.views.text import describe_choice, joined, number, source_rows, with_interval
 from lightprobe.views.warnings.evidence import warnings_by_kind
 
 MAX_MODELS = 8
@@ -53,6 +53,17 @@ def _describe_model(question: Question, row: Any) -> str:
         text += f" The {row.baseline_name} baseline gets {number(row.baseline)}."
     if pd.notna(row.text_only):
         text += f" Words and characters alone get {number(row.text_only)}."
+    cell = study.reported[row.cell]
+    for name, rival in cell.other_baselines.items():
+        if lead := rival.difference:
+            text += f" The {name} baseline gets {number(rival.metrics[row.headline])}, and the"
+            text += f" probe's lead is {with_interval(lead.value, *lead.interval)}."
+    held_out = [source for source in source_rows(cell) if source[row.headline] != ""]
+    if held_out:
+        sign = study.defined.metric(row.headline).sign
+        worst = min(held_out, key=lambda source: sign * source[row.headline])
+        text += f" Each source was held out in turn. The hardest is {worst['source']}, with"
+        text += f" {number(worst[row.headline])}."
     for name, score, low, high in study.transfer_scores(row.place, with_own=False):
         text += f" On {name} it gets {with_interval(score, low, high)}"
         text += ", so it is reversed there." if row.headline == "auroc" and high < 0.5 else "."

@@ -1,6 +1,7 @@
 """Figures of where a label lies: in which layers and heads, how few units, how small a probe."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,7 @@ MAX_MAPS = 6
 FEW_SETTINGS = 3
 CHOSEN: Style = {"marker": "o", "ms": 7, "mfc": "none", "color": "k", "ls": "none"}
 TIED: Style = CHOSEN | {"marker": "s", "ms": 4.5, "mew": 0.6}
+BASELINE_DASHES = ("-.", (0, (1, 3)), (0, (8, 3)), (0, (5, 2, 1, 2, 1, 2)))
 LEVEL: Style = {"color": "k", "linewidth": 0.8}
 CAPACITY = ("bottleneck", "hidden", "layers", "weight_decay", "dropout", "kind")
 SELECTIVITY_LINES = {
@@ -89,6 +91,10 @@ def _draw_model(axes: Axes, question: Question, rows: pd.DataFrame, settings: li
     baseline_line(axes, rows)
     if rows["text_only"].notna().any():
         axes.axhline(rows["text_only"].mean(), label="text only", linestyle="--", **LEVEL)
+    cell = study.cells[chosen["cell"].iloc[0]]
+    for name, dashes in zip(cell.other_baselines, cycle(BASELINE_DASHES)):
+        if name in cell.baselines:
+            axes.axhline(cell.baselines[name], label=short(name), linestyle=dashes, **LEVEL)
     trained = question.means.query("model == @model and not is_random")
     for blend in (
         best_first(trained[trained["layer"].map(is_blend).astype(bool)]).head(1).itertuples()

@@ -11,7 +11,7 @@ from datamodules.splitting import TRANSFER
 from lightprobe.config import registry
 from lightprobe.store.choice import is_chosen_over_folds
 from lightprobe.store.files import natural_order
-from lightprobe.store.result import Result, describe_layer, is_blend
+from lightprobe.store.result import ASKED, LIKELIHOOD, Result, describe_layer, is_blend
 from lightprobe.store.study import Study, value_name
 from lightprobe.views.text import interventions_in
 
@@ -75,7 +75,9 @@ def _on_splits(study: Study) -> Iterator[str]:
     cells = study.cells
     if folds := _listed(filter(None, map(_folds, cells)), "or"):
         yield f"Cross-validated probes were scored on {folds} folds."
-    if any(is_chosen_over_folds(cell) and cell.other_tests for cell in cells):
+    if sources := _values(study.frame["data.source_column"]):
+        yield f"Each value of {sources} was a fold, so every test was of an unseen source."
+    if any(is_chosen_over_folds(cell) and cell.config.data.transfer for cell in cells):
         yield "Tests on other files used a final fit to all rows, less any dev share for Adam."
     if groups := _values(study.frame["data.group_column"]):
         yield f"Rows that share a value of {groups} were split and resampled together."
@@ -106,6 +108,13 @@ def _on_scores(study: Study) -> Iterator[str]:
             "The text-only baseline was an exact linear model of TF-IDF over word and character "
             "n-grams, on the same splits."
         )
+    others = {name for cell in cells for name in cell.other_baselines}
+    if ASKED in others:
+        yield "The asked baseline was the model's log-probability of each class's answer."
+    if LIKELIHOOD in others:
+        yield "The model_likelihood baseline was the mean log-probability of a text's tokens."
+    if others - {ASKED}:
+        yield "The sign and scale of a baseline that is one score were fitted to training rows."
     if scores := [name for cell in cells for name in cell.config.scores]:
         yield f"We also measured {_listed(described.get(name, name) for name in scores)}."
     if controls := [name for cell in cells for name in cell.config.controls]:

@@ -15,7 +15,9 @@ from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, ReportTable, tab
 from lightprobe.views.text import (
     interval,
     shown_lists,
+    source_rows,
     with_deviation,
+    with_interval,
 )
 
 
@@ -53,6 +55,34 @@ def _choice_columns(choice: Choice) -> dict[str, Any]:
     elif choice.nested:
         columns["Nested"] = fmean(cell.score() for cell in choice.nested)
     return columns | {"Tied": tied_places(choice) if len(choice.tied) > 1 else ""}
+
+
+def baselines(study: Study) -> Iterator[ReportTable]:
+    rows = [
+        {"Task": row.question, "Model": row.label, "Metric": row.headline, "Probe": cell.score}
+        | {"Baseline": name, "Its score": rival.metrics[row.headline]}
+        | {"The probe's lead": with_interval(lead.value, *lead.interval)}
+        for row in study.leading.itertuples()
+        if (cell := study.reported[row.cell]).other_baselines
+        for name, rival in cell.rival_baselines.items()
+        if (lead := rival.difference)
+    ]
+    caption = "The probe against each baseline on the same test rows, with a paired 95% interval."
+    return table_from("baselines", caption + _first_seed(study), rows)
+
+
+def sources(study: Study) -> Iterator[ReportTable]:
+    rows = [
+        {"Task": row.question, "Model": row.label} | source
+        for row in study.leading.itertuples()
+        for source in source_rows(study.reported[row.cell])
+    ]
+    caption = "Each source, tested by a probe that was fitted to the others."
+    return table_from("sources", caption + _first_seed(study), rows)
+
+
+def _first_seed(study: Study) -> str:
+    return " Scores are of the first seed." if study.leading["seeds"].max() > 1 else ""
 
 
 def by_quantity(study: Study) -> Iterator[ReportTable]:
