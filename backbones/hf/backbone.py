@@ -199,6 +199,10 @@ class HuggingFaceBackbone(Backbone):
             for encoded in passes.map(partial(pool_words, alignment, pooling)):
                 yield replace(encoded, indices=[chunk[index] for index in encoded.indices])
 
+    @property
+    def vector_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
     def pieces(self, texts: Sequence[Text]) -> Pieces:
         return self.token_reader.pieces(texts)
 

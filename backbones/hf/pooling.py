@@ -35,7 +35,7 @@ def pool_words(alignment: Alignment, pooling: WordPooling, batch: TokenStates) -
         layer: embedding_bag(rows.to(states.device), states, starts.to(states.device), mode=mode)
         for layer, states in batch.states.items()
     }
-    counts = alignment.count(words)
+    counts, by_text = alignment.count(words), alignment.count_by_text(batch.texts)
     if batch.is_windowed:
-        counts["windowed_texts"] += 1
-    return Encoded(batch.texts.tolist(), vectors, counts)
+        counts["windowed_texts"] = by_text[0]["windowed_texts"] = 1
+    return Encoded(batch.texts.tolist(), vectors, counts, by_text)

@@ -17,6 +17,7 @@ from datamodules.classes import Labelled
 from datamodules.tables.locating import ATTENTION
 from datamodules.treebanks.annotations import marks_spans
 from datamodules.vectors.examples import Examples
+from datamodules.vectors.matrix import ROWS_AT_ONCE
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
 from lightprobe.inference.answers import Answer
@@ -146,4 +147,6 @@ def mean_difference(train: Examples, source: int) -> Tensor | None:
         return None
     shares = (labels == 1) / sizes[1] - (labels == 0) / sizes[0]
     weights = torch.from_numpy(np.bincount(train.rows, shares, len(vectors)))
-    return (weights.to(vectors) @ vectors).cpu()
+    weights = weights.to(vectors.device, vectors.dtype)
+    blocks = [slice(start, start + ROWS_AT_ONCE) for start in range(0, len(vectors), ROWS_AT_ONCE)]
+    return torch.stack([weights[block] @ vectors[block] for block in blocks]).sum(0).cpu()
