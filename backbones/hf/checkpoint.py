@@ -136,11 +136,13 @@ class Checkpoint(Repository):
         return self.shard(filename).parent
 
     def _load_from(self, files: Repository, auto_class: Any, part: str, **options: Any) -> Any:
-        if not files.folder:
+        if not files.local_files:
             options["revision"] = files.revision
         with files.reading(part), quiet_transformers():
             return auto_class.from_pretrained(
-                str(files.folder or files.name), trust_remote_code=self.trust_remote_code, **options
+                str(files.local_files or files.name),
+                trust_remote_code=self.trust_remote_code,
+                **options,
             )
 
 

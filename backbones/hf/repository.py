@@ -16,6 +16,7 @@ from lightprobe_core.storage import atomic_write, cache_folder, file_digest, sta
 
 MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 NOT_MODEL_FILES = {".md", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".ot", ".log"}
+WEIGHT_SUFFIXES = {".safetensors", ".bin"}
 REMEMBER_DIGESTS_ABOVE_BYTES = 50_000_000
 
 
@@ -61,10 +62,30 @@ class Repository:
                 self._blame_the_revision(error)
                 raise
 
+    @cached_property
+    def local_files(self) -> Path | None:
+        """The folder, or the hub cache's copy if it has the weights and the hub does not answer.
+
+        The hub would be asked for each file that a model lacks, for 23 seconds at a time.
+        """
+        if self.folder:
+            return self.folder
+        config = huggingface_hub.try_to_load_from_cache(
+            self.name, MODEL_CONFIG, revision=self.revision
+        )
+        files = Path(config).parent.iterdir() if isinstance(config, str) else ()
+        if weights := next((path for path in files if path.suffix in WEIGHT_SUFFIXES), None):
+            url = huggingface_hub.hf_hub_url(self.name, MODEL_CONFIG, revision=self.revision)
+            try:
+                huggingface_hub.get_hf_file_metadata(url)
+            except Exception:  # Those of the network belong to whichever client the hub uses.
+                return weights.parent
+        return None
+
     def find(self, filename: str) -> Path | None:
         """One of its files, downloaded if need be."""
-        if self.folder:
-            return self.folder / filename if (self.folder / filename).is_file() else None
+        if folder := self.local_files:
+            return folder / filename if (folder / filename).is_file() else None
         with self.reading(filename):
             try:
                 path = huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)

@@ -3,6 +3,8 @@
 import json
 import shutil
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import peft
 import pytest
@@ -105,3 +107,29 @@ def test_an_adapter_loads_by_its_id(tiny_models, publish, tmp_path):
     assert_same(vectors_of("someone/whole"), expected)
     fingerprint = HuggingFaceBackbone("someone/lora").fingerprint
     assert (fingerprint["revision"], fingerprint["adapter"]) == (NEW, OLD)
+
+
+def test_a_cached_model_does_not_wait_for_a_hub_that_is_busy(tiny_models, publish, monkeypatch):
+    asked = []
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(429)
+
+        do_GET = do_HEAD
+
+    publish(tiny_models["gpt2"], "team/model")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Busy) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        found = vectors_of("team/model")
+        hub.shutdown()
+    assert_same(found, vectors_of(tiny_models["gpt2"]))
+    # Only a request that is tried again is waited for.
+    assert {path.rpartition("/")[2] for path in asked if "/resolve/" in path} == {"config.json"}
+    assert len(asked) < 5
