@@ -1,12 +1,18 @@
 """The package as users get it: built, installed away from the checkout, and run there."""
 
+import ast
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from itertools import chain
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from synthetic import REPOSITORY
 
 pytestmark = [
@@ -35,7 +41,7 @@ def test_a_wheel_from_the_sdist_runs_the_demonstration_beside_a_users_own_config
     (work / "configs").mkdir(parents=True)
     (work / "configs" / "pos_lstm.yaml").write_text("not: ours")
     options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
-    for package in ("backbones", "datamodules", "probes", "lightprobe"):
+    for package in ("backbones", "datamodules", "probes", "lightprobe", "lightprobe_core"):
         modules = {path.relative_to(REPOSITORY) for path in (REPOSITORY / package).rglob("*.py")}
         assert modules == {path.relative_to(site) for path in (site / package).rglob("*.py")}
     found = python(
@@ -52,3 +58,20 @@ def test_a_wheel_from_the_sdist_runs_the_demonstration_beside_a_users_own_config
         **options,
     )
     assert json.loads((work / "out" / "results.json").read_text())["metrics"]["accuracy"] > 0.7
+
+
+def test_every_imported_library_is_declared():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    extras = [group for name, group in project["optional-dependencies"].items() if name != "dev"]
+    declared = {Requirement(line).name for line in chain(project["dependencies"], *extras)}
+    ours = {path.parent.name for path in REPOSITORY.glob("*/__init__.py")}
+    imported = set()
+    for path in chain(*((REPOSITORY / package).rglob("*.py") for package in ours)):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    providers = packages_distributions()
+    for module in imported - ours - sys.stdlib_module_names:
+        assert declared & set(map(canonicalize_name, providers.get(module, [module]))), module

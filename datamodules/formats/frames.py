@@ -45,9 +45,13 @@ def read_parquet(path: Path) -> Sheet:
     with opened(path, "rb") as file:
         try:
             stored = parquet.ParquetFile(file)
-            groups = map(stored.metadata.row_group, range(stored.num_row_groups))
-            check_unpacked_size(path, sum(group.total_byte_size for group in groups))
-            (table := stored.read()).validate(full=True)
+            # The file's own sizes count a repeated value once, so count what is really read.
+            batches, size = [], 0
+            for batch in stored.iter_batches(batch_size=256):
+                batches.append(batch)
+                check_unpacked_size(path, size := size + batch.nbytes)
+            table = pyarrow.Table.from_batches(batches, stored.schema_arrow)
+            table.validate(full=True)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"{path} is a damaged Parquet file: {error}") from None
     return _with_plain_values(_of_arrow(table, path, first_row=1))

@@ -4,11 +4,14 @@ import gzip
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from forking import Command, cap_memory_and_time, needs_linux
 from synthetic import QUICK, SAMPLE, conllu
 
 import lightprobe
+from backbones import UserError
+from datamodules import load_table
 
 pytestmark = needs_linux
 ALIASES = "a0: &a0 [x, x, x]\n" + "".join(
@@ -81,3 +84,12 @@ def test_a_sentence_of_10_000_words_and_a_word_of_10_000_characters_get_a_result
     [results] = lightprobe.run("own.yaml", overrides).results
     assert results["counts"]["test_words"] == 10_002
     assert results["counts"]["test_windowed_texts"] == 2
+
+
+def test_a_parquet_file_is_measured_with_its_repeats(monkeypatch):
+    pd.DataFrame({"text": ["word " * 2000] * 1000, "label": ["a", "b"] * 500}).to_parquet(
+        "t.parquet"
+    )
+    monkeypatch.setattr("lightprobe_core.lines.MAX_DATA_BYTES", 5_000_000)
+    with pytest.raises(UserError, match="over the limit"):
+        load_table("t.parquet")
