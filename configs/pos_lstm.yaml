@@ -9,3 +9,5 @@ backbone:
   kind: lstm
   name: demo
 controls: [random]
+trainer:
+  dibs_every_step: true # the test loss after every step, and not only at the 11 points of DIBS

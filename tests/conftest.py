@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest_plugins = ["tiny_models", "architectures", "chats"]
+pytest_plugins = ["tiny_models", "architectures", "chats", "wandb_server"]
 
 REPOSITORY = Path(__file__).parents[1]
 REAL_DATA = Path(os.environ.get("LIGHTPROBE_DATA") or REPOSITORY.parent / "shared" / "data")

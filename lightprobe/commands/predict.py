@@ -17,9 +17,9 @@ from datamodules.formats.table_files import is_parquet, located
 from datamodules.tables.rows import Row
 from datamodules.treebanks.tagged import read_untagged
 from lightprobe.config.plugins import load_plugins
+from lightprobe.inference.answers import Attachment
 from lightprobe.inference.saved_probe import SavedProbe, load_probe
 from lightprobe.inference.texts import read_rows
-from lightprobe.inference.answers import Attachment
 from lightprobe.views.report.token_page import section, token_page
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import read_lines

@@ -36,7 +36,8 @@ from lightprobe_core.errors import UserError, each
 
 MAX_CELLS = 200_000
 DEMONSTRATION = "pos_lstm"
-"""The config with which any backbone is tried. One that has no random twin goes without it."""
+"""The config with which anything is tried, so its extras give way to what an override needs."""
+EVERY_STEP = "trainer.dibs_every_step"
 ONE_OF_ALL = {"backbone.layer": -1, "backbone.head": 0}
 """The axes that may say `all`, each with the value that stands for it until a plan is made."""
 
@@ -96,6 +97,8 @@ def load_experiment(
     is_demonstration = name == DEMONSTRATION and written.get("backbone.name") == "demo"
     if is_demonstration and not {"controls", "grid.controls"} & pinned:
         cells = [cell if _has_a_twin(cell) else cell | {"controls": []} for cell in cells]
+    if is_demonstration and not {EVERY_STEP, f"grid.{EVERY_STEP}"} & pinned:
+        cells = [_every_step_if_cheap(cell) for cell in cells]
 
     configs = _complete(cells)
     each(check_inputs, configs if names_inputs else ())
@@ -164,6 +167,15 @@ def _typed(flat: dict[str, Any]) -> dict[str, Any]:
 def _has_a_twin(cell: dict[str, Any]) -> bool:
     kind = registry.backbone_entry(cell.get("backbone.kind", DEFAULTS["backbone.kind"]))
     return "init" in kind.options and cell.get("backbone.init", "pretrained") == "pretrained"
+
+
+def _every_step_if_cheap(cell: dict[str, Any]) -> dict[str, Any]:
+    """A test after every step takes seconds on the bundled sample, and hours on a real treebank."""
+    without = {key: value for key, value in cell.items() if key != EVERY_STEP}
+    [resolved] = with_solvers([without])
+    flat = layered_defaults(resolved) | resolved
+    is_sample = flat["data.name"] == "sample" and not (flat["data.train"] or flat["data.test"])
+    return cell if is_sample and EVERY_STEP not in ignored_keys(flat) else without
 
 
 def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:

@@ -52,6 +52,8 @@ def former_settings(settings: Mapping[str, Any], asked: Experiment, method: int)
         former |= {key: of_adam[key] for key in ("scores", "headline", "text_only")}
         former["probe.solver"] = "adam"
     former = {key: value for key, value in former.items() if key not in asked.given}
+    if asked.name == DEMONSTRATION:
+        former["trainer.dibs_every_step"] = False
     if method == 1 and asked.name == DEMONSTRATION and settings["controls"] == ["random"]:
         former["controls"] = []
     return {**settings, **former}
@@ -186,6 +188,12 @@ def _is_demonstration_without_twin(result: Result) -> bool:
     return (backbone.name, backbone.init) == ("demo", "pretrained") and not result.config.controls
 
 
+def _is_demonstration_without_steps(result: Result) -> bool:
+    config = result.config
+    is_demonstration = (config.backbone.name, config.data.name) == ("demo", "sample")
+    return is_demonstration and "dibs" in config.scores and not config.trainer.dibs_every_step
+
+
 def _may_be_misread(result: Result) -> bool:
     backbone = result.config.backbone
     return _is_of_transformers(result) and (
@@ -232,6 +240,7 @@ CORRECTIONS = (
     ),
     Correction(3, _has_sound_threshold, "a threshold needs a positive class and enough negatives"),
     Correction(3, _has_verdicts, "erasing and steering are judged by stricter rules"),
+    Correction(3, _is_demonstration_without_steps, "the demonstration records every step's loss"),
     Correction(3, _had_windows, "a long text is read in the model's own context"),
     Correction(3, _had_chats, "a chat's first token is left out"),
     Correction(3, _took_bfloat16_on_a_cpu, "a CPU trains in float32"),

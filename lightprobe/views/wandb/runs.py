@@ -24,6 +24,7 @@ from lightprobe.views.wandb.sharing import (
     with_shared_names,
 )
 from lightprobe_core.errors import UserError
+from lightprobe_core.storage import value_digest
 
 INIT_SECONDS = 30
 FINISH_SECONDS = 60
@@ -73,6 +74,7 @@ class Tracker:
             cell.study,
             cell.study or cell.folder,
             self.notes,
+            cell.id,
             name=run_name(cell),
             job_type="cell",
             config=settings | {"cell": cell.id},
@@ -169,9 +171,12 @@ def _in_sweep() -> bool:
 
 
 def open_run(
-    config: Config, study: Path | None, folder: Path, notes: list[str], /, **run: Any
+    config: Config, study: Path | None, folder: Path, notes: list[str], key: str, /, **run: Any
 ) -> Any:
-    """Online if it may be, else offline, else None. `notes` is told of each step down."""
+    """Online if it may be, else offline, else None. `notes` is told of each step down.
+
+    A `key` always gets the same run in its group, so that a rerun makes no duplicate.
+    """
     chosen: Any = config.wandb.mode
     if chosen == "auto":
         chosen = os.environ.get("WANDB_MODE", "auto")
@@ -186,6 +191,9 @@ def open_run(
         notes.append(f"W&B's login failed, so the run was kept offline ({str(error)[:200]}).")
         chosen = "offline"
     folder.mkdir(parents=True, exist_ok=True)
+    group = config.wandb.group or (study.resolve().name if study else None)
+    if not _in_sweep():  # An agent names its own runs.
+        run["id"] = value_digest([group or folder.resolve().name, key])[:16]
     for mode in dict.fromkeys(["online" if chosen == "auto" else chosen, "offline"]):
         try:
             return _start_run(
@@ -193,7 +201,7 @@ def open_run(
                 dir=folder.resolve(),  # W&B's service stays in the folder where it started.
                 project=config.wandb.project or os.environ.get("WANDB_PROJECT", "lightprobe"),
                 entity=config.wandb.entity,
-                group=config.wandb.group or (study.resolve().name if study else None),
+                group=group,
                 tags=config.wandb.tags or None,
                 **run,
             )
@@ -215,9 +223,12 @@ def _start_run(mode: Any, **run: Any) -> Any:
         init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", INIT_SECONDS)),
         finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", FINISH_SECONDS)),
     )
+    resume: Any = "allow" if "id" in run and mode != "offline" else None
     try:
-        return wandb.init(mode=mode, reinit="create_new", settings=settings, **run)
+        return wandb.init(mode=mode, reinit="create_new", resume=resume, settings=settings, **run)
     except Exception as error:
+        if resume and "deleted" in str(error):  # W&B never gives out a deleted run's id again.
+            return _start_run(mode, **{name: run[name] for name in run.keys() - {"id"}})
         if mode != "offline" and (now := time.monotonic()) - started > SLOW_SECONDS:
             _DOWN[server] = now, str(error)
         raise

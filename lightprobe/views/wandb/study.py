@@ -39,7 +39,8 @@ LAYER_SCORES = ("accuracy", "uuas", "selectivity", "compression", "dibs_bits")
 
 def publish_study(config: Config, output: Path) -> None:
     """One more run in the study's group, holding a table with a row for each current cell."""
-    run = open_run(config, output, output, [], name=f"{output.name} summary", job_type="summary")
+    name = f"{output.name} summary"
+    run = open_run(config, output, output, [], "summary", name=name, job_type="summary")
     if run is not None:
         import wandb
 
@@ -147,6 +148,7 @@ def build_dashboard(entity: str, project: str) -> Any:
         "Score by layer": [scatter(name, "layer", name) for name in LAYER_SCORES],
         "DIBS and MDL": [
             lines("DIBS: test loss during one fit", "dibs", "step", "test_loss"),
+            lines("Test loss after every step", "steps", "step", "test_loss"),
             lines(
                 "DIBS of trees and numbers: bits during one fit", "dibs_bits", "step", "test_loss"
             ),

@@ -1,11 +1,8 @@
 """What reaches W&B, read from the real client's files and from its requests."""
 
-import gzip
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pandas as pd
@@ -95,51 +92,9 @@ def test_offline_runs_hold_no_text_and_no_folder(private, tmp_path):
         assert len(row.filter(regex=r"^transfer:other\.csv-\w+\.accuracy$")) == 2
 
 
-@pytest.fixture
-def requests(monkeypatch):
-    """All that a stand-in for W&B's server is sent. It accepts any run and any file."""
-    sent = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            body = gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body
-            sent.append(f"{self.path} {self.headers}".encode() + body)
-            given = json.loads(body).get("variables") if self.path == "/graphql" else None
-            names = (given or {}).get("files") or []
-            project = {"name": "lightprobe", "entity": {"name": "team"}}
-            data = {
-                "viewer": {"id": "1", "entity": "team", "flags": '{"code_saving_enabled": true}'},
-                "upsertBucket": {"bucket": {"id": "1", "name": "run", "project": project}},
-                "createRunFiles": {
-                    "files": [
-                        {"name": name, "uploadUrl": f"{address}/file/{name}"} for name in names
-                    ]
-                },
-            }
-            answer = json.dumps({"data": data}).encode()
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(answer)))
-            self.end_headers()
-            self.wfile.write(answer)
-
-        do_PUT = do_POST
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("WANDB_BASE_URL", address)
-        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.delenv("WANDB_MODE")
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield sent
-        server.shutdown()
-
-
 @pytest.mark.slow
-def test_a_server_is_sent_no_text_and_no_folder(requests, private):
+def test_a_server_is_sent_no_text_and_no_folder(wandb_server, private):
+    requests = wandb_server.requests
     lightprobe.register_warning("quoting", lambda test: print("zqprinted") or [ROW])
     [results] = lightprobe.run(private, ["wandb.mode=auto"]).results
     wandb.teardown()

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import time
 from pathlib import Path
@@ -88,6 +89,7 @@ def test_a_study_leaves_one_offline_run_per_cell_and_a_table():
         "uuas",
         "selectivity",
         "control/random/uuas",
+        *("steps/step", "steps/test_loss", "steps/random/test_loss"),
         *("dibs_bits/step", "dibs_bits/test_loss", "dibs_bits/random/test_loss"),
     }  # Other configs' scores.
 
@@ -163,3 +165,49 @@ def test_a_run_is_kept_in_its_output_after_the_working_folder_changes(quick, mon
     monkeypatch.chdir("elsewhere")
     quick("wandb.mode=offline output=out data.limit=20")
     assert [run["exit_code"] for run in offline_runs("out")] == [0]
+
+
+ONLINE = "wandb.mode=auto output=study data.limit=20 scores=[dibs] trainer.dibs_every_step=true"
+
+
+@pytest.mark.slow
+def test_a_server_gets_each_cell_once_with_its_curves_and_the_table(wandb_server):
+    overrides = [*ONLINE.split(), "grid.backbone.layer=[0,2]"]
+    done = lightprobe.run(QUICK, overrides)
+    runs = dict(wandb_server.runs)
+    kinds = sorted((run["groupName"], run["jobType"]) for run in runs.values())
+    assert kinds == [("study", "cell"), ("study", "cell"), ("study", "summary")]
+    for results in done.results:
+        [name] = [name for name, run in runs.items() if results["id"] in run["config"]]
+        rows = [row for row in wandb_server.history[name] if "steps/step" in row]
+        sent = [{"step": row["steps/step"], "test_loss": row["steps/test_loss"]} for row in rows]
+        assert sent == results["curves"]["steps"]
+        assert [point["step"] for point in sent] == [1, 2, 3]
+    [table] = [json.loads(body) for path, body in wandb_server.files.items() if "/cells_" in path]
+    accuracies = [row[table["columns"].index("accuracy")] for row in table["data"]]
+    assert accuracies == pytest.approx([cell["metrics"]["accuracy"] for cell in done.results])
+
+    shutil.rmtree("study")
+    wandb_server.runs.clear()
+    wandb_server.deleted = {name}
+    lightprobe.run(QUICK, overrides)
+    assert len(wandb_server.runs) == 3
+    assert runs.keys() - wandb_server.runs.keys() == {name}
+
+
+@pytest.mark.slow
+def test_a_server_that_fails_in_mid_run_loses_no_result(wandb_server, quick, monkeypatch):
+    monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "2")
+    log = wandb_runs.Tracker.log
+
+    def fail_and_log(tracker, values):
+        wandb_server.is_failing = True
+        log(tracker, values)
+
+    monkeypatch.setattr(wandb_runs.Tracker, "log", fail_and_log)
+    results = quick(ONLINE)
+    assert len(wandb_server.runs) == 1
+    assert not any(wandb_server.history.values())
+    assert lightprobe.load_results("study")["metrics"] == results["metrics"]
+    [unsent] = Path("study/wandb").glob("run-*/*.wandb")  # `wandb sync` can send it later.
+    assert b"steps/test_loss" in unsent.read_bytes()
