@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from backbones.conversation import Conversation, Part
 from backbones.ranges import Integers
-
-Message = dict[str, Any]
-"""A turn of a chat: its `role`, its `content`, and whatever else the model's template reads."""
 
 
 class Tokens(NamedTuple):
@@ -65,6 +63,8 @@ class Tokenised(NamedTuple):
     """As in `Tokens`."""
     is_chat: bool = False
     """Whether `string` is the output of a chat template."""
+    dropped: Sequence[Part] = ()
+    """The reasoning of earlier turns that the template left out."""
 
     def within(self, spans: Sequence[tuple[int, int]]) -> "Tokenised":
         """Keep chosen only the tokens that overlap one of these ranges of characters."""
@@ -74,7 +74,7 @@ class Tokenised(NamedTuple):
 
 
 class TokenReader(Protocol):
-    """A `role` is `ALL`, or that of some messages, whose content alone is then chosen."""
+    """A `role` is `ALL`, or that of some messages. All that they hold is then chosen."""
 
     def special_tokens(self, string: str) -> tuple[list[str], list[str]]:
         """Those that a string spells out: the chat template's markers, and the others."""
@@ -85,8 +85,17 @@ class TokenReader(Protocol):
     def of_pair(self, first: str, second: str) -> Tokenised:
         """In the tokenizer's own form for pairs. `string` has a line for each."""
 
-    def of_chat(self, messages: Sequence[Message], role: str, prompts_reply: bool) -> Tokenised:
+    def of_chat(self, chat: Conversation, role: str, prompts_reply: bool) -> Tokenised:
         """Through the chat template. `prompts_reply` adds the opening of the model's next turn."""
+
+    def as_written(self, chat: Conversation, prompts_reply: bool) -> str:
+        """The `string` of `of_chat`."""
+
+    def unread(self, arguments: Iterable[str]) -> list[str]:
+        """Those that the chat template does not take."""
+
+    def is_closed(self, string: str) -> bool:
+        """Whether a text with markers stops at the end of a turn, with no reply opened."""
 
     def of_marked(self, string: str, role: str) -> Tokenised:
         """A text that has been through the template already."""

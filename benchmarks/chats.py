@@ -25,6 +25,7 @@ from timing import speed_up
 
 import lightprobe
 from backbones import HuggingFaceBackbone
+from backbones.conversation import Conversation
 from backbones.devices import choose_device
 from backbones.hf import forward
 from datamodules.tables.locating import Locator
@@ -44,7 +45,9 @@ def openings(count: int, repeats: int) -> None:
     rests = [len(tokenizer.encode(chat[-1]["content"])) + 2 for chat in chats[:count]]
     prompts = tokenizer.encode(" ".join(chat[0]["content"] for chat in chats[:100:2]))
     system = {"role": "system", "content": tokenizer.decode(prompts[: 3 * sum(rests) // count - 8])}
-    rows = [Row("", (0, 0), "", "", chat=json.dumps([system, chat[-1]])) for chat in chats[:count]]
+    rows = [
+        Row("", (0, 0), "", "", chat=Conversation([system, chat[-1]])) for chat in chats[:count]
+    ]
     texts = Locator(backbone, tokens="user").locate(rows).texts
     tokens = [text.tokens for text in texts if text.tokens]
     share = sum(own.of_words[0][0] for own in tokens) / sum(len(own.ids) for own in tokens)

@@ -17,6 +17,7 @@ from backbones.batching import DEFAULT_TOKENS, batch_tokens
 from backbones.devices import choose_device, return_memory
 from backbones.generator import Generator
 from backbones.hf.architectures import LM_HEAD_CLASSES, Architecture, Conventions
+from backbones.hf.chat_template import PinnedTemplate
 from backbones.hf.checkpoint import Checkpoint, open_checkpoint
 from backbones.hf.editor import HuggingFaceEditor
 from backbones.hf.forward import ForwardPasses
@@ -70,6 +71,7 @@ class HuggingFaceBackbone(Backbone):
     site: str = RESIDUAL
     head: int | None = None
     window: int | None = None
+    chat_template: str | PinnedTemplate | None = None
     conventions: Conventions = field(default_factory=Conventions)
 
     def __post_init__(self) -> None:
@@ -210,7 +212,7 @@ class HuggingFaceBackbone(Backbone):
     def token_reader(self) -> HuggingFaceTokenReader:
         tokenizer = self._checkpoint.tokenizer
         frame = self._architecture.frame(tokenizer, self.start_token, self.pooling == "summary")
-        return HuggingFaceTokenReader(tokenizer, self._architecture, frame)
+        return HuggingFaceTokenReader(tokenizer, self._architecture, frame, self._lent_template)
 
     @property
     def has_token_table(self) -> bool:
@@ -276,6 +278,11 @@ class HuggingFaceBackbone(Backbone):
         return replace(found, adapter=None) if is_left else found
 
     @cached_property
+    def _lent_template(self) -> PinnedTemplate | None:
+        given = self.chat_template
+        return PinnedTemplate.lent_by(given) if isinstance(given, str) else given
+
+    @cached_property
     def _architecture(self) -> Architecture:
         return Architecture(self._checkpoint.config, self.conventions, self.window)
 
@@ -300,6 +307,7 @@ class HuggingFaceBackbone(Backbone):
             "site": None if self.site == RESIDUAL else self.site,
             "head": self.head,
             "window": self.window,
+            "chat_template": self._lent_template and value_digest(asdict(self._lent_template)),
             "conventions": None if self.conventions == Conventions() else asdict(self.conventions),
         }
         return {name: value for name, value in options.items() if value is not None}
@@ -316,12 +324,12 @@ class HuggingFaceBackbone(Backbone):
         return other
 
     @cached_property
-    def _tokenizer_identity(self) -> dict[str, str]:
+    def _tokenizer_identity(self) -> dict[str, Any]:
         return describe_tokenizer(self.token_reader)
 
     @property
     def _identity_note(self) -> Path:
-        return cache_folder() / "digests" / value_digest(self._all_heads.fingerprint)
+        return cache_folder() / "digests" / value_digest(["identity", self._all_heads.fingerprint])
 
     @cached_property
     def _trial(self) -> list[float]:

@@ -1,62 +1,129 @@
-"""What a tokenizer's chat template writes, and where in that each message lies."""
+"""A chat template, pinned so that it always writes the same, and the markers that it writes."""
 
+import inspect
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Self
 
+from backbones.conversation import Conversation
+from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.tokenizer import special_added_tokens
 from backbones.ranges import common_length
-from backbones.text import Message
 from lightprobe_core.errors import UserError
 
 # Stands for a message's content. It is of private use, so no template or text begins or ends so.
 GAP = "\U000f0000"
 ROLES = ("system", "user", "assistant", "user", "assistant")
+DATE = "2024-07-26"
+"""Llama 3's templates write this one where they have no clock."""
+CLOCK = "strftime_now"
+"""What a template calls for the date. As an argument, it names another than the pinned one."""
+MAX_TEMPLATE_BYTES = 10_000_000
+# The other arguments of `apply_chat_template` choose the template, or the form of its output.
+_PASSED_ON = ("tools", "documents", "continue_final_message")
+
+
+@dataclass(frozen=True)
+class PinnedTemplate:
+    """All that decides what is written for a chat, as JSON holds it."""
+
+    source: str | dict[str, str] | None
+    """In Jinja. Some models have several, by name, and a base model has none."""
+    tokens: dict[str, str] = field(default_factory=dict)
+    """The special tokens that it asks for by name, such as `eos_token`."""
+    date: str = DATE
+
+    @classmethod
+    def of(cls, tokenizer: Any, source: str | None = None) -> Self:
+        source = source or tokenizer.chat_template
+        named = tokenizer.special_tokens_map.items()
+        return cls(source, {name: token for name, token in named if name in str(source)})
+
+    @classmethod
+    def lent_by(cls, name: str) -> Self:
+        """That of another model, by hub id or folder, or the one in a file."""
+        lender, path = Checkpoint(name, key="backbone.chat_template"), Path(name).expanduser()
+        if path.is_file():
+            with lender.reading("text"):
+                found = cls(_template_in(path))
+        elif path.suffix in (".jinja", ".j2", ".json", ".txt"):
+            raise UserError(f"backbone.chat_template: there is no file {name}.")
+        else:
+            found = cls.of(lender.tokenizer)
+        if "messages" not in str(found.source):
+            raise UserError(f"backbone.chat_template: {name} holds no chat template.")
+        return found
+
+
+class TemplateError(UserError):
+    """A template is a program, and may raise anything."""
+
+    cause = ""
 
 
 class ChatTemplate:
-    """Ranges of characters are half-open, and lie in the text that the template writes."""
+    """Ranges of characters are half-open, and lie in the text that the template writes.
 
-    def __init__(self, tokenizer: Any) -> None:
+    A `lent` template takes the place of the tokenizer's own.
+    """
+
+    def __init__(self, tokenizer: Any, lent: PinnedTemplate | None = None) -> None:
         self.tokenizer, self.name = tokenizer, tokenizer.name_or_path or "the model"
+        self.pinned = PinnedTemplate.of(tokenizer)
+        if lent:
+            tokens = PinnedTemplate.of(tokenizer, str(lent.source)).tokens | lent.tokens
+            self.pinned = PinnedTemplate(lent.source, tokens, lent.date)
 
-    def render(self, messages: Sequence[Message], prompts_reply: bool = False) -> str:
-        if not self.tokenizer.chat_template:
+    def render(self, chat: Conversation, prompts_reply: bool = False) -> str:
+        """Whatever it writes. `ChatWriter` also checks that nothing is dropped."""
+        if not (source := self.pinned.source):
             raise UserError(
-                f"{self.name} has no chat template, so it cannot read messages. Choose a chat "
-                "model, or give each chat as one text."
+                f"{self.name} has no chat template, so it cannot read a chat. Choose a chat "
+                "model, or lend it one with backbone.chat_template."
             )
+        if isinstance(source, dict):
+            source = source.get("tool_use" if chat.tools else "default") or source["default"]
+        arguments = {**self.pinned.tokens, **chat.template_kwargs}
+        if reserved := sorted(arguments.keys() & self._reserved):
+            raise UserError(f"{reserved[0]} cannot be an argument of a chat template. Remove it.")
+        day = str(arguments.pop(CLOCK, self.pinned.date))
+        source = _clock_stopped_on(day) + source if CLOCK in source else source
+        # Templates differ in what they call it.
+        messages = [
+            turn | {"thinking": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+            for turn in chat.messages
+        ]
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=prompts_reply
+                messages,
+                tools=list(chat.tools) or None,
+                chat_template=source,
+                tokenize=False,
+                add_generation_prompt=prompts_reply,
+                **arguments,
             )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise UserError(f"The chat template of {self.name} refuses it: {error}") from None
+        except Exception as error:
+            refusal = TemplateError(f"The chat template of {self.name} refuses it: {error}")
+            refusal.cause = str(error)
+            raise refusal from None
 
-    def content_of(
-        self, messages: Sequence[Message], role: str, prompts_reply: bool
-    ) -> list[tuple[int, int]]:
-        """The characters that change when a message of this role is given other content.
+    def unread(self, arguments: Iterable[str]) -> list[str]:
+        """Those that can have no effect, as the template never names them."""
+        return [name for name in arguments if name not in self._words]
 
-        A search for the content would also find it in the template's own words, and would miss
-        what the template has trimmed.
-        """
-        whole, spans = self.render(messages, prompts_reply), []
-        for index, message in enumerate(messages):
-            if message["role"] == role and (content := message.get("content")):
-                gap = GAP if isinstance(content, str) else [{"type": "text", "text": GAP}]
-                others = [*messages[:index], message | {"content": gap}, *messages[index + 1 :]]
-                other = self.render(others, prompts_reply)
-                start = common_length(whole, other)
-                stop = len(whole) - common_length(whole[::-1], other[::-1])
-                if start < stop:
-                    spans.append((start, stop))
-        return spans
+    def is_closed(self, string: str) -> bool:
+        """Whether a text that it wrote stops where a turn ends, with no reply opened."""
+        closing = self._samples.get(("user",), "").rpartition(GAP)[2].rstrip()
+        return bool(closing) and string.rstrip().endswith(closing)
 
     def content_in(self, string: str, role: str) -> list[tuple[int, int]]:
-        """The same, in a text that the template has written: between that role's markers."""
+        """A role's messages in a text that the template has written: between their markers."""
         if role not in self._borders:
             raise UserError(
                 f"data.tokens: the markers of {self.name} do not show where a {role!r} message "
@@ -66,6 +133,17 @@ class ChatTemplate:
 
     def markers_in(self, string: str) -> list[str]:
         return [marker for marker in self._markers if marker in string]
+
+    @cached_property
+    def _words(self) -> set[str]:
+        source = self.pinned.source or ""
+        text = " ".join(source.values()) if isinstance(source, dict) else source
+        return {*re.findall(r"\w+", text), "tools", "continue_final_message"}
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return {*parameters, "messages"} - {*_PASSED_ON}
 
     @cached_property
     def _markers(self) -> list[str]:
@@ -84,7 +162,8 @@ class ChatTemplate:
         samples = {}
         for roles in (ROLES[first:stop] for first in (0, 1) for stop in range(2, len(ROLES) + 1)):
             with suppress(UserError):  # Some refuse a system message.
-                samples[roles] = self.render([{"role": role, "content": GAP} for role in roles])
+                turns = [{"role": role, "content": GAP} for role in roles]
+                samples[roles] = self.render(Conversation(turns))
         return {roles: chat for roles, chat in samples.items() if chat.count(GAP) == len(roles)}
 
     @cached_property
@@ -98,6 +177,28 @@ class ChatTemplate:
         start = start if self.sample.count(start) == 1 else ""
         plain = {roles: chat for roles, chat in self._samples.items() if "system" not in roles}
         return _patterns(plain, start) | _patterns(self._samples, start)
+
+
+def _template_in(path: Path) -> str | dict[str, str] | None:
+    """Jinja as it is, or from a tokenizer's JSON."""
+    if path.stat().st_size > MAX_TEMPLATE_BYTES:
+        return None
+    text = path.read_text("utf-8-sig")
+    source = json.loads(text).get("chat_template") if path.suffix == ".json" else text
+    return {one["name"]: one["template"] for one in source} if isinstance(source, list) else source
+
+
+@cache
+def _clock_stopped_on(day: str) -> str:
+    """Jinja that hides the clock behind a macro, since a template is passed no functions."""
+    try:
+        today = date.fromisoformat(day)
+    except ValueError:
+        raise UserError(f"{CLOCK} must be a date such as {DATE}, not {day!r}.") from None
+    fields = {f"%{code}": today.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"}
+    fields |= {"%-d": str(today.day), "%-m": str(today.month)}
+    filters = "".join(f" | replace({code!r}, {value!r})" for code, value in fields.items())
+    return "{% macro " + CLOCK + "(format) %}{{ format" + filters + " }}{% endmacro %}\n"
 
 
 def _patterns(samples: Mapping[tuple[str, ...], str], start: str) -> dict[str, re.Pattern[str]]:

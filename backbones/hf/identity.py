@@ -9,6 +9,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -117,14 +118,15 @@ def _fetched(encoder: nn.Module, name: str) -> Any:
     return align_module_device(encoder.get_submodule(name.rpartition(".")[0]))
 
 
-def describe_tokenizer(reader: HuggingFaceTokenReader) -> dict[str, str]:
+def describe_tokenizer(reader: HuggingFaceTokenReader) -> dict[str, Any]:
     """Tokens that a user adds, such as one for padding, make no difference."""
     tokenizer = reader.tokenizer
     vocabulary = tokenizer.convert_ids_to_tokens(list(range(tokenizer.vocab_size)))
     ids = reader.plain.ids([TRIAL_TEXT])
     return {
         "tokenizer": value_digest([vocabulary, ids, reader.frame.prefix, reader.frame.suffix]),
-        "chat_template": value_digest(tokenizer.chat_template),
+        "chat_template": value_digest(reader.template.pinned.source),
+        "template": asdict(reader.template.pinned),
     }
 
 

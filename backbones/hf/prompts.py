@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from backbones.conversation import Conversation
 from backbones.editor import END_OF_NUMBER, ModelInput
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.ranges import common_length
@@ -27,7 +28,7 @@ def question_of(
     if not slot:
         raise UserError(f"The prompt {prompt!r} has no {SLOT} to show where the answer goes.")
     architecture = reader.architecture
-    is_chat = architecture.objective == "causal" and reader.tokenizer.chat_template
+    is_chat = architecture.objective == "causal" and reader.template.pinned.source
     ids, answer_ids = (_as_chat if is_chat else _as_text)(reader, before, answers)
     suffix, encoder_ids = [], []
     if architecture.objective == "causal":
@@ -60,7 +61,7 @@ def _as_text(reader: HuggingFaceTokenReader, before: str, answers: Sequence[str]
 
 def _as_chat(reader: HuggingFaceTokenReader, before: str, answers: Sequence[str]) -> Continuations:
     """The text `before` is the user's turn, and the answers start the reply."""
-    turns = [{"role": "user", "content": "{user}"}, {"role": "assistant", "content": SLOT}]
+    turns = Conversation.of_turns("{user}", SLOT)
     opening, _, closing = reader.template.render(turns).rpartition(SLOT)[0].rpartition("{user}")
     message = before.strip()
 

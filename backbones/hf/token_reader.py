@@ -1,7 +1,7 @@
 """Texts, pairs and chats as the ids that a Hugging Face model gets. Nothing here needs weights."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from backbones.base import Pieces
+from backbones.conversation import Conversation
 from backbones.corpus import word_spans
 from backbones.editor import ModelInput
 from backbones.hf.alignment import Alignment, align
 from backbones.hf.architectures import Architecture
-from backbones.hf.chat_template import ChatTemplate
+from backbones.hf.chat_parts import ChatWriter
+from backbones.hf.chat_template import ChatTemplate, PinnedTemplate
 from backbones.hf.tokenizer import Frame, PlainTokenizer, special_added_tokens
 from backbones.ranges import sizes_of
-from backbones.text import ALL, Message, Text, Tokenised, Tokens
+from backbones.text import ALL, Text, Tokenised, Tokens
 from lightprobe_core.errors import UserError
 
 CHUNK_CHARACTERS = 2_000_000
@@ -26,12 +28,19 @@ CHUNK_CHARACTERS = 2_000_000
 class HuggingFaceTokenReader:
     """A `TokenReader`, and the source of every token that the backbone and its editor run.
 
-    `frame` is what goes around a plain text.
+    `frame` is what goes around a plain text. A `lent` template replaces the tokenizer's own.
     """
 
-    def __init__(self, tokenizer: Any, architecture: Architecture, frame: Frame) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        architecture: Architecture,
+        frame: Frame,
+        lent: PinnedTemplate | None = None,
+    ) -> None:
         self.tokenizer, self.architecture, self.frame = tokenizer, architecture, frame
-        self.plain, self.template = PlainTokenizer(tokenizer), ChatTemplate(tokenizer)
+        self.plain, self.template = PlainTokenizer(tokenizer), ChatTemplate(tokenizer, lent)
+        self._writer = ChatWriter(self.template)
         self._special = special_added_tokens(tokenizer)
 
     def aligned_chunks(self, texts: Sequence[Text]) -> Iterator[tuple[list[int], Alignment]]:
@@ -97,11 +106,19 @@ class HuggingFaceTokenReader:
         string, types = f"{first}\n{second}", types if any(types) else ()
         return Tokenised(string, list(ids), np.array(offsets), np.array(chosen), types)
 
-    def of_chat(self, messages: Sequence[Message], role: str, prompts_reply: bool) -> Tokenised:
-        chat = self._with_markers(self.template.render(messages, prompts_reply))
-        if role == ALL:
-            return chat
-        return chat.within(self.template.content_of(messages, role, prompts_reply))
+    def of_chat(self, chat: Conversation, role: str, prompts_reply: bool) -> Tokenised:
+        written = self._writer.write(chat, prompts_reply)
+        tokenised = self._with_markers(written.string)._replace(dropped=written.dropped)
+        return tokenised if role == ALL else tokenised.within(self._writer.spans_of(written, role))
+
+    def as_written(self, chat: Conversation, prompts_reply: bool) -> str:
+        return self._writer.write(chat, prompts_reply).string
+
+    def unread(self, arguments: Iterable[str]) -> list[str]:
+        return self.template.unread(arguments)
+
+    def is_closed(self, string: str) -> bool:
+        return self.template.is_closed(string)
 
     def of_marked(self, string: str, role: str) -> Tokenised:
         chat = self._with_markers(string)

@@ -1,6 +1,5 @@
 """From the columns of a table to rows: which column holds what, and reading them."""
 
-import json
 import math
 import re
 import warnings
@@ -14,7 +13,14 @@ from datamodules.formats.sheets import Field, MissingColumns, Names, Sheet, name
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import split_named
 from datamodules.tables.composing import Prompt, gap_between, one_chat
-from datamodules.tables.rows import MISSING, Label, Row, chats_among, find_span, read_chat
+from datamodules.tables.conversations import (
+    CHAT_COLUMNS,
+    chats_among,
+    read_chat,
+    with_columns,
+    without_padding,
+)
+from datamodules.tables.rows import MISSING, Label, Row, find_span
 from lightprobe_core.errors import UserError, each_line
 
 MIN_KEY_VALUES = 20
@@ -174,6 +180,12 @@ class RowReader:
                 "makes. Remove them, and give the part itself in data.span_column."
             )
         self._labels = self._read_labels()
+        taken = set(map(sheet.index, (*columns.of_text, *columns.labels)))
+        self._chat_columns = {
+            name: sheet.fields(name)
+            for name in CHAT_COLUMNS
+            if name in sheet and sheet.index(name) not in taken
+        }
         self._groups = sheet.strings(columns.group)
         self._sources = sheet.strings(columns.source)
         self._scores = {name: sheet.strings(name) for name in columns.scores}
@@ -188,8 +200,12 @@ class RowReader:
     def rows(self) -> list[Row]:
         indices = range(len(self.sheet))
         if self.columns.is_minimal_pair:
-            return [row for pair in each_line(self._minimal_pair, indices) for row in pair]
-        return [row for row in each_line(self._labelled, indices) if row]
+            rows = [row for pair in each_line(self._minimal_pair, indices) for row in pair]
+        else:
+            rows = [row for row in each_line(self._labelled, indices) if row]
+        if self._chats and (chats := without_padding([row.chat for row in rows if row.chat])):
+            return list(map(Row.with_chat, rows, chats))
+        return rows
 
     def unused_columns(self) -> list[str]:
         """A note for each column that is not read, though it seems to matter."""
@@ -301,14 +317,14 @@ class RowReader:
     def _row(self, index: int, name: str, label: Label) -> Row | None:
         """None if it has no text."""
         field, where = self._texts[name][index], self.sheet.where(index)
-        chat, pair, closing, gap = "", None, "", " "
+        chat, pair, closing, gap = None, None, "", " "
+        beside = {key: cells[index] for key, cells in self._chat_columns.items() if cells[index]}
         are_chats = self._first in self._chats, name in self._chats
         if self._first and any(are_chats):
             field = one_chat(self._texts[self._first][index], field, are_chats, where)
         if any(are_chats):
-            messages = read_chat(field, where)
-            raw = text = "\n".join(message["content"] for message in messages)
-            chat = json.dumps(messages, ensure_ascii=False, default=str)
+            chat = with_columns(read_chat(field, where), beside, where)
+            raw = text = chat.text
         else:
             raw = str(field)
             text = raw.strip()
@@ -334,7 +350,7 @@ class RowReader:
         group, split = self._groups[index], self._splits[index]
         keys = tuple((name, values[index]) for name, values in self._keys.items())
         parts = text, span, label, where, group, split, chat, pair, second, closing, keys
-        row = Row(*parts, gap=gap, place=self._places[index])
+        row = Row(*parts, gap=gap, place=self._places[index], chat_columns=beside or None)
         if not (self._scores or self.columns.source):
             return row
         scores = [(name, _score(part[index], name, where)) for name, part in self._scores.items()]

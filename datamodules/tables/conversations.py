@@ -86,15 +86,16 @@ def read_tools(given: Any, where: str) -> list[dict[str, Any]]:
     return tools
 
 
-def without_padding(chats: Sequence[Conversation]) -> list[Conversation]:
+def without_padding(chats: Sequence[Conversation]) -> list[Conversation] | None:
     """A file that was once an Arrow table gives each call the arguments of all the others, as null.
 
-    Anywhere else, a null is an argument like any other.
+    Anywhere else, a null is an argument like any other, and this gives None.
     """
-    calls = [part for chat in chats for part in chat.parts if part.kind == "call"]
+    calling = (chat for chat in chats if any("tool_calls" in turn for turn in chat.messages))
+    calls = [part for chat in calling for part in chat.parts if part.kind == "call"]
     shapes = {tuple(call.details) if type(call.details) is dict else None for call in calls}
     if len(shapes) > 1 or None in shapes or len({call.text for call in calls}) < 2:
-        return list(chats)
+        return None
     return [
         chat.with_parts(lambda part: part._replace(details=_without_nulls(part.details)))
         for chat in chats

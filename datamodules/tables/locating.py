@@ -1,20 +1,21 @@
 """From the rows of a table to the texts that a model reads, and back to a vector for each row."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from backbones.base import Backbone
+from backbones.conversation import Conversation
 from backbones.corpus import word_spans
 from backbones.text import ALL, Text, Tokenised, TokenReader, Tokens
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS
+from datamodules.tables.conversations import read_tools, with_columns
 from datamodules.tables.rows import Row
 from datamodules.vectors.spans import PooledTexts, SpanPooling, word_weights
 from lightprobe_core.errors import UserError, each
@@ -28,6 +29,7 @@ Span = tuple[int, int]
 # A tokenizer takes seconds to load, which texts with no such bracket are spared.
 _MAY_HOLD_MARKERS = re.compile(r"[<\[]")
 _CHATS = "chats go through the model's own template."
+_AS_CHAT = "data.chat=true makes it the user's turn."
 _MARKED = "texts hold the model's chat markers, which are read as its own tokens."
 
 
@@ -40,6 +42,9 @@ class Locator:
 
     A chat's first token is left out, as a plain text's start token is, unless `pools_first_token`.
     Its state says nothing of the text, and can be over a hundred times as long as any other.
+
+    With `chat`, a plain text is the user's turn, and a pair is that and the reply. Every chat gets
+    the `system` prompt and the `template_kwargs`.
     """
 
     backbone: Backbone | None = None
@@ -47,6 +52,11 @@ class Locator:
     tokens: str | None = None
     generation_prompt: bool = False
     pools_first_token: bool = False
+    chat: bool = False
+    system: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    dropped_reasoning: int = field(default=0, init=False)
+    """How many chats lost that of an earlier turn to the template."""
     seen: Counter[str] = field(default_factory=Counter, init=False)
     """How many rows were read in each way that a user may not expect."""
     _values: dict[Hashable, Hashable] = field(default_factory=dict, init=False)
@@ -71,6 +81,9 @@ class Locator:
                 return _by_words(row.text, spans)
             if row.chat and not is_whole:
                 raise UserError("a chat has no spans. Choose its tokens with data.tokens.")
+            if tokenised.is_chat and not is_whole and self._is_plain_prompt(row):
+                shift = self._start_of_prompt(row)
+                spans = [(start + shift, stop + shift) for start, stop in spans]
             if row.second_span and self.pooling == ATTENTION:
                 raise UserError("an attention probe reads one span. For two, use probe.kind=mlp.")
             parts = [tokenised] if is_whole else [tokenised.within([span]) for span in spans]
@@ -80,6 +93,14 @@ class Locator:
             return self._by_tokens(tokenised, places)
         except UserError as error:
             raise UserError(f"{row.where}: {error}") from None
+
+    def as_read(self, row: Row) -> Row:
+        """A chat with the text that its template writes, which is all that the model reads."""
+        reader = self.backbone.token_reader if self.backbone and (row.chat or self.chat) else None
+        if not (reader and row.marked == row.text and (row.chat or self._is_plain_prompt(row))):
+            return row
+        string = reader.as_written(self._conversation(row), self.generation_prompt)
+        return replace(row, text=string, span=(0, len(string)))
 
     @property
     def chats(self) -> int:
@@ -93,22 +114,76 @@ class Locator:
         role, string = self.tokens or ALL, row.text + row.closing_space
         ends_in_space = is_whole and row.closing_space and self.pooling in ("last", "summary")
         by_tokens = self.tokens or ends_in_space or self.pooling == ATTENTION
-        is_special = row.chat or row.pair or _MAY_HOLD_MARKERS.search(string)
+        is_special = self.chat or row.chat or row.pair or _MAY_HOLD_MARKERS.search(string)
         reader = self.backbone.token_reader if self.backbone and (by_tokens or is_special) else None
-        if reader and row.chat:
-            self.seen[_CHATS] += 1
-            return reader.of_chat(json.loads(row.chat), role, self.generation_prompt)
-        if self.backbone and row.chat:
+        if reader and (row.chat or self._is_plain_prompt(row)):
+            return self._of_chat(reader, row, role)
+        if self.backbone and not reader and (row.chat or self.chat):
             raise UserError(f"{self.backbone.name} has no chat template, and this is a chat.")
         if reader and not row.pair and self._holds_markers(reader, string):
+            self._check_marked(reader, string)
             return reader.of_marked(string, role)
+        for name in row.chat_columns or ():
+            self.seen[
+                f"texts are plain, so their {name!r} is not used. data.chat=true uses it."
+            ] += 1
         if role != ALL:
-            raise UserError(f"data.tokens={role} needs chats, and this is a plain text.")
+            raise UserError(f"data.tokens={role} needs chats, and this is a plain text. {_AS_CHAT}")
         if reader and row.pair:
             return reader.of_pair(*row.pair)
         if reader and ends_in_space:
             self.seen["texts end in white space, which is read as the model tokenises it."] += 1
         return reader.of_text(string) if reader and by_tokens else None
+
+    def _is_plain_prompt(self, row: Row) -> bool:
+        """Whether it is yet to become a chat."""
+        reader = self.backbone.token_reader if self.backbone and self.chat else None
+        return bool(reader and (row.pair or not reader.special_tokens(row.text)[0]))
+
+    def _conversation(self, row: Row) -> Conversation:
+        chat = row.chat
+        if chat is None:
+            turns = Conversation.of_turns(*row.pair or [row.text])
+            chat = with_columns(turns, row.chat_columns or {}, "its row")
+        if self.system:
+            chat = chat.with_system(self.system)
+        if self.template_kwargs:
+            chat = chat.with_template_kwargs(self.template_kwargs)
+            chat = replace(chat, tools=read_tools(chat.tools, "data.template_kwargs"))
+        return chat
+
+    def _of_chat(self, reader: TokenReader, row: Row, role: str) -> Tokenised:
+        chat = self._conversation(row)
+        tokenised = reader.of_chat(chat, role, self.generation_prompt)
+        for name in reader.unread(chat.template_kwargs):
+            if name in self.template_kwargs:
+                raise UserError(f"data.template_kwargs: the model's template takes no {name!r}.")
+            self.seen[f"chats set {name!r}, which the model's template does not take."] += 1
+        self.seen[_CHATS] += 1
+        self.dropped_reasoning += bool(tokenised.dropped)
+        return tokenised
+
+    def _start_of_prompt(self, row: Row) -> int:
+        """Where a plain text lies in its chat."""
+        assert self.backbone
+        assert self.backbone.token_reader
+        chat = self._conversation(row)
+        user = self.backbone.token_reader.of_chat(chat, "user", self.generation_prompt)
+        if (start := user.string.find(row.text, user.offsets[user.chosen][0, 0])) < 0:
+            raise UserError("the chat template rewrites this text, so its span cannot be found.")
+        return start
+
+    def _check_marked(self, reader: TokenReader, string: str) -> None:
+        ignored = {
+            "system": self.system,
+            "template_kwargs": self.template_kwargs,
+            "generation_prompt": self.chat and self.generation_prompt and reader.is_closed(string),
+        }
+        for key in filter(ignored.get, ignored):
+            raise UserError(
+                f"this text has been through the chat template already, so data.{key} would have "
+                "no effect. Give its messages instead."
+            )
 
     def _holds_markers(self, reader: TokenReader, string: str) -> bool:
         markers, others = reader.special_tokens(string)

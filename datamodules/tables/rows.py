@@ -1,16 +1,13 @@
 """One row of a table: a text, a pair or a chat, the part that its label is about, and the label."""
 
-import json
 import re
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from unicodedata import category, normalize
 
+from backbones.conversation import Conversation
 from backbones.corpus import word_spans
-from backbones.text import Message
-from datamodules.formats.json_rows import Numeral
-from datamodules.formats.sheets import Field, Place, parse_list
+from datamodules.formats.sheets import Field, Place
 from lightprobe_core.errors import UserError
 
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
@@ -22,10 +19,6 @@ UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\u
 # Korean has spaces, but not before its particles.
 _BORDERLESS = re.compile(rf"[{UNSPACED}\uac00-\ud7af\U00020000-\U0003ffff]")
 _OFFSET = re.compile(r"(\d{1,9})(?:[.,]0*)?")
-_OPENING = re.compile(r"""\s*\[\s*\{\s*["']""")
-_KEY = re.compile(r"""["'](role|content|from)["']\s*:""")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 Label = str | float | tuple[str, ...] | tuple[float, ...]
 """A class, a quantity or several quantities. Quantities are text until all have been read."""
@@ -42,8 +35,8 @@ class Row:
     """What the group column holds."""
     split: str = ""
     """What the split column holds."""
-    chat: str = ""
-    """A chat's messages, as a JSON list. `text` is then their contents, one on each line."""
+    chat: Conversation | None = None
+    """`text` is then all that it says, a part on each line."""
     pair: tuple[str, str] | None = None
     """The two texts of a pair. `text` is then both, one on each line."""
     second_span: tuple[int, int] | None = None
@@ -62,6 +55,8 @@ class Row:
     """What the source column holds."""
     scores: tuple[tuple[str, float], ...] = ()
     """The name and value of each baseline column."""
+    chat_columns: Mapping[str, Field] | None = field(default=None, compare=False)
+    """Of a plain text, what its row holds for a chat, such as `system`, should it become one."""
 
     @property
     def marked(self) -> str:
@@ -70,7 +65,10 @@ class Row:
     @property
     def identity(self) -> Hashable:
         """Equal for rows about the same text, chat or pair."""
-        return (self.chat,) if self.chat else self.pair or self.text
+        return self.chat or self.pair or self.text
+
+    def with_chat(self, chat: Conversation) -> "Row":
+        return replace(self, chat=chat, text=(text := chat.text), span=(0, len(text)))
 
 
 Splits = dict[str, list[Row]]
@@ -78,11 +76,10 @@ Splits = dict[str, list[Row]]
 
 def plain_text(row: Row) -> Hashable:
     """Equal for copies: texts that are equal up to case, white space and end punctuation."""
-    if row.chat:
-        return tuple(
-            tuple((key, folded(str(value))) for key, value in sorted(message.items()))
-            for message in json.loads(row.chat)
-        )
+    if chat := row.chat:  # The ids of calls say nothing, and a template may drop earlier reasoning.
+        parts = (part for part in chat.parts if not chat.is_earlier_reasoning(part))
+        said = tuple((part.role, part.kind, folded(part.spelt)) for part in parts)
+        return said, str(sorted(chat.template_kwargs.items()))
     return tuple(map(folded, row.pair)) if row.pair else folded(row.text)
 
 
@@ -134,65 +131,3 @@ def _is_border(text: str, at: int) -> bool:
     if len(around) < 2 or any(category(character)[0] not in "LMN" for character in around):
         return True
     return bool(_BORDERLESS.search(around)) or any(at in word for word in word_spans(text))
-
-
-def chats_among(fields: Sequence[Field]) -> list[int]:
-    """The rows that look like chats, rightly written or not."""
-    return [
-        row
-        for row, field in enumerate(fields)
-        if not isinstance(field, str) or (_OPENING.match(field) and _KEY.search(field))
-    ]
-
-
-def read_chat(field: Field, where: str) -> list[Message]:
-    """Messages with a `role` and a `content` that are text, and whatever else they hold."""
-    if isinstance(field, dict):
-        raise UserError(f"{where}: expected one text or a list of messages, and found an object.")
-    given = parse_list(field) if isinstance(field, str) else field
-    if given is None:
-        raise UserError(
-            f"{where}: the column holds chats, but {field[:60]!r} is not a JSON list of messages."
-        )
-    return [_message(turn, f"{where}: message {n}") for n, turn in enumerate(given, start=1)]
-
-
-def _message(given: Any, which: str) -> Message:
-    if not isinstance(given, dict):
-        hint = " For a label on each word, set task=tag." if isinstance(given, str) else ""
-        raise UserError(
-            f"{which} must have a role and a content, and is {str(given)[:60]!r}.{hint}"
-        )
-    # Parquet gives every message the keys of all the others, with nulls in them.
-    message = {key: _typed(value) for key, value in given.items() if value is not None}
-    if "role" not in message and {"from", "value"} <= message.keys():
-        speaker = str(message.pop("from"))
-        message |= {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.pop("value")}
-    role, content = (
-        message.pop("role", None),
-        message.pop("content", "" if "tool_calls" in message else None),
-    )
-    if not isinstance(role, str) or not role.strip():
-        raise UserError(f"{which} has no role.")
-    if content is None:
-        raise UserError(f"{which} has no content.")
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError(f"{which} has content that is not text.")
-    # A template may drop a turn of `User` without a word.
-    usual = normalize("NFKC", role).casefold().strip(" .:")
-    return {
-        "role": usual if usual in _ROLES else role.strip(),
-        "content": "".join(map(str, texts)),
-        **message,
-    }
-
-
-def _typed(value: Any) -> Any:
-    """A template writes the arguments of a tool out again, so their numbers must be numbers."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    return json.loads(value) if isinstance(value, Numeral) else value

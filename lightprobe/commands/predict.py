@@ -161,7 +161,7 @@ def _about(probe: SavedProbe, text: Any) -> Line:
         string = text.strip() if isinstance(text, str) else text.string
         return {"text": string, "words": probe.words(text).words}
     if text.chat or text.pair:
-        return {"text": text.pair or json.loads(text.chat)}
+        return {"text": text.chat.messages if text.chat else text.pair}
     line: Line = {"text": text.text, "words": probe.words(text.text).words}
     line |= {"span": text.marked} if probe.record.texts.marks_spans else {}
     return line | ({"second_span": text.text[slice(*text.second_span)]} if text.second_span else {})

@@ -194,6 +194,10 @@ def _convert(name: str, serialised: str) -> Any:
     # Cached, because a large grid repeats a few values and OmegaConf takes a millisecond for each.
     value, kind = json.loads(serialised), FIELDS[name].type
     error = UserError(f"{name} must be {describe_type(kind)}, not {value!r}.")
+    if kind == dict[str, Any]:
+        if not isinstance(value, dict | None):
+            raise error
+        return dict(sorted((value or {}).items()))
     if kind == dict[str, str]:
         value = {} if value is None else value
         if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):

@@ -87,6 +87,8 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
         ignored["backbone.pooling"] = because_of("probe.kind")
     if not backbone.reads_running_text:
         ignored["backbone.spacing"] = because_of("backbone.kind")
+    if task.trains and not task.labels_rows:
+        ignored["backbone.chat_template"] = because_of("task")
     if flat["backbone.site"] != "head":
         ignored["backbone.head"] = "unless backbone.site=head"
     if task.labels_rows and not flat["data.cross_validate"]:

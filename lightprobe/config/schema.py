@@ -106,7 +106,12 @@ class TableKeys(ColumnKeys, FoldKeys):
     tokens: str | None = key(
         None, "Pool `all` tokens or a role's, such as `user`, not words.", holds="name"
     )
+    chat: bool = key(False, "Make each plain text the user's turn. The next three imply it.")
     generation_prompt: bool = key(False, "End each chat with the opening of the model's reply.")
+    system: str | None = key(None, "A system prompt for every chat.")
+    template_kwargs: dict[str, Any] = key(
+        {}, "For the chat template, such as `{enable_thinking: false}`."
+    )
 
 
 @read_by("task")
@@ -196,6 +201,9 @@ class HuggingFaceKeys(BatchedModelKeys):
         None, "A branch, tag or commit on the hub.", holds="name", role="apart"
     )
     adapter: str | None = key(None, "A PEFT adapter, by hub id or folder.", holds="model")
+    chat_template: str | None = key(
+        None, "A model or a file whose chat template to use.", holds="model", needs="text"
+    )
     site: str = key(
         "residual",
         "In a layer's block: `attention`, `mlp`, `head`, or a module's path.",

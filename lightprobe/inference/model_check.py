@@ -14,6 +14,7 @@ import backbones
 from backbones.base import Backbone
 from backbones.devices import choose_device
 from backbones.hf.architectures import Architecture, Conventions
+from backbones.hf.chat_template import PinnedTemplate
 from backbones.hf.identity import describe_weights, identity_differences, same_weights
 from lightprobe.inference.probe_file import Model
 from lightprobe.models import build_backbone
@@ -54,7 +55,7 @@ class ModelFinder:
         return found
 
     def check_chat_template(self, backbone: Backbone) -> None:
-        """Only a chat is read differently under another template."""
+        """For a probe that stored none. Only a chat is read differently under another template."""
         if "chat_template" in self._differences(backbone) and not self.allow_other_weights:
             raise UserError(
                 f"This probe was trained on {self.trained.name}, and {backbone.name} has another "
@@ -94,13 +95,19 @@ class ModelFinder:
     def _was_in_memory(self) -> bool:
         return "trial" in self.trained.fingerprint
 
+    @property
+    def _template(self) -> dict[str, PinnedTemplate]:
+        """The option by which a backbone reads chats as the probe learned them."""
+        stored = (self.trained.identity or {}).get("template")
+        return {"chat_template": PinnedTemplate(**stored)} if stored and stored["source"] else {}
+
     def _find(self) -> Backbone:
         trained, chosen = self.trained, self.chosen
         if not isinstance(chosen, str | None):
             if trained.kind != "hf":
                 raise UserError(f"This probe was trained on {trained.name}, not on this model.")
             keys = ("dtype", "max_tokens", "trust_remote_code", *READING_OPTIONS)
-            options = {key: trained.options[key] for key in keys}
+            options = {key: trained.options[key] for key in keys} | self._template
             return self._as_trained(backbones.LoadedBackbone(chosen, self.tokenizer, **options))
         if trained.options.get("trust_remote_code"):
             raise UserError("This probe's model runs its own code. Pass the backbone yourself.")
@@ -137,6 +144,7 @@ class ModelFinder:
 
     def _built(self, **changes: Any) -> Backbone:
         options = {key: changes.get(key, value) for key, value in self.trained.options.items()}
+        options |= self._template
         if not self._was_in_memory or self.trained.identity:
             return self._as_trained(build_backbone(self.trained.kind, options))
         # Its fingerprint can only be compared with that of another model in memory.
@@ -149,6 +157,9 @@ class ModelFinder:
             return backbone
         wanted = {key: self.trained.options[key] for key in READING_OPTIONS}
         wanted["conventions"] = Conventions(**self.trained.fingerprint.get("conventions", {}))
+        pinned = self._template.get("chat_template")
+        if pinned and pinned != backbone.token_reader.template.pinned:
+            wanted["chat_template"] = pinned
         if all(getattr(backbone, key) == value for key, value in wanted.items()):
             return backbone
         return backbone.with_options(**wanted)

@@ -6,7 +6,7 @@ docs/probes.md gives the layout.
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,6 +39,10 @@ class TextSettings:
     tokens: str | None = None
     """Those of a row that are read: `all` or a role's. None reads a plain text by words."""
     generation_prompt: bool = False
+    chat: bool = False
+    """As in `Locator`, like the next two. The template itself is in the model's `identity`."""
+    system: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, Any] | None = None
     """Of the training table, if there was one, as arguments of `read_unlabelled`."""
     marks_spans: bool = False
@@ -46,6 +50,8 @@ class TextSettings:
     """Whether every training text was a chat."""
     pools_first_token: bool = False
     """Of a chat, as in `Locator`."""
+    content_only: bool = False
+    """Give the template a chat's messages as they are, and take `content` for all of each."""
     by_words: bool = False
     """Read every text word by word, with a chat's JSON and markers as ordinary text."""
     spans_inside_words: bool = False
@@ -64,7 +70,7 @@ class Model:
     fingerprint: dict[str, Any]
     """The backbone's. The model is checked by this if there is no `identity`."""
     identity: dict[str, Any] | None = None
-    """Of a Hugging Face model: its weights and tokenizer, as in `backbones.hf.identity`."""
+    """Of a Hugging Face model: its weights, tokenizer and chat template."""
 
     @property
     def name(self) -> str:

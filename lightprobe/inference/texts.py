@@ -1,5 +1,6 @@
 """The vectors of new texts, made as a saved probe's training vectors were."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from backbones.base import Backbone
+from backbones.conversation import Conversation
 from backbones.corpus import word_spans
 from backbones.devices import choose_device
 from backbones.text import Text
@@ -20,9 +22,11 @@ from datamodules.formats.sheets import names_of
 from datamodules.formats.table_files import Given
 from datamodules.tables.columns import Columns, read_unlabelled
 from datamodules.tables.composing import Prompt
+from datamodules.tables.conversations import chats_among
 from datamodules.tables.locating import ATTENTION, Located, Locator
-from datamodules.tables.rows import Row, chats_among, find_span
+from datamodules.tables.rows import Row, find_span
 from lightprobe.inference.probe_file import TextSettings
+from lightprobe.store.upgrade.probes import format_1_messages
 from lightprobe_core.errors import UserError
 
 
@@ -90,7 +94,11 @@ class TextEncoder:
             tokens=settings.tokens,
             generation_prompt=settings.generation_prompt,
             pools_first_token=settings.pools_first_token,
+            chat=settings.chat,
+            system=settings.system,
+            template_kwargs=settings.template_kwargs,
         )
+        rows = list(map(_content_only, rows)) if settings.content_only else rows
         located = self._by_words(rows) if settings.by_words else [locator.locate([r]) for r in rows]
         if locator.chats:
             self.before_chats(self.backbone)
@@ -103,10 +111,7 @@ class TextEncoder:
         return located
 
     def _by_words(self, rows: Sequence[Row]) -> list[Located]:
-        plain = [
-            replace(row, text=row.chat, span=(0, len(row.chat)), chat="") if row.chat else row
-            for row in rows
-        ]
+        plain = list(map(_spelt_out, rows))
         usual = Locator(self.backbone, self.settings.pooling)
         has_chats = chats_among([row.text for row in plain])
         if has_chats or any(usual.read(row)[0].tokens for row in plain):
@@ -123,6 +128,19 @@ class TextEncoder:
             vectors = torch.stack([encoded.vectors[n].float().cpu() for n in layers], -1).flatten(1)
             sizes = [len(texts[index].words) for index in encoded.indices]
             yield from map(TextVectors, encoded.indices, vectors.split(sizes))
+
+
+def _content_only(row: Row) -> Row:
+    if not row.chat:
+        return row
+    return replace(row, chat=Conversation(format_1_messages(row.chat.given), content_only=True))
+
+
+def _spelt_out(row: Row) -> Row:
+    if not row.chat:
+        return row
+    text = json.dumps(row.chat.messages, ensure_ascii=False, default=str)
+    return replace(row, text=text, span=(0, len(text)), chat=None)
 
 
 def _wrong_spans(settings: TextSettings) -> UserError:

@@ -1,8 +1,9 @@
 """Probes that earlier releases saved, in today's format."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from lightprobe.config import registry
 from lightprobe.store.upgrade.defaults import FORMAT_1_DEFAULTS
@@ -86,6 +87,7 @@ def upgrade_probe(
             "marks_spans": record.get("marks_spans", False),
             "reads_chats": record.get("reads_chats", False),
             "pools_first_token": True,
+            "content_only": True,
             "by_words": is_first_release,
             "spans_inside_words": is_first_release,
         },
@@ -157,3 +159,21 @@ def _has_zeroed_end(tensors: Mapping[str, Any]) -> bool:
     if zeros % width == 0 and rows > 2:  # The last classes may have had no example.
         return False
     return bool(last[:, -zeros:].any())
+
+
+def format_1_messages(given: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A chat as such a probe gave it to the template: parts glued together, and calls untouched."""
+    messages = []
+    for turn in given:
+        rest = {key: value for key, value in turn.items() if value is not None}
+        if "role" not in rest:
+            role = {"human": "user", "gpt": "assistant"}.get(rest["from"], rest["from"])
+            del rest["from"]
+            rest |= {"role": role, "content": rest.pop("value", "")}
+        role, content = str(rest.pop("role")).strip(), rest.pop("content", "")
+        usual = normalize("NFKC", role).casefold().strip(" .:")
+        role = usual if usual in ("system", "developer", "user", "assistant", "tool") else role
+        parts = content if isinstance(content, list) else [content]
+        texts = (part.get("text", "") if isinstance(part, dict) else part for part in parts)
+        messages.append({"role": role, "content": "".join(map(str, texts)), **rest})
+    return messages

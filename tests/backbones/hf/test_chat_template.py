@@ -5,6 +5,8 @@ import transformers
 from chats import CHAT_ML, chat
 
 from backbones import UserError
+from backbones.conversation import Conversation
+from backbones.hf.chat_parts import ChatWriter
 from backbones.hf.chat_template import ChatTemplate
 
 EACH = "{% for m in messages %}"
@@ -29,10 +31,11 @@ def test_each_role_gets_its_own_content_alone(chat_model, source):
     for system in (None, "S"):
         for count in range(1, 7):
             messages = chat(*"ABCDEF"[:count], system=system)
-            string = template.render(messages)
+            written = (writer := ChatWriter(template)).write(Conversation(messages), False)
+            string = written.string
             for role in ("user", "assistant"):
                 spans = template.content_in(string, role)
-                assert spans == template.content_of(messages, role, False)
+                assert spans == writer.spans_of(written, role)
                 expected = [turn["content"] for turn in messages if turn["role"] == role]
                 assert [string[a:b] for a, b in spans] == expected
 

@@ -7,6 +7,7 @@ from plain_hooks import load, log2_p
 from tiny_models import BLOCKS, CORPUS, CPU, WIDTH, WINDOW, assert_same, encode
 
 from backbones import HuggingFaceBackbone, LoadedBackbone, Text, UserError
+from backbones.conversation import Conversation
 from backbones.editor import Edit
 from backbones.hf.edit_points import find_edit_points
 from backbones.hf.hooks import HookPoint
@@ -147,7 +148,7 @@ def test_a_pair_keeps_its_token_types(tiny_models):
 def test_a_chat_is_edited_after_its_start_token_and_its_markers_are_not_scored(tiny_models):
     backbone = HuggingFaceBackbone(tiny_models["llama"])
     model, tokenizer = load(tiny_models["llama"])
-    chat = '[{"role": "user", "content": "The cat"}, {"role": "assistant", "content": "sat"}]'
+    chat = Conversation.of_turns("The cat", "sat")
     text, _ = Locator(backbone, tokens="assistant").read(Row("x", (0, 1), "a", "row", chat=chat))
     found, ids = token_losses(backbone.editor(CPU), [text], [Edit(1, turn)], 0), text.tokens.ids
     assert (ids[0], ids[-1]) == (tokenizer.bos_token_id, tokenizer.eos_token_id)

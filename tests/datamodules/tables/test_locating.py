@@ -1,7 +1,5 @@
 """Chats, pairs and chosen tokens get the ids and vectors of plain transformers."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -9,6 +7,7 @@ from chats import chat, plain_states
 from tiny_models import CPU, assert_same
 
 from backbones import HuggingFaceBackbone, LstmBackbone, Text, UserError
+from backbones.conversation import Conversation
 from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
 from datamodules.vectors.cache import cached_vectors
@@ -19,7 +18,7 @@ TURNS = chat(" user ", "a cat", "The dog is a user.", system="assistant")
 
 def row(text="", messages=None, **fields):
     fields = {"span": (0, len(text)), "label": "", "where": "line 7"} | fields
-    return Row(text, chat=json.dumps(messages) if messages else "", **fields)
+    return Row(text, chat=Conversation(messages) if messages else None, **fields)
 
 
 def read(name, rows, pooling="mean", device=CPU, layer=2, **options):

@@ -49,14 +49,16 @@ def test_a_chat_is_the_same_as_a_list_as_json_and_as_pandas_writes_it(tmp_path, 
     rows = [whole(source).splits["train"][0] for source in sources]
     path = jsonl(*({"text": chat, "label": 1} for chat in (CHAT, json.dumps(CHAT), shared, parts)))
     rows += whole(path).splits["train"]
-    assert [json.loads(row.chat) for row in rows] == [CHAT] * 8
+    assert [row.chat.messages for row in rows] == [CHAT] * 8
     assert {(row.text, row.span) for row in rows} == {('Be brief. \nSay "é"', (0, 18))}
 
 
 def test_the_arguments_of_a_tool_keep_their_types(jsonl):
     call = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1, "b": 2.5}}]}
     [row] = read_unlabelled(jsonl({"text": [CHAT[1], call | {"content": None}]}))
-    assert json.loads(row.chat)[1] == call | {"content": ""}
+    assert row.chat.messages[1]["tool_calls"] == [
+        {"type": "function", "function": call["tool_calls"][0]}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_the_real_chats_read_with_their_pairs_together(real_data):
     options = {"text_column": "inputs", "label_column": "labels", "group_column": "pair_id"}
     table = load_table(real_data / "chat/high_stakes.jsonl", **options)
     rows = [row for part in table.splits.values() for row in part]
-    assert [[m["role"] for m in json.loads(row.chat)] for row in rows] == [["system", "user"]] * 290
+    assert [[m["role"] for m in row.chat.messages] for row in rows] == [["system", "user"]] * 290
     groups = [{row.group for row in part} for part in table.splits.values()]
     assert sum(map(len, groups)) == len(set.union(*groups))
 
