@@ -29,6 +29,20 @@ def one_at_a_time(name: str, sentences: Sentences, device: torch.device) -> Tens
     return torch.cat(vectors)
 
 
+@torch.inference_mode()
+def batched_means(model: Any, tokenizer: Any, texts: Sequence[str], batch_size: int) -> Tensor:
+    """[layers, texts, dim], without the start token. Texts of like length share a batch."""
+    order, means = sorted(range(len(texts)), key=lambda index: -len(texts[index])), []
+    for start in range(0, len(order), batch_size):
+        batch = [texts[index] for index in order[start : start + batch_size]]
+        tokens = tokenizer(batch, padding=True, return_tensors="pt").to(model.device)
+        ids, mask = tokens.input_ids, tokens.attention_mask
+        states = model(ids, mask, output_hidden_states=True, use_cache=False).hidden_states
+        shares = (mask[:, 1:] / mask[:, 1:].sum(1, keepdim=True))[:, None]
+        means.append(torch.stack([shares @ state[:, 1:].float() for state in states]).cpu())
+    return torch.cat(means, dim=1)[:, torch.tensor(order).argsort(), 0]
+
+
 def ranker(name: str, sentences: Sentences, device: torch.device, batch_size: int) -> Tensor:
     from transformer_ranker import Embedder
 

@@ -26,8 +26,13 @@ SPLITS = ("train", "dev", "test")
 class Arrays(datamodules.ProbeDataModule):
     """By split, vectors [sources, rows, dim] and labels [rows]: class numbers, or floats."""
 
-    def __init__(self, vectors: Mapping[str, Tensor], labels: Mapping[str, np.ndarray]) -> None:
-        super().__init__(accelerator="cpu")
+    def __init__(
+        self,
+        vectors: Mapping[str, Tensor],
+        labels: Mapping[str, np.ndarray],
+        accelerator: str = "cpu",
+    ) -> None:
+        super().__init__(accelerator=accelerator)
         self.vectors, self.labels = vectors, labels
         self.is_quantity = labels["train"].dtype.kind == "f"
         self.setup()

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import accuracy_score, log_loss, mean_squared_error, r2_score
-from solver_cases import CPU, Arrays, cities, quality_cases, upos
+from solver_cases import Arrays, cities, quality_cases, upos
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from timing import speed_up, timed
 from torch import Tensor
@@ -70,11 +70,11 @@ def ours(data: Arrays, penalties: Sequence[float] | None) -> list[Answer]:
     members = [probes.Member(probes.feed_forward([dim, outputs]), n) for n in range(sources)]
     bank = (probes.RegressionProbe if data.is_quantity else probes.ClassifierProbe)(members)
     exact = ExactFit(penalties)
-    quiet_trainer(CPU, max_epochs=0, callbacks=[exact]).fit(bank, datamodule=data)
+    quiet_trainer(data.device, max_epochs=0, callbacks=[exact]).fit(bank, datamodule=data)
     answers = []
     for network, own in zip(bank.networks, exact.solutions, strict=True):
         assert own.penalty is not None
-        weights, bias = (part.detach().numpy() for part in network.parameters())
+        weights, bias = (part.numpy(force=True) for part in network.parameters())
         model = (np.diff(weights, axis=0), np.diff(bias)) if outputs == 2 else (weights, bias)
         answers.append(Answer(own.penalty, dict(own.path), {own.penalty: model}))
     return answers

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backbones.devices import free_bytes
 from datamodules.vectors.matrix import Matrix
 
 # The share of free GPU memory that one split may take. Larger ones stream from pinned memory.
@@ -54,11 +55,11 @@ class Vectors:
         self, matrices: Sequence[Matrix], statistics: Statistics | None, device: torch.device
     ) -> None:
         size = sum(matrix.nbytes for matrix in matrices)
-        room = math.inf if device.type == "cpu" else RESIDENT_SHARE * _free_bytes(device)
+        room = math.inf if device.type == "cpu" else RESIDENT_SHARE * free_bytes(device)
         fits = size < room
         self.matrices: list[Matrix] = [matrix.to(device) if fits else matrix for matrix in matrices]
         self.device = device
-        self._streamed = not fits
+        self._streamed, self._in_main_memory = not fits, list(matrices)
         self._may_keep = statistics is not None and size <= min(MAX_KEPT_BYTES, room / 2)
         self._kept: Tensor | None = None
         self._rows_read = 0
@@ -70,6 +71,12 @@ class Vectors:
     @property
     def bytes_per_row(self) -> int:
         return sum(matrix.shape[1] * matrix.dtype.itemsize for matrix in self.matrices)
+
+    def leave_gpu(self) -> None:
+        """From now on, send each batch from main memory, so that a model has room."""
+        if self.device.type != "cpu":
+            self.matrices, self._streamed = self._in_main_memory, True
+            self._may_keep, self._kept = False, None
 
     def gather(self, rows: np.ndarray) -> Tensor:
         """rows [n] gives [sources, n, dim]; rows [n, k] joins k vectors: [sources, n, k * dim]."""
@@ -104,9 +111,3 @@ class Vectors:
             shift, scale = self._affine
             torch.addcmul(shift, batch, scale, out=batch)
         return batch
-
-
-def _free_bytes(gpu: torch.device) -> int:
-    """With what torch has set aside from earlier banks, and would use again."""
-    unused = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-    return torch.cuda.mem_get_info(gpu)[0] + unused

@@ -96,6 +96,8 @@ def intervene(
     data = next(task.folds(sources, ()))
     editor = sources[0].backbone.editor(data.device)
     data.setup()
+    for examples in data.splits.values():
+        examples.vectors.leave_gpu()
     found = {
         name: kind(task, data, editor).measure(probed)
         for name, kind in registry.interventions_of(task.config.interventions).items()

@@ -28,6 +28,7 @@ OTHERS = {
     "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 2, "window_size": 12}
     | {"attention_types": [[["global", "local"], 1]], "initializer_range": 0.2},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2},
+    "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 2, "initializer_range": 0.2},
     "mamba": SIZES,
 }
 
@@ -46,7 +47,11 @@ def tokens_computed_with_the_vectors_of_lone_texts(
     monkeypatch.setattr(StateReader, "__call__", counting)
     together, _ = encode(backbone, texts, layers, device)
     for found, expected in zip(together[::7], alone, strict=True):
-        assert_same(found, expected)
+        if "dtype" in options:
+            assert found.dtype == torch.float32
+            assert ((found - expected).norm(dim=-1) < 0.05 * expected.norm(dim=-1)).all()
+        else:
+            assert_same(found, expected)
     return sum(sizes) / sum(map(len, backbone.pieces(texts).of_words))
 
 
@@ -56,6 +61,8 @@ def tokens_computed_with_the_vectors_of_lone_texts(
     [
         ("gpt2", {}, True),
         ("llama", {"pooling": "last", "start_token": False, "max_tokens": 100}, True),
+        ("llama", {"dtype": "bfloat16"}, True),
+        ("gpt2", {"dtype": "float16"}, True),
         ("bert", {}, False),
     ],
 )
@@ -77,17 +84,24 @@ def test_an_opening_of_all_the_texts_is_run_once(tiny_models, monkeypatch, name,
     assert share < 0.35
 
 
-@pytest.mark.parametrize("texts", [TEXTS, OPENED], ids=["packs", "cache"])
+@pytest.mark.parametrize(
+    ("texts", "options"),
+    [(TEXTS, {}), (OPENED, {}), (TEXTS, {"dtype": "bfloat16"})],
+    ids=["packs", "cache", "bfloat16"],
+)
 @pytest.mark.parametrize("kind", OTHERS)
 def test_a_model_that_would_misread_a_pack_is_given_none(
-    tiny_models, tmp_path, monkeypatch, kind, texts
+    tiny_models, tmp_path, monkeypatch, kind, texts, options
 ):
     folder = shutil.copytree(tiny_models["gpt2"], tmp_path / kind)
     size = transformers.AutoConfig.from_pretrained(folder).vocab_size
     config = transformers.AutoConfig.for_model(kind, vocab_size=size, **OTHERS[kind])
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    assert tokens_computed_with_the_vectors_of_lone_texts(str(folder), monkeypatch, CPU, texts) >= 1
+    share = tokens_computed_with_the_vectors_of_lone_texts(
+        str(folder), monkeypatch, CPU, texts, **options
+    )
+    assert share >= 1
 
 
 def test_each_path_spells_its_text_and_no_pack_outgrows_the_window():
