@@ -203,7 +203,7 @@ class HuggingFaceBackbone(Backbone):
 
     @property
     def vector_dtype(self) -> torch.dtype:
-        return getattr(torch, self.dtype)
+        return getattr(torch, self.resolved_dtype)
 
     def pieces(self, texts: Sequence[Text]) -> Pieces:
         return self.token_reader.pieces(texts)

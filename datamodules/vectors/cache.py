@@ -1,37 +1,37 @@
-"""Extract once: one flat, memory-mapped matrix per backbone, list of texts and layer."""
+"""Extract once: the cache knows each text by its content, and a backbone runs only on new ones."""
 
-import errno
+import heapq
 import json
-import os
-import shutil
-import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock
-from torch import Tensor
 
-from backbones.base import Backbone, Encoded
+from backbones.base import Backbone
+from backbones.ranges import members_of
 from backbones.text import Text
-from datamodules.vectors.cache_entries import vectors_folder
-from lightprobe_core.errors import UserError
-from lightprobe_core.progress import progress_bars
-from lightprobe_core.storage import atomic_write, value_digest
+from datamodules.vectors.cache_entries import OpenEntry, check_room, open_entries, taking_turns
+from datamodules.vectors.extraction import Extractor, Wanted
+from datamodules.vectors.matrix import MappedMatrix, Matrix
+from datamodules.vectors.spans import PooledTexts
+from lightprobe_core.storage import value_digest
 
 # Part of every key: raise it when a change to any backbone changes its vectors.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
+# Words' vectors up to this size are read into memory, as pooled ones always are.
+MAX_LOADED_BYTES = 64_000_000
+CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
 class CachedVectors:
-    matrices: dict[int, Tensor]
-    """For each layer, [words, dim] in float32: the words of all the texts, in order."""
+    matrices: dict[int, Matrix]
+    """For each layer, [words, dim] in float32, in order. Of `PooledTexts`, it is [spans, dim]."""
     counts: Counter[str]
 
 
@@ -42,187 +42,169 @@ def cached_vectors(
     device: torch.device,
     label: str = "",
 ) -> CachedVectors:
-    """Map the layers' vectors from the cache, after extracting any that it lacks in one pass."""
-    folder, fingerprint = entry_folder(backbone, texts), backbone.fingerprint
-    offsets = np.cumsum([0, *(len(text.words) for text in texts)])
-    shapes = {layer: (int(offsets[-1]), backbone.widths[layer]) for layer in sorted(set(layers))}
-    # Files arrive whole, so reading needs no lock, which a read-only disk could not give.
-    with suppress(FileNotFoundError):  # It is being pruned.
-        if not _missing_in(folder, shapes):
-            return _mapped(folder, shapes)
-    with _locked(folder):
-        if missing := {layer: shapes[layer] for layer in _missing_in(folder, shapes)}:
-            for leftover in folder.glob(".*.partial"):
-                leftover.unlink()
-            _extract(backbone, texts, offsets, missing, device, folder, label, fingerprint)
-        return _mapped(folder, shapes)
+    """The layers' vectors from the cache, after extracting any that it lacks."""
+    lookup = Lookup(backbone, texts)
+    with suppress(FileNotFoundError):  # They are missing, or are being pruned.
+        return lookup.read(layers)
+    lookup.extract(layers, device, label)
+    return lookup.read(layers)
 
 
-def entry_folder(backbone: Backbone, texts: Sequence[Text]) -> Path:
-    """Where these vectors are kept. The name covers everything that could change them."""
-    content = [
-        text.tokens or ((text.string, text.spans) if backbone.reads_running_text else text.words)
-        for text in texts
-    ]
-    key = value_digest([CACHE_VERSION, type(backbone).__name__, backbone.fingerprint, content])
-    if code := backbone.built_from.code:
-        key = value_digest([key, code])
-    return vectors_folder() / key[:32]
-
-
-def missing_layers(backbone: Backbone, texts: Sequence[Text], layers: Iterable[int]) -> list[int]:
-    """Those that the cache does not hold for these texts."""
-    words = count_words(texts)
-    shapes = {layer: (words, backbone.widths[layer]) for layer in layers}
-    return _missing_in(entry_folder(backbone, texts), shapes)
-
-
-def count_words(texts: Sequence[Text]) -> int:
+def count_words(texts: Iterable[Text]) -> int:
     return sum(len(text.words) for text in texts)
 
 
-def cut_into_parts(texts: Sequence[Text], parts: int) -> list[Sequence[Text]]:
-    return [texts[n * len(texts) // parts : (n + 1) * len(texts) // parts] for n in range(parts)]
+def count_tokens(text: Text) -> int:
+    """Those of a plain text are estimated, so that planning needs no tokenizer."""
+    if text.tokens:
+        return len(text.tokens.ids)
+    return max(len(text.words), len(text.string) // CHARACTERS_PER_TOKEN)
 
 
-def _missing_in(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> list[int]:
-    """The layers that an entry lacks, or holds only part of."""
-    intact = _read_counts(folder) is not None
-    return [
-        layer
-        for layer, shape in shapes.items()
-        if not (intact and _is_whole(_layer_file(folder, layer), shape))
-    ]
+def bytes_per_dimension(backbone: Backbone, texts: Sequence[Text]) -> int:
+    """What the cache takes for each dimension of a layer, if no text is repeated."""
+    if isinstance(texts, PooledTexts):
+        return torch.float32.itemsize * len(texts.spans)
+    return backbone.vector_dtype.itemsize * count_words(texts)
 
 
-def join_parts(
-    backbone: Backbone, parts: Sequence[Sequence[Text]], layers: Sequence[int], label: str
-) -> None:
-    """Merge the entries of consecutive `parts`, extracted apart, into the entry of the whole."""
-    whole = entry_folder(backbone, [text for part in parts for text in part])
-    folders = [entry_folder(backbone, part) for part in parts]
-    with _locked(whole):
-        files = {n: [_layer_file(folder, n) for folder in folders] for n in layers}
-        if not all(file.is_file() for pieces in files.values() for file in pieces):
-            return  # Another process has merged them.
-        counts = sum((Counter(_read_counts(folder)) for folder in folders), Counter[str]())
-        _write_entry(whole, backbone, label, counts)
-        for layer, pieces in files.items():
-            with atomic_write(_layer_file(whole, layer)) as partial, partial.open("wb") as joined:
-                for piece in pieces:
-                    with piece.open("rb") as file:
-                        shutil.copyfileobj(file, joined)
-        for folder in set(folders) - {whole}:
-            shutil.rmtree(folder)
+class _Span(NamedTuple):
+    key: str
+    text: int
+    start: int
+    stop: int
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / "lock").acquire()
-    except OSError as error:
-        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
-            raise
-        raise UserError(
-            f"The cache in {vectors_folder()} lacks some of these vectors, and cannot be written "
-            f"to ({error.strerror}). Set LIGHTPROBE_CACHE to a folder that can."
-        ) from None
-    with held:
-        yield
+class Lookup:
+    """What is wanted of some texts by one backbone: all their words, or their pooled spans."""
 
+    def __init__(self, backbone: Backbone, texts: Sequence[Text]) -> None:
+        self.backbone, self.texts, self.fingerprint = backbone, texts, backbone.fingerprint
+        self.text_keys = [_digest(_content(backbone, text)) for text in texts]
+        self.widths = backbone.widths
+        self.pooling: str | None = None
+        if isinstance(texts, PooledTexts):
+            self.pooling, self.dtype = texts.pooling, torch.float32
+            self.spans = [
+                _Span(_digest([self.text_keys[text], start, stop]), text, start, stop)
+                for text, start, stop in texts.spans
+            ]
+        else:
+            self.dtype = backbone.vector_dtype
+            self.spans = [_Span(self.text_keys[n], n, 0, len(t.words)) for n, t in enumerate(texts)]
+        self.keys = {span.key for span in self.spans}
+        model = [type(backbone).__name__, self.fingerprint, backbone.built_from.code]
+        self.prefix = value_digest([CACHE_VERSION, model, self.pooling, str(self.dtype)])[:24]
+        """With a span's key, it covers everything that could change the span's vectors."""
 
-def _mapped(folder: Path, shapes: Mapping[int, tuple[int, int]]) -> CachedVectors:
-    with suppress(OSError):  # `lightprobe cache prune` goes by the time of last use.
-        os.utime(folder / "entry.json")
-        # The kernel's own time is too coarse to order two splits, but only an owner may set one.
-        os.utime(folder / "entry.json", ns=(time.time_ns(),) * 2)
-    counts = Counter(json.loads((folder / "entry.json").read_bytes())["counts"])
-    matrices = {
-        layer: torch.from_numpy(np.memmap(_layer_file(folder, layer), "<f4", "c", shape=shape))
-        for layer, shape in shapes.items()
-    }
-    return CachedVectors(matrices, counts)
+    def missing(self, layers: Iterable[int]) -> dict[tuple[int, ...], list[_Span]]:
+        """The distinct spans that the cache lacks, by the layers at which it lacks them."""
+        lacking = defaultdict[str, list[int]](list)
+        for entries, held in self._entries(layers).items():
+            for key in self.keys.difference(*(entry.items for entry in entries)):
+                lacking[key] += held
+        found = defaultdict[tuple[int, ...], list[_Span]](list)
+        for span in self.spans:
+            if absent := lacking.pop(span.key, None):
+                found[tuple(sorted(absent))].append(span)
+        return found
 
+    def rows(self, span: _Span) -> int:
+        return 1 if self.pooling else span.stop - span.start
 
-def _write_entry(folder: Path, backbone: Backbone, label: str, counts: Counter[str]) -> None:
-    if (site := getattr(backbone, "site", "residual")) != "residual":
-        label += f" ({site})"
-    with atomic_write(folder / "entry.json") as partial:
-        partial.write_text(json.dumps({"backbone": backbone.name, "data": label, "counts": counts}))
+    def row_bytes(self, layers: Iterable[int]) -> int:
+        return self.dtype.itemsize * sum(self.widths[layer] for layer in layers)
 
+    def extract(
+        self, layers: Iterable[int], device: torch.device, label: str, part: int = 0, parts: int = 1
+    ) -> None:
+        """Add what the cache lacks, or what it lacks of one of so many `parts` of equal work."""
+        share, layers = self._share(part, parts), set(layers)
 
-def _layer_file(folder: Path, layer: int) -> Path:
-    return folder / f"layer-{layer}.f32"
+        def missing() -> dict[tuple[int, ...], list[_Span]]:
+            return {
+                absent: ours
+                for absent, spans in self.missing(layers).items()
+                if (ours := [span for span in spans if self.text_keys[span.text] in share])
+            }
 
-
-def _is_whole(path: Path, shape: tuple[int, int]) -> bool:
-    return path.is_file() and path.stat().st_size == 4 * shape[0] * shape[1]
-
-
-def _read_counts(folder: Path) -> dict[str, int] | None:
-    try:
-        return json.loads((folder / "entry.json").read_bytes())["counts"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _extract(
-    backbone: Backbone,
-    texts: Sequence[Text],
-    offsets: np.ndarray,
-    shapes: dict[int, tuple[int, int]],
-    device: torch.device,
-    folder: Path,
-    label: str,
-    fingerprint: Mapping[str, Any],
-) -> None:
-    backbone.built_from.check(fingerprint)
-    counts: Counter[str] = Counter()
-    written = np.zeros(len(texts), dtype=int)
-    with ExitStack() as stack:
-        # Plain writes, not a writable map: on a full disk they raise an error instead of SIGBUS.
-        files = {}
-        for layer in shapes:
-            partial = stack.enter_context(atomic_write(_layer_file(folder, layer)))
-            files[layer] = stack.enter_context(partial.open("wb"))
-        bars = stack.enter_context(progress_bars())
-        is_twin = getattr(backbone, "init", "pretrained") != "pretrained"
-        twin = " for the random twin" if is_twin else ""
-        bar = bars.add_task(f"Extracting {label}{twin}", total=int(offsets[-1]))
-        for encoded in backbone.encode(texts, list(shapes), device):
-            starts = offsets[list(encoded.indices)]
-            lengths = offsets[1:][list(encoded.indices)] - starts
-            for layer, (_, width) in shapes.items():
-                vectors = _checked(encoded, layer, width, lengths, texts, backbone.name)
-                for start, rows in zip(
-                    starts, np.split(vectors, lengths.cumsum()[:-1]), strict=True
-                ):
-                    files[layer].seek(4 * width * int(start))
-                    files[layer].write(rows.data)
-            counts += encoded.counts
-            np.add.at(written, list(encoded.indices), 1)
-            bars.advance(bar, int(lengths.sum()))
-        if (written != 1).any():
-            raise UserError(f"{backbone.name} did not encode every text exactly once.")
-        backbone.built_from.check(fingerprint)  # The weights were loaded since the first check.
-        _ = backbone.identity  # A saved probe needs it, and now the model is loaded.
-        _write_entry(folder, backbone, label, counts)
-
-
-def _checked(
-    encoded: Encoded, layer: int, width: int, lengths: np.ndarray, texts: Sequence[Text], name: str
-) -> np.ndarray:
-    vectors = encoded.vectors[layer].float().contiguous().numpy(force=True)
-    if vectors.shape != (lengths.sum(), width):
-        raise UserError(
-            f"{name} gave vectors of shape {vectors.shape} for {lengths.sum()} words of "
-            f"width {width}."
+        if not missing():
+            return
+        extractor = Extractor(
+            self.backbone, self.fingerprint, self.prefix, self.pooling, self.dtype, device, label
         )
-    if not (finite := np.isfinite(vectors).all(-1)).all():
-        text = texts[np.repeat(encoded.indices, lengths)[finite.argmin()]]
-        raise UserError(
-            f"{name} gave NaN or infinity at layer {layer} for the sentence {text.string[:200]!r}. "
-            "If backbone.dtype is float16, use bfloat16 or float32."
-        )
-    return vectors
+        with taking_turns(_digest([self.prefix, sorted(share)])):
+            left = missing().items()
+            check_room(sum(sum(map(self.rows, spans)) * self.row_bytes(at) for at, spans in left))
+            for absent, spans in left:
+                wanted: dict[str, Wanted] = {}
+                for key, text, start, stop in spans:
+                    known = wanted.setdefault(self.text_keys[text], Wanted(self.texts[text], {}))
+                    known.spans[key] = start, stop
+                extractor.run(list(wanted.values()), absent)
+
+    def read(self, layers: Iterable[int]) -> CachedVectors:
+        """Raises `FileNotFoundError` unless the cache has everything."""
+        widths, layers, matrices = self.widths, sorted(set(layers)), dict[int, Matrix]()
+        sizes = np.array([self.rows(span) for span in self.spans], np.int64)
+        loaded = 4 * int(sizes.sum()) * sum(widths[layer] for layer in layers)
+        counts: Counter[str] = Counter()
+        for entries, held in self._entries(layers).items():
+            holders = {key: entry for entry in reversed(entries) for key in entry.items}
+            if len(holders) < len(self.keys):
+                raise FileNotFoundError("Some vectors left the cache while they were being read.")
+            used: dict[OpenEntry, int] = {}
+            file_of = [used.setdefault(holders[span.key], len(used)) for span in self.spans]
+            items = [holders[span.key].items[span.key] for span in self.spans]
+            starts = np.array([item.start for item in items], np.int64)
+            places = np.repeat(file_of, sizes), members_of(np.stack([starts, starts + sizes], 1))
+            for layer in held:
+                matrix = MappedMatrix(
+                    [entry.mapped(layer, widths[layer]) for entry in used], *places
+                )
+                matrices[layer] = (
+                    matrix[:] if self.pooling or loaded <= MAX_LOADED_BYTES else matrix
+                )
+            for entry in used:
+                entry.mark_used()
+            counts = Counter()
+            by_text = {span.text: item.counts for span, item in zip(self.spans, items, strict=True)}
+            for of_text in filter(None, by_text.values()):
+                counts.update(of_text)
+        return CachedVectors(matrices, counts)
+
+    def _entries(self, layers: Iterable[int]) -> dict[tuple[OpenEntry, ...], list[int]]:
+        """The layers, by the entries that hold some of the spans there. Most have the same."""
+        wanted = set(layers)
+        entries = list(open_entries(self.prefix, self.keys, wanted))
+        found = defaultdict[tuple[OpenEntry, ...], list[int]](list)
+        for layer in sorted(wanted):
+            row_bytes = self.row_bytes([layer])
+            found[tuple(entry for entry in entries if entry.holds(layer, row_bytes))].append(layer)
+        return found
+
+    def _share(self, part: int, parts: int) -> set[str]:
+        """The keys of one part's texts, whatever the cache holds, so that all workers agree.
+
+        Each text in turn, from the longest, goes to the part with the fewest tokens. So the parts
+        also have like shares of any rows that are added later.
+        """
+        if parts == 1:
+            return set(self.text_keys)
+        tokens = dict(zip(self.text_keys, map(count_tokens, self.texts), strict=True))
+        loads, share = [(0, number) for number in range(parts)], set()
+        for key in sorted(tokens, key=lambda key: -tokens[key]):
+            load, lightest = loads[0]
+            heapq.heapreplace(loads, (load + tokens[key], lightest))
+            if lightest == part:
+                share.add(key)
+        return share
+
+
+def _content(backbone: Backbone, text: Text) -> object:
+    """A chat is known by its tokens, which all that goes into its template has shaped."""
+    return text.tokens or ((text.string, text.spans) if backbone.reads_running_text else text.words)
+
+
+def _digest(value: object) -> str:
+    return blake2b(json.dumps(value).encode(), digest_size=12).hexdigest()

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from backbones.base import Backbone
 from backbones.text import Text
-from datamodules.vectors.cache import cached_vectors, count_words, cut_into_parts, missing_layers
+from datamodules.vectors.cache import Lookup, cached_vectors, count_words
+from datamodules.vectors.matrix import Matrix, columns_of
 from lightprobe_core.errors import UserError
 
 
@@ -35,8 +35,8 @@ def resolve_sources(sources: Sources) -> list[Source]:
 
 @dataclass(frozen=True)
 class SourceVectors:
-    matrices: dict[str, Tensor]
-    """By split, [words, dim]."""
+    matrices: dict[str, Matrix]
+    """By split, [words, dim]. Of `PooledTexts`, it is [spans, dim]."""
     counts: Counter[str]
     """What the backbone replaced or cut, as `<split>_<cause>`."""
 
@@ -52,9 +52,7 @@ def fill_cache(
     for backbone, layers in _by_backbone(sources):
         try:
             for split, texts in splits.items():
-                missing = missing_layers(backbone, texts, layers.values())
-                if missing and (share := cut_into_parts(texts, parts)[part]):
-                    cached_vectors(backbone, share, missing, device, split)
+                Lookup(backbone, texts).extract(layers.values(), device, split, part, parts)
         finally:
             backbone.release()
 
@@ -73,7 +71,7 @@ def extract_sources(
             check_unknown(backbone, texts, found.counts, split, max_unknown)
             for index, layer in layers.items():
                 _, columns = sources[index].backbone.stored_with(layer)
-                results[index].matrices[split] = found.matrices[layer][:, columns]
+                results[index].matrices[split] = columns_of(found.matrices[layer], columns)
                 results[index].counts.update({f"{split}_{k}": n for k, n in found.counts.items()})
         backbone.release()
     return results

@@ -5,7 +5,6 @@ sizes of the splits, and what would weaken a score. Then it prints the plan.
 """
 
 import operator
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from rich.console import Console
 
 from backbones.base import Backbone, Pieces
 from backbones.text import Tokens
+from datamodules.vectors.cache_entries import check_room
 from datamodules.vectors.sources import Source, check_unknown
 from lightprobe.config.cells import Experiment
 from lightprobe.config.schema import Config
@@ -32,8 +32,7 @@ from lightprobe.views.warnings.rules import (
     MUCH_REPEATED,
     describe_lost,
 )
-from lightprobe_core.errors import UserError, each
-from lightprobe_core.storage import cache_folder
+from lightprobe_core.errors import each
 
 MAX_SHOWN_LABELS = 20
 MAX_SHOWN_WORDS = 40
@@ -63,12 +62,7 @@ def check(experiment: Experiment, sentences: int) -> None:
     def plan() -> None:
         made = make_plan(experiment)
         console.print(str(made), soft_wrap=True)
-        cache = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
-        if made.disk_bytes > (free := shutil.disk_usage(cache).free):
-            raise UserError(
-                f"The vectors need {made.disk_bytes / 1e9:,.1f} GB, and {cache} has "
-                f"{free / 1e9:,.1f} GB free. Set LIGHTPROBE_CACHE, or run lightprobe cache prune."
-            )
+        check_room(made.disk_bytes)
 
     steps = [*(partial(show, config) for config in distinct.values()), partial(plan)]
     each(operator.call, steps)

@@ -4,8 +4,9 @@ import sys
 
 from rich.console import Console
 
+from datamodules.vectors.cache_entries import check_room
 from lightprobe.config.cells import Experiment
-from lightprobe.running.plan import Plan, make_plan
+from lightprobe.running.plan import Plan, count_workers, make_plan
 from lightprobe.running.study import run_plan
 from lightprobe.store.study import Study
 from lightprobe.views.terminal import plain_console, show_results, show_study
@@ -19,6 +20,7 @@ def train(experiment: Experiment, dry_run: bool, extract_only: bool) -> int:
     if dry_run:
         _show_jobs(plan, console)
     if extract_only:
+        check_room(plan.disk_bytes)
         for extraction in plan.extractions:
             extraction.run()
     if dry_run or extract_only:
@@ -41,9 +43,11 @@ def train(experiment: Experiment, dry_run: bool, extract_only: bool) -> int:
 def _show_jobs(plan: Plan, console: Console) -> None:
     for extraction in plan.extractions:
         init = dict(extraction.recipe.options).get("init", "pretrained")
+        parts = extraction.part_count(count_workers(extraction.config))
+        shared = f", on up to {parts} GPUs" if parts > 1 else ""
         console.print(
             f"Extract {extraction.config.backbone.name} ({init}), layers "
-            f"{sorted(extraction.layers)}, {extraction.words:,} words",
+            f"{sorted(extraction.layers)}, about {extraction.tokens:,} tokens{shared}",
             soft_wrap=True,
         )
     for number, job in enumerate(plan.jobs, start=1):

@@ -140,12 +140,13 @@ class _Dispatcher:
             yield job, errors
 
     def _submit_extraction(self, extraction: Extraction) -> Future:
+        """The future is done when all the parts are."""
         count = extraction.part_count(self.cluster.gpus)
         parts = [
             self._submit(partial(extraction.run, part, count), loads_model=True, priority=1)
             for part in range(count)
         ]
-        return self._submit(partial(extraction.join, count), parts) if count > 1 else parts[0]
+        return self._submit(lambda: None, parts) if count > 1 else parts[0]
 
     def _submit_job(self, job: Job) -> None:
         last_saved, needs = job.last_saved, [self.extractions[need] for need in job.needs]

@@ -6,20 +6,14 @@ An *extraction* fills the vector cache for all the jobs that read one backbone o
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 import torch
 
 from backbones.devices import choose_device
-from backbones.text import Text
-from datamodules.vectors.cache import (
-    count_words,
-    cut_into_parts,
-    entry_folder,
-    join_parts,
-    missing_layers,
-)
+from datamodules.vectors.cache import Lookup, bytes_per_dimension, count_tokens
+from datamodules.vectors.spans import PooledTexts
 from lightprobe.config import registry
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
@@ -32,6 +26,7 @@ from lightprobe.running.training import CellProbes
 from lightprobe.store.files import OLDER, Cell, is_finished
 from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import each
+from lightprobe_core.storage import value_digest
 
 VARY_WITHIN_BANK = keys_affecting("member")
 # Each step gathers from every source, and each cell holds a W&B run open.
@@ -40,7 +35,12 @@ MAX_CELLS_IN_BANK = 32
 # A layer's heads together are as much to gather as the layer, and count as one source.
 MAX_HEADS_IN_BANK = 160
 # A smaller share of an extraction does not repay loading the model once more.
-MIN_WORDS_IN_PART = 25_000
+MIN_TOKENS_IN_PART = 30_000
+# A bank holds its pooled vectors in memory. Those of words are mapped, but best fit on its GPU.
+MAX_POOLED_BYTES_IN_BANK = 4e9
+MAX_WORD_BYTES_IN_BANK = 32e9
+# Fewer do not repay another worker's reading of the data.
+MIN_BYTES_IN_SHARE = 50e6
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,14 @@ def runs_here(config: Config) -> bool:
     return alone and not (config.cluster.address or config.cluster.slurm)
 
 
+def count_workers(config: Config) -> int:
+    """As far as it is known before a cluster is open."""
+    if isinstance(config.workers, int):
+        return config.workers
+    is_remote = config.cluster.address or config.cluster.slurm
+    return 1 if is_remote or config.trainer.accelerator == "cpu" else torch.cuda.device_count() or 1
+
+
 def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     """Every mistake that shows without loading a model is raised here."""
     first, inputs = experiment.configs[0], inputs or Inputs()
@@ -93,7 +101,10 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     done = {cell.id for cell in cells if is_finished(cell)}
     # Banks are dealt out before the finished are dropped, so that shards never trade cells.
     shard, shards = shard_of(first)
-    dealt = _banks(cells, by_id)[shard::shards]
+    sizes = _layer_bytes(by_id, inputs)
+    dealt = _share_out(
+        _banks(cells, by_id, sizes)[shard::shards], by_id, sizes, count_workers(first)
+    )
     banks = [left for bank in dealt if (left := [cell for cell in bank if cell.id not in done])]
     read_by_bank = [[by_id[cell.id] for cell in bank] for bank in banks]
     extractions, needs, disk_bytes = _extractions(read_by_bank, inputs)
@@ -114,7 +125,22 @@ def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:
             yield replace(config, backbone=replace(config.backbone, layer=layer, head=head))
 
 
-def _banks(cells: Sequence[Cell], by_id: Mapping[str, CellInputs]) -> list[list[Cell]]:
+def _layer_bytes(by_id: Mapping[str, CellInputs], inputs: Inputs) -> dict[str, int]:
+    """By cell, what one of its layers takes in the cache."""
+    by_data: dict[int, int] = {}
+    sizes = {}
+    for name, cell in by_id.items():
+        recipe, layer = cell.stored[0]
+        backbone, splits = inputs.backbones[recipe], cell.data.texts.values()
+        if id(cell.data) not in by_data:
+            by_data[id(cell.data)] = sum(bytes_per_dimension(backbone, texts) for texts in splits)
+        sizes[name] = by_data[id(cell.data)] * backbone.widths[layer]
+    return sizes
+
+
+def _banks(
+    cells: Sequence[Cell], by_id: Mapping[str, CellInputs], sizes: Mapping[str, int]
+) -> list[list[Cell]]:
     """Cells train together if they can share their batches, up to the limits of a bank."""
     groups: dict[str, list[list[Cell]]] = {}
     open_layers: dict[str, set[Layer]] = {}  # Those of each group's last bank.
@@ -125,7 +151,7 @@ def _banks(cells: Sequence[Cell], by_id: Mapping[str, CellInputs]) -> list[list[
         banks = groups.setdefault(group, [[]])
         open_layers[group] = open_layers.get(group, set()) | layers
         most_cells = MAX_CELLS_IN_BANK if cell.config.backbone.head is None else MAX_HEADS_IN_BANK
-        most_layers = max(_most_layers(cell), len(layers))
+        most_layers = max(_most_layers(by_id[cell.id], sizes[cell.id]), len(layers))
         if len(banks[-1]) >= most_cells or len(open_layers[group]) > most_layers:
             banks.append([])
             open_layers[group] = layers
@@ -133,11 +159,43 @@ def _banks(cells: Sequence[Cell], by_id: Mapping[str, CellInputs]) -> list[list[
     return [bank for banks in groups.values() for bank in banks if bank]
 
 
-def _most_layers(cell: Cell) -> int:
+def _most_layers(cell: CellInputs, layer_bytes: int) -> int:
     """A table's few rows, solved without steps, bear more. Its baseline is then fitted once."""
     is_light = registry.task_entry(cell.config.task).labels_rows
     is_light &= not registry.solver_of(cell.config.probe.solver).takes_steps
-    return MAX_SOURCES_IN_BANK * (2 if is_light else 1)
+    is_pooled = any(isinstance(texts, PooledTexts) for texts in cell.data.texts.values())
+    room = MAX_POOLED_BYTES_IN_BANK if is_pooled else MAX_WORD_BYTES_IN_BANK
+    return min(MAX_SOURCES_IN_BANK * (2 if is_light else 1), int(room // max(layer_bytes, 1)))
+
+
+def _share_out(
+    banks: list[list[Cell]], by_id: Mapping[str, CellInputs], sizes: Mapping[str, int], workers: int
+) -> list[list[Cell]]:
+    """Cut the largest banks between their layers, until each worker has one."""
+    by_layers: list[list[list[Cell]]] = []
+    for bank in banks:
+        groups: dict[tuple[Layer, ...], list[Cell]] = {}
+        for cell in bank:
+            groups.setdefault(tuple(by_id[cell.id].stored), []).append(cell)
+        by_layers.append(list(groups.values()))
+    shares = [1] * len(banks)
+
+    def load(place: int, shares: int) -> float:
+        return len(by_layers[place]) * sizes[banks[place][0].id] / shares
+
+    while sum(shares) < workers and (
+        divisible := [
+            place
+            for place, count in enumerate(shares)
+            if count < len(by_layers[place]) and load(place, count + 1) >= MIN_BYTES_IN_SHARE
+        ]
+    ):
+        shares[max(divisible, key=lambda place: load(place, shares[place]))] += 1
+    return [
+        bank if count == 1 else [*chain(*cut[n * len(cut) // count : (n + 1) * len(cut) // count])]
+        for bank, cut, count in zip(banks, by_layers, shares, strict=True)
+        for n in range(count)
+    ]
 
 
 def _job(
@@ -165,25 +223,35 @@ def _extractions(
     banks: Sequence[Sequence[CellInputs]], inputs: Inputs
 ) -> tuple[list["Extraction"], list[list[int]], int]:
     """Those that the cache lacks; by bank, the places of those that it needs; and their bytes."""
-    # Two cells share an extraction if they would fill the same folders of the cache.
-    folders: dict[tuple[Recipe, int], tuple[Path, ...]] = {}
-    wanted: dict[tuple[Path, ...], Extraction] = {}
-    needs: list[set[tuple[Path, ...]]] = [set() for _ in banks]
+    # Two cells share an extraction if they want the same vectors, however those are split.
+    names: dict[tuple[Recipe, int], str] = {}
+    wanted: dict[str, tuple[Extraction, list[Lookup]]] = {}
+    needs: list[set[str]] = [set() for _ in banks]
     for bank, needed in zip(banks, needs, strict=True):
         for cell in bank:
             for recipe, layer in cell.stored:
                 key, splits = (recipe, id(cell.data.texts)), cell.data.texts.values()
-                if key not in folders:
-                    backbone = inputs.backbones[recipe]
-                    folders[key] = tuple(entry_folder(backbone, texts) for texts in splits)
-                wanted.setdefault(folders[key], Extraction(inputs, recipe, cell.config))
-                wanted[folders[key]].layers.add(layer)
-                needed.add(folders[key])
-    missing = {
-        key: size for key, extraction in wanted.items() if (size := extraction.missing_bytes)
-    }
-    places = [[place for place, key in enumerate(missing) if key in needed] for needed in needs]
-    return [wanted[key] for key in missing], places, sum(missing.values())
+                if key not in names:
+                    found = [Lookup(inputs.backbones[recipe], texts) for texts in splits]
+                    kept = {lookup.prefix + text for lookup in found for text in lookup.keys}
+                    names[key] = value_digest(sorted(kept))
+                    wanted.setdefault(names[key], (Extraction(inputs, recipe, cell.config), found))
+                wanted[names[key]][0].layers.add(layer)
+                needed.add(names[key])
+    missing = {}
+    lacking: dict[tuple[str, tuple[int, ...], str], int] = {}  # Data sets may overlap.
+    for name, (extraction, found) in wanted.items():
+        tokens = {}
+        for lookup in found:
+            for layers, spans in lookup.missing(extraction.layers).items():
+                row_bytes = lookup.row_bytes(layers)
+                for span in spans:
+                    lacking[lookup.prefix, layers, span.key] = lookup.rows(span) * row_bytes
+                    tokens[lookup.text_keys[span.text]] = count_tokens(lookup.texts[span.text])
+        if tokens:
+            missing[name] = replace(extraction, tokens=sum(tokens.values()))
+    places = [[place for place, name in enumerate(missing) if name in needed] for needed in needs]
+    return list(missing.values()), places, sum(lacking.values())
 
 
 @dataclass
@@ -194,37 +262,16 @@ class Extraction:
     recipe: Recipe
     config: Config
     layers: set[int] = field(default_factory=set)
-
-    @property
-    def words(self) -> int:
-        return sum(map(count_words, self.inputs.data(self.config).texts.values()))
-
-    @property
-    def missing_bytes(self) -> int:
-        widths = self.inputs.backbones[self.recipe].widths
-        return sum(
-            4 * count_words(texts) * sum(widths[layer] for layer in layers)
-            for _, texts, layers in self._missing()
-        )
+    tokens: int = 0
+    """Of the texts that the cache lacked when the plan was made."""
 
     def part_count(self, gpus: int) -> int:
-        return max(min(gpus, self.words // MIN_WORDS_IN_PART), 1)
+        return max(min(gpus, self.tokens // MIN_TOKENS_IN_PART), 1)
 
     def run(self, part: int = 0, parts: int = 1) -> None:
-        """Extract one part of each split. With several parts, `join` must follow them all."""
+        """Extract one part of each split. The parts are cut by tokens, and need no joining."""
         backbones, task = self.inputs.backbones, self.inputs.data(self.config).task
         assert isinstance(task, TrainedTask)  # No other has texts to extract.
         data = next(task.folds([backbones.source(backbones.layer(self.config))], ()))
         sources = [backbones.source(Layer(self.recipe, layer)) for layer in self.layers]
         data.prepare_data(sources, part, parts)
-
-    def join(self, parts: int) -> None:
-        for split, texts, layers in self._missing():
-            shares = [share for share in cut_into_parts(texts, parts) if share]
-            join_parts(self.inputs.backbones[self.recipe], shares, layers, split)
-
-    def _missing(self) -> Iterator[tuple[str, Sequence[Text], list[int]]]:
-        """Each split of which the cache lacks some layers, with its texts and those layers."""
-        for split, texts in self.inputs.data(self.config).texts.items():
-            if layers := missing_layers(self.inputs.backbones[self.recipe], texts, self.layers):
-                yield split, texts, layers

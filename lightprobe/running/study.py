@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+from datamodules.vectors.cache_entries import check_room
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan, runs_here
 from lightprobe.store.current import write_plan
@@ -33,6 +34,7 @@ class Run:
 def run_plan(plan: Plan) -> Run:
     config = plan.cells[0].config
     check_sweep(plan.is_study, config)
+    check_room(plan.disk_bytes)
     failures: dict[Path, str] = {}
     if plan.is_study:
         write_plan(plan.output, plan.cells)

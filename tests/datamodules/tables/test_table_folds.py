@@ -48,7 +48,7 @@ def test_every_row_is_tested_once_in_whole_groups_and_read_once(save, cache):
         tested += zip(data.forms("test"), data.names["test"], strict=True)
         counts += data.counts
     assert sorted(tested) == sorted(row[:2] for row in PAIRS)
-    assert model.read == list(data.texts().values())
+    assert model.read == [list(texts) for texts in data.texts().values()]
     assert [len(texts) for texts in model.read] == [60, 1]
     assert len(list((cache / "vectors").iterdir())) == 2
     wanted = {"test_examples": 60, "table_words": 60, "rows_without_text": 1}

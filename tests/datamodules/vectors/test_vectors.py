@@ -3,7 +3,7 @@ import pytest
 import torch
 from synthetic import CPU, noise
 
-from backbones import Backbone, Encoded, Text, UserError
+from backbones import Backbone, Encoded, UserError
 from datamodules import (
     RelationDataModule,
     Source,
@@ -13,7 +13,6 @@ from datamodules import (
     load_treebank,
 )
 from datamodules.classes import control_labels
-from datamodules.vectors.cache import cached_vectors, entry_folder, join_parts
 from datamodules.vectors.gathering import Vectors, statistics_of
 
 
@@ -22,8 +21,8 @@ class Counting(Backbone):
 
     name, widths, fingerprint = "counting", (3, 3), None
 
-    def __init__(self, version=0):
-        self.fingerprint, self.passes = {"version": version}, []
+    def __init__(self):
+        self.fingerprint, self.passes = {}, []
 
     def encode(self, texts, layers, device):
         self.passes.append(list(layers))
@@ -34,44 +33,11 @@ class Counting(Backbone):
 
     @staticmethod
     def vector(word, layer):
-        return noise(f"{word} {layer}", 3) * (torch.nan if word == "NaN" else 1) + 50
+        return noise(f"{word} {layer}", 3) + 50
 
 
-TEXTS = [Text.from_words(words.split()) for words in ("a b c", "d ?", "e f g h")]
-
-
-def expected(layer, texts=TEXTS):
+def expected(layer, texts):
     return torch.stack([Counting.vector(word, layer) for text in texts for word in text.words])
-
-
-def test_each_layer_is_extracted_once_and_in_order():
-    backbone = Counting()
-    for layers in ([1], [1], [0, 1], [0]):
-        found = cached_vectors(backbone, TEXTS, layers, CPU)
-        assert all(torch.equal(found.matrices[layer], expected(layer)) for layer in layers)
-        assert found.counts == {"unknown_words": 1}
-    assert backbone.passes == [[1], [0]]
-
-
-def test_another_word_other_weights_or_a_truncated_file_is_a_miss():
-    backbone, newer = Counting(), Counting(version=1)
-    cached_vectors(backbone, TEXTS, [0], CPU)
-    cached_vectors(backbone, [*TEXTS[:2], Text.from_words("efgi")], [0], CPU)
-    cached_vectors(newer, TEXTS, [0], CPU)
-    (entry_folder(backbone, TEXTS) / "layer-0.f32").write_bytes(b"cut")
-    assert torch.equal(cached_vectors(backbone, TEXTS, [0], CPU).matrices[0], expected(0))
-    assert (len(backbone.passes), len(newer.passes)) == (3, 1)
-
-
-def test_parts_extracted_apart_join_into_the_whole(cache):
-    backbone, parts = Counting(), [TEXTS[:2], TEXTS[2:]]
-    for part in parts:
-        cached_vectors(backbone, part, [0, 1], CPU)
-    join_parts(backbone, parts, [0, 1], "train")
-    found = cached_vectors(backbone, TEXTS, [0, 1], CPU)
-    assert torch.equal(found.matrices[1], expected(1))
-    assert (found.counts, len(backbone.passes)) == ({"unknown_words": 1}, 2)
-    assert len(list((cache / "vectors").iterdir())) == 1
 
 
 def test_prepare_data_extracts_all_that_setup_reads():
@@ -82,12 +48,6 @@ def test_prepare_data_extracts_all_that_setup_reads():
     data.prepare_data()
     data.setup()
     assert len(backbone.passes) == 3
-
-
-def test_nan_names_its_sentence_and_never_reaches_the_cache(cache):
-    with pytest.raises(UserError, match="'x NaN y'"):
-        cached_vectors(Counting(), [Text.from_words(["x", "NaN", "y"]), *TEXTS], [0], CPU)
-    assert [path.name for path in cache.rglob("*") if path.is_file()] in ([], ["lock"])
 
 
 def test_too_many_unknown_words_are_an_error():

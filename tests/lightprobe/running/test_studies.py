@@ -58,13 +58,12 @@ def test_the_plan_extracts_each_backbone_once_and_a_dry_run_writes_nothing():
         {0, 1, 2}
     ] * 3  # A twin per seed.
     assert [job.needs for job in plan.jobs] == [[0, 1], [0, 1], [0, 2], [0, 2]]
-    assert plan.extractions[0].missing_bytes == 3 * 4 * 64 * plan.extractions[0].words
     assert not Path("out").exists()
     for extraction in plan.extractions:
         for part in range(3):
             extraction.run(part, 3)
-        extraction.join(3)
     assert plan_of(overrides).extractions == []
+    assert sum(file.stat().st_size for file in Path().rglob("layer-*")) == plan.disk_bytes
 
 
 def test_every_cell_is_checked_before_any_runs():
