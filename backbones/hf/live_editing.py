@@ -4,7 +4,6 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from backbones.hf.architectures import Architecture
 from backbones.hf.edit_points import find_edit_points
 from backbones.hf.hooks import HookPoint, editing_at
 from backbones.hf.in_memory import copy_sharing_weights
+from backbones.hf.open_blocks import open_block
 from backbones.hf.sites import Site, site_of
 from lightprobe_core.errors import UserError
 
@@ -45,7 +45,7 @@ def editing_live(
             hooks.close()
 
     hooks = ExitStack()
-    with _open_edit(model) as edit, ExitStack() as on_exit:
+    with open_block(model, "edit") as edit, ExitStack() as on_exit:
         on_exit.callback(unhook)
         with MODEL_LOCK:
             point = site.point(model, layer) if site else _find_point(model, layer)
@@ -71,7 +71,7 @@ def editing_stream(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[N
             hooks.close()
 
     hooks = ExitStack()
-    with _open_edit(model) as edit, ExitStack() as on_exit:
+    with open_block(model, "edit") as edit, ExitStack() as on_exit:
         on_exit.callback(unhook)
         with MODEL_LOCK:
             for point in _stream_points(model):
@@ -148,55 +148,3 @@ def _holds_tokens(argument: object) -> bool:
     keys = (getattr(layer, "keys", None) for layer in getattr(argument, "layers", ()))
     has_keys = any(isinstance(tensor, Tensor) for tensor in keys)
     return has_keys and bool(argument.get_seq_length() > 0)
-
-
-@dataclass(eq=False)
-class _OpenEdit:
-    """A `with` block that edits a model. Hooks run on every thread, so each asks `holds_here`."""
-
-    model: nn.Module
-    opener: threading.Thread = field(default_factory=threading.current_thread)
-    earlier_threads: list[threading.Thread] = field(default_factory=threading.enumerate)
-
-    def holds_here(self) -> bool:
-        """A thread with blocks of its own gets just those.
-
-        Any other may work for the opener, as a streamer's does: it gets the blocks of the main
-        thread, or those that were open when it began.
-        """
-        thread = threading.current_thread()
-        edits = [edit for edit in tuple(_OPEN_EDITS) if edit.model is self.model]
-        if any(edit.opener is thread for edit in edits):
-            return self in edits and self.opener is thread
-        inherited = [
-            edit
-            for edit in edits
-            if edit.opener is threading.main_thread() or thread not in edit.earlier_threads
-        ]
-        if len({edit.opener for edit in inherited}) > 1:
-            raise UserError(
-                "Several threads are editing this model, and it is not clear whose edit this "
-                "thread should get. Open its own `with probe.steer` or `with probe.erase` in it."
-            )
-        return self in inherited
-
-
-_OPEN_EDITS: list[_OpenEdit] = []
-_WHILE_ANY_IS_OPEN = ExitStack()
-
-
-@contextmanager
-def _open_edit(model: nn.Module) -> Iterator[_OpenEdit]:
-    edit = _OpenEdit(model)
-    with MODEL_LOCK:
-        if not _OPEN_EDITS:
-            # What was compiled before would run on without the hooks, in silence.
-            _WHILE_ANY_IS_OPEN.enter_context(torch.compiler.set_stance("force_eager"))
-        _OPEN_EDITS.append(edit)
-    try:
-        yield edit
-    finally:
-        with MODEL_LOCK:
-            _OPEN_EDITS.remove(edit)
-            if not _OPEN_EDITS:
-                _WHILE_ANY_IS_OPEN.close()

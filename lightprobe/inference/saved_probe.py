@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from backbones.text import Text
     from lightprobe.inference.model_check import ModelFinder
     from lightprobe.inference.texts import TextVectors
+    from lightprobe.inference.watch import Watch
 
 EDITS = "edits."
 """The names of the tensors of `ProbeEdits` begin so in a probe's file."""
@@ -174,9 +175,10 @@ class SavedProbe(nn.Module):
     def predict(
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> list[Record]:
-        """For each text: `predicted`, any `probabilities`, and with two classes, `flagged`.
+        """For each text: `predicted`, any `probabilities`, and with two classes, more.
 
-        That is None without a threshold, and `why_no_threshold` says why.
+        Those are `score`, the log-odds of `classes[1]`, and `flagged`. That is None without a
+        threshold, and `why_no_threshold` says why.
         """
         if self.record.threshold_negatives and self.record.threshold is None:
             warnings.warn(f"Nothing is flagged. {self.why_no_threshold}", stacklevel=2)
@@ -189,6 +191,18 @@ class SavedProbe(nn.Module):
         if not self._labels_rows:
             raise UserError("Only a probe that labels a whole text or one span scores its tokens.")
         return self._each(self._by_token, texts, backbone, spans, pools=False)
+
+    def watch(self, model: nn.Module, tokenizer: Any = None) -> AbstractContextManager[Watch]:
+        """Within `with`, it scores the texts that the model reads or writes, from the same pass.
+
+        Without a `tokenizer`, that of `load_probe` is used, or else the one saved with the model.
+        """
+        from lightprobe.inference.watch import ModelSource, watching
+
+        chosen, its_tokenizer = self._model
+        name = chosen if isinstance(chosen, str) else None
+        source = ModelSource(name, tokenizer or its_tokenizer, self._allows_other_weights)
+        return watching(self, (self._standardised, self._read_out), model, source)
 
     def steer(self, model: nn.Module, strength: float = 1) -> AbstractContextManager[None]:
         """Within `with`, the model's tokens move towards `classes[1]` at the probe's layer.
@@ -289,6 +303,8 @@ class SavedProbe(nn.Module):
         logits = self._logits(text)
         chances = [dict(zip(self.classes, rounded(row), strict=True)) for row in logits.softmax(-1)]
         by_word: dict[str, list[Any]] = {"probabilities": chances}
+        if len(self.classes) == 2:
+            by_word["score"] = log_odds(logits)[:, 1].tolist()
         if self.record.threshold is not None:
             by_word["flagged"] = (log_odds(logits)[:, 1] > self.record.threshold).tolist()
         line |= {key: found[0] if self._labels_rows else found for key, found in by_word.items()}
