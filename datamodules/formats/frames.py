@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from lightprobe_core.lines import check_unpacked_size, opened
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    """A DataFrame, a `Dataset` or an Arrow table, with a `name` for messages."""
+    """A DataFrame, a `Dataset`, an Arrow table or a list of rows, with a `name` for messages."""
 
     table: Any
     name: str = "table"
@@ -33,9 +34,13 @@ class InMemory:
         return digest.hexdigest()
 
 
-def read_in_memory(source: InMemory) -> Sheet:
-    """Rows are numbered from 0, as Python indexes them."""
-    return _with_plain_values(_of_memory(source))
+def read_in_memory(source: InMemory, column: str = "text") -> Sheet:
+    """Rows are numbered from 0, as Python indexes them. A list of texts is the one `column`."""
+    return _with_plain_values(_of_memory(source, column))
+
+
+def sheet_of_arrow(table: Any, path: Path) -> Sheet:
+    return _with_plain_values(_of_arrow(table, path, first_row=1))
 
 
 def read_parquet(path: Path) -> Sheet:
@@ -54,14 +59,17 @@ def read_parquet(path: Path) -> Sheet:
             table.validate(full=True)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"{path} is a damaged Parquet file: {error}") from None
-    return _with_plain_values(_of_arrow(table, path, first_row=1))
+    return sheet_of_arrow(table, path)
 
 
-def _of_memory(source: InMemory) -> Sheet:
+def _of_memory(source: InMemory, column: str = "text") -> Sheet:
     import pandas
     import pyarrow
 
     table = source.table
+    if isinstance(table, Sequence | np.ndarray | pandas.Series | pandas.Index):
+        rows = [row if isinstance(row, dict) else {column: row} for row in table]
+        table = pandas.DataFrame(rows, dtype=object)
     if isinstance(table, pandas.DataFrame):  # Arrow would refuse a column of mixed shapes.
         if any(table.index.names):
             table = table.reset_index(allow_duplicates=True)
@@ -77,7 +85,7 @@ def _of_memory(source: InMemory) -> Sheet:
         return _of_arrow(pyarrow.table(table), source, first_row=0)
     except (TypeError, ValueError):
         raise UserError(
-            f"{source} must be a path, a pandas DataFrame or a Hugging Face Dataset, not a "
+            f"{source} must be a path, a list, a pandas DataFrame or a Hugging Face Dataset, not a "
             f"{type(source.table).__name__}."
         ) from None
 

@@ -11,7 +11,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from datamodules.formats.sheets import Sheet, find_column, has_columns, is_position, positions
+from datamodules.formats.sheets import (
+    FOR_CLASSES,
+    Sheet,
+    find_column,
+    has_columns,
+    is_position,
+    positions,
+)
 from lightprobe_core.errors import UserError, each_line
 
 
@@ -32,12 +39,12 @@ def is_json(path: Path, lines: Sequence[str]) -> bool:
     opening = "".join(line.strip()[:9] for line in lines[:50]) or next(filter(None, lines), "")
     if {".json", ".jsonl", ".ndjson"} & {*path.suffixes} or opening.startswith("{"):
         return True
-    return bool(re.match(r"\[\s*[\[{]", opening)) and not {".csv", ".tsv"} & {*path.suffixes}
+    return bool(re.match(r'\[\s*[\[{"]', opening)) and not {".csv", ".tsv"} & {*path.suffixes}
 
 
 def read_json(path: Path, lines: Sequence[str], required: Sequence[str]) -> Sheet:
     numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
-    if len(numbers) > 1 and _is_row(_on_line(lines[numbers[0] - 1])):
+    if len(numbers) > 1 and isinstance(_on_line(lines[numbers[0] - 1]), dict | list | str):
         return _sheet(path, "line", numbers, map(_on_line, filter(str.strip, lines)), required)
     try:
         document = _decode("\n".join(lines))
@@ -64,11 +71,21 @@ def _is_row(value: Any) -> bool:
     return isinstance(value, dict | list)
 
 
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(type(text) is str for text in value)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(message, dict) for message in value)
+
+
 def _rows_in(document: Any, required: Sequence[str], path: Path) -> list[Any] | None:
     """None if the document is itself the only row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     values = list(document.values())
+    if len(values) == len(required) == 1 and _are_texts(values[0]):  # Such as {"prompts": [texts]}.
+        return None if has_columns(list(document), required, path) else list(values[0])
     if not has_columns(list(document), required, path):  # Such as {"data": [rows]}.
         inner = [rows for rows in values if isinstance(rows, list) and rows and _is_row(rows[0])]
         if len(inner) != 1 or not isinstance(inner[0][0], list):
@@ -89,8 +106,13 @@ def _sheet(
         number, row = numbered
         if isinstance(row, list) and all(map(is_position, required)):
             row = dict(zip(positions(len(row)), row, strict=True))
+        if len(required) == 1 and (isinstance(row, str) or _is_chat(row)):
+            row = {required[0]: row}
         if not isinstance(row, dict):
-            raise UserError(f"{path}, {unit} {number}: expected one JSON object for each row.")
+            hint = f" {FOR_CLASSES}" if isinstance(row, str) else ""
+            raise UserError(
+                f"{path}, {unit} {number}: expected one JSON object for each row.{hint}"
+            )
         for name, value in row.items():
             columns[name][number] = json.dumps(value) if isinstance(value, bool) else value
 

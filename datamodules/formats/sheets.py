@@ -17,6 +17,7 @@ Field = str | list[Any] | dict[str, Any]
 Place = tuple[tuple[str, str | int], ...]
 """A row's `row` from 0 and its `id`, if it has one. Also its `file` or `column`, of several."""
 
+FOR_CLASSES = "Texts with no labels need a file for each class: data.train={a: FILE, b: FILE}."
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,14}")
 
 

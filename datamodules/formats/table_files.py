@@ -1,21 +1,24 @@
 """Reading a table of any format, from a file or from memory. One that is not read is named."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from datamodules.formats.class_files import ByClass, as_lines, name_of_files, stacked
 from datamodules.formats.delimited import read_delimited
 from datamodules.formats.frames import InMemory, read_in_memory, read_parquet
 from datamodules.formats.json_rows import is_json, read_json
+from datamodules.formats.saved_datasets import read_saved, saved_digest
 from datamodules.formats.sheets import MissingColumns, Sheet, has_columns
-from lightprobe_core.errors import UserError
+from lightprobe_core.errors import UserError, each
 from lightprobe_core.lines import content_digest, opened, read_lines
+from lightprobe_core.storage import value_digest
 
 Given = str | Path | InMemory | Any
-"""A path, or a table in memory."""
-Origin = Path | InMemory
+"""A path, a table in memory, or a mapping from each class to one of those."""
+Origin = Path | InMemory | ByClass
 
 _SAVE = "which is not read. Save it as CSV, JSON Lines or Parquet."
 _UNPACK = "Unpack it, or give it a name that ends in"
@@ -45,9 +48,24 @@ def read_sheet(origin: Origin, required: Sequence[str], encoding: str) -> Sheet:
     return sheet_of(origin, lines_of(origin, encoding), required)
 
 
+def read_classes(origin: ByClass, required: Sequence[str], label: str, encoding: str) -> Sheet:
+    """As `read_sheet`, with the classes in the column `label`. A file may have a text a line."""
+
+    def read(part: Path | InMemory) -> Sheet:
+        lines = lines_of(part, encoding)
+        if lines and isinstance(part, Path) and len(required) == 1:
+            return as_lines(part, lines, required[0]) or sheet_of(part, lines, required)
+        return sheet_of(part, lines, required)
+
+    names, parts = zip(*origin.parts, strict=True)
+    return stacked(origin, dict(zip(names, each(read, parts), strict=True)), required, label)
+
+
 def lines_of(origin: Origin, encoding: str) -> list[str] | None:
     """None for a table whose columns have types, which has no lines."""
-    if isinstance(origin, InMemory) or is_parquet(origin):
+    if isinstance(origin, ByClass):
+        raise UserError(f"{origin}: only task=label takes a file for each class.")
+    if isinstance(origin, InMemory) or has_types(origin):
         return None
     if origin.suffix.lower() in (".rds", ".rda", ".rdata"):
         raise UserError(f"{origin} is in R's own format, {_SAVE}")
@@ -60,11 +78,12 @@ def lines_of(origin: Origin, encoding: str) -> list[str] | None:
 
 def sheet_of(origin: Origin, lines: list[str] | None, required: Sequence[str]) -> Sheet:
     """From what `lines_of` gave."""
+    assert not isinstance(origin, ByClass)
     sheet = None
     if isinstance(origin, InMemory):
-        sheet = read_in_memory(origin)
+        sheet = read_in_memory(origin, required[0])
     elif lines is None:
-        sheet = read_parquet(origin)
+        sheet = read_saved(origin) if origin.is_dir() else read_parquet(origin)
     elif any(map(str.strip, lines)):
         sheet = (read_json if is_json(origin, lines) else read_delimited)(origin, lines, required)
     if not sheet:
@@ -84,6 +103,18 @@ def located(given: str | PathLike[str]) -> Path:
 
 def origin_of(given: Given, name: str = "table") -> Origin:
     """`name` is for a table in memory that has none."""
+    if isinstance(given, ByClass):
+        return given
+    if not isinstance(given, Mapping) or hasattr(given, "with_format"):  # A `DatasetDict`.
+        return _one_origin(given, name)
+    if not given or not all(str(label).strip() for label in given):
+        raise UserError(f"The {name} must name each class, as in {{a: a.json, b: b.json}}.")
+    parts = [(str(label), _one_origin(part, f"{label} texts")) for label, part in given.items()]
+    are_files = all(isinstance(part, Path) for _, part in parts)
+    return ByClass(tuple(parts), name_of_files(given) if are_files else name)
+
+
+def _one_origin(given: Given, name: str) -> Path | InMemory:
     if isinstance(given, str | PathLike):
         return located(given)
     return given if isinstance(given, InMemory) else InMemory(given, name)
@@ -91,11 +122,24 @@ def origin_of(given: Given, name: str = "table") -> Origin:
 
 def digest_of(origin: Origin) -> str:
     """Call it first: it refuses a huge file."""
-    return origin.digest() if isinstance(origin, InMemory) else content_digest(origin)
+    if isinstance(origin, ByClass):
+        return value_digest([(label, digest_of(part)) for label, part in origin.parts])
+    if isinstance(origin, InMemory):
+        return origin.digest()
+    return saved_digest(origin) if origin.is_dir() else content_digest(origin)
 
 
-def is_parquet(path: Path) -> bool:
-    return _opening(path).startswith(b"PAR1")
+def is_on_disk(origin: Origin) -> bool:
+    parts = [part for _, part in origin.parts] if isinstance(origin, ByClass) else [origin]
+    return all(isinstance(part, Path) for part in parts)
+
+
+def has_types(path: Path) -> bool:
+    """Whether it is Parquet or the folder of a saved `Dataset`, and so has no lines."""
+    return path.is_dir() or _opening(path).startswith(b"PAR1")
+
+
+is_parquet = has_types
 
 
 def _opening(path: Path) -> bytes:
