@@ -82,6 +82,10 @@ class TokenReader(Protocol):
     def of_text(self, string: str) -> Tokenised:
         """The tokens that the model puts around a text are not chosen."""
 
+    @property
+    def separates_pairs(self) -> bool:
+        """Whether it has a token that marks where one text of a pair ends, as BERT has."""
+
     def of_pair(self, first: str, second: str) -> Tokenised:
         """In the tokenizer's own form for pairs. `string` has a line for each."""
 

@@ -92,6 +92,13 @@ class HuggingFaceTokenReader:
         text = Tokenised(string, ids, np.array(offsets), np.ones(len(ids), bool))
         return _framed(text, self.frame.prefix, self.frame.suffix)
 
+    @cached_property
+    def separates_pairs(self) -> bool:
+        # Llama's tokenizer repeats the start token, though the model never learned pairs that way.
+        parts = [part for part, _ in self._pair_form]
+        between = parts[parts.index("first") + 1 : parts.index("second")]
+        return any(part != self.tokenizer.bos_token_id for part in between)
+
     def of_pair(self, first: str, second: str) -> Tokenised:
         texts = {"first": (first, 0), "second": (second, len(first) + 1)}
         tokens: list[tuple[int, Sequence[int], bool, int]] = []

@@ -43,6 +43,9 @@ class Locator:
     A chat's first token is left out, as a plain text's start token is, unless `pools_first_token`.
     Its state says nothing of the text, and can be over a hundred times as long as any other.
 
+    A pair is one running text, as a prompt and its completion are, unless the model has a separator
+    for pairs, or `glues_pairs`.
+
     With `chat`, a plain text is the user's turn, and a pair is that and the reply. Every chat gets
     the `system` prompt and the `template_kwargs`.
     """
@@ -52,6 +55,7 @@ class Locator:
     tokens: str | None = None
     generation_prompt: bool = False
     pools_first_token: bool = False
+    glues_pairs: bool = False
     chat: bool = False
     system: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -120,7 +124,11 @@ class Locator:
             return self._of_chat(reader, row, role)
         if self.backbone and not reader and (row.chat or self.chat):
             raise UserError(f"{self.backbone.name} has no chat template, and this is a chat.")
-        if reader and not row.pair and self._holds_markers(reader, string):
+        pair = row.pair
+        if reader and pair and not (self.glues_pairs or reader.separates_pairs):
+            closing = row.closing_space if ends_in_space else ""
+            string, pair, by_tokens = row.gap.join(pair) + closing, None, True
+        if reader and not pair and self._holds_markers(reader, string):
             self._check_marked(reader, string)
             return reader.of_marked(string, role)
         for name in row.chat_columns or ():
@@ -129,8 +137,8 @@ class Locator:
             ] += 1
         if role != ALL:
             raise UserError(f"data.tokens={role} needs chats, and this is a plain text. {_AS_CHAT}")
-        if reader and row.pair:
-            return reader.of_pair(*row.pair)
+        if reader and pair:
+            return reader.of_pair(*pair)
         if reader and ends_in_space:
             self.seen["texts end in white space, which is read as the model tokenises it."] += 1
         return reader.of_text(string) if reader and by_tokens else None

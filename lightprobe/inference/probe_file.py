@@ -52,6 +52,8 @@ class TextSettings:
     """Of a chat, as in `Locator`."""
     content_only: bool = False
     """Give the template a chat's messages as they are, and take `content` for all of each."""
+    glues_pairs: bool = False
+    """Read a pair in the tokenizer's form, even if that puts nothing between the two."""
     by_words: bool = False
     """Read every text word by word, with a chat's JSON and markers as ordinary text."""
     spans_inside_words: bool = False

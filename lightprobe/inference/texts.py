@@ -94,6 +94,7 @@ class TextEncoder:
             tokens=settings.tokens,
             generation_prompt=settings.generation_prompt,
             pools_first_token=settings.pools_first_token,
+            glues_pairs=settings.glues_pairs,
             chat=settings.chat,
             system=settings.system,
             template_kwargs=settings.template_kwargs,

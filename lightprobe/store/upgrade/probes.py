@@ -88,6 +88,7 @@ def upgrade_probe(
             "reads_chats": record.get("reads_chats", False),
             "pools_first_token": True,
             "content_only": True,
+            "glues_pairs": True,
             "by_words": is_first_release,
             "spans_inside_words": is_first_release,
         },

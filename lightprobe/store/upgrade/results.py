@@ -169,6 +169,17 @@ def _had_chats(result: Result) -> bool:
     )
 
 
+def _had_pairs(result: Result) -> bool:
+    return _is_of_transformers(result) and isinstance(result.config.data.text_column, list)
+
+
+def _may_have_had_yes_or_no(result: Result) -> bool:
+    """Whole numbers with no more variance than 0 and 1 can have."""
+    baselines, is_auto = result.baselines, result.config.data.label_type == "auto"
+    is_several = result.is_table and bool(result.heads)
+    return is_several and is_auto and "constant" in baselines and baselines.get("mean", 1) < 0.5
+
+
 def _took_bfloat16_on_a_cpu(result: Result) -> bool:
     origin, asked = result.provenance, result.config.trainer.precision
     return (asked, origin.device, origin.precision) == ("auto", "cpu", "bfloat16")
@@ -243,5 +254,7 @@ CORRECTIONS = (
     Correction(3, _is_demonstration_without_steps, "the demonstration records every step's loss"),
     Correction(3, _had_windows, "a long text is read in the model's own context"),
     Correction(3, _had_chats, "a chat's first token is left out"),
+    Correction(3, _had_pairs, "a model with no separator reads a pair as one running text"),
+    Correction(3, _may_have_had_yes_or_no, "several columns of 0 and 1 are classes"),
     Correction(3, _took_bfloat16_on_a_cpu, "a CPU trains in float32"),
 )

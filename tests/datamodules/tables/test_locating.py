@@ -123,7 +123,17 @@ def test_closing_white_space_is_the_last_token(chat_model):
     assert_same(found, plain_states(chat_model, ids, 2)[[-1, -2]])
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "xlnet", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_without_a_separator_a_pair_is_one_running_text(tiny_models, name):
+    pair, folder = ("The cat sat", "on the mat"), tiny_models[name]
+    [joined], [whole] = (
+        read(folder, [given], tokens="all")[0].texts
+        for given in (row("\n".join(pair), pair=pair), row("The cat sat on the mat"))
+    )
+    assert joined.tokens == whole.tokens
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "xlnet"])
 def test_a_pair_has_the_tokenizers_own_form(tiny_models, name):
     pair, folder = ("The cat sat", "on the mat"), tiny_models[name]
     given = transformers.AutoTokenizer.from_pretrained(folder)(
