@@ -106,6 +106,8 @@ class _StartTokens(threading.local):
         keys = ("bos_token_id", "eos_token_id")
         named = [getattr(config, key, None) for config in configs for key in keys]
         self.ids = [id_ for ids in named for id_ in (ids if isinstance(ids, list) else [ids])]
+        self.ids = [id_ for id_ in self.ids if id_ is not None]
+        self.model = model
         self.calls: list[dict[str, Any]] = []
 
     def enter(
@@ -122,23 +124,35 @@ class _StartTokens(threading.local):
     def among(self, states: Tensor) -> Tensor:
         """[batch, tokens], for states [batch, tokens, dim]."""
         found = torch.zeros(states.shape[:2], dtype=torch.bool, device=states.device)
-        ids, mask, positions = map(self._given, ("input_ids", "attention_mask", "position_ids"))
-        if ids is None:  # Of embeddings, nothing tells which is a start token's.
+        mask, positions = map(self._given, ("attention_mask", "position_ids"))
+        if (is_start := self._are_start_tokens()) is None:
             return found
+        length = is_start.shape[1]
         if mask is not None:  # With a cache, it covers the earlier tokens too.
-            is_first = (mask.long().cumsum(1) <= 1)[:, -ids.shape[1] :]
+            is_first = (mask.long().cumsum(1) <= 1)[:, -length:]
         elif self.calls[0]["continues"]:
             return found
         else:
-            is_first = (torch.arange(ids.shape[1]) if positions is None else positions) == 0
-        is_start = torch.isin(ids, ids.new_tensor([id_ for id_ in self.ids if id_ is not None]))
-        found[:, : ids.shape[1]] = is_first.to(ids.device) & (is_start | self.is_any_token)
+            is_first = (torch.arange(length) if positions is None else positions) == 0
+        found[:, :length] = is_first.to(is_start.device) & (is_start | self.is_any_token)
         return found
 
-    def _given(self, name: str) -> Tensor | None:
+    def _are_start_tokens(self) -> Tensor | None:
+        """[batch, tokens], by the call's ids or else its embeddings, wherever they stand."""
+        if (ids := self._given("input_ids")) is not None:
+            return torch.isin(ids, ids.new_tensor(self.ids))
+        if (embeddings := self._given("inputs_embeds", dimensions=3)) is None:
+            return None
+        table = self.model.get_input_embeddings()
+        known = [id_ for id_ in self.ids if 0 <= id_ < table.num_embeddings]
+        # Its `forward` is called directly, since a call of the module would set off the edit.
+        starts = table.forward(torch.tensor(known, dtype=torch.long, device=embeddings.device))
+        return torch.isclose(embeddings[:, :, None], starts.to(embeddings)).all(-1).any(-1)
+
+    def _given(self, name: str, dimensions: int = 2) -> Tensor | None:
         values = (call.get(name) for call in self.calls)
         tensors = (value for value in values if isinstance(value, Tensor))
-        return next((tensor for tensor in tensors if tensor.ndim == 2), None)
+        return next((tensor for tensor in tensors if tensor.ndim == dimensions), None)
 
 
 def _holds_tokens(argument: object) -> bool:

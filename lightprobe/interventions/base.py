@@ -146,5 +146,5 @@ def _table_passages(data: TableDataModule) -> Passages:
         group_numbers(rows)[first_rows],
         classes[members_of(text_ranges[tested])],
         [Prompt(located.texts[n], (a, b)) for n, (a, b) in zip(text_of_row, within, strict=True)],
-        any(row.chat for row in rows),
+        data.locator.chat or any(row.chat for row in rows),
     )
