@@ -138,7 +138,7 @@ def _table_passages(data: TableDataModule) -> Passages:
     text_of_row = np.searchsorted(text_ranges[:, 1], words[:, 0], side="right")
     tested, first_rows = np.unique(text_of_row, return_index=True)
     classes = np.full(text_ranges[-1, 1], NO_TARGET)
-    if data.classes:
+    if data.classes and len(data.subtasks) == 1:
         classes[members_of(words)] = data.labels["test"].repeat(sizes_of(words))
     within = (words - text_ranges[text_of_row, :1]).tolist()
     return Passages(

@@ -146,7 +146,8 @@ class Erase(Intervention):
                 real if name == REAL else control_labels(control, real, real, forms, seed)
                 for real in by_subtask
             ]
-            return (columns[0] if data.classes else np.stack(columns, axis=1))[labelled]
+            is_one_class = data.classes and len(columns) == 1
+            return (columns[0] if is_one_class else np.stack(columns, 1).astype(float))[labelled]
 
         erasers = fit_erasers(vectors, [*map(labels, names)], rows[labelled], data.device)
         return dict(zip(names, erasers, strict=True))

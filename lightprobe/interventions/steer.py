@@ -43,6 +43,8 @@ class Steer(Intervention):
     ) -> None:
         super().__init__(task, data, editor)
         config = task.config
+        if len(data.subtasks) > 1 and data.classes:
+            raise UserError("interventions: steer needs one direction. Name one data.label_column.")
         if len(data.classes) != 2:
             found = f"{len(data.classes):,} classes" if data.classes else "quantities"
             raise UserError(f"interventions: steer needs two classes, and the labels are {found}.")
