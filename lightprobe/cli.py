@@ -23,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     parsed, overrides = parser.parse_known_args(argv)
     arguments = vars(parsed)
-    if overrides and "config" not in arguments:
+    if "overrides" in arguments:
+        arguments["overrides"] = overrides
+    elif overrides and "config" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     in_main_thread = threading.current_thread() is threading.main_thread()
     earlier = signal.signal(signal.SIGTERM, _terminate) if in_main_thread else None
@@ -136,6 +138,29 @@ def predict(parser: ArgumentParser) -> None:
     )
 
 
+def answer(parser: ArgumentParser) -> None:
+    """Have a model answer a table's questions, and grade its replies. It resumes if stopped."""
+    parser.set_defaults(run="answer:answer", overrides=[])
+    parser.add_argument("model", metavar="MODEL", help="a causal model's name or folder")
+    parser.add_argument("table", type=Path, metavar="FILE")
+    parser.add_argument(
+        "--question",
+        required=True,
+        metavar="COLUMN",
+        help='of texts or chats, or a template of columns such as "Where is {city}?"',
+    )
+    parser.add_argument(
+        "--gold", required=True, metavar="COLUMN", help="of the right answer, or a list of them"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="a new .csv, .tsv or .jsonl file"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=int, default=32, metavar="N", help="of a reply (default: 32)"
+    )
+    parser.epilog = "Any further key=value says how to load or prompt it, such as backbone.dtype."
+
+
 def extract(parser: ArgumentParser) -> None:
     """Export a layer's vectors, one safetensors file per split, as the backbone gave them."""
     parser.set_defaults(run="extract:extract")
@@ -237,4 +262,16 @@ def convert(parser: ArgumentParser) -> None:
     )
 
 
-COMMANDS = (check, train, report, compare, predict, extract, cache, dashboard, pretrain, convert)
+COMMANDS = (
+    check,
+    train,
+    report,
+    compare,
+    predict,
+    answer,
+    extract,
+    cache,
+    dashboard,
+    pretrain,
+    convert,
+)

@@ -156,7 +156,7 @@ def setting_keys(frame: pd.DataFrame) -> list[str]:
 
 
 def csv_text(table: pd.DataFrame) -> str:
-    return table.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
+    return table.map(as_text).rename(columns=as_text).to_csv(index=False, lineterminator="\n")
 
 
 def short_names(values: pd.Series) -> pd.Series:
@@ -167,7 +167,7 @@ def short_names(values: pd.Series) -> pd.Series:
     return short.mask(values.groupby(short, dropna=False).transform("nunique") > 1, values)
 
 
-def _as_text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
     is_formula = isinstance(value, str) and re.match(r"[=+@\t\r]|-(?![\d.,]+$)", value)
     return f"'{value}" if is_formula else value

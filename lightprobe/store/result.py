@@ -23,6 +23,9 @@ LIKELIHOOD = "model_likelihood"
 COLUMN = "column:"
 """Opens the name of a baseline that is a column of the table."""
 
+PROMPTS = "prompts:"
+"""Among `data_hashes`, the name of the file of `steer.prompts` begins so."""
+
 Points = list[dict[str, float]]
 """A curve. A point's first entry is its place on it."""
 
@@ -115,14 +118,26 @@ class Nested(JsonRecord):
     """The saved layer's alone."""
 
 
+class SteeredReply(JsonRecord):
+    prompt: str
+    strength: float
+    """Positive is towards `classes[1]`, and 0 is no edit."""
+    control: bool
+    text: str
+    kl_bits: float
+    """KL(clean, edited) of its first token."""
+
+
 class Effect(JsonRecord):
     """What an intervention did to the model. Its numbers have the names that it gave them."""
 
     intervals: dict[str, list[float]]
     verdict: str = ""
+    """Steering without `steer.answers` has none."""
     reason: str = ""
     by_class: dict[str, "Effect"] = field(default_factory=dict)
     strengths: list["Effect"] = field(default_factory=list)
+    replies: list[SteeredReply] = field(default_factory=list)
 
 
 class Caution(JsonRecord):
@@ -264,7 +279,8 @@ def config_columns(result: Result) -> dict[str, Any]:
     # A blend of layers brings a score of its own name, which is no further setting.
     flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
     flat["backbone.layer"] = result.provenance.layer
-    flat["steer.answers"] = json.dumps(flat["steer.answers"], ensure_ascii=False)
+    mappings = {name: value for name, value in flat.items() if isinstance(value, dict)}
+    flat |= {name: json.dumps(value, ensure_ascii=False) for name, value in mappings.items()}
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else value
         for name, value in flat.items()

@@ -63,6 +63,7 @@ TABLES: list[Callable[[Study], Iterator[ReportTable]]] = [
     tables.sources,
     checkpoints.step_table,
     interventions.effect_tables,
+    interventions.reply_tables,
     transfer.transfer_table,
     tables.by_quantity,
     predictions.confident_errors,

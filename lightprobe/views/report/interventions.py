@@ -28,6 +28,7 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
+from lightprobe.views.replies import edits_of, replies_by_prompt
 from lightprobe.views.report.question import (
     Question,
     along_layers,
@@ -55,7 +56,7 @@ def effects_of(study: Study, name: str) -> pd.DataFrame:
     """A row for each place with this intervention: means over seeds, and the first's `cell`."""
     intervention, rows = interventions_in(*study.cells)[name], []
     for probe in study.probes[study.probes["control"] == ""].to_dict("records"):
-        if effect := study.cells[probe["cell"]].interventions.get(name):
+        if (effect := study.cells[probe["cell"]].interventions.get(name)) and effect.verdict:
             row = {
                 key: probe[key] for key in (*LINE, "layer", "cell", *SCORE_AND_INTERVAL, *STANDING)
             }
@@ -121,6 +122,25 @@ def effect_tables(study: Study) -> Iterator[ReportTable]:
             "chance."
         )
         yield from table_from(name, caption, rows)
+
+
+def reply_tables(study: Study) -> Iterator[ReportTable]:
+    """For each cell that wrote replies, a row for each prompt and a column for each edit."""
+    probes = study.probes[study.probes["control"] == ""].itertuples()
+    rows = [row for row in probes if replies_by_prompt(study.cells[row.cell])]
+    for count, row in enumerate(rows, start=1):
+        result = study.cells[row.cell]
+        edits = [f"{name} ({bits:.2f} bits)" for name, bits in edits_of(result)]
+        body = [
+            [group[0].prompt, *(reply.text for reply in group)]
+            for group in replies_by_prompt(result)
+        ]
+        caption = (
+            f"{row.question}: the replies of {_label(study, row)} under each edit. The bits are "
+            "its cost: the mean KL divergence of a reply's first token from that with no edit."
+        )
+        name = f"replies-{count}" if count > 1 else "replies"
+        yield ReportTable(name, caption, ["Prompt", *edits], body, is_prose=True)
 
 
 def read_and_used(question: Question) -> Iterator[Plot]:

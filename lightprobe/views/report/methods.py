@@ -11,8 +11,9 @@ from datamodules.splitting import TRANSFER
 from lightprobe.config import registry
 from lightprobe.store.choice import is_chosen_over_folds
 from lightprobe.store.files import natural_order
-from lightprobe.store.result import ASKED, LIKELIHOOD, Result, describe_layer, is_blend
+from lightprobe.store.result import ASKED, LIKELIHOOD, PROMPTS, Result, describe_layer, is_blend
 from lightprobe.store.study import Study, value_name
+from lightprobe.views.replies import replies_by_prompt
 from lightprobe.views.text import interventions_in
 
 MAX_LISTED = 8
@@ -120,6 +121,12 @@ def _on_scores(study: Study) -> Iterator[str]:
     if controls := [name for cell in cells for name in cell.config.controls]:
         yield f"The controls were {_listed(CONTROLS.get(name, name) for name in controls)}."
     yield from (intervention.description for intervention in interventions_in(*cells).values())
+    if any(map(replies_by_prompt, cells)):
+        yield (
+            "At the chosen layer, we added multiples of the distance between the class means along "
+            "the probe's direction to every token but a start token, and generated greedily. The "
+            "control was a random direction of the same length."
+        )
     seeds = _values(study.means["seeds"])
     yield "Scores are from one seed." if seeds == "1" else f"Scores are means over {seeds} seeds."
     yield "Intervals are 95% percentile intervals from 1,000 bootstrap resamples of the test set."
@@ -188,7 +195,9 @@ def _data(cell: Result) -> list[str]:
     if data.name and not (data.train or data.words):
         return [data.name]
     files = [
-        Path(name).name.removesuffix(".gz") for name in hashes if not name.startswith(TRANSFER)
+        Path(name).name.removesuffix(".gz")
+        for name in hashes
+        if not name.startswith((TRANSFER, PROMPTS))
     ]
     return files or ["each model's own vocabulary"]
 

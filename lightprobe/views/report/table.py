@@ -32,6 +32,8 @@ class ReportTable:
     caption: str
     columns: list[str]
     rows: list[list[str]]
+    is_prose: bool = False
+    """Whether its cells are sentences, which must wrap."""
 
     @property
     def numeric(self) -> list[bool]:
@@ -43,6 +45,8 @@ class ReportTable:
             " & ".join(map(latex_text, row)) + r" \\" for row in (self.columns, *self.rows)
         )
         alignment = "".join("r" if is_numeric else "l" for is_numeric in self.numeric)
+        if self.is_prose:
+            alignment = rf"p{{{0.8 / len(self.columns):.3f}\linewidth}}" * len(self.columns)
         lines = [
             r"% Needs \usepackage{booktabs}. Scripts other than Latin need XeLaTeX or LuaLaTeX.",
             r"\begin{table*}",

@@ -60,7 +60,7 @@ def run_name(cell: Cell) -> str:
 def with_shared_names(result: Result) -> Result:
     """Renames the tests and classes, whose names become parts of the names of scores.
 
-    A warning loses its message, which may quote a row.
+    A warning loses its message, which may quote a row, and steering loses its replies.
     """
     tests, shared = distinct_names(result.other_tests, _test_name), result.copy()
     shared.other_tests = {tests[name]: scores for name, scores in result.other_tests.items()}
@@ -71,6 +71,7 @@ def with_shared_names(result: Result) -> Result:
     shared.interventions = {name: effect.copy() for name, effect in result.interventions.items()}
     for effect in shared.interventions.values():
         effect.by_class = {class_name(name): part for name, part in effect.by_class.items()}
+        effect.pop("replies", None)
     return shared
 
 
