@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from tokenizers.decoders import DecodeStream
 
+from backbones.conversation import Conversation
 from backbones.corpus import word_spans
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from lightprobe_core.errors import UserError
@@ -21,7 +22,7 @@ OPEN_TOKENS = 8
 """The marker that closes a message may be spelt in this many ordinary tokens."""
 CONTEXT_TOKENS = 32
 """What opens a message lies within this many tokens of a special token or of the message."""
-TRIAL_CHAT = (("user", "Is it 5 o'clock?"), ("assistant", "No, it is not."), ("user", "Good."))
+TRIAL_CHAT = ("Is it 5 o'clock?", "No, it is not.")
 
 Span = tuple[int, int]
 
@@ -153,10 +154,9 @@ class RoleTokens:
 
 def check_role(reader: HuggingFaceTokenReader, role: str, make: Callable[[], Chooser]) -> None:
     """Refuse a model whose tokens, spelt out again, do not show the role as its messages do."""
-    roles = {"system": [("system", "Be brief.")]}.get(role, [])
-    chat = [{"role": speaker, "content": text} for speaker, text in (*roles, *TRIAL_CHAT)]
-    string = reader.template.render(chat)
-    expected = reader.of_marked(string, role)
+    chat = Conversation.of_turns(*TRIAL_CHAT)
+    chat = chat.with_system("Be brief.") if role == "system" else chat
+    expected = reader.of_marked(reader.as_written(chat, False), role)
     if [token for token, _ in make().add(expected.ids).units] != [*expected.chosen.nonzero()[0]]:
         raise UserError(
             f"The tokens of {reader.template.name} do not show where a {role!r} message lies, so "
