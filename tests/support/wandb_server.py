@@ -34,6 +34,8 @@ class Server(ThreadingHTTPServer):
             "viewer": {"id": "1", "entity": "team", "flags": '{"code_saving_enabled": true}'},
             "model": project | {"id": "1", "bucket": None},
             "upsertBucket": {"bucket": {"id": "1", "name": name or "run", "project": project}},
+            "project": {"artifact": None},
+            "createArtifact": {"artifact": {"id": "1", "state": "COMMITTED"}},
             "createRunFiles": {"files": files},
         }
         return 200, {"data": data}
