@@ -1,0 +1,193 @@
+"""Ordinary texts beside a table's own rows, for a probe that will watch long texts.
+
+One part joins the training negatives, and one sets the threshold. The third is held out: it shows
+the false alarms, and the table's test rows are buried in it.
+"""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.formats.sheets import MissingColumns, Names, names_of
+from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
+from datamodules.splitting import BACKGROUND, BURIED, SPLITS, THRESHOLD, split_named
+from datamodules.tables.columns import Columns, RowReader
+from datamodules.tables.loading import Table
+from datamodules.tables.rows import Row, Splits, plain_text
+from lightprobe_core.errors import UserError
+from lightprobe_core.lines import read_lines
+
+TRAINING_SHARE = HELD_OUT_SHARE = 0.25
+MAX_BURIED = 500
+"""Each costs as much as a long text to read and to cache."""
+USUAL_COLUMNS = ("text", "messages")
+
+
+def with_background(
+    table: Table,
+    source: Given,
+    negative: str,
+    *,
+    text_column: Names = "text",
+    role: str | None = None,
+    seed: int = 0,
+    encoding: str = "utf-8",
+) -> Table:
+    """The table, with more training rows and the splits `threshold`, `background` and `buried`.
+
+    Every text of `source` is of the class `negative`. A column `split` may give the three parts as
+    train, dev and test. `role` is the one whose messages the probe reads, if only one's.
+    """
+    rows = [*table.rows] or [row for split in SPLITS for row in table.splits[split]]
+    if odd := next((row for row in rows if row.pair or row.marked != row.text), None):
+        raise UserError(
+            f"data.background needs labels of whole texts or chats, and {odd.where} has a pair of "
+            "texts or a marked part."
+        )
+    origin, random = origin_of(source, "background"), np.random.default_rng(seed)
+    files = table.files | {f"{BACKGROUND}/{origin.name}": digest_of(origin)}
+    given = [_like(rows[0], row, role) for row in _read(origin, text_column, encoding)]
+    known = {plain_text(row) for part in (rows, *table.splits.values()) for row in part}
+    distinct = {key: row for row in given if (key := plain_text(row)) not in known}
+    # Each text is a group of its own, where the table's rows have groups.
+    first = None if rows[0].related is None else max(row.related or 0 for row in rows) + 1
+    texts = [
+        replace(row, label=negative, related=first and first + number)
+        for number, row in enumerate(distinct.values())
+    ]
+    train, threshold, held_out = _parts(texts, len(table.splits["train"]), origin, random)
+
+    tests = [[table.rows[index] for index in fold["test"]] for fold in table.folds]
+    tests = tests or [table.splits["test"]]
+    tests = [_sample(test, math.ceil(MAX_BURIED / len(tests)), random) for test in tests]
+    fillers = cycle(_sample(held_out, len(held_out), random))
+    # Shuffled, since a table whose classes take turns would give each its own fillers.
+    buried = [_bury(row, next(fillers), role) for test in tests for row in test]
+    ends = np.cumsum([*map(len, tests)])
+    shares = {
+        BURIED: np.split(np.arange(len(buried)), ends[:-1]),
+        BACKGROUND: np.array_split(np.arange(len(held_out)), len(tests)),
+    }
+
+    splits: Splits = table.splits | {THRESHOLD: threshold, BACKGROUND: held_out, BURIED: buried}
+    splits["train"] = [*splits["train"], *train]
+    added = len(table.rows) + np.arange(len(train))
+    note = (
+        f"Of the background {origin.name}, {len(train):,} texts join the training negatives, "
+        f"{len(threshold):,} set the threshold and {len(held_out):,} are held out. The threshold "
+        "holds for texts like them, and no longer than they are."
+    )
+    if dropped := len(given) - len(texts):
+        note += f" Left out as copies of its own texts or the table's: {dropped:,}."
+    return replace(
+        table,
+        splits=splits,
+        files=files,
+        notes=[*table.notes, note],
+        rows=[*table.rows, *train] if table.folds else (),
+        folds=[fold | {"train": np.concatenate([fold["train"], added])} for fold in table.folds],
+        shares=shares,
+    )
+
+
+def _read(origin: Origin, text_column: Names, encoding: str) -> list[Row]:
+    """A table, or a `.txt` file with a text on each line."""
+    if isinstance(origin, Path) and ".txt" in map(str.lower, origin.suffixes):
+        lines = {number: line.strip() for number, line in read_lines(origin, encoding)}
+        return [
+            Row(text, (0, len(text)), "", f"{origin}, line {number}")
+            for number, text in lines.items()
+            if text
+        ]
+    names = list(dict.fromkeys([names_of(text_column)[0], *USUAL_COLUMNS]))
+    for name in names:
+        try:
+            sheet = read_sheet(origin, [name], encoding)
+        except MissingColumns:
+            continue
+        return RowReader(sheet, Columns((name,), (), finds_split=True, needs_labels=False)).rows()
+    raise UserError(
+        f"data.background: {origin} has no column {' or '.join(map(repr, names))}. Name one so, "
+        "or give a .txt file with a text on each line."
+    )
+
+
+def _like(model: Row, row: Row, role: str | None) -> Row:
+    """Among chats, a plain text becomes a chat of one message."""
+    if row.chat and not model.chat:
+        raise UserError(f"{row.where}: the background holds chats, and the table plain texts.")
+    if model.chat and not row.chat:
+        return _as_chat(row, [{"role": role or "user", "content": row.text}])
+    return replace(row, span=(0, len(row.text)), second_span=None)
+
+
+def _parts(
+    texts: Sequence[Row], table_size: int, origin: Origin, random: np.random.Generator
+) -> list[list[Row]]:
+    """To train on, to set the threshold, and to hold out."""
+    if any(row.split for row in texts):
+        if odd := next((row for row in texts if not split_named(row.split)), None):
+            raise UserError(f"{odd.where}: {odd.split!r} names no split. Write train, dev or test.")
+        parts = [[row for row in texts if split_named(row.split) == split] for split in SPLITS]
+    else:
+        shuffled = _sample(texts, len(texts), random)
+        # More would drown the table's own rows.
+        train = min(int(TRAINING_SHARE * len(texts)), table_size)
+        tested = len(texts) - int(HELD_OUT_SHARE * len(texts))
+        parts = [shuffled[:train], shuffled[train:tested], shuffled[tested:]]
+    if not all(parts):
+        raise UserError(
+            "data.background: {} gives {:,} texts to train on, {:,} to set the threshold and {:,} "
+            "to test, not counting copies of the table's. It needs some of each, which a column "
+            "split calls train, dev and test.".format(origin, *map(len, parts))
+        )
+    return parts
+
+
+def _sample(rows: Sequence[Row], most: int, random: np.random.Generator) -> list[Row]:
+    return [rows[index] for index in random.permutation(len(rows))[:most]]
+
+
+def _bury(row: Row, filler: Row, role: str | None) -> Row:
+    """In the middle of the filler's text. Of a chat, the messages that are read grow."""
+    if not row.chat:
+        before, after = _halves(filler.text)
+        text = f"{before} {row.text} {after}".strip()
+        return replace(row, text=text, span=(0, len(text)), closing_space="")
+    others = json.loads(filler.chat)
+    before, after = _halves("\n".join(others[n]["content"] for n in _read_turns(others, role)))
+    messages = json.loads(row.chat)
+    turns = _read_turns(messages, role)
+    first, last = messages[turns[0]], messages[turns[-1]]
+    first["content"] = f"{before} {first['content']}".strip()
+    last["content"] = f"{last['content']} {after}".strip()
+    return _as_chat(row, messages)
+
+
+def _read_turns(messages: Sequence[dict[str, str]], role: str | None) -> list[int]:
+    """The places of the role's messages, or else of all but the system's."""
+    roles = [message["role"] for message in messages]
+    wanted = {role} if role in roles else set(roles) - {"system"} or {"system"}
+    return [place for place, name in enumerate(roles) if name in wanted]
+
+
+def _halves(text: str) -> tuple[str, str]:
+    """Cut near the middle: after a sentence if one ends there, or else between words."""
+    middle = cut = len(text) // 2
+    for pattern in (r"\s", r"[.!?]\s|[。\n]"):
+        ends = [match.end() for match in re.finditer(pattern, text)]
+        near = [end for end in ends if abs(end - middle) <= len(text) / 4]
+        cut = min(near, key=lambda end: abs(end - middle), default=cut)
+    return text[:cut].strip(), text[cut:].strip()
+
+
+def _as_chat(row: Row, messages: Sequence[dict[str, str]]) -> Row:
+    text = "\n".join(message["content"] for message in messages)
+    chat = json.dumps(messages, ensure_ascii=False)
+    return replace(row, text=text, span=(0, len(text)), chat=chat, closing_space="")
