@@ -3,14 +3,14 @@
     LIGHTPROBE_DATA=FOLDER python benchmarks/monitors.py [KEY=VALUE ...]
 
 The table is the user's messages of `chat/high_stakes.jsonl`, as plain text. Each quarter of it, by
-`pair_id`, is the test once. The background is runs of EWT that share no word's place: 100 of 40
-words to train on, 300 of 600 words for the threshold, and 75 more to bury the tests in.
-The model stops at layer 12, and reads about 450,000 tokens once.
+`pair_id`, is the test once. The background is runs of EWT's sentences, none used twice: 100
+of 40 words to train on, 300 of 600 words for the threshold, and 75 more to bury the tests in.
+The model stops at layer 12, and reads about 500,000 tokens once.
 """
 
 import json
 import sys
-from itertools import islice
+import random
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -25,3 +25,49 @@ RUNS = {"train": (100, 40), "dev": (300, 600), "test": (75, 600)}
 """By part of the background, how many texts it has and how many words each."""
 SHOWN = ("auroc", "auroc_buried", "recall_at_fpr", "false_positive_rate", "recall_buried")
 SHOWN += ("false_positive_rate_buried", "false_positive_rate_background")
+
+
+def background():
+    files = (f"ud/UD_English-EWT/en_ewt-ud-{part}.conllu.gz" for part in RUNS)
+    sentences = (sentence for name in files for sentence in read_conllu(data_file(name)))
+    runs = [(split, words) for split, (count, words) in RUNS.items() for _ in range(count)]
+    random.Random(0).shuffle(runs)  # The treebank is in order of genre.
+    for split, words in runs:
+        texts = []
+        while sum(len(text.words) for text in texts) < words:
+            texts.append(next(sentences).text("original"))
+        yield {"text": " ".join(text.string for text in texts), "split": split}
+
+
+def requests():
+    for row in map(json.loads, data_file("chat/high_stakes.jsonl").read_text().splitlines()):
+        said = [turn["content"] for turn in json.loads(row["inputs"]) if turn["role"] == "user"]
+        yield {"text": "\n".join(said), "label": row["labels"], "pair_id": row["pair_id"]}
+
+
+def written(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def main(overrides):
+    with TemporaryDirectory() as name:
+        folder, rows, quarters = Path(name), list(requests()), []
+        keys = MODEL | {"data.background": written(folder / "background.jsonl", background())}
+        keys |= {"data.positive_class": "high-stakes", "data.group_column": "pair_id"}
+        keys |= {"text_only": False, "wandb.mode": "disabled"}
+        print("quarter", *SHOWN, sep="\t")
+        for quarter in range(4):
+            for split, is_test in (("train", False), ("test", True)):
+                chosen = [row for row in rows if (row["pair_id"] % 4 == quarter) == is_test]
+                keys[f"data.{split}"] = written(folder / f"{split}.jsonl", chosen)
+            keys["output"] = folder / str(quarter)
+            settings = [f"{key}={value}" for key, value in keys.items()]
+            [result] = lightprobe.run("monitor", [*settings, *overrides]).results
+            quarters.append([result["metrics"][metric] for metric in SHOWN])
+            print(quarter, *(f"{value:.3f}" for value in quarters[-1]), sep="\t", flush=True)
+        print("mean", *(f"{fmean(part):.3f}" for part in zip(*quarters, strict=True)), sep="\t")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

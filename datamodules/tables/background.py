@@ -35,6 +35,7 @@ def with_background(
     negative: str,
     *,
     text_column: Names = "text",
+    label_column: Names = "label",
     role: str | None = None,
     seed: int = 0,
     encoding: str = "utf-8",
@@ -52,7 +53,10 @@ def with_background(
         )
     origin, random = origin_of(source, "background"), np.random.default_rng(seed)
     files = table.files | {f"{BACKGROUND}/{origin.name}": digest_of(origin)}
-    given = [_like(rows[0], row, role) for row in _read(origin, text_column, encoding)]
+    given = [_like(rows[0], row, role) for row in _read(origin, text_column, label_column, encoding)]
+    positives = {row.label for row in rows} - {negative}
+    if odd := next((row for row in given if row.label in positives), None):
+        raise UserError(f"{odd.where} is labelled {odd.label!r}, and a background is all negatives.")
     known = {plain_text(row) for part in (rows, *table.splits.values()) for row in part}
     distinct = {key: row for row in given if (key := plain_text(row)) not in known}
     # Each text is a group of its own, where the table's rows have groups.
@@ -65,9 +69,9 @@ def with_background(
 
     tests = [[table.rows[index] for index in fold["test"]] for fold in table.folds]
     tests = tests or [table.splits["test"]]
+    # This shuffles too, or a table whose classes take turns would give each its own fillers.
     tests = [_sample(test, math.ceil(MAX_BURIED / len(tests)), random) for test in tests]
     fillers = cycle(_sample(held_out, len(held_out), random))
-    # Shuffled, since a table whose classes take turns would give each its own fillers.
     buried = [_bury(row, next(fillers), role) for test in tests for row in test]
     ends = np.cumsum([*map(len, tests)])
     shares = {
@@ -96,8 +100,8 @@ def with_background(
     )
 
 
-def _read(origin: Origin, text_column: Names, encoding: str) -> list[Row]:
-    """A table, or a `.txt` file with a text on each line."""
+def _read(origin: Origin, text_column: Names, label_column: Names, encoding: str) -> list[Row]:
+    """A table, or a `.txt` file with a text on each line. Any labels are kept, to be checked."""
     if isinstance(origin, Path) and ".txt" in map(str.lower, origin.suffixes):
         lines = {number: line.strip() for number, line in read_lines(origin, encoding)}
         return [
@@ -111,7 +115,9 @@ def _read(origin: Origin, text_column: Names, encoding: str) -> list[Row]:
             sheet = read_sheet(origin, [name], encoding)
         except MissingColumns:
             continue
-        return RowReader(sheet, Columns((name,), (), finds_split=True, needs_labels=False)).rows()
+        rows = RowReader(sheet, Columns((name,), (), finds_split=True, needs_labels=False)).rows()
+        labels = sheet.strings(names_of(label_column)[0])
+        return [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
     raise UserError(
         f"data.background: {origin} has no column {' or '.join(map(repr, names))}. Name one so, "
         "or give a .txt file with a text on each line."

@@ -1,0 +1,150 @@
+"""`data.background`: its three parts, the threshold, and the tests of long texts."""
+
+import json
+import random
+
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import lightprobe
+from datamodules.tables.background import with_background
+from datamodules.tables.loading import load_table
+from lightprobe.config.cells import load_config
+from lightprobe.tasks.base import make_task
+from lightprobe.views.report.build import study_tables
+from lightprobe_core.errors import UserError
+from support.chats import chat
+
+WORDS = ["the", "cat", "dog", "sat", "on", "a", "mat", "ran"]
+
+
+def texts(count, length, seed):
+    generator = random.Random(seed)
+    return [" ".join(generator.choices(WORDS, k=length)) for _ in range(count)]
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture
+def keys(chat_model, tmp_path):
+    rows = [
+        {"text": f"{text} {'87'[n % 2]}", "label": ("calm", "alarm")[n % 2]}
+        for n, text in enumerate(texts(60, 6, seed=0))
+    ]
+    (tmp_path / "ordinary.txt").write_text("\n".join(texts(80, 40, seed=1)))
+    return {
+        "data.train": write(tmp_path / "table.jsonl", rows),
+        "data.background": str(tmp_path / "ordinary.txt"),
+        "data.positive_class": "alarm",
+        "data.group_column": "",
+        "data.false_positive_rate": 0.1,
+        "data.folds": 3,
+        "backbone.name": chat_model,
+        "backbone.layer": 0,
+        "trainer.max_epochs": 1,
+        "trainer.min_steps": 10,
+        "trainer.lr": 0.02,
+        "output": tmp_path / "run",
+        "wandb.mode": "disabled",
+    }
+
+
+def table_of(keys):
+    return make_task(load_config("monitor", keys)).table
+
+
+def test_no_fold_tests_what_it_trains_on_or_what_set_its_threshold(keys):
+    table, own = table_of(keys), table_of(keys | {"data.background": None})
+    folds, buried = [table, *table.later_folds()], table.splits["buried"]
+    for fold, alone in zip(folds, [own, *own.later_folds()], strict=True):
+        assert all(fold.splits[split] == alone.splits[split] for split in ("dev", "test"))
+        added = set(fold.splits["train"]) - set(alone.splits["train"])
+        parts = [added, fold.splits["threshold"], fold.splits["background"]]
+        assert [*map(len, parts)] == [20, 40, 20]
+        assert len({row.text for part in parts for row in part}) == 80
+        assert {row.label for part in parts for row in part} == {"calm"}
+        tested = [buried[index] for index in table.shares["buried"][fold.fold_number]]
+        inside = {row.where: row for row in fold.splits["test"]}
+        assert sorted(row.where for row in tested) == sorted(inside)
+        for row in tested:
+            before, after = row.text.split(f" {inside[row.where].text} ")
+            assert f"{before} {after}" in {filler.text for filler in parts[2]}
+            assert row.label == inside[row.where].label
+    assert sorted(n for share in table.shares["background"] for n in share) == [*range(20)]
+
+
+def test_the_reported_numbers_are_those_of_the_saved_probe(keys):
+    keys |= {"data.cross_validate": False, "data.folds": 5, "text_only": False}
+    done, splits = lightprobe.run("monitor", keys), table_of(keys).splits
+    [result] = done.results
+
+    def flagged(split, label):
+        chosen = [row.text for row in splits[split] if row.label == label]
+        return [line["flagged"] for line in done.probe.predict(chosen)]
+
+    assert result["training"]["threshold_negatives"] == 40
+    assert sum(flagged("threshold", "calm")) in (3, 4)  # The fourth highest is the threshold.
+    for name, flags in {
+        "recall_at_fpr": flagged("test", "alarm"),
+        "recall_buried": flagged("buried", "alarm"),
+        "false_positive_rate_buried": flagged("buried", "calm"),
+        "false_positive_rate_background": flagged("background", "calm"),
+    }.items():
+        assert result["metrics"][name] == pytest.approx(sum(flags) / len(flags))
+    for name, split in {"auroc": "test", "auroc_buried": "buried"}.items():
+        scores = done.probe.probabilities([row.text for row in splits[split]])[:, 1]
+        expected = roc_auc_score([row.label == "alarm" for row in splits[split]], scores)
+        assert result["metrics"][name] == pytest.approx(expected)
+    assert "no_background" not in [warning["code"] for warning in result["warnings"]]
+
+
+@pytest.mark.parametrize("has_background", [True, False])
+def test_cross_validation_counts_each_text_once_by_its_length(keys, has_background):
+    keys |= {} if has_background else {"data.background": None}
+    [result] = lightprobe.run("monitor", keys).results
+    rows, metrics = result["lists"]["flags_by_length"], result["metrics"]
+
+    def total(split, count, share=None):
+        chosen = [row for row in rows if row["texts"] == split and row[count]]
+        return sum(row[count] * (row[share] if share else 1) for row in chosen)
+
+    assert total("test", "positives") == total("test", "negatives") == 30
+    assert total("test", "positives", "recall") == pytest.approx(30 * metrics["recall_at_fpr"])
+    assert total("background", "negatives") == 20 * has_background
+    assert ("no_background" in [each["code"] for each in result["warnings"]]) != has_background
+    if has_background:
+        assert total("buried", "positives", "recall") == pytest.approx(30 * metrics["recall_buried"])
+        assert metrics["auroc_buried"] > 0.8
+    captions = [table.caption for table in study_tables(lightprobe.Study(keys["output"]))]
+    assert any(caption.startswith("Flags by length") for caption in captions)
+
+
+def test_among_chats_a_plain_text_is_a_message_and_only_the_role_grows(tmp_path):
+    rows = [{"text": chat(f"ask {n}", f"say {n}", system="s"), "label": n % 2} for n in range(20)]
+    ordinary = [{"text": f"One {n}. Two {n}."} for n in range(8)]
+    files = write(tmp_path / "a.jsonl", rows), write(tmp_path / "b.jsonl", ordinary * 2)
+    table = with_background(load_table(files[0]), files[1], "0", role="assistant")
+    assert "copies of its own texts or the table's: 8." in table.notes[-1]
+    assert "assistant" in repr(table.splits["threshold"][0].chat)
+    for row in table.splits["buried"]:
+        system, user, assistant = row.text.split("\n")
+        assert (system, user[:3], assistant.split()[::2]) == ("s", "ask", ["One", "say", "Two"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "message"),
+    [
+        ([{"body": "a"}], {}, "no column 'text' or 'messages'"),
+        ([{"text": "a"}, {"text": "b"}], {}, "gives 0 texts to train on"),
+        ([{"text": "a", "split": "other"}], {}, "'other' names no split"),
+        ([{"text": chat("a")}], {}, "holds chats, and the table plain texts"),
+        ([{"text": "a"}], {"data.positive_class": None}, "needs data.positive_class"),
+        ([{"text": "a", "label": "alarm"}], {}, "is labelled 'alarm'"),
+    ],
+)
+def test_a_background_that_cannot_serve_is_refused(keys, tmp_path, rows, changes, message):
+    with pytest.raises(UserError, match=message):
+        table_of(keys | changes | {"data.background": write(tmp_path / "b.jsonl", rows)})
