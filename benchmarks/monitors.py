@@ -9,16 +9,20 @@ The model stops at layer 12, and reads about 500,000 tokens once.
 """
 
 import json
-import sys
 import random
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from data_files import data_file
 
 import lightprobe
 from datamodules.formats.conllu import read_conllu
+
+Line = dict[str, Any]
 
 MODEL = {"backbone.name": "HuggingFaceTB/SmolLM2-135M-Instruct", "backbone.layer": 12}
 RUNS = {"train": (100, 40), "dev": (300, 600), "test": (75, 600)}
@@ -27,7 +31,7 @@ SHOWN = ("auroc", "auroc_buried", "recall_at_fpr", "false_positive_rate", "recal
 SHOWN += ("false_positive_rate_buried", "false_positive_rate_background")
 
 
-def background():
+def background() -> Iterator[Line]:
     files = (f"ud/UD_English-EWT/en_ewt-ud-{part}.conllu.gz" for part in RUNS)
     sentences = (sentence for name in files for sentence in read_conllu(data_file(name)))
     runs = [(split, words) for split, (count, words) in RUNS.items() for _ in range(count)]
@@ -35,22 +39,22 @@ def background():
     for split, words in runs:
         texts = []
         while sum(len(text.words) for text in texts) < words:
-            texts.append(next(sentences).text("original"))
+            texts.append(next(sentences).text("treebank"))
         yield {"text": " ".join(text.string for text in texts), "split": split}
 
 
-def requests():
+def requests() -> Iterator[Line]:
     for row in map(json.loads, data_file("chat/high_stakes.jsonl").read_text().splitlines()):
         said = [turn["content"] for turn in json.loads(row["inputs"]) if turn["role"] == "user"]
         yield {"text": "\n".join(said), "label": row["labels"], "pair_id": row["pair_id"]}
 
 
-def written(path, rows):
+def written(path: Path, rows: Iterable[Line]) -> str:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
 
 
-def main(overrides):
+def main(overrides: list[str]) -> None:
     with TemporaryDirectory() as name:
         folder, rows, quarters = Path(name), list(requests()), []
         keys = MODEL | {"data.background": written(folder / "background.jsonl", background())}

@@ -1,12 +1,12 @@
-# An attention probe over the tokens of your own texts or chats, at one layer:
+# A rolling probe over the tokens of your own texts or chats, at one layer:
 #   lightprobe train --config monitor data.train=FILE data.positive_class=CLASS \
-#     backbone.name=MODEL backbone.layer=N
+#     data.background=FILE backbone.name=MODEL backbone.layer=N
 # docs/chats.md has the rest.
 task: label
 data:
   require_positive_class: true # a monitor has to know which class to flag
 probe:
-  kind: attention
+  kind: rolling
 scores: []
 headline: auto # AUROC for two classes, and R2 for quantities
 text_only: true # what words and characters alone give

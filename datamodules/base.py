@@ -15,7 +15,7 @@ from torch import Tensor
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.classes import control_labels
-from datamodules.splitting import SPLITS
+from datamodules.splitting import MONITOR_SPLITS, SPLITS
 from datamodules.vectors.examples import EvaluationBatches, Examples, TrainingBatches
 from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
 from datamodules.vectors.sources import Source, fill_cache
@@ -170,7 +170,7 @@ class ProbeDataModule(LightningDataModule, ABC):
 
     @property
     def other_tests(self) -> list[str]:
-        return [name for name in self.splits if name not in SPLITS]
+        return [name for name in self.splits if name not in (*SPLITS, *MONITOR_SPLITS)]
 
     @property
     def tests(self) -> list[str]:
@@ -184,9 +184,11 @@ class ProbeDataModule(LightningDataModule, ABC):
         return other
 
     def without_other_tests(self) -> Self:
-        """The same data, with only `train`, `dev` and `test`."""
+        """The same data, without its transfer tests."""
         other = copy(self)
-        other.splits = {split: self.splits[split] for split in SPLITS}
+        other.splits = {
+            name: self.splits[name] for name in self.splits if name not in self.other_tests
+        }
         return other
 
     def with_vectors(self, matrices: Mapping[str, Tensor]) -> Self:

@@ -20,6 +20,8 @@ UNSEEN = "unseen:"
 """Opens the name of the part of a transfer test whose groups training lacks."""
 SOURCE = "source:"
 """Opens the name of a test on one source of a table, by a probe fitted to the others."""
+THRESHOLD, BACKGROUND, BURIED = MONITOR_SPLITS = ("threshold", "background", "buried")
+"""Ordinary texts that set a threshold, others that are held out, and test rows amid those."""
 HELD_OUT_SHARE = 0.1
 
 Item = TypeVar("Item")

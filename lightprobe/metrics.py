@@ -75,6 +75,11 @@ TEST_METRICS = (
     Metric("mse", lower_is_better=True, shown="in_run"),
     Metric("log_loss", lower_is_better=True, unit="bits", shown="in_run"),
     Metric("false_positive_rate", lower_is_better=True, shown="in_run"),
+    *(Metric(f"{name}_buried", shown="in_report") for name in ("auroc", "recall")),
+    *(
+        Metric(f"false_positive_rate_{texts}", lower_is_better=True, shown="in_report")
+        for texts in ("buried", "background")
+    ),
     Metric("selectivity"),
 )
 """Of those that a test gives, the ones that may lead."""

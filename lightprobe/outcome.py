@@ -35,6 +35,16 @@ class Leak(NamedTuple):
     example: str = ""
 
 
+class Scored(NamedTuple):
+    """What a monitor made of some texts. The tensors are [texts]."""
+
+    log_odds: Tensor
+    is_positive: Tensor
+    lengths: Tensor
+    unit: str
+    """Of the lengths."""
+
+
 @dataclass
 class Outcome:
     """A test, a solver and each score make one, and they add up to the probe's."""
@@ -59,6 +69,8 @@ class Outcome:
     """Findings that are no numbers, as JSON. Those of the first fold are stored and shown."""
     held_out: HeldOut | None = None
     """A fold's test scores, where they set the thresholds of the other fits."""
+    scored: dict[str, Scored] = field(default_factory=dict)
+    """A monitor's scores by split, kept until the thresholds of all the folds are known."""
 
     def add(self, other: Outcome) -> None:
         self.metrics |= other.metrics
@@ -71,6 +83,7 @@ class Outcome:
         self.units |= other.units
         self.states += other.states
         self.lists |= other.lists
+        self.scored |= other.scored
 
     def drop(self, metrics: Sequence[str]) -> None:
         self.baselines = [guess for guess in self.baselines if guess.metric not in metrics]

@@ -53,10 +53,14 @@ def with_background(
         )
     origin, random = origin_of(source, "background"), np.random.default_rng(seed)
     files = table.files | {f"{BACKGROUND}/{origin.name}": digest_of(origin)}
-    given = [_like(rows[0], row, role) for row in _read(origin, text_column, label_column, encoding)]
+    given = [
+        _like(rows[0], row, role) for row in _read(origin, text_column, label_column, encoding)
+    ]
     positives = {row.label for row in rows} - {negative}
     if odd := next((row for row in given if row.label in positives), None):
-        raise UserError(f"{odd.where} is labelled {odd.label!r}, and a background is all negatives.")
+        raise UserError(
+            f"{odd.where} is labelled {odd.label!r}, and a background is all negatives."
+        )
     known = {plain_text(row) for part in (rows, *table.splits.values()) for row in part}
     distinct = {key: row for row in given if (key := plain_text(row)) not in known}
     # Each text is a group of its own, where the table's rows have groups.

@@ -13,6 +13,7 @@ from backbones.ranges import members_of
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
 from datamodules.classes import Labelled, number_classes
+from datamodules.splitting import MONITOR_SPLITS
 from datamodules.tables.loading import WHOLE, Table
 from datamodules.tables.locating import ATTENTION, Located, Locator
 from datamodules.tables.related import group_numbers
@@ -178,6 +179,8 @@ class TableDataModule(ItemDataModule):
         self.sources = resolve_sources(sources)
         self.pooling, self.max_unknown = pooling, max_unknown
         self.counts += table.counts
+        for split in MONITOR_SPLITS if table.fold_number else ():  # All the folds share them.
+            del self.counts[f"{split}_examples"]
         self.locator = Locator(self.sources[0].backbone, pooling, tokens, generation_prompt)
         if pooler is None:
             located = {part: self.locator.locate(rows) for part, rows in table.parts.items()}
@@ -226,6 +229,14 @@ class TableDataModule(ItemDataModule):
         if split in self.table.fold:
             return WHOLE, self.located[WHOLE].words[self.table.fold[split]]
         return split, self.located[split].words
+
+    def lengths_read(self, split: str) -> tuple[str, np.ndarray]:
+        """Whether the probe reads tokens or words, and how many of each row: [rows]."""
+        part, words = self.words_of(split)
+        located = self.located[part]
+        ends = np.cumsum(np.append(0, located.weights()))
+        unit = "tokens" if located.texts[0].tokens else "words"
+        return unit, ends[words[:, 1]] - ends[words[:, 0]]
 
     def build(self) -> dict[str, Examples]:
         pooled = self.pooler.matrices(self.device)

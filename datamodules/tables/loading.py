@@ -6,14 +6,14 @@ finds the rows that must stay together, and `splits` divides them.
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from datamodules.formats.sheets import Names, names_of
 from datamodules.formats.table_files import Given, Origin, digest_of
-from datamodules.splitting import SPLITS, Fold, origins_by_split
+from datamodules.splitting import MONITOR_SPLITS, SPLITS, Fold, origins_by_split
 from datamodules.tables.columns import Columns, RowReader, read_columns
 from datamodules.tables.labels import LabelType, read_labels
 from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
@@ -52,6 +52,8 @@ class Table:
     fold_number: int = 0
     self_transfers: Sequence[str] = ()
     """Under cross-validation, the transfer tests that are this very table. They have no split."""
+    shares: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)
+    """With a background: of the splits `buried` and `background`, the rows that each fold tests."""
 
     @property
     def fold(self) -> Fold:
@@ -66,8 +68,11 @@ class Table:
 
     def later_folds(self) -> list["Table"]:
         """Only the first fold carries the transfer files and the counts of skipped rows."""
+        kept = {split: rows for split, rows in self.splits.items() if split in MONITOR_SPLITS}
         return [
-            replace(self, splits=_rows_of(fold, self.rows), counts=Counter(), fold_number=number)
+            replace(
+                self, splits=_rows_of(fold, self.rows) | kept, counts=Counter(), fold_number=number
+            )
             for number, fold in enumerate(self.folds[1:], start=1)
         ]
 

@@ -97,6 +97,7 @@ WARNINGS = {
         *("skipped_or_replaced", "test_in_training", "near_duplicates", "unmarked_punctuation"),
         *("unknown_architecture", "not_converged", "best_after_one_epoch"),
         *("not_above_control", "label_not_erased"),
+        *("no_background", "false_alarms"),
     )
 }
 

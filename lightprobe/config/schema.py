@@ -103,6 +103,9 @@ class TableKeys(ColumnKeys, FoldKeys):
         None, "Makes the text from a row's columns, as in `Is this true? {statement}`."
     )
     label_type: Literal["auto", "classes", "numbers"] = key("auto", "How to read the labels.")
+    background: str | None = key(
+        None, "Ordinary texts or chats: more negatives, and the threshold's source.", holds="path"
+    )
     tokens: str | None = key(
         None, "Pool `all` tokens or a role's, such as `user`, not words.", holds="name"
     )
@@ -318,7 +321,7 @@ class ExactKeys:
 class ProbeConfig(ExactKeys, StructuralKeys, MlpKeys):
     kind: str = key(
         "linear",
-        "`linear`, `mlp`, `attention` over a text's tokens, or a plugin's.",
+        "`linear`, `mlp`, `attention` or `rolling` over a text's tokens, or a plugin's.",
         needs="training",
         holds="name",
     )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from backbones.devices import precision_of
 from backbones.lightning_setup import quiet_trainer
 from datamodules.base import ProbeDataModule
+from datamodules.splitting import THRESHOLD
 from lightprobe.config import registry
 from lightprobe.fitting.resume import SavedFits, can_save, restore, state_of
 from lightprobe.fitting.solvers import Folds, Solving
@@ -209,6 +210,9 @@ class Fitter:
             outcome.other_tests = {split: tested[member] for split, tested in tests.items()}
             outcome.training |= calibrations[member].training
             outcome.held_out = calibrations[member].held_out
+        further = () if self.earlier else self.task.further_outcomes(bank, self.data, self.fold)
+        for outcome, more in zip(outcomes, further, strict=False):
+            outcome.add(more)
         return outcomes
 
     def test_rival(
@@ -226,10 +230,10 @@ class Fitter:
         return outcome
 
     def _calibrate(self, bank: ProbeBank, probes: Sequence[Probe]) -> list[Outcome]:
-        """Set what the bank's tests need. A fold's threshold has to wait for the other folds."""
+        """Set what the bank's tests need. With no background, a fold's threshold has to wait."""
         config, data = self.task.config, self.data
         flags_by_folds = self.task.refits and has_positive(config, data.classes)
-        if not (flags_by_folds and isinstance(bank, ClassifierProbe)):
+        if THRESHOLD in data.splits or not (flags_by_folds and isinstance(bank, ClassifierProbe)):
             settings = self.target.calibrate(bank, data, config)
         elif self.earlier:
             folds = [self.earlier[probe] for probe in probes]

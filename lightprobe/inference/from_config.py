@@ -125,6 +125,18 @@ def positive_class(config: Config, classes: Sequence[str]) -> str | None:
     return None
 
 
+def negative_class(config: Config, classes: Sequence[str]) -> str:
+    """The class of every text of the background."""
+    if not can_flag(classes):
+        found = f"{len(classes):,} classes" if classes else "numbers"
+        raise UserError(f"data.background needs two classes, and the labels are {found}.")
+    if (positive := positive_class(config, classes)) not in classes:
+        raise UserError(
+            f"data.background needs data.positive_class, which is {classes[0]!r} or {classes[1]!r}."
+        )
+    return classes[0] if classes[1] == positive else classes[1]
+
+
 def has_positive(config: Config, classes: Sequence[str]) -> bool:
     """Whether `classes[1]` is known to be the one to flag."""
     return len(classes) == 2 and classes[1] == positive_class(config, classes)

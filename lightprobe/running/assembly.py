@@ -41,6 +41,7 @@ from lightprobe.store.result import (
 )
 from lightprobe.store.upgrade.results import METHOD
 from lightprobe.tasks.base import AnyTask, TrainedTask
+from lightprobe.tasks.monitoring import flags_by_length
 from lightprobe.views.warnings.evidence import cautions_for
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import value_digest
@@ -90,6 +91,7 @@ def assemble_results(
         other_tests[source] = one_test.test(folds[None][fold], of_rivals)
 
     baselines = {name: subtasks[name] for name in rivals if name and is_rival_baseline(name)}
+    by_length = flags_by_length(folds[None])
     result = Result(
         config=Settings.from_json(to_dict(config)),
         provenance=origin,
@@ -108,7 +110,7 @@ def assemble_results(
         folds=[*map(one_test.fold, folds[None])] if has_folds else [],
         curves=real.curves,
         notes=list(task.notes),
-        lists=real.lists,
+        lists=real.lists | ({"flags_by_length": by_length} if by_length else {}),
         interventions={name: Effect.from_json(found) for name, found in run.interventions.items()},
         definitions=defined.to_store(real.metrics, real.curves, target.loss_unit),
         warnings=[],

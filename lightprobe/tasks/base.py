@@ -25,6 +25,7 @@ from lightprobe.config.schema import Config, DataConfig
 from lightprobe.outcome import Leak, Outcome, Record
 from lightprobe.tasks.targets import Target
 from lightprobe_core.lines import steady_files
+from probes import ProbeBank
 
 Data = TypeVar("Data", bound=ProbeDataModule)
 Predictions = Mapping[str, Mapping[str, Tensor]]
@@ -137,6 +138,10 @@ class TrainedTask(Task[Data]):
 
     def rival_baselines(self, backbone: Backbone | None) -> Sequence[RivalBaseline[Data]]:
         """Those for a cell of this backbone. One that serves several cells is the same object."""
+        return ()
+
+    def further_outcomes(self, bank: ProbeBank, data: Data, fold: int) -> Sequence[Outcome]:
+        """By member, what the task measures of a tested bank beyond its test splits, if any."""
         return ()
 
     @classmethod

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from backbones.base import Backbone
 from backbones.ranges import sizes_of
+from backbones.text import ALL
 from datamodules.splitting import UNSEEN
+from datamodules.tables.background import with_background
 from datamodules.tables.datamodule import ItemDataModule, TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.neighbours import near_duplicates
@@ -17,12 +19,19 @@ from datamodules.tables.rows import plain_text
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
-from lightprobe.inference.from_config import put_positive_second, row_options
-from lightprobe.outcome import Leak, Record, rounded, token_record
+from lightprobe.inference.from_config import (
+    has_positive,
+    negative_class,
+    put_positive_second,
+    row_options,
+)
+from lightprobe.outcome import Leak, Outcome, Record, rounded, token_record
 from lightprobe.tasks.base import Predictions, Preview, RivalBaseline, Tables, TrainedTask
+from lightprobe.tasks.monitoring import monitor_outcomes
 from lightprobe.tasks.table_baselines import Column, TextOnly
 from lightprobe.tasks.targets import Classes, Quantities, Tags, Target
 from lightprobe_core.errors import UserError
+from probes import ClassifierProbe, ProbeBank
 from probes.modules.bank import TOKEN_KEYS
 from probes.networks.layers import token_scores
 
@@ -69,6 +78,18 @@ class TableTask(LabelTask[TableDataModule]):
             seed=data.seed,
             encoding=data.encoding,
         )
+        if data.background:
+            labels = {row.label for row in self.table.rows or self.table.splits["train"]}
+            self.table = with_background(
+                self.table,
+                data.background,
+                negative_class(config, sorted(name for name in labels if isinstance(name, str))),
+                text_column=data.text_column,
+                label_column=data.label_column,
+                role=None if data.tokens == ALL else data.tokens,
+                seed=data.seed,
+                encoding=data.encoding,
+            )
         self.files, self.notes = self.table.files, self.table.notes
         self.has_folds = self.pools_folds = bool(self.table.folds)
         self.refits = self.has_folds and config.protocol == "sound"
@@ -146,6 +167,18 @@ class TableTask(LabelTask[TableDataModule]):
 
     def sources_of(self, data: TableDataModule, split: str) -> list[str]:
         return [row.source for row in data.table.splits[split]]
+
+    def further_outcomes(
+        self, bank: ProbeBank, data: TableDataModule, fold: int
+    ) -> Sequence[Outcome]:
+        is_monitor = self.config.data.background or self.config.data.require_positive_class
+        if (
+            is_monitor
+            and isinstance(bank, ClassifierProbe)
+            and has_positive(self.config, data.classes)
+        ):
+            return monitor_outcomes(bank, data, fold)
+        return ()
 
     def rival_baselines(self, backbone: Backbone | None) -> list[RivalBaseline[TableDataModule]]:
         return self._baselines

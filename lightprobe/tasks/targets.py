@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
 from datamodules.base import ProbeDataModule
+from datamodules.splitting import THRESHOLD
 from datamodules.vectors.examples import NO_TARGET
 from lightprobe.config.schema import Config
 from lightprobe.inference.answers import Answer
@@ -137,7 +138,8 @@ class Classes(Target[Data]):
         if not (isinstance(bank, ClassifierProbe) and has_positive(config, data.classes)):
             return {}
         rate, is_paper = config.data.false_positive_rate, config.protocol == "paper"
-        counts = bank.set_thresholds(data.val_dataloader(), rate, in_sample=is_paper)
+        negatives = data.evaluation[THRESHOLD if THRESHOLD in data.splits else "dev"]
+        counts = bank.set_thresholds(negatives, rate, in_sample=is_paper)
         found: dict[int, Point] = {
             member: {"threshold_negatives": count} for member, count in counts.items()
         }

@@ -184,6 +184,7 @@ def _describe_threshold(result: Result) -> str:
         return ""
     count = f"{result.training['threshold_negatives']:,.0f}"
     whose = "the other folds'" if result.folds and result.is_sound else count
+    whose = f"the background's {count}" if result.config.data.background else whose
     return (
         f"recall_at_fpr and false_positive_rate take {result.classes[1]!r} as positive, at a "
         f"threshold that was set on {whose} negatives for a rate of at most "

@@ -59,6 +59,8 @@ def shown_lists(result: Result) -> Iterator[tuple[str, list[dict[str, Any]]]]:
 
 
 def _flat(value: Any) -> Any:
+    if value is None:
+        return ""
     if type(value) is int:  # It names something, and takes no thousands' comma.
         return str(value)
     return " ".join(" · ".join(map(str, value)).split()) if isinstance(value, list) else value

@@ -7,7 +7,7 @@ data, the model, the training and the interventions.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 
-from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
+from datamodules.splitting import MONITOR_SPLITS, SPLITS, TRANSFER, UNSEEN
 from datamodules.tables.neighbours import MANY_NEAR_DUPLICATES
 from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS
@@ -73,6 +73,29 @@ def few_negatives(test: Evidence) -> Iterator[str]:
         yield kind(f"{loss} {shortfall} To use another, set data.false_positive_rate.")
 
 
+def no_background(test: Evidence) -> Iterator[str]:
+    config = test.results.config
+    is_monitor = config.data.require_positive_class and len(test.results.classes) == 2
+    reads_tokens = registry.probe_entry(config.probe.kind).pools_tokens
+    if test.split == "test" and is_monitor and reads_tokens and not config.data.background:
+        yield (
+            "This monitor has seen no ordinary text, so its scores hold only for texts as short as "
+            "the table's. On longer ones it raises more false alarms and ranks worse. Set "
+            "data.background to a file of ordinary texts as long as those that it will watch."
+        )
+
+
+def false_alarms(test: Evidence) -> Iterator[str]:
+    data, name = test.results.config.data, "false_positive_rate"
+    lowest, _ = test.scores.intervals.get(name, (0, 1))
+    if data.background and lowest > data.false_positive_rate:
+        yield (
+            f"The threshold flags {test.scores.metrics[name]:.0%} of the test's own negatives, "
+            f"though it was set for {100 * data.false_positive_rate:g}% of the background. If the "
+            "monitor will meet texts like them, add some to data.background."
+        )
+
+
 def unknown_words(test: Evidence) -> Iterator[str]:
     counts = test.results.counts
     # A word list, or a cross-validated table, is read as a whole.
@@ -135,7 +158,7 @@ def describe_lost(
     counts: Mapping[str, int], other_splits: Iterable[str], expected: Sequence[str], folds: int = 1
 ) -> str:
     """Empty if nothing was, and a `Note` unless the labelled data lost a large share."""
-    splits = ("train", "dev", "test", "list", "table", *other_splits)
+    splits = ("train", "dev", "test", "list", "table", *MONITOR_SPLITS, *other_splits)
     ordinary = {f"{split}_{unit}" for split in splits for unit in (*SIZES, *expected)}
     ordinary |= {name for name in counts if "_copies_of_" in name}  # They have notes of their own.
     lost = {name: count for name, count in counts.items() if count and name not in ordinary}

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from chats import chat
 from sklearn.metrics import roc_auc_score
 
 import lightprobe
@@ -13,7 +14,6 @@ from lightprobe.config.cells import load_config
 from lightprobe.tasks.base import make_task
 from lightprobe.views.report.build import study_tables
 from lightprobe_core.errors import UserError
-from support.chats import chat
 
 WORDS = ["the", "cat", "dog", "sat", "on", "a", "mat", "ran"]
 
@@ -116,7 +116,9 @@ def test_cross_validation_counts_each_text_once_by_its_length(keys, has_backgrou
     assert total("background", "negatives") == 20 * has_background
     assert ("no_background" in [each["code"] for each in result["warnings"]]) != has_background
     if has_background:
-        assert total("buried", "positives", "recall") == pytest.approx(30 * metrics["recall_buried"])
+        assert total("buried", "positives", "recall") == pytest.approx(
+            30 * metrics["recall_buried"]
+        )
         assert metrics["auroc_buried"] > 0.8
     captions = [table.caption for table in study_tables(lightprobe.Study(keys["output"]))]
     assert any(caption.startswith("Flags by length") for caption in captions)
