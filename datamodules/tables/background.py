@@ -76,7 +76,7 @@ def with_background(
     # This shuffles too, or a table whose classes take turns would give each its own fillers.
     tests = [_sample(test, math.ceil(MAX_BURIED / len(tests)), random) for test in tests]
     fillers = cycle(_sample(held_out, len(held_out), random))
-    buried = [_bury(row, next(fillers), role) for test in tests for row in test]
+    buried = [_bury(replace(row, scores=()), next(fillers), role) for test in tests for row in test]
     ends = np.cumsum([*map(len, tests)])
     shares = {
         BURIED: np.split(np.arange(len(buried)), ends[:-1]),

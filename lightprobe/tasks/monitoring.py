@@ -22,7 +22,8 @@ LENGTH_EDGES = (1, 32, 128, 512, 2048, 8192, 10**9)
 def monitor_outcomes(bank: ClassifierProbe, data: TableDataModule, fold: int) -> list[Outcome]:
     """By member. Each fold scores its own share of the background, so that none counts twice."""
     shares = {"test": np.arange(len(data.splits["test"]))}
-    shares |= {split: by_fold[fold] for split, by_fold in data.table.shares.items()}
+    if BURIED in data.splits:  # A baseline from a column has no scores for these texts.
+        shares |= {split: by_fold[fold] for split, by_fold in data.table.shares.items()}
     scored = {split: _scored(bank, data, split, rows) for split, rows in shares.items()}
     outcomes = [Outcome() for _ in bank.everyone]
     if BURIED in shares:

@@ -11,6 +11,7 @@ import lightprobe
 from datamodules.tables.background import with_background
 from datamodules.tables.loading import load_table
 from lightprobe.config.cells import load_config
+from lightprobe.store.study import Study
 from lightprobe.tasks.base import make_task
 from lightprobe.views.report.build import study_tables
 from lightprobe_core.errors import UserError
@@ -120,7 +121,7 @@ def test_cross_validation_counts_each_text_once_by_its_length(keys, has_backgrou
             30 * metrics["recall_buried"]
         )
         assert metrics["auroc_buried"] > 0.8
-    captions = [table.caption for table in study_tables(lightprobe.Study(keys["output"]))]
+    captions = [table.caption for table in study_tables(Study(keys["output"]))]
     assert any(caption.startswith("Flags by length") for caption in captions)
 
 
