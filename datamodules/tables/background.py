@@ -18,6 +18,7 @@ from datamodules.formats.sheets import MissingColumns, Names, names_of
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import BACKGROUND, BURIED, SPLITS, THRESHOLD, split_named
 from datamodules.tables.columns import Columns, RowReader
+from datamodules.tables.composing import Prompt
 from datamodules.tables.loading import Table
 from datamodules.tables.rows import Row, Splits, plain_text
 from lightprobe_core.errors import UserError
@@ -36,6 +37,7 @@ def with_background(
     *,
     text_column: Names = "text",
     label_column: Names = "label",
+    prompt: str | None = None,
     role: str | None = None,
     seed: int = 0,
     encoding: str = "utf-8",
@@ -44,6 +46,7 @@ def with_background(
 
     Every text of `source` is of the class `negative`. A column `split` may give the three parts as
     train, dev and test. `role` is the one whose messages the probe reads, if only one's.
+    `prompt` makes the texts if `source` has its columns.
     """
     rows = [*table.rows] or [row for split in SPLITS for row in table.splits[split]]
     if odd := next((row for row in rows if row.pair or row.marked != row.text), None):
@@ -54,7 +57,8 @@ def with_background(
     origin, random = origin_of(source, "background"), np.random.default_rng(seed)
     files = table.files | {f"{BACKGROUND}/{origin.name}": digest_of(origin)}
     given = [
-        _like(rows[0], row, role) for row in _read(origin, text_column, label_column, encoding)
+        _like(rows[0], row, role)
+        for row in _read(origin, text_column, label_column, prompt, encoding)
     ]
     positives = {row.label for row in rows} - {negative}
     if odd := next((row for row in given if row.label in positives), None):
@@ -104,7 +108,9 @@ def with_background(
     )
 
 
-def _read(origin: Origin, text_column: Names, label_column: Names, encoding: str) -> list[Row]:
+def _read(
+    origin: Origin, text_column: Names, label_column: Names, prompt: str | None, encoding: str
+) -> list[Row]:
     """A table, or a `.txt` file with a text on each line. Any labels are kept, to be checked."""
     if isinstance(origin, Path) and ".txt" in map(str.lower, origin.suffixes):
         lines = {number: line.strip() for number, line in read_lines(origin, encoding)}
@@ -114,12 +120,13 @@ def _read(origin: Origin, text_column: Names, label_column: Names, encoding: str
             if text
         ]
     names = list(dict.fromkeys([names_of(text_column)[0], *USUAL_COLUMNS]))
-    for name in names:
+    layouts = [Columns((), (), prompt=Prompt.parse(prompt))] if prompt else []
+    for columns in [*layouts, *(Columns((name,), ()) for name in names)]:
         try:
-            sheet = read_sheet(origin, [name], encoding)
+            sheet = read_sheet(origin, columns.required, encoding)
         except MissingColumns:
             continue
-        rows = RowReader(sheet, Columns((name,), (), finds_split=True, needs_labels=False)).rows()
+        rows = RowReader(sheet, replace(columns, finds_split=True, needs_labels=False)).rows()
         labels = sheet.strings(names_of(label_column)[0])
         return [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
     raise UserError(

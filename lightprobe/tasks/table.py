@@ -86,6 +86,7 @@ class TableTask(LabelTask[TableDataModule]):
                 negative_class(config, sorted(name for name in labels if isinstance(name, str))),
                 text_column=data.text_column,
                 label_column=data.label_column,
+                prompt=data.prompt,
                 role=None if data.tokens == ALL else data.tokens,
                 seed=data.seed,
                 encoding=data.encoding,
@@ -95,7 +96,9 @@ class TableTask(LabelTask[TableDataModule]):
         self.refits = self.has_folds and config.protocol == "sound"
         self.self_transfers = self.table.self_transfers
         if data.source_column:
-            self.held_out_sources = [*dict.fromkeys(row.source for row in self.table.rows)]
+            self.held_out_sources = [
+                *dict.fromkeys(row.source for row in self.table.rows if row.source)
+            ]
         self._baselines: list[RivalBaseline[TableDataModule]] = []
         if config.text_only:
             self._baselines.append(TextOnly())

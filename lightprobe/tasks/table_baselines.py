@@ -72,11 +72,14 @@ class Column(OneScore):
 
     def scores(self, data: TableDataModule) -> Mapping[str, np.ndarray]:
         splits = {split: data.table.splits[split] for split in data.splits}
-        return {
-            split: np.array([dict(row.scores)[self.column] for row in rows])
+        scores = {
+            split: np.array([dict(row.scores).get(self.column, np.nan) for row in rows])
             for split, rows in splits.items()
-            if all(self.column in dict(row.scores) for row in rows)
         }
+        # Texts of the background have no score, and train as the table's usual negative would.
+        if (lacking := np.isnan(train := scores["train"])).any():
+            train[lacking] = np.median(train[~lacking & (data.real_labels("train") == 0)])
+        return {split: part for split, part in scores.items() if not np.isnan(part).any()}
 
 
 def _logits(scores: Mapping[str, np.ndarray], labels: np.ndarray, size: int) -> dict[str, Tensor]:

@@ -125,6 +125,18 @@ def test_cross_validation_counts_each_text_once_by_its_length(keys, has_backgrou
     assert any(caption.startswith("Flags by length") for caption in captions)
 
 
+def test_a_background_is_no_source_and_needs_no_baseline_column(keys, tmp_path):
+    rows = [
+        {"text": text, "label": ("calm", "alarm")[n % 2], "site": "ab"[n // 12], "guess": n % 2}
+        for n, text in enumerate(texts(24, 6, seed=0))
+    ]
+    keys |= {"data.train": write(tmp_path / "sites.jsonl", rows), "data.folds": 5}
+    keys |= {"data.source_column": "site", "data.baseline_column": "guess", "text_only": False}
+    [result] = lightprobe.run("monitor", keys | {"trainer.save_probe": False}).results
+    assert list(result["other_tests"]) == ["source:a", "source:b"]
+    assert result["baselines"]["column:guess"] == 1
+
+
 def test_among_chats_a_plain_text_is_a_message_and_only_the_role_grows(tmp_path):
     rows = [{"text": chat(f"ask {n}", f"say {n}", system="s"), "label": n % 2} for n in range(20)]
     ordinary = [{"text": f"One {n}. Two {n}."} for n in range(8)]
