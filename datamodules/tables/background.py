@@ -4,7 +4,6 @@ One part joins the training negatives, and one sets the threshold. The third is 
 the false alarms, and the table's test rows are buried in it.
 """
 
-import json
 import math
 import re
 from collections.abc import Sequence
@@ -14,13 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
+from backbones.conversation import Conversation, Message
 from datamodules.formats.sheets import MissingColumns, Names, names_of
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import BACKGROUND, BURIED, SPLITS, THRESHOLD, split_named
 from datamodules.tables.columns import Columns, RowReader
 from datamodules.tables.composing import Prompt
 from datamodules.tables.loading import Table
-from datamodules.tables.rows import Row, Splits, plain_text
+from datamodules.tables.rows import Row, Splits, folded
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import read_lines
 
@@ -39,6 +39,7 @@ def with_background(
     label_column: Names = "label",
     prompt: str | None = None,
     role: str | None = None,
+    chat: bool = False,
     seed: int = 0,
     encoding: str = "utf-8",
 ) -> Table:
@@ -46,7 +47,8 @@ def with_background(
 
     Every text of `source` is of the class `negative`. A column `split` may give the three parts as
     train, dev and test. `role` is the one whose messages the probe reads, if only one's.
-    `prompt` makes the texts if `source` has its columns.
+    `prompt` makes the texts if `source` has its columns. With `chat`, the table's plain texts
+    will be read as chats.
     """
     rows = [*table.rows] or [row for split in SPLITS for row in table.splits[split]]
     if odd := next((row for row in rows if row.pair or row.marked != row.text), None):
@@ -56,8 +58,9 @@ def with_background(
         )
     origin, random = origin_of(source, "background"), np.random.default_rng(seed)
     files = table.files | {f"{BACKGROUND}/{origin.name}": digest_of(origin)}
+    among_chats = chat or bool(rows[0].chat)
     given = [
-        _like(rows[0], row, role)
+        _readable(row, among_chats, role)
         for row in _read(origin, text_column, label_column, prompt, encoding)
     ]
     positives = {row.label for row in rows} - {negative}
@@ -65,8 +68,8 @@ def with_background(
         raise UserError(
             f"{odd.where} is labelled {odd.label!r}, and a background is all negatives."
         )
-    known = {plain_text(row) for part in (rows, *table.splits.values()) for row in part}
-    distinct = {key: row for row in given if (key := plain_text(row)) not in known}
+    known = {folded(row.text) for part in (rows, *table.splits.values()) for row in part}
+    distinct = {key: row for row in given if (key := folded(row.text)) not in known}
     # Each text is a group of its own, where the table's rows have groups.
     first = None if rows[0].related is None else max(row.related or 0 for row in rows) + 1
     texts = [
@@ -80,7 +83,7 @@ def with_background(
     # This shuffles too, or a table whose classes take turns would give each its own fillers.
     tests = [_sample(test, math.ceil(MAX_BURIED / len(tests)), random) for test in tests]
     fillers = cycle(_sample(held_out, len(held_out), random))
-    buried = [_bury(replace(row, scores=()), next(fillers), role) for test in tests for row in test]
+    buried = [_bury(row, next(fillers), role) for test in tests for row in test]
     ends = np.cumsum([*map(len, tests)])
     shares = {
         BURIED: np.split(np.arange(len(buried)), ends[:-1]),
@@ -135,13 +138,15 @@ def _read(
     )
 
 
-def _like(model: Row, row: Row, role: str | None) -> Row:
-    """Among chats, a plain text becomes a chat of one message."""
-    if row.chat and not model.chat:
+def _readable(row: Row, among_chats: bool, role: str | None) -> Row:
+    """Among chats, a plain text is the user's turn."""
+    if row.chat and not among_chats:
         raise UserError(f"{row.where}: the background holds chats, and the table plain texts.")
-    if model.chat and not row.chat:
-        return _as_chat(row, [{"role": role or "user", "content": row.text}])
-    return replace(row, span=(0, len(row.text)), second_span=None)
+    if row.chat or not among_chats:
+        return replace(row, span=(0, len(row.text)), second_span=None)
+    if role not in (None, "user"):
+        raise UserError(f"{row.where}: data.tokens={role} needs a background of chats.")
+    return row.with_chat(Conversation.of_turns(row.text))
 
 
 def _parts(
@@ -173,25 +178,26 @@ def _sample(rows: Sequence[Row], most: int, random: np.random.Generator) -> list
 
 def _bury(row: Row, filler: Row, role: str | None) -> Row:
     """In the middle of the filler's text. Of a chat, the messages that are read grow."""
+    said = [filler.text]
+    if filler.chat:
+        said = [message["content"] for message in _messages_read(filler.chat.messages, role)]
+    before, after = _halves("\n".join(said))
+    row = replace(row, closing_space="", scores=())
     if not row.chat:
-        before, after = _halves(filler.text)
         text = f"{before} {row.text} {after}".strip()
-        return replace(row, text=text, span=(0, len(text)), closing_space="")
-    others = json.loads(filler.chat)
-    before, after = _halves("\n".join(others[n]["content"] for n in _read_turns(others, role)))
-    messages = json.loads(row.chat)
-    turns = _read_turns(messages, role)
-    first, last = messages[turns[0]], messages[turns[-1]]
-    first["content"] = f"{before} {first['content']}".strip()
-    last["content"] = f"{last['content']} {after}".strip()
-    return _as_chat(row, messages)
+        return replace(row, text=text, span=(0, len(text)))
+    messages = [dict(message) for message in row.chat.messages]
+    read = _messages_read(messages, role)
+    read[0]["content"] = f"{before} {read[0]['content']}".strip()
+    read[-1]["content"] = f"{read[-1]['content']} {after}".strip()
+    return row.with_chat(replace(row.chat, messages=messages, given=()))
 
 
-def _read_turns(messages: Sequence[dict[str, str]], role: str | None) -> list[int]:
-    """The places of the role's messages, or else of all but the system's."""
-    roles = [message["role"] for message in messages]
-    wanted = {role} if role in roles else set(roles) - {"system"} or {"system"}
-    return [place for place, name in enumerate(roles) if name in wanted]
+def _messages_read(messages: Sequence[Message], role: str | None) -> list[Message]:
+    """The role's, or else all but the system's."""
+    roles = {message["role"] for message in messages}
+    wanted = {role} if role in roles else roles - {"system"} or roles
+    return [message for message in messages if message["role"] in wanted]
 
 
 def _halves(text: str) -> tuple[str, str]:
@@ -202,9 +208,3 @@ def _halves(text: str) -> tuple[str, str]:
         near = [end for end in ends if abs(end - middle) <= len(text) / 4]
         cut = min(near, key=lambda end: abs(end - middle), default=cut)
     return text[:cut].strip(), text[cut:].strip()
-
-
-def _as_chat(row: Row, messages: Sequence[dict[str, str]]) -> Row:
-    text = "\n".join(message["content"] for message in messages)
-    chat = json.dumps(messages, ensure_ascii=False)
-    return replace(row, text=text, span=(0, len(text)), chat=chat, closing_space="")

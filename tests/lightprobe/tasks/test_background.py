@@ -141,12 +141,12 @@ def test_among_chats_a_plain_text_is_a_message_and_only_the_role_grows(tmp_path)
     rows = [{"text": chat(f"ask {n}", f"say {n}", system="s"), "label": n % 2} for n in range(20)]
     ordinary = [{"text": f"One {n}. Two {n}."} for n in range(8)]
     files = write(tmp_path / "a.jsonl", rows), write(tmp_path / "b.jsonl", ordinary * 2)
-    table = with_background(load_table(files[0]), files[1], "0", role="assistant")
+    table = with_background(load_table(files[0]), files[1], "0", role="user")
     assert "copies of its own texts or the table's: 8." in table.notes[-1]
-    assert "assistant" in repr(table.splits["threshold"][0].chat)
+    assert [turn["role"] for turn in table.splits["threshold"][0].chat.messages] == ["user"]
     for row in table.splits["buried"]:
         system, user, assistant = row.text.split("\n")
-        assert (system, user[:3], assistant.split()[::2]) == ("s", "ask", ["One", "say", "Two"])
+        assert (system, user.split()[::2], assistant[:3]) == ("s", ["One", "ask", "Two"], "say")
 
 
 @pytest.mark.parametrize(
