@@ -4,10 +4,9 @@ import sys
 
 from rich.console import Console
 
-from datamodules.vectors.cache_entries import check_room
 from lightprobe.config.cells import Experiment
 from lightprobe.running.plan import Plan, count_workers, make_plan
-from lightprobe.running.study import run_plan
+from lightprobe.running.study import run_extractions, run_plan
 from lightprobe.store.study import Study
 from lightprobe.views.terminal import plain_console, show_results, show_study
 
@@ -20,9 +19,7 @@ def train(experiment: Experiment, dry_run: bool, extract_only: bool) -> int:
     if dry_run:
         _show_jobs(plan, console)
     if extract_only:
-        check_room(plan.disk_bytes)
-        for extraction in plan.extractions:
-            extraction.run()
+        run_extractions(plan)
     if dry_run or extract_only:
         return 0
     done = run_plan(plan)

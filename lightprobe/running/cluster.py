@@ -50,12 +50,24 @@ _ONE_SPAWN = threading.Lock()
 
 def run_on_cluster(plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
     """Each job as it ends, with its errors by cell."""
+    with _dispatcher_for(plan) as dispatcher:
+        yield from dispatcher.run(plan)
+
+
+def extract_on_cluster(plan: Plan) -> None:
+    with _dispatcher_for(plan) as dispatcher:
+        for future in [*map(dispatcher.submit_extraction, plan.extractions)]:
+            future.result()
+
+
+@contextmanager
+def _dispatcher_for(plan: Plan) -> Iterator["_Dispatcher"]:
     config = plan.cells[0].config
     pin = not any(cell.config.backbone.device_map for cell in plan.cells)
     environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
     with _open_cluster(config, len(plan.jobs), pin, _work_done(plan.jobs)) as cluster:
         context = WorkerContext(Path.cwd(), environment, cluster.threads, config.plugins)
-        yield from _Dispatcher(cluster, context).run(plan)
+        yield _Dispatcher(cluster, context)
 
 
 class Cluster(NamedTuple):
@@ -113,7 +125,7 @@ class _Dispatcher:
         self.lacking = ""
 
     def run(self, plan: Plan) -> Iterator[tuple[Job, dict[str, str]]]:
-        self.extractions = [self._submit_extraction(extraction) for extraction in plan.extractions]
+        self.extractions = [self.submit_extraction(extraction) for extraction in plan.extractions]
         for job in plan.jobs:
             self._submit_job(job)
         while self.waiting:
@@ -139,7 +151,7 @@ class _Dispatcher:
             future.release()  # Or Dask would run it again when its worker goes.
             yield job, errors
 
-    def _submit_extraction(self, extraction: Extraction) -> Future:
+    def submit_extraction(self, extraction: Extraction) -> Future:
         """The future is done when all the parts are."""
         count = extraction.part_count(self.cluster.gpus)
         parts = [

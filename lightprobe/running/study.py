@@ -70,6 +70,21 @@ def run_plan(plan: Plan) -> Run:
     return Run(plan.output, results, folders, failures)
 
 
+def run_extractions(plan: Plan) -> None:
+    """Only fill the cache, on this host, and on all its workers if it has several."""
+    config = plan.cells[0].config
+    check_room(plan.disk_bytes)
+    if plan.extractions and not (
+        runs_here(config) or config.cluster.address or config.cluster.slurm
+    ):
+        from lightprobe.running.cluster import extract_on_cluster
+
+        extract_on_cluster(plan)
+    else:
+        for extraction in plan.extractions:
+            extraction.run()
+
+
 def _run_here(plan: Plan) -> Ended:
     """Each extraction runs before the first job that needs it. If it fails, so do all those."""
     extracted: dict[int, Exception | None] = {}
