@@ -18,6 +18,7 @@ from datamodules.classes import control_labels
 from datamodules.splitting import MONITOR_SPLITS, SPLITS
 from datamodules.vectors.examples import EvaluationBatches, Examples, TrainingBatches
 from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
+from datamodules.vectors.matrix import Matrix
 from datamodules.vectors.sources import Source, fill_cache
 
 
@@ -86,7 +87,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         A split named `balanced`, if there is one, serves the loss curves in place of `test`.
         """
 
-    def texts(self) -> dict[str, list[Text]]:
+    def texts(self) -> Mapping[str, Sequence[Text]]:
         """By split, what `build` has the backbones read."""
         return {}
 
@@ -109,7 +110,7 @@ class ProbeDataModule(LightningDataModule, ABC):
         """Extract the vectors of `texts` that the cache lacks. `setup` then only reads them.
 
         A study passes all the `sources` that its banks will read, so that the model runs once. It
-        may share the work out in `parts`, which `join_parts` then merges.
+        may share the work out among its workers in `parts`.
         """
         if not self.splits:  # Lightning calls this before every fit and test.
             fill_cache(sources or self.sources, self.texts(), self.device, part, parts)
@@ -232,11 +233,11 @@ class ProbeDataModule(LightningDataModule, ABC):
         """The training examples that a portion of `stop` adds to one of `start`."""
         return EvaluationBatches(self.splits["train"], self._order[start:stop], keep=False)
 
-    def fit_statistics(self, matrices: Sequence[Tensor], training_rows: np.ndarray) -> None:
+    def fit_statistics(self, matrices: Sequence[Matrix], training_rows: np.ndarray) -> None:
         if self.standardise:
             self.statistics = statistics_of(matrices, training_rows)
 
-    def vectors_of(self, matrices: Sequence[Tensor]) -> Vectors:
+    def vectors_of(self, matrices: Sequence[Matrix]) -> Vectors:
         return Vectors(matrices, self.statistics, self.device)
 
 
