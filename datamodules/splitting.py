@@ -42,16 +42,21 @@ def split_named(value: str) -> str:
 
 
 def origins_by_split(
-    train: Given, dev: Given | None, test: Given | None, transfer: Sequence[str]
+    train: Given, dev: Given | None, test: Given | None, transfer: Sequence[Given]
 ) -> dict[str, Origin]:
     """Of the splits that are given."""
     given = dict(zip(SPLITS, (train, dev, test), strict=True))
-    given |= {TRANSFER + name: name for name in transfer}
-    return {
+    origins = {
         split: origin_of(table, f"{split} table")
         for split, table in given.items()
         if table is not None
     }
+    for number, table in enumerate(transfer, start=1):
+        origin = origin_of(table, f"transfer table {number}")
+        name = str(table if isinstance(table, str) else origin)
+        if origins.setdefault(TRANSFER + name, origin) != origin:
+            raise UserError(f"data.transfer: two different tests would both be named {name}.")
+    return origins
 
 
 def fill_missing_splits(

@@ -89,7 +89,7 @@ def _strata(labels: Sequence[Hashable]) -> np.ndarray:
     if isinstance(labels[0], float | tuple):
         count = min(max(len(labels) // ROWS_PER_QUANTILE, 2), QUANTILES)
         columns = []
-        for values in np.array(labels).reshape(len(labels), -1).T:
+        for values in np.array(labels, float).reshape(len(labels), -1).T:
             edges = np.quantile(values, np.arange(1, count) / count)
             # Binning from both sides gives a much repeated value a stratum to itself.
             columns.append(np.digitize(values, edges) + np.digitize(values, edges, right=True))

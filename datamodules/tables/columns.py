@@ -8,9 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from backbones.corpus import word_spans
+from datamodules.formats.class_files import ByClass
 from datamodules.formats.conllu import MAX_WORD_CHARACTERS
 from datamodules.formats.sheets import Field, MissingColumns, Names, Sheet, names_of
-from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
+from datamodules.formats.table_files import (
+    Given,
+    Origin,
+    digest_of,
+    origin_of,
+    read_classes,
+    read_sheet,
+)
 from datamodules.splitting import split_named
 from datamodules.tables.composing import Prompt, gap_between, one_chat
 from datamodules.tables.conversations import (
@@ -44,7 +52,7 @@ _QUESTION_HINT = {
 }
 PROMPT = "{prompt}"
 """Stands for the texts that a prompt makes, as if they were a column."""
-# Several labels are always numbers, so none of these can be the name of a class.
+# Several labels are numbers or yes and no, so none of these can be the name of a class.
 _NO_NUMBER = {"", "none", *MISSING}
 
 
@@ -408,7 +416,13 @@ def _spans(
 
 def read_columns(origin: Origin, columns: Columns, encoding: str) -> Sheet:
     try:
-        return read_sheet(origin, columns.required, encoding)
+        if not isinstance(origin, ByClass):
+            return read_sheet(origin, columns.required, encoding)
+        if len(columns.labels) != 1:
+            key = "data.minimal_pair" if columns.is_minimal_pair else "several label columns"
+            raise UserError(f"{origin}: a file for each class cannot go with {key}.")
+        required = replace(columns, needs_labels=False).required
+        return read_classes(origin, required, columns.labels[0], encoding)
     except MissingColumns as error:
         seen, names = error.seen.casefold(), columns.prompt.columns if columns.prompt else ()
         missing = [name for name in names if name.casefold() not in seen]

@@ -17,13 +17,13 @@ from datamodules.splitting import MONITOR_SPLITS
 from datamodules.tables.loading import WHOLE, Table
 from datamodules.tables.locating import ATTENTION, Located, Locator
 from datamodules.tables.related import group_numbers
-from datamodules.tables.rows import Label
+from datamodules.tables.rows import Label, is_quantity
 from datamodules.vectors.examples import Bags, Examples
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
 from lightprobe_core.errors import UserError
 
 Labels = Mapping[str, Sequence[Label]]
-"""By split: names of classes, floats to predict, or tuples of a float for each subtask."""
+"""By split: names of classes, floats to predict, or tuples of a label for each subtask."""
 
 
 def label_array(labels: Any) -> np.ndarray:
@@ -37,7 +37,7 @@ def label_array(labels: Any) -> np.ndarray:
 class ItemDataModule(ProbeDataModule, Labelled):
     """One vector and one label per example. A subclass says where the vectors come from.
 
-    `labels` holds [examples] by split, or [subtasks, examples] for several quantities. `also_known`
+    `labels` holds [examples] by split, or [subtasks, examples] for several columns. `also_known`
     are classes that get a number even if training lacks them.
     """
 
@@ -50,10 +50,10 @@ class ItemDataModule(ProbeDataModule, Labelled):
     ) -> None:
         super().__init__(**options)
         self.names = labels
-        if isinstance(labels["train"][0], float | tuple):
-            self.labels = {
-                split: np.array(part, np.float32).T.copy() for split, part in labels.items()
-            }
+        if not isinstance(first := labels["train"][0], str):
+            kind = np.float32 if is_quantity(first) else np.int64
+            self.classes = [] if is_quantity(first) else ["0", "1"]
+            self.labels = {split: np.array(part, kind).T.copy() for split, part in labels.items()}
         else:
             names = {split: [*map(str, part)] for split, part in labels.items()}
             train, seen = names["train"], set(names["train"])
@@ -215,7 +215,7 @@ class TableDataModule(ItemDataModule):
         if part == WHOLE:
             names = [row.label for row in self.table.rows]
             numbers = {name: number for number, name in enumerate(self.classes)}
-            values = [numbers[str(name)] for name in names] if self.classes else names
+            values = np.vectorize(numbers.__getitem__)(names) if self.classes else names
             found["labels"] = np.array(values, labels["train"].dtype).T.copy()
         else:
             found["labels"] = labels[part]

@@ -21,6 +21,7 @@ FEW_CLASSES = 20
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(?:\.0+)?", re.ASCII)
 _NUMBER_OF = {"false": "0", "true": "1"}
+_YES_OR_NO = _NUMBER_OF | {"no": "0", "yes": "1", "n": "0", "y": "1", "0": "0", "1": "1"}
 # A number with a currency, a unit or a mark between its thousands.
 _FORMATTED = re.compile(
     r"[-+−]?[$€£¥]? ?[-+−]?(\d{1,3}([,.'’\s]\d{3})+|\d+)([.,]\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?"
@@ -38,7 +39,12 @@ def read_labels(
     splits: Splits, counts: Counter[str], columns: Sequence[str], label_type: LabelType, sound: bool
 ) -> list[str]:
     if len(columns) > 1:
-        advice = "is not a number. Several label columns must all hold numbers."
+        if label_type != "numbers" and _make_yes_or_no(splits, label_type == "classes"):
+            return [
+                "Each label column is read as yes (1) or no (0). For quantities, set "
+                "data.label_type=numbers."
+            ]
+        advice = "is not a number. Several label columns must all hold numbers, or yes and no."
         numbers = [
             _numbers(_places(splits, subtask), f"in the column {name!r} {advice}")
             for subtask, name in enumerate(columns)
@@ -79,6 +85,34 @@ def _places(splits: Splits, subtask: int = 0) -> Places:
             label = row.label[subtask] if isinstance(row.label, tuple) else row.label
             places.setdefault(str(label), row.where)
     return places
+
+
+def _make_yes_or_no(splits: Splits, is_asked_for: bool) -> bool:
+    """Of several label columns, if they hold nothing else."""
+    places = {
+        str(label): row.where
+        for rows in splits.values()
+        for row in reversed(rows)
+        if isinstance(row.label, tuple)
+        for label in row.label
+    }
+    digits = {
+        label: _YES_OR_NO.get(_class_key(label, True) or label.lower(), "") for label in places
+    }
+    if others := [label for label in places if not digits[label]]:
+        if is_asked_for or any(label.isalpha() for label in places if digits[label]):
+            raise UserError(
+                f"{places[others[-1]]}: the label {others[-1]!r} is neither yes nor no. Several "
+                "label columns must all hold yes and no, or all hold numbers."
+            )
+        return False
+    for rows in splits.values():
+        rows[:] = [
+            replace(row, label=tuple(digits[str(label)] for label in row.label))
+            for row in rows
+            if isinstance(row.label, tuple)
+        ]
+    return True
 
 
 def _skip_missing(splits: Splits, counts: Counter[str]) -> list[str]:

@@ -7,13 +7,22 @@ finds the rows that must stay together, and `splits` divides them.
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from os import PathLike
 
 import numpy as np
 
+from datamodules.formats.class_files import ByClass
+from datamodules.formats.saved_datasets import saved_splits
 from datamodules.formats.sheets import Names, names_of
-from datamodules.formats.table_files import Given, Origin, digest_of
-from datamodules.splitting import MONITOR_SPLITS, SPLITS, Fold, origins_by_split
+from datamodules.formats.table_files import Given, Origin, digest_of, is_on_disk, located
+from datamodules.splitting import (
+    MONITOR_SPLITS,
+    SPLITS,
+    TRANSFER,
+    Fold,
+    origins_by_split,
+    split_named,
+)
 from datamodules.tables.columns import Columns, RowReader, read_columns
 from datamodules.tables.labels import LabelType, read_labels
 from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
@@ -101,7 +110,7 @@ def load_table(
     dev: Given | None = None,
     test: Given | None = None,
     *,
-    transfer: Sequence[str] = (),
+    transfer: Sequence[Given] = (),
     text_column: Names = "text",
     label_column: Names = "label",
     span_column: Names = "span",
@@ -119,14 +128,16 @@ def load_table(
     seed: int = 0,
     encoding: str = "utf-8",
 ) -> Table:
-    """Read files, or tables in memory. A missing dev or test split is cut from `train` by `seed`.
+    """Read files, or tables in memory. Each may also be a mapping from each class to its own file,
+    table or list of texts.
+    A missing dev or test split is cut from `train` by `seed`.
 
     A column is a name or a position from 1. Two text columns are a pair, or one chat. `prompt`
     makes the text from columns instead. The two columns of `minimal_pair` give a row each, labelled
     1 and 0, after any prompt or text column. A label is about the whole text, unless the columns
     `span`, or `start` and `end`, mark a part. A second span column, or `start2` and `end2`, marks
     another.
-    Several label columns are several quantities. Each file of `transfer` is a further test split.
+    Several label columns are quantities, or each yes or no. Each file of `transfer` is a further test split.
 
     Related rows are never cut apart: copies of a text, and those that share a value of
     `group_column`. If that is None, key columns and nearest neighbours link rows instead.
@@ -155,13 +166,16 @@ def load_table(
         source=str(source_column or ""),
         scores=names_of(baseline_column),
     )
-    if len(columns.labels) > 1 and label_type == "classes":
-        raise UserError("data.label_type is classes, but several label columns must be numbers.")
     if columns.is_minimal_pair and label_type == "numbers":
         raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
+    if not (keys or must_fold or source_column):
+        train, dev, test = _with_saved_splits(train)
     origins = origins_by_split(train, dev, test, transfer)
+    are_by_class = [isinstance(origin, ByClass) for origin in origins.values()]
+    if all(are_by_class) and columns.labels not in [("label",), ()]:
+        raise UserError("data.label_column has no effect with a file for each class. Remove it.")
     options = columns, label_type, folds, folds_if_small, sound, limit, seed, encoding
-    if not all(isinstance(origin, Path) for origin in origins.values()):
+    if not all(map(is_on_disk, origins.values())):
         return _load(origins, *options)
     # Planning and each job load the table, and the related rows of a large one are dear to find.
     table = _last.get(request := (*origins.items(), options))
@@ -170,6 +184,15 @@ def load_table(
         table = _last[request] = _load(origins, *options)
     splits = {split: list(rows) for split, rows in table.splits.items()}
     return replace(table, splits=splits, notes=list(table.notes), counts=table.counts.copy())
+
+
+def _with_saved_splits(train: Given) -> tuple[Given, Given | None, Given | None]:
+    """A saved `DatasetDict` brings its own dev and test, if it is plain which those are."""
+    saved = saved_splits(located(train)) if isinstance(train, str | PathLike) else {}
+    splits = {split_named(name): folder for name, folder in saved.items()}
+    if "train" not in splits or "" in splits or len(splits) < len(saved):
+        return train, None, None
+    return splits["train"], splits.get("dev"), splits.get("test")
 
 
 @without_collection()
@@ -191,6 +214,8 @@ def _load(
     if declares_classes and label_type == "auto":
         label_type = "classes"
     notes += read_labels(splits, counts, columns.labels or ("",), label_type, sound)
+
+    _check_transfer_classes(splits)
 
     notes += split_by_column(splits, split_column, is_asked_for=bool(columns.split))
     # Like splits that the user gave, sources are each searched and sampled alone.
@@ -289,6 +314,17 @@ def _read_files(
             "The column {!r} is class 1, and {!r} is class 0.".format(*columns.texts)
         )
     return table, split_column, declares_classes
+
+
+def _check_transfer_classes(splits: Splits) -> None:
+    known = {row.label for row in splits["train"] if isinstance(row.label, str)}
+    for split, rows in splits.items():
+        if known and split.startswith(TRANSFER) and known.isdisjoint(row.label for row in rows):
+            theirs, ours = sorted({str(row.label) for row in rows})[:10], sorted(known)[:10]
+            raise UserError(
+                f"data.transfer: {split.removeprefix(TRANSFER)} has the classes {theirs}, and "
+                f"training has {ours}. They share none, so spell them alike."
+            )
 
 
 def _rows_of(fold: Fold, rows: Sequence[Row]) -> Splits:

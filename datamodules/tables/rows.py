@@ -21,7 +21,14 @@ _BORDERLESS = re.compile(rf"[{UNSPACED}\uac00-\ud7af\U00020000-\U0003ffff]")
 _OFFSET = re.compile(r"(\d{1,9})(?:[.,]0*)?")
 
 Label = str | float | tuple[str, ...] | tuple[float, ...]
-"""A class, a quantity or several quantities. Quantities are text until all have been read."""
+"""A class or a quantity, or one for each of several columns, whose classes are "0" and "1".
+
+Quantities are text until all have been read.
+"""
+
+
+def is_quantity(label: Label) -> bool:
+    return isinstance(label[0] if isinstance(label, tuple) else label, float)
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ def extract(experiment: Experiment, out: Path) -> None:
 def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
     """Each file holds `vectors` [words, dim] and `offsets` [sentences + 1], and names the words.
 
-    It also holds their `labels`, and names any classes.
+    It also holds their `labels`, and names any classes, and a table's `rows`.
     A surface task gives the splits of its first fold. Other vectors in `out` are never replaced.
     """
     if isinstance(name := config.backbone.layer, str):
@@ -54,8 +54,8 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
         path = out / f"{split}.safetensors"
         if path.exists() and _origin(path) != origin:
             raise UserError(f"--out: {path} holds other vectors. Choose another folder.")
-        files[path] = vectors, words, origin, _labels(data, split)
-    for path, (vectors, words, origin, labels) in files.items():
+        files[path] = vectors, words, origin, split
+    for path, (vectors, words, origin, split) in files.items():
         offsets = torch.from_numpy(np.cumsum([0, *map(len, words)]))
         metadata = {"format": str(FORMAT), "origin": origin, "words": json.dumps(words)}
         metadata |= {"backbone": source.backbone.name, "layer": str(source.layer)}
@@ -63,7 +63,9 @@ def export_vectors(config: Config, out: Path) -> dict[Path, torch.Size]:
             "classes": json.dumps(list(data.classes)),
             "heads": json.dumps(list(data.subtasks)),
         }
-        tensors = {"vectors": vectors[:], "offsets": offsets, **labels}
+        if isinstance(data, TableDataModule):
+            metadata["rows"] = json.dumps([dict(row.place) for row in data.table.parts[split]])
+        tensors = {"vectors": vectors[:], "offsets": offsets, **_labels(data, split)}
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         with atomic_write(path) as partial:
             try:

@@ -10,15 +10,16 @@ from torch import Tensor
 from backbones.base import Backbone
 from backbones.ranges import sizes_of
 from backbones.text import ALL
-from datamodules.splitting import UNSEEN
+from datamodules.formats.class_files import name_of_files
+from datamodules.splitting import TRANSFER, UNSEEN
 from datamodules.tables.background import with_background
 from datamodules.tables.datamodule import ItemDataModule, TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
 from datamodules.tables.neighbours import near_duplicates
-from datamodules.tables.rows import plain_text
+from datamodules.tables.rows import is_quantity, plain_text
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import DEFAULTS, Config
 from lightprobe.inference.from_config import (
     has_positive,
     negative_class,
@@ -60,7 +61,9 @@ class TableTask(LabelTask[TableDataModule]):
             tables.get("train", data.train),
             tables.get("dev", data.dev),
             tables.get("test", data.test),
-            transfer=data.transfer,
+            transfer=[
+                tables.get(TRANSFER + name_of_files(files), files) for files in data.transfer
+            ],
             text_column=data.text_column,
             label_column=data.label_column,
             span_column=data.span_column,
@@ -95,6 +98,11 @@ class TableTask(LabelTask[TableDataModule]):
         self.files, self.notes = self.table.files, self.table.notes
         self.has_folds = self.pools_folds = bool(self.table.folds)
         self.refits = self.has_folds and config.protocol == "sound"
+        if data.folds != DEFAULTS["data.folds"] and data.cross_validate and not self.has_folds:
+            raise UserError(
+                "data.folds has no effect, since a table that is large or has a test of its own is "
+                "not cross-validated unasked. Remove it, or set data.cross_validate=true."
+            )
         self.self_transfers = self.table.self_transfers
         if data.source_column:
             self.held_out_sources = [
@@ -114,12 +122,14 @@ class TableTask(LabelTask[TableDataModule]):
             )
         else:
             self.notes.append("Each label is about a whole text. data.span_column marks a part.")
-        if not isinstance(self.table.splits["train"][0].label, str):
+        if is_quantity(self.table.splits["train"][0].label):
             self.use_numbers(several=len(self.table.subtasks) > 1)
 
     def folds(
         self, sources: Sequence[Source], controls: Sequence[str]
     ) -> Iterator[TableDataModule]:
+        if self.config.data.tokens == ALL and not sources[0].backbone.token_reader:
+            raise UserError("data.tokens has no effect on a model that reads words. Remove it.")
         for data in table_folds(self.table, sources, **self._options(controls)):
             self.notes += [note for note in data.locator.notes() if note not in self.notes]
             self.reads_chats |= data.locator.chats == sum(map(len, self.table.parts.values()))
@@ -190,7 +200,8 @@ class TableTask(LabelTask[TableDataModule]):
     def records_of(
         self, data: TableDataModule, split: str, predictions: Predictions
     ) -> Iterator[Record]:
-        answers = (_class_records if data.classes else _number_records)(data, split, predictions)
+        of_classes = _class_records if len(data.subtasks) == 1 else _yes_or_no_records
+        answers = (of_classes if data.classes else _number_records)(data, split, predictions)
         by_token = _token_records(data, split, next(iter(predictions.values())))
         for row, answer in zip(data.table.splits[split], answers, strict=True):
             second: Record = {"second_span": row.second_span} if row.second_span else {}
@@ -211,6 +222,23 @@ def _class_records(data: TableDataModule, split: str, predictions: Predictions) 
             by_class = rounded(predicted["probabilities"][row])
             record["probabilities"] = dict(zip(data.classes, by_class, strict=True))
         yield record
+
+
+def _yes_or_no_records(
+    data: TableDataModule, split: str, predictions: Predictions
+) -> Iterator[Record]:
+    """Each value is by column, and `probability_of_yes` is that of the class 1."""
+    yes = data.classes.index("1")
+    said = [column["label"].tolist() for column in predictions.values()]
+    chances = [rounded(column["probabilities"][:, yes]) for column in predictions.values()]
+    for row, gold in enumerate(data.names[split]):
+        assert isinstance(gold, tuple)
+        parts = {
+            "gold": gold,
+            "predicted": [data.classes[column[row]] for column in said],
+            "probability_of_yes": [column[row] for column in chances],
+        }
+        yield {key: dict(zip(data.subtasks, part, strict=True)) for key, part in parts.items()}
 
 
 def _number_records(
