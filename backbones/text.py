@@ -1,8 +1,8 @@
 """A text as a backbone reads it: as words, or as exactly the tokens that a model is given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +94,9 @@ class TokenReader(Protocol):
 
     def as_written(self, chat: Conversation, prompts_reply: bool) -> str:
         """The `string` of `of_chat`."""
+
+    def pinned_template(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The chat template's text, its date and these arguments, for the record."""
 
     def unread(self, arguments: Iterable[str]) -> list[str]:
         """Those that the chat template does not take."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count, groupby, takewhile
+from itertools import count, groupby, product, takewhile
 from typing import Any, NamedTuple
 
 from backbones.conversation import Arguments, Conversation, Part
@@ -44,7 +44,7 @@ class ChatWriter:
         if chat.content_only:
             return self._write(chat, prompts_reply, _as_it_is)._replace(dropped=[])
         losses, errors = [], []
-        for form in _FORMS:
+        for form in self._forms:
             try:
                 written = self._write(chat, prompts_reply, form)
             except TemplateError as error:
@@ -65,9 +65,12 @@ class ChatWriter:
         """One for each of a role's messages: its reasoning, its text and its calls."""
         string, spans = written.string, []
         starts = [start for _, (start, _) in written.places]
-        of_role = (place for place in written.places if place[0].role == role)
-        for _, places in groupby(of_role, lambda place: place[0].turn):
-            ordered = sorted(places, key=lambda place: place[1])
+        # Some templates write a tool's result inside the turn that called it.
+        in_order = sorted(written.places, key=lambda place: place[1])
+        for (_, speaker), places in groupby(in_order, lambda place: place[0][:2]):
+            if speaker != role:
+                continue
+            ordered = list(places)
             (first, (start, _)), (last, (_, stop)) = ordered[0], ordered[-1]
             if first.kind == "call":
                 start -= _common_end(string[:start], self._around_calls[0])
@@ -120,10 +123,10 @@ class ChatWriter:
     def _blame(self, chat: Conversation, error: TemplateError) -> str:
         """Name the first message that the template cannot take, and what it drops before that."""
         culprits, before = [part for part in chat.parts if part.turn in (None, 0)], ""
-        for stop in range(len(chat.messages) - 1, 0, -1):
+        for stop, form in product(range(len(chat.messages) - 1, 0, -1), self._forms):
             opening = replace(chat, messages=chat.messages[:stop])
             try:
-                lost = self._lost(opening, self._write(opening, False, _as_it_is), _as_it_is)
+                lost = self._lost(opening, self._write(opening, False, form), form)
             except TemplateError:
                 continue
             culprits = [part for part in chat.parts if part.turn == stop]
@@ -141,6 +144,18 @@ class ChatWriter:
         return limit
 
     @cached_property
+    def _forms(self) -> list[Form]:
+        """The ways of giving it a chat, in the order that they are tried.
+
+        Parts go only to a template that takes no string. Another might print them as a list.
+        """
+        return (
+            [_as_it_is, _with_spelt_arguments]
+            if self.template.sample
+            else [_with_typed_parts, _as_it_is]
+        )
+
+    @cached_property
     def _around_calls(self) -> tuple[str, str, str]:
         """What comes before a call's name, what closes the call, and what then ends the turn."""
         mark = _MARK.format(0)
@@ -155,7 +170,7 @@ class ChatWriter:
             reply = {"role": "assistant", "content": "", "tool_calls": [call]}
             return self.template.render(form(Conversation([plain.messages[0], reply])))
 
-        for form in _FORMS:
+        for form in self._forms:
             try:
                 text = self.template.render(form(plain))
                 first, second = with_call(form, 9 * "a", {"a": "b"}), with_call(form, 9 * "b", {})
@@ -196,10 +211,6 @@ def _with_typed_parts(chat: Conversation) -> Conversation:
     return replace(chat, messages=parts)
 
 
-_FORMS: Sequence[Form] = (_as_it_is, _with_spelt_arguments, _with_typed_parts)
-"""The ways of giving a chat to a template, in the order that they are tried."""
-
-
 def _marked(number: int, part: Part) -> Part:
     return part._replace(text=_MARK.format(2 * number) + part.text + _MARK.format(2 * number + 1))
 
@@ -238,7 +249,7 @@ def _common_end(first: str, second: str) -> int:
 
 
 def _named(parts: Sequence[Part]) -> str:
-    """Each kind is named before any is named twice."""
+    """The first of each kind."""
     firsts = {(part.role, part.kind): part for part in reversed(parts)}.values()
     named = [part for part in parts if part in firsts][:MOST_NAMED]
     more = f" (and {len(parts) - len(named):,} more)" if len(parts) > len(named) else ""

@@ -1,7 +1,7 @@
 """Texts, pairs and chats as the ids that a Hugging Face model gets. Nothing here needs weights."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
@@ -15,7 +15,7 @@ from backbones.editor import ModelInput
 from backbones.hf.alignment import Alignment, align
 from backbones.hf.architectures import Architecture
 from backbones.hf.chat_parts import ChatWriter
-from backbones.hf.chat_template import ChatTemplate, PinnedTemplate
+from backbones.hf.chat_template import CLOCK, ChatTemplate, PinnedTemplate
 from backbones.hf.tokenizer import Frame, PlainTokenizer, special_added_tokens
 from backbones.ranges import sizes_of
 from backbones.text import ALL, Text, Tokenised, Tokens
@@ -120,6 +120,11 @@ class HuggingFaceTokenReader:
 
     def as_written(self, chat: Conversation, prompts_reply: bool) -> str:
         return self._writer.write(chat, prompts_reply).string
+
+    def pinned_template(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        pinned = self.template.pinned
+        day, given = arguments.get(CLOCK, pinned.date), {**pinned.tokens, **arguments}
+        return {"source": pinned.source, "date": day, "arguments": given}
 
     def unread(self, arguments: Iterable[str]) -> list[str]:
         return self.template.unread(arguments)

@@ -95,12 +95,20 @@ def _of_arrow(table: Any, origin: object, first_row: int) -> Sheet:
         column = table.column(index)
         if column.type == "float32":
             return _series_values(column.to_pandas())
-        return list(column.to_pylist())
+        found = column.to_pylist()
+        return without_nulls(found) if column.type.num_fields else found
 
     names, declared = table.schema.names, _class_names(table.schema)
     classes = {index: declared[name] for index, name in enumerate(names) if name in declared}
     numbers = range(first_row, first_row + len(table))
     return Sheet(origin, names, values, "row", numbers, class_names=classes)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others in its column, with nulls in them."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _series_values(series: Any) -> list[Any]:
@@ -136,7 +144,7 @@ def _with_plain_values(sheet: Sheet) -> Sheet:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return _plain(value.tolist())
+        return without_nulls(_plain(value.tolist()))  # As pandas reads Arrow's lists.
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

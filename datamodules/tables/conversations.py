@@ -8,6 +8,7 @@ from typing import Any
 from unicodedata import normalize
 
 from backbones.conversation import Arguments, Conversation, Message
+from datamodules.formats.frames import without_nulls
 from datamodules.formats.json_rows import Numeral
 from datamodules.formats.sheets import Field, parse_list
 from lightprobe_core.errors import UserError
@@ -70,7 +71,7 @@ def with_columns(chat: Conversation, row: Mapping[str, Any], where: str) -> Conv
     arguments = _parsed(row.get("chat_template_kwargs") or {})
     if not isinstance(arguments, dict | None):
         raise UserError(f"{where}: chat_template_kwargs must be a JSON object.")
-    chat = chat.with_template_kwargs(_without_nulls(arguments or {}))
+    chat = chat.with_template_kwargs(without_nulls(arguments or {}))
     return replace(chat, tools=read_tools(row.get("tools") or chat.tools, where))
 
 
@@ -97,7 +98,7 @@ def without_padding(chats: Sequence[Conversation]) -> list[Conversation] | None:
     if len(shapes) > 1 or None in shapes or len({call.text for call in calls}) < 2:
         return None
     return [
-        chat.with_parts(lambda part: part._replace(details=_without_nulls(part.details)))
+        chat.with_parts(lambda part: part._replace(details=without_nulls(part.details)))
         for chat in chats
     ]
 
@@ -223,12 +224,6 @@ def _tool(schema: Any) -> Any:
         key for key, value in schema.items() if value is not None or key in ("default", "const")
     )
     return {key: _tool(schema[key]) for key in kept}
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _listed(value: Any) -> list[Any]:

@@ -168,6 +168,8 @@ def describe_lost(
     message = f"Skipped or replaced: {listed}."
     if any(name.startswith("skipped_") for name in lost):  # Whole heads are missing from the mean.
         return message
+    if "chats_with_dropped_reasoning" in lost:  # It may be what decides the label.
+        return f"{message} The chat template leaves out the reasoning of earlier turns."
     # Which file a dropped row came from is not known, so it counts against the smallest.
     examples = {split: counts.get(f"{split}_examples", 0) for split in splits}
     files = [size for split, size in examples.items() if size and split.startswith(TRANSFER)]
