@@ -71,12 +71,13 @@ def fit_sparse(
     dev, dev_labels = with_targets(dev, dev_labels)
     count, columns = train.shape
     rows_of: Callable[[csr_array], Rows] = _SparseRows
-    if loss.size * columns >= MIN_WEIGHTS_FOR_COEFFICIENTS and 2 * count < columns:
+    is_large = loss.size * columns >= MIN_WEIGHTS_FOR_COEFFICIENTS
+    if is_large and 2 * count < columns:
         rows_of = _Basis(_SparseRows(train)).rows_of
     rows = rows_of(train)
     solver = Descent([rows], labels, loss, on_pass)
     splits = [(rows, Split(rows_of(dev), dev_labels))]
-    [(fit, solution)] = search(solver, splits, loss, [checked(penalties)])
+    [(fit, solution)] = search(solver, splits, loss, [checked(penalties)], choose_roughly=is_large)
     return SparseModel(fit._replace(bias=fit.bias + centre), rows_of, solution, classes == 2)
 
 

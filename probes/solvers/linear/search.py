@@ -122,27 +122,33 @@ def search(
     splits: Sequence[tuple[Rows, Split]],
     loss: Loss,
     penalties: Sequence[Sequence[float] | None],
+    *,
+    choose_roughly: bool = False,
 ) -> list[tuple[LinearFit, Solution]]:
     """The fit with the best dev loss, among `checked` penalties or else automatic ones.
 
     `splits` are the training rows and the dev split of each of the solver's sources, and
-    `penalties` are by source too.
+    `penalties` are by source too. To `choose_roughly` is to choose among rough fits and finish
+    only the winner, where near ties would each take long.
     """
-    paths = [_Path(source, *pair, loss) for source, pair in enumerate(splits)]
+    paths = [_Path(source, *pair, loss, choose_roughly) for source, pair in enumerate(splits)]
     _descend(solver, {path: penalties[path.source] or path.automatic(FIRST) for path in paths})
     automatic = [path for path in paths if penalties[path.source] is None]
     for end, widenings in ((max, STRONGER), (min, WEAKER)):
         for steps in widenings:
             at_end = [path for path in automatic if path.best == end(path.losses)]
             _descend(solver, {path: path.automatic(steps) for path in at_end})
+    if choose_roughly:
+        _solve(solver, {path: [path.finishing(path.best)] for path in paths}, rough=False)
     return [path.result() for path in paths]
 
 
 class _Path:
     """One source's dev loss at each penalty so far, and its fits."""
 
-    def __init__(self, source: int, train: Rows, dev: Split, loss: Loss) -> None:
+    def __init__(self, source: int, train: Rows, dev: Split, loss: Loss, roughly: bool) -> None:
         self.source, self.train, self.dev, self.loss = source, train, dev, loss
+        self.chooses_roughly = roughly
         self.losses: dict[float, float] = {}
         self.rough: dict[float, LinearFit] = {}
         self.finished: dict[float, LinearFit] = {}
@@ -168,11 +174,11 @@ class _Path:
 
     def unfinished(self) -> list[Request]:
         """For the rough fits that may yet win."""
-        return [
-            Request(self.source, penalty, [(penalty, fit)])
-            for penalty, fit in self.rough.items()
-            if not self._exceeds(penalty, CLOSE)
-        ]
+        close = [penalty for penalty in self.rough if not self._exceeds(penalty, CLOSE)]
+        return [] if self.chooses_roughly else [self.finishing(penalty) for penalty in close]
+
+    def finishing(self, penalty: float) -> Request:
+        return Request(self.source, penalty, [(penalty, self.rough[penalty])])
 
     def record(self, fits: dict[float, LinearFit], *, rough: bool) -> None:
         losses = self.dev.mean_losses(list(fits.values()), self.loss)
@@ -185,8 +191,9 @@ class _Path:
             self.rough = {key: fit for key, fit in self.rough.items() if key not in fits}
 
     def result(self) -> tuple[LinearFit, Solution]:
-        fit, pairs = self.finished[self.best], tuple(sorted(self.losses.items(), reverse=True))
-        return fit, Solution(self.best, self.losses[self.best], fit.objective, fit.converged, pairs)
+        best = next(iter(self.finished)) if self.chooses_roughly else self.best
+        fit, pairs = self.finished[best], tuple(sorted(self.losses.items(), reverse=True))
+        return fit, Solution(best, self.losses[best], fit.objective, fit.converged, pairs)
 
     def _exceeds(self, penalty: float, margin: Margin) -> bool:
         rows = max(min(self.train.count, self.dev.rows.count), 1)
