@@ -3,7 +3,9 @@
 import gc
 import re
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from lightprobe_core.errors import UserError
 
@@ -31,6 +33,14 @@ def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """An ordinary copy would make the caller wait for all that the GPU has yet to compute."""
+    tensor = torch.from_numpy(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def free_bytes(gpu: torch.device) -> int:

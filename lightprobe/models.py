@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import nn
 
 import backbones
 from backbones.base import Backbone, BackboneFiles, Init
+from backbones.batching import DEFAULT_TOKENS
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.plugins import check_imports
-from lightprobe.config.schema import DEFAULTS, MIX, Config
+from lightprobe.config.rules import ignored_keys
+from lightprobe.config.schema import DEFAULTS, MIX, Config, flatten
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import Stamp, stamp
 
@@ -127,7 +130,21 @@ def recipe_of(config: Config, twin: str | None = None) -> Recipe:
         raise UserError(f"backbone.kind={settings.kind} takes no init, so it has no {init} twin.")
     seed = config.seed if settings.init_seed is None else settings.init_seed
     settings = replace(settings, init=init, init_seed=0 if init == "pretrained" else seed)
+    if settings.dtype == "auto" and not _takes_checkpoints_dtype(config):
+        settings = replace(settings, dtype="float32")
+    if settings.max_tokens == "auto" and settings.kind != "hf":
+        settings = replace(settings, max_tokens=DEFAULT_TOKENS)
     return Recipe(settings.kind, tuple((name, getattr(settings, name)) for name in entry.options))
+
+
+def _takes_checkpoints_dtype(config: Config) -> bool:
+    """Whether a Hugging Face model will run on a GPU. This host's say nothing of a cluster's."""
+    accelerator = config.trainer.accelerator
+    if accelerator == "auto":
+        is_local = not (config.cluster.address or config.cluster.slurm)
+        accelerator = "gpu" if is_local and torch.cuda.is_available() else "cpu"
+    only_embeds = registry.task_entry(config.task).reads_embeddings(config.data.level)
+    return config.backbone.kind == "hf" and accelerator != "cpu" and not only_embeds
 
 
 class Loaded(NamedTuple):
@@ -154,6 +171,15 @@ class Backbones(dict[Recipe, Backbone]):
             found = backbones.LoadedBackbone(*self.loaded, **dict[str, Any](recipe.options))
             return self.setdefault(recipe, found)
         return self.setdefault(recipe, build_backbone(recipe.kind, dict(recipe.options)))
+
+    def with_dtype(self, config: Config) -> Config:
+        """With `backbone.dtype=auto` decided once, for a cell's id, its result and its workers."""
+        if config.backbone.dtype != "auto" or "backbone.dtype" in ignored_keys(flatten(config)):
+            return config
+        dtype: Any = "float32"
+        if _takes_checkpoints_dtype(config):
+            dtype = cast("backbones.HuggingFaceBackbone", self[recipe_of(config)]).resolved_dtype
+        return replace(config, backbone=replace(config.backbone, dtype=dtype))
 
     def layers(self, config: Config, twin: str | None = None) -> list[Layer]:
         """The layer that a cell probes or those that it mixes, or the same of a random twin."""

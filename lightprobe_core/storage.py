@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from lightprobe_core.errors import FormatError
 
 # File systems tell the time coarsely, so a file this new could change again under one stamp.
@@ -24,8 +22,11 @@ _DIGESTS: dict[Path, tuple[Stamp, str]] = {}
 
 def cache_folder() -> Path:
     """The home of extracted vectors and downloads."""
-    folder = os.environ.get("LIGHTPROBE_CACHE") or platformdirs.user_cache_dir("lightprobe")
-    return Path(folder).expanduser()
+    if folder := os.environ.get("LIGHTPROBE_CACHE"):
+        return Path(folder).expanduser()
+    import platformdirs  # The GPU benchmark names its folder, and runs on hosts that lack this.
+
+    return Path(platformdirs.user_cache_dir("lightprobe"))
 
 
 def stamp(status: os.stat_result) -> Stamp:

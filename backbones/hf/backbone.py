@@ -260,7 +260,10 @@ class HuggingFaceBackbone(Backbone):
         if self._architecture.objective != "causal":
             raise UserError(f"{self.name} cannot write replies. Choose a causal language model.")
         load = partial(self._model, device, lm_head=True)
-        max_tokens = DEFAULT_TOKENS if self.max_tokens == "auto" else self.max_tokens
+
+        def max_tokens() -> int:  # Keys and values take at most a quarter of what states would.
+            return self._batch_tokens(load(), [len(self._architecture.widths)])
+
         return HuggingFaceGenerator(self.name, self.token_reader, load, max_tokens, self._site)
 
     def release(self) -> None:
@@ -394,7 +397,7 @@ class HuggingFaceBackbone(Backbone):
             lm_head=lm_head,
             init=init,
             seed=self.init_seed,
-            dtype=getattr(torch, self.resolved_dtype),
+            dtype=self.vector_dtype,
             device=device,
             device_map=self.device_map,
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backbones.batching import Result, length_bands, map_bands, map_batches
-from backbones.copying import to_device
+from backbones.devices import to_device
 from backbones.hf.alignment import Alignment
 from backbones.hf.sharing import (
     MAX_PACK_TOKENS,

@@ -30,7 +30,8 @@ class HuggingFaceGenerator(Generator):
     reader: HuggingFaceTokenReader
     load: Callable[[], Any]
     """Gives the model with its language-model head."""
-    max_tokens: int
+    max_tokens: Callable[[], int]
+    """Gives the size of a batch, which may depend on the memory that the model leaves."""
     site: Site | None = None
 
     @property
@@ -54,7 +55,7 @@ class HuggingFaceGenerator(Generator):
 
         lengths = np.array([len(ids) for ids in prompts], np.int64)
         bands = 0 * lengths if self._ignores_padding else lengths
-        return map_bands(run, lengths + max_new_tokens, bands, self.max_tokens)
+        return map_bands(run, lengths + max_new_tokens, bands, self.max_tokens())
 
     @cached_property
     def _ignores_padding(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Literal
 from torch.nn.functional import embedding_bag
 
 from backbones.base import Encoded
-from backbones.copying import to_device
+from backbones.devices import to_device
 from backbones.hf.alignment import Alignment
 from backbones.hf.forward import TokenStates
 from backbones.ranges import members_of, ranges_of, sizes_of

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from backbones.devices import to_device
 from backbones.ranges import Integers, members_of, ranges_of, sizes_of
 from backbones.text import Text
 
@@ -49,18 +50,20 @@ class SpanPooling:
         if pooling in ("first", "last"):
             spans = spans[:, :1] + [0, 1] if pooling == "first" else spans[:, 1:] - [1, 0]
         members, starts = members_of(spans), ranges_of(sizes_of(spans))[:, 0].copy()
-        self._bags = [torch.from_numpy(members), torch.from_numpy(starts)]
+        self._bags: list[np.ndarray] = [members, starts]
+        self._on_device: dict[torch.device, list[Tensor]] = {}
         self._mode = "max" if pooling == "max" else "mean"
         if pooling != "max" and any(text.tokens for text in texts):
             weights = word_weights(texts)[members]
             shares = weights / np.add.reduceat(weights, starts).repeat(sizes_of(spans))
-            self._bags.append(torch.from_numpy(shares).float())
+            self._bags.append(shares.astype(np.float32))
             self._mode = "sum"
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """[words, dim] to [n, dim] in float32, on the same device."""
-        self._bags = [part.to(vectors.device, non_blocking=True) for part in self._bags]
-        members, starts, *shares = self._bags
+        if (device := vectors.device) not in self._on_device:
+            self._on_device[device] = [to_device(part, device) for part in self._bags]
+        members, starts, *shares = self._on_device[device]
         weights = shares[0] if shares else None
         return embedding_bag(
             members, vectors[:].float(), starts, mode=self._mode, per_sample_weights=weights

@@ -193,8 +193,12 @@ class ModelKeys:
 
 @read_by("backbone.kind")
 class BatchedModelKeys(ModelKeys):
-    max_tokens: int = key(
-        2048, "In one batch of extraction.", least=1, affects="execution", needs="text"
+    max_tokens: int | Literal["auto"] = key(
+        "auto",
+        "In one batch. `auto` is 2,048, or what suits a GPU's free memory.",
+        least=1,
+        affects="execution",
+        needs="text",
     )
 
 
@@ -233,8 +237,11 @@ class HuggingFaceKeys(BatchedModelKeys):
         least=16,
         needs="text",
     )
-    dtype: Literal["float32", "bfloat16", "float16"] = key(
-        "float32", "Of the model's weights.", affects="fit", needs="text"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
+        "auto",
+        "Of the model's weights. `auto` is the checkpoint's on a GPU, and float32 on a CPU.",
+        affects="fit",
+        needs="text",
     )
     device_map: str | None = key(
         None,

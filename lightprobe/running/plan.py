@@ -114,7 +114,7 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
 
 def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:
     """`all` layers or heads can be counted only now, from each backbone."""
-    for config in experiment.configs:
+    for config in each(inputs.backbones.with_dtype, experiment.configs):
         layers = [config.backbone.layer]
         heads: Sequence[int | None] = [config.backbone.head]
         if experiment.all_layers and reads_layer(config):

@@ -157,7 +157,7 @@ def test_a_layer_is_checked_without_weights_or_tokenizer(tiny_models, tmp_path):
     [
         ({"pooling": "sum"}, "backbone.pooling: 'sum' is not one of mean, max, first, last"),
         ({"init": "zero"}, "backbone.init: 'zero' is not one of pretrained"),
-        ({"dtype": "int8"}, "backbone.dtype: 'int8' is not one of float32"),
+        ({"dtype": "int8"}, "backbone.dtype: 'int8' is not one of auto"),
         ({"device_map": "gpu"}, "backbone.device_map: 'gpu' is not one of auto"),
         ({"max_tokens": 0}, "backbone.max_tokens must be at least 1"),
         ({"revision": "main"}, "backbone.revision is for hub models"),

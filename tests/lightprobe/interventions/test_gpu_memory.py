@@ -22,6 +22,6 @@ def test_erasing_loads_the_model_onto_a_gpu_with_no_vectors(tiny_models, tmp_pat
 
     monkeypatch.setattr(Checkpoint, "load_weights", recording)
     settings = ["data.name=sample", "data.limit=20", "probe.solver=exact", "interventions=[erase]"]
-    [result] = lightprobe.run(None, [*settings, f"backbone.name={tiny_models['gpt2']}"]).results
+    [result] = lightprobe.run({}, [*settings, f"backbone.name={tiny_models['gpt2']}"]).results
     assert result["provenance"]["device"] == torch.cuda.get_device_name()
     assert devices[-1] == {"cpu"}
