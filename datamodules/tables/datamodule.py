@@ -19,6 +19,7 @@ from datamodules.tables.locating import ATTENTION, Located, Locator
 from datamodules.tables.related import group_numbers
 from datamodules.tables.rows import Label, is_quantity
 from datamodules.vectors.examples import Bags, Examples
+from datamodules.vectors.matrix import Matrix
 from datamodules.vectors.sources import Source, Sources, extract_sources, resolve_sources
 from lightprobe_core.errors import UserError
 
@@ -72,7 +73,7 @@ class ItemDataModule(ProbeDataModule, Labelled):
         return self.names[split]
 
     def examples_of(
-        self, matrices: Mapping[str, Sequence[Tensor]], groups: Mapping[str, np.ndarray]
+        self, matrices: Mapping[str, Sequence[Matrix]], groups: Mapping[str, np.ndarray]
     ) -> dict[str, Examples]:
         """matrices: by split, one [examples, dim] per source. groups: by split, [examples]."""
         rows = {split: np.arange(len(names)) for split, names in self.names.items()}
@@ -120,27 +121,40 @@ class Pooler:
     """Extracts and pools once, for all the folds that share it."""
 
     located: dict[str, Located]
-    """By part. Each part is one entry of the cache."""
+    """By part."""
     sources: Sequence[Source]
     pooling: str
     max_unknown: float
+    keeps_words: bool = False
+    """Whether the cache gets every word's vector, which is then pooled here."""
     counts: list[Counter[str]] = field(default_factory=list, init=False)
     """For each source, what it replaced or cut."""
-    _matrices: dict[str, list[Tensor]] = field(default_factory=dict, init=False)
+    _matrices: dict[str, list[Matrix]] = field(default_factory=dict, init=False)
 
-    def texts(self) -> dict[str, list[Text]]:
-        return {part: located.texts for part, located in self.located.items()}
+    def texts(self) -> dict[str, Sequence[Text]]:
+        by_words = self.keeps_words or self.pooling == ATTENTION
+        return {
+            part: located.texts if by_words else located.pooled(self.pooling)
+            for part, located in self.located.items()
+        }
 
-    def matrices(self, device: torch.device) -> dict[str, list[Tensor]]:
+    def matrices(self, device: torch.device) -> dict[str, list[Matrix]]:
         """By part, one [rows, dim] for each source, or the cache's [tokens, dim] for attention."""
         if not self._matrices:
             found = extract_sources(self.sources, self.texts(), device, self.max_unknown)
             self.counts = [source.counts for source in found]
             self._matrices = {
-                part: [located.pool(source.matrices[part], self.pooling) for source in found]
+                part: [self._of_rows(located, source.matrices[part]) for source in found]
                 for part, located in self.located.items()
             }
         return self._matrices
+
+    def _of_rows(self, located: Located, cached: Matrix) -> Matrix:
+        if self.pooling == ATTENTION:
+            return cached
+        if self.keeps_words:
+            return located.pool(cached[:], self.pooling)
+        return cached[:].reshape(len(located.words), -1)
 
 
 class TableOptions(BatchOptions, total=False):
@@ -148,6 +162,7 @@ class TableOptions(BatchOptions, total=False):
     tokens: str | None
     generation_prompt: bool
     max_unknown: float
+    keeps_words: bool
 
 
 class TableDataModule(ItemDataModule):
@@ -156,6 +171,7 @@ class TableDataModule(ItemDataModule):
     With `attention`, batches hold every token. `tokens` is `all` or a role, and has the backbone's
     tokens pooled in place of words. `generation_prompt` ends each chat as the model's turn begins.
     Of a cross-validated table it serves one fold: `table_folds` makes them all, with one `pooler`.
+    The cache gets a vector for each row, or with `keeps_words` one for each word.
     The other options are those of `ProbeDataModule`.
     """
 
@@ -168,6 +184,7 @@ class TableDataModule(ItemDataModule):
         tokens: str | None = None,
         generation_prompt: bool = False,
         max_unknown: float = 0.5,
+        keeps_words: bool = False,
         pooler: Pooler | None = None,
         **options: Unpack[BatchOptions],
     ) -> None:
@@ -184,13 +201,13 @@ class TableDataModule(ItemDataModule):
         self.locator = Locator(self.sources[0].backbone, pooling, tokens, generation_prompt)
         if pooler is None:
             located = {part: self.locator.locate(rows) for part, rows in table.parts.items()}
-            pooler = Pooler(located, self.sources, pooling, max_unknown)
+            pooler = Pooler(located, self.sources, pooling, max_unknown, keeps_words)
             for part, texts in located.items():
                 self.counts[f"{part}_words"] += int(texts.weights().sum())
             _check_tokenizers(self.sources, pooler)
         self.pooler, self.located = pooler, pooler.located
 
-    def texts(self) -> dict[str, list[Text]]:
+    def texts(self) -> dict[str, Sequence[Text]]:
         return self.pooler.texts()
 
     def forms(self, split: str) -> list[str]:
@@ -221,7 +238,7 @@ class TableDataModule(ItemDataModule):
             found["labels"] = labels[part]
         tensors = {name: torch.from_numpy(array) for name, array in found.items()}
         if self.pooling != ATTENTION:
-            tensors["pooled"] = self.pooler.matrices(self.device)[part][0]
+            tensors["pooled"] = self.pooler.matrices(self.device)[part][0][:]
         return tensors
 
     def words_of(self, split: str) -> tuple[str, np.ndarray]:
@@ -251,7 +268,7 @@ class TableDataModule(ItemDataModule):
         return self.examples_of(matrices, groups)
 
     def _bags(
-        self, matrices: Mapping[str, Sequence[Tensor]], groups: Mapping[str, np.ndarray]
+        self, matrices: Mapping[str, Sequence[Matrix]], groups: Mapping[str, np.ndarray]
     ) -> dict[str, Examples]:
         part, words = self.words_of("train")
         self.fit_statistics(matrices[part], members_of(words))
@@ -271,7 +288,7 @@ class TableDataModule(ItemDataModule):
 
 
 def _check_tokenizers(sources: Sequence[Source], pooler: Pooler) -> None:
-    has_ids = any(text.tokens for texts in pooler.texts().values() for text in texts)
+    has_ids = any(text.tokens for part in pooler.located.values() for text in part.texts)
     if has_ids and len({source.backbone.name for source in sources}) > 1:
         raise UserError("Texts that are read token by token need sources of one model.")
 

@@ -66,5 +66,5 @@ class SpanPooling:
         members, starts, *shares = self._on_device[device]
         weights = shares[0] if shares else None
         return embedding_bag(
-            members, vectors[:].float(), starts, mode=self._mode, per_sample_weights=weights
+            members, vectors.float(), starts, mode=self._mode, per_sample_weights=weights
         )

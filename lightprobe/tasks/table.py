@@ -146,6 +146,9 @@ class TableTask(LabelTask[TableDataModule]):
         return TableOptions(
             max_unknown=self.config.data.max_unknown,
             whole_groups=self.config.protocol == "sound",
+            keeps_words=any(
+                score.needs_words for score in registry.scores_of(self.config.scores).values()
+            ),
             **row_options(self.config),
             **self.data_options(controls),
         )
