@@ -136,8 +136,8 @@ def load_table(
     makes the text from columns instead. The two columns of `minimal_pair` give a row each, labelled
     1 and 0, after any prompt or text column. A label is about the whole text, unless the columns
     `span`, or `start` and `end`, mark a part. A second span column, or `start2` and `end2`, marks
-    another.
-    Several label columns are quantities, or each yes or no. Each file of `transfer` is a further test split.
+    another. Several label columns are quantities, or each yes or no. Each of `transfer` is a
+    further test split.
 
     Related rows are never cut apart: copies of a text, and those that share a value of
     `group_column`. If that is None, key columns and nearest neighbours link rows instead.

@@ -109,6 +109,10 @@ def load_experiment(
             "grid.backbone.layer has no effect: prompts use the whole model, and "
             "data.level=subword only its embeddings. Remove it, or set data.level=word."
         )
+    # A config's own data.name gives way to a table, so that any config can be tried on one.
+    reads_tables = all(registry.task_entry(config.task).reads_table for config in configs)
+    if reads_tables and "data.name" in pinned and configs[0].data.name:
+        raise UserError(f"data.name has no effect with task={configs[0].task}. Remove it.")
     if configs[0].shard and not varied:
         raise UserError("shard divides a study, and this config has no grid.")
     return Experiment(

@@ -19,7 +19,7 @@ from datamodules.treebanks.annotations import marks_spans
 from datamodules.vectors.examples import Examples
 from datamodules.vectors.matrix import ROWS_AT_ONCE
 from lightprobe.config import registry
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import DEFAULTS, Config
 from lightprobe.inference.answers import Answer
 from lightprobe.inference.networks import Network
 from lightprobe.inference.probe_file import Model, ProbeRecord, TextSettings, Unit, describe_unnamed
@@ -55,6 +55,7 @@ def describe_probe(
         reads_chats=reads_chats,
     )
     is_projection = answer in ("edges", "depth") and network.kind == "linear"
+    is_alone = len(heads) == 1  # A record holds one threshold, so several labels have none.
     return ProbeRecord(
         config.task,
         answer,
@@ -63,11 +64,11 @@ def describe_probe(
         replace(network, is_projection=is_projection),
         texts,
         _describe_model(config, backbone, texts.unit) if backbone else None,
-        can_flag=can_flag(classes),
-        has_positive=has_positive(config, classes),
+        can_flag=can_flag(classes) and is_alone,
+        has_positive=has_positive(config, classes) and is_alone,
         false_positive_rate=config.data.false_positive_rate,
-        threshold=threshold,
-        threshold_negatives=threshold_negatives,
+        threshold=threshold if is_alone else None,
+        threshold_negatives=threshold_negatives if is_alone else 0,
         threshold_in_sample=config.protocol == "paper",
     )
 
@@ -145,6 +146,9 @@ def has_positive(config: Config, classes: Sequence[str]) -> bool:
 def put_positive_second(config: Config, data: Labelled) -> None:
     """Call it before `data` is set up. Refuses a run that needs a positive class and has none."""
     is_needed = config.data.require_positive_class or config.headline in THRESHOLD_METRICS
+    has_rate = config.data.false_positive_rate != DEFAULTS["data.false_positive_rate"]
+    if has_rate and not can_flag(data.classes):
+        raise UserError("data.false_positive_rate has no effect without two classes. Remove it.")
     if (positive := positive_class(config, data.classes)) is not None:
         data.make_positive(positive)
     elif is_needed and can_flag(data.classes):

@@ -254,6 +254,8 @@ class SavedProbe(nn.Module):
     def _direction_or_zeros(self) -> Tensor:
         if self.record.network.mixed_layers:
             raise UserError("This probe reads several layers, and so has no direction in any one.")
+        if len(self.heads) > 1:
+            raise UserError("This probe has several labels, and so no one direction.")
         weights = linear_weights(self.networks[0])
         if len(self.classes) != 2 or weights is None or weights.shape != (2, len(self.mean)):
             raise UserError("Only a linear probe of two classes has a direction.")
@@ -298,6 +300,10 @@ class SavedProbe(nn.Module):
 
     def _prediction(self, text: TextVectors) -> Record:
         line: Record = {"predicted": self._answer(text)}
+        if self._labels_rows and self.classes and len(self.heads) > 1:
+            yes = self.classes.index("1")
+            shares = torch.cat([self(text.vectors, head) for head in self.heads]).softmax(-1)
+            line["probability_of_yes"] = dict(zip(self.heads, rounded(shares[:, yes]), strict=True))
         if not self._has_softmax:
             return line
         logits = self._logits(text)
