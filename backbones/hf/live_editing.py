@@ -87,7 +87,7 @@ def _stream_points(model: Any) -> list[HookPoint]:
     with suppress(UserError):  # A block without attention adds to the stream only once.
         if attention := site_of(model, "attention", None):
             points += [attention.point(model, layer) for layer in attention.modules]
-    return list(dict.fromkeys(points))
+    return points
 
 
 def _find_point(model: Any, layer: int) -> HookPoint:
