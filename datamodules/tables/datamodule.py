@@ -161,6 +161,9 @@ class TableOptions(BatchOptions, total=False):
     pooling: str
     tokens: str | None
     generation_prompt: bool
+    chat: bool
+    system: str | None
+    template_kwargs: dict[str, Any]
     max_unknown: float
     keeps_words: bool
 
@@ -170,6 +173,7 @@ class TableDataModule(ItemDataModule):
 
     With `attention`, batches hold every token. `tokens` is `all` or a role, and has the backbone's
     tokens pooled in place of words. `generation_prompt` ends each chat as the model's turn begins.
+    `chat`, `system` and `template_kwargs` are as in `Locator`.
     Of a cross-validated table it serves one fold: `table_folds` makes them all, with one `pooler`.
     The cache gets a vector for each row, or with `keeps_words` one for each word.
     The other options are those of `ProbeDataModule`.
@@ -183,6 +187,9 @@ class TableDataModule(ItemDataModule):
         pooling: str = "mean",
         tokens: str | None = None,
         generation_prompt: bool = False,
+        chat: bool = False,
+        system: str | None = None,
+        template_kwargs: dict[str, Any] | None = None,
         max_unknown: float = 0.5,
         keeps_words: bool = False,
         pooler: Pooler | None = None,
@@ -198,12 +205,21 @@ class TableDataModule(ItemDataModule):
         self.counts += table.counts
         for split in MONITOR_SPLITS if table.fold_number else ():  # All the folds share them.
             del self.counts[f"{split}_examples"]
-        self.locator = Locator(self.sources[0].backbone, pooling, tokens, generation_prompt)
+        self.locator = Locator(
+            self.sources[0].backbone,
+            pooling,
+            tokens,
+            generation_prompt,
+            chat=chat,
+            system=system,
+            template_kwargs=template_kwargs or {},
+        )
         if pooler is None:
             located = {part: self.locator.locate(rows) for part, rows in table.parts.items()}
             pooler = Pooler(located, self.sources, pooling, max_unknown, keeps_words)
             for part, texts in located.items():
                 self.counts[f"{part}_words"] += int(texts.weights().sum())
+            self.counts += Counter(chats_with_dropped_reasoning=self.locator.dropped_reasoning)
             _check_tokenizers(self.sources, pooler)
         self.pooler, self.located = pooler, pooler.located
 

@@ -18,7 +18,7 @@ from datamodules.formats.conllu import MAX_SENTENCE_WORDS
 from datamodules.tables.conversations import read_tools, with_columns
 from datamodules.tables.rows import Row
 from datamodules.vectors.spans import PooledTexts, SpanPooling, word_weights
-from lightprobe_core.errors import UserError, each
+from lightprobe_core.errors import UserError, each_line
 
 ATTENTION = "attention"
 """In place of a pooling, it leaves a vector for each token, for the probe to weigh."""
@@ -68,7 +68,7 @@ class Locator:
     def locate(self, rows: Sequence[Row]) -> "Located":
         first_words: dict[Text, int] = {}
         words, total = [], 0
-        for text, ranges in each(self.read, rows):
+        for text, ranges in each_line(self.read, rows):
             if text not in first_words:
                 first_words[text] = total
                 total += len(text.words)

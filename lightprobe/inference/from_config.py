@@ -6,7 +6,7 @@ Training and the record take these from the same functions, so a saved probe rea
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -95,15 +95,22 @@ class RowOptions(TypedDict):
     pooling: str
     tokens: str | None
     generation_prompt: bool
+    chat: bool
+    system: str | None
+    template_kwargs: dict[str, Any]
 
 
 def row_options(config: Config) -> RowOptions:
     """Which tokens of a row are read, and how they are pooled: `Locator`'s arguments."""
     attends = registry.probe_entry(config.probe.kind).pools_tokens
+    data = config.data
     return {
         "pooling": ATTENTION if attends else config.backbone.pooling,
-        "tokens": config.data.tokens,
-        "generation_prompt": config.data.generation_prompt,
+        "tokens": data.tokens,
+        "generation_prompt": data.generation_prompt,
+        "chat": bool(data.chat or data.generation_prompt or data.system or data.template_kwargs),
+        "system": data.system,
+        "template_kwargs": data.template_kwargs,
     }
 
 

@@ -118,13 +118,9 @@ def test_an_adapter_makes_another_model(run, train, chat_model, model, tokenizer
         assert torch.equal(scores(folder, model=name), scores(folder))
 
 
-@pytest.mark.filterwarnings("ignore:This probe learned from chats")
-def test_another_template_is_refused_for_chats_alone(run, model, tokenizer):
+def test_a_probe_reads_with_its_own_template(run, model, tokenizer):
     tokenizer.chat_template = "The " + tokenizer.chat_template
-    probe = lightprobe.load_probe(run, model=model, tokenizer=tokenizer)
-    assert probe.label(["The cat"]) == lightprobe.load_probe(run).label(["The cat"])
-    with pytest.raises(UserError, match="another chat template"):
-        probe.label(CHATS)
+    torch.testing.assert_close(scores(run, model=model, tokenizer=tokenizer), scores(run))
 
 
 def test_another_tokenizer_is_refused(run, model, tiny_models):
