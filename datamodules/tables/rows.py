@@ -62,6 +62,8 @@ class Row:
     """What the source column holds."""
     scores: tuple[tuple[str, float], ...] = ()
     """The name and value of each baseline column."""
+    ask: str = ""
+    """What `ask.prompt` makes of the row."""
     chat_columns: Mapping[str, Field] | None = field(default=None, compare=False)
     """Of a plain text, what its row holds for a chat, such as `system`, should it become one."""
 

@@ -170,6 +170,11 @@ def check(config: Config) -> None:
         _check_interventions(config)
     if "steer" in config.interventions:
         _check_steering(config)
+    if (config.ask.prompt is None) != (not config.ask.answers):
+        raise UserError(
+            "ask.prompt and ask.answers go together, as in 'ask.prompt=Is this true? {text}' and "
+            "'ask.answers={1: Yes, 0: No}'."
+        )
     solver = registry.solver_of(config.probe.solver)
     solver.check(config)
     metrics = [*registry.METRICS]

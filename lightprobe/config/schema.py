@@ -389,6 +389,14 @@ class TrainerConfig(SdlKeys, VariationalKeys, DibsKeys, EarlyStopKeys):
 # The other sections, and the top level
 
 
+@read_by("task")
+class AskConfig:
+    prompt: str | None = key(
+        None, "A question about a row's `{columns}`. The model's answer is a baseline."
+    )
+    answers: dict[str, str] = key({}, "For each class, the reply that shows it.")
+
+
 @read_by("interventions")
 class SteerConfig:
     answers: dict[str, str] = key({}, "For each of two classes, the continuation that shows it.")
@@ -458,6 +466,7 @@ class Config(TextBaselineKeys, PromptKeys):
     interventions: list[str] = key(
         [], "`erase`, `steer`: whether the model uses the label.", holds="name", is_unordered=True
     )
+    ask: AskConfig = field(default_factory=AskConfig)
     steer: SteerConfig = field(default_factory=SteerConfig)
     headline: str | None = fit_key(
         None,

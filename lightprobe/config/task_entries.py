@@ -100,7 +100,11 @@ TASKS: dict[str, TaskEntry] = {
         "lightprobe.tasks.table:TableTask",
         "the labels of a table",
         keys_of(
-            schema.FileKeys, schema.TableKeys, schema.PositiveClassKeys, schema.TextBaselineKeys
+            schema.FileKeys,
+            schema.TableKeys,
+            schema.PositiveClassKeys,
+            schema.TextBaselineKeys,
+            schema.AskConfig,
         ),
         required=["train"],
         reads_table=True,

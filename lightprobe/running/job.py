@@ -55,7 +55,8 @@ class Job:
     def loads_model(self) -> bool:
         """Whether it runs a backbone itself, and so needs a GPU to which no other sends one."""
         config = self.cells[0].config
-        return bool(config.interventions) or not registry.task_entry(config.task).trains
+        is_asked = config.ask.prompt is not None
+        return is_asked or bool(config.interventions) or not registry.task_entry(config.task).trains
 
     @property
     def last_saved(self) -> int:

@@ -78,8 +78,10 @@ def train_cells(
 ) -> list[CellRun]:
     """The cells differ only in what a `Probe` holds, and so share their batches."""
     controls = sorted({probe.labels for cell in cells for probe in cell.probes.values()} - {""})
-    backbones = [sources[cell.probes[None].source].backbone if sources else None for cell in cells]
-    baselines = [*map(task.rival_baselines, backbones)]
+    baselines = [
+        task.rival_baselines(sources[cell.probes[None].source] if sources else None)
+        for cell in cells
+    ]
     training = _Training(task, cells, baselines, logs, saved or SavedFits())
     runs = [CellRun() for _ in cells]
     config, first = task.config, None

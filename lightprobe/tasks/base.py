@@ -136,8 +136,8 @@ class TrainedTask(Task[Data]):
         registry.solver_of(self.config.probe.solver).check_target(self.probe_target, data)
         return data.texts()
 
-    def rival_baselines(self, backbone: Backbone | None) -> Sequence[RivalBaseline[Data]]:
-        """Those for a cell of this backbone. One that serves several cells is the same object."""
+    def rival_baselines(self, source: Source | None) -> Sequence[RivalBaseline[Data]]:
+        """Those for a cell that reads this. One that serves several cells is the same object."""
         return ()
 
     def further_outcomes(self, bank: ProbeBank, data: Data, fold: int) -> Sequence[Outcome]:

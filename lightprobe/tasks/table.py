@@ -7,7 +7,6 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from backbones.base import Backbone
 from backbones.ranges import sizes_of
 from backbones.text import ALL
 from datamodules.formats.class_files import name_of_files
@@ -28,6 +27,7 @@ from lightprobe.inference.from_config import (
 )
 from lightprobe.outcome import Leak, Outcome, Record, rounded, token_record
 from lightprobe.tasks.base import Predictions, Preview, RivalBaseline, Tables, TrainedTask
+from lightprobe.tasks.model_baselines import Respondent
 from lightprobe.tasks.monitoring import monitor_outcomes
 from lightprobe.tasks.table_baselines import Column, TextOnly
 from lightprobe.tasks.targets import Classes, Quantities, Tags, Target
@@ -112,6 +112,7 @@ class TableTask(LabelTask[TableDataModule]):
         if config.text_only:
             self._baselines.append(TextOnly())
         self._baselines += map(Column, dict.fromkeys(data.baseline_column))
+        self._of_models: dict[int, list[RivalBaseline[TableDataModule]]] = {}
         first = next((row for row in self.table.splits["train"] if row.marked != row.text), None)
         if first is not None:
             self.marks_spans = True
@@ -134,6 +135,8 @@ class TableTask(LabelTask[TableDataModule]):
             self.notes += [note for note in data.locator.notes() if note not in self.notes]
             self.reads_chats |= data.locator.chats == sum(map(len, self.table.parts.values()))
             put_positive_second(self.config, data)
+            if self.config.ask.prompt is not None and not data.table.fold_number:
+                Respondent(self.config, self.table, sources[0].backbone).check(data.classes)
             yield data
 
     def final_fold(self, first: TableDataModule, holds_out_dev: bool) -> TableDataModule:
@@ -197,8 +200,13 @@ class TableTask(LabelTask[TableDataModule]):
             return monitor_outcomes(bank, data, fold)
         return ()
 
-    def rival_baselines(self, backbone: Backbone | None) -> list[RivalBaseline[TableDataModule]]:
-        return self._baselines
+    def rival_baselines(self, source: Source | None) -> list[RivalBaseline[TableDataModule]]:
+        if source is None or self.config.ask.prompt is None:
+            return self._baselines
+        model = source.backbone.stored_with(source.layer)[0]  # One for all its heads.
+        if id(model) not in self._of_models:
+            self._of_models[id(model)] = Respondent(self.config, self.table, model).baselines()
+        return [*self._baselines, *self._of_models[id(model)]]
 
     def records_of(
         self, data: TableDataModule, split: str, predictions: Predictions

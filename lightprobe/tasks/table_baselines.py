@@ -53,14 +53,16 @@ class OneScore(RivalBaseline[TableDataModule]):
 
     @abstractmethod
     def scores(self, data: TableDataModule) -> Mapping[str, np.ndarray]:
-        """[rows], for each split that has them."""
+        """[rows], for each split that has them. A background's training rows have NaN."""
 
     def fits(self, data: TableDataModule, penalties: Sequence[float] = ()) -> Iterator[BaselineFit]:
-        scores = self.scores(data)
+        scores = {**self.scores(data)}
+        known = np.isfinite(train := scores["train"])
+        scores["train"] = np.where(known, train, np.median(train[known]))
         for subtask in range(len(data.subtasks)):
             labels = data.real_labels("train", subtask)
             if data.classes:
-                yield BaselineFit(_logits(scores, labels, len(data.classes)))
+                yield BaselineFit(_logits(scores, labels, known, len(data.classes)))
             else:
                 yield BaselineFit(_quantities(scores, labels))
 
@@ -77,14 +79,13 @@ class Column(OneScore):
             split: np.array([dict(row.scores).get(self.column, np.nan) for row in rows])
             for split, rows in splits.items()
         }
-        # Texts of the background have no score, and train as the table's usual negative would.
-        if (lacking := np.isnan(train := scores["train"])).any():
-            train[lacking] = np.median(train[~lacking & (data.real_labels("train") == 0)])
-        return {split: part for split, part in scores.items() if not np.isnan(part).any()}
+        return {split: part for split, part in scores.items() if not np.isnan(part).all()}
 
 
-def _logits(scores: Mapping[str, np.ndarray], labels: np.ndarray, size: int) -> dict[str, Tensor]:
-    """By split, [rows, classes]: logistic regression on the scores' ranks.
+def _logits(
+    scores: Mapping[str, np.ndarray], labels: np.ndarray, known: np.ndarray, size: int
+) -> dict[str, Tensor]:
+    """By split, [rows, classes]: logistic regression on the `known` training scores' ranks.
 
     Ranks keep the order exactly, however far out a few scores lie, as perplexities may.
     """
@@ -95,8 +96,9 @@ def _logits(scores: Mapping[str, np.ndarray], labels: np.ndarray, size: int) -> 
     ends = np.cumsum([len(part) for part in scores.values()])
     features = dict(zip(scores, np.split(ranks[:, None], ends[:-1]), strict=True))
     logits = {split: np.full((len(part), size), ABSENT_LOGIT) for split, part in scores.items()}
+    train, labels = features["train"][known], labels[known]
     present = np.unique(labels)
-    model = LogisticRegression().fit(features["train"], labels) if len(present) > 1 else None
+    model = LogisticRegression().fit(train, labels) if len(present) > 1 else None
     for split, part in features.items():
         logits[split][:, present] = model.predict_log_proba(part) if model else 0
     return {split: torch.from_numpy(part).float() for split, part in logits.items()}
