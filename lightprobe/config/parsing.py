@@ -7,9 +7,10 @@ OmegaConf then converts it. Layers of dotted keys merge as plain dicts do.
 import difflib
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import make_dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from types import UnionType
@@ -18,12 +19,13 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 from omegaconf import OmegaConf, ValidationError
 
-from lightprobe.config.schema import FIELDS, SECTIONS
+from lightprobe.config.schema import FIELDS, SECTIONS, Files
 from lightprobe_core.errors import UserError, each
 from lightprobe_core.lines import read_lines
 
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+PROMPT_KEYS = ("data.prompt", "data.system", "ask.prompt")
 MAX_YAML_CHARACTERS = 1_000_000
 MAX_YAML_VALUES = 200_000
 MAX_YAML_DEPTH = 20
@@ -164,6 +166,8 @@ def _split(override: str) -> tuple[str, Any]:
     if not text and name in FIELDS and FIELDS[name].may_be_empty:
         return name, ""  # A shell leaves nothing of key=''.
     if takes_text(name, text):
+        if name in PROMPT_KEYS:  # A shell's quotes keep the backslash of a line break.
+            text = re.sub(r"\\([n\\])", lambda found: found[1].replace("n", "\n"), text)
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return name, text[1:-1] if quoted else None if text in NULLS else text
     return name, parse_yaml(text, name)
@@ -172,6 +176,8 @@ def _split(override: str) -> tuple[str, Any]:
 def takes_text(name: str, text: str) -> bool:
     """Whether an override's value is meant as it is written, and not as YAML."""
     kind = FIELDS[name].type if name in FIELDS else None
+    if kind == Files | None:
+        return not (text.startswith("{") and text.endswith("}"))
     is_list = text.startswith("[") and text.endswith("]")
     return kind in (str, str | None) or (kind == str | list[str] and not is_list)
 
@@ -198,6 +204,13 @@ def _convert(name: str, serialised: str) -> Any:
         if not isinstance(value, dict | None):
             raise error
         return dict(sorted((value or {}).items()))
+    if kind == Files | None:
+        return None if value is None else _files(name, value)
+    if kind == list[Files]:
+        listed = value if isinstance(value, list) else [] if value is None else [value]
+        return list(
+            {json.dumps(files): files for files in map(partial(_files, name), listed)}.values()
+        )
     if kind == dict[str, str]:
         value = {} if value is None else value
         if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
@@ -213,6 +226,17 @@ def _convert(name: str, serialised: str) -> Any:
             items = list(dict.fromkeys(_typed(name, kind, item, error) for item in value))
             return items if len(items) > 1 else items[0]
     return _typed(name, kind, value, error)
+
+
+def _files(name: str, value: Any) -> Files:
+    if isinstance(value, dict) and value and all(isinstance(path, str) for path in value.values()):
+        return dict(sorted(value.items()))
+    if isinstance(value, str | int | float):
+        return str(value)
+    raise UserError(
+        f"{name} takes a path, or a path for each class as in {{a: a.json, b: b.json}} with a "
+        f"space after each colon, not {value!r}."
+    )
 
 
 def _typed(name: str, kind: Any, value: Any, error: UserError) -> Any:

@@ -17,18 +17,20 @@ from lightprobe.config.keys import Key, fit_key, key, read_by, seed_key, step_ke
 
 MIX: Final = "mix"
 """In place of a layer's number, a learned mix of them all."""
+Files = str | dict[str, str]
+"""A path, or one for each class."""
 
 # data
 
 
 @read_by("task")
 class FileKeys:
-    train: str | None = key(
-        None, "A CoNLL-U file or a table. Alone, it is split three ways.", holds="path"
+    train: Files | None = key(
+        None, "A CoNLL-U file, a table, or a file for each class. Alone, it is split.", holds="path"
     )
-    dev: str | None = key(None, "The file that steers the rate and the early stop.", holds="path")
-    test: str | None = key(None, "The file that is scored.", holds="path")
-    transfer: list[str] = key(
+    dev: Files | None = key(None, "The file that steers the rate and the early stop.", holds="path")
+    test: Files | None = key(None, "The file that is scored.", holds="path")
+    transfer: list[Files] = key(
         [], "Further treebanks or files to test the same probe on.", holds="path"
     )
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from backbones.devices import precision_of
+from datamodules.formats.class_files import name_of_files
 from datamodules.splitting import SOURCE, TRANSFER
 from datamodules.vectors.sources import Source
 from lightprobe.config.registry import plugin_digests
@@ -82,7 +83,7 @@ def assemble_results(
     # The test split stands for a transfer test that is the training file.
     if training_files := task.self_transfers if isinstance(task, TrainedTask) else ():
         other_tests |= {split: all_folds.test(real, rivals) for split in training_files}
-        as_listed = [TRANSFER + name for name in config.data.transfer]
+        as_listed = [TRANSFER + name_of_files(files) for files in config.data.transfer]
         other_tests = {split: other_tests[split] for split in [*as_listed, *other_tests]}
     names = task.held_out_sources if isinstance(task, TrainedTask) else ()
     sources = [SOURCE + name for name in names]

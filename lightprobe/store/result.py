@@ -6,6 +6,7 @@ from dataclasses import field
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self
 
+from datamodules.formats.class_files import name_of_files
 from datamodules.splitting import TRANSFER
 from lightprobe.config.schema import SECTIONS, STUDY_KEYS
 from lightprobe.metrics import Metric
@@ -240,7 +241,7 @@ class Result(TestScores):
 
     def is_training_file(self, test: str) -> bool:
         """Whether this transfer test is the training file, for which the test split stands."""
-        return test == f"{TRANSFER}{self.config.data.train}"
+        return test == TRANSFER + name_of_files(self.config.data.train or "")
 
 
 def dotted_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -273,12 +274,21 @@ def describe_place(result: Result) -> str:
     return place if backbone.site == "residual" else f"{place}, site {backbone.site}"
 
 
+def _spelt_files(given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    return "{" + ", ".join(f"{name}: {path}" for name, path in given.items()) + "}"
+
+
 def config_columns(result: Result) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
     flat = dotted_config(result.config)
     # A blend of layers brings a score of its own name, which is no further setting.
     flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
     flat["backbone.layer"] = result.provenance.layer
+    for name in ("data.train", "data.dev", "data.test"):
+        flat[name] = _spelt_files(flat[name])
+    flat["data.transfer"] = list(map(_spelt_files, flat["data.transfer"]))
     mappings = {name: value for name, value in flat.items() if isinstance(value, dict)}
     flat |= {name: json.dumps(value, ensure_ascii=False) for name, value in mappings.items()}
     return {

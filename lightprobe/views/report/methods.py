@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from datamodules.formats.class_files import name_of_files
 from datamodules.splitting import TRANSFER
 from lightprobe.config import registry
 from lightprobe.store.choice import is_chosen_over_folds
@@ -39,7 +40,8 @@ def _on_models_and_data(study: Study) -> Iterator[str]:
         steps = _listed(map("{:.0f}".format, course["step"]), most=None)
         yield f"The checkpoints of {run} were from steps {steps}; the last stands for the model."
     yield f"The data were {_listed(name for cell in cells for name in _data(cell))}."
-    if others := _listed(Path(name).name for cell in cells for name in cell.config.data.transfer):
+    transfers = (name_of_files(files) for cell in cells for files in cell.config.data.transfer)
+    if others := _listed(Path(name).name for name in transfers):
         yield f"The probes were also tested on {others}."
     if pooling := _values(frame["backbone.pooling"], default="mean"):
         yield f"Vectors were pooled by the rule '{pooling}' in place of the mean."
