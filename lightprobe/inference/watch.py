@@ -108,7 +108,7 @@ class Watch:
         """[batch, tokens]: the log-odds of `classes[1]`, or the quantity, for the text so far.
 
         It is NaN at padding, and before the first token that the probe reads. With more classes or
-        quantities, a last axis has each one's.
+        label columns, a last axis has each one's.
         """
         return torch.cat(self._batch.scores, 1).float()
 
@@ -210,7 +210,7 @@ def _scorer(probe: "SavedProbe", outputs: Outputs, watched: WatchedModel) -> Sco
             kept.append(state)
         found = torch.cat(by_head, 1).cpu().double()
         if len(record.classes) == 2:
-            return found[:, 1] - found[:, 0], kept
+            return (found[:, 1::2] - found[:, ::2]).squeeze(1), kept
         return log_odds(found) if record.classes else found.squeeze(1), kept
 
     shape = advance(torch.zeros(1, record.network.inputs), None)[0].shape[1:]
