@@ -1,16 +1,18 @@
 """A monitor on short texts and on the same texts buried in 600 ordinary words.
 
-    LIGHTPROBE_DATA=FOLDER python benchmarks/monitors.py [KEY=VALUE ...]
+    LIGHTPROBE_DATA=FOLDER python benchmarks/monitors.py [--threshold N] [--held-out N] [KEY=VALUE ...]
 
 The table is the user's messages of `chat/high_stakes.jsonl`, as plain text. Each quarter of it, by
 `pair_id`, is the test once. The background is runs of EWT's sentences, none used twice: 100
 of 40 words to train on, 300 of 600 words for the threshold, and 75 more to bury the tests in.
-The model stops at layer 12, and reads about 500,000 tokens once.
+The model stops at layer 12, and reads about 550,000 tokens, which takes a core 15 minutes.
 """
 
+import argparse
 import json
+import math
 import random
-import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
@@ -31,16 +33,19 @@ SHOWN = ("auroc", "auroc_buried", "recall_at_fpr", "false_positive_rate", "recal
 SHOWN += ("false_positive_rate_buried", "false_positive_rate_background")
 
 
-def background() -> Iterator[Line]:
+def background(most: dict[str, int]) -> Iterator[Line]:
     files = (f"ud/UD_English-EWT/en_ewt-ud-{part}.conllu.gz" for part in RUNS)
     sentences = (sentence for name in files for sentence in read_conllu(data_file(name)))
     runs = [(split, words) for split, (count, words) in RUNS.items() for _ in range(count)]
     random.Random(0).shuffle(runs)  # The treebank is in order of genre.
+    taken = Counter[str]()
     for split, words in runs:
         texts = []
         while sum(len(text.words) for text in texts) < words:
             texts.append(next(sentences).text("treebank"))
-        yield {"text": " ".join(text.string for text in texts), "split": split}
+        taken[split] += 1
+        if taken[split] <= most.get(split, len(runs)):
+            yield {"text": " ".join(text.string for text in texts), "split": split}
 
 
 def requests() -> Iterator[Line]:
@@ -54,10 +59,16 @@ def written(path: Path, rows: Iterable[Line]) -> str:
     return str(path)
 
 
-def main(overrides: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threshold", type=int, default=RUNS["dev"][0])
+    parser.add_argument("--held-out", type=int, default=RUNS["test"][0])
+    parser.add_argument("overrides", nargs="*")
+    given = parser.parse_args()
+    ordinary = background({"dev": given.threshold, "test": given.held_out})
     with TemporaryDirectory() as name:
         folder, rows, quarters = Path(name), list(requests()), []
-        keys = MODEL | {"data.background": written(folder / "background.jsonl", background())}
+        keys = MODEL | {"data.background": written(folder / "background.jsonl", ordinary)}
         keys |= {"data.positive_class": "high-stakes", "data.group_column": "pair_id"}
         keys |= {"text_only": False, "wandb.mode": "disabled"}
         print("quarter", *SHOWN, sep="\t")
@@ -67,11 +78,11 @@ def main(overrides: list[str]) -> None:
                 keys[f"data.{split}"] = written(folder / f"{split}.jsonl", chosen)
             keys["output"] = folder / str(quarter)
             settings = [f"{key}={value}" for key, value in keys.items()]
-            [result] = lightprobe.run("monitor", [*settings, *overrides]).results
-            quarters.append([result["metrics"][metric] for metric in SHOWN])
+            [result] = lightprobe.run("monitor", [*settings, *given.overrides]).results
+            quarters.append([result["metrics"].get(metric, math.nan) for metric in SHOWN])
             print(quarter, *(f"{value:.3f}" for value in quarters[-1]), sep="\t", flush=True)
         print("mean", *(f"{fmean(part):.3f}" for part in zip(*quarters, strict=True)), sep="\t")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
