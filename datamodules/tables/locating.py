@@ -16,7 +16,7 @@ from backbones.corpus import word_spans
 from backbones.text import ALL, Text, Tokenised, TokenReader, Tokens
 from datamodules.formats.conllu import MAX_SENTENCE_WORDS
 from datamodules.tables.conversations import read_tools, with_columns
-from datamodules.tables.rows import Row
+from datamodules.tables.rows import Row, Splits
 from datamodules.vectors.spans import PooledTexts, SpanPooling, word_weights
 from lightprobe_core.errors import UserError, each_line
 
@@ -98,8 +98,17 @@ class Locator:
         except UserError as error:
             raise UserError(f"{row.where}: {error}") from None
 
-    def as_read(self, row: Row) -> Row:
-        """A chat with the text that its template writes, which is all that the model reads."""
+    def as_read(self, splits: Splits) -> Splits:
+        """Chats with the text that their template writes, which is all that the model reads.
+
+        Where all are the same turns of plain text, it adds the same words to each, so they stay.
+        """
+        shapes = {_turns_of(row) for rows in splits.values() for row in rows}
+        if len(shapes) == 1 and None not in shapes:
+            return splits
+        return {split: list(map(self._as_written, rows)) for split, rows in splits.items()}
+
+    def _as_written(self, row: Row) -> Row:
         reader = self.backbone.token_reader if self.backbone and (row.chat or self.chat) else None
         if not (reader and row.marked == row.text and (row.chat or self._is_plain_prompt(row))):
             return row
@@ -263,6 +272,15 @@ class Located(NamedTuple):
         if self.second_words is None:
             return self.words
         return np.hstack([self.words, self.second_words]).reshape(-1, 2)
+
+
+def _turns_of(row: Row) -> tuple[str, ...] | None:
+    """Who speaks in a chat, in order. None if the row holds more than what they say."""
+    if not row.chat:
+        return None if row.chat_columns else ()
+    parts = row.chat.parts
+    is_plain = all(part.kind == "text" for part in parts)
+    return tuple(part.role for part in parts) if is_plain else None
 
 
 def _by_words(string: str, spans: Sequence[Span]) -> tuple[Text, list[Span]]:

@@ -34,8 +34,8 @@ class TextOnly(RivalBaseline[TableDataModule]):
             def on_pass() -> None:
                 bars.update(bar, description=f"Text-only baseline: pass {next(passes)}")
 
-            rows, as_read = data.table.splits, data.locator.as_read
-            features = text_features({split: [*map(as_read, rows[split])] for split in data.splits})
+            splits = {split: data.table.splits[split] for split in data.splits}
+            features = text_features(data.locator.as_read(splits))
             for subtask in range(len(data.subtasks)):
                 train, dev = (data.real_labels(split, subtask) for split in ("train", "dev"))
                 tried = [penalties[subtask]] if penalties else None
