@@ -1,10 +1,11 @@
 """A monitor on short texts and on the same texts buried in 600 ordinary words.
 
-    LIGHTPROBE_DATA=FOLDER python benchmarks/monitors.py [--threshold N] [--held-out N] [KEY=VALUE ...]
+    python benchmarks/monitors.py [--threshold N] [--held-out N] [KEY=VALUE ...]
 
 The table is the user's messages of `chat/high_stakes.jsonl`, as plain text. Each quarter of it, by
 `pair_id`, is the test once. The background is runs of EWT's sentences, none used twice: 100
 of 40 words to train on, 300 of 600 words for the threshold, and 75 more to bury the tests in.
+The data is in LIGHTPROBE_DATA.
 The model stops at layer 12, and reads about 550,000 tokens, which takes a core 15 minutes.
 """
 

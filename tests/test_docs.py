@@ -78,5 +78,7 @@ def test_the_readmes_monitor_flags_the_bundled_chats(tiny_models, tmp_path, monk
     assert main([*shlex.split(train)[1:], *small, "trainer.max_epochs=1"]) == 0
     capsys.readouterr()
     assert main(shlex.split(predict)[1:]) == 0
-    assert capsys.readouterr().out.count('"flagged"') == 240
+    flags = re.findall(r'"flagged": (\w+)', capsys.readouterr().out)
+    assert len(flags) == 240
+    assert "null" not in flags
     assert (tmp_path / "tokens.html").exists()

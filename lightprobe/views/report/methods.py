@@ -43,6 +43,8 @@ def _on_models_and_data(study: Study) -> Iterator[str]:
     transfers = (name_of_files(files) for cell in cells for files in cell.config.data.transfer)
     if others := _listed(Path(name).name for name in transfers):
         yield f"The probes were also tested on {others}."
+    if ordinary := _listed(Path(name).name for name in frame["data.background"].dropna()):
+        yield f"Separate parts of {ordinary} joined the training negatives and set the threshold."
     if pooling := _values(frame["backbone.pooling"], default="mean"):
         yield f"Vectors were pooled by the rule '{pooling}' in place of the mean."
     if tokens := _values(frame["data.tokens"]):

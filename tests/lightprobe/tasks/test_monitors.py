@@ -48,6 +48,7 @@ def runs(chat_model, tmp_path_factory):
         "wandb.mode": "disabled",
     }
     steps = {"trainer.lr": 0.05, "trainer.max_epochs": 4, "controls": ["shuffle"]}
+    steps["probe.kind"] = "attention"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTPROBE_CACHE", str(folder / "cache"))
         attention = lightprobe.run("monitor", keys | steps | {"output": folder / "attention"})
@@ -116,10 +117,12 @@ def test_a_saved_monitor_in_python(runs):
 
 
 @pytest.mark.slow
-def test_every_score_and_control_serves_the_attention_probe(chat_model, tmp_path):
+@pytest.mark.parametrize("kind", ["attention", "rolling"])
+def test_every_score_and_control_serves_a_probe_of_tokens(chat_model, kind, tmp_path):
     keys = {"data.train": write(tmp_path / "a.jsonl", haystack(24)), "backbone.name": chat_model}
     keys |= {"scores": ["dibs", "online", "variational", "conditional"], "output": tmp_path / "out"}
     keys |= {"controls": ["random", "word_type"], "data.cross_validate": True, "data.folds": 2}
+    keys["probe.kind"] = kind
     keys |= {f"trainer.{key}": 1 for key in ("max_epochs", "min_steps", "variational_epochs")}
     done = lightprobe.run(
         "monitor", keys | {"wandb.mode": "disabled", "data.positive_class": "alarm"}
