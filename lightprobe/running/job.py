@@ -94,6 +94,7 @@ class Job:
         check_inputs()
         for (config, probes), run, tracker in zip(cells, runs, trackers, strict=True):
             origin = provenance(config, task.files, sources[probes[None].source], run)
+            origin.chat_template = task.chat_template
             origin.seconds, origin.cells_in_bank = round(time.monotonic() - started, 1), len(cells)
             try:
                 results, resampled = assemble_results(config, task, run, origin)

@@ -163,6 +163,8 @@ class Provenance(JsonRecord):
     model_revision: str | None
     backbone: dict[str, Any]
     """The model's fingerprint."""
+    chat_template: dict[str, Any] | None = None
+    """Its `source`, `date` and `arguments`, if any text was a chat."""
     model_cautions: list[str] = field(default_factory=list)
     layer: int | str | None
     """Counted from the embeddings. A blend of layers has its name, and tensors have none."""

@@ -80,6 +80,9 @@ class Task(ABC, Generic[Data]):
     pools_folds = False
     """Whether the folds' tests are scored as one test set, rather than averaged."""
 
+    chat_template: dict[str, object] | None = None
+    """As it was used, if any text was a chat."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.files: dict[str, str] = {}
