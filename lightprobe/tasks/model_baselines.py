@@ -126,7 +126,9 @@ class Respondent:
     def _chat(self, prompt: str) -> Text:
         reader = self.backbone.token_reader
         assert reader is not None
-        chat = reader.of_chat(Conversation.of_turns(prompt), ALL, True)
+        data = self.config.data
+        turns = Conversation.of_turns(prompt).with_template_kwargs(data.template_kwargs)
+        chat = reader.of_chat(turns.with_system(data.system) if data.system else turns, ALL, True)
         tokens = Tokens(tuple(chat.ids), ((0, len(chat.ids)),))
         return Text((chat.string,), chat.string, ((0, len(chat.string)),), tokens)
 
