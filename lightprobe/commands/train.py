@@ -25,12 +25,14 @@ def train(experiment: Experiment, dry_run: bool, extract_only: bool) -> int:
     done = run_plan(plan)
     if done.results and plan.is_study:
         show_study(Study(done.output, done.folders), console)
-        if len(done.results) == len(plan.cells) or not plan.cells[0].config.shard:
-            from lightprobe.views.report.build import write_report  # Matplotlib loads slowly.
-
-            console.print(f"The report is {write_report(done.output)}", soft_wrap=True)
     elif done.results:
         show_results(done.results[0], console)
+    config = plan.cells[0].config
+    is_complete = len(done.results) == len(plan.cells) or not config.shard
+    if done.results and is_complete and (plan.is_study or config.steer.prompts):
+        from lightprobe.views.report.build import write_report  # Matplotlib loads slowly.
+
+        console.print(f"The report is {write_report(done.output)}", soft_wrap=True)
     console.print(f"Results are in {done.output}", soft_wrap=True)
     for folder, message in done.failures.items():
         print(f"Failed: {folder}: {message}", file=sys.stderr)

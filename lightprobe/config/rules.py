@@ -261,10 +261,13 @@ def _check_steering(config: Config) -> None:
             f"interventions: steer needs a direction, and probe.kind={config.probe.kind} has "
             "none. Set probe.kind=linear."
         )
-    if len(answers) != 2 or len({*filter(None, answers.values())}) != 2:
+    has_two_answers = len(answers) == len({*filter(None, answers.values())}) == 2
+    if not has_two_answers and (answers or not config.steer.prompts):
         raise UserError(
             "steer.answers must give each of two classes a continuation of its own, such as "
-            '{singular: " is", plural: " are"}.'
+            '{singular: " is", plural: " are"}. Or leave it out, and set steer.prompts.'
         )
+    if config.steer.prompts and not config.trainer.save_probe:
+        raise UserError("steer.prompts steers with the saved probe. Set trainer.save_probe=true.")
     if not strengths or not all(map(math.isfinite, strengths)):
         raise UserError(f"steer.strengths must be one or more finite numbers, not {strengths}.")

@@ -405,6 +405,8 @@ class SteerConfig:
     strengths: list[float] = key(
         [1.0], "Multiples of the distance between the class means.", affects="fit"
     )
+    prompts: str | None = key(None, "A file of prompts to answer under each edit.", holds="path")
+    max_new_tokens: int | None = key(None, "Of each reply. Null is 32.", least=1, affects="fit")
 
 
 @dataclass(frozen=True)

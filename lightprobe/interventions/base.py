@@ -21,6 +21,7 @@ from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import Config
 from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.interventions.replies import read_prompts
 from lightprobe.tasks.base import AnyTask, TrainedTask
 from lightprobe_core.errors import UserError
 
@@ -66,7 +67,7 @@ class Intervention(ABC):
 
     @abstractmethod
     def measure(self, cells: Sequence[ProbedLayer]) -> list[Measured]:
-        """One result for each."""
+        """One result for each. It is empty if there is nothing to measure."""
 
     @classmethod
     @abstractmethod
@@ -81,6 +82,8 @@ def check_interventions(task: AnyTask, source: Source) -> None:
         editor = source.backbone.editor(torch.device("cpu"))
         for kind in registry.interventions_of(task.config.interventions).values():
             kind(task, data, editor)
+        if task.config.steer.prompts:
+            read_prompts(task.config, source.backbone, task.reads_chats)
 
 
 def intervene(
@@ -102,7 +105,10 @@ def intervene(
         name: kind(task, data, editor).measure(probed)
         for name, kind in registry.interventions_of(task.config.interventions).items()
     }
-    return [{name: found[name][index] for name in found} for index in range(len(cells))]
+    return [
+        {name: found[name][index] for name in found if found[name][index]}
+        for index in range(len(cells))
+    ]
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from backbones.editor import Edit, Editor
 from backbones.scoring import answer_bits
 from datamodules.base import ProbeDataModule
 from lightprobe.interventions.base import Intervention, Measured, ProbedLayer
+from lightprobe.interventions.replies import random_steps
 from lightprobe.interventions.verdicts import Means, as_json, in_bits, judge_either_way
 from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import UserError
@@ -48,6 +48,8 @@ class Steer(Intervention):
         if len(data.classes) != 2:
             found = f"{len(data.classes):,} classes" if data.classes else "quantities"
             raise UserError(f"interventions: steer needs two classes, and the labels are {found}.")
+        if not config.steer.answers:
+            return
         if set(config.steer.answers) != set(data.classes):
             raise UserError(
                 f"steer.answers is for the classes {list(config.steer.answers)}, and the table's "
@@ -67,6 +69,8 @@ class Steer(Intervention):
 
     def measure(self, cells: Sequence[ProbedLayer]) -> list[Measured]:
         config = self.task.config
+        if not config.steer.answers:  # Replies come later, once a layer has been chosen.
+            return [{} for _ in cells]
         strengths = list(dict.fromkeys([LEADING, *config.steer.strengths]))
         labels = self.data.real_labels("test")
         towards = 1 - 2 * labels  # A row of the first class moves towards the second, and so on.
@@ -104,8 +108,7 @@ class Steer(Intervention):
     ) -> list[Edit]:
         """At each strength the probe's step and the control's; then a random step for each row."""
         device, step = self.data.device, cell.probe.steering_step.cpu()
-        drawn = np.random.default_rng(cell.config.seed).normal(size=(1 + len(towards), len(step)))
-        random = normalize(torch.from_numpy(drawn).float(), dim=1) * step.norm()
+        random = random_steps(step, cell.config.seed, 1 + len(towards))
         signs = torch.from_numpy(towards[:, None]).to(device)
 
         def edit(steps: Tensor, strength: float) -> Edit:

@@ -54,6 +54,7 @@ class Plan:
     extractions: list["Extraction"]
     """Only those that the cache does not hold yet."""
     disk_bytes: int
+    inputs: Inputs
 
     @property
     def renewal(self) -> str:
@@ -109,7 +110,8 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     read_by_bank = [[by_id[cell.id] for cell in bank] for bank in banks]
     extractions, needs, disk_bytes = _extractions(read_by_bank, inputs)
     jobs = [_job(bank, by_id, inputs, needed) for bank, needed in zip(banks, needs, strict=True)]
-    return Plan(output, bool(experiment.axes), cells, len(done), jobs, extractions, disk_bytes)
+    is_study = bool(experiment.axes)
+    return Plan(output, is_study, cells, len(done), jobs, extractions, disk_bytes, inputs)
 
 
 def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:

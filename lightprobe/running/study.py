@@ -9,6 +9,7 @@ from pathlib import Path
 from datamodules.vectors.cache_entries import check_room
 from lightprobe.running.job import Job
 from lightprobe.running.plan import Plan, runs_here
+from lightprobe.running.replies import write_replies
 from lightprobe.store.current import write_plan
 from lightprobe.store.files import is_finished, load_results, set_aside, write_failure
 from lightprobe.store.result import Result
@@ -57,6 +58,7 @@ def run_plan(plan: Plan) -> Run:
     if failures and not plan.is_study:
         raise UserError(*failures.values())
     folders = [cell.folder for cell in plan.cells if is_finished(cell)]
+    write_replies(plan, folders)
     results = [*map(load_results, folders)]
     if plan.is_study and results:
         from lightprobe.store.study import write_tables  # So is pandas.

@@ -10,6 +10,7 @@ from torch import Tensor
 from backbones.ranges import sizes_of
 from backbones.text import ALL
 from datamodules.formats.class_files import name_of_files
+from datamodules.formats.table_files import digest_of, origin_of
 from datamodules.splitting import TRANSFER, UNSEEN
 from datamodules.tables.background import with_background
 from datamodules.tables.datamodule import ItemDataModule, TableDataModule, TableOptions, table_folds
@@ -26,6 +27,7 @@ from lightprobe.inference.from_config import (
     row_options,
 )
 from lightprobe.outcome import Leak, Outcome, Record, rounded, token_record
+from lightprobe.store.result import PROMPTS
 from lightprobe.tasks.base import Predictions, Preview, RivalBaseline, Tables, TrainedTask
 from lightprobe.tasks.model_baselines import Respondent
 from lightprobe.tasks.monitoring import monitor_outcomes
@@ -96,6 +98,8 @@ class TableTask(LabelTask[TableDataModule]):
                 encoding=data.encoding,
             )
         self.files, self.notes = self.table.files, self.table.notes
+        if prompts := config.steer.prompts:  # Another file makes another cell.
+            self.files = {**self.files, PROMPTS + prompts: digest_of(origin_of(prompts))}
         self.has_folds = self.pools_folds = bool(self.table.folds)
         self.refits = self.has_folds and config.protocol == "sound"
         if data.folds != DEFAULTS["data.folds"] and data.cross_validate and not self.has_folds:

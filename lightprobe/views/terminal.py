@@ -18,6 +18,7 @@ from lightprobe.store.files import describe_older
 from lightprobe.store.frames import CHOSEN_KEYS, MODEL_KEYS, STEP, short_names, telling_keys
 from lightprobe.store.result import Effect, Result, Scores, TestScores, describe_place
 from lightprobe.store.study import Study
+from lightprobe.views.replies import edits_of, printable, replies_by_prompt
 from lightprobe.views.text import (
     describe_choice,
     describe_verdicts,
@@ -98,6 +99,7 @@ def show_results(result: Result, console: Console) -> None:
         console.print(f"\n{intervention.doing.capitalize()}\n")
         console.print(_effect_table(result.interventions[name]))
         console.print(f"\n{intervention.finding(result.interventions[name])}", soft_wrap=True)
+    _show_replies(result, console)
     for title, rows in shown_lists(result):
         console.print(f"\n{title}\n")
         console.print(table_of(list(rows[0]), [list(row.values()) for row in rows]))
@@ -106,6 +108,24 @@ def show_results(result: Result, console: Console) -> None:
     _show_lines([describe_older(result)], console, style="yellow")
     warnings = [warning.message for warning in result.warnings]
     show_cautions([*warnings, *map(Note, result.notes)], console)
+
+
+def _show_replies(result: Result, console: Console) -> None:
+    """Those to one prompt: the first whose reply an edit changes."""
+    if not (groups := replies_by_prompt(result)):
+        return
+    shown = max(groups, key=lambda group: len({one.text for one in group if not one.control}) > 1)
+    rows = [
+        [name, bits, printable(reply.text)]
+        for (name, bits), reply in zip(edits_of(result), shown, strict=True)
+    ]
+    console.print(f"\nReplies at {describe_place(result)} to: {printable(shown[0].prompt)}\n")
+    console.print(table_of(["edit", "kl_bits", "reply"], rows))
+    console.print(
+        f"\nkl_bits is the edit's mean cost over the {len(groups):,} prompts. The report has all "
+        "their replies.",
+        soft_wrap=True,
+    )
 
 
 def _scores_table(
@@ -214,6 +234,8 @@ class _StudyPrinter:
             self._show_best(*self.summary.choices.values())
         else:
             self._show_transfer()
+            for cell in [cell for cell in self.cells if replies_by_prompt(cell)][:1]:
+                _show_replies(cell, self.console)
             _show_lines(self._describe_choices(), self.console)
             self._show_cautions()
 

@@ -85,7 +85,9 @@ def source_rows(result: Result) -> list[dict[str, Any]]:
 
 
 def interventions_in(*results: Result) -> dict[str, type[Intervention]]:
-    return registry.interventions_of({name for result in results for name in result.interventions})
+    """Those that reached a verdict."""
+    effects = (named for result in results for named in result.interventions.items())
+    return registry.interventions_of({name for name, effect in effects if effect.verdict})
 
 
 def describe_verdicts(name: str, results: Sequence[Result]) -> str:
