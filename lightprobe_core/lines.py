@@ -26,7 +26,10 @@ _DIGESTED: ContextVar[dict[Path, Stamp]] = ContextVar("digested")
 
 
 def read_lines(
-    path: Path, encoding: str = "utf-8", encoding_option: str = "data.encoding"
+    path: Path,
+    encoding: str = "utf-8",
+    encoding_option: str = "data.encoding",
+    errors: str = "strict",
 ) -> Iterator[tuple[int, str]]:
     """Yield the number and text of each line of a plain or packed file, without its line end."""
     try:
@@ -35,6 +38,7 @@ def read_lines(
         raise UserError(f"{encoding_option}: {encoding!r} is not an encoding.") from None
     try:
         with opened(path, "rt", codec) as file:
+            file.reconfigure(errors=errors)
             lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
             for number, line in enumerate(lines, start=1):
                 if len(line) > MAX_LINE_CHARACTERS:
@@ -48,6 +52,12 @@ def read_lines(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding with "
             f"{encoding_option} (for example cp1252 or utf-16)."
         ) from None
+
+
+def stream_lines(path: Path, encoding: str) -> Iterator[str]:
+    """A file that opens in another encoding is refused. Later, a bad byte becomes a surrogate."""
+    next(read_lines(path, encoding, "--encoding"), None)
+    return (line for _, line in read_lines(path, encoding, "--encoding", "surrogateescape"))
 
 
 def content_digest(path: Path) -> str:

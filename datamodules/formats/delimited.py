@@ -7,12 +7,15 @@ it lets an open quote swallow the rows below in silence, and it knows no row's l
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from datamodules.formats.sheets import (
+    PIECE_ROWS,
     MissingColumns,
     Sheet,
     find_column,
@@ -34,6 +37,8 @@ _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
 Line = tuple[int, list[str]]
 """The number of the line on which a row begins, and its fields."""
+Faults = dict[int, str] | None
+"""Gets the mistake of each row that has one, by its line. With None, mistakes are raised."""
 
 
 class _Header(NamedTuple):
@@ -41,27 +46,70 @@ class _Header(NamedTuple):
     """0 if the file has none, and `names` are positions."""
     delimiter: str
     names: list[str]
+    skipped: int = 0
+    """How many lines under it came in earlier pieces of the file."""
 
 
 def read_delimited(path: Path, lines: list[str], required: Sequence[str]) -> Sheet:
     """The `required` columns, of which the text's is the first, show where the header is."""
+    return _sheet(path, lines, _header(path, lines, required), required, None)[0]
+
+
+def stream_delimited(path: Path, lines: Iterator[str], required: Sequence[str]) -> Iterator[Sheet]:
+    """As `read_delimited`, in pieces. A row that cannot be read is among its sheet's `faults`."""
+    top = list(islice(lines, PIECE_ROWS))
+    header, count = _header(path, top, required), 0
+    for body in _pieces(chain(top[header.line :], lines), header.delimiter):
+        piece = top[: header.line] + body
+        sheet, header, size = _sheet(path, piece, header, required, {})
+        yield replace(sheet, indices=[count + index for index in sheet.indices])
+        count += size
+        header = header._replace(skipped=header.skipped + len(piece) - header.line)
+
+
+def _pieces(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
+    """They are not cut inside a quoted field."""
+    held: list[str] = []
+
+    def holding(line: str) -> str:
+        held.append(line)
+        return f"{line}\n"
+
+    rows = csv.reader(map(holding, lines), delimiter=delimiter, skipinitialspace=True)
+    while True:
+        with suppress(csv.Error):  # An open quote has reached the limit of a field.
+            list(islice(rows, PIECE_ROWS))
+        if not held:
+            return
+        yield held.copy()
+        held.clear()
+
+
+def _header(path: Path, lines: list[str], required: Sequence[str]) -> _Header:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     find = _header_by_position if all(map(is_position, required)) else _header_by_name
     if (header := find(path, lines, required)) is None:
         raise MissingColumns(path, required, next(filter(str.strip, lines)))
-    (rows, indices), notes = _rows(path, lines, header, required), []
-    if rows and not header.line:
+    return header
+
+
+def _sheet(
+    path: Path, lines: list[str], header: _Header, required: Sequence[str], faults: Faults
+) -> tuple[Sheet, _Header, int]:
+    """Also the header, which the first row may turn out to be, and the count of all rows."""
+    (rows, indices, count), notes = _rows(path, lines, header, required, faults), []
+    if rows and not (header.line or header.skipped):
         number, first = rows[0]
         is_header, note = _judge_first_row(rows, [int(name) - 1 for name in required])
         notes = [f"{path}, line {number}: {note}"] if note else []
         if is_header:
             header = _Header(number, header.delimiter, first)
-            rows, indices = _rows(path, lines, header, required)
+            rows, indices, count = _rows(path, lines, header, required, faults)
     names = [name.strip() for name in header.names]
     columns = [[fields[index] for _, fields in rows] for index in range(len(names))]
     numbers = [number for number, _ in rows]
-    values, has_header = columns.__getitem__, bool(header.line)
-    return Sheet(path, names, values, "line", numbers, notes, has_header, indices=indices)
+    parts = path, names, columns.__getitem__, "line", numbers, notes, bool(header.line)
+    return Sheet(*parts, indices=indices, faults=faults or {}), header, count
 
 
 def _fields(line: str, delimiter: str) -> list[str]:
@@ -136,18 +184,18 @@ def _stands_out(column: Sequence[str]) -> bool:
 
 
 def _rows(
-    path: Path, lines: list[str], header: _Header, required: Sequence[str]
-) -> tuple[list[Line], list[int]]:
+    path: Path, lines: list[str], header: _Header, required: Sequence[str], faults: Faults
+) -> tuple[list[Line], list[int], int]:
     """Those under the header that are not empty, each with a field for every name.
 
-    Also their indices as pandas counts, for which a blank line is no row but one of commas is.
+    Also their indices and the count of all, as in pandas: a blank line is no row, but commas are.
     """
     least = 1 + max(find_column(header.names, name, path) or 0 for name in required)
     width = max(least, *(index + 1 for index, name in enumerate(header.names) if name.strip()))
-    rows = _split_rows(path, lines, header)
+    rows = _split_rows(path, lines, header, faults)
     rows = [row for row in rows if "".join(row[1]).strip() or len(row[1]) >= min(width, 2)]
     indices = [n for n, (_, row) in enumerate(rows) if "".join(row).strip() or len(row) == 1]
-    rows = [rows[index] for index in indices]
+    count, rows = len(rows), [rows[index] for index in indices]
     if header.line and _have_row_names(rows, width, lines[header.line - 1]):
         rows = [(number, fields[1:]) for number, fields in rows]
 
@@ -155,14 +203,18 @@ def _rows(
         number, fields = row
         if len(fields) < least or "".join(fields[width:]).strip():
             others = "under a header of" if header.line else "where other rows have"
-            raise UserError(
+            fault = (
                 f"{path}, line {number}: {len(fields)} fields {others} {width}. A text that "
                 f"holds {header.delimiter!r} needs double quotes around it."
             )
+            if faults is None:
+                raise UserError(fault)
+            faults.setdefault(number, fault)
+            fields.clear()
         fields += [""] * (len(header.names) - len(fields))
 
     each_line(pad, (row for row in rows if not len(row[1]) == width == len(header.names)))
-    return rows, indices
+    return rows, indices, count
 
 
 def _have_row_names(rows: Sequence[Line], width: int, header: str) -> bool:
@@ -175,8 +227,8 @@ def _have_row_names(rows: Sequence[Line], width: int, header: str) -> bool:
     )
 
 
-def _split_rows(path: Path, lines: list[str], header: _Header) -> list[Line]:
-    first, delimiter = header.line + 1, header.delimiter
+def _split_rows(path: Path, lines: list[str], header: _Header, faults: Faults) -> list[Line]:
+    first, delimiter = header.line + header.skipped + 1, header.delimiter
     top, body = lines[max(header.line - 1, 0)], lines[header.line :]
     # Offsets count a text's leading spaces, and a completion may open with one. So they are kept,
     # unless the header or a quote after them shows them to be padding.
@@ -188,18 +240,24 @@ def _split_rows(path: Path, lines: list[str], header: _Header) -> list[Line]:
         # R writes a quote in a text as \", and leaves other backslashes as they are.
         is_likely = any(re.search(r'\\"(?!")', line) for line in body)
         bodies.insert(0 if is_likely else 1, [line.replace('\\"', '""') for line in body])
-    strays = []
-    for candidate in bodies:
-        rows, stray = _parse(candidate, first, delimiter, trim)
-        if not stray:
-            return rows
-        strays.append(stray)
-    if delimiter == "\t":  # Spreadsheets quote fields, but in most other TSV a quote is plain text.
-        return list(enumerate((line.split("\t") for line in body), start=first))
-    raise UserError(
-        f"{path}, line {strays[0]}: a double quote is not closed where its field ends. "
-        'Quote the whole field, and write a quote inside it as "".'
-    )
+    while True:
+        strays = []
+        for candidate in bodies:
+            rows, stray = _parse(candidate, first, delimiter, trim)
+            if not stray:
+                return rows
+            strays.append(stray)
+        if delimiter == "\t":  # Spreadsheets quote fields, but in most TSV a quote is plain text.
+            return list(enumerate((line.split("\t") for line in body), start=first))
+        fault = (
+            f"{path}, line {strays[0]}: a double quote is not closed where its field ends. "
+            'Quote the whole field, and write a quote inside it as "".'
+        )
+        if faults is None:
+            raise UserError(fault)
+        faults[strays[0]] = fault
+        for candidate in bodies:
+            candidate[strays[0] - first] = "?"  # It still counts as a row.
 
 
 def _parse(body: list[str], first: int, delimiter: str, trim: bool) -> tuple[list[Line], int]:

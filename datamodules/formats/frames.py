@@ -3,14 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datamodules.formats.sheets import Sheet
+from datamodules.formats.sheets import PIECE_ROWS, Sheet
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import check_unpacked_size, opened
 
@@ -45,21 +45,36 @@ def sheet_of_arrow(table: Any, path: Path) -> Sheet:
 
 def read_parquet(path: Path) -> Sheet:
     import pyarrow
+
+    # The file's own sizes count a repeated value once, so count what is really read.
+    pieces, size = [], 0
+    for piece in _parquet_pieces(path, 256):
+        pieces.append(piece)
+        check_unpacked_size(path, size := size + piece.nbytes)
+    return sheet_of_arrow(pyarrow.concat_tables(pieces), path)
+
+
+def stream_parquet(path: Path) -> Iterator[Sheet]:
+    count = 0
+    for piece in _parquet_pieces(path, PIECE_ROWS):
+        sheet = _with_plain_values(_of_arrow(piece, path, first_row=count + 1))
+        yield replace(sheet, indices=range(count, count := count + len(piece)))
+
+
+def _parquet_pieces(path: Path, rows: int) -> Iterator[Any]:
+    """Arrow tables, of which the first is empty."""
+    import pyarrow
     from pyarrow import parquet
 
     with opened(path, "rb") as file:
         try:
-            stored = parquet.ParquetFile(file)
-            # The file's own sizes count a repeated value once, so count what is really read.
-            batches, size = [], 0
-            for batch in stored.iter_batches(batch_size=256):
-                batches.append(batch)
-                check_unpacked_size(path, size := size + batch.nbytes)
-            table = pyarrow.Table.from_batches(batches, stored.schema_arrow)
-            table.validate(full=True)
+            stored = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            yield stored.schema_arrow.empty_table()
+            for batch in stored.iter_batches(batch_size=rows):
+                batch.validate(full=True)
+                yield pyarrow.Table.from_batches([batch], stored.schema_arrow)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"{path} is a damaged Parquet file: {error}") from None
-    return sheet_of_arrow(table, path)
 
 
 def _of_memory(source: InMemory, column: str = "text") -> Sheet:

@@ -7,12 +7,16 @@ fields differ from row to row.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from datamodules.formats.sheets import (
     FOR_CLASSES,
+    PIECE_ROWS,
     Sheet,
     find_column,
     has_columns,
@@ -60,6 +64,25 @@ def read_json(path: Path, lines: Sequence[str], required: Sequence[str]) -> Shee
     return _sheet(path, "row", range(1, len(rows) + 1), rows, required)
 
 
+def has_row_on_each_line(lines: Sequence[str]) -> bool:
+    """From a file's first lines, of which some may be damaged. An array may have a row on each."""
+    first, *others = (line.strip() for line in lines if line.strip())
+    if isinstance(_on_line(first), dict | list | str):
+        return bool(others)
+    rows = sum(isinstance(_on_line(line), dict) for line in others)
+    return not first.startswith("[") and 2 * rows > len(others) > 1
+
+
+def stream_json(path: Path, lines: Iterator[str], required: Sequence[str]) -> Iterator[Sheet]:
+    """JSON Lines, in pieces. A row that cannot be read is among its sheet's `faults`."""
+    filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
+    count = 0
+    while piece := list(islice(filled, PIECE_ROWS)):
+        numbers, rows = [number for number, _ in piece], (_on_line(line) for _, line in piece)
+        sheet = _sheet(path, "line", numbers, rows, required, faults={})
+        yield replace(sheet, indices=range(count, count := count + len(piece)))
+
+
 def _on_line(line: str) -> Any:
     try:
         return _decode(line)
@@ -98,9 +121,21 @@ def _rows_in(document: Any, required: Sequence[str], path: Path) -> list[Any] | 
 
 
 def _sheet(
-    path: Path, unit: str, numbers: Sequence[int], rows: Iterable[Any], required: Sequence[str]
+    path: Path,
+    unit: str,
+    numbers: Sequence[int],
+    rows: Iterable[Any],
+    required: Sequence[str],
+    faults: dict[int, str] | None = None,
 ) -> Sheet:
+    """`faults` gets the mistake of each row that has one. Without it, they are raised."""
     columns: dict[str, dict[int, Any]] = defaultdict(dict)
+
+    def refuse(number: int, cause: str) -> None:
+        fault = f"{path}, {unit} {number}: {cause}"
+        if faults is None:
+            raise UserError(fault)
+        faults.setdefault(number, fault)
 
     def add(numbered: tuple[int, Any]) -> None:
         number, row = numbered
@@ -110,19 +145,21 @@ def _sheet(
             row = {required[0]: row}
         if not isinstance(row, dict):
             hint = f" {FOR_CLASSES}" if isinstance(row, str) else ""
-            raise UserError(
-                f"{path}, {unit} {number}: expected one JSON object for each row.{hint}"
-            )
+            refuse(number, f"expected one JSON object for each row.{hint}")
+            return
         for name, value in row.items():
             columns[name][number] = json.dumps(value) if isinstance(value, bool) else value
-
-    def refuse_gap(gap: tuple[int, str]) -> None:
-        raise UserError(f"{path}, {unit} {gap[0]}: this row has no key {gap[1]!r}.")
 
     each_line(add, zip(numbers, rows, strict=True))
     names = list(columns)
     for name in required:
-        if (index := find_column(names, name, path)) is not None:
-            column = columns[names[index]]
-            each_line(refuse_gap, ((number, name) for number in numbers if number not in column))
-    return Sheet(path, names, lambda at: list(map(columns[names[at]].get, numbers)), unit, numbers)
+        index = find_column(names, name, path)
+        if index is not None or faults is not None:
+            column = {} if index is None else columns[names[index]]
+            gaps = (number for number in numbers if number not in column)
+            each_line(partial(refuse, cause=f"this row has no key {name!r}."), gaps)
+
+    def values(index: int) -> list[Any]:
+        return list(map(columns[names[index]].get, numbers))
+
+    return Sheet(path, names, values, unit, numbers, faults=faults or {})

@@ -17,6 +17,8 @@ Field = str | list[Any] | dict[str, Any]
 Place = tuple[tuple[str, str | int], ...]
 """A row's `row` from 0 and its `id`, if it has one. Also its `file` or `column`, of several."""
 
+PIECE_ROWS = 1000
+"""A file that is streamed is held this many rows at a time."""
 FOR_CLASSES = "Texts with no labels need a file for each class: data.train={a: FILE, b: FILE}."
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,14}")
 
@@ -38,7 +40,9 @@ class Sheet:
     class_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
     """By index, for the columns that are declared to hold the numbers of classes."""
     indices: Sequence[int] = ()
-    """Each row's among those of its file, if some with only empty fields were left out."""
+    """Each row's among those of its file, unless these are all of them."""
+    faults: Mapping[int, str] = field(default_factory=dict)
+    """In a piece of a file, what is wrong with the rows that could not be read, by their number."""
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -1,19 +1,20 @@
 """Reading a table of any format, from a file or from memory. One that is not read is named."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from datamodules.formats.class_files import ByClass, as_lines, name_of_files, stacked
-from datamodules.formats.delimited import read_delimited
-from datamodules.formats.frames import InMemory, read_in_memory, read_parquet
-from datamodules.formats.json_rows import is_json, read_json
+from datamodules.formats.delimited import read_delimited, stream_delimited
+from datamodules.formats.frames import InMemory, read_in_memory, read_parquet, stream_parquet
+from datamodules.formats.json_rows import has_row_on_each_line, is_json, read_json, stream_json
 from datamodules.formats.saved_datasets import read_saved, saved_digest
-from datamodules.formats.sheets import MissingColumns, Sheet, has_columns
+from datamodules.formats.sheets import PIECE_ROWS, MissingColumns, Sheet, has_columns
 from lightprobe_core.errors import UserError, each
-from lightprobe_core.lines import content_digest, opened, read_lines
+from lightprobe_core.lines import content_digest, opened, read_lines, stream_lines
 from lightprobe_core.storage import value_digest
 
 Given = str | Path | InMemory | Any
@@ -48,6 +49,27 @@ def read_sheet(origin: Origin, required: Sequence[str], encoding: str) -> Sheet:
     return sheet_of(origin, lines_of(origin, encoding), required)
 
 
+def stream_sheets(path: Path, required: Sequence[str], encoding: str) -> Iterator[Sheet]:
+    """As `read_sheet`, in pieces. One JSON document, or a saved `Dataset`, is a single piece."""
+    pieces = filter(None, _pieces(path, required, encoding))
+    yield _with_columns(next(pieces, None), path, required)
+    yield from pieces
+
+
+def _pieces(path: Path, required: Sequence[str], encoding: str) -> Iterator[Sheet]:
+    if has_types(path):
+        return iter([read_saved(path)]) if path.is_dir() else stream_parquet(path)
+    _refuse_other_formats(path)
+    lines = stream_lines(path, encoding)
+    top = list(islice(lines, PIECE_ROWS))
+    if any(map(str.strip, top)) and not is_json(path, top):
+        return stream_delimited(path, chain(top, lines), required)
+    if any(map(str.strip, top)) and has_row_on_each_line(top):
+        return stream_json(path, chain(top, lines), required)
+    digest_of(path)
+    return iter([read_sheet(path, required, encoding)])
+
+
 def read_classes(origin: ByClass, required: Sequence[str], label: str, encoding: str) -> Sheet:
     """As `read_sheet`, with the classes in the column `label`. A file may have a text a line."""
 
@@ -67,13 +89,17 @@ def lines_of(origin: Origin, encoding: str) -> list[str] | None:
         raise UserError(f"{origin}: only task=label takes a file for each class.")
     if isinstance(origin, InMemory) or has_types(origin):
         return None
-    if origin.suffix.lower() in (".rds", ".rda", ".rdata"):
-        raise UserError(f"{origin} is in R's own format, {_SAVE}")
-    opening = _opening(origin)
+    _refuse_other_formats(origin)
+    return [line for _, line in read_lines(origin, encoding)]
+
+
+def _refuse_other_formats(path: Path) -> None:
+    if path.suffix.lower() in (".rds", ".rda", ".rdata"):
+        raise UserError(f"{path} is in R's own format, {_SAVE}")
+    opening = _opening(path)
     for pattern, what in _OTHER_FORMATS.items():
         if re.match(pattern, opening, re.DOTALL):
-            raise UserError(f"{origin} is {what}")
-    return [line for _, line in read_lines(origin, encoding)]
+            raise UserError(f"{path} is {what}")
 
 
 def sheet_of(origin: Origin, lines: list[str] | None, required: Sequence[str]) -> Sheet:
@@ -86,6 +112,10 @@ def sheet_of(origin: Origin, lines: list[str] | None, required: Sequence[str]) -
         sheet = read_saved(origin) if origin.is_dir() else read_parquet(origin)
     elif any(map(str.strip, lines)):
         sheet = (read_json if is_json(origin, lines) else read_delimited)(origin, lines, required)
+    return _with_columns(sheet, origin, required)
+
+
+def _with_columns(sheet: Sheet | None, origin: Origin, required: Sequence[str]) -> Sheet:
     if not sheet:
         raise UserError(f"{origin} holds no rows.")
     if not has_columns(sheet.names, required, origin):
@@ -137,9 +167,6 @@ def is_on_disk(origin: Origin) -> bool:
 def has_types(path: Path) -> bool:
     """Whether it is Parquet or the folder of a saved `Dataset`, and so has no lines."""
     return path.is_dir() or _opening(path).startswith(b"PAR1")
-
-
-is_parquet = has_types
 
 
 def _opening(path: Path) -> bytes:

@@ -319,7 +319,7 @@ class RowReader:
 
     def _skip(self, index: int) -> None:
         if not self.columns.needs_labels:
-            raise UserError(f"{self.sheet.where(index)}: this row has no text. Remove it.")
+            raise UserError(f"{self.sheet.where(index)}: this row has no text.")
         self.counts["rows_without_text"] += 1
 
     def _row(self, index: int, name: str, label: Label) -> Row | None:

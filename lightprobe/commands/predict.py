@@ -8,28 +8,39 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from datamodules.formats.conllu import read_conllu
-from datamodules.formats.sheets import MissingColumns
-from datamodules.formats.table_files import is_parquet, located
+from datamodules.formats.sheets import MissingColumns, Place
+from datamodules.formats.table_files import has_types, located
 from datamodules.tables.rows import Row
+from datamodules.tables.streaming import Unread, stream_rows
 from datamodules.treebanks.tagged import read_untagged
 from lightprobe.config.plugins import load_plugins
 from lightprobe.inference.answers import Attachment
 from lightprobe.inference.saved_probe import SavedProbe, load_probe
-from lightprobe.inference.texts import read_rows
+from lightprobe.inference.texts import columns_of
 from lightprobe.views.report.token_page import section, token_page
 from lightprobe_core.errors import UserError
-from lightprobe_core.lines import read_lines
+from lightprobe_core.lines import read_lines, stream_lines
 from lightprobe_core.storage import atomic_write
 
 Line = dict[str, Any]
 Tokens = Sequence[tuple[str, int, bool]]
 """As `Sentence.tokens`."""
 
-_SEPARATORS = {".csv": ",;\t", ".tsv": "\t", ".json": "{", ".jsonl": "{"}
+_SEPARATORS = {".csv": ",;\t", ".tsv": "\t", ".json": "{", ".jsonl": "{", ".ndjson": "{"}
+BATCH_SIZES = 16, 64, 256, 1024
+"""The first lines come soon. Then batches are large, so that texts of like length meet."""
+
+
+class Given(NamedTuple):
+    place: Place
+    text: Any
+    span: Any = None
 
 
 def predict(
@@ -43,117 +54,146 @@ def predict(
     plugins: list[str],
     model: str | None,
     allow_other_weights: bool,
-) -> None:
+) -> int:
+    """Returns 1 if a row could not be read."""
     load_plugins(plugins)
-    path = located(text)
-    with warnings.catch_warnings(record=True) as caught:
+    path, failed, shown = located(text), 0, list[Line]()
+    with _warnings_once():
         probe = load_probe(probe_path, model=model, allow_other_weights=allow_other_weights)
         if conllu:
             print(parse_file(probe, path, encoding=encoding, by_lines=by_lines), end="")
-        else:
-            lines = predict_file(
-                probe,
-                path,
-                encoding=encoding,
-                text_column=text_column,
-                by_lines=by_lines,
-                page=page,
-            )
-            for line in lines:
-                print(json.dumps(line, ensure_ascii=False))
-    for message in dict.fromkeys(str(warning.message) for warning in caught):
-        print(f"Warning: {message}", file=sys.stderr)
-
-
-def predict_file(
-    probe: SavedProbe,
-    path: Path,
-    *,
-    encoding: str = "utf-8",
-    text_column: Sequence[str] | None = None,
-    by_lines: bool = False,
-    page: Path | None = None,
-) -> list[Line]:
-    """One for each text, in order. `page` gets the texts with their tokens coloured."""
-    texts: Sequence[Any] | None = None
-    spans = None
-    if not by_lines:
-        texts = _as_in_training(probe, path, encoding, text_column)
-    if texts is None:
-        texts, spans = _lines(probe, path, encoding)
-    answers = probe.predict(texts, spans=spans)
-    lines = [_about(probe, text) for text in texts]
-    for line, span in zip(lines, spans or (), strict=False):
-        line["span"] = span
-    lines = [line | answer for line, answer in zip(lines, answers, strict=True)]
-    if page and lines:
-        by_token = probe.token_scores(texts, spans=spans)
-        shown = [
-            line | scores | _surest(line) for line, scores in zip(lines, by_token, strict=True)
-        ]
+            return 0
+        rows = None if by_lines else _as_in_training(probe, path, encoding, text_column)
+        rows = map(_if_decoded, rows or _lines(probe, path, encoding))
+        for size in chain(BATCH_SIZES, repeat(BATCH_SIZES[-1])):
+            if not (batch := list(islice(rows, size))):
+                break
+            for line in _answers(probe, path, batch, shown if page else None):
+                failed += "error" in line
+                # A surrogate in an id or a message is written as JSON's own escape.
+                print(
+                    json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace").decode()
+                )
+            sys.stdout.flush()
+    if page and shown:
         with atomic_write(page) as partial:
             partial.write_bytes(token_page(path.name, [section(shown, probe.classes)]))
-    return lines
+    if failed:
+        print(f"Rows that could not be read: {failed:,}. Each has an `error`.", file=sys.stderr)
+    return min(failed, 1)
+
+
+@contextmanager
+def _warnings_once() -> Iterator[None]:
+    """Each is printed as it comes. Later batches would repeat it with other counts."""
+    seen = set[str]()
+
+    def show(message: Warning | str, *_: object) -> None:
+        if (kind := re.sub(r"[\d,]+", "", str(message))) not in seen:
+            seen.add(kind)
+            print(f"Warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+def _answers(
+    probe: SavedProbe, path: Path, batch: Sequence[Given | Unread], shown: list[Line] | None
+) -> list[Line]:
+    """A line for each row. `shown` gets those that were read, with their tokens' scores."""
+
+    def answer(rows: Sequence[Given]) -> list[Line]:
+        """Rows are refused before the model runs, so it costs little to try again in halves."""
+        texts = [row.text for row in rows]
+        spans = [row.span for row in rows] if rows and rows[0].span is not None else None
+        try:
+            answers = probe.predict(texts, spans=spans)
+        except UserError as error:
+            if not (place := re.match(rf"(texts, row \d+: )|{re.escape(str(path))}, ", str(error))):
+                raise
+            if len(rows) == 1:
+                return [dict(rows[0].place, error=str(error).removeprefix(place[1] or ""))]
+            return answer(rows[: len(rows) // 2]) + answer(rows[len(rows) // 2 :])
+        lines = [
+            dict(row.place)
+            | _about(probe, row.text)
+            | ({"span": row.span} if spans else {})
+            | found
+            for row, found in zip(rows, answers, strict=True)
+        ]
+        if shown is not None:
+            for line, scores in zip(lines, probe.token_scores(texts, spans=spans), strict=True):
+                shown.append(line | scores | _surest(line))
+        return lines
+
+    lines = iter(answer([row for row in batch if isinstance(row, Given)]))
+    return [
+        next(lines) if isinstance(row, Given) else dict(row.place, error=row.error) for row in batch
+    ]
+
+
+def _if_decoded(row: Given | Unread) -> Given | Unread:
+    if isinstance(row, Given):
+        text = row.text.text if isinstance(row.text, Row) else row.text
+        if isinstance(text, str) and re.search("[\ud800-\udfff]", text):
+            return Unread(row.place, "this text holds a bad byte, or half of a character.")
+    return row
 
 
 def _as_in_training(
     probe: SavedProbe, path: Path, encoding: str, text_column: Sequence[str] | None
-) -> Sequence[Any] | None:
+) -> Iterator[Given | Unread] | None:
     """None for a file of plain lines."""
     settings = probe.record.texts
-    columns = settings.columns or {}
     if settings.unit != "row":
+        sentences: Sequence[Any] | None = None
         if ".conllu" in path.suffixes:
-            return [sentence.text(settings.spacing) for sentence in read_conllu(path, encoding)]
-        if not columns:
+            sentences = read_conllu(path, encoding)
+        elif settings.columns:
+            names = text_column or settings.columns["text_column"]
+            sentences = read_untagged(path, names, encoding)
+        texts = enumerate(sentence.text(settings.spacing) for sentence in sentences or ())
+        return (Given((("row", row),), text) for row, text in texts) if sentences else None
+    columns = columns_of(settings, text_column)
+    names, first = columns.of_text, ""
+    if not (text_column or has_types(path)):
+        first = next(filter(str.strip, stream_lines(path, encoding)), "")
+        # Lines with spans have tabs too, and a table of one column has no separator.
+        marks = "".join(_SEPARATORS.get(suffix.lower(), "") for suffix in path.suffixes)
+        fields = re.split(r"\s*[,;\t]\s*", first.strip().replace('"', "").casefold())
+        is_header = any(name.casefold() in fields for name in ["text", *names])
+        is_named = is_header and (len(fields) > 1 or bool(marks)) and not names[0].isdecimal()
+        if not (is_named or "{" in marks or any(mark in first for mark in marks)):
             return None
-        found = read_untagged(path, text_column or columns["text_column"], encoding)
-        return found and [sentence.text(settings.spacing) for sentence in found]
-    named = {"text_column": text_column, "minimal_pair": None} if text_column else {}
-    if text_column or is_parquet(path):
-        return read_rows(settings, path, encoding=encoding, **named)
-    first = next((line for _, line in read_lines(path, encoding, "--encoding") if line.strip()), "")
-    # Lines with spans have tabs too, and a table of one column has no separator.
-    marks = "".join(_SEPARATORS.get(suffix.lower(), "") for suffix in path.suffixes)
-    names, minimal_pair = columns["text_column"], columns["minimal_pair"]
-    names = [names] if isinstance(names, str) else names
-    fields = re.split(r"\s*[,;\t]\s*", first.strip().replace('"', "").casefold())
-    is_header = any(name.casefold() in fields for name in [*names, *minimal_pair])
-    is_named = is_header and (len(fields) > 1 or bool(marks)) and not names[0].isdecimal()
-    if not (is_named or "{" in marks or any(mark in first for mark in marks)):
-        return None
     try:
-        return read_rows(settings, path, encoding=encoding)
+        rows = stream_rows(path, columns, encoding)
     except MissingColumns:
-        if probe.record.texts.marks_spans and "\t" in first:
+        if text_column:
+            raise
+        if settings.marks_spans and "\t" in first:
             return None
         raise UserError(
-            f"{path} lacks the column {' or '.join(map(repr, minimal_pair or names))} that "
-            "the probe was trained on. Name yours with --text-column, or add --lines to read each "
-            "line as one text."
+            f"{path} lacks the column {' or '.join(map(repr, names))} that the probe was trained "
+            "on. Name yours with --text-column, or add --lines to read each line as one text."
         ) from None
+    return (Given(row.place, row) if isinstance(row, Row) else row for row in rows)
 
 
-def _lines(probe: SavedProbe, path: Path, encoding: str) -> tuple[list[str], list[Any] | None]:
-    lines = [line for _, line in read_lines(path, encoding, "--encoding") if line.strip()]
-    if not probe.record.texts.marks_spans:
-        keeps_space = probe.record.texts.unit == "row"
-        return [line if keeps_space else line.strip() for line in lines], None
-    texts, spans = [], list[Any]()
-    for line in lines:
-        if placed := re.fullmatch(r"(.+)\t *(\d{1,9}) *\t *(\d{1,9})\s*", line):
-            texts.append(placed[1])
-            spans.append((int(placed[2]), int(placed[3])))
+def _lines(probe: SavedProbe, path: Path, encoding: str) -> Iterator[Given | Unread]:
+    settings = probe.record.texts
+    for row, line in enumerate(filter(str.strip, stream_lines(path, encoding))):
+        place = (("row", row),)
+        if not settings.marks_spans:
+            yield Given(place, line if settings.unit == "row" else line.strip())
+        elif placed := re.fullmatch(r"(.+)\t *(\d{1,9}) *\t *(\d{1,9})\s*", line):
+            yield Given(place, placed[1], (int(placed[2]), int(placed[3])))
         elif "\t" in line.strip():
             text, _, span = line.strip().rpartition("\t")
-            texts.append(text)
-            spans.append(span)
+            yield Given(place, text, span)
         else:
-            raise UserError(
-                f"{path}: {line[:60]!r} needs a tab, and then its marked part, or that part's "
-                "start, a tab and its end."
-            )
-    return texts, spans
+            needs = "a tab, and then its marked part, or that part's start, a tab and its end"
+            yield Unread(place, f"{line[:60]!r} needs {needs}.")
 
 
 def _about(probe: SavedProbe, text: Any) -> Line:

@@ -18,8 +18,6 @@ from backbones.corpus import word_spans
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.formats.frames import InMemory
-from datamodules.formats.sheets import names_of
-from datamodules.formats.table_files import Given
 from datamodules.tables.columns import Columns, read_unlabelled
 from datamodules.tables.composing import Prompt
 from datamodules.tables.conversations import chats_among
@@ -173,7 +171,7 @@ def rows_of(settings: TextSettings, texts: Any, spans: Sequence[Any] | None) -> 
     if _is_table(texts):
         if spans is not None:
             raise UserError("A table's spans are in its columns. Give spans= with a list of texts.")
-        return read_rows(settings, texts)
+        return read_unlabelled(texts, **settings.columns or {})
     if isinstance(texts[0], Row):
         return texts
     import pandas as pd  # Slow, and only this needs it.
@@ -206,24 +204,20 @@ def rows_of(settings: TextSettings, texts: Any, spans: Sequence[Any] | None) -> 
     return read_unlabelled(table, span_column=names, parses_chats=settings.reads_chats)
 
 
-def read_rows(settings: TextSettings, table: Given, **options: Any) -> list[Row]:
-    """From a file or a table with the training columns. `options` go to `read_unlabelled`."""
-    columns = settings.columns or {}
-    if columns.get("prompt") and (names := names_of(options.get("text_column"))):
-        gaps = Prompt.parse(columns["prompt"]).columns
-        if len(names) != len(gaps) or columns["minimal_pair"]:
-            needed = ", ".join(map(repr, columns_of(settings).of_text))
-            raise UserError(f"This probe's prompt needs the columns {needed}.")
-        renamed = Prompt.parse(columns["prompt"]).renamed(dict(zip(gaps, names, strict=True)))
-        options |= {"prompt": renamed, "text_column": "text"}
-    return read_unlabelled(table, **columns | options)
-
-
-def columns_of(settings: TextSettings) -> Columns:
-    """Of the training table."""
+def columns_of(settings: TextSettings, text_column: Sequence[str] | None = None) -> Columns:
+    """Of the training table, or of another that has its texts in `text_column`."""
     given = settings.columns or {}
     text, label, span = (given[f"{key}_column"] for key in ("text", "label", "span"))
-    return Columns.of(text, label, span, given["minimal_pair"], given.get("prompt"))
+    pair, prompt = given["minimal_pair"], given.get("prompt")
+    if text_column and prompt:
+        gaps = Prompt.parse(prompt).columns
+        if len(text_column) != len(gaps):
+            raise UserError(f"This probe's prompt needs the columns {', '.join(map(repr, gaps))}.")
+        renamed = Prompt.parse(prompt).renamed(dict(zip(gaps, text_column, strict=True)))
+        return Columns.of("text", label, span, pair, renamed)
+    if text_column:
+        return Columns.of(text_column, label, span, None)
+    return Columns.of(text, label, span, pair, prompt)
 
 
 def _filled(prompt: Prompt, text: Any) -> str:
