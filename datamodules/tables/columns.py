@@ -74,6 +74,8 @@ class Columns:
     source: str = ""
     scores: tuple[str, ...] = ()
     """Those of `data.baseline_column`."""
+    ask: Prompt | None = None
+    """What the model is asked. `{text}` is the row's text, unless that names a plain column."""
     needs_labels: bool = True
     parses_chats: bool = True
     """Whether a string that spells a list of messages is a chat."""
@@ -143,10 +145,19 @@ class Columns:
     def _named_spans(self) -> tuple[str, ...]:
         return () if self.spans == ("span",) else self.spans
 
+    def lacking_for_ask(self, sheet: Sheet) -> list[str]:
+        names = self.ask.columns if self.ask else ()
+        return [name for name in names if name not in sheet and name != "text"]
+
     def check(self, sheet: Sheet) -> None:
-        for name in self.prompt.columns if self.prompt else ():
-            if sheet.index(name) in map(sheet.index, self.labels):
-                raise UserError(f"data.prompt would show the model the label, {name!r}. Remove it.")
+        if self.ask and (missing := self.lacking_for_ask(sheet)):
+            raise self.ask.lacks(missing, sheet.origin, ", ".join(sheet.names))
+        for prompt in filter(None, [self.prompt, self.ask]):
+            for name in prompt.columns:
+                if name in sheet and sheet.index(name) in map(sheet.index, self.labels):
+                    raise UserError(
+                        f"{prompt.key} would show the model the label, {name!r}. Remove it."
+                    )
         others = [("group", self.group), ("split", self.split), ("source", self.source)]
         others += [("baseline", name) for name in self.scores]
         for key, name in [*(("label", name) for name in self.labels), *others]:
@@ -197,6 +208,12 @@ class RowReader:
         self._groups = sheet.strings(columns.group)
         self._sources = sheet.strings(columns.source)
         self._scores = {name: sheet.strings(name) for name in columns.scores}
+        chats = set(map(sheet.index, self._chats))
+        self._ask_values = {
+            name: sheet.strings(name)
+            for name in (columns.ask.columns if columns.ask else ())
+            if name in sheet and sheet.index(name) not in chats
+        }
         asked = [*columns.of_text, columns.group, columns.split, columns.source, *columns.scores]
         asked += columns.labels if columns.needs_labels else ()
         asked += [name for marks in columns.marks for name in marks.values()]
@@ -359,6 +376,9 @@ class RowReader:
         keys = tuple((name, values[index]) for name, values in self._keys.items())
         parts = text, span, label, where, group, split, chat, pair, second, closing, keys
         row = Row(*parts, gap=gap, place=self._places[index], chat_columns=beside or None)
+        if ask := self.columns.ask:
+            values = {name: part[index] for name, part in self._ask_values.items()}
+            row = replace(row, ask=ask.fill(dict.fromkeys(ask.columns, row.text) | values))
         if not (self._scores or self.columns.source):
             return row
         scores = [(name, _score(part[index], name, where)) for name, part in self._scores.items()]

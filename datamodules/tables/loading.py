@@ -24,6 +24,7 @@ from datamodules.splitting import (
     split_named,
 )
 from datamodules.tables.columns import Columns, RowReader, read_columns
+from datamodules.tables.composing import Prompt
 from datamodules.tables.labels import LabelType, read_labels
 from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
 from datamodules.tables.rows import Row, Splits
@@ -120,6 +121,7 @@ def load_table(
     split_column: str | int | None = None,
     source_column: str | int | None = None,
     baseline_column: Names = (),
+    ask: str | None = None,
     label_type: LabelType = "auto",
     folds: int | None = None,
     folds_if_small: bool = False,
@@ -143,7 +145,8 @@ def load_table(
     `group_column`. If that is None, key columns and nearest neighbours link rows instead.
     `limit` keeps a sample of each split. `folds` cross-validates over `train`, and gives the first
     fold. With `folds_if_small`, only a table of under 2,000 rows and no dev or test of its own is.
-    With `source_column`, each of its values is a fold. Rows keep their `baseline_column` scores.
+    With `source_column`, each of its values is a fold. Rows keep their `baseline_column` scores,
+    and what the prompt `ask` makes of them.
 
     Without `sound`, as under `protocol=paper`, only the very same text and `group_column` link
     rows, no copy is dropped, cuts are not stratified, `limit` keeps the first rows, and a column
@@ -165,6 +168,7 @@ def load_table(
         finds_split=sound and split_column is None and not (must_fold or source_column),
         source=str(source_column or ""),
         scores=names_of(baseline_column),
+        ask=None if ask is None else Prompt.parse(ask, "ask.prompt"),
     )
     if columns.is_minimal_pair and label_type == "numbers":
         raise UserError("data.label_type is numbers, but data.minimal_pair makes two classes.")
@@ -288,7 +292,8 @@ def _read_files(
         sheet = read_columns(origin, asked, encoding)
         if split not in SPLITS:
             scores = tuple(name for name in asked.scores if name in sheet)
-            asked = replace(asked, source="", scores=scores)
+            ask = None if asked.lacking_for_ask(sheet) else asked.ask
+            asked = replace(asked, source="", scores=scores, ask=ask)
         (asked if split in SPLITS else replace(asked, group="")).check(sheet)
         reader = RowReader(sheet, asked)
         if not (rows := reader.rows()):

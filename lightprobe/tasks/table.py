@@ -75,6 +75,7 @@ class TableTask(LabelTask[TableDataModule]):
             split_column=data.split_column,
             source_column=data.source_column,
             baseline_column=data.baseline_column,
+            ask=config.ask.prompt,
             folds=data.folds if data.cross_validate else None,
             folds_if_small=data.cross_validate == "auto",
             sound=config.protocol == "sound",
