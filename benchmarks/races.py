@@ -89,7 +89,7 @@ class Races:
                     treebank = replace(self.treebank, splits=splits)
                     data = self._tagging(treebank, backbone, spacing="treebank")
                     return torch.cat(
-                        [own.vectors.matrices[0].cpu() for own in data.splits.values()]
+                        [own.vectors.matrices[0][:].cpu() for own in data.splits.values()]
                     )
 
         words = [sentence.words for sentence in sentences]

@@ -98,7 +98,7 @@ def ewt(layer: int, sentences: int | None = None) -> tuple[dict[str, Tensor], An
     source = datamodules.Source(HuggingFaceBackbone(GPT2), layer)
     data = datamodules.TaggingDataModule(treebank, [source], standardise=False, accelerator="cpu")
     data.setup()
-    return {split: own.vectors.matrices[0][None] for split, own in data.splits.items()}, data
+    return {split: own.vectors.matrices[0][:][None] for split, own in data.splits.items()}, data
 
 
 def upos() -> Arrays:

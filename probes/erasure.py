@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -53,9 +53,21 @@ class Eraser:
         return Eraser(*(part.to(device, dtype) for part in (self.mean, self.reads, self.removes)))
 
 
+class Indexable(Protocol):
+    """A tensor, or a matrix on disk that gives its rows as tensors."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def device(self) -> torch.device: ...
+    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+
+
 @torch.no_grad()
 def fit_erasers(
-    vectors: Tensor,
+    vectors: Indexable,
     label_sets: Sequence[Any],
     rows: Tensor | None = None,
     device: torch.device | None = None,
@@ -64,9 +76,9 @@ def fit_erasers(
 
     If `rows` is given, the labels are those of these rows, and no other row is read.
     """
-    if vectors.ndim != 2 or not vectors.is_floating_point():
+    if len(vectors.shape) != 2 or not vectors.dtype.is_floating_point:
         raise ValueError(f"Expected floats [n, dim], not {vectors.dtype} {list(vectors.shape)}.")
-    rows = torch.arange(len(vectors)) if rows is None else rows
+    rows = torch.arange(vectors.shape[0]) if rows is None else rows
     device = device or vectors.device
     concepts = [_Concept(labels, len(rows), vectors.shape[1], device) for labels in label_sets]
     chunks = rows.to(vectors.device).split(ROWS_AT_ONCE)

@@ -48,7 +48,8 @@ class SpanPooling:
 
     def __init__(self, texts: Sequence[Text], spans: Integers, pooling: str) -> None:
         if pooling in ("first", "last"):
-            spans = spans[:, :1] + [0, 1] if pooling == "first" else spans[:, 1:] - [1, 0]
+            word = spans[:, 0] if pooling == "first" else spans[:, 1] - 1
+            spans = np.stack([word, word + 1], axis=1)
         members, starts = members_of(spans), ranges_of(sizes_of(spans))[:, 0].copy()
         self._bags: list[np.ndarray] = [members, starts]
         self._on_device: dict[torch.device, list[Tensor]] = {}

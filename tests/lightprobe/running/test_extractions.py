@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from synthetic import QUICK
+from synthetic import SOLVED
 from threaded_cluster import threaded_cluster
 from transformers import LlamaConfig
 
@@ -87,12 +87,14 @@ def test_train_refuses_a_disk_with_no_room_before_it_extracts(table, monkeypatch
     assert not list_entries()
 
 
-def test_vectors_left_on_disk_give_the_scores_of_those_in_memory(quick, monkeypatch):
-    keys = ["data.limit=20", "backbone.kind=trees", "backbone.layer=0"]
-    [loaded] = lightprobe.run(QUICK, [*keys, "output=loaded"]).results
+def test_vectors_left_on_disk_give_the_results_of_those_in_memory(quick, tiny_models, monkeypatch):
+    keys = ["data.limit=10", "backbone.kind=hf", f"backbone.name={tiny_models['gpt2']}"]
+    keys += ["backbone.layer=1", "interventions=[erase]", "scores=[neurons]"]
+    [loaded] = lightprobe.run(SOLVED, [*keys, "output=loaded"]).results
     monkeypatch.setattr(store, "MAX_LOADED_BYTES", 0)
-    [mapped] = lightprobe.run(QUICK, [*keys, "output=mapped"]).results
+    [mapped] = lightprobe.run(SOLVED, [*keys, "output=mapped"]).results
     assert mapped["metrics"] == loaded["metrics"]
+    assert mapped["interventions"] == loaded["interventions"]
 
 
 def test_extract_only_shares_the_parts_among_the_workers(table, monkeypatch):
