@@ -20,7 +20,7 @@ Place = tuple[tuple[str, str | int], ...]
 PIECE_ROWS = 1000
 """A file that is streamed is held this many rows at a time."""
 FOR_CLASSES = "Texts with no labels need a file for each class: data.train={a: FILE, b: FILE}."
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,14}")
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")  # A gap makes pandas write 7.0.
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,11 @@ class Sheet:
         if "id" not in names:
             return [(("row", row),) for row in rows]
         ids = ["" if id_ is None else str(id_).strip() for id_ in self.values(names.index("id"))]
-        kind = int if all(map(_WHOLE.fullmatch, filter(None, ids))) else str
+        are_whole = all(map(_WHOLE.fullmatch, filter(None, ids)))
         return [
-            (("row", row), ("id", kind(id_))) if id_ else (("row", row),)
+            (("row", row), ("id", int(float(id_)) if are_whole else id_))
+            if id_
+            else (("row", row),)
             for row, id_ in zip(rows, ids, strict=True)
         ]
 

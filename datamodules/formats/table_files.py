@@ -90,7 +90,11 @@ def lines_of(origin: Origin, encoding: str) -> list[str] | None:
     if isinstance(origin, InMemory) or has_types(origin):
         return None
     _refuse_other_formats(origin)
-    return [line for _, line in read_lines(origin, encoding)]
+    lines = [line for _, line in read_lines(origin, encoding)]
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    if filled and all(re.fullmatch(r"```\w*\s*", lines[filled[end]]) for end in (0, -1)):
+        lines[filled[0]] = lines[filled[-1]] = ""  # As copied from Markdown.
+    return lines
 
 
 def _refuse_other_formats(path: Path) -> None:

@@ -21,7 +21,7 @@ FEW_CLASSES = 20
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(?:\.0+)?", re.ASCII)
 _NUMBER_OF = {"false": "0", "true": "1"}
-_YES_OR_NO = _NUMBER_OF | {"no": "0", "yes": "1", "n": "0", "y": "1", "0": "0", "1": "1"}
+_YES_OR_NO = _NUMBER_OF | {"no": "0", "yes": "1", "n": "0", "y": "1", "0.0": "0", "1.0": "1"}
 # A number with a currency, a unit or a mark between its thousands.
 _FORMATTED = re.compile(
     r"[-+−]?[$€£¥]? ?[-+−]?(\d{1,3}([,.'’\s]\d{3})+|\d+)([.,]\d+)?(\s?[%$€£¥]|\s[^\W\d]{1,3})?"
@@ -96,9 +96,8 @@ def _make_yes_or_no(splits: Splits, is_asked_for: bool) -> bool:
         if isinstance(row.label, tuple)
         for label in row.label
     }
-    digits = {
-        label: _YES_OR_NO.get(_class_key(label, True) or label.lower(), "") for label in places
-    }
+    spelt = {label: repr(value) for label, value in _parse(places).items()}
+    digits = {label: _YES_OR_NO.get(spelt.get(label, label.lower()), "") for label in places}
     if others := [label for label in places if not digits[label]]:
         if is_asked_for or any(label.isalpha() for label in places if digits[label]):
             raise UserError(

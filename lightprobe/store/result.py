@@ -276,21 +276,12 @@ def describe_place(result: Result) -> str:
     return place if backbone.site == "residual" else f"{place}, site {backbone.site}"
 
 
-def _spelt_files(given: Any) -> Any:
-    if not isinstance(given, Mapping):
-        return given
-    return "{" + ", ".join(f"{name}: {path}" for name, path in given.items()) + "}"
-
-
 def config_columns(result: Result) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
     flat = dotted_config(result.config)
     # A blend of layers brings a score of its own name, which is no further setting.
     flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
     flat["backbone.layer"] = result.provenance.layer
-    for name in ("data.train", "data.dev", "data.test"):
-        flat[name] = _spelt_files(flat[name])
-    flat["data.transfer"] = list(map(_spelt_files, flat["data.transfer"]))
     mappings = {name: value for name, value in flat.items() if isinstance(value, dict)}
     flat |= {name: json.dumps(value, ensure_ascii=False) for name, value in mappings.items()}
     return {

@@ -22,7 +22,7 @@ def rows_of(source, **options):
 
 def test_a_row_knows_its_index_as_pandas_counts_it_and_its_id(tmp_path):
     path = tmp_path / "t.csv"
-    path.write_text('ID,text,label\n7,"two\nlines",a\n\n8,no label,\n,,\n,no id,b\n9,last,b\n')
+    path.write_text('ID,text,label\n7,"two\nlines",a\n\n8,no label,\n,,\n,no id,b\n9.0,last,b\n')
     rows, frame = rows_of(path), pd.read_csv(path)
     places = [dict(row.place) for row in rows]
     assert places == [{"row": 0, "id": 7}, {"row": 3}, {"row": 4, "id": 9}]
@@ -106,6 +106,9 @@ def write_lines(form):
 
 OF_ONE_CLASS = {
     "a.txt": write_lines(str),
+    "fenced.csv": lambda path, texts: path.write_text(
+        f"```csv\n{pd.DataFrame({'ask': texts}).to_csv(index=False)}```\n"
+    ),
     "header.txt": lambda path, texts: pd.DataFrame({"ask": texts}).to_csv(path, index=False),
     "a.csv": lambda path, texts: pd.DataFrame({"ask": texts}).to_csv(path),
     "a.parquet": lambda path, texts: pd.DataFrame({"ask": texts}).to_parquet(path),
@@ -190,7 +193,7 @@ def test_a_saved_dataset_reads_like_its_frame(tmp_path):
 
 def test_several_columns_of_yes_and_no_are_classes_unless_numbers_are_asked_for(save):
     columns = {"label_column": ["cold", "loud"]}
-    path = save("text,cold,loud", [("a", "Yes", "0.0"), ("b", "false", 1), ("c", "", 1)])
+    path = save("text,cold,loud", [("a", "Yes", "0.0e+00"), ("b", "false", 1), ("c", "", 1)])
     assert [row.label for row in rows_of(path, **columns)] == [("1", "0"), ("0", "1")]
     path = save("text,cold,loud", [("a", 1, 0), ("b", 0, 1)])
     assert rows_of(path, **columns, label_type="numbers")[0].label == (1.0, 0.0)

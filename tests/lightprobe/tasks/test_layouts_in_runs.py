@@ -1,0 +1,129 @@
+"""Runs on each layout, from the config to the predictions, the report and the saved probe."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from safetensors import safe_open
+from sklearn.metrics import roc_auc_score
+
+import lightprobe
+from lightprobe.cli import main
+from lightprobe_core.errors import UserError
+
+STEMS = ["".join(letters) for letters in itertools.product("bcdf", "aeiou", "lm")]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, tiny_models):
+    monkeypatch.chdir(tmp_path)
+    keys = {"backbone.name": tiny_models["gpt2"], "backbone.layer": 1, "wandb.mode": "disabled"}
+    keys |= {"data.cross_validate": False, "text_only": False, "output": "out"}
+
+    def train(overrides, *typed):
+        return lightprobe.run(
+            "table", [*(f"{k}={v}" for k, v in (keys | overrides).items()), *typed]
+        )
+
+    return train
+
+
+def lines_of(name):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def test_files_of_classes_with_a_prompt_train_transfer_and_predict(run, capsys):
+    Path("past.json").write_text(json.dumps([f"{stem}ted" for stem in STEMS]))
+    now = pd.DataFrame({"id": [f"n{n}" for n in range(40)], "verb": [f"{s}ing" for s in STEMS]})
+    now.to_csv("now.csv", index=False)
+    Path("more.txt").write_text("waited\nhated\n")
+    done = run(
+        {"data.train": "{past: past.json, now: now.csv}", "data.prompt": r"Verb:\n{verb}"},
+        "data.transfer=[{past: more.txt}, {past: past.json, now: now.csv}]",
+    )
+    assert done.best["classes"] == ["now", "past"]
+    assert list(done.best["other_tests"]) == ["transfer:more.txt", "transfer:now.csv+past.json"]
+    of_now = [line for line in lines_of("out/predictions.jsonl") if line["gold"] == "now"]
+    assert {line["file"] for line in of_now} == {"now.csv"}
+    for line in of_now:
+        row = now.iloc[line["row"]]
+        assert (line["id"], line["text"]) == (row["id"], f"Verb:\n{row['verb']}")
+
+    line, probe = of_now[0], lightprobe.load_probe("out")
+    verb, wanted = now.verb[line["row"]], pytest.approx(line["probabilities"], abs=1e-3)
+    for given in ([verb], [{"verb": verb}], now.iloc[[line["row"]]]):
+        assert probe.predict(given)[0]["probabilities"] == wanted
+    now[["verb"]].rename(columns={"verb": "word"}).to_csv("renamed.csv", index=False)
+    now[["verb"]].to_csv("alone.csv", index=False)
+    for arguments in (["now.csv"], ["alone.csv"], ["renamed.csv", "--text-column", "word"]):
+        capsys.readouterr()
+        assert main(["predict", "out", *arguments]) == 0
+        answer = json.loads(capsys.readouterr().out.splitlines()[line["row"]])
+        assert (answer["row"], answer["probabilities"]) == (line["row"], wanted)
+
+
+def test_each_column_of_yes_and_no_has_its_own_auroc(run, tiny_models):
+    rows = [
+        (f"{stem}{' cold' * cold}{' loud' * loud}", "yes" if cold else "no", loud ^ (n % 5 == 0))
+        for n, (stem, cold, loud) in enumerate(itertools.product(STEMS, (0, 1), (0, 1)))
+    ]
+    frame = pd.DataFrame(rows, columns=["text", "cold", "loud"])
+    frame.to_csv("t.csv", index=False)
+    keys = {"data.train": "t.csv", "data.label_column": "[cold,loud]"}
+    result = run(keys, "data.cross_validate=true", "data.folds=2", "text_only=true").results[0]
+    lines = pd.json_normalize(lines_of("out/predictions.jsonl"))
+    assert list(lines["gold.loud"]) == [str(frame.loud[row]) for row in lines["row"]]
+    for name in ("cold", "loud"):
+        by_fold = [
+            roc_auc_score(fold[f"gold.{name}"] == "1", fold[f"probability_of_yes.{name}"])
+            for _, fold in lines.groupby("fold")
+        ]
+        assert result["heads"][name]["metrics"]["auroc"] == pytest.approx(
+            sum(by_fold) / 2, abs=0.01
+        )
+    assert result["headline"] == "auroc"
+
+    probe = lightprobe.load_probe("out")
+    [answer] = probe.predict(["bal cold"])
+    assert answer["predicted"] == {"cold": "1", "loud": "0"}
+    assert answer["probability_of_yes"]["cold"] > 0.5 > answer["probability_of_yes"]["loud"]
+    with pytest.raises(UserError, match="several"):
+        _ = probe.direction
+
+    keys |= {"backbone.name": tiny_models["gpt2"], "backbone.layer": 1}
+    assert (
+        main(
+            [
+                "extract",
+                "--config",
+                "table",
+                "--out",
+                "v",
+                *map("{0[0]}={0[1]}".format, keys.items()),
+            ]
+        )
+        == 0
+    )
+    with safe_open("v/table.safetensors", "pt") as file:
+        places = [place["row"] for place in json.loads(file.metadata()["rows"])]
+        assert file.get_tensor("labels")[1].tolist() == frame.loud[places].tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("backbone.init_seed=1", "backbone.init_seed has no effect without a random twin"),
+        ("data.dev=t.csv data.test=t.csv data.seed=1", "data.seed has no effect"),
+        ("data.name=en_ewt", "data.name has no effect"),
+        ("data.test=u.csv data.cross_validate=auto data.folds=3", "data.folds has no effect"),
+        ("data.false_positive_rate=0.2", "data.false_positive_rate has no effect"),
+        ("task=tag text_only=true data.cross_validate=auto data.train={a:_a}", "only task=label"),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused(run, settings, cause):
+    pd.DataFrame({"text": STEMS, "label": list("abcd") * 10}).to_csv("t.csv")
+    pd.DataFrame({"text": ["one", "two"], "label": list("ab")}).to_csv("u.csv")
+    with pytest.raises(UserError, match=cause):
+        run({"data.train": "t.csv"}, *(part.replace(":_", ": ") for part in settings.split()))
