@@ -6,6 +6,7 @@ message. So a `Choice` says which of its units are settled, and the others come 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -115,7 +116,11 @@ class Words:
 class RoleTokens:
     """The tokens of one role's messages, found by the template's markers."""
 
-    def __init__(self, reader: HuggingFaceTokenReader, role: str, special: set[int]) -> None:
+    def __init__(
+        self, reader: HuggingFaceTokenReader, role: str, special: set[int], undecided: int
+    ) -> None:
+        """It settles all but the last `undecided` tokens."""
+        self._undecided = undecided
         self._spelling, self._special = _Spelling(reader), special
         self._template, self._role = reader.template, role
         self._is_special: list[bool] = []
@@ -129,7 +134,7 @@ class RoleTokens:
         text, starts, stops = self._spelling.spelt()
         messages = _overlapping(self._template.content_in(text, self._role), starts, stops)
         held = self._open + len(ids)
-        first, self._open = len(starts) - held, min(held, OPEN_TOKENS)
+        first, self._open = len(starts) - held, min(held, self._undecided)
         chosen = {n - first for start, stop in messages for n in range(max(start, first), stop)}
         released = held - self._open
         if len(starts) > self._limit:
@@ -152,13 +157,19 @@ class RoleTokens:
         self._limit = len(pieces) + CONTEXT_TOKENS
 
 
-def check_role(reader: HuggingFaceTokenReader, role: str, make: Callable[[], Chooser]) -> None:
-    """Refuse a model whose tokens, spelt out again, do not show the role as its messages do."""
+def role_chooser(
+    reader: HuggingFaceTokenReader, role: str, special: set[int]
+) -> Callable[[], RoleTokens]:
+    """Refuses a model whose tokens, spelt out again, do not show the role as its text does."""
     chat = Conversation.of_turns(*TRIAL_CHAT)
     chat = chat.with_system("Be brief.") if role == "system" else chat
-    expected = reader.of_marked(reader.as_written(chat, False), role)
-    if [token for token, _ in make().add(expected.ids).units] != [*expected.chosen.nonzero()[0]]:
+    trial = reader.of_marked(reader.as_written(chat, False), role)
+    chosen = trial.chosen.nonzero()[0].tolist()
+    closes_at_once = bool(chosen) and not special.isdisjoint(trial.ids[chosen[-1] + 1 :][:1])
+    make = partial(RoleTokens, reader, role, special, 0 if closes_at_once else OPEN_TOKENS)
+    if [token for token, _ in make().add(trial.ids).units] != chosen:
         raise UserError(
             f"The tokens of {reader.template.name} do not show where a {role!r} message lies, so "
             "this probe cannot watch it. Train one with data.tokens=all."
         )
+    return make

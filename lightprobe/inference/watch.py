@@ -2,9 +2,11 @@
 
 import math
 import threading
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -62,7 +64,7 @@ class _Text:
         self.model.check_length(self.tokens)
         states = states if self._held is None else torch.cat([self._held, states])
         units, settled, released = self.chooser.add(ids)
-        self._held = states[released:].clone()
+        self._held = states[released:].clone() if released < len(states) else None
         scores = [self.score[None]]
         if settled:
             vectors = self.model.pool_units(states, units[:settled])
@@ -76,8 +78,9 @@ class _Text:
         self.is_tentative = is_read and self._settled + len(units) < self.scorer.window
         self._settled += settled
         # A token that is not read, or lies inside a word, repeats the score before it.
-        ends = torch.arange(len(states) - len(ids), len(states)) + 1
-        by_token = torch.cat(scores)[torch.bucketize(ends, torch.tensor(stops).long(), right=True)]
+        ends = range(len(states) - len(ids) + 1, len(states) + 1)
+        places, by_unit = [bisect_right(stops, end) for end in ends], torch.cat(scores)
+        by_token = by_unit[places] if len(places) > 1 else by_unit.narrow(0, places[0], 1)
         self.score = by_token[-1]
         return by_token
 
@@ -156,13 +159,15 @@ class Watch:
         thread = threading.current_thread()
         batch = self._batches[thread] if step.continues else _Batch([None] * len(step.ids))
         scores = torch.full((*step.ids.shape, *self._scorer.shape), math.nan, dtype=torch.float64)
-        for row, (text, is_token) in enumerate(zip(batch.texts, step.is_token, strict=True)):
-            ids = step.ids[row, is_token].tolist()
+        rows = zip(batch.texts, step.ids.tolist(), step.is_token.tolist(), strict=True)
+        for row, (text, given, is_token) in enumerate(rows):
+            ids = [*compress(given, is_token)]
             if not ids or (text and len(ids) == 1 and self._has_ended(text, ids[0])):
                 continue
             text = batch.texts[row] = text or _Text(self._model, self._scorer, ids)
             text.is_stopped = False
-            scores[row, is_token] = text.read(ids, step.states[row, is_token])
+            tokens = row if all(is_token) else (row, step.is_token[row])
+            scores[tokens] = text.read(ids, step.states[tokens])
         batch.scores.append(scores)
         batch.tokens += step.ids.shape[1]
         if not step.continues:

@@ -1,20 +1,18 @@
 """Whether a probe can watch a model, where in it the probe reads, and which of its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
 from backbones.hf.backbone import HuggingFaceBackbone
-from backbones.hf.growing_text import Chooser, EveryToken, RoleTokens, Span, Words, check_role
-from backbones.hf.identity import describe_weights
+from backbones.hf.growing_text import Chooser, EveryToken, Span, Words, role_chooser
 from backbones.hf.live_reading import ReadingPoints, find_reading_points
 from backbones.hf.sites import site_of
 from backbones.hf.token_reader import HuggingFaceTokenReader
@@ -47,6 +45,8 @@ class WatchedModel:
     reader: HuggingFaceTokenReader
     points: ReadingPoints
     window: int
+    in_role: Callable[[], Chooser] | None
+    """It makes the chooser of a probe that reads one role."""
     special: set[int]
     markers: set[int]
     ends: set[int]
@@ -77,8 +77,8 @@ class WatchedModel:
                 "here does not, so its states would differ. Put that before each text, or train "
                 "with backbone.start_token=false."
             )
-        if role != ALL and self.pooling != "summary":
-            return RoleTokens(reader, role, self.special)
+        if self.in_role:
+            return self.in_role()
         if is_chat:
             return EveryToken(0 if settings.pools_first_token else 1)
         if settings.tokens or settings.pooling not in ("mean", "max"):
@@ -88,6 +88,8 @@ class WatchedModel:
     def pool_units(self, states: Tensor, units: Sequence[Span]) -> Tensor:
         """[tokens, dim] to [units, dim]."""
         if all(stop - start == 1 for start, stop in units):
+            if len(units) == 1:
+                return states[slice(*units[0])]
             return states[[start for start, _ in units]]
         pool = torch.amax if self.pooling == "max" else torch.mean
         return torch.stack([pool(states[start:stop], 0) for start, stop in units])
@@ -121,11 +123,23 @@ def watched_model(probe: "SavedProbe", model: Any, source: ModelSource) -> Watch
             "see those that follow. Use probe.predict."
         )
     # It may have trained further, or got an adapter, since the last time.
-    now = source, describe_weights(architecture.encoder(model))
+    now = source, _diagonals(architecture.encoder(model))
     known = _CHECKED.setdefault(probe, WeakKeyDictionary())
     if model not in known or known[model][0] != now:
         known[model] = now, _examine(probe.record, trained, model, source)
     return known[model][1]
+
+
+def _diagonals(encoder: nn.Module) -> bytes:
+    """A glance at the weights, far quicker than their identity, which shows if they have moved."""
+    weights = (weight.data for weight in encoder.parameters())
+    plain = (weight for weight in weights if type(weight) is Tensor and not weight.is_meta)
+    parts = [weight.diagonal() if weight.ndim > 1 else weight for weight in plain]
+    return (
+        torch.cat([torch.zeros(1), *(part.flatten().to("cpu", torch.float32) for part in parts)])
+        .numpy()
+        .tobytes()
+    )
 
 
 def _watchable(record: ProbeRecord) -> Model:
@@ -160,9 +174,8 @@ def _examine(record: ProbeRecord, trained: Model, model: Any, source: ModelSourc
     layers = record.network.mixed_layers if trained.layer is None else [trained.layer]
     site = site_of(model, backbone.site, backbone.head)
     special = special_added_tokens(reader.tokenizer)
-    if settings.tokens not in (None, ALL):
-        role = str(settings.tokens)
-        check_role(reader, role, partial(RoleTokens, reader, role, {*special}))
+    role = settings.tokens or ALL
+    reads_role = role != ALL and pooling != "summary"
     configs = getattr(model, "generation_config", None), reader.tokenizer
     return WatchedModel(
         settings,
@@ -170,6 +183,7 @@ def _examine(record: ProbeRecord, trained: Model, model: Any, source: ModelSourc
         reader,
         find_reading_points(model, [*map(backbone.resolve_layer, layers)], site),
         reader.architecture.window(model, reader.tokenizer),
+        role_chooser(reader, role, {*special}) if reads_role else None,
         {*special},
         {id_ for id_, token in special.items() if reader.template.markers_in(token)},
         _ids(configs, "eos_token_id"),
