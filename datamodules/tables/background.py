@@ -94,7 +94,7 @@ def with_background(
     splits["train"] = [*splits["train"], *train]
     added = len(table.rows) + np.arange(len(train))
     note = (
-        f"Of the background {origin.name}, {len(train):,} texts join the training negatives, "
+        f"Of the ordinary texts in {origin.name}, {len(train):,} join the training negatives, "
         f"{len(threshold):,} set the threshold and {len(held_out):,} are held out. The threshold "
         "holds for texts like them, and no longer than they are."
     )

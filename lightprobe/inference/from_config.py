@@ -153,6 +153,7 @@ def has_positive(config: Config, classes: Sequence[str]) -> bool:
 def put_positive_second(config: Config, data: Labelled) -> None:
     """Call it before `data` is set up. Refuses a run that needs a positive class and has none."""
     is_needed = config.data.require_positive_class or config.headline in THRESHOLD_METRICS
+    is_needed |= config.probe.kind == "rolling"  # Its windows look for the positive class alone.
     has_rate = config.data.false_positive_rate != DEFAULTS["data.false_positive_rate"]
     if has_rate and not can_flag(data.classes):
         raise UserError("data.false_positive_rate has no effect without two classes. Remove it.")

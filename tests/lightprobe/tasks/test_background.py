@@ -163,3 +163,9 @@ def test_among_chats_a_plain_text_is_a_message_and_only_the_role_grows(tmp_path)
 def test_a_background_that_cannot_serve_is_refused(keys, tmp_path, rows, changes, message):
     with pytest.raises(UserError, match=message):
         table_of(keys | changes | {"data.background": write(tmp_path / "b.jsonl", rows)})
+
+
+def test_a_rolling_probe_must_be_told_which_class_to_look_for(keys):
+    unnamed = {"data.background": None, "data.positive_class": None}
+    with pytest.raises(UserError, match="positive_class"):
+        lightprobe.run("monitor", keys | unnamed | {"data.require_positive_class": False})
