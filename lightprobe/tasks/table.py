@@ -94,7 +94,7 @@ class TableTask(LabelTask[TableDataModule]):
                 label_column=data.label_column,
                 prompt=data.prompt,
                 role=None if data.tokens == ALL else data.tokens,
-                chat=data.chat,
+                chat=row_options(config)["chat"],
                 seed=data.seed,
                 encoding=data.encoding,
             )
