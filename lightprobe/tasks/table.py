@@ -15,6 +15,7 @@ from datamodules.splitting import TRANSFER, UNSEEN
 from datamodules.tables.background import with_background
 from datamodules.tables.datamodule import ItemDataModule, TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
+from datamodules.tables.locating import Locator
 from datamodules.tables.neighbours import near_duplicates
 from datamodules.tables.rows import is_quantity, plain_text
 from datamodules.vectors.sources import Source
@@ -138,11 +139,24 @@ class TableTask(LabelTask[TableDataModule]):
             raise UserError("data.tokens has no effect on a model that reads words. Remove it.")
         for data in table_folds(self.table, sources, **self._options(controls)):
             self.notes += [note for note in data.locator.notes() if note not in self.notes]
+            self._note_template(data.locator)
             self.reads_chats |= data.locator.chats == sum(map(len, self.table.parts.values()))
             put_positive_second(self.config, data)
             if self.config.ask.prompt is not None and not data.table.fold_number:
                 Respondent(self.config, self.table, sources[0].backbone).check(data.classes)
             yield data
+
+    def _note_template(self, locator: Locator) -> None:
+        """Only the first fold's locator has read any text."""
+        if locator.chats and locator.backbone and (reader := locator.backbone.token_reader):
+            self.chat_template = reader.pinned_template(locator.template_kwargs)
+        if self.config.backbone.chat_template and not (
+            self.chat_template or self.config.ask.prompt
+        ):
+            raise UserError(
+                "backbone.chat_template has no effect on plain texts. data.chat=true makes each "
+                "the user's turn."
+            )
 
     def final_fold(self, first: TableDataModule, holds_out_dev: bool) -> TableDataModule:
         table, options = self.table.final_fold(holds_out_dev), self._options(first.controls)
