@@ -37,7 +37,7 @@ from lightprobe_core.errors import each
 MAX_SHOWN_LABELS = 20
 MAX_SHOWN_WORDS = 40
 MAX_SHOWN_CHARACTERS = 30
-MAX_SHOWN_RUN = 24
+MAX_SHOWN_RUN = 200
 """Of a longer run of tokens that are all read, or all not, only the ends are shown."""
 
 Column = Sequence[str]
