@@ -19,6 +19,7 @@ from datamodules.tables.composing import Prompt
 from datamodules.tables.grading import is_correct, words_of
 from datamodules.tables.rows import Row
 from lightprobe.config.cells import load_experiment
+from lightprobe.inference.from_config import row_options
 from lightprobe.inference.prompts import generator_of, prompt_ids
 from lightprobe.models import source_of
 from lightprobe.store.frames import as_text
@@ -29,6 +30,10 @@ from lightprobe_core.storage import atomic_write, value_digest
 ADDED = ("reply", "correct", "confidence")
 QUESTION = "question"
 """The column for questions that were made from a template."""
+READ_KEYS = (
+    *("backbone.", "trainer.accelerator", "data.encoding"),
+    *("data.chat", "data.generation_prompt", "data.system", "data.template_kwargs"),
+)
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -53,7 +58,11 @@ def answer(
     if max_new_tokens < 1:
         raise UserError(f"--max-new-tokens must be at least 1, not {max_new_tokens}.")
     fixed = {"backbone.name": model, "data.train": str(table)}
-    config = load_experiment({"task": "label"}, overrides, fixed=fixed).only_config
+    experiment = load_experiment({"task": "label"}, overrides, fixed=fixed)
+    given = experiment.given - {"task", *fixed}
+    if idle := sorted(key for key in given if not key.startswith(READ_KEYS)):
+        raise UserError(f"{idle[0]} has no effect on a model's answers. Remove it.")
+    config = experiment.only_config
     template = Prompt.parse(question, "--question") if "{" in question else None
     sheet = _read(table, question, template, gold, config.data.encoding)
     questions = template.fill_rows(sheet) if template else sheet.fields(question)
@@ -62,9 +71,7 @@ def answer(
 
     backbone = source_of(config).backbone
     generator = generator_of(backbone, config.trainer.accelerator)
-    data = config.data  # Asking for a chat of a model without a template is refused.
-    asks_for_chats = data.chat or data.generation_prompt or data.system or data.template_kwargs
-    as_chats = generator.has_chat_template or bool(asks_for_chats)
+    as_chats = generator.has_chat_template or row_options(config)["chat"]
     prompts = prompt_ids(config, backbone, rows, max_new_tokens, as_chats)
     answers = _answers(generator, backbone.fingerprint, prompts, max_new_tokens, out)
 
@@ -83,10 +90,12 @@ def answer(
         print(
             f"Note: {given_away:,} questions hold their own answer, so an echo counts as correct."
         )
-    keys = [f"data.text_column={QUESTION if template else question}", "data.label_column=correct"]
+    keys = [f"backbone.name={model}", f"data.train={out}"]
+    keys += [f"data.text_column={QUESTION if template else question}", "data.label_column=correct"]
     keys += ["data.baseline_column=confidence", "backbone.pooling=last", *overrides]
+    keys += ["data.encoding=utf-8"] if "data.encoding" in given else []
     keys += ["data.generation_prompt=true"] if as_chats else []
-    command = shlex.join(["lightprobe", "probe", model, str(out), *keys])
+    command = shlex.join(["lightprobe", "train", "--config", "table", *keys])
     print(f"To ask whether the model knows when it is right:\n{command}")
 
 

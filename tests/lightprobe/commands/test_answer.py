@@ -11,6 +11,7 @@ from plain_hooks import load
 
 from backbones.hf.generation import HuggingFaceGenerator
 from lightprobe.cli import main
+from lightprobe.config.cells import load_experiment
 
 CITIES = ["Oslo", "Lima, the old", "Oslo", 'a "big" one']
 
@@ -59,7 +60,8 @@ def test_a_chat_model_is_asked_through_its_template_and_graded(answer, chat_mode
 
 def test_a_stopped_run_goes_on_and_keeps_every_column(answer, tmp_path, monkeypatch, capsys):
     assert answer("backbone.max_tokens=1", out="whole.csv") == 0
-    assert shlex.split(capsys.readouterr().out.splitlines()[-1])[:2] == ["lightprobe", "probe"]
+    advised = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert load_experiment(advised[3], advised[4:]).configs[0].data.text_column == "question"
     generate, asked = HuggingFaceGenerator.generate, []
 
     def stopping(self, prompts, *arguments):
@@ -87,7 +89,7 @@ def test_nothing_is_written_over(answer, tmp_path, capsys):
     before = {path: path.read_bytes() for path in tmp_path.glob("*.csv")}
     assert answer() == answer(out="in.csv") == 2
     assert capsys.readouterr().err.count("holds something else") == 2
-    assert answer(table="out.csv", out="again.csv") == 2
+    assert answer(table="out.csv", out="again.csv") == answer("seed=1", out="again.csv") == 2
     assert {path: path.read_bytes() for path in tmp_path.glob("*.csv")} == before
 
 
