@@ -36,7 +36,7 @@ def monitor_outcomes(bank: ClassifierProbe, data: TableDataModule, fold: int) ->
         for member, (buried, ordinary) in enumerate(
             zip(scored[BURIED], scored[BACKGROUND], strict=True)
         ):
-            found = {"auroc_buried": _auroc(texts[0], buried)}
+            found: dict[str, Auroc | Ratio] = {"auroc_buried": _auroc(texts[0], buried)}
             if threshold := bank.thresholds.get(member):
                 above = threshold.log_odds
                 found |= {
