@@ -26,6 +26,7 @@ CACHE_VERSION = 3
 # Words' vectors up to this size are read into memory, as pooled ones always are.
 MAX_LOADED_BYTES = 64_000_000
 CHARACTERS_PER_TOKEN = 4
+_as_json = json.JSONEncoder(check_circular=False).encode  # The check is slow on many short tuples.
 
 
 @dataclass(frozen=True)
@@ -207,4 +208,4 @@ def _content(backbone: Backbone, text: Text) -> object:
 
 
 def _digest(value: object) -> str:
-    return blake2b(json.dumps(value).encode(), digest_size=12).hexdigest()
+    return blake2b(_as_json(value).encode(), digest_size=12).hexdigest()

@@ -15,7 +15,7 @@ from tiny_models import encode
 from backbones import Backbone, Encoded, HuggingFaceBackbone, Text, UserError
 from backbones.text import Tokens
 from datamodules.vectors import cache as store
-from datamodules.vectors import extraction
+from datamodules.vectors import extraction, gathering
 from datamodules.vectors.cache import Lookup, cached_vectors, count_tokens
 from datamodules.vectors.cache_entries import EntryWriter, list_entries, remove_entry
 from datamodules.vectors.matrix import MappedMatrix
@@ -216,3 +216,18 @@ def test_a_layer_larger_than_memory_opens(monkeypatch):
     [file] = assert_served(backbone, TEXTS).matrices[0].files
     (folder / "layer-0.f32").unlink()
     assert (len(file), len(backbone.passes)) == (rows, 1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("resident", [0, 0.5])
+def test_a_gpu_pools_and_gathers_as_the_cpu_does(tiny_models, small_chunks, monkeypatch, resident):
+    monkeypatch.setattr(store, "MAX_LOADED_BYTES", 0)
+    monkeypatch.setattr(gathering, "RESIDENT_SHARE", resident)
+    backbone, gpu = HuggingFaceBackbone(tiny_models["gpt2"]), torch.device("cuda", 0)
+    words = [text[1] for text in encode(backbone, TEXTS)[0]]
+    pooled = cached_vectors(backbone, PooledTexts(TEXTS, [(2, 1, 4)], "mean"), [1], gpu)
+    torch.testing.assert_close(pooled.matrices[1][0], words[2][1:].mean(0), atol=1e-4, rtol=0)
+    matrix, rows = cached_vectors(backbone, TEXTS, [1], gpu).matrices[1], np.array([8, 0, 3])
+    batch = gathering.Vectors([matrix], None, gpu).gather(rows)
+    assert batch.is_cuda
+    torch.testing.assert_close(batch[0].cpu(), torch.cat(words)[rows], atol=1e-4, rtol=0)
