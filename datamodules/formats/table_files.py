@@ -58,7 +58,7 @@ def stream_sheets(path: Path, required: Sequence[str], encoding: str) -> Iterato
 
 def _pieces(path: Path, required: Sequence[str], encoding: str) -> Iterator[Sheet]:
     if has_types(path):
-        return iter([read_saved(path)]) if path.is_dir() else stream_parquet(path)
+        return filter(None, [read_saved(path)]) if path.is_dir() else stream_parquet(path)
     _refuse_other_formats(path)
     lines = stream_lines(path, encoding)
     top = list(islice(lines, PIECE_ROWS))

@@ -46,7 +46,7 @@ def load_tagged(
     dev: Given | None = None,
     test: Given | None = None,
     *,
-    transfer: Sequence[str] = (),
+    transfer: Sequence[Given] = (),
     text_column: Names = TEXT,
     label_column: Names = LABEL,
     limit: int | None = None,

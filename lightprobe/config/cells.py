@@ -109,10 +109,7 @@ def load_experiment(
             "grid.backbone.layer has no effect: prompts use the whole model, and "
             "data.level=subword only its embeddings. Remove it, or set data.level=word."
         )
-    # A config's own data.name gives way to a table, so that any config can be tried on one.
-    reads_tables = all(registry.task_entry(config.task).reads_table for config in configs)
-    if reads_tables and "data.name" in pinned and configs[0].data.name:
-        raise UserError(f"data.name has no effect with task={configs[0].task}. Remove it.")
+    _refuse_idle_overrides(configs, {key.removeprefix("grid.") for key in pinned})
     if configs[0].shard and not varied:
         raise UserError("shard divides a study, and this config has no grid.")
     return Experiment(
@@ -140,6 +137,20 @@ def _overridden(
         if given.get(key, value) != value or f"grid.{key}" in given:
             raise UserError(f"{key} follows from the model or table that you passed. Remove it.")
     return apply_overrides(apply_overrides(written, overrides), fixed), {*given, *fixed}
+
+
+def _refuse_idle_overrides(configs: list[Config], overridden: set[str]) -> None:
+    """In a config these keys may lie idle, so that it can be tried on a table or with no twin."""
+    first = configs[0]
+    reads_tables = all(registry.task_entry(config.task).reads_table for config in configs)
+    if "data.name" in overridden and first.data.name and reads_tables:
+        raise UserError(f"data.name has no effect with task={first.task}. Remove it.")
+    has_twin = any(c.backbone.init != "pretrained" or registry.twins_of(c) for c in configs)
+    if "backbone.init_seed" in overridden and first.backbone.init_seed is not None and not has_twin:
+        raise UserError(
+            "backbone.init_seed has no effect without a random twin. Remove it, or set "
+            "controls=[random]."
+        )
 
 
 def _pop_under(flat: dict[str, Any], prefix: str) -> dict[str, Any]:

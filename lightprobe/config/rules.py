@@ -6,7 +6,6 @@ from typing import Any
 
 from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS, FIELDS, MIX, PAPER_PROTOCOL, Config
-from lightprobe.config.task_entries import TWINS
 from lightprobe_core.errors import UserError
 
 
@@ -94,8 +93,6 @@ def ignored_keys(flat: dict[str, Any]) -> dict[str, str]:
         ignored["backbone.head"] = "unless backbone.site=head"
     if task.labels_rows and not flat["data.cross_validate"]:
         ignored["data.folds"] = "unless data.cross_validate=true"
-    if flat["backbone.init"] == "pretrained" and not {*flat["controls"]} & {*TWINS}:
-        ignored.setdefault("backbone.init_seed", "without a random twin, as in controls=[random]")
 
     if flat["data.source_column"]:
         ignored["data.folds"] = "with data.source_column, which gives the folds"
@@ -173,7 +170,7 @@ def check(config: Config) -> None:
         if not task.labels_rows and any(isinstance(files, dict) for files in listed):
             raise UserError(f"data.{name}: only task=label takes a file for each class.")
     has_splits = data.train and data.dev and data.test
-    if data.seed and has_splits and not (data.limit or data.background):
+    if data.seed and has_splits and not (data.limit or data.background or config.interventions):
         raise UserError(
             "data.seed has no effect where all three splits are given, and no limit. To vary the "
             "probe, set seed."

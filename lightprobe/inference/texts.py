@@ -186,7 +186,7 @@ def rows_of(settings: TextSettings, texts: Any, spans: Sequence[Any] | None) -> 
         if not all(not isinstance(pair, str) and len(pair) == 2 for pair in items):
             raise UserError("This probe takes pairs of texts, as it did in training.")
         if columns.prompt:
-            items = [[_filled(columns.prompt, first), second] for first, second in items]
+            items = [[_filled(columns.prompt, pair[0]), pair[1]] for pair in items]
         frame = pd.DataFrame(items, columns=["text", "second"])
         return read_unlabelled(InMemory(frame, "texts"), text_column=["text", "second"])
     if columns.prompt and not is_pair:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -172,12 +172,14 @@ class TreebankTask(TrainedTask[Data]):
         self.files, self.notes = self.treebank.files, self.treebank.notes
 
     def read_sentences(self, data: DataConfig) -> Treebank:
+        # The config's check has refused a file for each class.
+        train, dev, test = cast(list[str | None], [data.train, data.dev, data.test])
         return load_treebank(
             data.name,
-            train=data.train,
-            dev=data.dev,
-            test=data.test,
-            transfer=data.transfer,
+            train=train,
+            dev=dev,
+            test=test,
+            transfer=cast(list[str], data.transfer),
             limit=data.limit,
             seed=data.seed,
             encoding=data.encoding,

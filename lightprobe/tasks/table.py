@@ -17,7 +17,7 @@ from datamodules.tables.datamodule import ItemDataModule, TableDataModule, Table
 from datamodules.tables.loading import load_table
 from datamodules.tables.locating import Locator
 from datamodules.tables.neighbours import near_duplicates
-from datamodules.tables.rows import is_quantity, plain_text
+from datamodules.tables.rows import Row, is_quantity, plain_text
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS, Config
@@ -178,7 +178,7 @@ class TableTask(LabelTask[TableDataModule]):
     def preview(self, sources: Sequence[Source]) -> Preview:
         data = next(self.folds(sources, ()))
         part = next(iter(data.located))  # The training rows, or all under cross-validation.
-        located, names = data.located[part], [str(row.label) for row in self.table.parts[part]]
+        located, names = data.located[part], [*map(self._shown_label, self.table.parts[part])]
         ends = np.cumsum([len(text.words) for text in located.texts])
         labels = np.full(ends[-1], "", object)
         for (start, stop), name in zip(located.words, names, strict=True):
@@ -189,6 +189,13 @@ class TableTask(LabelTask[TableDataModule]):
                 labels[start:stop] = "(second)"
         by_text = (part.tolist() for part in np.split(labels, ends[:-1]))
         return Preview(data.texts(), by_text, Counter(names if data.classes else ()), data.counts)
+
+    def _shown_label(self, row: Row) -> str:
+        """Of several columns of yes and no, those that say yes."""
+        if not isinstance(row.label, tuple) or is_quantity(row.label):
+            return str(row.label)
+        by_column = zip(self.table.subtasks, row.label, strict=True)
+        return "+".join(name for name, label in by_column if label == "1") or "(none)"
 
     def leaks(self, data: TableDataModule) -> dict[str, Leak]:
         train = data.table.splits["train"]

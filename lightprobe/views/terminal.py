@@ -86,7 +86,7 @@ def show_results(result: Result, console: Console) -> None:
     if meaning := describe_twin(result):
         console.print(f"\n{meaning}", style="bold", soft_wrap=True)
     parts: dict[str, TestScores] = {}
-    if result.definitions.loss_unit != "bits":  # Each quantity is a result of its own.
+    if result.is_table:  # Each label column is a result of its own.
         parts |= result.heads
     for name, scores in result.other_tests.items():
         test = name.removeprefix(TRANSFER).replace(UNSEEN, "the groups unseen in training of ", 1)
