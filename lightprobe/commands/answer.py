@@ -59,7 +59,7 @@ def answer(
         raise UserError(f"--max-new-tokens must be at least 1, not {max_new_tokens}.")
     fixed = {"backbone.name": model, "data.train": str(table)}
     experiment = load_experiment({"task": "label"}, overrides, fixed=fixed)
-    given = experiment.given - {"task", *fixed}
+    given = experiment.given - {"task", "cluster.slurm", *fixed}  # Those are always there.
     if idle := sorted(key for key in given if not key.startswith(READ_KEYS)):
         raise UserError(f"{idle[0]} has no effect on a model's answers. Remove it.")
     config = experiment.only_config

@@ -25,7 +25,7 @@ def test_every_shipped_config_is_valid_by_path_and_by_name(path):
     )
     experiment = load_experiment(path, overrides)
     assert experiment == load_experiment(path.stem, overrides)
-    assert bool(experiment.axes) == path.stem.startswith(("sweep", "table", "erase", "steer"))
+    assert bool(experiment.axes) == path.stem.startswith(("sweep", "table", "erase", "steer_num"))
 
 
 @pytest.mark.parametrize(
