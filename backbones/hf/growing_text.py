@@ -5,7 +5,8 @@ message. So a `Choice` says which of its units are settled, and the others come 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -15,15 +16,27 @@ from tokenizers.decoders import DecodeStream
 from backbones.conversation import Conversation
 from backbones.corpus import word_spans
 from backbones.hf.token_reader import HuggingFaceTokenReader
+from backbones.text import Tokenised
 from lightprobe_core.errors import UserError
 
 OPEN_WORDS = 4
 """`U`, `.` and `S` are three words until a second full stop makes them one."""
-OPEN_TOKENS = 8
-"""The marker that closes a message may be spelt in this many ordinary tokens."""
+OPEN_TOKENS = 0, 8, 16
+"""A marker may be spelt in several tokens, and until its last they pass for a message's. The fewest
+of these that a template needs stay unsettled."""
 CONTEXT_TOKENS = 32
 """What opens a message lies within this many tokens of a special token or of the message."""
-TRIAL_CHAT = ("Is it 5 o'clock?", "No, it is not.")
+_WORD = "Zebra"
+_CALL = {"id": 9 * "a", "type": "function", "function": {"name": _WORD, "arguments": {"a": _WORD}}}
+_TOOL = {"type": "function", "function": {"name": _WORD, "description": _WORD, "parameters": {}}}
+_USER, _REPLY, _RESULT = (
+    {"role": role, "content": _WORD} for role in ("user", "assistant", "tool")
+)
+_RICH_CHATS = (
+    Conversation([_USER, _REPLY | {"reasoning_content": _WORD}]),
+    Conversation([_USER, _REPLY | {"content": "", "tool_calls": [_CALL]}, _RESULT, _REPLY]),
+    Conversation([_USER, _REPLY], [_TOOL]),
+)
 
 Span = tuple[int, int]
 
@@ -114,15 +127,22 @@ class Words:
 
 
 class RoleTokens:
-    """The tokens of one role's messages, found by the template's markers."""
+    """The tokens of one role's messages, found by the template's markers.
+
+    It settles all but the last `undecided` tokens, and refuses a text with any of the `signs`.
+    """
 
     def __init__(
-        self, reader: HuggingFaceTokenReader, role: str, special: set[int], undecided: int
+        self,
+        reader: HuggingFaceTokenReader,
+        role: str,
+        special: set[int],
+        undecided: int,
+        signs: Sequence[str] = (),
     ) -> None:
-        """It settles all but the last `undecided` tokens."""
-        self._undecided = undecided
         self._spelling, self._special = _Spelling(reader), special
         self._template, self._role = reader.template, role
+        self._undecided, self._signs = undecided, signs
         self._is_special: list[bool] = []
         self._open = 0
         self._limit = 4 * CONTEXT_TOKENS
@@ -132,6 +152,8 @@ class RoleTokens:
             self._spelling.add(id_)
             self._is_special.append(id_ in self._special)
         text, starts, stops = self._spelling.spelt()
+        for sign in filter(text.__contains__, self._signs):
+            raise _unclear(self._template.name, self._role, f" in a chat that holds {sign!r}")
         messages = _overlapping(self._template.content_in(text, self._role), starts, stops)
         held = self._open + len(ids)
         first, self._open = len(starts) - held, min(held, self._undecided)
@@ -160,16 +182,49 @@ class RoleTokens:
 def role_chooser(
     reader: HuggingFaceTokenReader, role: str, special: set[int]
 ) -> Callable[[], RoleTokens]:
-    """Refuses a model whose tokens, spelt out again, do not show the role as its text does."""
-    chat = Conversation.of_turns(*TRIAL_CHAT)
-    chat = chat.with_system("Be brief.") if role == "system" else chat
-    trial = reader.of_marked(reader.as_written(chat, False), role)
-    chosen = trial.chosen.nonzero()[0].tolist()
-    closes_at_once = bool(chosen) and not special.isdisjoint(trial.ids[chosen[-1] + 1 :][:1])
-    make = partial(RoleTokens, reader, role, special, 0 if closes_at_once else OPEN_TOKENS)
-    if [token for token, _ in make().add(trial.ids).units] != chosen:
-        raise UserError(
-            f"The tokens of {reader.template.name} do not show where a {role!r} message lies, so "
-            "this probe cannot watch it. Train one with data.tokens=all."
+    """Trials show where the markers do not find a role as the messages do. That is refused."""
+    system = [{"role": "system", "content": _WORD}] if role == "system" else []
+    with suppress(UserError):
+        plain = reader.of_chat(Conversation([*system, _USER, _REPLY, _USER, _REPLY]), role, False)
+        for undecided in OPEN_TOKENS:
+            make = partial(RoleTokens, reader, role, special, undecided)
+            if plain.chosen.any() and not _misread(make(), plain):
+                signs = {
+                    sign for chat in _RICH_CHATS for sign in _signs(reader, role, chat, make())
+                }
+                return partial(make, sorted(sign for sign in signs if sign not in plain.string))
+    raise _unclear(reader.template.name, role)
+
+
+def _misread(chooser: Chooser, chat: Tokenised) -> set[int]:
+    """The tokens that it misses or adds, when it is given them one by one."""
+    chosen, unsettled, first = set[int](), list[int](), 0
+    for id_ in chat.ids:
+        units, settled, released = chooser.add([id_])
+        tokens, first = [first + token for token, _ in units], first + released
+        chosen, unsettled = chosen.union(tokens[:settled]), tokens[settled:]
+    return chosen.union(unsettled) ^ {*chat.chosen.nonzero()[0].tolist()}
+
+
+def _signs(
+    reader: HuggingFaceTokenReader, role: str, chat: Conversation, chooser: Chooser
+) -> Iterator[str]:
+    """The template's own words, at each place where the chat begins to be misread."""
+    try:
+        trial = reader.of_chat(chat, role, False)
+    except UserError:  # The template has no way to write it.
+        return
+    misread = _misread(chooser, trial)
+    for at in (trial.offsets[token, 0] for token in misread if token - 1 not in misread):
+        before, after = (
+            trial.string[:at].rpartition(_WORD)[2],
+            trial.string[at:].partition(_WORD)[0],
         )
-    return make
+        yield (before + after[:16])[-32:].strip()
+
+
+def _unclear(name: str, role: str, where: str = "") -> UserError:
+    return UserError(
+        f"The tokens of {name} do not show where a {role!r} message lies{where}, so this probe "
+        "cannot watch it. Train one with data.tokens=all."
+    )

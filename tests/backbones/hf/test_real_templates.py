@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from chats import chat, plain_states
 
 from backbones import HuggingFaceBackbone, UserError
 from backbones.hf.chat_template import DATE
+from backbones.hf.growing_text import role_chooser
+from backbones.hf.token_reader import HuggingFaceTokenReader
+from backbones.hf.tokenizer import NO_FRAME
 from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.locating import Locator
 
@@ -153,3 +157,35 @@ def test_another_date_can_be_asked_for(model, row_of, name, written):
 def test_a_template_that_takes_only_parts_gets_them(model, row_of):
     locator = Locator(lent(model, "idefics3"), tokens="assistant")
     assert locator.locate([row_of(chat("Hi", "Done."))]).texts[0].words[0].strip() == "Done."
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "is_served"),
+    [
+        ("qwen3", "assistant", True),
+        ("qwen3", "user", False),
+        ("gptoss", "assistant", False),
+        ("gptoss", "user", True),
+        ("llama3_1", "assistant", True),
+        ("llama3_1", "user", False),
+    ],
+)
+def test_a_growing_chat_is_read_as_its_messages_or_refused(model, row_of, name, role, is_served):
+    tokenizer, (messages, tools) = transformers.AutoTokenizer.from_pretrained(model), SHOWN[name]
+    tokenizer.chat_template = path_of(name).read_text()
+    markers = sorted({*re.findall(r"<\|\w+\|>|</?think>", tokenizer.chat_template)})
+    tokenizer.add_special_tokens({"extra_special_tokens": markers})
+    reader = HuggingFaceTokenReader(tokenizer, None, NO_FRAME)
+    make = role_chooser(reader, role, {*tokenizer.all_special_ids})
+
+    def compare(row):
+        written = reader.of_chat(row.chat, role, False)
+        chosen = [token for token, _ in make().add(written.ids).units]
+        assert chosen == written.chosen.nonzero()[0].tolist() != []
+
+    compare(row_of(chat("Sort them", "Done.", "Why?", "To see.")))
+    if is_served:
+        compare(row_of(messages, tools=tools))
+    else:
+        with pytest.raises(UserError, match="in a chat that holds"):
+            compare(row_of(messages, tools=tools))
