@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import lightprobe
 from lightprobe.cli import main
+from lightprobe.views.terminal import plain_console, show_results
 from lightprobe_core.errors import UserError
 
 STEMS = ["".join(letters) for letters in itertools.product("bcdf", "aeiou", "lm")]
@@ -64,7 +65,7 @@ def test_files_of_classes_with_a_prompt_train_transfer_and_predict(run, capsys):
         assert (answer["row"], answer["probabilities"]) == (line["row"], wanted)
 
 
-def test_each_column_of_yes_and_no_has_its_own_auroc(run, tiny_models):
+def test_each_column_of_yes_and_no_has_its_own_auroc(run, tiny_models, capsys):
     rows = [
         (f"{stem}{' cold' * cold}{' loud' * loud}", "yes" if cold else "no", loud ^ (n % 5 == 0))
         for n, (stem, cold, loud) in enumerate(itertools.product(STEMS, (0, 1), (0, 1)))
@@ -84,6 +85,8 @@ def test_each_column_of_yes_and_no_has_its_own_auroc(run, tiny_models):
             sum(by_fold) / 2, abs=0.01
         )
     assert result["headline"] == "auroc"
+    show_results(result, plain_console())
+    assert {"cold", "loud"} <= set(capsys.readouterr().out.splitlines())
 
     probe = lightprobe.load_probe("out")
     [answer] = probe.predict(["bal cold"])
