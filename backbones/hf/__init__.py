@@ -3,7 +3,7 @@
     The model     repository, checkpoint, adapters, loading, trials, cpu_kernels, token_table
     Its quirks    architectures
     Which it is   identity
-    1. Tokens     token_reader, over tokenizer, chat_template and alignment; prompts
+    1. Tokens     token_reader, over tokenizer, chat_template, chat_parts and alignment; prompts
     2. States     forward, over states, sites and sharing
     3. Vectors    pooling
     Edits         editor and live_editing, over edit_points and hooks

@@ -25,6 +25,8 @@ _MARK = "~^7301~{}~"
 _MARKS = re.compile(r"~\^7301~(\d+)~")
 _THINK = re.compile(r"<think>\s*\Z")
 MOST_NAMED = 6
+# Keys of a message that hold part of what was said, and that only their own models' templates read.
+_RARE_KEYS = ("tool_responses", "function_calls", "functions", "images", "audio")
 
 
 class Written(NamedTuple):
@@ -43,6 +45,11 @@ class ChatWriter:
         """Refuses a chat of which anything would vanish, other than reasoning of earlier turns."""
         if chat.content_only:
             return self._write(chat, prompts_reply, _as_it_is)._replace(dropped=[])
+        for key, (turn, message) in product(
+            self.template.unread(_RARE_KEYS), enumerate(chat.messages)
+        ):
+            if message.get(key):
+                raise self._refusal(f"drops the {key!r} of message {turn + 1}")
         losses, errors = [], []
         for form in self._forms:
             try:
@@ -56,7 +63,10 @@ class ChatWriter:
         problem = (
             f"drops {_named(min(losses, key=len))}" if losses else self._blame(chat, errors[0])
         )
-        raise UserError(
+        raise self._refusal(problem)
+
+    def _refusal(self, problem: str) -> UserError:
+        return UserError(
             f"The chat template of {self.template.name} {problem}. Take that out of the chats, "
             "or choose a model or a backbone.chat_template that shows it."
         )

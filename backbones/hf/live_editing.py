@@ -105,8 +105,8 @@ class _StartTokens(threading.local):
         configs = (architecture.text_config, getattr(model, "generation_config", None))
         keys = ("bos_token_id", "eos_token_id")
         named = [getattr(config, key, None) for config in configs for key in keys]
-        self.ids = [id_ for ids in named for id_ in (ids if isinstance(ids, list) else [ids])]
-        self.ids = [id_ for id_ in self.ids if id_ is not None]
+        listed = [id_ for ids in named for id_ in (ids if isinstance(ids, list) else [ids])]
+        self.ids = [id_ for id_ in listed if id_ is not None]
         self.model = model
         self.calls: list[dict[str, Any]] = []
 

@@ -105,6 +105,8 @@ def without_padding(chats: Sequence[Conversation]) -> list[Conversation] | None:
 
 def _messages(given: Any, which: str) -> Iterator[Message]:
     """One, unless it holds the results of tools as parts. Each of those is a turn of its own."""
+    if isinstance(given, str):  # `datasets` stores each message of mixed shapes as JSON.
+        given = _parsed(given)
     if not isinstance(given, dict):
         hint = " For a label on each word, set task=tag." if isinstance(given, str) else ""
         raise UserError(

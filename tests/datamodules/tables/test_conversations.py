@@ -74,7 +74,8 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("messages", LAYOUTS.values(), ids=LAYOUTS)
 def test_each_layout_says_the_same(read, messages):
-    for text in (messages, json.dumps(messages), repr(messages), {"messages": messages}):
+    spelt = json.dumps(messages), repr(messages), list(map(json.dumps, messages))
+    for text in (messages, {"messages": messages}, *spelt):
         [row] = read({"text": text})
         assert [(part.role, part.kind, part.spelt) for part in row.chat.parts] == SAID
         assert row.text == "\n".join(text for _, _, text in SAID)
