@@ -209,7 +209,7 @@ class RowReader:
         }
         self._groups = sheet.strings(columns.group)
         self._sources = sheet.strings(columns.source)
-        self._scores = {name: sheet.strings(name) for name in columns.scores}
+        self._scores = {name: _with_decimal_points(sheet, name) for name in columns.scores}
         chats = set(map(sheet.index, self._chats))
         self._ask_values = {
             name: sheet.strings(name)
@@ -453,9 +453,20 @@ def read_columns(origin: Origin, columns: Columns, encoding: str) -> Sheet:
         raise
 
 
+def _with_decimal_points(sheet: Sheet, column: str) -> list[str]:
+    fields = sheet.strings(column)
+    commas = [index for index, field in enumerate(fields) if "," in field]
+    if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", fields[n]) for n in commas):
+        raise UserError(
+            f"{sheet.where(commas[0])}: the comma of {fields[commas[0]]!r} in {column!r} may mark "
+            "decimals or thousands. Write the numbers without commas."
+        )
+    return [field.replace(",", ".") for field in fields]
+
+
 def _score(field: str, column: str, where: str) -> float:
     try:
-        score = float({"true": "1", "false": "0"}.get(field.casefold(), field.replace(",", ".")))
+        score = float({"true": "1", "false": "0"}.get(field.casefold(), field))
     except ValueError:
         score = math.nan
     if not math.isfinite(score):

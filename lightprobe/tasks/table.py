@@ -114,6 +114,9 @@ class TableTask(LabelTask[TableDataModule]):
             self.held_out_sources = [
                 *dict.fromkeys(row.source for row in self.table.rows if row.source)
             ]
+            pools_tokens = registry.probe_entry(config.probe.kind).pools_tokens
+            if pools_tokens or config.backbone.layer == MIX:
+                self.notes.append("With this probe, a fold chooses its layer inside its sources.")
         self._baselines: list[RivalBaseline[TableDataModule]] = []
         if config.text_only:
             self._baselines.append(TextOnly())

@@ -175,7 +175,7 @@ def score_interval(
         variance = partial(_auroc_variance, rare=rare, common=common)
     excess = max(variance(value) - float(np.var(resampled)), 0) if of_words else 0
     lowest, highest = _plausible(value, lambda truth: variance(truth) - excess)
-    return [max(min(low, lowest), 0), min(max(high, highest), 1)]
+    return [max(min(low, lowest), 0.0), min(max(high, highest), 1.0)]
 
 
 def score_difference(

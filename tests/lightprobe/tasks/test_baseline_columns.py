@@ -63,10 +63,16 @@ def test_a_column_is_fitted_to_quantities_by_a_line(frame):
 
 @pytest.mark.parametrize(
     ("column", "message"),
-    [("missing", "has no column named"), ("label", "are both"), ("sure", "line 4: .* finite")],
+    [
+        ("missing", "has no column named"),
+        ("label", "are both"),
+        ("sure", "line 4: .* finite"),
+        ("views", "decimals or thousands"),
+    ],
 )
 def test_a_column_that_holds_no_scores_is_refused(frame, column, message):
     frame.loc[2, "sure"] = np.nan
+    frame["views"] = ["980", "1,250"] * 100
     frame.to_csv("rows.csv", index=False)
     with pytest.raises(UserError, match=message):
         run(f"backbone.name=seed_1 data.baseline_column={column}")
