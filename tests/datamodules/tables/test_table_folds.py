@@ -97,7 +97,7 @@ def test_several_quantities_are_heads_and_a_row_that_lacks_one_is_skipped(save):
     assert data.counts["rows_without_label"] == 3 * 3
     assert load_table(
         path, path, path, sound=False, label_column=["text"], text_column="x"
-    ).heads == ("",)
+    ).subtasks == ("",)
 
 
 @pytest.mark.parametrize(
