@@ -80,7 +80,7 @@ def test_the_seed_decides_the_vectors(kind):
         ("v.model", "must end in .bin"),
         ("v.bin --min-count 9999", "reaches --min-count"),
         ("v.bin --window 0", "--window is 0"),
-        ("v.bin --buckets 5 --layers 2", "takes no --layers, --buckets"),
+        ("v.bin --buckets 5 --layers 2", "takes no --buckets, --layers"),
     ],
 )
 def test_mistakes_exit_with_status_2(capsys, arguments, message):

@@ -86,7 +86,7 @@ def test_folds_that_cannot_be_made_are_refused(save, options, cause):
         load_table(save("text,label,g", PAIRS), group_column="g", **options)
 
 
-def test_several_quantities_are_heads_and_a_row_that_lacks_one_is_skipped(save):
+def test_several_quantities_are_subtasks_and_a_row_that_lacks_one_is_skipped(save):
     path = save("text,x,y", [(1, "0,1", 7), (2, "", 8), (3, 5, "NA"), (4, -2, 9), (5, 1)])
     table = load_table(path, path, path, sound=False, label_column=["y", "X"])
     data = TableDataModule(table, Numbers(), controls=["shuffle"], accelerator="cpu")
