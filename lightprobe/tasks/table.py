@@ -20,7 +20,7 @@ from datamodules.tables.neighbours import near_duplicates
 from datamodules.tables.rows import Row, is_quantity, plain_text
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
-from lightprobe.config.schema import DEFAULTS, Config
+from lightprobe.config.schema import DEFAULTS, MIX, Config
 from lightprobe.inference.from_config import (
     has_positive,
     negative_class,
