@@ -17,6 +17,7 @@ from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.hf.tokenizer import NO_FRAME
 from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.locating import Locator
+from datamodules.vectors.cache import cached_vectors
 
 TRL = importlib.util.find_spec("trl")
 pytestmark = pytest.mark.skipif(not TRL, reason="needs trl, of the dev extra")
@@ -132,6 +133,28 @@ def test_a_second_call_and_the_text_beside_a_call_do_not_vanish(model, row_of):
     messages[2]["tool_calls"].append({"function": {"name": "show", "arguments": {}}})
     with pytest.raises(UserError, match="drops the tool call 'show'"):
         Locator(lent(model, "gptoss")).locate([row_of(messages)])
+
+
+def test_another_model_s_own_key_does_not_vanish(model, row_of):
+    user, reply = chat("Go", "On it.")
+    with pytest.raises(UserError, match="drops the 'function_calls' of message 2"):
+        Locator(lent(model, "qwen3")).locate(
+            [row_of([user, reply | {"function_calls": "erase()"}])]
+        )
+
+
+def test_a_template_its_arguments_and_its_date_each_reach_the_cache(model, row_of):
+    def vectors(name, **arguments):
+        backbone = lent(model, name)
+        locator = Locator(backbone, generation_prompt=True, template_kwargs=arguments)
+        texts = locator.locate([row_of(chat("Hi"))]).texts
+        return tuple(
+            cached_vectors(backbone, texts, [1], torch.device("cpu")).matrices[1][:][0].tolist()
+        )
+
+    found = [vectors("qwen3"), vectors("qwen3", enable_thinking=False), vectors("llama3_2")]
+    assert len({*found, vectors("llama3_2", strftime_now="2001-02-03")}) == 4
+    assert vectors("qwen3") == found[0]
 
 
 def test_reasoning_that_is_dropped_by_design_is_counted(model, row_of):
