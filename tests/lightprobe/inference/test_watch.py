@@ -254,3 +254,19 @@ def test_what_it_cannot_serve_it_refuses(make, run, chat_model, model, tokenizer
     other.transformer.wte.weight.data += 0.01
     with pytest.raises(UserError, match="differs from that in: weights"), probe.watch(other):
         pass
+
+
+def test_a_model_of_sentence_pieces_and_markers_in_plain_words(train, tiny_models):
+    name = tiny_models["llama"]
+    model, tokenizer = (
+        kind.from_pretrained(name) for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    cases = {None: ["12 cats don't sit.", "The dog"], "user": [chat("The cat", "sat")]}
+    for role, texts in cases.items():
+        keys = {"backbone.name": name, "data.tokens": role}
+        probe = lightprobe.load_probe(train(keys, chats=bool(role)))
+        for text in texts:
+            with probe.watch(model) as watch:
+                inputs = tokenizer(text) if role is None else tokenizer.apply_chat_template(text)
+                feed(model, inputs.convert_to_tensors("pt", prepend_batch_axis=True), first=1)
+            assert_close(watch.scores[:, -1], offline(probe, [text]))
