@@ -80,7 +80,7 @@ def answer(
     columns += [(QUESTION, questions)] if template else []
     is_delimited = out.suffix.lower() in SEPARATORS
     replies = [as_text(found.reply) if is_delimited else found.reply for found in answers]
-    added = replies, [*map(int, grades)], [found.confidence for found in answers]
+    added: list[Sequence[Any]] = [replies, [*map(int, grades)], [a.confidence for a in answers]]
     _write(out, [*columns, *zip(ADDED, added, strict=True)])
 
     print(f"{sum(grades):,} of {len(grades):,} replies are correct. They are in {out}")
@@ -178,7 +178,7 @@ def _answers(
 
 
 def _kept_in(journal: Path) -> dict[str, Answer]:
-    kept = {}
+    kept: dict[str, Answer] = {}
     for line in journal.read_bytes().splitlines() if journal.exists() else ():
         with suppress(ValueError, TypeError, AttributeError):
             kept |= {key: Answer(*fields) for key, fields in json.loads(line).items()}

@@ -69,12 +69,13 @@ def with_replies(
         ]
         return fmean(costs or [0])
 
-    effect = effect.copy() if effect else Effect(intervals={})
-    rows = effect.strengths or [{"strength": strength, "intervals": {}} for strength in strengths]
-    effect.strengths = [
-        Effect(**row, kl_bits=cost(strength, False), control_kl_bits=cost(strength, True))
-        for row, strength in zip(rows, strengths, strict=True)
+    effect = effect or Effect(intervals={})
+    effect.strengths = effect.strengths or [
+        Effect.from_json({"strength": strength, "intervals": {}}) for strength in strengths
     ]
+    for row in effect.strengths:
+        strength = row["strength"]
+        row.update(kl_bits=cost(strength, False), control_kl_bits=cost(strength, True))
     effect.replies = replies
     return effect
 
