@@ -112,13 +112,16 @@ class ProbeDataModule(LightningDataModule, ABC):
         A study passes all the `sources` that its banks will read, so that the model runs once. It
         may share the work out among its workers in `parts`.
         """
-        if not self.splits:  # Lightning calls this before every fit and test.
+        if not self.splits:
             fill_cache(sources or self.sources, self.texts(), self.device, part, parts)
 
     def setup(self, stage: str = "fit") -> None:
         if self.splits:
             return
         real = self.build()
+        # Nothing is left to prepare. Around a hook of ours, Lightning would wait for every rank of
+        # a user's DDP training, which hangs where only rank zero probes.
+        vars(self)["prepare_data"] = LightningDataModule().prepare_data
         self.splits = {split: self._with_controls(split, real) for split in real}
         self.evaluation = _evaluation_of(self.splits)
         train = self.splits["train"]
