@@ -102,7 +102,9 @@ def memory(count: int, length: int) -> None:
         keys = {"data.train": file.name, "backbone.name": model, "data.tokens": "user"}
         keys |= {"wandb.mode": "disabled"}
         steps = {"trainer.lr": 0.01, "trainer.max_epochs": 4, "output": Path(folder, "attention")}
-        [attention] = lightprobe.run("monitor", keys | steps | {"probe.kind": "attention"}).results
+        [attention] = lightprobe.run(
+            "monitor", keys | steps | {"probe.kind": "attention", "probe.weight_decay": 0}
+        ).results
         own = {"backbone.layer": -1, "text_only": False, "output": Path(folder, "mean")}
         [mean] = lightprobe.run("table", keys | own).results
     print(

@@ -48,7 +48,7 @@ def runs(chat_model, tmp_path_factory):
         "wandb.mode": "disabled",
     }
     steps = {"trainer.lr": 0.05, "trainer.max_epochs": 4, "controls": ["shuffle"]}
-    steps["probe.kind"] = "attention"
+    steps |= {"probe.kind": "attention", "probe.weight_decay": 0}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTPROBE_CACHE", str(folder / "cache"))
         attention = lightprobe.run("monitor", keys | steps | {"output": folder / "attention"})
