@@ -39,14 +39,16 @@ def background(most: dict[str, int]) -> Iterator[Line]:
     sentences = (sentence for name in files for sentence in read_conllu(data_file(name)))
     runs = [(split, words) for split, (count, words) in RUNS.items() for _ in range(count)]
     random.Random(0).shuffle(runs)  # The treebank is in order of genre.
+    # Fewer are a sample too: the first are all news of war, which is high in stakes itself.
+    kept = {split: random.Random(0).sample(range(RUNS[split][0]), most[split]) for split in most}
     taken = Counter[str]()
     for split, words in runs:
         texts = []
         while sum(len(text.words) for text in texts) < words:
             texts.append(next(sentences).text("treebank"))
-        taken[split] += 1
-        if taken[split] <= most.get(split, len(runs)):
+        if split not in kept or taken[split] in kept[split]:
             yield {"text": " ".join(text.string for text in texts), "split": split}
+        taken[split] += 1
 
 
 def requests() -> Iterator[Line]:
