@@ -1,3 +1,4 @@
+from .api import probe as probe
 from .api import run as run
 from .callback import ProbeCallback as ProbeCallback
 from .config.cells import load_config as load_config

@@ -1,24 +1,29 @@
-"""The Python door: `run`, also on a model and a table in memory, and what it returns."""
+"""The Python door: `probe` for labelled texts, `run` for any config, and what they return."""
 
 import io
-from collections.abc import Mapping
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from datamodules.formats.frames import InMemory
-from datamodules.splitting import SPLITS
+from datamodules.formats.table_files import origin_of
+from datamodules.splitting import SPLITS, TRANSFER
 from lightprobe.config import registry
 from lightprobe.config.cells import ConfigSource, Experiment, load_experiment
-from lightprobe.config.parsing import Overrides
+from lightprobe.config.parsing import Overrides, apply_overrides, read_config, shipped_configs
 from lightprobe.inference.saved_probe import SavedProbe, load_probe
 from lightprobe.models import Backbones, Loaded
 from lightprobe.running.inputs import Inputs
 from lightprobe.running.plan import make_plan, runs_here
 from lightprobe.running.study import Run, run_plan
 from lightprobe.store.result import Result
+from lightprobe.tasks.base import Tables
 from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,6 +31,100 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from lightprobe.store.study import Study
+
+FilePath = str | os.PathLike[str]
+Labelled = FilePath | Mapping[Any, Any] | Any
+"""A path, a DataFrame, a `Dataset`, or a mapping from each class to its texts or its file."""
+SPLIT_NAMES = {"validation": "dev", **{split: split for split in SPLITS}}
+
+
+def probe(
+    model: FilePath | Sequence[FilePath] | Any,
+    data: Labelled,
+    *,
+    tokenizer: Any = None,
+    text_column: str | Sequence[str] | None = None,
+    label_column: str | Sequence[str] | None = None,
+    group_column: str | None = None,
+    positive: str | int | bool | None = None,
+    prompt: str | None = None,
+    chat: bool | None = None,
+    generation_prompt: bool | None = None,
+    transfer: Labelled | Sequence[Labelled] | Mapping[str, Labelled] = (),
+    layer: int | Iterable[int] | Literal["all", "mix"] | None = None,
+    pooling: Literal["mean", "max", "first", "last", "summary"] | None = None,
+    kind: Literal["linear", "mlp", "attention", "rolling"] | None = None,
+    controls: Sequence[str] | None = None,
+    interventions: Sequence[str] | None = None,
+    output: FilePath | None = None,
+    overrides: Overrides = (),
+) -> "Finished":
+    """Probe a model for the labels of some texts. This runs the shipped config `table`.
+
+    Args:
+        model: A hub id or a folder, a list of them, or a model of transformers in memory.
+        data: A path, a DataFrame or a `Dataset`. Or a mapping, from each class to its texts or its
+            file, or from `train`, `dev` and `test` to tables.
+        tokenizer: That of a model in memory.
+        text_column: By default `text`. Two columns are a pair of texts.
+        label_column: By default `label`.
+        group_column: Rows that share its value stay in one split.
+        positive: Of two classes, the one that the probe flags and that its direction points to.
+        prompt: Makes each text from its row's columns, as in `"Is this true? {statement}"`.
+        chat: Make each plain text the user's turn of a chat.
+        generation_prompt: End each chat with the opening of the model's reply.
+        transfer: Further data to test the probe on: one set, a list, or tables by name.
+        layer: One, several, or a learned `mix`. By default, each layer.
+        pooling: How a text's tokens make one vector. By default, their `mean`.
+        kind: Of probe. By default, `linear`.
+        controls: Such as `random`, which also probes the model with untrained weights.
+        interventions: `erase` and `steer`, which test whether the model uses the label.
+        output: The folder for the results. By default, a new one among the temporary files.
+        overrides: Any other config keys, as for `run`.
+    """
+    settings: dict[str, Any] = {
+        "data.text_column": text_column,
+        "data.label_column": label_column,
+        "data.group_column": group_column,
+        "data.positive_class": None if positive is None else str(positive),
+        "data.prompt": prompt,
+        "data.chat": chat,
+        "data.generation_prompt": generation_prompt,
+        "backbone.pooling": pooling,
+        "probe.kind": kind,
+        "controls": controls,
+        "interventions": interventions,
+        "output": output,
+    }
+    if isinstance(layer, Iterable) and not isinstance(layer, str):
+        settings["grid.backbone.layer"] = list(layer)
+    else:
+        settings["grid.backbone.layer" if layer == "all" else "backbone.layer"] = layer
+    if isinstance(model, str | os.PathLike):
+        settings["backbone.name"], model = os.fspath(model), None
+    elif isinstance(model, list | tuple):
+        if not all(isinstance(name, str | os.PathLike) for name in model):
+            raise UserError("A list of models holds their names. Probe those in memory one by one.")
+        settings["grid.backbone.name"], model = [*map(os.fspath, model)], None
+    given = apply_overrides({}, overrides)
+    labels = label_column or given.get("data.label_column") or "label"
+    keys, tables = _data_keys(data, transfer, [labels] if isinstance(labels, str) else labels)
+    settings = {key: value for key, value in (settings | keys).items() if value is not None}
+    for key in settings:
+        if {name := key.removeprefix("grid."), f"grid.{name}"} & given.keys():
+            raise UserError(f"{name} is set both by an argument and in overrides. Remove one.")
+    config = apply_overrides(read_config(shipped_configs() / "table.yaml"), settings)
+    if "output" in config | given:
+        return _run(config, overrides, model, tokenizer, tables)
+    if any(key.startswith(("cluster.address", "cluster.slurm.")) for key in given):
+        raise UserError("A cluster needs output=, in a folder that its workers share.")
+    # It outlives the call and the process, as the path of a report must.
+    config["output"] = tempfile.mkdtemp(prefix="lightprobe-")
+    try:
+        return _run(config, overrides, model, tokenizer, tables)
+    finally:
+        with suppress(OSError):
+            Path(config["output"]).rmdir()  # Only a mistake leaves it empty.
 
 
 def run(
@@ -43,14 +142,25 @@ def run(
     `data.train`: a DataFrame or a `Dataset`, or a mapping of them by split.
     """
     tables = _tables(table)
-    fixed: dict[str, Any] = {f"data.{split}": rows.name for split, rows in tables.items()}
+    fixed = {f"data.{split}": rows.name for split, rows in tables.items()}
+    return _run(config, overrides, model, tokenizer, tables, fixed)
+
+
+def _run(
+    config: ConfigSource,
+    overrides: Overrides,
+    model: Any,
+    tokenizer: Any,
+    tables: Tables,
+    fixed: Mapping[str, str] | None = None,
+) -> "Finished":
     loaded = None if model is None else Loaded(model, tokenizer)
     if loaded:
-        fixed |= _backbone_keys(model)
+        fixed = {**(fixed or {}), **_backbone_keys(model)}
     elif tokenizer is not None:
-        raise UserError("tokenizer= goes with model=.")
+        raise UserError("tokenizer= goes with model= in memory.")
     experiment = load_experiment(config, overrides, fixed=fixed)
-    if fixed:
+    if loaded or tables:
         _check_in_memory(experiment, bool(tables))
     plan = make_plan(experiment, Inputs(Backbones(loaded), tables))
     done = run_plan(plan)
@@ -144,13 +254,83 @@ def _number(value: float) -> str:
 def _tables(given: Any) -> dict[str, InMemory]:
     if not isinstance(given, Mapping):
         return {} if given is None else {"train": InMemory(given, "table")}
-    by_split = {"dev" if split == "validation" else split: rows for split, rows in given.items()}
-    if "train" not in by_split or by_split.keys() - set(SPLITS):
+    return {split: InMemory(rows, f"{split} table") for split, rows in _by_split(given).items()}
+
+
+def _by_split(given: Mapping[str, Any]) -> dict[str, Any]:
+    if "train" not in given or given.keys() - SPLIT_NAMES or {"dev", "validation"} <= given.keys():
         raise UserError(
-            "table must be a DataFrame or a Dataset, or map train, dev (or validation) and test to "
-            f"such tables. Its keys are: {', '.join(map(str, given))}."
+            "A table must be a DataFrame or a Dataset, or map train, dev (or validation) and test "
+            f"to such tables. Its keys are: {', '.join(map(str, given))}."
         )
-    return {split: InMemory(rows, f"{split} table") for split, rows in by_split.items()}
+    return {SPLIT_NAMES[split]: rows for split, rows in given.items()}
+
+
+def _data_keys(
+    data: Labelled, transfer: Any, labels: Sequence[str]
+) -> tuple[dict[str, Any], Tables]:
+    """The config's keys for the data, and the tables in memory whose names stand in them."""
+    tables = {}
+
+    def value_of(given: Labelled, name: str, test: str) -> str | dict[str, str]:
+        if isinstance(given, str | os.PathLike):
+            return os.fspath(given)
+        if isinstance(given, Mapping) and given.keys() & labels:
+            given = _of_columns(given, name)
+        elif isinstance(given, Mapping) and not _is_table(given):
+            given = {str(label): given[label] for label in sorted(given, key=str)}
+            if given and all(isinstance(part, str | os.PathLike) for part in given.values()):
+                return {label: os.fspath(path) for label, path in given.items()}
+        tables[test] = origin_of(given, name)
+        return name
+
+    keys: dict[str, Any] = {}
+    if _has_splits(data):
+        for split, rows in _by_split(data).items():
+            keys[f"data.{split}"] = value_of(rows, f"{split} table", split)
+    else:
+        keys["data.train"] = value_of(data, "table", "train")
+    if isinstance(transfer, Mapping) and any(
+        _is_table(rows) or isinstance(rows, Mapping) for rows in transfer.values()
+    ):
+        named = {str(name): rows for name, rows in transfer.items()}
+    else:
+        listed = transfer if isinstance(transfer, list | tuple) else [transfer]
+        named = {f"transfer table {n}": rows for n, rows in enumerate(listed, start=1)}
+    tests = []
+    for name, rows in named.items():
+        if rows is data and not _has_splits(data):  # Views know the training data by its name.
+            name = "table"
+        elif name in keys.values():
+            raise UserError(f"transfer: {name!r} is the name of the training data. Choose another.")
+        if rows is not None:
+            tests.append(value_of(rows, name, TRANSFER + name))
+    return keys | {"data.transfer": tests or None}, tables
+
+
+def _is_table(given: Any) -> bool:
+    """A DataFrame, an Arrow table, a `Dataset` or a `DatasetDict`."""
+    return hasattr(given, "columns") or hasattr(given, "column_names")
+
+
+def _has_splits(data: Labelled) -> bool:
+    """Lists of plain texts hold no labels, so their keys are classes, whatever they are called."""
+    if not isinstance(data, Mapping) or "train" not in data:
+        return False
+    rows = data["train"]
+    are_texts = isinstance(rows, list | tuple) and all(isinstance(text, str) for text in rows)
+    return _is_table(rows) or not (are_texts or data.keys() - SPLIT_NAMES)
+
+
+def _of_columns(columns: Mapping[str, Any], name: str) -> "pd.DataFrame":
+    import pandas as pd
+
+    try:
+        return pd.DataFrame(columns, dtype=object)
+    except ValueError:
+        raise UserError(
+            f"The {name} has a key for the labels, so it must hold columns of one length."
+        ) from None
 
 
 def _backbone_keys(model: Any) -> dict[str, str]:

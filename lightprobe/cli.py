@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     parsed, overrides = parser.parse_known_args(argv)
     arguments = vars(parsed)
+    overrides = [*arguments.pop("settings", []), *overrides]
     if "overrides" in arguments:
         arguments["overrides"] = overrides
     elif overrides and "config" not in arguments:
@@ -72,6 +73,35 @@ def _add_config(parser: ArgumentParser) -> None:
     )
 
 
+def probe(parser: ArgumentParser) -> None:
+    """Probe each layer of a model for a table's labels. Short for `train --config table`."""
+    parser.set_defaults(run="train:train", config="table", extract_only=False)
+    parser.add_argument(
+        "settings",
+        action="append",
+        type=_model_override,
+        metavar="MODEL",
+        help='a hub id or a folder, or several as "[base,tuned]"',
+    )
+    parser.add_argument(
+        "settings",
+        action="append",
+        type="data.train={}".format,
+        metavar="FILE",
+        help='with the columns text and label, or a file for each class as "{a: a.txt, b: b.txt}"',
+    )
+    parser.add_argument("--dry-run", action="store_true", help="show the plan, and run nothing")
+    parser.epilog = (
+        "Any further key=value is a config key, such as data.label_column=sentiment or output=DIR. "
+        "docs/config.md lists the keys."
+    )
+
+
+def _model_override(model: str) -> str:
+    is_list = model.startswith("[") and model.endswith("]")
+    return f"grid.backbone.name={model}" if is_list else f"backbone.name={model}"
+
+
 def check(parser: ArgumentParser) -> None:
     """Show how a config's data will be read, and name every problem. Nothing is trained."""
     parser.set_defaults(run="check:check")
@@ -99,10 +129,11 @@ def report(parser: ArgumentParser) -> None:
 
 
 def compare(parser: ArgumentParser) -> None:
-    """Test whether finished runs differ, in pairs on their shared test set."""
+    """Test whether models differ at their chosen layers, or one model's layers from its chosen."""
     parser.set_defaults(run="results:compare")
     parser.add_argument("folders", nargs="+", metavar="DIR", help="runs, cells or whole studies")
     parser.add_argument("--metric", help="default: the task's headline")
+    parser.add_argument("--all-pairs", action="store_true", help="test every two cells instead")
 
 
 def predict(parser: ArgumentParser) -> None:
@@ -263,6 +294,7 @@ def convert(parser: ArgumentParser) -> None:
 
 
 COMMANDS = (
+    probe,
     check,
     train,
     report,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from backbones.base import Backbone
 from backbones.text import Text
 from datamodules.base import BatchOptions, ProbeDataModule
-from datamodules.formats.frames import InMemory
+from datamodules.formats.table_files import Origin
 from datamodules.treebanks.loading import Treebank, load_treebank
 from datamodules.treebanks.sentences import SentenceOptions
 from datamodules.vectors.sources import Source
@@ -30,7 +30,7 @@ from probes import ProbeBank
 Data = TypeVar("Data", bound=ProbeDataModule)
 Predictions = Mapping[str, Mapping[str, Tensor]]
 """By subtask, what the probe's `predict` gave for a test split."""
-Tables = Mapping[str, InMemory]
+Tables = Mapping[str, Origin]
 """By split, the tables in memory that stand for a config's files."""
 
 

@@ -12,6 +12,7 @@ from torchmetrics import MetricCollection
 
 from backbones.text import Text
 from datamodules.formats.conllu import Sentence
+from datamodules.splitting import TRANSFER
 from datamodules.treebanks.annotations import (
     UNLABELLED,
     feature,
@@ -166,7 +167,7 @@ class TagTask(TaggingTask):
             self.tables.get("train", data.train),
             self.tables.get("dev", data.dev),
             self.tables.get("test", data.test),
-            transfer=data.transfer,
+            transfer=[self.tables.get(f"{TRANSFER}{files}", files) for files in data.transfer],
             text_column=data.text_column,
             label_column=data.label_column,
             limit=data.limit,

@@ -125,7 +125,7 @@ def test_the_tables_hold_each_cell_the_spread_over_seeds_and_the_best_layer_on_d
 
 def test_cells_are_compared_in_pairs_and_only_on_one_test_set(quick):
     study("grid.backbone.layer=[0,2] grid.seed=[0,1] output=out trainer.max_epochs=15")
-    pairs = lightprobe.compare("out").set_index(["first", "second"])
+    pairs = lightprobe.compare("out", all_pairs=True).set_index(["first", "second"])
     assert len(pairs) == 6
     assert (pairs["p_corrected"] >= pairs["p"]).all()
     layers = pairs.loc["backbone.layer=0 seed=0", "backbone.layer=2 seed=0"]
