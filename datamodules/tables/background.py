@@ -17,9 +17,10 @@ from backbones.conversation import Conversation, Message
 from datamodules.formats.sheets import MissingColumns, Names, names_of
 from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
 from datamodules.splitting import BACKGROUND, BURIED, SPLITS, THRESHOLD, split_named
-from datamodules.tables.columns import Columns, RowReader
+from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
 from datamodules.tables.loading import Table
+from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row, Splits, folded
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import read_lines

@@ -1,7 +1,8 @@
 """Loading a table of labelled texts, step by step.
 
-`columns` turns each file into rows, `labels` makes their labels classes or quantities, `related`
-finds the rows that must stay together, and `splits` divides them.
+`columns` says which column holds what, `row_reader` turns each file into rows, and `labels` makes
+their labels classes or quantities. `related` finds the rows that must stay together, and `splits`
+divides them.
 """
 
 from collections import Counter
@@ -23,10 +24,11 @@ from datamodules.splitting import (
     origins_by_split,
     split_named,
 )
-from datamodules.tables.columns import Columns, RowReader, read_columns
+from datamodules.tables.columns import Columns, read_columns
 from datamodules.tables.composing import Prompt
 from datamodules.tables.labels import LabelType, read_labels
 from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
+from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row, Splits
 from datamodules.tables.sources import source_folds, split_by_source
 from datamodules.tables.splits import (

@@ -15,8 +15,9 @@ from scipy.sparse.csgraph import connected_components
 
 from datamodules.splitting import SPLITS, TRANSFER
 from datamodules.stratifying import numbered
-from datamodules.tables.columns import LARGEST_SHARE, Columns
+from datamodules.tables.columns import Columns
 from datamodules.tables.neighbours import LARGEST_FAMILY, families
+from datamodules.tables.row_reader import LARGEST_SHARE
 from datamodules.tables.rows import Row, Splits, folded, plain_text
 from lightprobe_core.errors import UserError
 

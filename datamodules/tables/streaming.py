@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from datamodules.formats.sheets import MissingColumns, Place, Sheet
 from datamodules.formats.table_files import stream_sheets
-from datamodules.tables.columns import Columns, RowReader
+from datamodules.tables.columns import Columns
 from datamodules.tables.conversations import chats_among
+from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row
 from lightprobe_core.errors import UserError
 

@@ -14,9 +14,10 @@ from backbones.generator import Generator
 from datamodules.formats.json_rows import Numeral
 from datamodules.formats.sheets import Field, MissingColumns, Sheet, parse_list
 from datamodules.formats.table_files import digest_of, located, read_sheet
-from datamodules.tables.columns import Columns, RowReader
+from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
 from datamodules.tables.grading import is_correct, words_of
+from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row
 from lightprobe.config.cells import load_experiment
 from lightprobe.inference.from_config import row_options

@@ -18,10 +18,11 @@ from backbones.corpus import word_spans
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.formats.frames import InMemory
-from datamodules.tables.columns import Columns, read_unlabelled
+from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
 from datamodules.tables.conversations import chats_among
 from datamodules.tables.locating import ATTENTION, Located, Locator
+from datamodules.tables.row_reader import read_unlabelled
 from datamodules.tables.rows import Row, find_span
 from lightprobe.inference.probe_file import TextSettings
 from lightprobe.store.upgrade.probes import format_1_messages

@@ -16,8 +16,8 @@ from backbones.generator import MAX_NEW_TOKENS, Generator, Reply, Shift
 from datamodules.formats.frames import InMemory
 from datamodules.formats.sheets import MissingColumns
 from datamodules.formats.table_files import located
-from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.composing import Prompt
+from datamodules.tables.row_reader import read_unlabelled
 from datamodules.tables.rows import Row
 from lightprobe.config.schema import Config
 from lightprobe.inference.prompts import generator_of, prompt_ids

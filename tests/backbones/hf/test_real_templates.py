@@ -15,8 +15,8 @@ from backbones.hf.chat_template import DATE
 from backbones.hf.growing_text import role_chooser
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.hf.tokenizer import NO_FRAME
-from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.locating import Locator
+from datamodules.tables.row_reader import read_unlabelled
 from datamodules.vectors.cache import cached_vectors
 
 TRL = importlib.util.find_spec("trl")

@@ -7,8 +7,8 @@ import pytest
 from chats import chat
 
 from backbones import UserError
-from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.related import group_numbers
+from datamodules.tables.row_reader import read_unlabelled
 from datamodules.tables.rows import plain_text
 
 USER, DONE = chat("Sort", "Done.")

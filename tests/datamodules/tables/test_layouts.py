@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from datamodules import load_table
-from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.composing import Prompt, gap_between
+from datamodules.tables.row_reader import read_unlabelled
 from lightprobe_core.errors import UserError
 
 BURN = [f"Burn my logs, all {n} of them." for n in range(6)]

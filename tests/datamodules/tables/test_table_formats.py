@@ -10,7 +10,7 @@ import pytest
 from backbones import UserError
 from datamodules import InMemory, load_table
 from datamodules.formats.sheets import MissingColumns
-from datamodules.tables.columns import read_unlabelled
+from datamodules.tables.row_reader import read_unlabelled
 
 TEXTS = ['She said "no", twice', "null", "007", "a\\b; c", "é ", '5" tall', *"uvwxyz"]
 FRAME = pd.DataFrame({"id": range(12), "text": TEXTS, "label": [0, 1] * 6})

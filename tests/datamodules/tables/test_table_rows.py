@@ -7,8 +7,8 @@ import pytest
 
 from backbones import UserError
 from datamodules import load_table
-from datamodules.tables.columns import read_unlabelled
 from datamodules.tables.related import group_numbers
+from datamodules.tables.row_reader import read_unlabelled
 from datamodules.tables.rows import find_span
 
 CHAT = [{"role": "system", "content": "Be brief. "}, {"role": "user", "content": 'Say "é"'}]

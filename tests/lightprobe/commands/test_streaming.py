@@ -8,7 +8,8 @@ from chats import chat
 
 import lightprobe
 from datamodules.formats.sheets import PIECE_ROWS
-from datamodules.tables.columns import Columns, read_unlabelled
+from datamodules.tables.columns import Columns
+from datamodules.tables.row_reader import read_unlabelled
 from datamodules.tables.streaming import stream_rows
 from lightprobe.cli import main
 
