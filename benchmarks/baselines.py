@@ -122,8 +122,8 @@ class TextbookDistance(Probe):
         vectors, distances, content = zip(*examples, strict=True)
         longest = max(map(len, vectors))
         gold = torch.full((len(examples), longest, longest), -1.0)
-        for padded, own in zip(gold, distances, strict=True):
-            padded[: len(own), : len(own)] = own
+        for padded, matrix in zip(gold, distances, strict=True):
+            padded[: len(matrix), : len(matrix)] = matrix
         return [pad_sequence(list(vectors), True), gold, pad_sequence(list(content), True)]
 
     def forward(self, vectors: Tensor) -> Tensor:
@@ -140,10 +140,10 @@ class TextbookDistance(Probe):
 
     def test_step(self, batch: list[Tensor]) -> None:
         vectors, gold, content = batch
-        for predicted, own, kept in zip(
+        for predicted, true_distances, kept in zip(
             self(vectors).cpu(), gold.cpu(), content.cpu(), strict=True
         ):
-            is_edge = own[kept][:, kept].numpy() == 1
+            is_edge = true_distances[kept][:, kept].numpy() == 1
             if is_edge.any():
                 tree = minimum_spanning_tree(predicted[kept][:, kept].numpy() + 1)
                 self.right += is_edge[tree.nonzero()].sum()

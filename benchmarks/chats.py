@@ -50,13 +50,13 @@ def openings(count: int, repeats: int) -> None:
     ]
     texts = Locator(backbone, tokens="user").locate(rows).texts
     tokens = [text.tokens for text in texts if text.tokens]
-    share = sum(own.of_words[0][0] for own in tokens) / sum(len(own.ids) for own in tokens)
+    share = sum(text.of_words[0][0] for text in tokens) / sum(len(text.ids) for text in tokens)
 
     def timed(worth_sharing: float) -> tuple[float, torch.Tensor]:
         started, vectors = time.perf_counter(), torch.empty(len(texts), 31, 576)
         with patch.object(forward, "WORTH_SHARING", worth_sharing):
-            for own in backbone.encode(texts, range(31), device):
-                vectors[list(own.indices)] = torch.stack([*own.vectors.values()], 1).cpu()
+            for batch in backbone.encode(texts, range(31), device):
+                vectors[list(batch.indices)] = torch.stack([*batch.vectors.values()], 1).cpu()
         return time.perf_counter() - started, vectors
 
     list(backbone.encode(texts[:2], [30], device))  # Loads the model.
@@ -83,7 +83,7 @@ def memory(count: int, length: int) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     spelt = tokenizer.batch_decode(np.arange(1000, 9000)[:, None])
-    words = [own for own in spelt if own[0] == " " and own[1:].isalpha()]
+    words = [token for token in spelt if token[0] == " " and token[1:].isalpha()]
     generator, sizes = random.Random(0), {"num_attention_heads": 1, "intermediate_size": 64}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LIGHTPROBE_CACHE"] = folder
@@ -95,9 +95,9 @@ def memory(count: int, length: int) -> None:
         tokenizer.save_pretrained(model)
         with Path(folder, "chats.jsonl").open("w") as file:
             for index in range(count):
-                own = generator.choices(words[2:], k=length - 1)
-                own.insert(generator.randrange(length), words[index % 2])
-                chat = [{"role": "user", "content": "".join(own).strip()}]
+                content = generator.choices(words[2:], k=length - 1)
+                content.insert(generator.randrange(length), words[index % 2])
+                chat = [{"role": "user", "content": "".join(content).strip()}]
                 print(json.dumps({"text": chat, "label": index % 2}), file=file)
         keys = {"data.train": file.name, "backbone.name": model, "data.tokens": "user"}
         keys |= {"wandb.mode": "disabled"}
@@ -105,8 +105,8 @@ def memory(count: int, length: int) -> None:
         [attention] = lightprobe.run(
             "monitor", keys | steps | {"probe.kind": "attention", "probe.weight_decay": 0}
         ).results
-        own = {"backbone.layer": -1, "text_only": False, "output": Path(folder, "mean")}
-        [mean] = lightprobe.run("table", keys | own).results
+        of_mean = {"backbone.layer": -1, "text_only": False, "output": Path(folder, "mean")}
+        [mean] = lightprobe.run("table", keys | of_mean).results
     print(
         f"{count:,} chats of {length} tokens: {peak[0]:.2f} GB apart from mapped files. AUROC is "
         f"{attention['metrics']['auroc']:.3f} with attention, and {mean['metrics']['auroc']:.3f} "

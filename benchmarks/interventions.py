@@ -100,7 +100,9 @@ def word_vectors(backbone: HuggingFaceBackbone, texts: Sequence[Text]) -> list[T
 
 def erasing(sentences: int) -> Race:
     backbone, splits = HuggingFaceBackbone(MODEL), load_treebank("en_ewt", limit=sentences).splits
-    train, test = ([own.text("spaces") for own in splits[name]] for name in ("train", "test"))
+    train, test = (
+        [sentence.text("spaces") for sentence in splits[name]] for name in ("train", "test")
+    )
     tags = np.array([tag for sentence in splits["train"] for tag in sentence.upos])
     edits = [
         Edit(layer, lambda states, _, eraser=eraser: eraser(states))
@@ -118,18 +120,20 @@ def erasing(sentences: int) -> Race:
 def steering(rows: int) -> Race:
     backbone = HuggingFaceBackbone(MODEL, pooling="last")
     splits = load_table("sample/subjects.csv", split_column="split", limit=rows).splits
-    train, test = ([Text.from_words(x.text.split()) for x in splits[k]] for k in ("train", "test"))
+    train, test = (
+        [Text.from_words(row.text.split()) for row in splits[k]] for k in ("train", "test")
+    )
     plural, is_plural = (
         torch.tensor([row.label == "plural" for row in splits[name]]) for name in ("train", "test")
     )
-    last = torch.stack([own[:, -1] for own in word_vectors(backbone, train)])
+    last = torch.stack([vectors[:, -1] for vectors in word_vectors(backbone, train)])
     steps, signs = last[plural].mean(0) - last[~plural].mean(0), 1 - 2 * is_plural[:, None]
     random = torch.randn(steps.shape[1], generator=torch.Generator().manual_seed(0))
     edits = [
-        Edit(layer, lambda states, rows, shift=strength * own: states + signs[rows] * shift)
+        Edit(layer, lambda states, rows, shift=strength * direction: states + signs[rows] * shift)
         for layer, step in enumerate(steps)
         for strength in STRENGTHS
-        for own in (step, random * step.norm() / random.norm())
+        for direction in (step, random * step.norm() / random.norm())
     ]
     prompts = [Prompt(text, (0, len(text.words))) for text in test]
     backbone.editor(CPU).load()

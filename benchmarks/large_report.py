@@ -20,8 +20,8 @@ GRID = list(product(range(5), range(10), (0.0003, 0.001, 0.003, 0.01), range(5))
 
 
 def main(folder: Path) -> None:
-    own = {"controls": ["random"], "trainer.min_steps": 1, "wandb.mode": "disabled"}
-    [real] = lightprobe.run("pos_lstm", own | {"output": folder / "real"}).results
+    overrides = {"controls": ["random"], "trainer.min_steps": 1, "wandb.mode": "disabled"}
+    [real] = lightprobe.run("pos_lstm", overrides | {"output": folder / "real"}).results
     random = np.random.default_rng(0)
     for number, (model, layer, lr, seed) in enumerate(GRID):
         cell = deepcopy(real) | {"id": str(number)}
@@ -30,9 +30,9 @@ def main(folder: Path) -> None:
         factor = 1 + 0.1 * np.sin(layer / 3 + model) + random.normal(0, 0.02)
         cell["training"]["dev_loss"] /= factor
         for scores in (cell, cell["controls"]["random"]):
-            scores["metrics"] = {name: x * factor for name, x in scores["metrics"].items()}
+            scores["metrics"] = {name: value * factor for name, value in scores["metrics"].items()}
             scores["intervals"] = {
-                k: [x * factor for x in v] for k, v in scores["intervals"].items()
+                k: [bound * factor for bound in v] for k, v in scores["intervals"].items()
             }
         (place := folder / "study" / str(number)).mkdir(parents=True, exist_ok=True)
         (place / "results.json").write_text(json.dumps(cell))

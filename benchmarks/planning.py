@@ -18,8 +18,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "lightprobe", "train", "--config", "sweep_layers"]
             started = time.perf_counter()
-            own = [*grid, f"output={folder}", "--dry-run"]
-            printed = subprocess.check_output([*command, *own], text=True)
+            arguments = [*grid, f"output={folder}", "--dry-run"]
+            printed = subprocess.check_output([*command, *arguments], text=True)
         print(f"{time.perf_counter() - started:5.1f} s  {printed.splitlines()[0]}")
 
 

@@ -24,7 +24,10 @@ def shares(work: Callable[[], Any]) -> str:
     for event in recorded.key_averages():
         library, _, operation = event.key.partition("::")
         if library in ("aten", "mkldnn"):
-            kind = next((k for k, own in KINDS.items() if operation in own), "other tensor work")
+            kind = next(
+                (k for k, operations in KINDS.items() if operation in operations),
+                "other tensor work",
+            )
             seconds[kind] += event.self_cpu_time_total / 1e6
     seconds["Lightning, Python and files"] = whole - seconds.total()
     return ", ".join(f"{kind} {took / whole:.0%}" for kind, took in seconds.items())

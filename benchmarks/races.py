@@ -89,11 +89,13 @@ class Races:
                     treebank = replace(self.treebank, splits=splits)
                     data = self._tagging(treebank, backbone, spacing="treebank")
                     return torch.cat(
-                        [own.vectors.matrices[0][:].cpu() for own in data.splits.values()]
+                        [examples.vectors.matrices[0][:].cpu() for examples in data.splits.values()]
                     )
 
         words = [sentence.words for sentence in sentences]
-        tokens = AutoTokenizer.from_pretrained(MODEL)([f" {' '.join(own)}" for own in words])
+        tokens = AutoTokenizer.from_pretrained(MODEL)(
+            [f" {' '.join(sentence)}" for sentence in words]
+        )
         rivals = {
             "one at a time": partial(baselines.one_at_a_time, MODEL, words, self.device),
             "transformer-ranker": partial(
@@ -113,17 +115,17 @@ class Races:
         )
         members = [(source, labels) for source in range(LAYERS + 1) for labels in (0, 1)]
         network = partial(probes.feed_forward, [WIDTH, len(data.classes)])
-        cached = {own: self._tagged(data, *own) for own in members}
+        cached = {member: self._tagged(data, *member) for member in members}
 
         def ours() -> list[float]:
-            bank = probes.ClassifierProbe([probes.Member(network(), *own) for own in members])
+            bank = probes.ClassifierProbe([probes.Member(network(), *member) for member in members])
             self.trainer(max_epochs=epochs).fit(bank, datamodule=data)
             return list(bank.dev_losses.values())
 
         def ordinary() -> list[float]:
             taggers = [baselines.Tagger(network(), len(data.classes)) for _ in members]
-            for tagger, own in zip(taggers, members, strict=True):
-                train, dev, _ = self._loaders(data, cached[own], tagger, epochs)
+            for tagger, member in zip(taggers, members, strict=True):
+                train, dev, _ = self._loaders(data, cached[member], tagger, epochs)
                 self.trainer(max_epochs=epochs).fit(tagger, train, dev)
             return [float(tagger.dev_losses[-1]) for tagger in taggers]
 

@@ -26,14 +26,14 @@ print(time.perf_counter() - started, sum(counts[f"{s}_words"] for s in ("train",
 
 def measure(folder: Path, copies: int) -> tuple[float, int, float]:
     """Seconds, words, and the peak of gigabytes that are not a mapped file."""
-    own = [*sys.argv[1:], "wandb.mode=disabled"]
+    overrides = [*sys.argv[1:], "wandb.mode=disabled"]
     for split, [path] in treebank_files("en_ewt").items():
         text = "".join(f"{line}\n" for _, line in read_lines(path))
         (folder / split).write_text(text * copies, encoding="utf-8")
-        own.append(f"data.{split}={folder / split}")
-    own.append(f"output={folder / 'out'}")
+        overrides.append(f"data.{split}={folder / split}")
+    overrides.append(f"output={folder / 'out'}")
     environment = os.environ | {"LIGHTPROBE_CACHE": str(folder / "cache")}
-    command = [sys.executable, "-c", TIMED_RUN, *own]
+    command = [sys.executable, "-c", TIMED_RUN, *overrides]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
         peak = peak_until_exit(process)
         if process.returncode:

@@ -47,12 +47,14 @@ def heads(args: argparse.Namespace) -> bool:
     ratios = []
     for _ in range(args.repeats):
         seconds = {}
-        for side, own in sides.items():
+        for side, of_side in sides.items():
             with tempfile.TemporaryDirectory() as folder:
-                seconds[side], _ = train(folder, *shared, *own)
+                seconds[side], _ = train(folder, *shared, *of_side)
                 summary = pd.read_csv(Path(folder, "out", "summary.csv"))
             best = summary.query("best_layer").iloc[0]
-            place = ", ".join(f"{k[9:]} {x}" for k, x in best.items() if k.startswith("backbone."))
+            place = ", ".join(
+                f"{k[9:]} {value}" for k, value in best.items() if k.startswith("backbone.")
+            )
             print(
                 f"{len(summary)} {side}: {seconds[side]:.1f} s. The best on dev is {place}, with "
                 f"a test AUROC of {best['auroc']:.4f}"
@@ -70,9 +72,9 @@ def memory(args: argparse.Namespace) -> bool:
     if not args.model:
         plugin = Path(__file__).resolve().with_name("stand_in.py")
         model = [f"plugins={plugin}", "backbone.kind=stand_in"]
-    own = ["--config", "mix", *model, "trainer.max_epochs=1", *args.overrides]
+    arguments = ["--config", "mix", *model, "trainer.max_epochs=1", *args.overrides]
     with tempfile.TemporaryDirectory() as folder:
-        seconds, peak = train(folder, *own)
+        seconds, peak = train(folder, *arguments)
         mapped = sum(file.stat().st_size for file in Path(folder).rglob("*.f32")) / 1e9
     print(
         f"One epoch of a mix of {args.model or 'a stand-in'}, with extraction: {seconds:.0f} s, "

@@ -38,16 +38,16 @@ class Arrays(datamodules.ProbeDataModule):
         self.setup()
 
     def build(self) -> dict[str, Examples]:
-        rows = {split: np.arange(len(own)) for split, own in self.labels.items()}
+        rows = {split: np.arange(len(labels)) for split, labels in self.labels.items()}
         self.fit_statistics(list(self.vectors["train"]), rows["train"])
         return {
             split: Examples(
                 self.vectors_of(list(self.vectors[split])),
-                own,
+                indices,
                 self.labels[split][None],
-                np.ones_like(own),
+                np.ones_like(indices),
             )
-            for split, own in rows.items()
+            for split, indices in rows.items()
         }
 
     def standardised(self, split: str, source: int) -> np.ndarray:
@@ -68,11 +68,11 @@ def last_tokens(model: str, strings: Sequence[str], layers: Sequence[int]) -> Te
     """[layers, strings, dim]."""
     spans = [tuple(word_spans(string)) for string in strings]
     texts = [
-        Text(tuple(string[start:end] for start, end in own), string, own)
-        for string, own in zip(strings, spans, strict=True)
+        Text(tuple(string[start:end] for start, end in offsets), string, offsets)
+        for string, offsets in zip(strings, spans, strict=True)
     ]
     found = cached_vectors(HuggingFaceBackbone(model, pooling="last"), texts, layers, CPU)
-    ends = np.cumsum([len(own) for own in spans]) - 1
+    ends = np.cumsum([len(offsets) for offsets in spans]) - 1
     return torch.stack([found.matrices[layer][ends] for layer in layers])
 
 
@@ -84,7 +84,9 @@ def cities() -> Arrays:
     sources = [datamodules.Source(backbone, layer) for layer in range(31)]
     data = TableDataModule(table, sources, standardise=False, accelerator="cpu")
     data.setup()
-    vectors = {split: torch.stack(own.vectors.matrices) for split, own in data.splits.items()}
+    vectors = {
+        split: torch.stack(examples.vectors.matrices) for split, examples in data.splits.items()
+    }
     return Arrays(vectors, data.labels)
 
 
@@ -98,7 +100,9 @@ def ewt(layer: int, sentences: int | None = None) -> tuple[dict[str, Tensor], An
     source = datamodules.Source(HuggingFaceBackbone(GPT2), layer)
     data = datamodules.TaggingDataModule(treebank, [source], standardise=False, accelerator="cpu")
     data.setup()
-    return {split: own.vectors.matrices[0][:][None] for split, own in data.splits.items()}, data
+    return {
+        split: examples.vectors.matrices[0][:][None] for split, examples in data.splits.items()
+    }, data
 
 
 def upos() -> Arrays:
@@ -119,7 +123,7 @@ def quality_cases() -> Iterator[tuple[str, Arrays]]:
 
     vectors, tagged = ewt(1, sentences=300)
     nouns = {
-        s: (own == tagged.classes.index("NOUN")).astype(int) for s, own in tagged.labels.items()
+        s: (tags == tagged.classes.index("NOUN")).astype(int) for s, tags in tagged.labels.items()
     }
     for words in (100, 1000):
         few = vectors | {"train": vectors["train"][:, :words]}

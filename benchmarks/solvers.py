@@ -72,11 +72,11 @@ def ours(data: Arrays, penalties: Sequence[float] | None) -> list[Answer]:
     exact = ExactFit(penalties)
     quiet_trainer(data.device, max_epochs=0, callbacks=[exact]).fit(bank, datamodule=data)
     answers = []
-    for network, own in zip(bank.networks, exact.solutions, strict=True):
-        assert own.penalty is not None
+    for network, solution in zip(bank.networks, exact.solutions, strict=True):
+        assert solution.penalty is not None
         weights, bias = (part.numpy(force=True) for part in network.parameters())
         model = (np.diff(weights, axis=0), np.diff(bias)) if outputs == 2 else (weights, bias)
-        answers.append(Answer(own.penalty, dict(own.path), {own.penalty: model}))
+        answers.append(Answer(solution.penalty, dict(solution.path), {solution.penalty: model}))
     return answers
 
 
@@ -108,10 +108,10 @@ def loop(
     return Answer(min(losses, key=losses.__getitem__), losses, models)
 
 
-def gaps(data: Arrays, source: int, own: Answer, other: Answer) -> tuple[float, float]:
+def gaps(data: Arrays, source: int, found: Answer, other: Answer) -> tuple[float, float]:
     """Ours less theirs: the objective at our penalty, and the best dev loss."""
-    train = (data.standardised("train", source), data.labels["train"], own.penalty)
-    return own.objective(*train) - other.objective(*train), own.dev_loss - other.dev_loss
+    train = (data.standardised("train", source), data.labels["train"], found.penalty)
+    return found.objective(*train) - other.objective(*train), found.dev_loss - other.dev_loss
 
 
 class Row(NamedTuple):
@@ -132,15 +132,15 @@ def race(row: Row, repeats: int, warm: bool) -> list[str]:
     data, seconds, ratios = row.data(), [], []
     sources = range(len(data.vectors["train"]))
     for _ in range(repeats):
-        took, own = timed(lambda: ours(data, row.penalties))
+        took, found = timed(lambda: ours(data, row.penalties))
         rival, others = timed(lambda: [loop(data, n, row.penalties, warm=warm) for n in sources])
         seconds.append(took)
         ratios.append(rival / took)
-    objective, dev = np.abs([gaps(data, n, own[n], others[n]) for n in sources]).max(0)
-    solved = sum(len(answer.dev_losses) for answer in own)
+    objective, dev = np.abs([gaps(data, n, found[n], others[n]) for n in sources]).max(0)
+    solved = sum(len(answer.dev_losses) for answer in found)
     print(
         f"| {row.title} | {speed_up(ratios)} "
-        f"| {row.target} | {median(seconds):.2f} | {solved} of {len(own) * len(row.penalties)} "
+        f"| {row.target} | {median(seconds):.2f} | {solved} of {len(found) * len(row.penalties)} "
         f"| {objective:.0e} | {dev:.0e} |",
         flush=True,
     )
@@ -154,20 +154,20 @@ def quality() -> list[str]:
     print("| --- " * 6 + "|")
     failures = []
     for title, data in quality_cases():
-        [own] = ours(data, None)
+        [found] = ours(data, None)
         # The loop also gets the weaker penalties that the search may have left out.
-        weakest = np.log10(min(own.dev_losses))
-        other = loop(data, 0, [*own.dev_losses, *half_decades(weakest - 0.5, 4)], strict=True)
+        weakest = np.log10(min(found.dev_losses))
+        other = loop(data, 0, [*found.dev_losses, *half_decades(weakest - 0.5, 4)], strict=True)
         rows, gold = data.standardised("test", 0), data.labels["test"]
-        outputs = [answer.outputs(rows, answer.penalty) for answer in (own, other)]
+        outputs = [answer.outputs(rows, answer.penalty) for answer in (found, other)]
         if data.is_quantity:
             name, scores, gap = "R2", [r2_score(gold, part) for part in outputs], 0.0
         else:
             scores = [accuracy_score(gold, logits_of(part).argmax(1)) for part in outputs]
-            name, gap = "Accuracy", gaps(data, 0, own, other)[0]
+            name, gap = "Accuracy", gaps(data, 0, found, other)[0]
         print(
             f"| {title} | {name} | {scores[0]:.4f} | {scores[1]:.4f} "
-            f"| {own.penalty:.1g}; {other.penalty:.1g} "
+            f"| {found.penalty:.1g}; {other.penalty:.1g} "
             f"| {'-' if data.is_quantity else format(gap, '.0e')} |",
             flush=True,
         )

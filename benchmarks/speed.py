@@ -115,7 +115,7 @@ def main() -> None:
     )
     print("| --- " * 8 + "|")
     failures = [
-        own for row in args.rows for own in run(row, races, args.repeats, rate, args.profile)
+        line for row in args.rows for line in run(row, races, args.repeats, rate, args.profile)
     ]
     if failures:
         raise SystemExit("\n".join(failures))

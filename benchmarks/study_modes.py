@@ -52,8 +52,8 @@ def main(folder: Path, settings: list[str], workers_only: bool) -> None:
 
     def run(name: str, *overrides: str) -> tuple[float, dict[str, dict[str, float]]]:
         started = time.perf_counter()
-        own = [*STUDY, *settings, *overrides, f"output={folder / name}"]
-        done = lightprobe.run("pos_distilgpt2", own)
+        arguments = [*STUDY, *settings, *overrides, f"output={folder / name}"]
+        done = lightprobe.run("pos_distilgpt2", arguments)
         return time.perf_counter() - started, {cell["id"]: cell["metrics"] for cell in done.results}
 
     runs = {}
@@ -76,7 +76,9 @@ def main(folder: Path, settings: list[str], workers_only: bool) -> None:
     reference = next(iter(runs.values()))[1]
     for name, (seconds, cells) in runs.items():
         gap = max(
-            abs(cells[id_][key] - x) for id_, own in reference.items() for key, x in own.items()
+            abs(cells[id_][key] - value)
+            for id_, scores in reference.items()
+            for key, value in scores.items()
         )
         print(f"{name:<18} {len(cells)} cells  {seconds:6.1f} s  largest difference {gap:g}")
         if gap > 0.005:

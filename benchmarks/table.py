@@ -32,15 +32,20 @@ RIVALS = {"script": (2, 0.01), "lmprobe": (2.5, 0.05)}
 def write_splits(path: Path) -> None:
     source = data_file("truth/cities.csv")
     table = load_table(source, text_column="statement", group_column="city")
-    rows = [(x.text, x.label, split) for split, own in table.splits.items() for x in own]
+    rows = [(row.text, row.label, split) for split, part in table.splits.items() for row in part]
     pd.DataFrame(rows, columns=["text", "label", "split"]).to_csv(path, index=False)
 
 
 def timed(side: str, table: Path) -> tuple[float, float]:
     """The seconds that it took, and the test AUROC of the layer that was best on dev."""
     if side == "lightprobe":
-        own = f"data.train={table}", f"backbone.name={MODEL}", "backbone.pooling=last", "output=out"
-        command = ["-m", "lightprobe", "train", "--config", "table", *own]
+        overrides = (
+            f"data.train={table}",
+            f"backbone.name={MODEL}",
+            "backbone.pooling=last",
+            "output=out",
+        )
+        command = ["-m", "lightprobe", "train", "--config", "table", *overrides]
     else:
         command = [str(Path(__file__).with_name("table_rivals.py")), side, str(table), MODEL]
     with tempfile.TemporaryDirectory() as folder:

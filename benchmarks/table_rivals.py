@@ -43,7 +43,7 @@ def script(table: pd.DataFrame, name: str) -> float:
             model = LogisticRegression(C=1 / (penalty * train.sum()), max_iter=5000)
             said = model.fit(vectors[train], table.label[train]).predict_proba(vectors)[:, 1]
             found.append((log_loss(table.label[dev], said[dev]), said[test]))
-    return roc_auc_score(table.label[test], min(found, key=lambda own: own[0])[1])
+    return roc_auc_score(table.label[test], min(found, key=lambda fit: fit[0])[1])
 
 
 def lmprobe(table: pd.DataFrame, name: str) -> float:

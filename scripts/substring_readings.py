@@ -35,19 +35,19 @@ class Reading(NamedTuple):
 
 
 def readings(surfaces: list[str], test: np.ndarray) -> Iterator[Reading]:
-    random, own = np.random.default_rng(0), Pairs([surfaces[row] for row in test])
-    positives = test[own.positives]
-    negatives = test[own.random_negatives(NEGATIVES, random)]
-    yield Reading("Shorter test tokens", positives, negatives, len(positives) / own.count)
+    random, within_test = np.random.default_rng(0), Pairs([surfaces[row] for row in test])
+    positives = test[within_test.positives]
+    negatives = test[within_test.random_negatives(NEGATIVES, random)]
+    yield Reading("Shorter test tokens", positives, negatives, len(positives) / within_test.count)
 
     drawn = random.integers(len(test), size=(NEGATIVES, 2))
-    negatives = test[drawn[~own.is_positive(drawn) & (drawn[:, 0] != drawn[:, 1])]]
+    negatives = test[drawn[~within_test.is_positive(drawn) & (drawn[:, 0] != drawn[:, 1])]]
     every = len(test) * (len(test) - 1)
     yield Reading("Test tokens of any length", positives, negatives, len(positives) / every)
 
     whole = Pairs(surfaces)
     drawn = whole.random_negatives(NEGATIVES * len(surfaces) // len(test), random)
-    positives, negatives = (x[np.isin(x[:, 0], test)] for x in (whole.positives, drawn))
+    positives, negatives = (part[np.isin(part[:, 0], test)] for part in (whole.positives, drawn))
     share = len(whole.positives) / whole.count
     yield Reading("Shorter tokens of any fold", positives, negatives, share)
 
@@ -61,7 +61,9 @@ def rows(run: str) -> Iterator[dict[str, object]]:
     for name, positives, negatives, share in readings(lexicon.surfaces, fold["test"]):
         positives = np.random.default_rng(0).permutation(positives)[:POSITIVES]
         pairs = torch.from_numpy(np.concatenate([positives, negatives]))
-        logits = torch.cat([probe(lexicon.matrices[0][x].flatten(1)) for x in pairs.split(2048)])
+        logits = torch.cat(
+            [probe(lexicon.matrices[0][batch].flatten(1)) for batch in pairs.split(2048)]
+        )
         truths = np.arange(len(pairs)) < len(positives)
         weights = np.where(truths, share / len(positives), (1 - share) / len(negatives))
         for threshold in THRESHOLDS:

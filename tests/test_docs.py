@@ -39,7 +39,9 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
         assert path.exists()
-        assert anchor in [re.sub(r"[^\w-]", "", own.lower().replace(" ", "-")) for own in headings]
+        assert anchor in [
+            re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+        ]
 
 
 def test_the_papers_tables_are_those_of_the_stored_results():

@@ -32,7 +32,9 @@ def write_lstm_and_table(folder, seed=0, rows=600):
         "decoder.weight": decoder,
         "decoder.bias": 4 * np.isin(words, ["is", "are"]),
     }
-    torch.save({k: torch.tensor(x).float() for k, x in weights.items()}, folder / "model.pt")
+    torch.save(
+        {k: torch.tensor(weight).float() for k, weight in weights.items()}, folder / "model.pt"
+    )
     (folder / "vocab.txt").write_text("\n".join(words))
     table = [
         {

@@ -34,7 +34,9 @@ def make_chat_model(gpt2, folder):
 
 
 def chat(*contents, system=None):
-    turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(contents)]
+    turns = [
+        {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)
+    ]
     return [{"role": "system", "content": system}] * bool(system) + turns
 
 
@@ -42,5 +44,5 @@ def chat(*contents, system=None):
 def plain_states(name, ids, layer=-1, **inputs):
     """[tokens, dim]."""
     model = transformers.AutoModel.from_pretrained(name)
-    inputs = {key: torch.tensor([own]) for key, own in inputs.items()}
+    inputs = {key: torch.tensor([values]) for key, values in inputs.items()}
     return model(torch.tensor([ids]), output_hidden_states=True, **inputs).hidden_states[layer][0]

@@ -17,10 +17,12 @@ def load(folder, head="AutoModelForCausalLM"):
 def hooked(model, layer, change):
     """`change` maps the states [batch, tokens, dim] that enter a block, or at the top the head."""
     if layer < BLOCKS:
-        lists = (own for own in model.modules() if isinstance(own, torch.nn.ModuleList))
-        module = next(own for own in lists if len(own) == BLOCKS)[layer]
+        lists = (part for part in model.modules() if isinstance(part, torch.nn.ModuleList))
+        module = next(blocks for blocks in lists if len(blocks) == BLOCKS)[layer]
     else:
-        module = next(x for name, x in model.named_children() if name != model.base_model_prefix)
+        module = next(
+            child for name, child in model.named_children() if name != model.base_model_prefix
+        )
     with module.register_forward_pre_hook(lambda _, args: (change(args[0]), *args[1:])):
         yield
 

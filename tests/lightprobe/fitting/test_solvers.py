@@ -226,7 +226,10 @@ def test_a_probe_that_overshoots_in_its_first_epoch_is_pointed_to_exact():
 def test_a_gpu_solves_as_the_cpu_does(solved, tmp_path, overrides):
     rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("ted", "ing")]
     (tmp_path / "endings.csv").write_text("text,label\n" + "".join(rows))
-    cpu, gpu = (solved(overrides, f"trainer.accelerator={x} output={x}") for x in ("cpu", "cuda"))
+    cpu, gpu = (
+        solved(overrides, f"trainer.accelerator={device} output={device}")
+        for device in ("cpu", "cuda")
+    )
     assert gpu["metrics"] == pytest.approx(cpu["metrics"], rel=0.02, abs=0.02)
 
 

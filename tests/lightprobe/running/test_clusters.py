@@ -57,7 +57,9 @@ def states(tmp_path, monkeypatch):
     for name in ("sbatch", "squeue", "scancel"):
         (tmp_path / "bin" / name).symlink_to(SUPPORT / "stand_in_slurm.sh")
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    return lambda: [x.read_text().split("|")[0] for x in sorted(Path("queue").glob("*.state"))]
+    return lambda: [
+        path.read_text().split("|")[0] for path in sorted(Path("queue").glob("*.state"))
+    ]
 
 
 def on_slurm(workers=1, **options):

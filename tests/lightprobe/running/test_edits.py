@@ -72,7 +72,7 @@ def edit(path, old="SIZE = 1", new="SIZE = 3"):
 
 def scale_weights(folder):
     weights = load_file(path := Path(folder, "model.safetensors"))
-    save_file({name: 2 * x for name, x in weights.items()}, path, {"format": "pt"})
+    save_file({name: 2 * weight for name, weight in weights.items()}, path, {"format": "pt"})
 
 
 def plan_of(*overrides):

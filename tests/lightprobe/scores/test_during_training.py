@@ -104,7 +104,7 @@ def test_plots_of_dibs_mark_the_rate(quick):
     [lines] = curves_of_models(question)
     assert lines.figure.axes[0].get_xlabel().endswith(f"of {study.leading['rate'].item()}")
     [points] = dibs_against_mdl(question)
-    assert {"rate 0.02", "rate 0.05"} < {x.get_text() for x in points.figure.legends[0].texts}
+    assert {"rate 0.02", "rate 0.05"} < {text.get_text() for text in points.figure.legends[0].texts}
     assert len({line.get_marker() for line in points.figure.axes[0].lines}) == 2
 
 

@@ -57,7 +57,9 @@ def test_a_mix_stands_beside_its_layers_and_reads_their_cache(capsys):
     assert [entry.layers for entry in list_entries()] == [[*range(LAYERS)]] * 3
     assert pd.read_csv("out/results.csv")["backbone.layer"].tolist() == ["3", "4", "mix"]
     page = done.report()
-    assert {"long-word-layers", "long-word-mix"} <= {x.stem for x in page.parent.glob("figures/*")}
+    assert {"long-word-layers", "long-word-mix"} <= {
+        path.stem for path in page.parent.glob("figures/*")
+    }
     assert "layers 3 and 4 or a mix of layers" in page.read_text()
     assert main(["compare", "out"]) == 0
     assert "mix" in capsys.readouterr().out

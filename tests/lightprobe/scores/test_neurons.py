@@ -94,7 +94,9 @@ def test_a_table_of_quantities_lists_words_and_not_texts():
     rows = pd.DataFrame(results["lists"]["top_units"]).groupby("label").head(3)
     for label, listed in rows.groupby("label"):
         assert set(listed["unit"]) == set(NEURONS)
-        assert all(is_long(x[0]) == (label == "up") or x[0].isdigit() for x in listed["words"])
+        assert all(
+            is_long(entry[0]) == (label == "up") or entry[0].isdigit() for entry in listed["words"]
+        )
     assert results["curves"]["neurons"][2]["score"] > 0.5
 
 

@@ -58,9 +58,9 @@ def table_of(keys):
 
 
 def test_no_fold_tests_what_it_trains_on_or_what_set_its_threshold(keys):
-    table, own = table_of(keys), table_of(keys | {"data.background": None})
+    table, plain = table_of(keys), table_of(keys | {"data.background": None})
     folds, buried = [table, *table.later_folds()], table.splits["buried"]
-    for fold, alone in zip(folds, [own, *own.later_folds()], strict=True):
+    for fold, alone in zip(folds, [plain, *plain.later_folds()], strict=True):
         assert all(fold.splits[split] == alone.splits[split] for split in ("dev", "test"))
         added = set(fold.splits["train"]) - set(alone.splits["train"])
         parts = [added, fold.splits["threshold"], fold.splits["background"]]

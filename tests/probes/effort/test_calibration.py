@@ -50,8 +50,8 @@ def test_trees_cost_what_a_sum_over_all_trees_gives_at_devs_best_tau():
 @pytest.mark.parametrize("stretch", [1e-6, 1e6])
 def test_stretched_distances_cost_the_same(stretch):
     splits = [sentences(seed, signal=0.7) for seed in (0, 1)]
-    stretched = [[own._replace(distances=own.distances * stretch)] for own in splits]
-    wanted = calibrated_tree_bits(*([own] for own in splits))
+    stretched = [[split._replace(distances=split.distances * stretch)] for split in splits]
+    wanted = calibrated_tree_bits(*([split] for split in splits))
     assert calibrated_tree_bits(*stretched) == pytest.approx(wanted)
     assert wanted < 0.6 * 60 * math.log2(len(TREES))
 
@@ -70,13 +70,15 @@ def integers(seed, slope=2.5, count=400):
     random = np.random.default_rng(seed)
     predicted = random.normal(size=count)
     gold = [random.choice(LEVELS, p=p) for p in np.exp(log_chances(5 + slope * predicted, 0.8))]
-    return Integers(*(torch.tensor(x).double() for x in (predicted, gold, [LEVELS] * count)))
+    return Integers(
+        *(torch.tensor(values).double() for values in (predicted, gold, [LEVELS] * count))
+    )
 
 
-def bits_of_integers(point, own):
+def bits_of_integers(point, split):
     slope, offset, log_scale = point
-    every = log_chances(offset + slope * own.predicted.numpy(), np.exp(log_scale))
-    chances = np.exp(every[np.arange(len(every)), own.gold.long()])
+    every = log_chances(offset + slope * split.predicted.numpy(), np.exp(log_scale))
+    chances = np.exp(every[np.arange(len(every)), split.gold.long()])
     return -np.log2(0.99 * chances + 0.01 / LEVELS).sum()
 
 
@@ -84,17 +86,17 @@ def bits_of_integers(point, own):
 def test_integers_cost_what_devs_best_line_gives_on_any_scale(stretch, shift):
     dev, test = integers(0), integers(1)
     best = optimize.minimize(bits_of_integers, [2.5, 5, math.log(0.8)], (dev,), "Powell").x
-    moved = (own._replace(predicted=own.predicted * stretch + shift) for own in (dev, test))
+    moved = (split._replace(predicted=split.predicted * stretch + shift) for split in (dev, test))
     found = calibrated_integer_bits(*moved)
     assert found == pytest.approx(bits_of_integers(best, test), rel=0.005)
-    blank = (own._replace(predicted=0 * own.predicted) for own in (dev, test))
+    blank = (split._replace(predicted=0 * split.predicted) for split in (dev, test))
     assert calibrated_integer_bits(*blank) > 1.3 * found
 
 
 def test_the_closed_form_of_a_levels_chance_is_the_softmax_also_outside_the_range():
     centres = np.array([-40, -0.3, 0, 2.2, 7, LEVELS - 1, LEVELS - 0.6, 90])
     for gold in (0, 4, LEVELS - 1):
-        own = [torch.full((len(centres),), x) for x in (gold, LEVELS)]
+        columns = [torch.full((len(centres),), value) for value in (gold, LEVELS)]
         wanted = [log_chances(centres, scale)[:, gold] for scale in LEVEL_SCALES]
-        found = level_log_probabilities(torch.tensor(centres), *own)
+        found = level_log_probabilities(torch.tensor(centres), *columns)
         np.testing.assert_allclose(found, wanted, atol=1e-9)

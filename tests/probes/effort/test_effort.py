@@ -68,7 +68,9 @@ def test_the_online_code_on_a_worked_example():
 
 
 def portions_of(data, make_probe, epochs=6):
-    return fit_portions(make_probe, lambda own: trainer(Plateau(), own, epochs=epochs), data)[1]
+    return fit_portions(
+        make_probe, lambda schedule: trainer(Plateau(), schedule, epochs=epochs), data
+    )[1]
 
 
 def test_a_uniform_predictor_has_a_compression_of_exactly_one():
@@ -96,7 +98,7 @@ def test_the_online_code_finds_planted_signal_and_nothing_in_noise(signal, least
 def test_so_does_the_code_for_numbers(signal, least, most):
     classes = blobs(0, classes=8)
     numbers = {split: torch.from_numpy(ids).float() for split, ids in classes.labels.items()}
-    vectors = {s: x + signal * numbers[s][:, None] for s, x in classes.vectors.items()}
+    vectors = {s: matrix + signal * numbers[s][:, None] for s, matrix in classes.vectors.items()}
     labels = {split: values.tolist() for split, values in numbers.items()}
     data = TensorDataModule(vectors, labels, batch_size=50, min_steps=8)
     levels = Levels.spanning(numbers["train"])

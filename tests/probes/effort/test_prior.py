@@ -75,12 +75,12 @@ def test_skew_alone_compresses_over_the_uniform_code_but_not_over_the_prior(kind
 
     def make_probe():
         size, lr = (2, 0.2) if kind is int else (1, 0.1)
-        members = [Member(feed_forward([2, size]), labels=own, lr=lr) for own in (0, 1)]
+        members = [Member(feed_forward([2, size]), labels=labels, lr=lr) for labels in (0, 1)]
         return (
             ClassifierProbe(members) if kind is int else RegressionProbe(members, Levels(0, 1, 2))
         )
 
-    bank, portions = fit_portions(make_probe, lambda own: trainer(own, epochs=1), data)
+    bank, portions = fit_portions(make_probe, lambda schedule: trainer(schedule, epochs=1), data)
     real, shuffled = (online_code_of(portions, member) for member in (0, 1))
     real_prior, shuffled_prior = prior_bits(bank, data)
     assert shuffled.compression > 1.5

@@ -28,7 +28,7 @@ def test_binary_scores_match_scikit_learn_with_ties_and_weights(seed):
             *map(torch.from_numpy, (part // 7, logits[part], truths[part], weights[part]))
         )
     said = {"y_true": truths, "y_pred": logits > 0, "sample_weight": weights}
-    assert {name: float(x) for name, x in metric.compute().items()} == pytest.approx(
+    assert {name: float(value) for name, value in metric.compute().items()} == pytest.approx(
         {
             "f1_positive": oracle.f1_score(**said),
             "f1_weighted": oracle.f1_score(**said, average="weighted"),
@@ -64,7 +64,7 @@ def test_spearman_averages_within_each_length_then_over_lengths_5_to_50(dimensio
 
     def rho(sentence):
         n = lengths[sentence]
-        rows = (x[sentence].view(-1, 51)[:n, :n] for x in (predicted, gold))
+        rows = (distances[sentence].view(-1, 51)[:n, :n] for distances in (predicted, gold))
         return np.mean([stats.spearmanr(a, b).statistic for a, b in zip(*rows, strict=True)])
 
     metric = SpearmanByLength()

@@ -20,8 +20,8 @@ def collection(groups, scores, labels):
         BinaryScores: (scores[:, 1], labels == 1, ones),
     }
     metrics = MetricCollection([kind() for kind in fields], compute_groups=False)
-    for kind, own in fields.items():
-        metrics[kind.__name__].update(groups, *own)
+    for kind, arguments in fields.items():
+        metrics[kind.__name__].update(groups, *arguments)
     return metrics
 
 
@@ -33,12 +33,14 @@ def items(count):
 
 def test_pooled_folds_score_and_resample_as_one_test_set_and_stay_as_they_were():
     groups, (scores, labels) = torch.arange(60) // 2, items(60)
-    parts = zip(*(x.split([10, 30, 20]) for x in (groups, scores, labels)), strict=True)
-    folds = [(collection(own - own[0], *rest), len(own) // 2) for own, *rest in parts]
+    parts = zip(*(column.split([10, 30, 20]) for column in (groups, scores, labels)), strict=True)
+    folds = [(collection(ids - ids[0], *rest), len(ids) // 2) for ids, *rest in parts]
     before = [metrics.compute() for metrics, _ in folds]
     (pooled, count), whole = pool(folds), collection(groups, scores, labels)
     ranked = float(pooled.pop("Auroc").compute())
-    assert ranked == pytest.approx(np.average([own["Auroc"] for own in before], weights=[1, 3, 2]))
+    assert ranked == pytest.approx(
+        np.average([fold["Auroc"] for fold in before], weights=[1, 3, 2])
+    )
     assert ranked != pytest.approx(whole.pop("Auroc").compute())
     assert (pooled.compute(), count) == (whole.compute(), 30)
     np.testing.assert_equal(*resample([pooled, whole], count))

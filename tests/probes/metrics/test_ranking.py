@@ -22,8 +22,8 @@ def test_auroc_matches_scikit_learn_with_ties_weights_and_any_draw_of_groups(sig
     metric = auroc_of(scores, labels, weights)
     draws = np.vstack([np.ones(30), random.integers(3, size=(2, 30))])
     expected = [
-        np.mean([roc_auc_score(labels == c, scores[:, c], sample_weight=own) for c in (0, 1, 3)])
-        for own in weights * draws.repeat(3, 1)
+        np.mean([roc_auc_score(labels == c, scores[:, c], sample_weight=drawn) for c in (0, 1, 3)])
+        for drawn in weights * draws.repeat(3, 1)
     ]
     assert float(metric.compute()) == pytest.approx(expected[0], abs=1e-12)
     with np.errstate(invalid="ignore"):
@@ -49,7 +49,7 @@ def test_log_odds_keep_an_order_that_probabilities_lose():
 def test_an_in_sample_threshold_is_the_lowest_that_keeps_the_rate(count, decimals):
     negatives = np.random.default_rng(0).normal(size=count).round(decimals)
     for rate in (0, 0.01, 0.29, 0.5, 0.999):
-        lowest = min(x for x in negatives if (negatives > x).mean() <= rate)
+        lowest = min(score for score in negatives if (negatives > score).mean() <= rate)
         assert threshold_at(torch.from_numpy(negatives), rate, in_sample=True) == (lowest, count)
 
 

@@ -27,14 +27,14 @@ class ThreeSources(ItemDataModule):
 def fit(members, device=None):
     device = device or torch.device("cpu")
     probe, plateau = ClassifierProbe(members), Plateau(patience=2)
-    own = trainer(plateau, epochs=15, precision="64-true", device=device)
-    own.fit(probe, datamodule=ThreeSources(accelerator=device.type))
+    fitting = trainer(plateau, epochs=15, precision="64-true", device=device)
+    fitting.fit(probe, datamodule=ThreeSources(accelerator=device.type))
     return probe, plateau.courses
 
 
 def members_of(sizes, dropout=0):
     settings = [(0, 0, 0.02, 0), (0, 1, 0.5, 0), (1, 0, 0.1, 0.1), (2, 0, 0.5, 0), (2, 1, 0.01, 0)]
-    return [Member(feed_forward(sizes, dropout=dropout), *own) for own in settings]
+    return [Member(feed_forward(sizes, dropout=dropout), *setting) for setting in settings]
 
 
 @pytest.mark.parametrize(("sizes", "dropout"), [([8, 4], 0), ([8, 6, 4], 0), ([8, 4], 0.3)])
@@ -58,13 +58,13 @@ def test_a_gpu_trains_the_same_bank():
 def test_the_plateau_halves_the_rate_stops_and_restores_the_best_weights():
     data, plateau = blobs(0, count=50), Plateau()
     probe = ClassifierProbe([Member(feed_forward([8, 32, 4]), lr=0.1)])
-    own = trainer(plateau, epochs=40)
-    own.fit(probe, datamodule=data)
+    fitting = trainer(plateau, epochs=40)
+    fitting.fit(probe, datamodule=data)
     [course] = plateau.courses
     losses = course.dev_losses
     setbacks = sum(loss >= min(losses[:epoch]) for epoch, loss in enumerate(losses) if epoch)
     assert course.epochs == losses.index(min(losses)) + 1 + 4 < 40
-    assert own.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.1 / 2**setbacks)
+    assert fitting.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.1 / 2**setbacks)
     assert probe.measure(data.val_dataloader()).mean.item() == pytest.approx(min(losses))
 
 
@@ -100,7 +100,7 @@ def test_sharing_the_first_layer_between_pairs_changes_no_output():
 
 def test_the_plateau_passes_over_epochs_without_validation():
     plateau = Plateau()
-    own = trainer(plateau, epochs=4, check_val_every_n_epoch=2, num_sanity_val_steps=2)
-    own.fit(ClassifierProbe([Member(feed_forward([8, 4]), lr=0.01)]), datamodule=blobs(3))
+    fitting = trainer(plateau, epochs=4, check_val_every_n_epoch=2, num_sanity_val_steps=2)
+    fitting.fit(ClassifierProbe([Member(feed_forward([8, 4]), lr=0.01)]), datamodule=blobs(3))
     assert len(plateau.courses[0].dev_losses) == 2
-    assert own.optimizers[0].param_groups[0]["lr"] == 0.01
+    assert fitting.optimizers[0].param_groups[0]["lr"] == 0.01

@@ -21,7 +21,7 @@ PROBE = ParseProbe(torch.nn.Identity(), RANK, ROOT, mean_length=4)
 
 def batch_of(outputs, heads, relations):
     """`heads` and `relations` are lists for each sentence. The features are the outputs."""
-    trees = [Tree(own, top_down(own)) for own in heads]
+    trees = [Tree(sentence, top_down(sentence)) for sentence in heads]
     words = np.arange(len(outputs))
     examples = ParseExamples(
         Vectors([outputs], None, torch.device("cpu")),
@@ -38,7 +38,7 @@ def batch_of(outputs, heads, relations):
 def top_down(heads):
     order = [heads.index(-1)]
     for word in order:
-        order += [own for own, head in enumerate(heads) if head == word]
+        order += [child for child, head in enumerate(heads) if head == word]
     return order
 
 
@@ -56,12 +56,12 @@ def test_the_likeliest_root_directs_the_minimum_spanning_tree(device):
     outputs = random_outputs(sum(lengths))
     outputs[:, RANK:] += 5 * outputs[:, :1]  # It moves a word's logits and none of its chances.
     heads, relations = [], []
-    for own in outputs.double().split(lengths):
-        chances = own[:, RANK:].softmax(-1)
+    for sentence in outputs.double().split(lengths):
+        chances = sentence[:, RANK:].softmax(-1)
         root = int(chances[:, ROOT].argmax())
-        distances = torch.cdist(own[:, :RANK], own[:, :RANK]).fill_diagonal_(0)
+        distances = torch.cdist(sentence[:, :RANK], sentence[:, :RANK]).fill_diagonal_(0)
         heads.append(hung_from(root, minimum_spanning_tree(distances.numpy())))
-        chances[:, ROOT] = torch.arange(len(own)).eq(root) * 2
+        chances[:, ROOT] = torch.arange(len(sentence)).eq(root) * 2
         relations.append(chances.argmax(-1).tolist())
     batch = PROBE.transfer_batch_to_device(
         batch_of(outputs, heads, relations), torch.device(device), 0
@@ -79,8 +79,8 @@ def test_the_loss_is_the_distances_error_and_the_relations_bits():
     batch = batch_of(outputs, heads, relations)
     golds = torch.tensor([[0, 1, 2], [1, 0, 1], [2, 1, 0]]), torch.tensor([[0, 1], [1, 0]])
     errors = sum(
-        (torch.cdist(own, own).square() - gold).abs().mean()
-        for own, gold in zip(outputs[:, :RANK].split([3, 2]), golds, strict=True)
+        (torch.cdist(points, points).square() - gold).abs().mean()
+        for points, gold in zip(outputs[:, :RANK].split([3, 2]), golds, strict=True)
     )
     known = outputs[:4, RANK:].softmax(-1)[range(4), [0, ROOT, 2, ROOT]]
     bits = math.log2(RELATIONS) - known.log2().sum()  # Training never saw the last relation.

@@ -114,10 +114,13 @@ def test_a_binary_probe_weighs_its_sampled_negatives():
     logits, weights, gold[:70] = logits.diff().round(), torch.linspace(1, 9, 200), -1
     data = batches(logits, gold, weights=weights, groups=torch.arange(200) // 7)
     scores = scores_of(BinaryProbe(nn.Identity()), data)
-    said, own = (gold[70:], logits[70:, 0].double().sigmoid()), weights.where(gold == 0, 1)[70:]
-    assert scores["auroc"] == pytest.approx(oracle.roc_auc_score(*said, sample_weight=own))
+    said, test_weights = (
+        (gold[70:], logits[70:, 0].double().sigmoid()),
+        weights.where(gold == 0, 1)[70:],
+    )
+    assert scores["auroc"] == pytest.approx(oracle.roc_auc_score(*said, sample_weight=test_weights))
     assert scores["auroc"] != pytest.approx(oracle.roc_auc_score(*said))
-    nats = oracle.log_loss(*said, sample_weight=own)
+    nats = oracle.log_loss(*said, sample_weight=test_weights)
     assert scores["log_loss"] == pytest.approx(nats / math.log(2))
 
 

@@ -42,10 +42,10 @@ def test_spanning_trees_match_brute_force_and_skip_excluded_words(n):
     kept = torch.stack([points(n + 2, seed=s).argsort()[:n].sort().values for s in range(5)])
     included = torch.zeros(5, n + 2, dtype=torch.bool).scatter(1, kept, True)
     trees = list(all_trees(n))
-    for links, own, words in zip(
+    for links, matrix, words in zip(
         spanning_trees(distances, included), distances, kept.tolist(), strict=True
     ):
-        best = min(trees, key=lambda tree: sum(own[words[a], words[b]] for a, b in tree))
+        best = min(trees, key=lambda tree: sum(matrix[words[a], words[b]] for a, b in tree))
         found = {frozenset((a, b)) for a, b in enumerate(links.tolist()) if b >= 0}
         assert found == {frozenset((words[a], words[b])) for a, b in best}
 
@@ -77,8 +77,8 @@ def test_the_sum_over_trees_is_the_laplacians_cofactor():
 def test_a_trees_probability_has_a_gradient_and_the_same_value_with_it():
     edges, real = adjacency(next(iter(all_trees(4))), 5)[None], (torch.arange(5) < 4)[None]
 
-    def log_probabilities(x):
-        return tree_log_probabilities(squared_distances(x), edges, real, [0.5, 3])
+    def log_probabilities(coordinates):
+        return tree_log_probabilities(squared_distances(coordinates), edges, real, [0.5, 3])
 
     plain, tracked = points(1, 5, 3), points(1, 5, 3).requires_grad_()
     torch.testing.assert_close(log_probabilities(tracked), log_probabilities(plain))
@@ -103,9 +103,9 @@ def test_a_level_has_its_share_of_the_weights_and_one_past_the_last_has_none(pre
 @pytest.mark.parametrize("noise", [1e-5, 0.01])
 def test_calibration_finds_the_scale_where_most_targets_are_equal(noise):
     gold, levels = 5.0 * (torch.arange(300) % 10 == 0).double(), torch.full((300,), 16.0)
-    own = Integers(7 * (gold + noise * points(300)) - 3, gold, levels)
+    split = Integers(7 * (gold + noise * points(300)) - 3, gold, levels)
     least = -300 * math.log2(1 - UNIFORM_SHARE + UNIFORM_SHARE / 16)
-    assert calibrated_integer_bits(own, own) == pytest.approx(least, rel=0.01)
+    assert calibrated_integer_bits(split, split) == pytest.approx(least, rel=0.01)
 
 
 def test_a_mixture_costs_what_sending_the_targets_one_by_one_does():

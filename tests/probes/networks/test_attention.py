@@ -14,7 +14,7 @@ def vectors():
 
 
 def test_it_starts_as_the_mean(vectors):
-    means = torch.stack([own.mean(0) for own in vectors.split(SIZES.tolist())])
+    means = torch.stack([text.mean(0) for text in vectors.split(SIZES.tolist())])
     torch.testing.assert_close(AttentionPooling(4)(vectors, SIZES), means)
 
 
@@ -25,14 +25,14 @@ def test_outputs_and_gradients_are_those_of_each_text_alone(vectors, scale, devi
     query, vectors, sizes = network[0].query.weight, vectors.to(device), SIZES.to(device)
     query.data = torch.tensor([[1.0, -2, 0.5, 0]], device=device) * scale
     parts = vectors.split(SIZES.tolist())
-    expected = torch.stack([(own @ query[0]).softmax(0) @ network[1](own) for own in parts])
+    expected = torch.stack([(text @ query[0]).softmax(0) @ network[1](text) for text in parts])
     found = run_on_bags(nn.Sequential(network, nn.Identity()), vectors, sizes)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
-    gradients = [torch.autograd.grad(own.sum(), query)[0] for own in (found, expected)]
+    gradients = [torch.autograd.grad(output.sum(), query)[0] for output in (found, expected)]
     torch.testing.assert_close(*gradients, atol=0.05, rtol=1e-3)
     weights, outputs = by_token(network, vectors, sizes)
     shares = (weights * token_scores(outputs, 0)).split(SIZES.tolist())
-    odds = torch.stack([own.sum() for own in shares])
+    odds = torch.stack([text.sum() for text in shares])
     torch.testing.assert_close(odds, expected[:, 1] - expected[:, 0], atol=1e-3, rtol=1e-4)
 
 

@@ -30,8 +30,8 @@ def test_a_network_has_the_outputs_and_gradients_of_plain_torch(words, outputs):
     expected = plain(inputs.double())
     (found.sin().sum() + expected.sin().sum()).backward()
     torch.testing.assert_close(found, expected.float())
-    for own, other in zip(ours.parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(own.grad, other.grad.float())
+    for parameter, other in zip(ours.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(parameter.grad, other.grad.float())
 
 
 @pytest.mark.parametrize("loss", [torch.sum, torch.norm])
@@ -39,7 +39,9 @@ def test_a_batched_product_has_the_gradients_of_plain_torch(loss):
     sides = [torch.randn(3, rows, 8, requires_grad=True) for rows in (5, 7)]
     found, expected = products.batched_product(*sides), torch.einsum("gmd,gnd->gmn", *sides)
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(loss(x), sides) for x in (found, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss(output), sides) for output in (found, expected))
+    )
 
 
 def test_a_layer_with_hooks_is_really_called():

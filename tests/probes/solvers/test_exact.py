@@ -31,8 +31,8 @@ class Data(ProbeDataModule):
         kind, rows = (Examples, items) if self.pairs is None else (SharedPairs, self.pairs)
         vectors, labels = self.vectors_of(self.features), self.labels.numpy()
         train, dev = (
-            kind(vectors, rows[own], labels[:, own], np.ones_like(own))
-            for own in np.split(items, [self.size])
+            kind(vectors, rows[part], labels[:, part], np.ones_like(part))
+            for part in np.split(items, [self.size])
         )
         return {"train": train, "dev": dev, "test": dev}
 
@@ -109,7 +109,9 @@ def test_logistic_reaches_the_optimum(kind, outputs, count, dim, change, penalty
 @pytest.mark.parametrize("classes", [2, 4])
 def test_many_rows_reach_the_optimum_through_their_hessians(classes, change, monkeypatch):
     made, make = [], descent.hessian_factors
-    monkeypatch.setattr(descent, "hessian_factors", lambda *own: made.append(1) or make(*own))
+    monkeypatch.setattr(
+        descent, "hessian_factors", lambda *arguments: made.append(1) or make(*arguments)
+    )
     features, labels = problem(4200, 12, classes, noise=0.2)
     features, network = change(features), feed_forward([12, classes])
     data = Data(features[None], labels[None], 4200)
@@ -147,7 +149,7 @@ def test_ridge_is_scikit_learns_with_one_decomposition(count, dim, change, monke
     for y, solution, loss in zip(targets.double().numpy(), solutions, measured, strict=True):
         models = {p: Ridge(alpha=p * count).fit(x[:count], y[:count]) for p, _ in solution.path}
         errors = {p: (model.predict(x) - y) ** 2 for p, model in models.items()}
-        expected = {p: own[count:].mean() for p, own in errors.items()}
+        expected = {p: error[count:].mean() for p, error in errors.items()}
         assert dict(solution.path) == pytest.approx(expected, rel=1e-3)
         assert solution.penalty == min(expected, key=expected.get)
         assert solution.dev_loss == pytest.approx(float(loss), rel=1e-3)
@@ -194,7 +196,7 @@ def mixed_bank(count, **options):
     labels = torch.stack([labels, others, labels, torch.full_like(labels, -1)])
     labels[1, ::3], labels[2, 1::2], labels[0, -20:] = -1, -1, 3
     readers = [(0, 0), (1, 1), ((1, 0), 2), (0, 2), (0, 3)]
-    members = [Member(feed_forward([8 * np.size(s), 3]), s, own) for s, own in readers]
+    members = [Member(feed_forward([8 * np.size(s), 3]), s, labelling) for s, labelling in readers]
     return ClassifierProbe(members), Data(torch.stack([first, second]), labels, count, **options)
 
 
@@ -253,7 +255,9 @@ def test_the_search_widens_only_at_an_end_and_stops():
         data = Data(features[None], labels[None], 200, standardise=True)
         [solution] = solve(BinaryProbe(feed_forward([features.shape[1], 1])), data)
         assert solution.converged
-        assert (solution.penalty, solution.dev_loss) == min(solution.path, key=lambda own: own[1])
+        assert (solution.penalty, solution.dev_loss) == min(
+            solution.path, key=lambda point: point[1]
+        )
         return solution.penalty, [penalty for penalty, _ in solution.path]
 
     features, labels = problem(200, 20, 2)
@@ -269,8 +273,8 @@ def test_the_search_widens_only_at_an_end_and_stops():
 def test_the_search_follows_the_scale_of_the_features():
     features, labels = problem(200, 20, 3)
     small, large = (
-        solve(ClassifierProbe(feed_forward([20, 3])), Data(own[None], labels[None], 200))[0]
-        for own in (features / 100, features * 100)
+        solve(ClassifierProbe(feed_forward([20, 3])), Data(scaled[None], labels[None], 200))[0]
+        for scaled in (features / 100, features * 100)
     )
     assert large.penalty == pytest.approx(small.penalty * 1e8)
     assert large.dev_loss == pytest.approx(small.dev_loss, abs=1e-3)
@@ -285,7 +289,7 @@ def test_hopeless_penalties_are_left_out():
 
     together, alone = search(penalties), [search([penalty]) for penalty in penalties]
     assert len(together.path) < len(penalties)
-    assert together.penalty == min(alone, key=lambda own: own.dev_loss).penalty
+    assert together.penalty == min(alone, key=lambda solution: solution.dev_loss).penalty
 
 
 def dev_bits(features, labels, count, penalties):
@@ -406,6 +410,6 @@ def test_a_gpu_agrees_with_the_cpu(make, memory):
     expected = solve(*make(4200), [0.1, 0.001])
     on_gpu = make(4200, accelerator="cuda")
     found = solve(*on_gpu, [0.1, 0.001], torch.device("cuda"), memory=memory)
-    for own, other in zip(found, expected, strict=True):
-        assert own.objective == pytest.approx(other.objective, abs=1e-4)
-        assert own.dev_loss == pytest.approx(other.dev_loss, abs=2e-3)
+    for solution, other in zip(found, expected, strict=True):
+        assert solution.objective == pytest.approx(other.objective, abs=1e-4)
+        assert solution.dev_loss == pytest.approx(other.dev_loss, abs=2e-3)

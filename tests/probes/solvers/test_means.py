@@ -64,8 +64,10 @@ def test_pairs_from_joined_sources(kind):
     class Pairs(ProbeDataModule):
         def build(self):
             self.fit_statistics(sources, np.arange(400))
-            own = kind(self.vectors_of(sources), pairs, labels[None].numpy(), np.ones(300, int))
-            return dict.fromkeys(("train", "dev", "test"), own)
+            examples = kind(
+                self.vectors_of(sources), pairs, labels[None].numpy(), np.ones(300, int)
+            )
+            return dict.fromkeys(("train", "dev", "test"), examples)
 
     def logits(standardise):
         bank = BinaryProbe([Member(feed_forward([24, 1]), (1, 0))])
@@ -97,7 +99,9 @@ def test_more_classes_are_refused():
 @pytest.mark.cuda
 def test_a_gpu_agrees_with_the_cpu():
     on_cpu, on_gpu = (
-        solve(BinaryProbe(feed_forward([6, 1])), table(1, accelerator=own)[0], torch.device(own))[0]
-        for own in ("cpu", "cuda")
+        solve(
+            BinaryProbe(feed_forward([6, 1])), table(1, accelerator=device)[0], torch.device(device)
+        )[0]
+        for device in ("cpu", "cuda")
     )
     assert on_gpu.dev_loss == pytest.approx(on_cpu.dev_loss, abs=1e-4)
