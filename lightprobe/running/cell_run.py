@@ -1,4 +1,4 @@
-"""Everything that running one cell produced, gathered fold by fold."""
+"""Everything that running one cell produced: gathered fold by fold, then written to its folder."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

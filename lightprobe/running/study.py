@@ -1,4 +1,4 @@
-"""Running a plan to its end, here or on a cluster."""
+"""Running a plan to its end, here or on a cluster, be it a study or a single run."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,1 +1,7 @@
-"""One file for each family of tasks. `base` and `targets` hold what the families share."""
+"""One file for each family of tasks. `config/task_entries.py` gives each task its name.
+
+Shared            base, targets
+`task: label`     table, with table_baselines, model_baselines and monitoring
+Words in context  tagging, trees
+Words alone       spelling, length_prompt
+"""

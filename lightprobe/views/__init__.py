@@ -1,1 +1,4 @@
-"""Ways to look at stored results: the terminal, the report, W&B and the warnings."""
+"""Ways to look at stored results: `terminal`, `report`, `wandb` and `warnings`.
+
+They share the sentences in `text` and `replies`, and the figures' parts in `drawing` and `curves`.
+"""

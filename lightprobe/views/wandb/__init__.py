@@ -1,1 +1,1 @@
-"""Views of a run as it goes: progress bars, and Weights & Biases."""
+"""Weights & Biases: `runs` for each cell, `study` for the whole, and `sharing` for what is sent."""
