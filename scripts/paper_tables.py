@@ -188,8 +188,7 @@ def by_epoch(study: str, epochs: str, *metrics: str) -> Rows:
     points = pd.read_csv(STORE / f"{study}_epochs.csv")
     for row in points[points["epoch"].isin(map(int, epochs.split(",")))].to_dict("records"):
         yield (
-            ({"Negatives": f"`{row['negatives']}`"} if points["negatives"].nunique() > 1 else {})
-            | {"Epoch": int(row["epoch"])}
+            {"Epoch": int(row["epoch"])}
             | {"Train loss": f"{row['train_loss']:.3f}", "Dev loss": f"{row['dev_loss']:.3f}"}
             | {f"`{name}`": f"{row[name] * 100:.2f}" for name in metrics}
         )
