@@ -48,15 +48,15 @@ def test_a_wheel_from_the_sdist_runs_the_demonstration_beside_a_users_own_config
         "-c", "from lightprobe.config.parsing import *; print(find_config('pos_lstm'))", **options
     )
     assert found.startswith(str(site))
-    python(
-        site / "bin" / "lightprobe",
-        "train",
-        "--config",
-        "pos_lstm",
-        "scores=[]",
-        "output=out",
-        **options,
+    assert "MODEL FILE" in python(site / "bin" / "lightprobe", "probe", "--help", **options)
+    train = "train --config pos_lstm scores=[] output=out"
+    probe = "probe demo sample/subjects.csv backbone.kind=lstm backbone.layer=2 output=probed"
+    # One process for both, since importing torch takes longer than either.
+    program = (
+        f"from lightprobe.cli import main; exit(main({train.split()}) or main({probe.split()}))"
     )
+    python("-c", program, **options)
+    assert (work / "probed" / "probe.safetensors").is_file()
     assert json.loads((work / "out" / "results.json").read_text())["metrics"]["accuracy"] > 0.7
 
 
