@@ -28,7 +28,7 @@ def test_every_command_in_the_docs_is_valid(command, monkeypatch):
     args, overrides = build_parser().parse_known_args(words[1:])
     if hasattr(args, "config"):
         config = args.config.replace("study.yaml", "sweep_layers")
-        assert load_experiment(config, overrides).configs
+        assert load_experiment(config, [*getattr(args, "settings", []), *overrides]).configs
     else:
         assert overrides == []
 
