@@ -5,7 +5,7 @@ message. So a `Choice` says which of its units are settled, and the others come 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 
 from tokenizers.decoders import DecodeStream
 
-from backbones.conversation import Conversation
 from backbones.corpus import word_spans
+from backbones.hf.marker_trials import plain_chat, signs_of_misreading
 from backbones.hf.token_reader import HuggingFaceTokenReader
 from backbones.text import Tokenised
 from lightprobe_core.errors import UserError
@@ -26,17 +26,6 @@ OPEN_TOKENS = 0, 8, 16
 of these that a template needs stay unsettled."""
 CONTEXT_TOKENS = 32
 """What opens a message lies within this many tokens of a special token or of the message."""
-_WORD = "Zebra"
-_CALL = {"id": 9 * "a", "type": "function", "function": {"name": _WORD, "arguments": {"a": _WORD}}}
-_TOOL = {"type": "function", "function": {"name": _WORD, "description": _WORD, "parameters": {}}}
-_USER, _REPLY, _RESULT = (
-    {"role": role, "content": _WORD} for role in ("user", "assistant", "tool")
-)
-_RICH_CHATS = (
-    Conversation([_USER, _REPLY | {"reasoning_content": _WORD}]),
-    Conversation([_USER, _REPLY | {"content": "", "tool_calls": [_CALL]}, _RESULT, _REPLY]),
-    Conversation([_USER, _REPLY], [_TOOL]),
-)
 
 Span = tuple[int, int]
 
@@ -183,44 +172,24 @@ def role_chooser(
     reader: HuggingFaceTokenReader, role: str, special: set[int]
 ) -> Callable[[], RoleTokens]:
     """Trials show where the markers do not find a role as the messages do. That is refused."""
-    system = [{"role": "system", "content": _WORD}] if role == "system" else []
     with suppress(UserError):
-        plain = reader.of_chat(Conversation([*system, _USER, _REPLY, _USER, _REPLY]), role, False)
+        plain = reader.of_chat(plain_chat(role), role, False)
         for undecided in OPEN_TOKENS:
             make = partial(RoleTokens, reader, role, special, undecided)
-            if plain.chosen.any() and not _misread(make(), plain):
-                signs = {
-                    sign for chat in _RICH_CHATS for sign in _signs(reader, role, chat, make())
-                }
-                return partial(make, sorted(sign for sign in signs if sign not in plain.string))
+            if plain.chosen.any() and not _misread(make, plain):
+                signs = signs_of_misreading(role, reader.of_chat, partial(_misread, make))
+                return partial(make, signs)
     raise _unclear(reader.template.name, role)
 
 
-def _misread(chooser: Chooser, chat: Tokenised) -> set[int]:
-    """The tokens that it misses or adds, when it is given them one by one."""
-    chosen, unsettled, first = set[int](), list[int](), 0
+def _misread(make: Callable[[], Chooser], chat: Tokenised) -> set[int]:
+    """The tokens that a new chooser misses or adds, when it is given them one by one."""
+    chooser, chosen, unsettled, first = make(), set[int](), list[int](), 0
     for id_ in chat.ids:
         units, settled, released = chooser.add([id_])
         tokens, first = [first + token for token, _ in units], first + released
         chosen, unsettled = chosen.union(tokens[:settled]), tokens[settled:]
     return chosen.union(unsettled) ^ {*chat.chosen.nonzero()[0].tolist()}
-
-
-def _signs(
-    reader: HuggingFaceTokenReader, role: str, chat: Conversation, chooser: Chooser
-) -> Iterator[str]:
-    """The template's own words, at each place where the chat begins to be misread."""
-    try:
-        trial = reader.of_chat(chat, role, False)
-    except UserError:  # The template has no way to write it.
-        return
-    misread = _misread(chooser, trial)
-    for at in (trial.offsets[token, 0] for token in misread if token - 1 not in misread):
-        before, after = (
-            trial.string[:at].rpartition(_WORD)[2],
-            trial.string[at:].partition(_WORD)[0],
-        )
-        yield (before + after[:16])[-32:].strip()
 
 
 def _unclear(name: str, role: str, where: str = "") -> UserError:

@@ -16,6 +16,7 @@ from backbones.hf.alignment import Alignment, align
 from backbones.hf.architectures import Architecture
 from backbones.hf.chat_parts import ChatWriter
 from backbones.hf.chat_template import CLOCK, ChatTemplate, PinnedTemplate
+from backbones.hf.marker_trials import signs_of_misreading
 from backbones.hf.tokenizer import Frame, PlainTokenizer, special_added_tokens
 from backbones.ranges import sizes_of
 from backbones.text import ALL, Text, Tokenised, Tokens
@@ -42,6 +43,7 @@ class HuggingFaceTokenReader:
         self.plain, self.template = PlainTokenizer(tokenizer), ChatTemplate(tokenizer, lent)
         self._writer = ChatWriter(self.template)
         self._special = special_added_tokens(tokenizer)
+        self._signs: dict[str, list[str]] = {}
 
     def aligned_chunks(self, texts: Sequence[Text]) -> Iterator[tuple[list[int], Alignment]]:
         """Indices into `texts`, with those texts' tokens. An id with no embedding is refused."""
@@ -136,6 +138,12 @@ class HuggingFaceTokenReader:
         chat = self._with_markers(string)
         if role != ALL:
             chat = chat.within(self.template.content_in(string, role))
+            for sign in filter(string.__contains__, self._signs_of_misreading(role)):
+                raise UserError(
+                    f"data.tokens: the markers of {self.template.name} do not show where a "
+                    f"{role!r} message lies in a text that holds {sign!r}. Give the chat as a "
+                    "list of messages."
+                )
         # Where the template opens with the start token, a text cut from its output may lack it.
         start = self.tokenizer.bos_token
         opens = bool(start) and self.template.sample.startswith(start)
@@ -144,6 +152,16 @@ class HuggingFaceTokenReader:
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         return self.tokenizer.convert_ids_to_tokens(list(ids))
+
+    def _signs_of_misreading(self, role: str) -> list[str]:
+        def misread(trial: Tokenised) -> set[int]:
+            by_markers = self._with_markers(trial.string)
+            found = by_markers.within(self.template.content_in(trial.string, role))
+            return {*np.flatnonzero(found.chosen != trial.chosen).tolist()}
+
+        if role not in self._signs:
+            self._signs[role] = signs_of_misreading(role, self.of_chat, misread)
+        return self._signs[role]
 
     def _with_markers(self, string: str) -> Tokenised:
         """Tokenised as `apply_chat_template` does it."""

@@ -212,3 +212,30 @@ def test_a_growing_chat_is_read_as_its_messages_or_refused(model, row_of, name, 
     else:
         with pytest.raises(UserError, match="in a chat that holds"):
             compare(row_of(messages, tools=tools))
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "is_served"),
+    [
+        ("qwen3", "assistant", True),
+        ("qwen3", "user", False),
+        ("gptoss", "assistant", False),
+        ("gptoss", "user", True),
+        ("llama3_1", "user", False),
+    ],
+)
+def test_a_written_chat_is_read_as_its_messages_or_refused(model, row_of, name, role, is_served):
+    reader, (messages, tools) = lent(model, name).token_reader, SHOWN[name]
+
+    def compare(row):
+        written = reader.of_chat(row.chat, role, False)
+        marked = reader.of_marked(written.string, role)
+        assert marked.offsets[marked.chosen].tolist() == written.offsets[written.chosen].tolist()
+        assert marked.chosen.any()
+
+    compare(row_of(chat("Sort them", "Done.", "Why?", "To see.")))
+    if is_served:
+        compare(row_of(messages, tools=tools))
+    else:
+        with pytest.raises(UserError, match="in a text that holds"):
+            compare(row_of(messages, tools=tools))
