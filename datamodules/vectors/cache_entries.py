@@ -3,6 +3,8 @@
 An *entry* is a folder that one extraction wrote, and that nothing else ever adds to. It has a flat
 file of vectors for each layer, and an index with a line for each *chunk*. A line follows the
 vectors that it names, so whatever the index names is whole, however the writer ended.
+
+A model's answers to `ask.prompt` are an entry too, with one array in place of layers and index.
 """
 
 import errno
@@ -13,8 +15,8 @@ import sys
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,9 +28,10 @@ from lightprobe_core.errors import UserError
 from lightprobe_core.storage import atomic_write, cache_folder
 
 if TYPE_CHECKING:  # `lightprobe cache` starts without torch.
+    from numpy import ndarray
     from torch import Tensor
 
-RECORD, INDEX = "entry.json", "index.jsonl"
+RECORD, INDEX, ANSWERS = "entry.json", "index.jsonl", "answers.npy"
 SUFFIXES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 MAX_OPEN_FILES = 10_240
 _ELSEWHERE: ContextVar[Path | None] = ContextVar("vectors_folder", default=None)
@@ -201,6 +204,29 @@ def open_entries(prefix: str, keys: set[str], layers: set[int]) -> Iterator[Open
                 items.update((item[0], Item(*item)) for item in chunk["items"] if item[0] in keys)
         if items:
             yield OpenEntry(folder, record, rows, items)
+
+
+def kept_answers(key: str, backbone: str, data: str, run: Callable[[], "ndarray"]) -> "ndarray":
+    """What `run` gives, which only the first caller with this key waits for."""
+    import numpy as np
+
+    folder = vectors_folder() / f"answers-{key}"
+    with ExitStack() as stack:
+        with suppress(OSError):  # The cache may be read-only.
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / "lock"))
+            with atomic_write(folder / RECORD) as partial:  # This also marks it as used.
+                partial.write_text(json.dumps({"backbone": backbone, "data": data}))
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(folder / ANSWERS)
+        found = run()
+        with (
+            suppress(OSError),
+            atomic_write(folder / ANSWERS) as partial,
+            partial.open("wb") as file,
+        ):
+            np.save(file, found)
+        return found
 
 
 @dataclass(frozen=True)

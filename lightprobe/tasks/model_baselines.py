@@ -1,13 +1,11 @@
 """Baselines that need the model but no probe: its answer when asked, and a text's likelihood."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from backbones.base import Backbone
 from backbones.conversation import Conversation
@@ -21,12 +19,13 @@ from datamodules.tables.datamodule import TableDataModule
 from datamodules.tables.loading import WHOLE, Table
 from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
+from datamodules.vectors.cache_entries import kept_answers
 from lightprobe.config.schema import Config
 from lightprobe.store.result import ASKED, LIKELIHOOD
 from lightprobe.tasks.base import BaselineFit, RivalBaseline
 from lightprobe.tasks.table_baselines import OneScore
 from lightprobe_core.errors import UserError
-from lightprobe_core.storage import atomic_write, cache_folder, value_digest
+from lightprobe_core.storage import value_digest
 
 ByPart = Mapping[str, Floats]
 """[rows, ...] for each of `Table.parts`."""
@@ -95,24 +94,15 @@ class Respondent:
                 found[part][places] = scores
         return found
 
-    def kept(self, inputs: object, run: Callable[[Editor], Floats]) -> Floats:
+    def kept(self, baseline: str, inputs: object, run: Callable[[Editor], Floats]) -> Floats:
         """What `run` gives for these inputs. The cache keeps it for a study's other banks."""
-        fingerprint = self.backbone.fingerprint
-        key = [type(self.backbone).__name__, self.backbone.built_from.code, fingerprint, inputs]
-        path = cache_folder() / "answers" / f"{value_digest(key)[:32]}.npy"
+        backbone, fingerprint = self.backbone, self.backbone.fingerprint
         # A model in memory is known by the part that reads text, and its head may have changed.
         if fingerprint.get("kind") == "hf in memory":
             return self._run(run)
-        with ExitStack() as stack:
-            with suppress(OSError):  # The cache may be read-only.
-                path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(path.with_suffix(".lock")))
-            with suppress(OSError, ValueError, EOFError):
-                return np.load(path)
-            found = self._run(run)
-            with suppress(OSError), atomic_write(path) as written, written.open("wb") as file:
-                np.save(file, found)
-            return found
+        model = [type(backbone).__name__, backbone.built_from.code, fingerprint]
+        key = value_digest([model, baseline, inputs])[:32]
+        return kept_answers(key, backbone.name, baseline, lambda: self._run(run))
 
     def _run(self, run: Callable[[Editor], Floats]) -> Floats:
         return run(self.backbone.editor(choose_device(self.config.trainer.accelerator)))
@@ -157,7 +147,7 @@ class Asked(RivalBaseline[TableDataModule]):
         """[rows, classes]."""
         questions = self.model.questions([row.ask for row in rows], self.classes)
         ids = [[one.context.ids.tolist(), one.answers] for one in questions]
-        return self.model.kept([ASKED, ids], lambda run: score_questions(run, questions, [])[0])
+        return self.model.kept(ASKED, ids, lambda run: score_questions(run, questions, [])[0])
 
 
 class Likelihood(OneScore):
@@ -185,7 +175,7 @@ class Likelihood(OneScore):
             return -np.where(counts > 0, sums / counts.clip(1), losses.bits.mean())
 
         ids = [[*text.prefix, *text.ids.tolist()] for text in self.model.editor.tokenize(texts)]
-        return self.model.kept([LIKELIHOOD, ids], run)
+        return self.model.kept(LIKELIHOOD, ids, run)
 
 
 def _plain(prompt: str) -> Text:

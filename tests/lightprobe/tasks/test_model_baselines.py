@@ -9,6 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 import lightprobe
 from backbones.hf.editor import HuggingFaceEditor
+from datamodules.vectors.cache_entries import list_entries
+from lightprobe.cli import main
 from lightprobe_core.errors import UserError
 
 WORDS = ["the", "cat", "dog", "sat", "on", "a", "mat", "house", "is", "big"]
@@ -85,6 +87,11 @@ def test_the_model_is_asked_once_for_all_layers_and_banks(frame, tiny_models, mo
     assert len(asked) == len(set(asked)) >= len(frame)
     # A masked model gives no text a likelihood.
     assert {name for cell in done.results for name in cell.other_baselines} == {"asked"}
+
+    kept = [entry for entry in list_entries() if entry.data == "asked"]
+    assert {entry.backbone for entry in kept} == {str(tiny_models["bert"])}
+    assert main(["cache", "prune", "--backbone", kept[0].backbone]) == 0
+    assert not any(entry.folder.exists() for entry in kept)
 
 
 @pytest.mark.parametrize(
