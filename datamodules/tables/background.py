@@ -19,6 +19,7 @@ from datamodules.formats.table_files import Given, Origin, digest_of, origin_of,
 from datamodules.splitting import BACKGROUND, BURIED, SPLITS, THRESHOLD, split_named
 from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
+from datamodules.tables.conversations import with_columns
 from datamodules.tables.loading import Table
 from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row, Splits, folded
@@ -48,8 +49,8 @@ def with_background(
 
     Every text of `source` is of the class `negative`. A column `split` may give the three parts as
     train, dev and test. `role` is the one whose messages the probe reads, if only one's.
-    `prompt` makes the texts if `source` has its columns. With `chat`, the table's plain texts
-    will be read as chats.
+    `prompt` makes the texts, from its columns or else with each plain text for its one column.
+    With `chat`, the table's plain texts will be read as chats.
     """
     rows = [*table.rows] or [row for split in SPLITS for row in table.splits[split]]
     if odd := next((row for row in rows if row.pair or row.marked != row.text), None):
@@ -116,27 +117,42 @@ def _read(
     origin: Origin, text_column: Names, label_column: Names, prompt: str | None, encoding: str
 ) -> list[Row]:
     """A table, or a `.txt` file with a text on each line. Any labels are kept, to be checked."""
+    made = Prompt.parse(prompt) if prompt else None
     if isinstance(origin, Path) and ".txt" in map(str.lower, origin.suffixes):
         lines = {number: line.strip() for number, line in read_lines(origin, encoding)}
         return [
-            Row(text, (0, len(text)), "", f"{origin}, line {number}")
+            _in_prompt(Row(text, (0, len(text)), "", f"{origin}, line {number}"), made)
             for number, text in lines.items()
             if text
         ]
     names = list(dict.fromkeys([names_of(text_column)[0], *USUAL_COLUMNS]))
-    layouts = [Columns((), (), prompt=Prompt.parse(prompt))] if prompt else []
+    layouts = [Columns((), (), prompt=made)] if made else []
     for columns in [*layouts, *(Columns((name,), ()) for name in names)]:
         try:
             sheet = read_sheet(origin, columns.required, encoding)
         except MissingColumns:
             continue
         rows = RowReader(sheet, replace(columns, finds_split=True, needs_labels=False)).rows()
+        rows = rows if columns.prompt else [_in_prompt(row, made) for row in rows]
         labels = sheet.strings(names_of(label_column)[0])
         return [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
     raise UserError(
         f"data.background: {origin} has no column {' or '.join(map(repr, names))}. Name one so, "
         "or give a .txt file with a text on each line."
     )
+
+
+def _in_prompt(row: Row, prompt: Prompt | None) -> Row:
+    """As a saved probe reads it. Bare texts would teach the probe to look for the prompt."""
+    if prompt is None or row.chat:
+        return row
+    if len(prompt.columns) > 1:
+        raise UserError(
+            f"{row.where}: one text cannot fill data.prompt. Give data.background a table with "
+            f"the columns {', '.join(map(repr, prompt.columns))}."
+        )
+    text = prompt.fill({prompt.columns[0]: row.text + row.closing_space})
+    return replace(row, text=text.strip(), closing_space=text[len(text.rstrip()) :])
 
 
 def _readable(row: Row, among_chats: bool, role: str | None) -> Row:
@@ -147,7 +163,8 @@ def _readable(row: Row, among_chats: bool, role: str | None) -> Row:
         return replace(row, span=(0, len(row.text)), second_span=None)
     if role not in (None, "user"):
         raise UserError(f"{row.where}: data.tokens={role} needs a background of chats.")
-    return row.with_chat(Conversation.of_turns(row.text))
+    turn = Conversation.of_turns(row.text)
+    return row.with_chat(with_columns(turn, row.chat_columns or {}, row.where))
 
 
 def _parts(

@@ -169,3 +169,29 @@ def test_a_rolling_probe_must_be_told_which_class_to_look_for(keys):
     unnamed = {"data.background": None, "data.positive_class": None}
     with pytest.raises(UserError, match="positive_class"):
         lightprobe.run("monitor", keys | unnamed | {"data.require_positive_class": False})
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+def test_ordinary_texts_go_into_the_prompt_as_new_ones_do(keys, tmp_path, is_table):
+    ordinary = texts(80, 40, seed=1)
+    if is_table:
+        rows = [{"text": text} for text in ordinary]
+        keys["data.background"] = write(tmp_path / "ordinary.jsonl", rows)
+    rows = [
+        {"said": text, "who": "a", "label": ("calm", "alarm")[n % 2]}
+        for n, text in enumerate(texts(60, 6, seed=0))
+    ]
+    keys |= {"data.train": write(tmp_path / "said.jsonl", rows), "data.prompt": "Bad? {said}\n"}
+    splits = table_of(keys).splits
+    read = {row.text + row.closing_space for row in splits["threshold"] + splits["background"]}
+    assert len(read) == 60
+    assert read <= {f"Bad? {text}\n" for text in ordinary}
+    with pytest.raises(UserError, match="a table with the columns 'who', 'said'"):
+        table_of(keys | {"data.prompt": "{who}: {said}"})
+
+
+def test_an_ordinary_text_keeps_its_system_prompt_as_a_chat(keys, tmp_path):
+    rows = [{"text": text, "system": "Be brief"} for text in texts(80, 40, seed=1)]
+    keys |= {"data.background": write(tmp_path / "ordinary.jsonl", rows), "data.chat": True}
+    opening = {row.chat.messages[0]["content"] for row in table_of(keys).splits["threshold"]}
+    assert opening == {"Be brief"}
