@@ -52,7 +52,7 @@ def run_name(cell: Cell) -> str:
     withheld = [
         key.rpartition(".")[2]
         for key, shared in shared_settings(cell.config).items()
-        if shared != flat[key] and (key not in PATH_KEYS or isinstance(flat[key], Mapping))
+        if shared != flat[key] and (key not in PATH_KEYS or _names_classes(flat[key]))
     ]
     return cell.id if any(f"{key}=" in cell.folder.name for key in withheld) else cell.folder.name
 
@@ -100,6 +100,13 @@ def base_name(path: str) -> str:
 def class_name(name: str) -> str:
     """One short word is a name. A longer label may be a text, such as a reply."""
     return name if re.fullmatch(r"[!-~]{1,24}", name) and "/" not in name else _digest(name)
+
+
+def _names_classes(files: Any) -> bool:
+    """Whether it is a file for each class, or a list with such."""
+    return (
+        any(map(_names_classes, files)) if isinstance(files, list) else isinstance(files, Mapping)
+    )
 
 
 def _test_name(name: str) -> str:

@@ -12,7 +12,9 @@ from agreeing_lstm import config_for, write_lstm_and_table
 from wandb_files import offline_runs, records
 
 import lightprobe
-from lightprobe.views.wandb.sharing import shared_setting
+from lightprobe.config.cells import load_config
+from lightprobe.store.files import Cell
+from lightprobe.views.wandb.sharing import run_name, shared_setting
 
 FOLDER, ROW, LABEL = "zqfolder", "zqrow", "zqlabel"
 SECRETS = (FOLDER, ROW, LABEL, "zqremote", "zqargument", "zqcode", "zqprinted")
@@ -134,3 +136,10 @@ def test_any_other_text_goes_as_a_digest(key):
     first, second = (shared_setting(key, f"{ROW} is {word}") for word in ("one", "two"))
     assert first != second
     assert ROW not in first + second
+
+
+def test_a_run_is_not_named_after_the_classes_of_a_transfer_test():
+    keys = {"data.train": "a.csv", "backbone.name": "m", "data.transfer": [{f"a {LABEL}": "a.txt"}]}
+    keys |= {"backbone.layer": 1}
+    folder = Path(f"out/cells/transfer=_a_{LABEL}_a.txt_-12ab")
+    assert run_name(Cell(load_config("table", keys), "12ab", folder, Path("out"))) == "12ab"
