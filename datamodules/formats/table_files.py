@@ -164,8 +164,22 @@ def digest_of(origin: Origin) -> str:
 
 
 def is_on_disk(origin: Origin) -> bool:
-    parts = [part for _, part in origin.parts] if isinstance(origin, ByClass) else [origin]
-    return all(isinstance(part, Path) for part in parts)
+    return all(isinstance(part, Path) for part in _parts_of(origin))
+
+
+def check_encoding(files: Sequence[Given], encoding: str, key: str = "data.encoding") -> None:
+    """Refuse an encoding that would decode none of the files."""
+    parts = (part for given in files for part in _parts_of(origin_of(given)))
+    is_default = re.fullmatch(r"utf[-_]?8", encoding, re.IGNORECASE)
+    if not (is_default or any(isinstance(part, Path) and not has_types(part) for part in parts)):
+        raise UserError(
+            f"{key} has no effect on Parquet, a saved dataset or a table in memory, whose texts "
+            "are decoded already. Remove it."
+        )
+
+
+def _parts_of(origin: Origin) -> list[Path | InMemory]:
+    return [part for _, part in origin.parts] if isinstance(origin, ByClass) else [origin]
 
 
 def has_types(path: Path) -> bool:

@@ -83,6 +83,11 @@ class Columns:
         return [*opening, *self.texts]
 
     @property
+    def makes_pairs(self) -> bool:
+        """Whether a row is two texts, or the one chat that they make."""
+        return len(self.of_text) > 2 if self.is_minimal_pair else len(self.texts) == 2
+
+    @property
     def required(self) -> list[str]:
         """Those that every row must have."""
         label = self.labels if len(self.labels) == 1 and self.needs_labels else ()
@@ -108,6 +113,16 @@ class Columns:
         return [name for name in names if name not in sheet and name != "text"]
 
     def check(self, sheet: Sheet) -> None:
+        if self.is_minimal_pair and self.scores:
+            raise UserError(
+                "data.baseline_column would give both texts of a minimal pair one score, which "
+                "any probe beats. Give each text a row of its own, and the pair a group column."
+            )
+        if self.is_minimal_pair and self.ask and "text" not in self.ask.columns:
+            raise UserError(
+                "ask.prompt would ask the same of both texts of a minimal pair. Write {text} where "
+                "each should stand."
+            )
         if self.ask and (missing := self.lacking_for_ask(sheet)):
             raise self.ask.lacks(missing, sheet.origin, ", ".join(sheet.names))
         for prompt in filter(None, [self.prompt, self.ask]):

@@ -97,6 +97,7 @@ class RowReader:
             name: sheet.strings(name)
             for name in (columns.ask.columns if columns.ask else ())
             if name in sheet and sheet.index(name) not in chats
+            if not (columns.is_minimal_pair and name == "text")
         }
         asked = [*columns.of_text, columns.group, columns.split, columns.source, *columns.scores]
         asked += columns.labels if columns.needs_labels else ()

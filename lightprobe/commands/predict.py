@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from datamodules.formats.conllu import read_conllu
 from datamodules.formats.sheets import MissingColumns, Place
-from datamodules.formats.table_files import has_types, located
+from datamodules.formats.table_files import check_encoding, has_types, located
 from datamodules.tables.rows import Row
 from datamodules.tables.streaming import Unread, stream_rows
 from datamodules.treebanks.tagged import read_untagged
@@ -58,6 +58,7 @@ def predict(
     """Returns 1 if a row could not be read."""
     load_plugins(plugins)
     path, failed, shown = located(text), 0, list[Line]()
+    check_encoding([path], encoding, "--encoding")
     with _warnings_once():
         probe = load_probe(probe_path, model=model, allow_other_weights=allow_other_weights)
         if conllu:

@@ -71,6 +71,11 @@ class TextEncoder:
         rows = rows_of(self.settings, texts, spans)
         if not pools and rows[0].second_span:
             raise UserError("A probe of two spans has no score for one token.")
+        if takes_pairs(self.settings) and not all(row.pair or row.chat for row in rows):
+            raise UserError(
+                "This probe takes pairs of texts, as it did in training. Give a table with the "
+                "columns that it learned from, or name two with --text-column."
+            )
         is_marked = any(row.marked != row.text for row in rows)
         if spans is None and self.settings.marks_spans != is_marked:
             raise _wrong_spans(self.settings)
@@ -181,8 +186,7 @@ def rows_of(settings: TextSettings, texts: Any, spans: Sequence[Any] | None) -> 
         spans = list(map(_span_offsets, texts, spans))
     items = [text if isinstance(text, str) else list(text) for text in texts]
     columns = columns_of(settings)
-    is_pair = len(columns.texts) == 2 and not columns.is_minimal_pair
-    is_pair |= columns.is_minimal_pair and len(columns.of_text) > 2
+    is_pair = columns.makes_pairs
     if is_pair and not (settings.reads_chats and all(map(_is_chat, items))):
         if not all(not isinstance(pair, str) and len(pair) == 2 for pair in items):
             raise UserError("This probe takes pairs of texts, as it did in training.")
@@ -219,6 +223,10 @@ def columns_of(settings: TextSettings, text_column: Sequence[str] | None = None)
     if text_column:
         return Columns.of(text_column, label, span, None)
     return Columns.of(text, label, span, pair, prompt)
+
+
+def takes_pairs(settings: TextSettings) -> bool:
+    return bool(settings.columns) and columns_of(settings).makes_pairs
 
 
 def _filled(prompt: Prompt, text: Any) -> str:

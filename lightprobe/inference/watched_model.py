@@ -21,6 +21,7 @@ from backbones.text import ALL
 from datamodules.tables.locating import ATTENTION
 from lightprobe.inference.model_check import ModelFinder
 from lightprobe.inference.probe_file import Model, ProbeRecord, TextSettings
+from lightprobe.inference.texts import takes_pairs
 from lightprobe_core.errors import UserError
 
 if TYPE_CHECKING:
@@ -144,10 +145,9 @@ def _diagonals(encoder: nn.Module) -> bytes:
 
 def _watchable(record: ProbeRecord) -> Model:
     texts, trained = record.texts, record.model
-    names = (texts.columns or {}).get("text_column", "")
     if trained is None or trained.kind != "hf":
         raise UserError("Only a probe of a transformers model can watch one as it runs.")
-    if texts.unit != "row" or texts.marks_spans or (isinstance(names, list) and len(names) == 2):
+    if texts.unit != "row" or texts.marks_spans or (takes_pairs(texts) and not texts.reads_chats):
         raise UserError(
             "Only a probe of whole texts or chats can watch a model, and this one reads words, "
             "spans or pairs. Use probe.predict."

@@ -10,8 +10,8 @@ from torch import Tensor
 from backbones.ranges import sizes_of
 from backbones.text import ALL
 from datamodules.formats.class_files import name_of_files
-from datamodules.formats.table_files import digest_of, origin_of
-from datamodules.splitting import TRANSFER, UNSEEN
+from datamodules.formats.table_files import check_encoding, digest_of, origin_of
+from datamodules.splitting import SPLITS, TRANSFER, UNSEEN
 from datamodules.tables.background import with_background
 from datamodules.tables.datamodule import ItemDataModule, TableDataModule, TableOptions, table_folds
 from datamodules.tables.loading import load_table
@@ -60,13 +60,12 @@ class TableTask(LabelTask[TableDataModule]):
     def __init__(self, config: Config, tables: Tables | None = None) -> None:
         super().__init__(config)
         data, tables = config.data, tables or {}
+        transfer = [tables.get(TRANSFER + name_of_files(files), files) for files in data.transfer]
         self.table = load_table(
             tables.get("train", data.train),
             tables.get("dev", data.dev),
             tables.get("test", data.test),
-            transfer=[
-                tables.get(TRANSFER + name_of_files(files), files) for files in data.transfer
-            ],
+            transfer=transfer,
             text_column=data.text_column,
             label_column=data.label_column,
             span_column=data.span_column,
@@ -102,6 +101,9 @@ class TableTask(LabelTask[TableDataModule]):
         self.files, self.notes = self.table.files, self.table.notes
         if prompts := config.steer.prompts:  # Another file makes another cell.
             self.files = {**self.files, PROMPTS + prompts: digest_of(origin_of(prompts))}
+        given = [tables.get(split, getattr(data, split)) for split in SPLITS]
+        given += [*transfer, data.background, config.steer.prompts]
+        check_encoding([part for part in given if part is not None], data.encoding)
         self.has_folds = self.pools_folds = bool(self.table.folds)
         self.refits = self.has_folds and config.protocol == "sound"
         if data.folds != DEFAULTS["data.folds"] and data.cross_validate and not self.has_folds:
@@ -132,6 +134,8 @@ class TableTask(LabelTask[TableDataModule]):
             )
         else:
             self.notes.append("Each label is about a whole text. data.span_column marks a part.")
+            # A token that covers two words is pooled with the rest of its text either way.
+            self.expected_counts = ("shared_subword_words",)
         if is_quantity(self.table.splits["train"][0].label):
             self.use_numbers(several=len(self.table.subtasks) > 1)
 

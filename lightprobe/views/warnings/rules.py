@@ -166,6 +166,8 @@ def describe_lost(
         return ""
     listed = "; ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in lost.items())
     message = f"Skipped or replaced: {listed}."
+    if any(name.endswith("shared_subword_words") for name in lost):
+        message += " A shared subword is one token that covers two words, and stands for both."
     if any(name.startswith("skipped_") for name in lost):  # Whole heads are missing from the mean.
         return message
     if "chats_with_dropped_reasoning" in lost:  # It may be what decides the label.

@@ -270,3 +270,14 @@ def test_a_model_of_sentence_pieces_and_markers_in_plain_words(train, tiny_model
                 inputs = tokenizer(text) if role is None else tokenizer.apply_chat_template(text)
                 feed(model, inputs.convert_to_tensors("pt", prepend_batch_axis=True), first=1)
             assert_close(watch.scores[:, -1], offline(probe, [text]))
+
+
+def test_a_probe_of_prompts_and_replies_as_chats_can_watch(make, model, tokenizer):
+    probe = make(tokens="assistant")
+    columns = probe.record.texts.columns | {"text_column": ["prompt", "reply"]}
+    probe.record = replace(
+        probe.record, texts=replace(probe.record.texts, columns=columns, chat=True)
+    )
+    with probe.watch(model) as watch:
+        feed(model, inputs_of(tokenizer, CHATS[:1]))
+    assert_close(watch.scores[:, -1], offline(probe, [("The cat", "sat")]))

@@ -6,15 +6,20 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import transformers
 from safetensors import safe_open
 from sklearn.metrics import roc_auc_score
 
 import lightprobe
 from lightprobe.cli import main
+from lightprobe.config.cells import load_config
+from lightprobe.tasks.base import make_task
 from lightprobe.views.terminal import plain_console, show_results
+from lightprobe.views.warnings.rules import describe_lost
 from lightprobe_core.errors import UserError
 
 STEMS = ["".join(letters) for letters in itertools.product("bcdf", "aeiou", "lm")]
+UNREAD = {"backbone.name": "never loaded", "backbone.layer": 1}
 
 
 @pytest.fixture
@@ -130,3 +135,57 @@ def test_a_key_that_would_be_ignored_is_refused(run, settings, cause):
     pd.DataFrame({"text": ["one", "two"], "label": list("ab")}).to_csv("u.csv")
     with pytest.raises(UserError, match=cause):
         run({"data.train": "t.csv"}, *(part.replace(":_", ": ") for part in settings.split()))
+
+
+@pytest.fixture
+def answers(run):
+    rows = [(f"Is it {stem}?", f"{stem} is... so!", f"{stem} is not!?", 0.5) for stem in STEMS]
+    frame = pd.DataFrame(rows, columns=["question", "good", "bad", "guess"])
+    frame.to_csv("answers.csv", index=False)
+    frame.to_parquet("answers.parquet")
+    return {"data.train": "answers.csv", "data.minimal_pair": "[good, bad]"}
+
+
+@pytest.mark.filterwarnings("ignore:Nothing is flagged")
+def test_a_probe_of_answers_never_reads_one_without_its_question(run, answers, tiny_models, capsys):
+    probe = run(answers | {"data.text_column": "question"}).probe
+    alone = pd.DataFrame({"question": ["Is it bal?"], "text": ["bal is so"]})
+    alone.to_csv("alone.csv", index=False)
+    with pytest.raises(UserError, match="takes pairs"):
+        probe.predict(alone)
+    for named in ([], ["--text-column", "text"]):
+        assert main(["predict", "out", "alone.csv", *named]) == 2
+        assert "takes pairs" in capsys.readouterr().err
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_models["gpt2"])
+    with pytest.raises(UserError, match="spans or pairs"), probe.watch(model):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"data.baseline_column": "[guess]"}, "one score"),
+        ({"ask.prompt": "Is {good} right?", "ask.answers": "{'0': a, '1': b}"}, "the same of both"),
+        ({"data.train": "answers.parquet", "data.encoding": "latin-1"}, "encoding has no effect"),
+    ],
+)
+def test_what_cannot_tell_anything_of_a_table_is_refused(run, answers, settings, cause):
+    with pytest.raises(UserError, match=cause):
+        run(answers | settings)
+
+
+def test_an_encoding_that_one_file_needs_is_kept(run, answers):
+    Path("more.csv").write_bytes("good,bad\nné,nè\n".encode("latin-1"))
+    keys = {"data.train": "answers.parquet", "data.transfer": ["more.csv"]}
+    keys |= {"data.minimal_pair": ["good", "bad"], "data.encoding": "latin-1"}
+    table = make_task(load_config("table", keys | UNREAD)).table
+    assert [row.text for row in table.splits["transfer:more.csv"]] == ["né", "nè"]
+
+
+def test_a_token_of_two_words_spoils_no_whole_text(run):
+    rows = [(f"{stem} don't won't can't", n % 2) for n, stem in enumerate(STEMS)]
+    pd.DataFrame(rows, columns=["text", "label"]).to_csv("a.csv", index=False)
+    task = make_task(load_config("table", {"data.train": "a.csv"} | UNREAD))
+    counts = {"train_examples": 40, "table_words": 280, "table_shared_subword_words": 240}
+    assert describe_lost(counts, (), task.expected_counts) == ""
+    assert "one token that covers two words" in describe_lost(counts, (), ())
