@@ -81,6 +81,8 @@ FROM_FIRST_SEED = [
 ]
 ASKED = {"method", *(name for name, key in FIELDS.items() if key.role == "question")}
 """These keys change the question, so that scores on either side of them do not compare."""
+FILE_KEYS = ("data.train", "data.name")
+"""Their values name a question without the key."""
 NOT_SETTINGS = {RUN, *(name for name, key in FIELDS.items() if key.role == "apart")}
 
 
@@ -340,8 +342,15 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
         others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
         trainer_keys = [key for key in keys if key.startswith("trainer.")]
         training = telling_keys(cells, trainer_keys, ["task", *asked])
+        labels = [label_name(str(task), column) for column in cells["data.label_column"]]
+        other_tasks = {*frame["task"]} - {task}
+        if len({*labels}) < cells["data.label_column"].nunique() or other_tasks & {*labels}:
+            labels = [str(task)] * len(cells)  # They would not tell the questions apart.
+        elif labels != [task] * len(cells):
+            asked = [key for key in asked if key != "data.label_column"]
         places.loc[cells.index, "question"] = [
-            ", ".join([task, *names]) for names in _named(cells, asked)
+            ", ".join([label, *names])
+            for label, names in zip(labels, _named(cells, asked), strict=True)
         ]
         for column, telling in (("setting", others), ("training", training)):
             places.loc[cells.index, column] = [*map(", ".join, _named(cells, telling))]
@@ -352,9 +361,18 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
 def _named(cells: pd.DataFrame, keys: Sequence[str]) -> list[list[str]]:
     cells = cells.assign(**{key: short_names(cells[key]) for key in keys})
     return [
-        [f"{key}={value_name(row[key])}" for key in keys]
+        [
+            row[key] if key in FILE_KEYS and pd.notna(row[key]) else f"{key}={value_name(row[key])}"
+            for key in keys
+        ]
         for row in cells[["task", *keys]].to_dict("records")
     ]
+
+
+def label_name(task: str, column: Any) -> str:
+    """What is predicted, in the user's word if there is one: the name of a table's label column."""
+    name = " ".join(map(str, column)) if isinstance(column, list) else str(column)
+    return name if task == "label" and not name.lstrip("-").isdecimal() else task
 
 
 def value_name(value: Any) -> str:

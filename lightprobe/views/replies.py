@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from unicodedata import category
 
 from lightprobe.store.result import Result, SteeredReply
+from lightprobe.views.text import printable
 
 
 def replies_by_prompt(result: Result) -> list[Sequence[SteeredReply]]:
@@ -23,12 +23,6 @@ def edits_of(result: Result) -> list[tuple[str, float]]:
         (_name(replies[0], result.classes), fmean(reply.kl_bits for reply in replies))
         for replies in zip(*replies_by_prompt(result), strict=True)
     ]
-
-
-def printable(text: str) -> str:
-    """On one line, with escape codes and other control characters spelt out."""
-    line = " ".join(text.split())
-    return "".join(repr(mark)[1:-1] if category(mark) in ("Cc", "Cs") else mark for mark in line)
 
 
 def _name(reply: SteeredReply, classes: Sequence[str]) -> str:

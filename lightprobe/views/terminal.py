@@ -1,44 +1,56 @@
-"""Results on standard output: a cell as a few short tables, and a study as one."""
+"""Results on standard output: the answer, then a run's tables or a study's chart."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from datamodules.splitting import SOURCE, TRANSFER, UNSEEN
-from lightprobe.store.choice import Choice, as_reported, standing, standing_of
-from lightprobe.store.comparison import describe_models
+from lightprobe.store.choice import Choice, standing
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.evidence import Evidence
 from lightprobe.store.files import describe_older
-from lightprobe.store.frames import CHOSEN_KEYS, MODEL_KEYS, STEP, short_names, telling_keys
+from lightprobe.store.frames import STEP, short_names, telling_keys
 from lightprobe.store.result import Effect, Result, Scores, TestScores, describe_place
 from lightprobe.store.study import Study
-from lightprobe.views.replies import edits_of, printable, replies_by_prompt
+from lightprobe.views.answer import MAX_MODELS, answer_of_run, answers, reported_warnings
+from lightprobe.views.chart import layer_charts
+from lightprobe.views.replies import edits_of, replies_by_prompt
 from lightprobe.views.text import (
-    describe_choice,
     describe_verdicts,
     interval,
     interventions_in,
     joined,
     number,
+    printable,
+    rounded,
     shown_lists,
     source_rows,
+    spelt_out,
     with_deviation,
+    with_interval,
 )
-from lightprobe.views.warnings.evidence import Note, warnings_by_kind
+from lightprobe.views.warnings.evidence import Note
 
-MAX_DESCRIBED = 8
+MAX_ANSWERS = 4
+FEW_ROWS = 8
+"""A study with more shows only its chosen layers."""
 MAX_SHOWN_ROWS = 60
 
 
+class _TextConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:  # type: ignore[override]
+        return super().render_str(spelt_out(text), **options)
+
+
 def plain_console() -> Console:
-    """Users' names and labels are shown as they are, never as markup."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    """Users' names and labels are shown as text, never as markup or as escape codes."""
+    console = _TextConsole(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200  # A log should not have its numbers folded.
     return console
@@ -70,6 +82,7 @@ def _show_lines(lines: Iterable[str], console: Console, style: str | None = None
 
 def show_results(result: Result, console: Console) -> None:
     config, defined = result.config, Definitions.stored_in(result)
+    console.print(f"\n{answer_of_run(result)}", style="bold", soft_wrap=not console.is_terminal)
     console.print(
         f"\n{config.task} from {config.backbone.name}, {describe_place(result)}, "
         f"{config.protocol} protocol\n"
@@ -84,7 +97,7 @@ def show_results(result: Result, console: Console) -> None:
         console.print("\nEach source, tested by a probe that was fitted to the others\n")
         console.print(table_of(columns, body))
     if meaning := describe_twin(result):
-        console.print(f"\n{meaning}", style="bold", soft_wrap=True)
+        console.print(f"\n{meaning}", soft_wrap=True)
     parts: dict[str, TestScores] = {}
     if result.is_table:  # Each label column is a result of its own.
         parts |= result.heads
@@ -213,12 +226,13 @@ def _describe_threshold(result: Result) -> str:
 
 
 def show_study(study: Study, console: Console) -> None:
-    """A row for each setting, then what matters most."""
+    """The answer, the curve over layers, a row for each setting, and the warnings on those."""
     _StudyPrinter(study, console).show()
 
 
 class _StudyPrinter:
     def __init__(self, study: Study, console: Console) -> None:
+        self.study = study
         self.cells, self.summary, self.console = study.cells, study.summary, console
         self.folders = {cell.id: folder for folder, cell in study.stored.current.items()}
         self.table = table = self.summary.table
@@ -229,15 +243,37 @@ class _StudyPrinter:
             self.keys.append("method")
 
     def show(self) -> None:
+        console, choices = self.console, [*self.summary.choices.values()]
+        self._show_answers()
+        charts = layer_charts(self.study, is_plain=console.options.ascii_only)
+        _show_lines([f"\n{chart}" for chart in charts], console)
         self._show_scores()
-        if self.is_best.sum() == 1 and self.table["seeds"].max() == 1:
-            self._show_best(*self.summary.choices.values())
-        else:
+        is_single = len(choices) == 1 and len(choices[0].saved) == 1
+        if is_single:
+            _show_lines(self._describe_best(choices[0]), console)
+        elif len(choices) > min(len(self.study.leading), MAX_MODELS) or self._has_questions:
             self._show_transfer()
-            for cell in [cell for cell in self.cells if replies_by_prompt(cell)][:1]:
-                _show_replies(cell, self.console)
-            _show_lines(self._describe_choices(), self.console)
-            self._show_cautions()
+        for cell in [cell for cell in self.cells if replies_by_prompt(cell)][:1]:
+            _show_replies(cell, console)
+        show_cautions(reported_warnings(self.study, choices), console)
+        _show_lines([describe_older(*self.cells)], console, style="yellow")
+        if is_single:
+            place = "head" if "backbone.head" in self.keys else "layer"
+            folder = self.folders[choices[0].saved[0].results.id]
+            _show_lines([f"The best {place}'s probe is in {folder}"], console)
+
+    @property
+    def _has_questions(self) -> bool:
+        return len(self.study.best_of_questions) > 1
+
+    def _show_answers(self) -> None:
+        found = answers(self.study)
+        for title, paragraphs in [*found.items()][:MAX_ANSWERS]:
+            self.console.print(f"\n{title}", style="bold", soft_wrap=True)
+            for text in paragraphs:  # A log keeps each on one line, for grep.
+                self.console.print(text, soft_wrap=not self.console.is_terminal)
+        if len(found) > MAX_ANSWERS:
+            self.console.print(f"\nThe report answers {len(found) - MAX_ANSWERS:,} more questions.")
 
     def _show_scores(self) -> None:
         defined = Definitions.stored_in(*self.cells)
@@ -251,37 +287,28 @@ class _StudyPrinter:
         for name, intervention in interventions_in(*self.cells).items():
             columns[f"{name}.{intervention.effect}"] = f"{name} (bits)"
             columns[f"{name}.{intervention.control}"] = "control"
-        rows, what_is_cut = self._rows_that_fit()
+        rows = self._marked_rows()
+        if is_cut := self.is_best.any() and len(rows) > FEW_ROWS:
+            rows = self.table[self.is_best]
         self._show_rows(rows, columns | {"mark": "", "layer_score": "layer alone"})
-        if len(rows) < len(self.table):
-            self.console.print(what_is_cut)
+        if is_cut:
+            self.console.print("Each row is at its chosen layer. summary.csv has all layers.")
+        if "layer_score" in rows and (len(self.summary.choices) > MAX_MODELS or STEP in self.keys):
+            self.console.print(
+                "A chosen layer's score is nested: each fold chose without its test."
+            )
         _show_lines([defined.direction(names)], self.console)
         if self.table["seeds"].max() > 1:
             self.console.print("± is the standard deviation over seeds.")
 
-    def _rows_that_fit(self) -> tuple[pd.DataFrame, str]:
-        """With a sentence on how they were picked."""
-        table, keys, is_best = self.table, self.keys, self.is_best
-        if not is_best.any():
-            return table, ""
-        if (
-            STEP in keys and len(table) > MAX_SHOWN_ROWS // 2
-        ):  # Early ones would crowd out the last.
-            return table[
-                is_best
-            ], "Each checkpoint is at its chosen layer. summary.csv has all layers."
+    def _marked_rows(self) -> pd.DataFrame:
+        if not self.is_best.any():
+            return self.table
         candidates, choices = self.summary.cells, self.summary.choices.values()
         marks = {id(candidate): "tied" for choice in choices for candidate in choice.tied}
         for choice in choices:
             marks[id(choice.saved)] = "chosen, nested" if choice.is_led_by_nested else "chosen"
-        marked = table.assign(mark=[marks.get(id(candidate), "") for candidate in candidates])
-        if {*CHOSEN_KEYS} <= {*keys} and len(table) > MAX_SHOWN_ROWS:
-            ranked = marked.loc[sorted(table.index, key=lambda row: standing_of(candidates[row]))]
-            rows = ranked.drop_duplicates([key for key in keys if key != "backbone.head"])
-            return rows.sort_index(), "Each layer is at its best head. summary.csv has all heads."
-        if is_best.sum() > 1 and len(table) > MAX_SHOWN_ROWS:
-            return table[is_best], "Each row is at its chosen layer. summary.csv has all layers."
-        return marked, ""
+        return self.table.assign(mark=[marks.get(id(candidate), "") for candidate in candidates])
 
     def _show_rows(self, rows: pd.DataFrame, columns: Mapping[str, str]) -> None:
         """`columns` has a title for each name. Those that the rows lack are left out."""
@@ -304,21 +331,28 @@ class _StudyPrinter:
         if len(rows) > MAX_SHOWN_ROWS:
             self.console.print(f"summary.csv has {len(rows) - MAX_SHOWN_ROWS:,} more rows.")
 
-    def _show_best(self, choice: Choice) -> None:
-        """Where only the layer varies, one cell is the answer."""
+    def _describe_best(self, choice: Choice) -> Iterator[str]:
+        """Where only the layer varies, one cell is the answer. This is what else it found."""
         best, cells = choice.reported[0].results, self.cells
-        show_results(best, self.console)
-        lines = [*describe_choice(choice)]
+        defined = Definitions.stored_in(best)
+        others = [
+            f"{defined.metric(name).title} {rounded(best.metrics[name], *ends)}"
+            for name, ends in best.intervals.items()
+            if name != best.headline and defined.metric(name).shown in ("in_run", "in_report")
+        ]
+        yield f"Other scores: {joined(*others)}." if others else ""
+        yield _describe_threshold(best)
+        columns = [
+            f"{name} {with_interval(head.metrics[best.headline], *head.interval(best.headline))}"
+            for name, head in best.heads.items()
+            if best.is_table and best.headline in head.metrics
+        ]
+        yield f"By column, at that layer alone: {joined(*columns)}." if columns else ""
         by_layer = {cell.provenance.layer: cell for cell in sorted(cells, key=standing)[::-1]}
         scope = "At each layer's best head: " if len(by_layer) < len(cells) else ""
-        lines += [
-            scope + describe_verdicts(name, [*by_layer.values()])
-            for name in interventions_in(*cells)
-        ]
-        lines.append(_describe_other_warnings(cells, {warning.kind for warning in best.warnings}))
-        place = "head" if "backbone.head" in self.keys else "layer"
-        lines.append(f"The best {place}'s probe is in {self.folders[best.id]}")
-        _show_lines(lines, self.console)
+        for name, intervention in interventions_in(best).items():
+            yield intervention.finding(best.interventions[name])
+            yield scope + describe_verdicts(name, [*by_layer.values()])
 
     def _show_transfer(self) -> None:
         """With several training files, this is the matrix of those against the test files."""
@@ -330,54 +364,3 @@ class _StudyPrinter:
             self.console.print(f"\nTransfer: the {headline} of each probe on each test")
             columns = {f"{test}.{headline}": title for test, title in titles.items()}
             self._show_rows(rows, {str(headline): "own test"} | columns)
-
-    def _describe_choices(self) -> Iterator[str]:
-        """Each choice's nested score and ties, and then how the models of each setting compare."""
-        table, choices = self.table, self.summary.choices
-        if "layer_score" in table and (STEP in self.keys or len(choices) > MAX_DESCRIBED):
-            yield "A chosen layer's score is nested: each fold chose without its test rows."
-        if STEP in self.keys:  # Checkpoints are a course, and no rivals.
-            return
-        others = [key for key in self.keys if key not in CHOSEN_KEYS]
-        names = {key: short_names(table[key]).astype(str) for key in others}
-        by_setting: dict[str, dict[str, Choice]] = {}
-        for row, choice in choices.items():
-            model = "@".join(names[key][row] for key in others if key in MODEL_KEYS)
-            setting = joined(
-                *(f"{key}={names[key][row]}" for key in others if key not in MODEL_KEYS)
-            )
-            by_setting.setdefault(setting, {})[model] = choice
-            if len(choices) <= MAX_DESCRIBED and (text := " ".join(describe_choice(choice))):
-                yield _about(joined(model, setting), text)
-        if len(choices) > MAX_DESCRIBED and "tied_layers" in table:
-            yield "summary.csv names the layers that are tied with each chosen one."
-        if len(by_setting) <= MAX_DESCRIBED:
-            for setting, models in by_setting.items():
-                yield from (_about(setting, line) for line in describe_models(models))
-
-    def _show_cautions(self) -> None:
-        """A warning is quoted from a chosen cell, whose message the tables above bear out."""
-        choices = self.summary.choices.values()
-        cells = as_reported(self.cells, choices)
-        chosen = {cell.results.id for choice in choices for cell in choice.saved}
-        quoted = {}
-        for kind, messages in warnings_by_kind(cells).items():
-            if examples := [index for index in messages if cells[index].id in chosen]:
-                folder = self.folders[cells[examples[0]].id]
-                scope = f"in {len(messages):,} of {len(cells):,} cells, such as {folder.name}"
-                quoted[kind] = f"Warning {scope}: {messages[examples[0]]}"
-        _show_lines(quoted.values(), self.console, style="yellow")
-        _show_lines([_describe_other_warnings(cells, quoted)], self.console)
-        notes = dict.fromkeys(note for cell in cells for note in cell.notes)
-        show_cautions(map(Note, notes), self.console)
-        _show_lines([describe_older(*cells)], self.console, style="yellow")
-
-
-def _describe_other_warnings(cells: Sequence[Result], shown: Container[str]) -> str:
-    warned = warnings_by_kind(cells)
-    others = joined(*(f"{kind} ({len(warned[kind])})" for kind in warned if kind not in shown))
-    return f"Other layers also have these warnings: {others}." if others else ""
-
-
-def _about(subject: str, text: str) -> str:
-    return f"{subject}: {text}" if subject else text

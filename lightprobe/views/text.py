@@ -1,10 +1,11 @@
 """The numbers, lists and sentences that the terminal and the report both show."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any
+from unicodedata import category
 
 from datamodules.splitting import SOURCE
 from lightprobe.config import registry
@@ -14,6 +15,8 @@ from lightprobe.store.result import Effect, Result, describe_place, file_name
 
 MAX_LIST_ROWS = 30
 MAX_NAMED_TIES = 8
+MAX_LISTED = 8
+MAX_PLACES = 6
 
 
 def number(value: Any) -> str:
@@ -29,8 +32,27 @@ def interval(*ends: float) -> str:
     return " to ".join(map(number, ends))
 
 
+def places_for(low: float, high: float) -> int | None:
+    """The decimal places that give an interval's width two digits. None if it has next to none."""
+    if not 10 ** (1 - MAX_PLACES) <= high - low < math.inf:
+        return None
+    return max(1 - math.floor(math.log10(high - low) + 1e-9), 0)
+
+
+def rounded(value: float, low: float, high: float) -> str:
+    """To the digits that this interval bears out. NaN is left out."""
+    if math.isnan(value):
+        return ""
+    places = places_for(low, high)
+    return number(float(value)) if places is None else f"{value:z,.{places}f}"
+
+
+def rounded_interval(low: float, high: float) -> str:
+    return f"{rounded(low, low, high)} to {rounded(high, low, high)}"
+
+
 def with_interval(value: float, low: float, high: float) -> str:
-    return f"{number(value)} ({interval(low, high)})"
+    return f"{rounded(value, low, high)} ({rounded_interval(low, high)})"
 
 
 def with_deviation(mean: float, deviation: float, places: int | None = None) -> str:
@@ -47,6 +69,27 @@ def with_deviation(mean: float, deviation: float, places: int | None = None) -> 
 def joined(*parts: str) -> str:
     """Those that are not empty, with commas between."""
     return ", ".join(filter(None, parts))
+
+
+def listed(items: Iterable[str], word: str = "and", most: int | None = MAX_LISTED) -> str:
+    """Such as "a, b and c", with each item once."""
+    distinct = list(dict.fromkeys(items))
+    if most and len(distinct) > most:
+        distinct[most - 1 :] = [f"{len(distinct) - most + 1} others"]
+    return f" {word} ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
+
+
+def spelt_out(text: str) -> str:
+    """With escape codes and other control characters as text. Tabs and line feeds stay."""
+    return "".join(
+        repr(mark)[1:-1] if category(mark) in ("Cc", "Cs") and mark not in "\t\n" else mark
+        for mark in text
+    )
+
+
+def printable(text: str) -> str:
+    """As `spelt_out`, on one line."""
+    return spelt_out(" ".join(text.split()))
 
 
 def shown_lists(result: Result) -> Iterator[tuple[str, list[dict[str, Any]]]]:
@@ -119,19 +162,20 @@ def _ranges(layers: Sequence[int]) -> str:
 def describe_choice(choice: Choice) -> Iterator[str]:
     """Sentences on the nested score and on the tied layers, where there are any."""
     saved = choice.saved[0].results
-    name = saved.headline
+    name, ends = saved.headline, saved.interval(saved.headline)
     if choice.is_led_by_nested:
         alone = fmean(cell.score() for cell in choice.saved)
         yield (
             f"The test {name} is nested: each fold chose its own layer without its test rows. "
-            f"Alone, {describe_place(saved)} gets {number(alone)}, which the choice can flatter."
+            f"Alone, {describe_place(saved)} gets {rounded(alone, *ends)}, which the choice can "
+            "flatter."
         )
     elif choice.nested:
         value = fmean(nested.results.metrics[name] for nested in choice.nested)
         yield (
             "Under cross-validation, test rows have a say in which layer is best, which can "
             f"flatter it. With each fold choosing by its own dev split, the {name} is "
-            f"{number(value)}."
+            f"{rounded(value, *ends)}."
         )
     if len(choice.tied) < 2:
         return
@@ -144,5 +188,6 @@ def describe_choice(choice: Choice) -> Iterator[str]:
         kind = "layers " if places[0][0].isdecimal() else ""
         yield f"Tied, within one standard error: {kind}{'; '.join(places)}."
     for test in transfers_of(choice):
-        low, high = map(number, choice.range_on(test))
+        ends = saved.other_tests[test].interval(name)
+        low, high = (rounded(end, *ends) for end in choice.range_on(test))
         yield f"On {file_name(test)}, the tied get {name} {low} to {high}."

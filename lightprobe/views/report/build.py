@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from lightprobe.store.study import Study
 from lightprobe.views import curves
+from lightprobe.views.answer import answers
 from lightprobe.views.drawing import Plot, house_style
 from lightprobe.views.report import (
     checkpoints,
@@ -106,6 +107,7 @@ def write_report(output: str | Path) -> Path:
     contents["index.html"] = render(
         "page.html",
         title=study.output.resolve().name,
+        answers=answers(study),
         findings=findings(study),
         cautions=cautions(study),
         notes=[*dict.fromkeys(note for cell in study.cells for note in cell.notes), *advice],

@@ -9,15 +9,21 @@ from lightprobe.store.comparison import describe_models
 from lightprobe.store.files import describe_older
 from lightprobe.store.result import describe_place
 from lightprobe.store.study import Study
+from lightprobe.views.answer import PLACE_KEYS, reported_warnings
 from lightprobe.views.report.checkpoints import describe_courses
 from lightprobe.views.report.dibs_paper import describe_agreement
 from lightprobe.views.report.interventions import describe_effects
 from lightprobe.views.report.question import Question, questions_of
-from lightprobe.views.text import describe_choice, joined, number, source_rows, with_interval
-from lightprobe.views.warnings.evidence import warnings_by_kind
+from lightprobe.views.text import (
+    describe_choice,
+    joined,
+    number,
+    rounded,
+    source_rows,
+    with_interval,
+)
 
 MAX_MODELS = 8
-PLACE_KEYS = ("backbone.site=", "backbone.head=")
 
 
 def findings(study: Study) -> dict[str, list[str]]:
@@ -37,7 +43,7 @@ def _findings(question: Question) -> Iterator[str]:
 
 
 def _describe_model(question: Question, row: Any) -> str:
-    study = question.study
+    study, ends = question.study, (row.low, row.high)
     settings = [part for part in row.setting.split(", ") if not part.startswith(PLACE_KEYS)]
     place = joined(describe_place(study.cells[row.cell]), *settings)
     if len(question.means.query("model == @row.model and init == @row.init")) > 1:
@@ -50,26 +56,26 @@ def _describe_model(question: Question, row: Any) -> str:
     if pd.notna(centre := getattr(row, "centre_of_gravity", None)):
         text += f" The mix's centre of gravity is layer {centre:.1f}."
     if row.baseline_name:
-        text += f" The {row.baseline_name} baseline gets {number(row.baseline)}."
+        text += f" The {row.baseline_name} baseline gets {rounded(row.baseline, *ends)}."
     if pd.notna(row.text_only):
-        text += f" Words and characters alone get {number(row.text_only)}."
+        text += f" Words and characters alone get {rounded(row.text_only, *ends)}."
     cell = study.reported[row.cell]
     for name, rival in cell.other_baselines.items():
         if lead := rival.difference:
-            text += f" The {name} baseline gets {number(rival.metrics[row.headline])}, and the"
-            text += f" probe's lead is {with_interval(lead.value, *lead.interval)}."
+            text += f" The {name} baseline gets {rounded(rival.metrics[row.headline], *ends)},"
+            text += f" and the probe's lead is {with_interval(lead.value, *lead.interval)}."
     held_out = [source for source in source_rows(cell) if source[row.headline] != ""]
     if held_out:
         sign = study.defined.metric(row.headline).sign
         worst = min(held_out, key=lambda source: sign * source[row.headline])
         text += f" Each source was held out in turn. The hardest is {worst['source']}, with"
-        text += f" {number(worst[row.headline])}."
+        text += f" {rounded(worst[row.headline], *ends)}."
     for name, score, low, high in study.transfer_scores(row.place, with_own=False):
         text += f" On {name} it gets {with_interval(score, low, high)}"
         text += ", so it is reversed there." if row.headline == "auroc" and high < 0.5 else "."
     for twin in question.chosen[question.chosen["model"] == row.model].itertuples():
         if twin.init != row.init:
-            text += f" The {twin.init} twin gets {number(twin.score)}"
+            text += f" The {twin.init} twin gets {rounded(twin.score, *ends)}"
             for metric in study.defined.shown("everywhere"):
                 ours, theirs = (study.means.at[one.place, metric.name] for one in (row, twin))
                 if pd.notna(theirs) and pd.notna(ours):
@@ -79,7 +85,7 @@ def _describe_model(question: Question, row: Any) -> str:
 
 
 def cautions(study: Study) -> list[str]:
-    """What is missing, then each kind of warning once."""
+    """What is missing, then each kind of warning that a reported cell has, once."""
     lines = []
     if study.unfinished:
         lines.append(f"The study is partly done: {study.unfinished:,} cells have no result yet.")
@@ -89,12 +95,4 @@ def cautions(study: Study) -> list[str]:
     for name, error in study.failures.items():
         by_error.setdefault(error, []).append(name)
     lines += [f"{len(names):,} failed, such as {names[0]}: {e}" for e, names in by_error.items()]
-    for messages in warnings_by_kind(study.reported).values():
-        # A cell that the findings speak of is the most telling example.
-        index = next((n for n in study.leading["cell"] if n in messages), min(messages))
-        message = messages[index]
-        model, question = study.places.loc[index, ["model", "question"]]
-        where = f"{question} from {model}, {describe_place(study.cells[index])}"
-        scope = f"In {len(messages):,} of {len(study.cells):,} cells, such as {where}: "
-        lines.append(scope + message if len(study.cells) > 1 else message)
-    return lines
+    return lines + reported_warnings(study, study.choices.values())

@@ -62,9 +62,15 @@ def by_layer(question: Question) -> Iterator[Plot]:
     if not (models := list(layers.index[layers > 1])):
         return
     settings = sorted(means["setting"].unique(), key=natural_order)
-    figure, all_axes = panels(len(models[:MAX_PANELS]), sharey=True)
-    for axes, model in zip(all_axes, models, strict=False):
-        _draw_model(axes, question, means[means["model"] == model], settings)
+    # Colour can tell models apart only if it is not needed for a few settings.
+    is_shared = 1 < len(models) <= MAX_LINES and not 1 < len(settings) <= FEW_SETTINGS
+    if is_shared:
+        figure, all_axes = panels(1, height=2)
+    else:
+        figure, all_axes = panels(len(models[:MAX_PANELS]), sharey=True)
+    for index, model in enumerate(models[:MAX_PANELS]):
+        axes, colour = (all_axes[0], index) if is_shared else (all_axes[index], None)
+        _draw_model(axes, question, means[means["model"] == model], settings, colour)
     all_axes[0].set_ylabel(question.headline)
     legend_below(figure)
     caption = f"{question.name} by layer. Bands are 95% intervals, averaged over any seeds."
@@ -77,14 +83,21 @@ def by_layer(question: Question) -> Iterator[Plot]:
     yield Plot("layers", caption + left_out(len(models), MAX_PANELS), figure)
 
 
-def _draw_model(axes: Axes, question: Question, rows: pd.DataFrame, settings: list[str]) -> None:
-    """Where settings are few each gets a colour. Where they are many, only the best is legible."""
+def _draw_model(
+    axes: Axes, question: Question, rows: pd.DataFrame, settings: list[str], colour: int | None
+) -> None:
+    """Where settings are few each gets a colour. Where they are many, only the best is legible.
+
+    In a panel that models share, each has its `colour`.
+    """
     study, model, chosen = question.study, rows["model"].iloc[0], best_first(rows).head(1)
     shown = settings if len(settings) <= FEW_SETTINGS else [*chosen["setting"]]
     drawn = rows[rows["setting"].isin(shown)]
     for (setting, init), line in drawn.groupby(["setting", "init"]):
         index = shown.index(setting) if len(shown) > 1 else list(INIT_DASHES).index(init)
         label = f"{short(setting)}, {init}" if len(shown) > 1 else init
+        if colour is not None:
+            index, label = colour, short(line["label"].iloc[0], 40)
         line_with_band(
             axes, line["layer"], line[SCORE_AND_INTERVAL], line_style(index, init), label
         )
@@ -92,20 +105,22 @@ def _draw_model(axes: Axes, question: Question, rows: pd.DataFrame, settings: li
     if rows["text_only"].notna().any():
         axes.axhline(rows["text_only"].mean(), label="text only", linestyle="--", **LEVEL)
     cell = study.cells[chosen["cell"].iloc[0]]
+    whose = "" if colour is None else f"{short(model)}: "
+    level = LEVEL if colour is None else LEVEL | {"color": COLOURS[colour]}
     for name, dashes in zip(cell.other_baselines, cycle(BASELINE_DASHES)):
         if name in cell.baselines:
-            axes.axhline(cell.baselines[name], label=short(name), linestyle=dashes, **LEVEL)
+            axes.axhline(cell.baselines[name], label=whose + short(name), linestyle=dashes, **level)
     trained = question.means.query("model == @model and not is_random")
     for blend in (
         best_first(trained[trained["layer"].map(is_blend).astype(bool)]).head(1).itertuples()
     ):
-        axes.axhline(blend.score, label=f"{blend.layer} of layers", **LEVEL)
+        axes.axhline(blend.score, label=f"{whose}{blend.layer} of layers", **level)
     axes.plot(chosen["layer"], chosen["score"], label="chosen", **CHOSEN)
     tied = {candidate[0].results.id for candidate in study.choices[question.name, model].tied}
     is_tied = drawn["cell"].map(study.frame["cell"]).isin(tied) & drawn["control"].eq("")
     if len(others := drawn[is_tied].drop(chosen.index, errors="ignore")):
         axes.plot(others["layer"], others["score"], label="tied with it", **TIED)
-    axes.set_title(short(model))
+    axes.set_title(short(model if colour is None else question.name, 44))
     layer_axis(axes)
 
 

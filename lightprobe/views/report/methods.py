@@ -15,9 +15,8 @@ from lightprobe.store.files import natural_order
 from lightprobe.store.result import ASKED, LIKELIHOOD, PROMPTS, Result, describe_layer, is_blend
 from lightprobe.store.study import Study, value_name
 from lightprobe.views.replies import replies_by_prompt
-from lightprobe.views.text import interventions_in
+from lightprobe.views.text import interventions_in, listed
 
-MAX_LISTED = 8
 CONTROLS = {
     "word_type": "arbitrary labels for word types (Hewitt and Liang 2019)",
     "shuffle": "shuffled labels",
@@ -27,7 +26,15 @@ CONTROLS = {
 
 
 def methods_paragraph(study: Study) -> str:
-    parts = (_on_models_and_data, _on_probes, _on_splits, _on_scores, _on_the_choice, _on_software)
+    parts = (
+        _on_models_and_data,
+        _on_templates,
+        _on_probes,
+        _on_splits,
+        _on_scores,
+        _on_the_choice,
+        _on_software,
+    )
     return " ".join(sentence for part in parts for sentence in part(study))
 
 
@@ -35,22 +42,72 @@ def _on_models_and_data(study: Study) -> Iterator[str]:
     cells, frame = study.cells, study.frame
     tasks = "; ".join(study.defined.tasks[task] for task in frame["task"].unique())
     last = [cells[index] for index in study.places.index[~study.places["is_earlier"]]]
-    yield f"We probed {_listed(map(_model, last))}, with frozen weights, for {tasks}."
+    yield f"We probed {listed(map(_model, last))}, with frozen weights, for {tasks}."
     for run, course in study.courses.groupby("run"):
-        steps = _listed(map("{:.0f}".format, course["step"]), most=None)
+        steps = listed(map("{:.0f}".format, course["step"]), most=None)
         yield f"The checkpoints of {run} were from steps {steps}; the last stands for the model."
-    yield f"The data were {_listed(name for cell in cells for name in _data(cell))}."
-    transfers = (name_of_files(files) for cell in cells for files in cell.config.data.transfer)
-    if others := _listed(Path(name).name for name in transfers):
-        yield f"The probes were also tested on {others}."
-    if ordinary := _listed(Path(name).name for name in frame["data.background"].dropna()):
-        yield f"Separate parts of {ordinary} joined the training negatives and set the threshold."
-    if pooling := _values(frame["backbone.pooling"], default="mean"):
-        yield f"Vectors were pooled by the rule '{pooling}' in place of the mean."
-    if tokens := _values(frame["data.tokens"]):
-        yield f"The tokens that were read were chosen by the rule '{tokens}'."
-    if limit := _values(frame["data.limit"]):
-        yield f"Each split or word list was cut to at most {limit} items."
+    yield f"The data were {listed(name for cell in cells for name in _data(cell))}."
+    yield from _by_value(study, "The probes were also tested on {}.", map(_transfers, cells))
+    ordinary = (Path(cell.config.data.background or "").name for cell in cells)
+    sentence = "Separate parts of {} joined the training negatives and set the threshold."
+    yield from _by_value(study, sentence, ordinary)
+    sentence = "Vectors were pooled by the rule '{}' in place of the mean."
+    yield from _by_key(study, sentence, "backbone.pooling", default="mean")
+    yield from _by_key(
+        study, "The tokens that were read were chosen by the rule '{}'.", "data.tokens"
+    )
+    yield from _by_key(study, "Each split or word list was cut to at most {} items.", "data.limit")
+
+
+def _on_templates(study: Study) -> Iterator[str]:
+    yield from _by_key(
+        study, 'Each text was made from its row by the template "{}".', "data.prompt"
+    )
+    yield from _by_value(study, "Chats were written with {}.", map(_chat_template, study.cells))
+    yield from _by_key(study, 'The system prompt was "{}".', "data.system")
+    opened = (cell.config.data.generation_prompt for cell in study.cells)
+    yield from _where(study, "Each chat ended with the opening of the assistant's turn.", opened)
+    yield from _by_key(study, 'The model was asked "{}".', "ask.prompt")
+
+
+def _chat_template(cell: Result) -> str:
+    if not (template := cell.provenance.chat_template):
+        return ""
+    lender, source = cell.config.backbone.chat_template, template["source"]
+    if not source:
+        return "no chat template"
+    text = f"the chat template of {lender}" if lender else "the model's own chat template"
+    if given := cell.config.data.template_kwargs:
+        text += f" ({', '.join(f'{key}={value}' for key, value in given.items())})"
+    return text
+
+
+def _transfers(cell: Result) -> str:
+    return listed(Path(name_of_files(files)).name for files in cell.config.data.transfer)
+
+
+def _where(study: Study, sentence: str, holds: Iterable[object]) -> Iterator[str]:
+    """The sentence if it holds for any cell, with their count if it does not hold for all."""
+    count, cells = sum(map(bool, holds)), len(study.cells)
+    if count == cells:
+        yield sentence
+    elif count:
+        yield f"In {count:,} of the {cells:,} runs, {sentence[0].lower()}{sentence[1:]}"
+
+
+def _by_value(study: Study, sentence: str, values: Iterable[str]) -> Iterator[str]:
+    """`sentence` has a place for a cell's value. It does not hold where that is empty."""
+    values = list(values)
+    named = sorted(filter(None, values), key=lambda value: natural_order(f"={value}"))
+    yield from _where(study, sentence.format(listed(named, "or")), values)
+
+
+def _by_key(study: Study, sentence: str, key: str, default: object = None) -> Iterator[str]:
+    values = (
+        "" if pd.isna(value) or value == default else value_name(value)
+        for value in study.frame[key]
+    )
+    yield from _by_value(study, sentence, values)
 
 
 def _on_probes(study: Study) -> Iterator[str]:
@@ -58,39 +115,39 @@ def _on_probes(study: Study) -> Iterator[str]:
         return
     kinds, layers = _values(trained["probe.kind"]), _layers(trained["backbone.layer"])
     yield f"Probes ({kinds}) read {layers} under the {_values(trained['protocol'])} protocol."
-    if sites := _values(trained["backbone.site"], default="residual"):
-        yield f"Within a layer's block they read the site {sites}."
+    sentence = "Within a layer's block they read the site {}."
+    yield from _by_key(study, sentence, "backbone.site", default="residual")
     for name, rows in trained.groupby("probe.solver"):
         # A description names config keys in braces.
         parts = re.split(r"[{}]", registry.solver_of(name).description)
         parts[1::2] = [_values(rows[key]) for key in parts[1::2]]
-        yield f"They were {''.join(parts)}."
-    if hidden := _values(trained["probe.hidden"]):
-        yield f"Hidden layers had {hidden} units."
+        yield from _where(study, f"They were {''.join(parts)}.", study.frame.index.isin(rows.index))
+    yield from _by_key(study, "Hidden layers had {} units.", "probe.hidden")
     structural = [name for name, task in registry.TASKS.items() if task.is_structural]
     if rank := _values(trained["probe.rank"][trained["task"].isin(structural)]):
         yield f"Structural probes had rank {rank}."
-    if any(cell.provenance.precision == "bfloat16" for cell in study.cells):
-        yield "Probes were trained in mixed precision (bfloat16)."
-    if trained["data.standardise"].all():
-        yield "Features were standardised by the training data's mean and deviation."
+    is_mixed = (cell.provenance.precision == "bfloat16" for cell in study.cells)
+    yield from _where(study, "Probes were trained in mixed precision (bfloat16).", is_mixed)
+    sentence = "Features were standardised by the training data's mean and deviation."
+    yield from _where(study, sentence, trained["data.standardise"])
 
 
 def _on_splits(study: Study) -> Iterator[str]:
     cells = study.cells
-    if folds := _listed(filter(None, map(_folds, cells)), "or"):
+    if folds := listed(filter(None, map(_folds, cells)), "or"):
         yield f"Cross-validated probes were scored on {folds} folds."
-    if sources := _values(study.frame["data.source_column"]):
-        yield f"Each value of {sources} was a fold, so every test was of an unseen source."
-    if any(is_chosen_over_folds(cell) and cell.config.data.transfer for cell in cells):
-        yield "Tests on other files used a final fit to all rows, less any dev share for Adam."
-    if groups := _values(study.frame["data.group_column"]):
-        yield f"Rows that share a value of {groups} were split and resampled together."
-    if any(map(_finds_related_rows, cells)):
-        yield (
-            "Rows that were copies, shared a key, or were mutual nearest neighbours by word TF-IDF "
-            "were split and resampled together."
-        )
+    sentence = "Each value of {} was a fold, so every test was of an unseen source."
+    yield from _by_key(study, sentence, "data.source_column")
+    sentence = "Tests on other files used a final fit to all rows, less any dev share for Adam."
+    refitted = (is_chosen_over_folds(cell) and cell.config.data.transfer for cell in cells)
+    yield from _where(study, sentence, refitted)
+    sentence = "Rows that share a value of {} were split and resampled together."
+    yield from _by_key(study, sentence, "data.group_column")
+    sentence = (
+        "Rows that were copies, shared a key, or were mutual nearest neighbours by word TF-IDF "
+        "were split and resampled together."
+    )
+    yield from _where(study, sentence, map(_finds_related_rows, cells))
 
 
 def _folds(cell: Result) -> str:
@@ -108,11 +165,11 @@ def _finds_related_rows(cell: Result) -> bool:
 
 def _on_scores(study: Study) -> Iterator[str]:
     cells, described = study.cells, study.defined.scores
-    if any(cell.text_only for cell in cells):
-        yield (
-            "The text-only baseline was an exact linear model of TF-IDF over word and character "
-            "n-grams, on the same splits."
-        )
+    sentence = (
+        "The text-only baseline was an exact linear model of TF-IDF over word and character "
+        "n-grams, on the same splits."
+    )
+    yield from _where(study, sentence, (cell.text_only for cell in cells))
     others = {name for cell in cells for name in cell.other_baselines}
     if ASKED in others:
         yield "The asked baseline was the model's log-probability of each class's answer."
@@ -120,11 +177,13 @@ def _on_scores(study: Study) -> Iterator[str]:
         yield "The model_likelihood baseline was the mean log-probability of a text's tokens."
     if others - {ASKED}:
         yield "The sign and scale of a baseline that is one score were fitted to training rows."
-    if scores := [name for cell in cells for name in cell.config.scores]:
-        yield f"We also measured {_listed(described.get(name, name) for name in scores)}."
-    if controls := [name for cell in cells for name in cell.config.controls]:
-        yield f"The controls were {_listed(CONTROLS.get(name, name) for name in controls)}."
-    yield from (intervention.description for intervention in interventions_in(*cells).values())
+    scores = (listed(described.get(name, name) for name in cell.config.scores) for cell in cells)
+    yield from _by_value(study, "We also measured {}.", scores)
+    controls = (listed(CONTROLS.get(name, name) for name in cell.config.controls) for cell in cells)
+    yield from _by_value(study, "The controls were {}.", controls)
+    for name, intervention in interventions_in(*cells).items():
+        is_judged = (name in interventions_in(cell) for cell in cells)
+        yield from _where(study, intervention.description, is_judged)
     if any(map(replies_by_prompt, cells)):
         yield (
             "At the chosen layer, we added multiples of the distance between the class means along "
@@ -163,16 +222,14 @@ def _on_the_choice(study: Study) -> Iterator[str]:
 def _on_software(study: Study) -> Iterator[str]:
     origins = [cell.provenance for cell in study.cells]
     versions = [" ".join(package) for origin in origins for package in origin.versions.items()]
-    devices = _listed(origin.device for origin in origins)
-    yield f"The software was {_listed(versions, most=None)}, run on: {devices}."
+    devices = listed(origin.device for origin in origins)
+    yield f"The software was {listed(versions, most=None)}, run on: {devices}."
 
 
-def _values(column: pd.Series, default: object = None) -> str:
-    """Such as "1, 2 or 10". Empty if the column holds only `default`."""
-    values = sorted(
-        column[column != default].dropna(), key=lambda value: natural_order(f"={value}")
-    )
-    return _listed(map(value_name, values), "or")
+def _values(column: pd.Series) -> str:
+    """Such as "1, 2 or 10"."""
+    values = sorted(column.dropna(), key=lambda value: natural_order(f"={value}"))
+    return listed(map(value_name, values), "or")
 
 
 def _layers(layers: Iterable[Any]) -> str:
@@ -181,7 +238,7 @@ def _layers(layers: Iterable[Any]) -> str:
         return " or ".join([*([_layers(numbers)] if numbers else []), *map(describe_layer, blends)])
     first, *others = sorted(layers)
     is_run = len(others) > 1 and others[-1] - first == len(others)
-    which = f"{first} to {others[-1]}" if is_run else _listed(map(str, [first, *others]))
+    which = f"{first} to {others[-1]}" if is_run else listed(map(str, [first, *others]))
     return f"layers {which}" if others else f"layer {which}"
 
 
@@ -204,10 +261,3 @@ def _data(cell: Result) -> list[str]:
         if not name.startswith((TRANSFER, PROMPTS))
     ]
     return files or ["each model's own vocabulary"]
-
-
-def _listed(items: Iterable[str], word: str = "and", most: int | None = MAX_LISTED) -> str:
-    distinct = list(dict.fromkeys(items))
-    if most and len(distinct) > most:
-        distinct[most - 1 :] = [f"{len(distinct) - most + 1} others"]
-    return f" {word} ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))

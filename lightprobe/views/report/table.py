@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.store.frames import csv_text
-from lightprobe.views.terminal import number
+from lightprobe.views.text import number, printable
 
 MAX_TABLES_OF_A_KIND = 8
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -83,9 +83,9 @@ def table_from(name: str, caption: str, rows: Sequence[dict[str, Any]]) -> Itera
 
 
 def latex_text(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+    return printable(text).translate(str.maketrans(_LATEX))
 
 
 def _markdown_text(text: str) -> str:
     # An underscore between two letters is never emphasis.
-    return re.sub(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))

@@ -13,7 +13,9 @@ from lightprobe.views.report.question import (
 )
 from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, ReportTable, table_from
 from lightprobe.views.text import (
-    interval,
+    places_for,
+    rounded,
+    rounded_interval,
     shown_lists,
     source_rows,
     with_deviation,
@@ -30,12 +32,20 @@ def models(study: Study) -> Iterator[ReportTable]:
             "Layer": row.layer,
             "Setting": row.setting,
             "Metric": row.headline,
-            "Score": with_deviation(row.score, row.score_seed_sd),
-            "95% interval": interval(row.low, row.high),
-            **_choice_columns(study.choices[row.question, row.model]),
-            "Baseline": row.baseline,
-            "Text only": row.text_only,
-            "Random": None if row.is_random else twins.get((row.question, row.model, "random")),
+            "Score": with_deviation(row.score, row.score_seed_sd, places_for(row.low, row.high)),
+            "95% interval": rounded_interval(row.low, row.high),
+            **_choice_columns(study.choices[row.question, row.model], row.low, row.high),
+            **{
+                title: rounded(score, row.low, row.high)
+                for title, score in {
+                    "Baseline": row.baseline,
+                    "Text only": row.text_only,
+                    "Random": None
+                    if row.is_random
+                    else twins.get((row.question, row.model, "random")),
+                }.items()
+                if score is not None
+            },
         }
         for row in study.leading.itertuples()
     ]
@@ -47,20 +57,23 @@ def models(study: Study) -> Iterator[ReportTable]:
     return table_from("models", caption, rows)
 
 
-def _choice_columns(choice: Choice) -> dict[str, Any]:
+def _choice_columns(choice: Choice, low: float, high: float) -> dict[str, Any]:
     """Whichever of the nested score and the layer's own does not lead, and the tied layers."""
     columns: dict[str, Any] = {}
     if choice.is_led_by_nested:
-        columns["That layer alone"] = fmean(cell.score() for cell in choice.saved)
+        columns["That layer alone"] = rounded(
+            fmean(cell.score() for cell in choice.saved), low, high
+        )
     elif choice.nested:
-        columns["Nested"] = fmean(cell.score() for cell in choice.nested)
+        columns["Nested"] = rounded(fmean(cell.score() for cell in choice.nested), low, high)
     return columns | {"Tied": tied_places(choice) if len(choice.tied) > 1 else ""}
 
 
 def baselines(study: Study) -> Iterator[ReportTable]:
     rows = [
-        {"Task": row.question, "Model": row.label, "Metric": row.headline, "Probe": cell.score}
-        | {"Baseline": name, "Its score": rival.metrics[row.headline]}
+        {"Task": row.question, "Model": row.label, "Metric": row.headline}
+        | {"Probe": rounded(cell.score, row.low, row.high), "Baseline": name}
+        | {"Its score": rounded(rival.metrics[row.headline], row.low, row.high)}
         | {"The probe's lead": with_interval(lead.value, *lead.interval)}
         for row in study.leading.itertuples()
         if (cell := study.reported[row.cell]).other_baselines
@@ -92,8 +105,8 @@ def by_quantity(study: Study) -> Iterator[ReportTable]:
             "Model": row.label,
             "Layer": row.layer,
             "Quantity": name,
-            "R2": scores.metrics["r2"],
-            "95% interval": interval(*scores.intervals["r2"]),
+            "R2": rounded(scores.metrics["r2"], *scores.intervals["r2"]),
+            "95% interval": rounded_interval(*scores.intervals["r2"]),
             "Text only": scores.text_only.metrics.get("r2") if scores.text_only else None,
         }
         for row in study.leading.itertuples()

@@ -28,7 +28,7 @@ from lightprobe.views.report.question import (
 )
 from lightprobe.views.report.table import ReportTable, table_from
 from lightprobe.views.text import (
-    interval,
+    rounded,
     with_interval,
 )
 
@@ -68,7 +68,8 @@ def matrices(study: Study) -> Iterator[Plot]:
         scores = scores.dropna(how="all").dropna(axis=1, how="all").iloc[:MAX_ROWS, :MAX_ROWS]
         if min(scores.shape) < 2:
             continue
-        scores = scores.rename(index=_training_name, columns=study.transfers)
+        names = _training_names([*scores.index])
+        scores = scores.set_axis(names).rename(columns=study.transfers)
         # In the order of the tests, so that a file's test on itself lies on the diagonal.
         order = [*study.transfers.values()]
         places = [[*order, name].index(name) for name in scores.index]
@@ -77,8 +78,10 @@ def matrices(study: Study) -> Iterator[Plot]:
         yield Plot(f"transfer-matrix-{count}", caption, figure)
 
 
-def _training_name(question: str) -> str:
-    return short(question.rpartition("=")[2] if question.count("=") == 1 else question)
+def _training_names(questions: list[str]) -> list[str]:
+    """Without the label, if all share it."""
+    labels, _, rests = zip(*(question.partition(", ") for question in questions), strict=True)
+    return [*map(short, rests if len(set(labels)) == 1 else questions)]
 
 
 def _draw_matrix(scores: pd.DataFrame, headline: str) -> Figure:
@@ -110,9 +113,12 @@ def transfer_table(study: Study) -> Iterator[ReportTable]:
             for name, *scores in study.transfer_scores(row.place)
         }
         for test in transfers_of(choice) if len(choice.tied) > 1 else ():
-            tests[f"Tied layers on {study.transfers[test]}"] = interval(*choice.range_on(test))
+            ends = study.cells[row.cell].other_tests[test].interval(row.headline)
+            tied = (rounded(score, *ends) for score in choice.range_on(test))
+            tests[f"Tied layers on {study.transfers[test]}"] = " to ".join(tied)
         if tests:
             about = {"Task": row.question, "Model": row.label, "Layer": row.layer}
-            rows.append(about | {"Metric": row.headline, "Own test": row.score} | tests)
+            score = rounded(row.score, row.low, row.high)
+            rows.append(about | {"Metric": row.headline, "Own test": score} | tests)
     caption = "Transfer: each probe, at its chosen layer, on each further test."
     return table_from("transfer", caption, rows)

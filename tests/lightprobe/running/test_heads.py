@@ -77,7 +77,7 @@ def test_the_planted_head_is_chosen_drawn_and_saved(planted, capsys):
     assert best["auroc"] > 0.99 > 0.95 > summary["auroc"].nlargest(2).iloc[1]
     [folder] = Path("out/cells").glob(f"*layer={LAYER},head={HEAD}-*")
     shown = capsys.readouterr().out
-    assert f"layer {LAYER}, head {HEAD}, sound protocol" in shown
+    assert f"The choice fell on layer {LAYER}, head {HEAD}." in shown
     assert f"The best head's probe is in {folder}" in shown
     page = Path("out/report/index.html").read_text()
     assert f"at layer {LAYER}, head {HEAD}, which was chosen" in page

@@ -116,7 +116,7 @@ def test_tables_are_in_order_of_step_and_choose_only_layers(done):
     show_study(
         Study(done.output, done.folders), Console(file=(printed := io.StringIO()), width=200)
     )
-    rows = [line.split()[0] for line in printed.getvalue().splitlines() if "chosen" in line]
+    rows = [line.split()[0] for line in printed.getvalue().splitlines() if "  chosen" in line]
     assert [*dict.fromkeys(rows)] == [*map(str, SIGNALS)]
 
 

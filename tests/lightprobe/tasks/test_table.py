@@ -157,9 +157,9 @@ def test_several_files_give_a_matrix_in_the_terminal_and_the_report(capsys):
     assert "On a.csv: The probe is reversed" in printed
     assert "On b.csv: The probe is reversed" in printed
     page = Path("out/report/index.html").read_text()
-    assert page.index('id="figures"') < page.index('id="findings"')
+    assert page.index('id="answer"') < page.index("<figure") < page.index('id="findings"')
     assert "so it is reversed there" in page
-    drawn = {path.stem.removeprefix("label-data-train-a-csv-") for path in Path().rglob("*.pdf")}
+    drawn = {path.stem.removeprefix("label-a-csv-") for path in Path().rglob("*.pdf")}
     assert {"transfer-matrix-1", "layers", "transfer", "roc", "calibration", "confusion"} < drawn
     errors = pd.read_csv("out/report/tables/errors-1.csv")
     assert (errors["Gold"] != errors["Predicted"]).all()

@@ -132,7 +132,9 @@ def test_the_tables_agree_with_the_stored_results(study):
     best = cells.loc[cells.groupby("backbone.name")["dev_loss"].idxmin()]
     shown = tables["models"].query("Task == 'upos'")
     assert shown["Layer"].tolist() == [str(layer) for layer in best["layer"]]
-    assert shown["Random"].tolist() == [f"{x:.4f}" for x in best["control.random.accuracy"]]
+    assert [*map(float, shown["Random"])] == pytest.approx(
+        best["control.random.accuracy"].tolist(), abs=0.0005
+    )
     family = tables["families"].query("Task == 'upos'")["Score"].iloc[0]
     assert family == f"{best['accuracy'].mean():.4f} ± {best['accuracy'].std():.4f}"
     counts = tables["quartiles-1"].iloc[:, 1:].astype(int).to_numpy()

@@ -106,7 +106,7 @@ def test_a_solved_task_is_not_called_unconverged(quick):
 
 @pytest.mark.slow
 def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, monkeypatch):
-    monkeypatch.setattr(terminal, "MAX_SHOWN_ROWS", 5)
+    monkeypatch.setattr(terminal, "FEW_ROWS", 5)
     rows = [f"{n}{end},{end}\n" for n in range(200) for end in ("tas", "ins")]
     Path("a.csv").write_text("text,label\n" + "".join(rows))  # Layer 0 sees only the s.
     overrides = (
@@ -118,7 +118,7 @@ def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, mo
     assert len(re.findall(r"^[01] .* 1\.0000 ", shown, re.M)) == 2
     assert "Each row is at its chosen layer" in shown
     assert "Warning" not in shown
-    assert "Other layers also have these warnings: not_above_baseline (2)." in shown
+    assert sum("not_above_baseline" in codes(cell) for cell in done.results) == 2
 
 
 @pytest.mark.parametrize(
