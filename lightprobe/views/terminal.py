@@ -251,6 +251,9 @@ class _StudyPrinter:
         is_single = len(choices) == 1 and len(choices[0].saved) == 1
         if is_single:
             _show_lines(self._describe_best(choices[0]), console)
+            for effect in choices[0].saved[0].results.interventions.values():
+                if effect.strengths and effect.verdict:
+                    console.print("", _effect_table(effect), "")
         elif len(choices) > min(len(self.study.leading), MAX_MODELS) or self._has_questions:
             self._show_transfer()
         for cell in [cell for cell in self.cells if replies_by_prompt(cell)][:1]:
