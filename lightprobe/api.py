@@ -169,7 +169,7 @@ def _run(
 
 @dataclass(frozen=True, repr=False)
 class Finished(Run):
-    """It shows as a short table, with a row for each model at its chosen layer."""
+    """It shows as the answer, one figure, and a row for each model at its chosen layer."""
 
     loaded: Loaded | None = None
 
@@ -213,20 +213,17 @@ class Finished(Run):
         return write_report(self.output)
 
     def __repr__(self) -> str:
-        table = self.summary.to_string(index=False, float_format=_number) if self.results else ""
-        return "\n".join([table, *self._remarks])
+        from lightprobe.views.notebook import as_text
+
+        if self.results:
+            return as_text(self._study)
+        failed = [f"Failed: {folder.name}: {error}" for folder, error in self.failures.items()]
+        return "\n".join([*failed, f"Results are in {self.output}"])
 
     def _repr_html_(self) -> str:
-        table = self.summary.to_html(index=False, float_format=_number) if self.results else ""
-        return table + "".join(f"<p>{escape(line)}</p>" for line in self._remarks)
+        from lightprobe.views.notebook import as_html
 
-    @property
-    def _remarks(self) -> list[str]:
-        from lightprobe.views.report.findings import cautions
-
-        failed = [f"Failed: {folder.name}: {error}" for folder, error in self.failures.items()]
-        lines = [f"Warning: {line}" for line in cautions(self._study)] if self.results else failed
-        return [*lines, f"Results are in {self.output}"]
+        return as_html(self._study) if self.results else f"<pre>{escape(repr(self))}</pre>"
 
     @cached_property
     def _study(self) -> "Study":
@@ -245,10 +242,6 @@ class Finished(Run):
                 "its `folders` to load_probe."
             )
         return int(first.cell)
-
-
-def _number(value: float) -> str:
-    return f"{value:.4g}"
 
 
 def _tables(given: Any) -> dict[str, InMemory]:

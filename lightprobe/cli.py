@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from backbones.pretrain_settings import LstmSettings, SkipGramSettings
 from lightprobe_core.errors import UserError
+from lightprobe_core.escapes import spelt_out
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command(**arguments) or 0
     except (UserError, OSError) as error:
         for mistake in error.args if isinstance(error, UserError) else [error]:
-            print(f"lightprobe: error: {mistake}", file=sys.stderr)
+            print(spelt_out(f"lightprobe: error: {mistake}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -1,6 +1,5 @@
 """The progress bars of every long step, on standard error."""
 
-from rich.console import Console
 from rich.progress import (
     BarColumn,
     Progress,
@@ -9,7 +8,9 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+from lightprobe_core.escapes import TextConsole
+
+console = TextConsole(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 def progress_bars() -> Progress:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -118,9 +118,11 @@ def legend_entries(figure: Figure) -> dict[str, Line2D]:
     return entries
 
 
-def legend_below(figure: Figure, more: Mapping[str, Style] | None = None) -> None:
+def legend_below(
+    figure: Figure, more: Mapping[str, Style] | None = None, first: Container[str] = ()
+) -> None:
     """Each label of the figure's lines once, and then `more`. The figure grows to make room."""
-    entries = legend_entries(figure)
+    entries = dict(sorted(legend_entries(figure).items(), key=lambda entry: entry[0] not in first))
     entries |= {label: Line2D([], [], **style) for label, style in (more or {}).items()}
     widest = max(map(len, entries)) + 8
     columns = max(int(figure.get_figwidth() * CHARACTERS_PER_INCH // widest), 1)

@@ -10,7 +10,7 @@ from lightprobe.views.chart import layer_charts
 from lightprobe.views.drawing import house_style
 from lightprobe.views.report.build import DPI, study_plots
 from lightprobe.views.report.findings import cautions
-from lightprobe.views.text import spelt_out
+from lightprobe_core.escapes import spelt_out
 
 
 def as_text(study: Study) -> str:

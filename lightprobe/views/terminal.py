@@ -8,7 +8,6 @@ import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from datamodules.splitting import SOURCE, TRANSFER, UNSEEN
 from lightprobe.store.choice import Choice, standing
@@ -31,11 +30,11 @@ from lightprobe.views.text import (
     rounded,
     shown_lists,
     source_rows,
-    spelt_out,
     with_deviation,
     with_interval,
 )
 from lightprobe.views.warnings.evidence import Note
+from lightprobe_core.escapes import TextConsole
 
 MAX_ANSWERS = 4
 FEW_ROWS = 8
@@ -43,14 +42,9 @@ FEW_ROWS = 8
 MAX_SHOWN_ROWS = 60
 
 
-class _TextConsole(Console):
-    def render_str(self, text: str, **options: Any) -> Text:  # type: ignore[override]
-        return super().render_str(spelt_out(text), **options)
-
-
 def plain_console() -> Console:
     """Users' names and labels are shown as text, never as markup or as escape codes."""
-    console = _TextConsole(markup=False, highlight=False, emoji=False)
+    console = TextConsole(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200  # A log should not have its numbers folded.
     return console

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any
-from unicodedata import category
 
 from datamodules.splitting import SOURCE
 from lightprobe.config import registry
 from lightprobe.interventions.base import Intervention
 from lightprobe.store.choice import Choice, tied_places, transfers_of
 from lightprobe.store.result import Effect, Result, describe_place, file_name
+from lightprobe_core.escapes import spelt_out
 
 MAX_LIST_ROWS = 30
 MAX_NAMED_TIES = 8
@@ -77,14 +77,6 @@ def listed(items: Iterable[str], word: str = "and", most: int | None = MAX_LISTE
     if most and len(distinct) > most:
         distinct[most - 1 :] = [f"{len(distinct) - most + 1} others"]
     return f" {word} ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
-
-
-def spelt_out(text: str) -> str:
-    """With escape codes and other control characters as text. Tabs and line feeds stay."""
-    return "".join(
-        repr(mark)[1:-1] if category(mark) in ("Cc", "Cs") and mark not in "\t\n" else mark
-        for mark in text
-    )
 
 
 def printable(text: str) -> str:

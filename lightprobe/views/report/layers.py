@@ -72,7 +72,7 @@ def by_layer(question: Question) -> Iterator[Plot]:
         axes, colour = (all_axes[0], index) if is_shared else (all_axes[index], None)
         _draw_model(axes, question, means[means["model"] == model], settings, colour)
     all_axes[0].set_ylabel(question.headline)
-    legend_below(figure)
+    legend_below(figure, first={short(label, 40) for label in means["label"]})
     caption = f"{question.name} by layer. Bands are 95% intervals, averaged over any seeds."
     if any(study.choices[question.name, model].is_led_by_nested for model in models):
         caption += " Each point is one layer's own score. The findings give the nested score."

@@ -53,10 +53,10 @@ def test_models_share_a_panel_and_the_better_is_named_first(run):
 
 
 def test_the_methods_say_what_holds_for_only_some_cells(run):
-    done = run("backbone.name=a_3", "grid.data.limit=[null,30]", "data.prompt='So {text}?'")
+    done = run("backbone.name=a_3", "grid.data.limit=[null,30]", "data.prompt='So{text}'")
     paragraph = methods_paragraph(Study(done.output))
     assert "In 1 of the 2 runs, each split or word list was cut to at most 30" in paragraph
-    assert '. Each text was made from its row by the template "So {text}?".' in paragraph
+    assert '. Each text was made from its row by the template "So{text}".' in paragraph
 
 
 def test_the_chart_marks_the_chosen_layers_bar():
