@@ -145,8 +145,8 @@ def _is_it_there(seeds: Sequence[Result], model: str, place: str) -> str:
         finding = f"{label} is clearly read from {model}{place} with only {clear} of the seeds"
     else:
         finding = f"{label} was not clearly found in {model}{place}"
-    guess = rounded(fmean(guess for _, guess in guesses), low, high)
-    return f"{finding}: {score}, where the {guesses[0][0]} baseline gets {guess}."
+    trivial = rounded(fmean(guess for _, guess in guesses), low, high)
+    return f"{finding}: {score}, where the {guesses[0][0]} baseline gets {trivial}."
 
 
 def _what_else(seeds: Sequence[Result]) -> Iterator[str]:
