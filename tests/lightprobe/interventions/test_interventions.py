@@ -260,7 +260,7 @@ def test_a_study_shows_the_same_numbers_everywhere_and_resumes(toy, monkeypatch)
         assert 'By erasing, the verdict is "used" at layers 0, 1' in shown
         assert "Used: the model" in shown
     for figure in ("read-and-used", "steering", "damage-by-class"):
-        assert Path(f"out/report/figures/label-{figure}.pdf").is_file()
+        assert Path(f"out/report/figures/number-{figure}.pdf").is_file()
     assert "LEACE" in Path("out/report/methods.txt").read_text()
     assert len(pd.read_csv("out/report/tables/steer.csv")) == 2
 
