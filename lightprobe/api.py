@@ -250,7 +250,7 @@ def _tables(given: Any) -> dict[str, InMemory]:
     return {split: InMemory(rows, f"{split} table") for split, rows in _by_split(given).items()}
 
 
-def _by_split(given: Mapping[str, Any]) -> dict[str, Any]:
+def _by_split(given: Any) -> dict[str, Any]:
     if "train" not in given or given.keys() - SPLIT_NAMES or {"dev", "validation"} <= given.keys():
         raise UserError(
             "A table must be a DataFrame or a Dataset, or map train, dev (or validation) and test "
