@@ -167,7 +167,7 @@ class Provenance(JsonRecord):
     """Its `source`, `date` and `arguments`, if any text was a chat."""
     model_cautions: list[str] = field(default_factory=list)
     layer: int | str | None
-    """Counted from the embeddings. A blend of layers has its name, and tensors have none."""
+    """Counted from the embeddings. A mix of layers has its name, and tensors have none."""
     data_hashes: dict[str, str]
     plugins: list[str]
     test_set: str
@@ -259,13 +259,13 @@ def file_name(test: str) -> str:
     return PurePath(test.removeprefix(TRANSFER)).name
 
 
-def is_blend(layer: object) -> bool:
-    """A result has its layer's number, or the name of its blend of layers."""
+def is_mix(layer: object) -> bool:
+    """A result has its layer's number, or the name of its mix of layers."""
     return isinstance(layer, str)
 
 
 def describe_layer(layer: object) -> str:
-    return f"a {layer} of layers" if is_blend(layer) else f"layer {layer}"
+    return f"a {layer} of layers" if is_mix(layer) else f"layer {layer}"
 
 
 def describe_place(result: Result) -> str:
@@ -279,7 +279,7 @@ def describe_place(result: Result) -> str:
 def config_columns(result: Result) -> dict[str, Any]:
     """By dotted key. `backbone.layer` is counted from the embeddings, however it was given."""
     flat = dotted_config(result.config)
-    # A blend of layers brings a score of its own name, which is no further setting.
+    # A mix of layers brings a score of its own name, which is no further setting.
     flat["scores"] = [name for name in flat["scores"] if name != flat["backbone.layer"]]
     flat["backbone.layer"] = result.provenance.layer
     mappings = {name: value for name, value in flat.items() if isinstance(value, dict)}

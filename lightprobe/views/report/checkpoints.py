@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from lightprobe.store.result import describe_place, is_blend
+from lightprobe.store.result import describe_place, is_mix
 from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     MAX_LINES,
@@ -75,7 +75,7 @@ def _step_axis(axes: Axes, steps: np.ndarray) -> None:
 def layers_by_step(question: Question) -> Iterator[Plot]:
     keys = ["question", "model", "init", "setting"]
     rows = question.study.all_means.merge(_without_twins(question.courses)[keys])
-    rows = rows[~rows["layer"].map(is_blend).astype(bool)]
+    rows = rows[~rows["layer"].map(is_mix).astype(bool)]
     runs = [(run, grid) for run, grid in rows.groupby("run") if grid["layer"].nunique() > 1]
     if not runs:
         return

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from lightprobe.config.schema import MIX
 from lightprobe.store.choice import best_first
 from lightprobe.store.files import natural_order
-from lightprobe.store.result import describe_place, is_blend
+from lightprobe.store.result import describe_place, is_mix
 from lightprobe.store.study import value_name
 from lightprobe.views.drawing import (
     COLOURS,
@@ -111,10 +111,8 @@ def _draw_model(
         if name in cell.baselines:
             axes.axhline(cell.baselines[name], label=whose + short(name), linestyle=dashes, **level)
     trained = question.means.query("model == @model and not is_random")
-    for blend in (
-        best_first(trained[trained["layer"].map(is_blend).astype(bool)]).head(1).itertuples()
-    ):
-        axes.axhline(blend.score, label=f"{whose}{blend.layer} of layers", **level)
+    for mix in best_first(trained[trained["layer"].map(is_mix).astype(bool)]).head(1).itertuples():
+        axes.axhline(mix.score, label=f"{whose}{mix.layer} of layers", **level)
     axes.plot(chosen["layer"], chosen["score"], label="chosen", **CHOSEN)
     tied = {candidate[0].results.id for candidate in study.choices[question.name, model].tied}
     is_tied = drawn["cell"].map(study.frame["cell"]).isin(tied) & drawn["control"].eq("")

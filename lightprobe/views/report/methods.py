@@ -12,7 +12,7 @@ from datamodules.splitting import TRANSFER
 from lightprobe.config import registry
 from lightprobe.store.choice import is_chosen_over_folds
 from lightprobe.store.files import natural_order
-from lightprobe.store.result import ASKED, LIKELIHOOD, PROMPTS, Result, describe_layer, is_blend
+from lightprobe.store.result import ASKED, LIKELIHOOD, PROMPTS, Result, describe_layer, is_mix
 from lightprobe.store.study import Study, value_name
 from lightprobe.views.replies import replies_by_prompt
 from lightprobe.views.text import interventions_in, listed
@@ -233,9 +233,9 @@ def _values(column: pd.Series) -> str:
 
 
 def _layers(layers: Iterable[Any]) -> str:
-    if blends := sorted(filter(is_blend, layers := set(layers))):
-        numbers = layers.difference(blends)
-        return " or ".join([*([_layers(numbers)] if numbers else []), *map(describe_layer, blends)])
+    if mixes := sorted(filter(is_mix, layers := set(layers))):
+        numbers = layers.difference(mixes)
+        return " or ".join([*([_layers(numbers)] if numbers else []), *map(describe_layer, mixes)])
     first, *others = sorted(layers)
     is_run = len(others) > 1 and others[-1] - first == len(others)
     which = f"{first} to {others[-1]}" if is_run else listed(map(str, [first, *others]))

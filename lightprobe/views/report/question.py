@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from lightprobe.store.choice import best_first
-from lightprobe.store.result import Result, describe_place, is_blend
+from lightprobe.store.result import Result, describe_place, is_mix
 from lightprobe.store.study import Study
 
 Line = dict[str, Any]
@@ -50,7 +50,7 @@ def has_heads(study: Study) -> bool:
 def with_heads(study: Study, rows: pd.DataFrame) -> pd.DataFrame:
     """The rows of single layers, with the attention `head` that each reads, or NaN."""
     heads = pd.to_numeric(rows["cell"].map(study.frame["backbone.head"]))
-    return rows.assign(head=heads)[~rows["layer"].map(is_blend)].infer_objects()
+    return rows.assign(head=heads)[~rows["layer"].map(is_mix)].infer_objects()
 
 
 def without_head(settings: pd.Series) -> pd.Series:
@@ -58,7 +58,7 @@ def without_head(settings: pd.Series) -> pd.Series:
 
 
 def along_layers(study: Study, rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that a line over the layers joins: no blend, and each layer's best `head`.
+    """The rows that a line over the layers joins: no mix, and each layer's best `head`.
 
     Head 3 of one layer has nothing to do with head 3 of the next.
     """
