@@ -23,4 +23,4 @@ from .store.result import Result as Result
 from .tasks.tagging import TaggingTask as TaggingTask
 from .tensors import probe_tensors as probe_tensors
 from .views.report.build import write_report as write_report
-from .views.warnings.evidence import Note as Note
+from .views.warnings.judging import Note as Note

@@ -25,7 +25,7 @@ from lightprobe.models import Backbones, recipe_of
 from lightprobe.running.plan import make_plan
 from lightprobe.tasks.base import AnyTask, Preview, make_task
 from lightprobe.views.terminal import plain_console, show_cautions, table_of
-from lightprobe.views.warnings.evidence import Note
+from lightprobe.views.warnings.judging import Note
 from lightprobe.views.warnings.rules import (
     FEW_TEST_ITEMS,
     MANY_UNKNOWN,

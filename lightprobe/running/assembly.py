@@ -43,7 +43,7 @@ from lightprobe.store.result import (
 from lightprobe.store.upgrade.results import METHOD
 from lightprobe.tasks.base import AnyTask, TrainedTask
 from lightprobe.tasks.monitoring import flags_by_length
-from lightprobe.views.warnings.evidence import cautions_for
+from lightprobe.views.warnings.judging import cautions_for
 from lightprobe_core.errors import UserError
 from lightprobe_core.storage import value_digest
 from probes.metrics.intervals import (

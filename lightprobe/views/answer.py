@@ -33,7 +33,7 @@ from lightprobe.views.text import (
     source_rows,
     with_interval,
 )
-from lightprobe.views.warnings.evidence import warnings_by_kind
+from lightprobe.views.warnings.judging import warnings_by_kind
 
 MAX_MODELS = 3
 MAX_TRANSFERS = 4

@@ -33,7 +33,7 @@ from lightprobe.views.text import (
     with_deviation,
     with_interval,
 )
-from lightprobe.views.warnings.evidence import Note
+from lightprobe.views.warnings.judging import Note
 from lightprobe_core.escapes import TextConsole
 
 MAX_ANSWERS = 4

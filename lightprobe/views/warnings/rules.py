@@ -14,7 +14,7 @@ from lightprobe.config.schema import DEFAULTS
 from lightprobe.interventions.erase import is_still_read
 from lightprobe.store.evidence import Evidence
 from lightprobe.views.text import interventions_in
-from lightprobe.views.warnings.evidence import Note
+from lightprobe.views.warnings.judging import Note
 from probes.metrics.thresholds import describe_shortfall
 
 LOW_SELECTIVITY = 0.1
