@@ -62,7 +62,9 @@ def store(runs: Path) -> None:
         study = load_study(folder)
         frame = study.filter(regex=KEPT).dropna(axis=1, how="all")
         if folder.name == TIMED:
-            seconds = [load_results(Path(own))["provenance"]["seconds"] for own in study["folder"]]
+            seconds = [
+                load_results(Path(folder))["provenance"]["seconds"] for folder in study["folder"]
+            ]
             frame = frame.assign(scores=study["scores"].replace("", "none"), seconds=seconds)
         frame["backbone.name"] = [Path(name).name for name in frame["backbone.name"]]
         path = STORE / f"{folder.name}.csv"
@@ -85,7 +87,9 @@ def course(folder: str) -> pd.DataFrame:
 def stored(name: str) -> pd.DataFrame:
     """A row for each probe: random twins get rows of their own."""
     frame = pd.read_csv(STORE / f"{name}.csv").assign(random=False)
-    twins = frame.filter(like="control.random.").rename(columns=lambda x: x.rpartition(".")[2])
+    twins = frame.filter(like="control.random.").rename(
+        columns=lambda column: column.rpartition(".")[2]
+    )
     return pd.concat([frame, frame.assign(**twins, random=True)]) if len(twins.columns) else frame
 
 
@@ -102,21 +106,26 @@ def dibs_families() -> Rows:
     probes["family"] = probes["backbone.kind"].map(FAMILIES)
     probes["family"] += probes["random"].map({True: ", random", False: ""})
     for (task, family), theirs in paper.iterrows():
-        own, score = probes[probes["task"].eq(task) & probes["family"].eq(family)], HEADLINES[task]
+        of_family, score = (
+            probes[probes["task"].eq(task) & probes["family"].eq(family)],
+            HEADLINES[task],
+        )
         yield {
             "Task": task,
             "Family": family,
-            "Score": f"{spread(own[score], 3)} ({theirs['score']})",
-            "Trivial": f"{own[f'baseline.{BASELINES[score]}'].mean():.3f}",
+            "Score": f"{spread(of_family[score], 3)} ({theirs['score']})",
+            "Trivial": f"{of_family[f'baseline.{BASELINES[score]}'].mean():.3f}",
         } | {
-            title: f"{spread(own[key], 1)} ({theirs[key]})"
+            title: f"{spread(of_family[key], 1)} ({theirs[key]})"
             for title, key in (("MDL curve sum", "curve_sum"), ("DIBS", "dibs"))
         }
 
 
 def dibs_models() -> Rows:
-    for model, own in stored("dibs_cpu").groupby("backbone.name"):
-        tags, trees = (own[own["task"] == task].sort_values("random") for task in HEADLINES)
+    for model, of_model in stored("dibs_cpu").groupby("backbone.name"):
+        tags, trees = (
+            of_model[of_model["task"] == task].sort_values("random") for task in HEADLINES
+        )
         columns = {
             "Accuracy": tags["accuracy"].map("{:.3f}".format),
             "Online kbits": (tags["online_bits"] / 1000).map("{:.0f}".format),
@@ -134,14 +143,18 @@ def correlation(probes: pd.DataFrame, score: str = "dibs") -> str:
 
 
 def dibs_agreement() -> Rows:
-    for _, own in stored("dibs_agreement_cpu").groupby(["task", "protocol"]):
-        task, trained, twins = own["task"].iloc[0], own[~own["random"]], own[own["random"]]
+    for _, group in stored("dibs_agreement_cpu").groupby(["task", "protocol"]):
+        task, trained, twins = (
+            group["task"].iloc[0],
+            group[~group["random"]],
+            group[group["random"]],
+        )
         for score in ["dibs", "dibs_bits"] if task == "distance" else ["dibs"]:
             yield {
                 "Task": task,
-                "Protocol": own["protocol"].iloc[0],
+                "Protocol": group["protocol"].iloc[0],
                 "Score": f"`{score}`",
-                f"All {len(own)} probes": correlation(own, score),
+                f"All {len(group)} probes": correlation(group, score),
                 f"The {len(trained)} pretrained": correlation(trained, score),
                 "Ahead of their twins": "{} ({})".format(
                     *((trained[key] < twins[key]).sum() for key in (score, "online_bits"))
@@ -151,13 +164,13 @@ def dibs_agreement() -> Rows:
 
 def dibs_rates() -> Rows:
     probes = stored("dibs_rates_cpu")
-    for rate, own in [*probes.groupby("trainer.lr"), ("pooled", probes)]:
+    for rate, of_rate in [*probes.groupby("trainer.lr"), ("pooled", probes)]:
         yield {
             "Rate": rate,
-            "Accuracy": f"{own['accuracy'].mean():.3f}",
-            "DIBS": f"{own['dibs'].mean():.1f}",
-            "Online kbits": f"{own['online_bits'].mean() / 1000:.1f}",
-            "Rank correlation": correlation(own),
+            "Accuracy": f"{of_rate['accuracy'].mean():.3f}",
+            "DIBS": f"{of_rate['dibs'].mean():.1f}",
+            "Online kbits": f"{of_rate['online_bits'].mean() / 1000:.1f}",
+            "Rank correlation": correlation(of_rate),
         }
 
 
@@ -172,13 +185,13 @@ def spelling(*studies: str) -> Rows:
     paper = published("spelling", ["level", "model"])
     frame = pd.concat(map(stored, studies)).drop_duplicates(["task", "backbone.name"], keep="last")
     for model in (name for name in IN_THE_PAPER if name in set(frame["backbone.name"])):
-        own = frame[frame["backbone.name"] == model].set_index("task")
-        theirs = paper.loc[own["data.level"].iloc[0], IN_THE_PAPER[model]]
+        of_model = frame[frame["backbone.name"] == model].set_index("task")
+        theirs = paper.loc[of_model["data.level"].iloc[0], IN_THE_PAPER[model]]
         rows = [{"": f"**{model}**"}, {"": "trivial guess"}, {"": f"paper: {IN_THE_PAPER[model]}"}]
         for title, (task, metric) in SURFACE_COLUMNS.items():
             scale = 1 if metric == "mse" else 100
-            rows[0][title] = f"{own.loc[task, metric] * scale:.2f}"
-            rows[1][title] = f"{own.loc[task, f'baseline.{BASELINES[title]}'] * scale:.2f}"
+            rows[0][title] = f"{of_model.loc[task, metric] * scale:.2f}"
+            rows[1][title] = f"{of_model.loc[task, f'baseline.{BASELINES[title]}'] * scale:.2f}"
             rows[2][title] = theirs.get(title, "")
         yield from rows
 

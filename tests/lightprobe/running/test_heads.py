@@ -42,7 +42,7 @@ def planted(tmp_path_factory):
     ids = [torch.tensor(row) for row in inputs["input_ids"]]
     with torch.no_grad():
         model(torch.nn.utils.rnn.pad_sequence(ids, batch_first=True))
-    heads, neurons = (states[range(ROWS), [len(x) - 1 for x in ids]] for states in seen)
+    heads, neurons = (states[range(ROWS), [len(row) - 1 for row in ids]] for states in seen)
     head = heads.view(ROWS, HEADS, HEAD_WIDTH)[:, HEAD].sum(1)
     table = {
         "text": texts,
