@@ -21,6 +21,12 @@ from datamodules.tables.row_reader import LARGEST_SHARE
 from datamodules.tables.rows import Row, Splits, folded, plain_text
 from lightprobe_core.errors import UserError
 
+EXPLAINED_SHARE = 0.75
+"""Keys that make this share of the neighbours' links are the table's groups, as if they were named.
+
+Some texts are each other's nearest in any table, and such links would only chain the true groups.
+"""
+
 
 def group_numbers(rows: Sequence[Row]) -> np.ndarray:
     """[rows]: one number for each set of related rows, counted from 0 in order of appearance.
@@ -76,10 +82,15 @@ def _related(rows: Sequence[Row], columns: Columns) -> tuple[np.ndarray, list[st
             links[f"the rows with one {name!r}"] = values
     distinct = [rows[index].text for index in np.unique(texts, return_index=True)[1]]
     family = families(distinct, min(LARGEST_FAMILY, int(LARGEST_SHARE * len(distinct))))
-    links[f"{_linked(family):,} texts that are each other's nearest neighbours"] = [*family[texts]]
-    remarks = []
+    neighbours = f"{_linked(family):,} texts that are each other's nearest neighbours"
+    links[neighbours] = [*family[texts]]
+    remarks, unkeyed = [], groups
     for cause, keys in links.items():
         joined = _joined(groups, keys)
+        if cause == neighbours:
+            left, found = groups.max() - joined.max(), unkeyed.max() - _joined(unkeyed, keys).max()
+            if left <= (1 - EXPLAINED_SHARE) * found:
+                continue
         # Two kinds of link, such as a user's id and a product's, can chain the whole table.
         largest = np.bincount(joined).max()
         if largest > max(LARGEST_SHARE * len(rows), 2 * LARGEST_FAMILY, np.bincount(groups).max()):

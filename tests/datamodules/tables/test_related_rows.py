@@ -232,3 +232,17 @@ def test_real_pairs_score_as_with_their_true_groups(real_data, name, text, label
     )
     assert found == pytest.approx(true, abs=0.06)
     assert by_row < true - 0.2
+
+
+def test_a_key_stands_alone_only_where_it_explains_the_neighbours(real_data, tmp_path):
+    frame = pd.read_json(real_data / "chat/high_stakes.jsonl", lines=True)
+    frame = frame[["inputs", "labels", "pair_id"]]
+
+    def groups(frame, column=None):
+        frame.to_json(path := tmp_path / "rows.jsonl", orient="records", lines=True)
+        options = {"text_column": "inputs", "label_column": "labels", "folds": 5}
+        return [row.related for row in load_table(path, group_column=column, **options).rows]
+
+    assert groups(frame) == groups(frame, "pair_id")
+    unrelated = frame.assign(pair_id=[min(n, 280) for n in range(len(frame))])
+    assert max(groups(unrelated)) < max(groups(unrelated, "pair_id")) - 80
