@@ -82,7 +82,7 @@ def compare(
     if not pairs:
         raise UserError("No two of these cells share a task and a test set, so none can be paired.")
     names = _cell_names(cells, folders) if all_pairs else _plain_names(cells, folders)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for pair in pairs:
         if tested := _tested(pair, metric):
             row = {"first": names(pair.first), "second": names(pair.second)}

@@ -66,7 +66,7 @@ def test_all_problems_come_in_one_go(check):
         ("task=length data.name=null", "length 2"),
         ("task=character data.name=null data.level=word data.words=words.txt", "w1"),
         ("task=length_prompt data.name=null data.words=words.txt", "length 3"),
-        ("task=label data.train=t.csv", "odd"),
+        ("task=label data.name=null data.train=t.csv", "odd"),
     ],
 )
 def test_every_kind_of_task_is_shown(check, overrides, shown):
