@@ -138,8 +138,9 @@ def near_duplicates(test: Evidence) -> Iterator[str]:
             )
     elif test.leak.near_duplicates > MANY_NEAR_DUPLICATES:
         advice = " Name a column that such rows share as data.group_column."
-        if test.results.config.data.source_column:
-            advice = ""  # No group keeps rows of two sources together.
+        data = test.results.config.data
+        if data.source_column or (data.group_column and unseen != test.split):
+            advice = ""  # No group keeps rows of two sources or files together.
         yield (
             f"{test.leak.near_duplicates:.0%} of the test rows have a near duplicate in training, "
             f"such as {test.leak.example}. That can raise or lower the score.{advice}"
