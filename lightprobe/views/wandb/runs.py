@@ -207,6 +207,7 @@ def open_run(
             )
         except Exception as error:
             notes.append(f"W&B did not start in {mode} mode ({str(error)[:200]}).")
+            run.pop("id", None)  # The client holds on to that of a failed start.
     return None
 
 
