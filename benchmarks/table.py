@@ -25,7 +25,7 @@ from timing import speed_up
 from datamodules import load_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RIVALS = {"script": (2, 0.01), "lmprobe": (2.5, 0.05)}
+RIVALS = {"script": (3, 0.01), "lmprobe": (2.5, 0.05)}
 """The target, and by how much the best layer's test AUROC may differ. lmprobe tries one penalty."""
 
 
