@@ -22,16 +22,18 @@ def test_models_meet_at_their_chosen_layers_and_on_the_transfer_file(capsys):
     name = "a" + "_2:-2" * 8  # So many equal layers that the folds choose different ones.
     base = study(name, "base", transfer="other.csv").best
     tuned = study("b_2:3_0_0", "tuned", transfer="other.csv").best
-    own, other = lightprobe.compare("base", "tuned").to_dict("records")
-    assert own["first"] == f"{name}, layer {base['provenance']['layer']}"
-    assert own["second"] == "b_2:3_0_0, layer 0"
-    assert (own["test"], other["test"]) == ("rows.csv", "other.csv")
+    held_out, other = lightprobe.compare("base", "tuned").to_dict("records")
+    assert held_out["first"] == f"{name}, layer {base['provenance']['layer']}"
+    assert held_out["second"] == "b_2:3_0_0, layer 0"
+    assert (held_out["test"], other["test"]) == ("rows.csv", "other.csv")
     assert base["metrics"]["auroc"] != base["nested"]["saved_metrics"]["auroc"]
-    assert own["difference"] == pytest.approx(base["metrics"]["auroc"] - tuned["metrics"]["auroc"])
+    assert held_out["difference"] == pytest.approx(
+        base["metrics"]["auroc"] - tuned["metrics"]["auroc"]
+    )
     first, second = (cell["other_tests"]["transfer:other.csv"]["metrics"] for cell in (base, tuned))
     assert other["difference"] == pytest.approx(first["auroc"] - second["auroc"])
     assert other["low"] < other["difference"] < other["high"] < -0.5
-    assert other["p_corrected"] < 0.001 < 0.05 < own["p_corrected"]
+    assert other["p_corrected"] < 0.001 < 0.05 < held_out["p_corrected"]
     assert [*lightprobe.compare("base", "tuned", metric="accuracy")["test"]] == ["rows.csv"]
 
     capsys.readouterr()
