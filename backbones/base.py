@@ -54,7 +54,7 @@ class TokenTable:
 
 @dataclass(frozen=True)
 class Pieces:
-    """How a model divides some texts."""
+    """How a model divides some texts into tokens, as `Backbone.pieces` returns it."""
 
     of_words: list[list[str]]
     """The tokens of each word, with the texts laid end to end."""

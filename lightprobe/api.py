@@ -65,18 +65,18 @@ def probe(
         model: A hub id or a folder, a list of them, or a model of transformers in memory.
         data: A path, a DataFrame or a `Dataset`. Or a mapping, from each class to its texts or its
             file, or from `train`, `dev` and `test` to tables.
-        tokenizer: That of a model in memory.
-        text_column: By default `text`. Two columns are a pair of texts.
-        label_column: By default `label`.
-        group_column: Rows that share its value stay in one split.
+        tokenizer: The tokenizer of a model in memory.
+        text_column: The column of texts, by default `text`. Two columns are a pair of texts.
+        label_column: The column of labels, by default `label`.
+        group_column: Rows that share a value in this column stay in one split.
         positive: Of two classes, the one that the probe flags and that its direction points to.
         prompt: Makes each text from its row's columns, as in `"Is this true? {statement}"`.
         chat: Make each plain text the user's turn of a chat.
         generation_prompt: End each chat with the opening of the model's reply.
         transfer: Further data to test the probe on: one set, a list, or tables by name.
-        layer: One, several, or a learned `mix`. By default, each layer.
+        layer: One layer, several, or a learned `mix`. By default, each layer.
         pooling: How a text's tokens make one vector. By default, their `mean`.
-        kind: Of probe. By default, `linear`.
+        kind: The kind of probe. By default, `linear`.
         controls: Such as `random`, which also probes the model with untrained weights.
         interventions: `erase` and `steer`, which test whether the model uses the label.
         output: The folder for the results. By default, a new one among the temporary files.
@@ -169,12 +169,16 @@ def _run(
 
 @dataclass(frozen=True, repr=False)
 class Finished(Run):
-    """It shows as the answer, one figure, and a row for each model at its chosen layer."""
+    """What `probe` and `run` return. It shows as the answer, one figure and a short table."""
 
     loaded: Loaded | None = None
 
     @property
     def summary(self) -> "pd.DataFrame":
+        """A row for each model at its chosen layer, with any `tied_layers`.
+
+        Under cross-validation, `score` is nested and `layer_score` is that layer's own.
+        """
         return self._study.overview
 
     @property
@@ -184,7 +188,7 @@ class Finished(Run):
 
     @cached_property
     def probe(self) -> SavedProbe:
-        """That cell's probe. It reads texts through the model in memory, if the run did."""
+        """The chosen cell's probe. It reads texts through the model in memory, if the run did."""
         probe = load_probe(self._study.folders[self._best_cell])
         if self.loaded:
             probe.use_model(*self.loaded)

@@ -35,6 +35,7 @@ class ProbeCallback(Callback):
     It probes when training starts and ends, and at `steps`: every so many optimiser steps, or at
     those listed. `submodule` names the model where the module holds several. The other arguments
     are those of `lightprobe.run`. Nothing is kept on disk unless the config sets `output`.
+    `history` holds what was logged, by step.
     """
 
     def __init__(

@@ -20,11 +20,11 @@ class Metric:
     lower_is_better: bool = False
     unit: str = ""
     adds_over_heads: bool = False
-    """As a codelength does, since the subtasks of one task share a message. So do its baselines."""
+    """Whether it and its baselines are summed over subtasks, as a codelength is."""
     ratio_of: tuple[str, str] | None = None
-    """A baseline and a metric. Once those are merged, this is again the one over the other."""
+    """If it is a baseline over a metric, their names. It is worked out again from their means."""
     shown: Literal["everywhere", "in_report", "in_run", "nowhere"] = "everywhere"
-    """Beyond a run's own table: in the report's tables, or also in a study's short table."""
+    """`in_run` is a run's own table, `in_report` adds the report's, and `everywhere` a study's."""
     may_repeat: str = ""
     """The paper's form of this metric. Views show only that one where the two are equal, and
     under `sound` only this one where they differ."""
@@ -58,7 +58,7 @@ class Curve:
     """The curve in whose panel this one is a thin line."""
     trivial_label: str = "trivial guess"
     is_logarithmic: bool = True
-    """Of the x axis."""
+    """Whether the x axis is."""
 
     def line(self, points: Sequence[Mapping[str, float]]) -> tuple[list[float], list[float]]:
         drawn = [point for point in points if self.y in point]

@@ -47,7 +47,11 @@ class Scored(NamedTuple):
 
 @dataclass
 class Outcome:
-    """A test, a solver and each score make one, and they add up to the probe's."""
+    """The numbers and curves of one probe, as a score yields them.
+
+    Its test, its solver and each score make one, and they add up to the probe's result. A score
+    sets `metrics`, by name, and may set `baselines`, `curves`, `lower_bounds` and `lists`.
+    """
 
     metrics: dict[str, float] = field(default_factory=dict)
     resampled: dict[str, np.ndarray] = field(default_factory=dict)

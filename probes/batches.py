@@ -32,8 +32,9 @@ class Member:
 
     network: nn.Module
     source: int | tuple[int, ...] = 0
-    """Several sources are joined into one longer vector."""
+    """A place in the DataModule's `sources`. Several are joined into one longer vector."""
     labels: int = 0
+    """What the DataModule's `label_set` gives: 0 for the real labels."""
     lr: float = 0.001
     weight_decay: float = 0.0
     columns: tuple[int, ...] | None = None

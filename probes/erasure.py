@@ -25,7 +25,7 @@ class Eraser:
     """
 
     mean: Tensor
-    """[dim]."""
+    """[dim]: that of the vectors that it was fitted to."""
     reads: Tensor
     """[rank, dim]: gives a centred vector's coordinates in the subspace of the label."""
     removes: Tensor
@@ -33,7 +33,10 @@ class Eraser:
 
     @classmethod
     def fit(cls, vectors: Any, labels: Any) -> "Eraser":
-        """`vectors` is [n, dim]. `labels` is [n] classes, or floats [n] or [n, quantities]."""
+        """The eraser of `labels` from `vectors` [n, dim].
+
+        `labels` is [n] classes, or floats [n] or [n, quantities].
+        """
         # An array keeps its precision.
         exact = isinstance(vectors, np.ndarray) and vectors.dtype == np.float64
         return fit_erasers(torch.tensor(vectors) if exact else as_tensor(vectors), [labels])[0]

@@ -5,6 +5,10 @@ import shlex
 import pytest
 from synthetic import REPOSITORY
 
+import backbones
+import datamodules
+import lightprobe
+import probes
 from lightprobe.cli import build_parser, main
 from lightprobe.config.cells import load_experiment
 
@@ -42,6 +46,13 @@ def test_links_lead_somewhere(page):
         assert anchor in [
             re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
         ]
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    page = runpy.run_path(str(REPOSITORY / "scripts/api_reference.py"))["api_page"]()
+    assert (REPOSITORY / "docs/api.md").read_text("utf-8") == page, "See the page's first lines."
+    for package in (lightprobe, backbones, datamodules, probes):
+        assert [name for name in package.__all__ if f"### `{name}`" not in page] == []
 
 
 def test_the_papers_tables_are_those_of_the_stored_results():

@@ -31,9 +31,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 class LoadedBackbone(HuggingFaceBackbone):
-    """Runs the model on its own device, with its hooks and adapters, and changes nothing in it.
+    """A model of transformers that you hold in memory, with its tokenizer.
 
-    The options are those of `HuggingFaceBackbone`.
+    It runs on its own device, with its hooks and adapters, and nothing in it is changed. The
+    options are those of `HuggingFaceBackbone`.
     """
 
     def __init__(self, model: nn.Module, tokenizer: Any, **options: Any) -> None:

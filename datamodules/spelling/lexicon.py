@@ -21,6 +21,11 @@ from lightprobe_core.errors import UserError
 
 @dataclass(frozen=True)
 class Lexicon:
+    """The tokens or words of a spelling task, with a vector for each.
+
+    Make one with `of_subwords` or `of_words`.
+    """
+
     tokens: list[str]
     surfaces: list[str]
     """The text of each token, without markers such as `##`."""

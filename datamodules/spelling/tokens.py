@@ -87,7 +87,7 @@ class FoldDataModule(ProbeDataModule):
 
 
 class LengthDataModule(FoldDataModule):
-    """The number of characters in each surface."""
+    """Labels each token of a lexicon with its number of characters."""
 
     def labelled_rows(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         return {
@@ -136,9 +136,10 @@ class CharacterDataModule(FoldDataModule):
 
 
 class PresenceDataModule(FoldDataModule):
-    """Whether each letter occurs, case ignored. Every split is balanced for every letter.
+    """Labels each token by whether each letter occurs in it, case ignored.
 
-    `letters` defaults to the 26 that occur in the most words of the lexicon.
+    Every split is balanced for every letter. `letters` defaults to the 26 that occur in the most
+    words of the lexicon.
     """
 
     def __init__(

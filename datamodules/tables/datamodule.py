@@ -91,10 +91,11 @@ class ItemDataModule(ProbeDataModule, Labelled):
 
 
 class TensorDataModule(ItemDataModule):
-    """`vectors` [examples, dim] and `labels`, each by split: `train`, `dev` and `test`.
+    """Serves vectors that you already have.
 
-    Floats are predicted as quantities, and other labels as classes. The other options are those of
-    `ProbeDataModule`.
+    `vectors` [examples, dim] and `labels` [examples] are each a mapping by split: `train`, `dev`
+    and `test`. Floats are predicted as quantities, and other labels as classes. The other options
+    are those of `ProbeDataModule`.
     """
 
     def __init__(
@@ -169,14 +170,15 @@ class TableOptions(BatchOptions, total=False):
 
 
 class TableDataModule(ItemDataModule):
-    """`pooling` joins the vectors of a span's words: `mean`, `max`, `first` or `last`.
+    """Serves the rows of `load_table` as vectors with labels.
 
-    With `attention`, batches hold every token. `tokens` is `all` or a role, and has the backbone's
-    tokens pooled in place of words. `generation_prompt` ends each chat as the model's turn begins.
-    `chat`, `system` and `template_kwargs` are as in `Locator`.
+    `pooling` joins the vectors of a row's words: `mean`, `max`, `first` or `last`. With
+    `attention`, batches hold every token. `tokens` is `all` or a role, and has the backbone's
+    tokens pooled in place of words. `generation_prompt`, `chat`, `system` and `template_kwargs` are
+    as the `data.*` config keys of those names. The cache gets a vector for each row, or with
+    `keeps_words` one for each word. The other options are those of `ProbeDataModule`.
+
     Of a cross-validated table it serves one fold: `table_folds` makes them all, with one `pooler`.
-    The cache gets a vector for each row, or with `keeps_words` one for each word.
-    The other options are those of `ProbeDataModule`.
     """
 
     def __init__(

@@ -15,7 +15,9 @@ from lightprobe_core.errors import UserError
 
 
 class Source(NamedTuple):
-    """One layer of one backbone."""
+    """One layer of one backbone. A DataModule's `sources` are a list of these, or a backbone alone
+    for its top layer.
+    """
 
     backbone: Backbone
     layer: int = -1

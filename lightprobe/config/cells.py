@@ -124,7 +124,10 @@ def load_experiment(
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
-    """The checked config of a single run."""
+    """The checked config of a single run, with every default filled in.
+
+    `source` is a file, the name of a shipped config, or a mapping. `overrides` are as for `run`.
+    """
     return load_experiment(source, overrides).only_config
 
 

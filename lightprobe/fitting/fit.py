@@ -62,6 +62,7 @@ class Fit:
 
     @property
     def data(self) -> ProbeDataModule:
+        """The DataModule that the bank was trained and tested on."""
         return self.fitter.data
 
     @property

@@ -64,11 +64,13 @@ def load_probe(
 
 
 class SavedProbe(nn.Module):
-    """Call it on raw vectors [words, dim] for logits or projected points, or give it texts.
+    """What `load_probe` returns. Give its methods texts, or call it on raw vectors [words, dim] for
+    logits or projected points.
 
     A text is a string, a list of words, a chat or a pair, as in training. A probe of a table also
     takes a table with the training columns. One that learned from marked parts needs `spans`: each
-    text's part, or its start and end. It loads its model when it first reads a text.
+    text's part, or its start and end. It loads its model when it first reads a text, unless it is
+    given a `backbone`. `classes` lists its classes, in the order of its outputs.
     """
 
     mean: Tensor
@@ -102,7 +104,11 @@ class SavedProbe(nn.Module):
         self._finder: ModelFinder | None = None
 
     def forward(self, vectors: Any, head: str | None = None) -> Tensor:
-        """A probe of pairs takes two vectors joined. `head` is a position, letter or quantity."""
+        """What calling the probe does: from raw `vectors` [words, dim] to [words, outputs].
+
+        A probe of pairs takes two vectors joined. `head` names a position, letter or quantity,
+        where it has several.
+        """
         if head not in self.heads and (head is not None or len(self.heads) > 1):
             raise UserError(f"head must be one of {self.heads}, not {head!r}.")
         inputs = self._standardised(vectors)
@@ -110,7 +116,10 @@ class SavedProbe(nn.Module):
 
     @property
     def direction(self) -> Tensor:
-        """[dim], of length 1, in the model's own coordinates, towards `classes[1]`."""
+        """A unit vector [dim] in the model's own coordinates, towards `classes[1]`.
+
+        Only a linear probe of two classes has one.
+        """
         if not (direction := self._direction_or_zeros()).any():
             raise UserError(
                 "Nothing was found: this probe gives every text the same score, and so has no "
@@ -141,9 +150,10 @@ class SavedProbe(nn.Module):
         )
 
     def set_threshold(self, negatives: Any, rate: float, **options: Any) -> None:
-        """Set it anew from texts of `classes[0]` that it was not trained on.
+        """Set the threshold anew, from texts of `classes[0]` that the probe was not trained on.
 
-        A new text like those is then flagged with a chance of at most `rate`.
+        A new text like those is then flagged with a chance of at most `rate`. The options are
+        `backbone` and `spans`, as for `label`.
         """
         if reason := self._why_no_positive:
             raise UserError(reason)
@@ -166,7 +176,7 @@ class SavedProbe(nn.Module):
     def probabilities(
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> Any:
-        """[texts, classes]. A probe that tags words gives a list of [words, classes]."""
+        """A tensor [texts, classes]. A probe that tags words gives a list of [words, classes]."""
         found = [logits.softmax(-1) for logits in self._each(self._logits, texts, backbone, spans)]
         if self._labels_rows:
             return torch.cat(found) if found else torch.empty(0, len(self.classes))
@@ -175,10 +185,10 @@ class SavedProbe(nn.Module):
     def predict(
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> list[Record]:
-        """For each text: `predicted`, any `probabilities`, and with two classes, more.
+        """A dict for each text, with the `predicted` label and any `probabilities`.
 
-        Those are `score`, the log-odds of `classes[1]`, and `flagged`. That is None without a
-        threshold, and `why_no_threshold` says why.
+        With two classes it also has `score`, the log-odds of `classes[1]`, and `flagged`. That is
+        None without a threshold, and `why_no_threshold` says why.
         """
         if self.record.threshold_negatives and self.record.threshold is None:
             warnings.warn(f"Nothing is flagged. {self.why_no_threshold}", stacklevel=2)
@@ -187,7 +197,10 @@ class SavedProbe(nn.Module):
     def token_scores(
         self, texts: Any, backbone: Backbone | None = None, *, spans: Sequence[Any] | None = None
     ) -> list[Record]:
-        """For each text, `shown` and its `tokens`: start, end, score, and any attention."""
+        """For each text, the text as `shown` to the model, and its `tokens`.
+
+        Each of those has its start, its end, its score and any attention.
+        """
         if not self._labels_rows:
             raise UserError("Only a probe that labels a whole text or one span scores its tokens.")
         return self._each(self._by_token, texts, backbone, spans, pools=False)
@@ -232,7 +245,7 @@ class SavedProbe(nn.Module):
         return words_of(self.record.texts, text)
 
     def save(self, path: str | Path) -> None:
-        """Write it to this file, which `load_probe` opens."""
+        """Write the probe, with its current threshold, to a file that `load_probe` opens."""
         write_probe(Path(path), self.record, self.state_dict() | self.edits.tensors())
 
     @property

@@ -24,10 +24,11 @@ Ended = Iterator[tuple[Job, dict[str, str]]]
 @dataclass(frozen=True)
 class Run:
     output: Path
+    """The folder that holds the results."""
     results: list[Result]
     """The `results.json` of each cell that has finished, in the order of the grid."""
     folders: list[Path]
-    """Of `results`."""
+    """The folder of each of `results`."""
     failures: dict[Path, str]
     """The error of each cell that failed, by its folder."""
 

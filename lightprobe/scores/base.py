@@ -17,13 +17,16 @@ if TYPE_CHECKING:
 
 
 class Score(ABC):
-    """Numbers about a probe, beyond those of its test. One is made for each bank."""
+    """Subclass this for numbers about a probe, beyond those of its test.
+
+    One is made for each bank. `callbacks()` may return Lightning callbacks, to record training.
+    """
 
     description = ""
     """For a report's methods paragraph. It completes "We also measured ..."."""
     metrics: Sequence[Metric] = ()
     curves: Sequence[Curve] = ()
-    """All that `measure` may give."""
+    """With `metrics`, it declares all that `measure` may give."""
     needs_classes = False
     needs_steps = False
     """Whether it watches or changes the steps of training, which only Adam takes."""
@@ -34,9 +37,9 @@ class Score(ABC):
     needs_words = False
     """Whether the cache must keep a table's words, and not only each row's pooled vector."""
     measures_effort = False
-    """If so, a table under `sound` has it from its first fold alone."""
+    """Whether it is a score of effort, which a table under `sound` takes from its first fold."""
     further_fits = 0
-    """How many `measure` runs, for the progress bar."""
+    """How many fits `measure` runs, for the progress bar."""
 
     def __init__(self, config: Config) -> None:
         self.config = config

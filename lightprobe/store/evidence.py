@@ -16,20 +16,23 @@ from lightprobe.store.result import Caution, Result, Rival, TestScores
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a rule judges: the test split of a run, or one of its transfer tests."""
+    """What a warning's rule judges: the test split of a run, or one of its transfer tests."""
 
     results: Result
     """The whole of `results.json`."""
     split: str
+    """`test`, or this test's name in `other_tests`."""
     scores: TestScores
     """This test's `metrics`, `intervals`, `baselines` and `controls`."""
     headline: Metric
+    """The metric that leads the result."""
     flags: frozenset[str] = frozenset()
     """What the solver noticed."""
     leak: Leak = field(default_factory=Leak)
     expected_counts: Sequence[str] = ()
 
     def is_clearly_better(self, interval: Sequence[float], than: float) -> bool:
+        """Whether both ends of an interval of the headline are better than this score."""
         return all(self.headline.sign * (end - than) > 0 for end in interval)
 
 

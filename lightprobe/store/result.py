@@ -48,7 +48,7 @@ class Scores(JsonRecord):
     lower_bounds: list[str]
 
     def interval(self, metric: str) -> tuple[float, float]:
-        """Of a metric that has none, both ends are its value."""
+        """A metric's 95% interval. If it has none, both ends are its value."""
         low, high = self.intervals.get(metric) or (self.metrics[metric], self.metrics[metric])
         return low, high
 
@@ -201,7 +201,11 @@ class Settings(JsonRecord, _TypedAsConfig):  # type: ignore[misc]  # Only Config
 
 
 class Result(TestScores):
-    """All that one cell measured. The scores that it inherits are those of its test split."""
+    """All that one cell measured. The scores that it inherits are those of its test split.
+
+    It is a dict whose keys are also attributes, such as `result.provenance.layer`. docs/outputs.md
+    lists them.
+    """
 
     format: int | None = None
     id: str = ""
@@ -226,7 +230,8 @@ class Result(TestScores):
     older: list[str] = field(default_factory=list)
     """Never stored: what has been corrected since it was made."""
     nested: Nested | None = None
-    """Never stored: a study works it out from several cells."""
+    """Never stored. Where a study's scores are nested, it has each fold's choice in `layers`, and
+    the saved layer's own scores in `saved_metrics`."""
 
     @property
     def score(self) -> float:

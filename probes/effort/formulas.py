@@ -27,7 +27,10 @@ def dibs_terms(test_losses: Mapping[int, float], planned_steps: int) -> list[flo
 
 
 def dibs(test_losses: Mapping[int, float], planned_steps: int) -> float:
-    """The direct iteration-based score: the lower, the sooner the probe learned."""
+    """The direct iteration-based score: the lower, the sooner the probe learned.
+
+    `test_losses` are by step, and `planned_steps` is the length of a fit with no early stop.
+    """
     return math.fsum(dibs_terms(test_losses, planned_steps))
 
 
@@ -50,7 +53,11 @@ class OnlineCode(NamedTuple):
 def online_code(
     uniform_block_bits: Sequence[float], later_block_bits: Sequence[float]
 ) -> OnlineCode:
-    """Send the first block with the uniform code, and each later one with a probe fitted so far."""
+    """The online code's `bits`, `uniform_bits` and `compression`, from the bits of its blocks.
+
+    The first block is sent with the uniform code, and each later one with a probe fitted so far. So
+    `uniform_block_bits` has every block, and `later_block_bits` all but the first.
+    """
     if len(uniform_block_bits) != len(later_block_bits) + 1:
         raise ValueError("Every block but the first needs its bits.")
     block_bits = [uniform_block_bits[0], *later_block_bits]

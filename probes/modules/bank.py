@@ -29,11 +29,11 @@ Predictions = dict[str, Tensor]
 
 
 class ProbeBank(LightningModule, ABC):
-    """Networks that share nothing but their batches, so each trains as it would alone.
+    """The base of every probe. Its networks share only batches, so each trains as if alone.
 
-    A single probe is a bank of one. After `Trainer.test`, `scores` holds each member's metrics,
-    `resampled` their bootstrap distributions, and `predictions` its answers. `Trainer.predict`
-    sets only the last, and needs no labels.
+    `members` is one network, or a list of `Member`s. After `Trainer.test`, `scores` holds each
+    member's metrics, `resampled` their bootstrap distributions, and `predictions` its answers.
+    `Trainer.predict` sets only the last, and needs no labels.
     """
 
     skips_negative_labels = False
@@ -70,7 +70,7 @@ class ProbeBank(LightningModule, ABC):
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
-        """outputs: [members, words, size]. labels: [members, words]."""
+        """Each member's loss, from `outputs` [members, words, size] and `labels` [members, words]."""
 
     @abstractmethod
     def predict(self, outputs: Tensor, batch: Batch) -> Predictions:

@@ -25,10 +25,12 @@ PARSE_METRICS = ("las", "relation_accuracy", "root_accuracy", "uas")
 
 
 class ParseProbe(ProbeBank):
-    """The likeliest root starts a minimum spanning tree, and each word names its own relation.
+    """Directed, labelled trees. The likeliest root starts a minimum spanning tree, and each word
+    names its own relation.
 
-    `root` is the number of the root's relation. A sentence's loss is that of a `DistanceProbe`,
-    plus its relations' bits over `mean_length`, so that every word's relation weighs the same.
+    Networks map [words, dim] to [words, rank + relations]. `root` is the number of the root's
+    relation. A sentence's loss is that of a `DistanceProbe`, plus its relations' bits over
+    `mean_length`, so that every word's relation weighs the same.
     """
 
     def __init__(

@@ -43,7 +43,8 @@ def _as_integers(outputs: Tensor, labels: Tensor, levels: Levels) -> Integers:
 
 
 class RegressionProbe(ProbeBank):
-    """Networks map [words, dim] to [words, 1]. The loss is the squared error per word.
+    """Predicts a number. Networks map [words, dim] to [words, 1], and the loss is the squared
+    error.
 
     The online code needs `levels`. Targets that are `whole` also get the F1 of the rounded value.
     Training measures errors in `unit`s, so that Adam and weight decay act alike on any scale.

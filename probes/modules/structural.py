@@ -32,7 +32,8 @@ from probes.networks.trees import Padding, padding, spanning_trees, squared_dist
 class DistanceProbe(ProbeBank):
     """Squared distances between projected words should match their distances in the tree.
 
-    A sentence's loss is its summed absolute error over n squared.
+    Networks map [words, dim] to [words, rank], as `projection` does. A sentence's loss is its
+    summed absolute error over n squared, for n words.
     """
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
@@ -71,7 +72,8 @@ class DistanceProbe(ProbeBank):
 class DepthProbe(ProbeBank):
     """The squared norm of a projected word should match its depth in the tree.
 
-    A sentence's loss is its summed absolute error over n.
+    Networks map [words, dim] to [words, rank], as `projection` does. A sentence's loss is its
+    summed absolute error over its n words.
     """
 
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:

@@ -100,9 +100,10 @@ def _zero_linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
 
 
 class AttentionPooling(nn.Module):
-    """The mean of an example's vectors h, weighted by the softmax of q . h.
+    """The mean of an example's vectors h, weighted by the softmax of q . h for a learned q.
 
-    q starts at zero, where this is the plain mean. Examples lie end to end, so nothing is padded.
+    It maps [tokens, dim], and the examples' `sizes`, to [examples, dim]. Examples lie end to end,
+    so nothing is padded. q starts at zero, where this is the plain mean.
     """
 
     def __init__(self, dim: int) -> None:
@@ -179,9 +180,10 @@ LOGIT_SCALE = 20
 
 
 class ScalarMix(nn.Module):
-    """gamma x the sum over layers l of softmax(a)_l x h_l. It starts as their mean.
+    """A learned mix of layers, from [..., dim, layers] to [..., dim]. It starts as their mean.
 
-    `layers` are the numbers of those that it mixes.
+    It gives gamma x the sum over layers l of softmax(a)_l x h_l. `layers` are the numbers of those
+    that it mixes.
     """
 
     def __init__(self, layers: Sequence[int]) -> None:
@@ -213,7 +215,7 @@ def mix_in(network: nn.Module) -> ScalarMix | None:
 
 @dataclass(frozen=True)
 class MixingMember(Member):
-    """Its network begins with a `ScalarMix` of the sources."""
+    """A `Member` whose network begins with a `ScalarMix` of the sources."""
 
     source: tuple[int, ...] = ()
 

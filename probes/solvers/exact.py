@@ -36,7 +36,7 @@ class ExactFit(Callback):
     Use it with `Trainer(max_epochs=0)`. Each member takes the one of `penalties` with the best dev
     loss. Without any, it tries ten, and more while the best is at an end. They are solved from the
     strongest, and the rest are left out once dev loss has risen well above its best. Those that
-    clearly lose are solved only roughly.
+    clearly lose are solved only roughly. `solutions` has each member's `penalty` and `dev_loss`.
 
     Features are kept on the bank's device up to `memory` bytes: by default 4 GB, or half of what is
     free on a GPU. Beyond that they are read again for each pass, to the same optimum.

@@ -16,7 +16,7 @@ from lightprobe.store.result import TRANSFER, Caution, Result
 
 
 class Note(str):
-    """A rule's message that is worth knowing, but changes no conclusion."""
+    """A string that a warning's rule yields for what is worth knowing but changes no conclusion."""
 
 
 Rule = Callable[[Evidence], Iterable[str]]
