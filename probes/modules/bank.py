@@ -70,7 +70,7 @@ class ProbeBank(LightningModule, ABC):
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Losses:
-        """Each member's loss, from `outputs` [members, words, size] and `labels` [members, words]."""
+        """The losses of `outputs` [members, words, size] and `labels` [members, words]."""
 
     @abstractmethod
     def predict(self, outputs: Tensor, batch: Batch) -> Predictions:
