@@ -188,13 +188,19 @@ def _rows(
 ) -> tuple[list[Line], list[int], int]:
     """Those under the header that are not empty, each with a field for every name.
 
-    Also their indices and the count of all, as in pandas: a blank line is no row, but commas are.
+    Also their indices and the count of all, as in pandas: a blank line is no row, but commas are,
+    and so is a header that recurs where two files were joined.
     """
     least = 1 + max(find_column(header.names, name, path) or 0 for name in required)
     width = max(least, *(index + 1 for index, name in enumerate(header.names) if name.strip()))
     rows = _split_rows(path, lines, header, faults)
     rows = [row for row in rows if "".join(row[1]).strip() or len(row[1]) >= min(width, 2)]
-    indices = [n for n, (_, row) in enumerate(rows) if "".join(row).strip() or len(row) == 1]
+    headers = _later_headers(path, rows, header)
+    indices = [
+        index
+        for index, (number, fields) in enumerate(rows)
+        if ("".join(fields).strip() or len(fields) == 1) and number not in headers
+    ]
     count, rows = len(rows), [rows[index] for index in indices]
     if header.line and _have_row_names(rows, width, lines[header.line - 1]):
         rows = [(number, fields[1:]) for number, fields in rows]
@@ -215,6 +221,26 @@ def _rows(
 
     each_line(pad, (row for row in rows if not len(row[1]) == width == len(header.names)))
     return rows, indices, count
+
+
+def _later_headers(path: Path, rows: Sequence[Line], header: _Header) -> set[int]:
+    """The lines that repeat the header. In a single column, its name may well be a text."""
+
+    def plain(fields: Sequence[str]) -> list[str]:
+        return [field.strip('\ufeff" ').casefold() for field in fields]
+
+    names, found = plain(header.names), set[int]()
+    if sum(name != "" and not name.isdecimal() for name in names) < 2:
+        return found
+    for number, fields in rows:
+        if fields[-1].strip().casefold() in names and sorted(plain(fields)) == sorted(names):
+            if plain(fields) != names:
+                raise UserError(
+                    f"{path}, line {number}: a second header puts the columns in another order. "
+                    "Give all the rows one order."
+                )
+            found.add(number)
+    return found
 
 
 def _have_row_names(rows: Sequence[Line], width: int, header: str) -> bool:

@@ -42,8 +42,9 @@ def read(tmp_path, content, **options):
         "sep=,\n" + spreadsheet(",", ("id", "label", "text", ""), [(1, b, a, "") for a, b in ROWS]),
         "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS),
         "\n" + "\n".join(json.dumps({"Label": label, "text": text}) for text, label in ROWS),
+        spreadsheet(",", rows=ROWS[:2]) + spreadsheet(",", ("\ufeffText", "label"), ROWS[2:]),
     ],
-    ids=["commas", "semicolons", "tabs", "title", "more columns", "unquoted", "json"],
+    ids=["commas", "semicolons", "tabs", "title", "more columns", "unquoted", "json", "joined"],
 )
 def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
     assert [(row.text, row.label) for row in read(tmp_path, content).splits["train"]] == ROWS
@@ -58,6 +59,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
         ('text,label\nfine,a\n"open,a\nnext,b\n', "line 3: a double quote is not closed"),
         ('text,label\n",a\nnext,b\n",a\n', "line 2: a double quote is not closed"),
         ("text,label\n", "no rows"),
+        ("text,label\na,b\nlabel,text\nb,c\n", "line 3: a second header .* another order"),
         ("text,label\né,a\n".encode("cp1252"), "data.encoding"),
         ('{"text": "a", "label": ["b"]}', "line 1: 'label' must be one"),
         ('{"text": "a", "label": 1}\n[1]', "line 2: expected one JSON object"),
