@@ -38,9 +38,13 @@ def group_numbers(rows: Sequence[Row]) -> np.ndarray:
     return _joined(numbered(map(attrgetter("identity"), rows)), (row.group for row in rows))
 
 
-def copy_numbers(rows: Sequence[Row]) -> np.ndarray:
-    """[rows]: one number for each set of copies."""
-    return numbered(map(_question, rows))
+def links_across_sources(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """[rows] twice: a number for each set of copies and named groups, and for all related rows.
+
+    `link_related` searches each source alone, and so misses the links between them.
+    """
+    links = _joined(numbered(map(_question, rows)), (row.group for row in rows))
+    return links, _joined(group_numbers(rows), links.tolist())
 
 
 def link_related(splits: Splits, columns: Columns) -> list[str]:

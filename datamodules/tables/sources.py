@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from datamodules.splitting import HELD_OUT_SHARE, SOURCE, Fold
-from datamodules.stratifying import hold_out, numbered
-from datamodules.tables.related import copy_numbers, group_numbers
+from datamodules.splitting import SOURCE, Fold
+from datamodules.stratifying import numbered
+from datamodules.tables.related import group_numbers, links_across_sources
 from datamodules.tables.rows import Row, Splits
+from datamodules.tables.splits import fold_of
 from lightprobe_core.errors import UserError
 
 MAX_SOURCES = 100
@@ -30,25 +31,27 @@ def split_by_source(rows: Sequence[Row]) -> Splits:
 
 
 def source_folds(
-    rows: Sequence[Row], drops_copies: bool, counts: Counter[str], seed: int
+    rows: Sequence[Row], sound: bool, counts: Counter[str], seed: int
 ) -> tuple[list[Fold], list[str]]:
-    """A fold for each source, with a dev share cut from the others, and notes on them."""
-    sources, groups = numbered(row.source for row in rows), group_numbers(rows)
-    copies = copy_numbers(rows) if drops_copies else np.arange(len(rows))
+    """A fold for each source, with a dev share cut from the others, and notes on them.
+
+    Under `sound`, a row of another source is left out if it is a copy of a held-out row, or has its
+    value of the group column.
+    """
+    sources = numbered(row.source for row in rows)
+    links, groups = links_across_sources(rows) if sound else (sources, group_numbers(rows))
     folds, dropped, random = [], 0, np.random.default_rng([seed, sources.max() + 1])
     for source in range(sources.max() + 1):
         test = np.flatnonzero(sources == source)
-        others = np.flatnonzero(~np.isin(copies, copies[test]))
+        others = np.flatnonzero(~np.isin(links, links[test]))
         dropped += len(rows) - len(test) - len(others)
-        labels = [rows[index].label for index in others.tolist()]
-        if len(set(labels)) < 2 or not (other_groups := numbered(groups[others])).any():
+        if len({rows[index].label for index in others}) < 2 or len(np.unique(groups[others])) < 2:
             raise UserError(
-                f"data.source_column: without {rows[test[0]].source!r} and any copies of its rows, "
-                "too little is left to train on. The other sources need two different labels, "
-                "in rows that are not all related."
+                f"data.source_column: without {rows[test[0]].source!r}, and the rows that are its "
+                "copies or share its values of data.group_column, too little is left to train on. "
+                "The other sources need two different labels, in rows that are not all related."
             )
-        parts = hold_out(other_groups, labels, [HELD_OUT_SHARE], random)
-        folds.append({"train": others[parts == 1], "dev": others[parts == 0], "test": test})
+        folds.append(fold_of(rows, groups, test, others, random))
     notes = [f"Each of {len(folds)} sources is tested by a probe that was fitted to the others."]
     if len(folds) == 2:
         notes.append(
@@ -56,5 +59,8 @@ def source_folds(
         )
     if dropped:
         counts["train_copies_of_test"] = dropped
-        notes.append(f"{dropped:,} training rows were dropped as copies of a held-out source's.")
+        notes.append(
+            f"{dropped:,} training rows were dropped as copies of a held-out source's, or for "
+            "sharing its values of data.group_column."
+        )
     return folds, notes

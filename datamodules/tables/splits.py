@@ -126,12 +126,23 @@ def stratified_folds(rows: Sequence[Row], count: int, origin: Origin, seed: int)
     folds = []
     for fold in range(count):
         test, others = np.flatnonzero(tested_in == fold), np.flatnonzero(tested_in != fold)
-        if not (other_groups := numbered(groups[others])).any():
+        if len(np.unique(groups[others])) < 2:
             raise too_few
-        labels = [rows[index].label for index in others.tolist()]
-        parts = hold_out(other_groups, labels, [HELD_OUT_SHARE], random)
-        folds.append({"train": others[parts == 1], "dev": others[parts == 0], "test": test})
+        folds.append(fold_of(rows, groups, test, others, random))
     return folds
+
+
+def fold_of(
+    rows: Sequence[Row],
+    groups: np.ndarray,
+    test: np.ndarray,
+    others: np.ndarray,
+    random: np.random.Generator,
+) -> Fold:
+    """Cut dev from `others`. Both they and `test` index `rows` and their `groups` [rows]."""
+    labels = [rows[index].label for index in others.tolist()]
+    parts = hold_out(numbered(groups[others].tolist()), labels, [HELD_OUT_SHARE], random)
+    return {"train": others[parts == 1], "dev": others[parts == 0], "test": test}
 
 
 def keep_sample(splits: Splits, limit: int, seed: int) -> list[str]:

@@ -71,6 +71,20 @@ def test_a_copy_of_a_held_out_row_is_not_trained_on(frame):
     assert sum(len(fold["test"]) for fold in table.folds) == 405
 
 
+def test_a_named_group_that_spans_sources_is_never_cut_apart(frame):
+    # Neighbouring sources have half of their topics in common.
+    first_topics = frame["origin"].map({"a": 0, "b": 50, "c": 100, "d": 150})
+    frame = frame.assign(topic=first_topics + frame.groupby("origin").cumcount())
+    table = load_table(frame, source_column="origin", group_column="topic")
+    assert table.counts["train_copies_of_test"] == 300
+    for fold in table.folds:
+        topics = [{table.rows[n].group for n in rows} for rows in fold.values()]
+        assert len(set.union(*topics)) == sum(map(len, topics))
+    everywhere = frame.assign(topic=frame["topic"] % 50)
+    with pytest.raises(UserError, match=r"values of data\.group_column"):
+        load_table(everywhere, source_column="origin", group_column="topic")
+
+
 def test_sources_that_cannot_be_held_out_are_refused(frame):
     for origin, message in [("a", "from 2 to 100"), ("", "no value"), (frame["label"], "two diff")]:
         with pytest.raises(UserError, match=message):
