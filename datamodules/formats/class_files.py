@@ -11,7 +11,7 @@ from typing import Any
 from datamodules.formats.delimited import USUAL_NAME
 from datamodules.formats.frames import InMemory
 from datamodules.formats.json_rows import is_json
-from datamodules.formats.sheets import Place, Sheet
+from datamodules.formats.sheets import Place, Sheet, find_column, is_position
 from lightprobe_core.errors import UserError
 
 _TABLE_SUFFIXES = {".csv", ".tsv"}
@@ -66,6 +66,13 @@ class _Stacked(Sheet):
     def __len__(self) -> int:
         return self.numbers[-1]
 
+    def index(self, name: str) -> int | None:
+        """A position counts the columns of the first file."""
+        if is_position(name) and name not in self.names:
+            at = self.sheets[0].index(name)
+            name = "" if at is None else self.sheets[0].names[at].strip()
+        return find_column(self.names, name, self.origin)
+
     def where(self, row: int) -> str:
         part = bisect_right(self.numbers, row) - 1
         return self.sheets[part].where(row - self.numbers[part])
@@ -103,14 +110,4 @@ def stacked(
         return found
 
     starts = [0, *accumulate(map(len, sheets.values()))]
-    classes = {0: list(sheets)}
-    return _Stacked(
-        origin,
-        columns,
-        values,
-        "row",
-        starts,
-        notes,
-        class_names=classes,
-        sheets=[*sheets.values()],
-    )
+    return _Stacked(origin, columns, values, "row", starts, notes, sheets=[*sheets.values()])

@@ -65,6 +65,7 @@ def read_labels(
         hint = "The labels are read as quantities. For classes, set data.label_type=classes."
         return [*notes, hint] if is_auto else notes
     notes += respelt
+    _refuse_other_classes(splits)
     if is_auto and len(values) == len(places):
         for rows in splits.values():
             if all(row.label != rows[-1].label for row in rows[:-1]):
@@ -174,6 +175,18 @@ def _class_key(label: str, folds_case: bool) -> str:
     if label.casefold() in _NUMBER_OF or (folds_case and len(label) > 1):
         return label.casefold()
     return ""
+
+
+def _refuse_other_classes(splits: Splits) -> None:
+    """A test with none of training's classes would score 0, and such a dev would choose nothing."""
+    known = {str(row.label) for row in splits["train"]}
+    for split, rows in splits.items():
+        if known.isdisjoint(row.label for row in rows):
+            theirs, ours = sorted({str(row.label) for row in rows})[:10], sorted(known)[:10]
+            raise UserError(
+                f"{rows[0].where}: {split.partition(':')[0]} has the classes {theirs}, and "
+                f"training has {ours}. They share none, so spell them alike."
+            )
 
 
 def _refuse_ambiguous(places: Places, values: Mapping[str, float]) -> None:

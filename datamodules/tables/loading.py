@@ -19,7 +19,6 @@ from datamodules.formats.table_files import Given, Origin, digest_of, is_on_disk
 from datamodules.splitting import (
     MONITOR_SPLITS,
     SPLITS,
-    TRANSFER,
     Fold,
     origins_by_split,
     split_named,
@@ -29,7 +28,7 @@ from datamodules.tables.composing import Prompt
 from datamodules.tables.labels import LabelType, read_labels
 from datamodules.tables.related import drop_copies, drop_transfer_copies, link_related
 from datamodules.tables.row_reader import RowReader
-from datamodules.tables.rows import Row, Splits
+from datamodules.tables.rows import Label, Row, Splits
 from datamodules.tables.sources import source_folds, split_by_source
 from datamodules.tables.splits import (
     MIN_FOLDS,
@@ -213,16 +212,13 @@ def _load(
     seed: int,
     encoding: str,
 ) -> Table:
-    table, split_column, declares_classes = _read_files(origins, columns, sound, encoding)
+    table, split_column, has_classes = _read_files(origins, columns, sound, encoding)
     splits, notes, counts, origin = table.splits, table.notes, table.counts, origins["train"]
     self_transfers = [split for split in origins if split not in splits]
 
-    if declares_classes and label_type == "auto":
+    if has_classes and label_type == "auto":
         label_type = "classes"
     notes += read_labels(splits, counts, columns.labels or ("",), label_type, sound)
-
-    _check_transfer_classes(splits)
-
     notes += split_by_column(splits, split_column, is_asked_for=bool(columns.split))
     # Like splits that the user gave, sources are each searched and sampled alone.
     sources = split_by_source(splits.pop("train")) if columns.source else {}
@@ -282,10 +278,9 @@ def _read_files(
     Under `sound`, a transfer file that is the training file gets no split.
     """
     table = Table({}, {}, [], Counter(), columns.labels if len(columns.labels) > 1 else ("",))
-    digests, split_column, declares_classes = {}, "", columns.is_minimal_pair
+    digests, readers = {}, dict[str, RowReader]()
 
     def read(split: str) -> None:
-        nonlocal split_column, declares_classes
         origin = origins[split]
         digests[split] = table.files[f"{split}/{origin.name}"] = digest_of(origin)
         if sound and split not in SPLITS and digests[split] == digests.get("train"):
@@ -297,7 +292,7 @@ def _read_files(
             ask = None if asked.lacking_for_ask(sheet) else asked.ask
             asked = replace(asked, source="", scores=scores, ask=ask)
         (asked if split in SPLITS else replace(asked, group="")).check(sheet)
-        reader = RowReader(sheet, asked)
+        reader = readers[split] = RowReader(sheet, asked)
         if not (rows := reader.rows()):
             raise UserError(f"No row of {origin} has both a text and a label.")
         table.splits[split] = rows
@@ -305,11 +300,11 @@ def _read_files(
         table.notes.extend(reader.notes)
         if split == "train":
             table.notes.extend(reader.unused_columns())
-            split_column = reader.split_column
-            if len(columns.labels) == 1:
-                declares_classes = bool(sheet.declared_classes(columns.labels[0]))
 
     each(read, origins)
+    known = readers["train"].declared_classes
+    for split, reader in readers.items():
+        table.splits[split] = _renumbered(table.splits[split], reader.declared_classes, known)
     firsts = {rows[0].second_span is None: rows[0] for rows in table.splits.values()}
     if len(firsts) > 1:
         raise UserError(
@@ -320,18 +315,20 @@ def _read_files(
         table.notes.append(
             "The column {!r} is class 1, and {!r} is class 0.".format(*columns.texts)
         )
-    return table, split_column, declares_classes
+    has_classes = bool(known) or columns.is_minimal_pair or isinstance(origins["train"], ByClass)
+    return table, readers["train"].split_column, has_classes
 
 
-def _check_transfer_classes(splits: Splits) -> None:
-    known = {row.label for row in splits["train"] if isinstance(row.label, str)}
-    for split, rows in splits.items():
-        if known and split.startswith(TRANSFER) and known.isdisjoint(row.label for row in rows):
-            theirs, ours = sorted({str(row.label) for row in rows})[:10], sorted(known)[:10]
-            raise UserError(
-                f"data.transfer: {split.removeprefix(TRANSFER)} has the classes {theirs}, and "
-                f"training has {ours}. They share none, so spell them alike."
-            )
+def _renumbered(rows: list[Row], names: Sequence[str], known: Sequence[str]) -> list[Row]:
+    """Where a dataset gives training's `known` classes other numbers, their `names` decide."""
+    numbers = {name.casefold(): str(number) for number, name in enumerate(known)}
+    declared = {str(number): name for number, name in enumerate(names)}
+    if all(numbers.get(name.casefold(), label) == label for label, name in declared.items()):
+        return rows
+    labels: dict[Label, str] = {
+        label: numbers.get(name.casefold(), name) for label, name in declared.items()
+    }
+    return [replace(row, label=labels.get(row.label, row.label)) for row in rows]
 
 
 def _rows_of(fold: Fold, rows: Sequence[Row]) -> Splits:

@@ -107,6 +107,12 @@ class RowReader:
         self.split_column, self._splits = self._find_splits()
         self._keys = self._find_keys() if columns.finds_groups else {}
 
+    @property
+    def declared_classes(self) -> Sequence[str]:
+        """The names that a dataset gives to the numbers in its one label column."""
+        labels = self.columns.labels
+        return self.sheet.declared_classes(labels[0]) if len(labels) == 1 else ()
+
     def rows(self) -> list[Row]:
         indices = range(len(self.sheet))
         if self.columns.is_minimal_pair:

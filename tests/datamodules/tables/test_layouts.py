@@ -200,3 +200,29 @@ def test_several_columns_of_yes_and_no_are_classes_unless_numbers_are_asked_for(
     assert rows_of(save("text,cold,loud", [("a", 1, 2)]), **columns)[0].label == (1.0, 2.0)
     with pytest.raises(UserError, match="line 3: the label 'maybe' is neither yes nor no"):
         rows_of(save("text,cold,loud", [("a", "yes", "no"), ("b", "maybe", "no")]), **columns)
+
+
+@pytest.mark.parametrize("split", ["dev", "test"])
+def test_a_given_split_must_share_a_class_with_training(split):
+    with pytest.raises(UserError, match=rf"{split} has the classes \['0', '1'\], and training has"):
+        load_table({"burn": BURN, "sort": SORT}, **{split: {0: ["Torch"], 1: ["Tidy up"]}})
+
+
+def test_a_position_counts_the_columns_of_a_class_file(tmp_path):
+    files = {name: tmp_path / f"{name}.csv" for name in "ab"}
+    for name, path in files.items():
+        path.write_text("n,text,topic\n" + "".join(f"{n},{name}{n},t{n}\n" for n in range(3)))
+    assert [row.group for row in rows_of(files, group_column=3)] == ["t0", "t1", "t2"] * 2
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [(["Pos", "Neg"], "10"), (["pos", "mixed"], ["1", "mixed"]), (["bad", "good"], "01")],
+)
+def test_classes_that_datasets_number_differently_go_by_their_names(names, wanted):
+    def dataset(texts, classes):
+        rows = datasets.Dataset.from_dict({"text": texts, "label": [0, 1] * (len(texts) // 2)})
+        return rows.cast_column("label", datasets.ClassLabel(names=classes))
+
+    table = load_table(dataset(BURN, ["neg", "pos"]), test=dataset(SORT[:2], names))
+    assert [row.label for row in table.splits["test"]] == list(wanted)
