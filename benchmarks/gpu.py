@@ -6,6 +6,9 @@ python benchmarks/gpu.py --out gpu.json --tiny
 The model has the shape of Llama-8B and random weights, and needs a card of 40 GB and 20 GB of
 temporary disk. `--tiny` runs the same code on a small model, on a CPU if there is no GPU. The file
 is written again after each part, so a run that is cut short keeps what it has measured.
+
+On an H100, the targets for extraction are 55% of the card's product rate, and 1.5 times the speed
+of batched transformers.
 """
 
 import argparse

@@ -5,6 +5,8 @@ LIGHTPROBE_DATA=folder python benchmarks/interventions.py
 Use an idle machine. Both sides have the model loaded and are given the same erasers, directions
 and tokens, so only the passes are timed, with lightprobe's trials. The plain loop sorts its batches
 by length, runs the clean pass once, and reads both answers off one pass.
+
+The model is DistilGPT2. Only lightprobe's side multiplies through oneDNN.
 """
 
 import argparse

@@ -5,6 +5,9 @@ LIGHTPROBE_DATA=folder python benchmarks/solvers.py
 
 The folder holds truth/cities.csv and places/world_place.csv.gz. Both sides start from vectors in
 memory, and end with the penalty that is best on dev. Extraction is not timed.
+
+It also sets the test scores of `exact` beside scikit-learn's at its optimum, on the same penalties,
+and fails if `exact` is behind by more than `SCORE_TOLERANCE`.
 """
 
 import argparse

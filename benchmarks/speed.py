@@ -2,6 +2,14 @@
 
 pip install -e ".[benchmarks]"
 python benchmarks/speed.py
+
+lightprobe's side goes through its DataModules and an ordinary Trainer. Each job runs once untimed,
+and the sides then take turns on the same batches. The script fails if their answers differ, or if a
+median is under its floor. The limit is the speed of the job's matrix products alone, at the
+machine's best measured rate. `--no-onednn` gives both sides the baselines' kernels.
+
+The textbook probe spends much of its time in page faults for its [batch, n, n, rank] tensor, so its
+time depends on what the process has allocated before.
 """
 
 import argparse

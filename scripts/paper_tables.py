@@ -182,36 +182,26 @@ def dibs_costs() -> Rows:
 
 
 def spelling(*studies: str) -> Rows:
+    """A row for each model, with the paper's in brackets, and the range of the trivial guesses."""
     paper = published("spelling", ["level", "model"])
     frame = pd.concat(map(stored, studies)).drop_duplicates(["task", "backbone.name"], keep="last")
+    guesses: dict[str, list[float]] = {title: [] for title in SURFACE_COLUMNS}
     for model in (name for name in IN_THE_PAPER if name in set(frame["backbone.name"])):
-        of_model = frame[frame["backbone.name"] == model].set_index("task")
-        theirs = paper.loc[of_model["data.level"].iloc[0], IN_THE_PAPER[model]]
-        rows = [{"": f"**{model}**"}, {"": "trivial guess"}, {"": f"paper: {IN_THE_PAPER[model]}"}]
+        of_model, their_name = frame[frame["backbone.name"] == model], IN_THE_PAPER[model]
+        theirs = paper.loc[of_model["data.level"].iloc[0], their_name]
+        is_the_same = model.lower().startswith(their_name.lower())
+        row = {"Model": model if is_the_same else f"{model} ({their_name})"}
         for title, (task, metric) in SURFACE_COLUMNS.items():
-            scale = 1 if metric == "mse" else 100
-            rows[0][title] = f"{of_model.loc[task, metric] * scale:.2f}"
-            rows[1][title] = f"{of_model.loc[task, f'baseline.{BASELINES[title]}'] * scale:.2f}"
-            rows[2][title] = theirs.get(title, "")
-        yield from rows
-
-
-def by_epoch(study: str, epochs: str, *metrics: str) -> Rows:
-    """`epochs` are joined by commas."""
-    points = pd.read_csv(STORE / f"{study}_epochs.csv")
-    for row in points[points["epoch"].isin(map(int, epochs.split(",")))].to_dict("records"):
-        yield (
-            {"Epoch": int(row["epoch"])}
-            | {"Train loss": f"{row['train_loss']:.3f}", "Dev loss": f"{row['dev_loss']:.3f}"}
-            | {f"`{name}`": f"{row[name] * 100:.2f}" for name in metrics}
-        )
-
-
-def substring_readings() -> Rows:
-    for row in pd.read_csv(STORE / "substring_readings.csv").to_dict("records"):
-        named = {"Candidates": row.pop("candidates"), "Threshold": row.pop("threshold")}
-        if named["Threshold"] == 0.5 or named["Candidates"] == "Shorter test tokens":
-            yield named | {f"`{name}`": f"{value * 100:.2f}" for name, value in row.items()}
+            ours, scale = of_model.set_index("task").loc[task], 1 if metric == "mse" else 100
+            row[title] = f"{ours[metric] * scale:.2f}"
+            if title in theirs:
+                row[title] += f" ({theirs[title]})"
+            guesses[title].append(ours[f"baseline.{BASELINES[title]}"] * scale)
+        yield row
+    yield {"Model": "Trivial guess"} | {
+        title: " to ".join(dict.fromkeys(f"{end(scores):.2f}" for end in (min, max)))
+        for title, scores in guesses.items()
+    }
 
 
 def prompts() -> Rows:
@@ -235,8 +225,6 @@ TABLES: dict[str, Callable[..., Rows]] = {
         dibs_rates,
         dibs_costs,
         spelling,
-        by_epoch,
-        substring_readings,
         prompts,
     )
 }

@@ -4,6 +4,9 @@ Networks map [words, dim] to [words, rank]. Labels are each word's depth, the ro
 A batch also holds `punctuation` [words] and, for the distance probe, `distances`: gold tree
 distances as blocks [sentences, n, n] that cover the sentences in order. Each block is padded only
 to its own longest sentence.
+
+The distance loss and the sum over trees are plain torch. Compiled loops make a fit of rank 64 only
+about 1.3 times as fast, which does not pay for a compiler and a second copy of each.
 """
 
 from collections.abc import Iterator, Sequence
