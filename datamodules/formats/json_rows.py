@@ -143,8 +143,11 @@ def _sheet(
             row = dict(zip(positions(len(row)), row, strict=True))
         if len(required) == 1 and (isinstance(row, str) or _is_chat(row)):
             row = {required[0]: row}
+        elif _is_chat(row):
+            row = {"messages": row}
         if not isinstance(row, dict):
             hint = f" {FOR_CLASSES}" if isinstance(row, str) else ""
+            hint = " This one is not valid JSON, or is null." if row is None else hint
             refuse(number, f"expected one JSON object for each row.{hint}")
             return
         for name, value in row.items():

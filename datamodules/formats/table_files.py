@@ -83,6 +83,13 @@ def read_classes(origin: ByClass, required: Sequence[str], label: str, encoding:
     return stacked(origin, dict(zip(names, each(read, parts), strict=True)), required, label)
 
 
+def read_text_lines(origin: Origin, encoding: str, column: str = "text") -> Sheet | None:
+    """A `.txt` file, or one with no suffix, as the one `column`. None if it is a table or JSON."""
+    is_text = isinstance(origin, Path) and ".txt" in map(str.lower, origin.suffixes or [".txt"])
+    lines = lines_of(origin, encoding) if is_text else None
+    return as_lines(origin, lines, column) if lines and isinstance(origin, Path) else None
+
+
 def lines_of(origin: Origin, encoding: str) -> list[str] | None:
     """None for a table whose columns have types, which has no lines."""
     if isinstance(origin, ByClass):

@@ -9,13 +9,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 
 from backbones.conversation import Conversation, Message
 from datamodules.formats.sheets import MissingColumns, Names, names_of
-from datamodules.formats.table_files import Given, Origin, digest_of, origin_of, read_sheet
+from datamodules.formats.table_files import (
+    Given,
+    Origin,
+    digest_of,
+    origin_of,
+    read_sheet,
+    read_text_lines,
+)
 from datamodules.splitting import BACKGROUND, BURIED, SPLITS, THRESHOLD, split_named
 from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
@@ -24,7 +30,6 @@ from datamodules.tables.loading import Table
 from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row, Splits, folded
 from lightprobe_core.errors import UserError
-from lightprobe_core.lines import read_lines
 
 TRAINING_SHARE = HELD_OUT_SHARE = 0.25
 MAX_BURIED = 500
@@ -118,13 +123,9 @@ def _read(
 ) -> list[Row]:
     """A table, or a `.txt` file with a text on each line. Any labels are kept, to be checked."""
     made = Prompt.parse(prompt) if prompt else None
-    if isinstance(origin, Path) and ".txt" in map(str.lower, origin.suffixes):
-        lines = {number: line.strip() for number, line in read_lines(origin, encoding)}
-        return [
-            _in_prompt(Row(text, (0, len(text)), "", f"{origin}, line {number}"), made)
-            for number, text in lines.items()
-            if text
-        ]
+    if lines := read_text_lines(origin, encoding):
+        rows = RowReader(lines, Columns(("text",), (), needs_labels=False)).rows()
+        return [_in_prompt(row, made) for row in rows]
     names = list(dict.fromkeys([names_of(text_column)[0], *USUAL_COLUMNS]))
     layouts = [Columns((), (), prompt=made)] if made else []
     for columns in [*layouts, *(Columns((name,), ()) for name in names)]:
@@ -132,6 +133,8 @@ def _read(
             sheet = read_sheet(origin, columns.required, encoding)
         except MissingColumns:
             continue
+        if not made and all(name in sheet for name in names_of(text_column)):
+            columns = Columns(names_of(text_column), ())  # A prompt and its completion.
         rows = RowReader(sheet, replace(columns, finds_split=True, needs_labels=False)).rows()
         rows = rows if columns.prompt else [_in_prompt(row, made) for row in rows]
         labels = sheet.strings(names_of(label_column)[0])
@@ -156,14 +159,14 @@ def _in_prompt(row: Row, prompt: Prompt | None) -> Row:
 
 
 def _readable(row: Row, among_chats: bool, role: str | None) -> Row:
-    """Among chats, a plain text is the user's turn."""
+    """Among chats, a plain text is the user's turn, and a pair is that and the reply."""
     if row.chat and not among_chats:
         raise UserError(f"{row.where}: the background holds chats, and the table plain texts.")
     if row.chat or not among_chats:
         return replace(row, span=(0, len(row.text)), second_span=None)
-    if role not in (None, "user"):
+    if role not in (None, "user") and not row.pair:
         raise UserError(f"{row.where}: data.tokens={role} needs a background of chats.")
-    turn = Conversation.of_turns(row.text)
+    turn = Conversation.of_turns(*row.pair or [row.text])
     return row.with_chat(with_columns(turn, row.chat_columns or {}, row.where))
 
 

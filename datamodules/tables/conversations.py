@@ -11,13 +11,20 @@ from backbones.conversation import Arguments, Conversation, Message
 from datamodules.formats.frames import without_nulls
 from datamodules.formats.json_rows import Numeral
 from datamodules.formats.sheets import Field, parse_list
+from datamodules.tables.rows import MISSING
 from lightprobe_core.errors import UserError
 
 CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
 """Those that belong to the chat beside them."""
 
-_OPENING = re.compile(r"""\s*(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["']""")
-_KEY = re.compile(r"""["'](role|content|from)["']\s*:""")
+_SPEAKER = r"(system|developer|user|human|assistant|gpt)\b"
+_LIKE_A_CHAT = re.compile(
+    r"""\s*\[\s*\{\s*(?=["']).*["'](role|content|from)["']\s*:"""
+    # In an object, a code fence or a second string, with other quotes or none, or as pairs.
+    rf"""|[\s"'\[(]*(```\w*\n[\s\[]*)?\{{.*\b(role|from|speaker)\W{{0,2}}:\W{{0,3}}{_SPEAKER}"""
+    rf"""|\s*\[\s*[\[(]\s*["']{_SPEAKER}["']\s*,""",
+    re.DOTALL | re.IGNORECASE,
+)
 _CALL = "function_call"
 _SPELLINGS = {
     "system": (),
@@ -29,6 +36,9 @@ _SPELLINGS = {
 }
 _ROLES = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_REASONING_PARTS = ("reasoning_details", "thinking_blocks")
+"""OpenRouter and LiteLLM write these, usually as a copy of the reasoning."""
+_CALLS = ("tool_calls", "toolCalls", "tool_call", _CALL)
 _TEXT = (None, "text", "input_text", "output_text", "refusal")
 
 
@@ -37,7 +47,7 @@ def chats_among(fields: Sequence[Field]) -> list[int]:
     return [
         row
         for row, field in enumerate(fields)
-        if not isinstance(field, str) or (_OPENING.match(field) and _KEY.search(field))
+        if not isinstance(field, str) or _LIKE_A_CHAT.match(field)
     ]
 
 
@@ -65,6 +75,7 @@ def with_columns(chat: Conversation, row: Mapping[str, Any], where: str) -> Conv
     """With whichever of `CHAT_COLUMNS` its row holds."""
     if not chat.messages:
         return chat
+    row = {name: row[name] for name in CHAT_COLUMNS if not _is_missing(row.get(name))}
     if system := row.get("system"):
         parts = _parts(system, f"{where}: its system prompt")
         chat = chat.with_system("\n".join(_text(part, f"{where}: system") for part in parts))
@@ -120,8 +131,16 @@ def _messages(given: Any, which: str) -> Iterator[Message]:
         raise UserError(f"{which} has no role.")
     role = _ROLES.get(normalize("NFKC", role).casefold().strip(" .:"), role.strip())
 
-    calls = [call for key in ("tool_calls", _CALL) for call in _listed(_parsed(rest.pop(key, [])))]
+    if rest.get("channel") == "analysis" or rest.get("recipient") not in (None, "all", "assistant"):
+        raise UserError(
+            f"{which} is reasoning or a call by its channel or recipient, which a template does "
+            "not read. Give it as the reply's thinking or tool_calls."
+        )
+
+    calls = [call for key in _CALLS for call in _listed(_parsed(rest.pop(key, [])))]
     thoughts = [_text(rest.pop(key), which) for key in _REASONING if key in rest]
+    blocks = [part for key in _REASONING_PARTS for part in _listed(_parsed(rest.pop(key, [])))]
+    thoughts = thoughts if any(thoughts) else [*thoughts, *(_text(part, which) for part in blocks)]
     texts = [_text(rest.pop("refusal"), which)] if rest.get("refusal") else []
     if content is None and not (calls or thoughts or texts):
         raise UserError(f"{which} has no content.")
@@ -164,7 +183,7 @@ def _text(part: Any, which: str) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    if kind in (*_TEXT, *_REASONING):
+    if kind in (*_TEXT, *_REASONING, "reasoning.text"):
         for key in ("text", kind, "content"):
             if isinstance(part.get(key), str):
                 return part[key]
@@ -226,6 +245,10 @@ def _tool(schema: Any) -> Any:
         key for key, value in schema.items() if value is not None or key in ("default", "const")
     )
     return {key: _tool(schema[key]) for key in kept}
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.casefold() in {"none", *MISSING})
 
 
 def _listed(value: Any) -> list[Any]:

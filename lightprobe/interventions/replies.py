@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from statistics import fmean
 
@@ -13,18 +14,17 @@ from torch.nn.functional import normalize
 
 from backbones.base import Backbone
 from backbones.generator import MAX_NEW_TOKENS, Generator, Reply, Shift
-from datamodules.formats.frames import InMemory
 from datamodules.formats.sheets import MissingColumns
-from datamodules.formats.table_files import located
+from datamodules.formats.table_files import located, read_text_lines
+from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
-from datamodules.tables.row_reader import read_unlabelled
+from datamodules.tables.row_reader import RowReader, read_unlabelled
 from datamodules.tables.rows import Row
 from lightprobe.config.schema import Config
 from lightprobe.inference.prompts import generator_of, prompt_ids
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.store.result import Effect, SteeredReply
 from lightprobe_core.errors import UserError
-from lightprobe_core.lines import read_lines
 from lightprobe_core.progress import progress_bars
 
 PROMPT_COLUMNS = ("prompt", "text", "messages")
@@ -126,23 +126,20 @@ def _max_new_tokens(config: Config) -> int:
 def _rows(config: Config) -> list[Row]:
     path, encoding = located(str(config.steer.prompts)), config.data.encoding
     template = config.data.prompt
-    if path.suffix and ".txt" not in path.suffixes:
-        with suppress(MissingColumns):
-            if template:
-                return read_unlabelled(path, prompt=template, encoding=encoding)
-        columns = [config.data.text_column, *PROMPT_COLUMNS]
-        for column in columns:
-            with suppress(MissingColumns):
-                return read_unlabelled(path, text_column=column, encoding=encoding)
-        raise UserError(
-            f"steer.prompts: {path} has none of the columns {', '.join(map(repr, columns))}. For "
-            "a prompt on each line, give the file a name that ends in .txt."
-        )
-    import pandas as pd  # Slow, and only this needs it.
-
-    if not (lines := [line for _, line in read_lines(path, encoding) if line.strip()]):
-        raise UserError(f"steer.prompts: {path} holds no prompt.")
     # A line fills the table's own template if that has just one column to fill.
     gaps = Prompt.parse(template).columns if template else ()
-    column, template = (gaps[0], template) if len(gaps) == 1 else ("text", None)
-    return read_unlabelled(InMemory(pd.DataFrame({column: lines}), str(path)), prompt=template)
+    if lines := read_text_lines(path, encoding, gaps[0] if len(gaps) == 1 else "text"):
+        asked = Columns.of("text", "label", "span", None, template if len(gaps) == 1 else None)
+        return RowReader(lines, replace(asked, needs_labels=False)).rows()
+    with suppress(MissingColumns):
+        if template:
+            return read_unlabelled(path, prompt=template, encoding=encoding)
+    columns = [config.data.text_column]
+    columns += [name for name in PROMPT_COLUMNS if name not in columns]
+    for column in columns:
+        with suppress(MissingColumns):
+            return read_unlabelled(path, text_column=column, encoding=encoding)
+    raise UserError(
+        f"steer.prompts: {path} has none of the columns {', '.join(map(repr, columns))}. For a "
+        "prompt on each line, give the file a name that ends in .txt."
+    )

@@ -42,6 +42,16 @@ LAYOUTS = {
         *(USER, reply(reasoning_content="Plot", function_call=SPELT)),
         *({"role": "function", "content": "gone"}, DONE),
     ],
+    "openrouter": [
+        USER,
+        reply(reasoning_details=[{"type": "reasoning.text", "text": "Plot"}], toolCalls=[ERASE]),
+        *(RESULT, DONE),
+    ],
+    "litellm": [
+        USER,
+        reply(reasoning_content="Plot", thinking_blocks=[{"data": "secret"}], tool_call=ERASE),
+        *(RESULT, DONE),
+    ],
     "inline": [USER, reply(content="<think>Plot</think>", tool_calls=[ERASE]), RESULT, DONE],
     "sharegpt": [
         {"from": "human", "value": "Sort"},
@@ -75,6 +85,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("messages", LAYOUTS.values(), ids=LAYOUTS)
 def test_each_layout_says_the_same(read, messages):
     spelt = json.dumps(messages), repr(messages), list(map(json.dumps, messages))
+    spelt += json.dumps({"model": "a", "messages": messages}), json.dumps(spelt[2])
     for text in (messages, {"messages": messages}, *spelt):
         [row] = read({"text": text})
         assert [(part.role, part.kind, part.spelt) for part in row.chat.parts] == SAID
@@ -123,3 +134,33 @@ def test_chats_are_copies_whatever_their_ids_and_differ_by_any_part(read):
     rows = read(*({"text": text} for text in texts), {"text": texts[0], "system": "Be sly."})
     assert [plain_text(row) == plain_text(rows[0]) for row in rows] == [True, True, False, False]
     assert group_numbers(rows).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(json.dumps([USER])),
+        json.dumps([USER]).replace('"', "”"),
+        json.dumps({"conversations": [{"from": "human", "value": "Sort"}]}),
+        json.dumps([["user", "Sort"]]),
+        f"```json\n{json.dumps([USER])}\n```",
+        "[{role: 'user', content: 'Sort'}]",
+        [USER, DONE | {"channel": "analysis"}],
+        [USER, DONE | {"recipient": "functions.erase"}],
+    ],
+)
+def test_a_chat_that_cannot_be_read_is_not_taken_for_text(read, text):
+    with pytest.raises(UserError, match=r"line 1: .*message"):
+        read({"text": text})
+    if isinstance(text, str):
+        assert read({"text": text}, prompt="{text}")[0].text == text
+
+
+def test_other_texts_in_brackets_stay_texts(read):
+    for text in ('{"from": "Oslo", "role": "cook"}', "[From: user] Hello", '[["a", "b"]]'):
+        assert read({"text": text})[0].text == text
+
+
+def test_a_missing_value_is_no_system_prompt(read):
+    [row] = read({"text": [USER], "system": "NA", "tools": "null", "chat_template_kwargs": "None"})
+    assert row.chat == read({"text": [USER]})[0].chat

@@ -11,7 +11,10 @@ from chats import chat_model  # noqa: F401
 from plain_hooks import load
 
 import lightprobe
+from backbones import HuggingFaceBackbone
 from lightprobe.cli import main
+from lightprobe.config.cells import load_config
+from lightprobe.interventions.replies import read_prompts
 from lightprobe.store.files import load_results, result_folders
 from lightprobe.views.wandb.sharing import with_shared_names
 
@@ -99,5 +102,24 @@ def test_what_cannot_reply_is_refused_before_training(train, tiny_models, tmp_pa
     assert "cannot write replies" in capsys.readouterr().err
     (tmp_path / "prompts.txt").write_text("\n")
     assert train() == 2
-    assert "holds no prompt" in capsys.readouterr().err
+    assert "holds no rows" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.TXT", "Go, now\n\nStop\n"),
+        ("a", "```\nGo, now\nStop\n```"),
+        ("a.txt", 'prompt\n"Go, now"\nStop'),
+        ("a.txt", '{"prompt": "Go, now"}\n{"prompt": "Stop"}'),
+    ],
+)
+def test_a_file_of_lines_gives_only_its_prompts(tiny_models, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    keys = {"steer.prompts": str(tmp_path / name), "backbone.layer": 1}
+    backbone = HuggingFaceBackbone(tiny_models["llama"])
+    assert read_prompts(load_config("steer_number", keys), backbone, False)[0] == [
+        "Go, now",
+        "Stop",
+    ]

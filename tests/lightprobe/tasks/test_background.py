@@ -195,3 +195,22 @@ def test_an_ordinary_text_keeps_its_system_prompt_as_a_chat(keys, tmp_path):
     keys |= {"data.background": write(tmp_path / "ordinary.jsonl", rows), "data.chat": True}
     opening = {row.chat.messages[0]["content"] for row in table_of(keys).splits["threshold"]}
     assert opening == {"Be brief"}
+
+
+@pytest.mark.parametrize("form", ["two columns of chats", "two of texts", "chats in a text file"])
+def test_a_background_keeps_its_replies(tmp_path, form):
+    def halves(n):
+        asked, said = chat(f"ask {n}", f"say {n}")
+        return {"prompt": [asked], "completion": [said], "label": n % 2}
+
+    numbers, names = range(100, 116, 2), ["prompt", "completion"]
+    name, ordinary = {
+        "two columns of chats": ("b.jsonl", map(halves, numbers)),
+        "two of texts": ("b.json", ({names[0]: f"ask {n}", names[1]: f"say {n}"} for n in numbers)),
+        "chats in a text file": ("b.txt", (chat(f"ask {n}", f"say {n}") for n in numbers)),
+    }[form]
+    table = load_table(write(tmp_path / "a.jsonl", map(halves, range(20))), text_column=names)
+    table = with_background(table, write(tmp_path / name, ordinary), "0", text_column=names)
+    assert len(table.splits["threshold"]) == 4
+    for row in table.splits["threshold"]:
+        assert row.chat.messages in [chat(f"ask {n}", f"say {n}") for n in numbers]
