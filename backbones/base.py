@@ -153,6 +153,11 @@ class Backbone(ABC):
         """Any doubt that the model is read rightly, as sentences for the user."""
         return []
 
+    @property
+    def idle_options(self) -> dict[str, str]:
+        """The arguments that do nothing on this model, each with the reason: "has no effect …"."""
+        return {}
+
     def editor(self, device: torch.device) -> Editor:
         """What runs the model on with an edit, up to its predictions. It loads no weights yet."""
         raise UserError(

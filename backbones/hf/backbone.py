@@ -175,6 +175,16 @@ class HuggingFaceBackbone(Backbone):
         is_unknown = self._architecture.objective == "unknown"
         return [describe_unknown(self._architecture)] if is_unknown else []
 
+    @property
+    def idle_options(self) -> dict[str, str]:
+        architecture, idle = self._architecture, {}
+        if not architecture.is_causal:
+            idle["start_token"] = f"on {self.name}, which always gets its usual special tokens"
+        most = architecture.window(None, self._checkpoint.tokenizer)
+        if self.window and self.window > most + architecture.quirks.trailing_pads:
+            idle["window"] = f"on {self.name}, which reads at most {most:,} tokens at once"
+        return idle
+
     def encode(
         self, texts: Sequence[Text], layers: Sequence[int], device: torch.device
     ) -> Iterator[Encoded]:

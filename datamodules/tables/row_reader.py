@@ -42,6 +42,7 @@ _HINTS = {
     r"text[-_ ]?(pair|b|2)|(sentence|question)[-_ ]?(b|2)|hypothesis": (
         "To read pairs of texts, set data.text_column=[{text},{name}]."
     ),
+    r"completion|response": "To read it after the text, set data.text_column=[{text},{name}].",
     r"system[-_ ]?(prompt|message)": "To give it to a chat template, rename it system.",
     r"functions|tool[-_ ](schemas|definitions)": "To give it to a chat template, rename it tools.",
     r"span[-_ ]?[12ab]": "To read one span or two, name their columns in data.span_column.",

@@ -17,7 +17,7 @@ from datamodules.vectors.spans import PooledTexts
 from lightprobe.config import registry
 from lightprobe.config.cells import Experiment
 from lightprobe.config.rules import reads_layer, shard_of
-from lightprobe.config.schema import Config, flatten, keys_affecting
+from lightprobe.config.schema import DEFAULTS, PAPER_PROTOCOL, Config, flatten, keys_affecting
 from lightprobe.models import Layer, Recipe, every_layer, recipe_of
 from lightprobe.running.inputs import CellInputs, InputDigests, Inputs, inputs_of
 from lightprobe.running.job import Job
@@ -25,7 +25,7 @@ from lightprobe.running.placing import identify, place_cells
 from lightprobe.running.training import CellProbes
 from lightprobe.store.files import OLDER, Cell, is_finished
 from lightprobe.tasks.base import TrainedTask
-from lightprobe_core.errors import each
+from lightprobe_core.errors import UserError, each
 from lightprobe_core.storage import value_digest
 
 VARY_WITHIN_BANK = keys_affecting("member")
@@ -96,6 +96,7 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     if runs_here(first):
         choose_device(first.trainer.accelerator)
     read = each(lambda config: inputs_of(config, inputs), _expand(experiment, inputs))
+    _refuse_idle_keys(read, inputs)
     wanted = identify(read, inputs.backbones)
     output, cells = place_cells(experiment, wanted)
     by_id = {cell.id: named.inputs for cell, named in zip(cells, wanted, strict=True)}
@@ -125,6 +126,27 @@ def _expand(experiment: Experiment, inputs: Inputs) -> Iterator[Config]:
             heads = range(len(inputs.backbones[recipe_of(config).all_heads].split_into_heads()))
         for layer, head in product(layers, heads):
             yield replace(config, backbone=replace(config.backbone, layer=layer, head=head))
+
+
+def _refuse_idle_keys(cells: Sequence[CellInputs], inputs: Inputs) -> None:
+    """Those that only the model or the data shows to be ignored. As ever, one cell may use it."""
+
+    def reason(cell: CellInputs, name: str) -> str | None:
+        config, task = cell.config, cell.data.task
+        if name == "start_token" and isinstance(task, TrainedTask) and task.reads_chats:
+            # Only a text that was cut from a template's output may lack the token.
+            other = replace(config.backbone, start_token=not config.backbone.start_token)
+            if inputs.data(replace(config, backbone=other)).texts == cell.data.texts:
+                return "on chats, which open as their template has it"
+        return inputs.backbones[recipe_of(config)].idle_options.get(name)
+
+    for name in ("start_token", "window"):
+        key = f"backbone.{name}"
+        defaults = {"sound": DEFAULTS[key], "paper": PAPER_PROTOCOL.get(key, DEFAULTS[key])}
+        configs = (cell.config for cell in cells)
+        is_set = any(getattr(one.backbone, name) != defaults[one.protocol] for one in configs)
+        if is_set and all(reasons := [reason(cell, name) for cell in cells]):
+            raise UserError(f"{key} has no effect {reasons[0]}. Remove it.")
 
 
 def _layer_bytes(by_id: Mapping[str, CellInputs], inputs: Inputs) -> dict[str, int]:

@@ -100,6 +100,8 @@ def test_what_would_vanish_or_be_ignored_is_refused(train, chat_model, template)
             Locator(backbone, chat=True, **options).read(row)
     with pytest.raises(UserError, match="no effect on plain texts"):
         train({"backbone.name": chat_model, "backbone.chat_template": template})
+    with pytest.raises(UserError, match="start_token has no effect on chats"):
+        train({"backbone.name": chat_model, "backbone.start_token": False}, chats=True)
 
 
 def test_a_probe_of_format_1_reads_chats_as_it_did(run, tmp_path):
@@ -109,6 +111,19 @@ def test_a_probe_of_format_1_reads_chats_as_it_did(run, tmp_path):
     assert torch.equal(old.probabilities([row]), old.probabilities([chat("The cat", "Ok")]))
     with pytest.raises(UserError, match="drops the tool call 'erase'"):
         lightprobe.load_probe(run).probabilities([row])
+
+
+def test_a_probe_of_format_1_glues_a_pair_together_as_it_did(chat_model, tmp_path):
+    table = pd.DataFrame({"a": [f"The cat {n}" for n in range(20)], "b": ["sat", "ran"] * 10})
+    keys = {"backbone.name": chat_model, "backbone.layer": 1, "data.text_column": ["a", "b"]}
+    keys |= {"data.cross_validate": False, "probe.penalty": 1.0, "text_only": False}
+    keys |= {"wandb.mode": "disabled", "output": tmp_path / "out"}
+    new = lightprobe.run("table", keys, table=table.assign(label=[0, 1] * 10)).probe
+    old = lightprobe.load_probe(save_in_format_1(new, tmp_path / "old"))
+    pair = "The cat", "7"
+    glued = Row("The cat\n7", (0, 9), "", "", pair=pair, gap="")
+    assert torch.equal(old.probabilities([pair]), new.probabilities([glued]))
+    assert not torch.equal(old.probabilities([pair]), new.probabilities([pair]))
 
 
 def test_embeddings_are_edited_as_their_ids_are(run, train, chat_model):

@@ -127,6 +127,7 @@ def test_each_column_of_yes_and_no_has_its_own_auroc(run, tiny_models, capsys):
         ("data.name=en_ewt", "data.name has no effect"),
         ("data.test=u.csv data.cross_validate=auto data.folds=3", "data.folds has no effect"),
         ("data.false_positive_rate=0.2", "data.false_positive_rate has no effect"),
+        ("backbone.window=100000", "backbone.window has no effect on .* reads at most"),
         ("task=tag text_only=true data.cross_validate=auto data.train={a:_a}", "only task=label"),
     ],
 )
@@ -135,6 +136,27 @@ def test_a_key_that_would_be_ignored_is_refused(run, settings, cause):
     pd.DataFrame({"text": ["one", "two"], "label": list("ab")}).to_csv("u.csv")
     with pytest.raises(UserError, match=cause):
         run({"data.train": "t.csv"}, *(part.replace(":_", ": ") for part in settings.split()))
+
+
+def test_a_start_token_must_matter_to_one_of_the_models(tmp_path, tiny_models, capsys):
+    pd.DataFrame({"text": STEMS, "label": list("ab") * 20}).to_csv(tmp_path / "t.csv")
+
+    def plan(models, *keys):
+        keys = str(tmp_path / "t.csv"), f"output={tmp_path / 'out'}", "backbone.layer=1", *keys
+        return main(["probe", "--dry-run", models, *keys])
+
+    bert = tiny_models["bert"]
+    assert plan(f"[{bert},{tiny_models['gpt2']}]", "backbone.start_token=false") == 0
+    assert plan(bert, "protocol=paper") == 0
+    assert plan(bert, "backbone.start_token=false") == 2
+    assert "backbone.start_token has no effect on" in capsys.readouterr().err
+
+
+def test_a_completion_that_is_not_read_is_pointed_out():
+    table = pd.DataFrame({"prompt": STEMS, "completion": "No", "label": list("ab") * 20})
+    config = load_config("table", UNREAD | {"data.train": "-", "data.text_column": "prompt"})
+    notes = make_task(config, {"train": table}).notes
+    assert any("data.text_column=[prompt,completion]" in note for note in notes)
 
 
 @pytest.fixture
