@@ -1,6 +1,7 @@
 """Hugging Face models. `backbone.py` joins these parts, and `in_memory.py` is its other form.
 
-    The model     repository, checkpoint, adapters, loading, trials, cpu_kernels, token_table
+    The model     repository, checkpoint, adapters, loading, trials, token_table
+    Its kernels   cpu_kernels, hub_kernels
     Its quirks    architectures
     Which it is   identity
     1. Tokens     token_reader, over tokenizer, chat_template, chat_parts and alignment; prompts

@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from backbones.hf import hub_kernels
 from backbones.hf.adapters import Adapter
 from backbones.hf.repository import ADAPTER_CONFIG, MODEL_CONFIG, Repository
 from lightprobe_core.errors import UserError
@@ -96,10 +97,16 @@ class Checkpoint(Repository):
 
     def load_weights(self, auto_class: Any, **options: Any) -> Any:
         """As `load`, but without an adapter that lies beside the weights."""
+        if not self.trust_remote_code:
+            options |= hub_kernels.options_to_load(options.get("config", self.config))
         for filename in sorted(set(self.shards.values())):
             self.shard(filename)  # Download here, where progress bars are not hidden.
-        if not self.holds_its_adapter:
+        with self._constructing():
+            if self.holds_its_adapter:
+                return self._load_without_adapter(auto_class, **options)
             return self.load(auto_class, "weights", **options)
+
+    def _load_without_adapter(self, auto_class: Any, **options: Any) -> Any:
         # transformers applies it, or a part or none of it, by the class and by what is installed.
         with tempfile.TemporaryDirectory() as folder:
             for path in self.weights.parent.iterdir():
@@ -114,7 +121,9 @@ class Checkpoint(Repository):
         """Call `from_config`, with exactly this version of any code that comes with the model."""
         config = copy.deepcopy(self.config)  # Models write to their config.
         custom_class = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
-        with self.reading("config"), quiet_transformers():
+        if not self.trust_remote_code:
+            options |= hub_kernels.options_to_build(config)
+        with self.reading("config"), quiet_transformers(), self._constructing():
             # `--` points into another repository, which our commit says nothing about.
             if custom_class and "--" not in custom_class and self.trust_remote_code:
                 config.name_or_path = str(self.folder or self._download_code(custom_class))
@@ -126,6 +135,9 @@ class Checkpoint(Repository):
         """The model's names and shapes, with no memory behind them."""
         with torch.device("meta"):
             return self.build(auto_class)
+
+    def _constructing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.trust_remote_code else hub_kernels.constructors_fetch_nothing()
 
     def _download_code(self, custom_class: str) -> Path:
         """A folder with this commit's code. Given a hub id, `from_config` takes the main branch."""

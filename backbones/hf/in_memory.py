@@ -8,6 +8,7 @@ from dataclasses import fields
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -19,6 +20,7 @@ from backbones.hf.architectures import Architecture
 from backbones.hf.backbone import HuggingFaceBackbone
 from backbones.hf.checkpoint import Checkpoint
 from backbones.hf.cpu_kernels import use_fast_cpu_kernels
+from backbones.hf.hub_kernels import set_to_evaluate
 from backbones.hf.identity import run_trial, same_trial
 from backbones.hf.states import StateReader
 from backbones.hf.token_table import build_token_table
@@ -179,12 +181,14 @@ def name_of(model: Any) -> str:
 
 def copy_sharing_weights(model: nn.Module) -> Any:
     """A copy for evaluation that takes no memory. Its modes, settings and hooks are ours."""
-    return copy.deepcopy(model, dict(_not_copied(model))).eval()
+    copied = copy.deepcopy(model, dict(_not_copied(model)))
+    set_to_evaluate(copied)
+    return copied
 
 
 def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
     """By id, what stands for it in a copy: weights, and whatever the user has hung on a module."""
-    copied = (nn.Module, transformers.PreTrainedConfig, dict, set, list, partial)
+    copied = (nn.Module, transformers.PreTrainedConfig, dict, set, list, partial, MethodType)
     for module in model.modules():
         values = vars(module).values()
         for value in chain(values, *(held.values() for held in values if isinstance(held, dict))):
@@ -195,7 +199,9 @@ def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
 
 
 def _belongs(value: object, module: nn.Module) -> bool:
-    """A partial does if it stands for a method, as accelerate's `forward` does. A hook does not."""
+    """A callable does if it is the module's `forward`, as accelerate's and a kernel's are."""
+    if isinstance(value, MethodType):
+        return value is vars(module).get("forward") and value.__self__ is module
     return not isinstance(value, partial) or value is vars(module).get("forward")
 
 
