@@ -1,14 +1,12 @@
 """From dotted keys to one checked `Config` for each point of the grid."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -93,12 +91,10 @@ def load_experiment(
 
     counted = {key: [one] for key, one in ONE_OF_ALL.items() if axes.get(key) in ("all", ["all"])}
     points = _points(axes | counted, pinned)
-    cells = [_typed(flat | point) | {"cluster.slurm": _loosely_typed(slurm)} for point in points]
-    is_demonstration = name == DEMONSTRATION and written.get("backbone.name") == "demo"
-    if is_demonstration and not {"controls", "grid.controls"} & pinned:
-        cells = [cell if _has_a_twin(cell) else cell | {"controls": []} for cell in cells]
-    if is_demonstration and not {EVERY_STEP, f"grid.{EVERY_STEP}"} & pinned:
-        cells = [_every_step_if_cheap(cell) for cell in cells]
+    cells = [_typed(flat | point) | {"cluster.slurm": slurm} for point in points]
+    overridden = {key.removeprefix("grid.") for key in pinned}
+    if name == DEMONSTRATION and written.get("backbone.name") == "demo":
+        cells = [_without_unsuited_extras(cell, overridden) for cell in cells]
 
     configs = _complete(cells)
     each(check_inputs, configs if names_inputs else ())
@@ -109,7 +105,7 @@ def load_experiment(
             "grid.backbone.layer has no effect: prompts use the whole model, and "
             "data.level=subword only its embeddings. Remove it, or set data.level=word."
         )
-    _refuse_idle_overrides(configs, {key.removeprefix("grid.") for key in pinned})
+    _refuse_idle_overrides(configs, overridden)
     if configs[0].shard and not varied:
         raise UserError("shard divides a study, and this config has no grid.")
     return Experiment(
@@ -182,18 +178,21 @@ def _typed(flat: dict[str, Any]) -> dict[str, Any]:
     return dict(each(lambda name: (name, convert(name, flat[name])), flat))
 
 
-def _has_a_twin(cell: dict[str, Any]) -> bool:
-    kind = registry.backbone_entry(cell.get("backbone.kind", DEFAULTS["backbone.kind"]))
-    return "init" in kind.options and cell.get("backbone.init", "pretrained") == "pretrained"
+def _without_unsuited_extras(cell: dict[str, Any], overridden: set[str]) -> dict[str, Any]:
+    """The demonstration's twin needs a backbone that has one, and its steps need the small sample.
 
-
-def _every_step_if_cheap(cell: dict[str, Any]) -> dict[str, Any]:
-    """A test after every step takes seconds on the bundled sample, and hours on a real treebank."""
-    without = {key: value for key, value in cell.items() if key != EVERY_STEP}
-    [resolved] = with_solvers([without])
-    flat = layered_defaults(resolved) | resolved
+    A test after every step takes seconds on that, and hours on a real treebank.
+    """
+    extras = {"controls", EVERY_STEP} - overridden
+    [plain] = with_solvers([{key: value for key, value in cell.items() if key not in extras}])
+    flat = layered_defaults(plain) | plain
     is_sample = flat["data.name"] == "sample" and not (flat["data.train"] or flat["data.test"])
-    return cell if is_sample and EVERY_STEP not in ignored_keys(flat) else without
+    takes_init = "init" in registry.backbone_entry(flat["backbone.kind"]).options
+    suits = {
+        "controls": takes_init and flat["backbone.init"] == "pretrained",
+        EVERY_STEP: is_sample and EVERY_STEP not in ignored_keys(flat),
+    }
+    return {key: value for key, value in cell.items() if key not in extras or suits[key]}
 
 
 def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:
@@ -208,15 +207,6 @@ def _interpolated(flat: dict[str, Any]) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise UserError(f"{name}: {str(error).splitlines()[0]}") from None
     return resolved
-
-
-def _loosely_typed(options: dict[str, Any]) -> dict[str, Any]:
-    """Another library's options have no schema here. A time such as 4:00:00 stays text."""
-    typed = re.compile(r"[1-9]\d*|true|false")
-    return {
-        name: yaml.safe_load(value) if isinstance(value, str) and typed.fullmatch(value) else value
-        for name, value in options.items()
-    }
 
 
 def _complete(cells: list[dict[str, Any]]) -> list[Config]:

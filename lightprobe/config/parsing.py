@@ -26,6 +26,8 @@ from lightprobe_core.lines import read_lines
 NULLS = ("", "~", "null", "Null", "NULL", "None")
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 PROMPT_KEYS = ("data.prompt", "data.system", "ask.prompt")
+OPEN_MAPPINGS = ("data.template_kwargs.", "cluster.slurm.")
+"""Their keys belong to a template or another library, so no schema gives their types."""
 MAX_YAML_CHARACTERS = 1_000_000
 MAX_YAML_VALUES = 200_000
 MAX_YAML_DEPTH = 20
@@ -69,31 +71,35 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(*(f"{path}: {mistake}" for mistake in error.args)) from None
 
 
-def parse_yaml(text: str, origin: str) -> Any:
-    """Dicts and lists of text, in which only an unquoted null is None."""
+def parse_yaml(text: str, origin: str, prefix: str = "") -> Any:
+    """Dicts and lists of text, in which only an unquoted null is None.
+
+    `prefix` is the dotted key, with a last dot, of which this is the value.
+    """
     values = count()
 
-    def build(node: yaml.Node, depth: int) -> Any:
+    def build(node: yaml.Node, depth: int, prefix: str) -> Any:
         where = f"{origin}, line {node.start_mark.line + 1}"
         if depth > MAX_YAML_DEPTH or next(values) > MAX_YAML_VALUES:
             raise RecursionError
         if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in NULLS else node.value
+            return node.value if node.style else _unquoted(node.value, prefix)
         if isinstance(node, yaml.SequenceNode):
-            return [build(item, depth + 1) for item in node.value]
+            return [build(item, depth + 1, prefix) for item in node.value]
         mapping: dict[str, Any] = {}
         for name, value in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise UserError(f"{where}: a key must be plain text.")
             if name.value in mapping:
                 raise UserError(f"{origin}, line {name.start_mark.line + 1}: {name.value} repeats.")
-            mapping[name.value] = build(value, depth + 1)
+            inner = prefix if name.value == "<<" else f"{prefix}{name.value}."
+            mapping[name.value] = build(value, depth + 1, inner)
         merged = mapping.pop("<<") if isinstance(mapping.get("<<"), dict) else {}
         return merged | mapping
 
     try:
         root = yaml.compose(text, yaml.BaseLoader)
-        return root and build(root, 0)
+        return root and build(root, 0, prefix)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
@@ -103,6 +109,14 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise UserError(
             f"{origin} is over the limit of {MAX_YAML_DEPTH} levels or {MAX_YAML_VALUES:,} values."
         ) from None
+
+
+def _unquoted(text: str, prefix: str) -> Any:
+    """In an open mapping, a plain number, true or false has its type. 4:00:00 and 007 stay text."""
+    is_open = prefix.removeprefix("grid.").startswith(OPEN_MAPPINGS)
+    if is_open and re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d*[1-9])?", text.lower()):
+        return json.loads(text.lower())
+    return None if text in NULLS else text
 
 
 def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -165,15 +179,15 @@ def _split(override: str) -> tuple[str, Any]:
         raise UserError(f"{override!r} is not an override. Write key=value, with no spaces.")
     if not text and name in FIELDS and FIELDS[name].may_be_empty:
         return name, ""  # A shell leaves nothing of key=''.
-    if takes_text(name, text):
+    if _takes_text(name, text):
         if name in PROMPT_KEYS:  # A shell's quotes keep the backslash of a line break.
             text = re.sub(r"\\([n\\])", lambda found: found[1].replace("n", "\n"), text)
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
         return name, text[1:-1] if quoted else None if text in NULLS else text
-    return name, parse_yaml(text, name)
+    return name, parse_yaml(text, name, f"{name}.")
 
 
-def takes_text(name: str, text: str) -> bool:
+def _takes_text(name: str, text: str) -> bool:
     """Whether an override's value is meant as it is written, and not as YAML."""
     kind = FIELDS[name].type if name in FIELDS else None
     if kind == Files | None:

@@ -83,6 +83,21 @@ def test_every_point_of_the_shipped_sweep_is_a_valid_call():
         assert len({repr(config) for config in [plain, *configs]}) >= max(len(values), 2)
 
 
+def test_a_templates_arguments_have_the_types_that_were_written(tmp_path):
+    given = "{enable_thinking: false, on: True, turns: 3, heat: 0.5, quoted: 'false', id: 007}"
+    meant = {"enable_thinking": False, "on": True, "turns": 3, "heat": 0.5}
+    meant |= {"quoted": "false", "id": "007"}
+    table = "task: label\nbackbone.name: model\ndata.train: rows.csv\n"
+    for text, overrides in [
+        (f"data:\n  template_kwargs: {given}", []),
+        (f"grid:\n  data.template_kwargs: [{given}]", []),
+        ("", [f"data.template_kwargs={given}"]),
+        ("", [f"data={{template_kwargs: {given}}}"]),
+        ("", {"data.template_kwargs": meant}),
+    ]:
+        assert load_config(written(tmp_path, table + text), overrides).data.template_kwargs == meant
+
+
 def test_text_stays_text_in_a_file_saved_on_windows(tmp_path, monkeypatch):
     monkeypatch.setenv("FOLDER", "here")
     text = (
