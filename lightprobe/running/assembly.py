@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
-from statistics import stdev
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,7 @@ def assemble_results(
         if headline in test.resampled
     }
     if all_folds.cross_validated:
-        resamples |= _for_nesting(result, run, folds)
+        resamples |= _for_nesting(result, run, folds, subtasks)
     return result, resamples
 
 
@@ -159,23 +159,46 @@ def _merged(
 
 
 def _for_nesting(
-    result: Result, run: CellRun, folds: Mapping[str | None, Sequence[Outcome]]
+    result: Result,
+    run: CellRun,
+    folds: Mapping[str | None, Sequence[Outcome]],
+    subtasks: Mapping[str | None, BySubtask],
 ) -> Resamples:
     """Give each fold its size and its rivals' scores, from which a nested score is put together.
 
     Returns the headline's resamples, [folds, resamples], which are NaN for a fold without it.
     """
+    missing, resamples = np.full(RESAMPLES, np.nan), dict[str, list[np.ndarray]]()
     for number, fold in enumerate(result.folds):
         subtask = next(iter(run.outcomes[None][number].values()))
         fold.rows = len(next(iter(subtask.predictions.values())))
         fold.rivals = {name: rival[number].metrics for name, rival in folds.items() if name}
-    missing = np.full(RESAMPLES, np.nan)
-    return {
-        folds_key(name): np.array(
-            [fold.resampled.get(result.headline, missing) for fold in outcomes], np.float32
-        )
-        for name, outcomes in folds.items()
-    }
+        for name, outcomes in folds.items():
+            resampled = outcomes[number].resampled
+            if parts := [
+                _r2_in_whole(run.outcomes[name][number][subtask], whole)
+                for subtask, whole in subtasks[name].items()
+                if "r2" in whole.metrics
+            ]:
+                fold.r2_in_whole |= {name or "": fmean(value for value, _ in parts)}
+                resampled = resampled | {"r2": np.mean([drawn for _, drawn in parts], axis=0)}
+            of_folds = resamples.setdefault(folds_key(name), [])
+            of_folds.append(resampled.get(result.headline, missing))
+    return {key: np.array(of_folds, np.float32) for key, of_folds in resamples.items()}
+
+
+def _r2_in_whole(fold: Outcome, whole: Outcome) -> tuple[float, np.ndarray]:
+    """A fold's R2 against the whole test's variance, with its resamples. Their mean is the whole's.
+
+    Its own R2 is no part of that: a source whose labels hardly vary has one far below 0.
+    """
+    if not (error := fold.metrics["mse"]):
+        return 1, np.ones(RESAMPLES)
+    unexplained = (1 - whole.metrics["r2"]) * error / whole.metrics["mse"]
+    factors = fold.resampled["mse"] / error
+    if fold.metrics.get("r2", 1) < 1:  # A draw moves the labels' variance too.
+        factors = (1 - fold.resampled["r2"]) / (1 - fold.metrics["r2"])
+    return 1 - unexplained, 1 - unexplained * factors
 
 
 def _headline(config: Config, task: AnyTask, run: CellRun, real: Outcome) -> str:

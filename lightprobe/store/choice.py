@@ -40,6 +40,8 @@ MIN_GROUPS_IN_A_FOLD = 5
 """The resamples of a smaller fold show too little spread."""
 CHOICE_STRETCH = 1.15
 """Resampling a fold's test rows leaves its choice of layer fixed, and so misses some spread."""
+OF_SOME_ROWS = ("recall", "false_positive_rate", "accuracy_")
+"""These begin the names of shares that count only some of a fold's rows, such as its positives."""
 
 
 def folds_key(rival: str | None) -> str:
@@ -320,10 +322,18 @@ class _FoldChoices:
         """As when a cell's own folds are joined."""
         if not self.saved.results.is_table:
             return 1
-        rows = self.saved.results.folds[fold].rows
-        return rows if rows and metric != "auroc" else self._groups(fold)
+        scores = self.saved.results.folds[fold]
+        if metric.startswith(OF_SOME_ROWS) and metric in scores.units:
+            return scores.units[metric]
+        return scores.rows if scores.rows and metric != "auroc" else self._groups(fold)
 
 
 def _of_fold(cell: Scored, fold: int, rival: str | None) -> Mapping[str, float]:
+    """A fold's metrics, each in the form whose mean over the folds is the whole test's."""
     scores = cell.results.folds[fold]
-    return scores.rivals.get(rival, {}) if rival else scores.metrics
+    metrics = dict(scores.rivals.get(rival, {}) if rival else scores.metrics)
+    if (r2 := scores.r2_in_whole.get(rival or "")) is not None:
+        metrics["r2"] = r2
+    if "selectivity" in cell.results.metrics and "word_type" in scores.rivals:
+        metrics["selectivity"] = metrics["accuracy"] - scores.rivals["word_type"]["accuracy"]
+    return metrics

@@ -106,6 +106,8 @@ class Fold(Scores):
     """The size of a table's test."""
     rivals: dict[str, dict[str, float]] = field(default_factory=dict)
     """In a table, the metrics of each control and rival baseline."""
+    r2_in_whole: dict[str, float] = field(default_factory=dict)
+    """By rival, "" being the probe: its R2 against the variance of all the folds' labels."""
     test: str = ""
     """Where it holds out a source, that one's name in `other_tests`."""
 
