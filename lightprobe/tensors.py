@@ -22,7 +22,7 @@ from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.cells import load_experiment
 from lightprobe.config.parsing import Overrides
-from lightprobe.config.schema import Config
+from lightprobe.config.schema import AskConfig, Config, FileKeys, TableKeys, keys_of
 from lightprobe.inference.from_config import put_positive_second
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Leak, Record
@@ -33,6 +33,8 @@ from lightprobe.tasks.base import Predictions, TrainedTask
 from lightprobe.tasks.table import LabelTask
 from lightprobe_core.errors import UserError
 from probes.batches import as_tensor
+
+UNREAD_KEYS = keys_of(FileKeys, TableKeys, AskConfig) - {"data.label_type", "data.cross_validate"}
 
 
 @overload
@@ -52,7 +54,8 @@ def probe_tensors(
     `trainer.*`, `scores` and `controls`. `return_probe` gives the results and the probe.
     """
     fixed = {"task": "label", "trainer.save_probe": return_probe}
-    config = load_experiment(fixed, overrides, names_inputs=False).only_config
+    experiment = load_experiment(fixed, overrides, names_inputs=False)
+    config = experiment.only_config
     scores = registry.scores_of(config.scores).values()
     if set(config.controls) - {"shuffle"} or any(score.needs_embeddings for score in scores):
         raise UserError(
@@ -60,8 +63,12 @@ def probe_tensors(
         )
     if config.interventions:
         raise UserError("interventions need a model. To erase from tensors, use probes.Eraser.fit.")
-    if (data := config.data).cross_validate is True or data.group_column or data.split_column:
-        raise UserError("Tensors have no columns or folds. To choose the splits, pass mappings.")
+    unread = experiment.given & UNREAD_KEYS
+    if unread or config.data.cross_validate is True:
+        raise UserError(
+            f"{min(unread, default='data.cross_validate')} has no effect on tensors, which have no "
+            "texts, columns or folds. To choose the splits, pass mappings."
+        )
     if registry.probe_entry(config.probe.kind).pools_tokens:
         raise UserError(
             f"probe.kind={config.probe.kind} reads tokens, and these are one vector each."

@@ -84,6 +84,10 @@ class TableTask(LabelTask[TableDataModule]):
             seed=data.seed,
             encoding=data.encoding,
         )
+        needs_one_label = {"data.background": data.background, "ask.prompt": config.ask.prompt}
+        for name, value in needs_one_label.items():
+            if value and len(self.table.subtasks) > 1:
+                raise UserError(f"{name} needs one label, and data.label_column names several.")
         if data.background:
             labels = {row.label for row in self.table.rows or self.table.splits["train"]}
             self.table = with_background(

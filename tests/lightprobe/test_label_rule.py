@@ -64,3 +64,11 @@ def test_a_limit_samples_sorted_tensors():
     vectors = VECTORS + 9 * labels[:, None]
     results = lightprobe.probe_tensors(vectors, labels, {"data.limit": 20})
     assert (results["counts"]["train_examples"], results["metrics"]["auroc"]) == (20, 1)
+
+
+@pytest.mark.parametrize(
+    "override", ["data.source_column=site", "data.background=texts.txt", "data.cross_validate=true"]
+)
+def test_tensors_refuse_the_keys_of_a_table(override):
+    with pytest.raises(UserError, match=f"{override.partition('=')[0]} has no effect on tensors"):
+        lightprobe.probe_tensors(VECTORS, [0, 1] * (len(VECTORS) // 2), [override])

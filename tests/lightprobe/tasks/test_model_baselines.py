@@ -24,6 +24,7 @@ def frame(tmp_path, monkeypatch):
     texts = [" ".join(random.choice(WORDS, 6)) for _ in range(60)]
     frame = pd.DataFrame({"text": texts, "topic": random.choice(WORDS, 60)})
     frame["label"], frame["split"] = ["fine", "bad"] * 30, np.repeat(["train", "dev", "test"], 20)
+    frame["loud"], frame["long"] = random.integers(2, size=(2, 60))
     frame.to_csv("rows.csv", index=False)
     return frame
 
@@ -102,6 +103,7 @@ def test_the_model_is_asked_once_for_all_layers_and_banks(frame, tiny_models, mo
         ({"ask.answers": {"fine": "a", "bad": " a"}}, "as the same"),
         ({"ask.prompt": "Is {statement} true?"}, "ask.prompt: .* no column named 'statement'"),
         ({"ask.prompt": "Is {text} {label}?"}, "ask.prompt would show the model the label"),
+        ({"data.label_column": ["loud", "long"]}, "ask.prompt needs one label"),
     ],
 )
 def test_what_cannot_be_asked_is_refused(frame, tiny_models, more, message):
