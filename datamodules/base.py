@@ -15,7 +15,7 @@ from torch import Tensor
 from backbones.devices import choose_device
 from backbones.text import Text
 from datamodules.classes import control_labels
-from datamodules.splitting import MONITOR_SPLITS, SPLITS
+from datamodules.splitting import BALANCED, MONITOR_SPLITS, SPLITS
 from datamodules.vectors.examples import EvaluationBatches, Examples, TrainingBatches
 from datamodules.vectors.gathering import Statistics, Vectors, statistics_of
 from datamodules.vectors.matrix import Matrix
@@ -112,15 +112,14 @@ class ProbeDataModule(LightningDataModule, ABC):
         A study passes all the `sources` that its banks will read, so that the model runs once. It
         may share the work out among its workers in `parts`.
         """
-        if not self.splits:
-            fill_cache(sources or self.sources, self.texts(), self.device, part, parts)
+        fill_cache(sources or self.sources, self.texts(), self.device, part, parts)
 
     def setup(self, stage: str = "fit") -> None:
         if self.splits:
             return
         real = self.build()
-        # Nothing is left to prepare. Around a hook of ours, Lightning would wait for every rank of
-        # a user's DDP training, which hangs where only rank zero probes.
+        # Nothing is left to prepare. Lightning puts a barrier around an overridden `prepare_data`,
+        # with no switch for it, and that hangs where only rank zero of a DDP training probes.
         vars(self)["prepare_data"] = LightningDataModule().prepare_data
         self.splits = {split: self._with_controls(split, real) for split in real}
         self.evaluation = _evaluation_of(self.splits)
@@ -230,7 +229,7 @@ class ProbeDataModule(LightningDataModule, ABC):
 
     def test_loss_batches(self) -> EvaluationBatches:
         """What DIBS and the learning curve take their test losses on."""
-        return self.evaluation.get("balanced", self.evaluation["test"])
+        return self.evaluation.get(BALANCED, self.evaluation["test"])
 
     def block(self, start: int, stop: int) -> EvaluationBatches:
         """The training examples that a portion of `stop` adds to one of `start`."""

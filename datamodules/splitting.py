@@ -12,6 +12,8 @@ from datamodules.stratifying import hold_out, numbered
 from lightprobe_core.errors import UserError
 
 SPLITS = ("train", "dev", "test")
+BALANCED = "balanced"
+"""A balanced sample of a test that is not. Loss curves are measured on it."""
 TUNING = "tuning"
 """Dev examples at their natural rates, where `dev` itself is balanced. Thresholds are set on it."""
 TRANSFER = "transfer:"

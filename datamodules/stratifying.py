@@ -1,4 +1,4 @@
-"""Dealing whole groups into parts that each hold their share of every label.
+"""Dividing whole groups into parts that each hold their share of every label.
 
 scikit-learn's grouped splitter makes only equal parts, and promises nothing to a rare class.
 """
@@ -39,7 +39,7 @@ def equal_parts(
     groups: np.ndarray, labels: Sequence[Hashable], count: int, random: np.random.Generator
 ) -> np.ndarray:
     """[rows]: each row's part, from `groups` [rows] that are `numbered`."""
-    return _Deal(groups, labels, [1 / count] * count, random).finish()[groups]
+    return _Assignment(groups, labels, [1 / count] * count, random).finish()[groups]
 
 
 def hold_out(
@@ -49,9 +49,9 @@ def hold_out(
     random: np.random.Generator,
 ) -> np.ndarray:
     """[rows]: each row's place in `shares`, or one past the last for training. No part is empty."""
-    deal = _Deal(groups, labels, [*shares, 1 - sum(shares)], random)
-    deal.reserve()
-    return deal.finish()[groups]
+    assignment = _Assignment(groups, labels, [*shares, 1 - sum(shares)], random)
+    assignment.reserve()
+    return assignment.finish()[groups]
 
 
 def sample_groups(
@@ -116,7 +116,9 @@ def _contents(groups: np.ndarray, strata: np.ndarray) -> list[Content]:
     return contents
 
 
-class _Deal:
+class _Assignment:
+    """Places groups one by one in parts, each of which should get its share of every stratum."""
+
     def __init__(
         self,
         groups: np.ndarray,
@@ -130,7 +132,7 @@ class _Deal:
         self.contents, self.sizes = _contents(groups, strata), sizes
         # Large groups tend to go first, so that small ones can even out what they leave.
         self.order = np.argsort(-sizes * random.random(len(sizes))).tolist()
-        # Groups are dealt one by one, for which lists are many times faster than arrays.
+        # Groups are placed one by one, for which lists are many times faster than arrays.
         self.held = [[0] * len(self.totals) for _ in shares]
         self.parts = [-1] * len(sizes)
 

@@ -27,6 +27,9 @@ MAX_EDGE_NATS = 200
 # A half, then from nearly all targets in one class to, in effect, the uniform code.
 PSEUDO_COUNTS = [0.5, *(4.0**power for power in range(-3, 7))]
 PRIOR_LOCATIONS = 512
+# Of ln(tau) less that of a gold edge's median distance: from a sure code to the uniform one.
+LOG_TAU_RANGE = (-8, 12)
+MAX_LOG_SCALE = 20
 
 
 def mixture_bits(bits: Tensor) -> Tensor:
@@ -154,11 +157,6 @@ def log_tree_sum(weights: Tensor) -> Tensor:
     return total
 
 
-# Of ln(tau) less that of a gold edge's median distance: from a sure code to the uniform one.
-LOG_TAU_RANGE = (-8, 12)
-MAX_LOG_SCALE = 20
-
-
 class TreeBlock(NamedTuple):
     """The arguments of `tree_log_probabilities`."""
 
@@ -167,7 +165,7 @@ class TreeBlock(NamedTuple):
     real: Tensor
 
 
-class Integers(NamedTuple):
+class LevelTargets(NamedTuple):
     """The arguments of `level_log_probabilities`."""
 
     predicted: Tensor
@@ -175,7 +173,7 @@ class Integers(NamedTuple):
     levels: Tensor
 
     @classmethod
-    def joined(cls, parts: Sequence["Integers"]) -> "Integers":
+    def joined(cls, parts: Sequence["LevelTargets"]) -> "LevelTargets":
         return cls(*(torch.cat(column).double().cpu() for column in zip(*parts, strict=True)))
 
 
@@ -195,7 +193,7 @@ def calibrated_tree_bits(dev: Sequence[TreeBlock], test: Sequence[TreeBlock]) ->
     return bits(best.x, test)
 
 
-def calibrated_integer_bits(dev: Integers, test: Integers) -> float:
+def calibrated_level_bits(dev: LevelTargets, test: LevelTargets) -> float:
     """The summed bits of the test's targets, at dev's best slope, offset and scale."""
     if not dev.predicted.isfinite().all():
         return math.nan
@@ -207,7 +205,7 @@ def calibrated_integer_bits(dev: Integers, test: Integers) -> float:
     spread = apart[apart > 0].median() if apart.any() else math.inf
     width = float(dev.gold.std(correction=0)) + 0.1
 
-    def bits(point: np.ndarray, split: Integers) -> float:
+    def bits(point: np.ndarray, split: LevelTargets) -> float:
         slope, shift, log_scale = point
         predicted = offset + width * (slope * (split.predicted - middle) / spread + shift)
         scale = width * math.exp(np.clip(log_scale, -MAX_LOG_SCALE, MAX_LOG_SCALE))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from datamodules.formats.conllu import MAX_WORD_CHARACTERS
+from datamodules.formats.delimited import Line
 from lightprobe_core.downloads import fetch, find_local
 from lightprobe_core.errors import UserError
 from lightprobe_core.lines import content_digest, read_lines, without_collection
@@ -20,9 +21,6 @@ WIKTIONARY_SHA256 = "fe3eb881276e07c2f9ace9cca127e3046df4b6b488156ff375f346b98ea
 SUDACHI_FILE = "words/sudachi-core-a-units.txt"
 
 MAX_TITLE_LINES = 3
-
-Entry = tuple[int, list[str]]
-"""A line's number, and its columns."""
 
 _FENCE = re.compile(r"(`{3,}|~{3,}) ?\w*")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
@@ -90,7 +88,7 @@ def _read(path: Path, encoding: str) -> WordList:
     return WordList(list(words), counts, path, digest)
 
 
-def _entries(path: Path, encoding: str, counts: Counter[str]) -> list[Entry]:
+def _entries(path: Path, encoding: str, counts: Counter[str]) -> list[Line]:
     entries = []
     for number, line in read_lines(path, encoding):
         columns = [column.strip() for column in line.strip().split("\t")]
@@ -103,7 +101,7 @@ def _entries(path: Path, encoding: str, counts: Counter[str]) -> list[Entry]:
     return entries
 
 
-def _without_fences(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
+def _without_fences(entries: list[Line], counts: Counter[str]) -> list[Line]:
     """Take off Markdown's code fences. One that stays open, or opens far down, is a word."""
     for index, (_, columns) in enumerate(entries[: MAX_TITLE_LINES + 1]):
         opening = _FENCE.fullmatch("\t".join(columns))
@@ -114,7 +112,7 @@ def _without_fences(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
     return entries
 
 
-def _without_margins(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
+def _without_margins(entries: list[Line], counts: Counter[str]) -> list[Line]:
     """Take off what a spreadsheet puts around the words: quotes, a title and a total."""
     first = _first_word(entries)
     if all(_QUOTED.fullmatch(columns[0]) for _, columns in entries[first:]):
@@ -128,7 +126,7 @@ def _without_margins(entries: list[Entry], counts: Counter[str]) -> list[Entry]:
     return entries[first:]
 
 
-def _first_word(entries: Sequence[Entry]) -> int:
+def _first_word(entries: Sequence[Line]) -> int:
     """Title lines have spaces where no word has one, or no count where every word has one."""
     top, below = entries[:MAX_TITLE_LINES], entries[MAX_TITLE_LINES:-1] or entries[-2:-1]
     spaced = any(" " in columns[0] for _, columns in below)

@@ -9,12 +9,16 @@ import numpy as np
 
 from datamodules.spelling.lexicon import Lexicon
 from datamodules.spelling.tokens import FoldDataModule, FoldOptions
-from datamodules.splitting import TUNING, Fold
+from datamodules.splitting import BALANCED, TUNING, Fold
 from datamodules.vectors.examples import Examples, SharedPairs
 from lightprobe_core.errors import UserError
 
 # A draw that hits a substring is repeated, up to this many times.
 MAX_DRAWS = 100
+# The most pairs in the balanced dev set, and in the test sample behind the loss curves.
+MAX_SAMPLE_PAIRS = 10_000
+MAX_TUNING_PAIRS = 500_000
+TILE_WORDS = 48
 
 
 def positive_pairs(surfaces: Sequence[str]) -> np.ndarray:
@@ -94,12 +98,6 @@ class Pairs:
         return pairs[:, 0] * len(self._lengths) + pairs[:, 1]
 
 
-# The most pairs in the balanced dev set, and in the test sample behind the loss curves.
-MAX_SAMPLE_PAIRS = 10_000
-MAX_TUNING_PAIRS = 500_000
-TILE_WORDS = 48
-
-
 class SubstringDataModule(FoldDataModule):
     """Whether a shorter string lies inside a word. Both come from the same split.
 
@@ -136,7 +134,7 @@ class SubstringDataModule(FoldDataModule):
         chosen = {
             "train": self._balanced("train", pairs["train"], self.max_train_pairs, next(randoms)),
             "dev": self._balanced("dev", pairs["dev"], MAX_SAMPLE_PAIRS, next(randoms)),
-            "balanced": self._balanced("test", pairs["test"], MAX_SAMPLE_PAIRS, next(randoms)),
+            BALANCED: self._balanced("test", pairs["test"], MAX_SAMPLE_PAIRS, next(randoms)),
         }
         chosen["test"], self.negative_weight = _all_or_sampled(
             pairs["test"], self.max_test_pairs, next(randoms)
@@ -151,7 +149,7 @@ class SubstringDataModule(FoldDataModule):
         chosen[TUNING], self._tuning_weight = _all_or_sampled(pairs["dev"], most, next(randoms))
         result = {}
         for name, part in chosen.items():
-            split = {"balanced": "test", TUNING: "dev"}.get(name, name)
+            split = {BALANCED: "test", TUNING: "dev"}.get(name, name)
             labels = pairs[split].is_positive(part).astype(np.int8)[np.newaxis]
             result[name] = (self.fold[split][part], labels)
         return result
@@ -160,7 +158,7 @@ class SubstringDataModule(FoldDataModule):
         splits = super().build()
         order = self.fold["test"].argsort()
         # Pairs that share their longer word are not independent.
-        for name in ("balanced", "test"):
+        for name in (BALANCED, "test"):
             groups = order[self.fold["test"].searchsorted(splits[name].rows[:, 0], sorter=order)]
             splits[name] = replace(splits[name], groups=groups)
         for name, weight in (("test", self.negative_weight), (TUNING, self._tuning_weight)):

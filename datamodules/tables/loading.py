@@ -131,9 +131,9 @@ def load_table(
     seed: int = 0,
     encoding: str = "utf-8",
 ) -> Table:
-    """Read files, or tables in memory. Each may also be a mapping from each class to its own file,
-    table or list of texts.
-    A missing dev or test split is cut from `train` by `seed`.
+    """Read files, or tables in memory, and cut a missing dev or test split from `train` by `seed`.
+
+    Each may also be a mapping from each class to its own file, table or list of texts.
 
     A column is a name or a position from 1. Two text columns are a pair, or one chat. `prompt`
     makes the text from columns instead. The two columns of `minimal_pair` give a row each, labelled

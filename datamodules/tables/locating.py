@@ -196,7 +196,7 @@ class Locator:
             "template_kwargs": self.template_kwargs,
             "generation_prompt": self.chat and self.generation_prompt and reader.is_closed(string),
         }
-        for key in filter(ignored.get, ignored):
+        if key := next(filter(ignored.get, ignored), None):
             raise UserError(
                 f"this text has been through the chat template already, so data.{key} would have "
                 "no effect. Give its messages instead."

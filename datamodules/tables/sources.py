@@ -45,7 +45,8 @@ def source_folds(
         test = np.flatnonzero(sources == source)
         others = np.flatnonzero(~np.isin(links, links[test]))
         dropped += len(rows) - len(test) - len(others)
-        if len({rows[index].label for index in others}) < 2 or len(np.unique(groups[others])) < 2:
+        labels = {rows[index].label for index in others.tolist()}
+        if len(labels) < 2 or len(np.unique(groups[others])) < 2:
             raise UserError(
                 f"data.source_column: without {rows[test[0]].source!r}, and the rows that are its "
                 "copies or share its values of data.group_column, too little is left to train on. "

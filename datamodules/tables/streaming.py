@@ -36,7 +36,7 @@ def stream_rows(path: Path, columns: Columns, encoding: str) -> Iterator[Row | U
     fields = [[*filter(None, first.fields(name))] for name in columns.of_text]
     has_chats = any(2 * len(chats_among(column)) >= len(column) for column in fields)
     columns = replace(columns, parses_chats=has_chats)
-    RowReader(_part(first, 0, 0), columns)
+    RowReader(_part(first, 0, 0), columns)  # With no rows, it can only refuse the columns.
     return (row for sheet in chain([first], sheets) for row in _rows(sheet, columns))
 
 
@@ -47,8 +47,8 @@ def _rows(sheet: Sheet, columns: Columns) -> Iterator[Row | Unread]:
     def read(start: int, stop: int) -> Iterator[Row | Unread]:
         """Some rows together, or else in halves, until the one at fault is alone."""
         try:
-            for number in filter(sheet.faults.get, sheet.numbers[start:stop]):
-                raise UserError(sheet.faults[number])
+            if fault := next(filter(None, map(sheet.faults.get, sheet.numbers[start:stop])), None):
+                raise UserError(fault)
             rows = (reader := RowReader(_part(sheet, start, stop), columns)).rows()
         except UserError as error:
             if stop - start == 1:

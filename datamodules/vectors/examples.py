@@ -19,6 +19,7 @@ from datamodules.vectors.gathering import MAX_KEPT_BYTES, Vectors
 NO_TARGET = -1
 # Gold distances are padded in blocks of at most this many cells, or one sentence.
 MAX_BLOCK_CELLS = 16_384
+EVALUATION_WORDS = 2048
 
 
 @dataclass(frozen=True)
@@ -150,9 +151,6 @@ def _blocks(distances: list[np.ndarray]) -> list[torch.Tensor]:
     return blocks
 
 
-EVALUATION_WORDS = 2048
-
-
 class TrainingBatches:
     """Newly shuffled in each epoch, and repeated in whole passes up to at least `min_steps`."""
 
@@ -189,15 +187,15 @@ class EvaluationBatches:
         ids = ids[np.argsort(examples.sizes[ids], kind="stable")]
         batch_of = (examples.sizes[ids].cumsum() - 1) // EVALUATION_WORDS
         self.examples = examples
-        self.groups = np.split(ids, np.flatnonzero(np.diff(batch_of)) + 1)
+        self._ids = np.split(ids, np.flatnonzero(np.diff(batch_of)) + 1)
         size = examples.vectors_read * examples.vectors.bytes_per_row
         self._keep = keep and size <= MAX_KEPT_BYTES
         self._kept: list[dict[str, Any]] = []
 
     def __len__(self) -> int:
-        return len(self.groups)
+        return len(self._ids)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._keep and not self._kept:
-            self._kept = [self.examples.batch(ids) for ids in self.groups]
-        yield from self._kept or map(self.examples.batch, self.groups)
+            self._kept = [self.examples.batch(ids) for ids in self._ids]
+        yield from self._kept or map(self.examples.batch, self._ids)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from lightprobe.tasks.targets import Data, Target
     from probes import ClassMeans, ExactFit
-    from probes.solvers.adam import Courses
+    from probes.solvers.adam import HistoryRecorder
 
 # A probe that ran out of epochs is unfinished if its last ones gained this share of the loss.
 STILL_IMPROVING = 0.01
@@ -83,9 +83,9 @@ class Solver:
 
 
 def _start_adam(config: Config, folds: Folds, *, stops_early: bool) -> Solving:
-    from probes.solvers.adam import Courses
+    from probes.solvers.adam import HistoryRecorder
 
-    recorder = probes.Plateau(config.trainer.patience) if stops_early else Courses()
+    recorder = probes.Plateau(config.trainer.patience) if stops_early else HistoryRecorder()
     callbacks: list[Callback] = [recorder]
     if config.protocol == "sound":
         callbacks.append(probes.FrequencyStart())
@@ -93,25 +93,27 @@ def _start_adam(config: Config, folds: Folds, *, stops_early: bool) -> Solving:
     return Solving(callbacks, config.trainer.max_epochs, outcome)
 
 
-def _adam_outcome(recorder: Courses, patience: int, member: int, trivial_loss: float) -> Outcome:
-    course = recorder.courses[member]
-    losses = zip(course.train_losses, course.dev_losses, strict=True)
+def _adam_outcome(
+    recorder: HistoryRecorder, patience: int, member: int, trivial_loss: float
+) -> Outcome:
+    history = recorder.histories[member]
+    losses = zip(history.train_losses, history.dev_losses, strict=True)
     points = [
         {"epoch": epoch, "train_loss": train, "dev_loss": dev}
         for epoch, (train, dev) in enumerate(losses, start=1)
     ]
-    window = max(min(patience, course.epochs - 1), 1)
-    earlier = min(course.dev_losses[:-window], default=math.inf)
-    improving = SOLVED * trivial_loss < course.best_loss < (1 - STILL_IMPROVING) * earlier
+    window = max(min(patience, history.epochs - 1), 1)
+    earlier = min(history.dev_losses[:-window], default=math.inf)
+    improving = SOLVED * trivial_loss < history.best_loss < (1 - STILL_IMPROVING) * earlier
     flags = set()
-    if improving and course.best_epoch + 1 >= course.epochs:
+    if improving and history.best_epoch + 1 >= history.epochs:
         flags.add("unconverged")
-    if course.best_epoch == 1 < course.epochs and course.best_loss > OVERSHOT * trivial_loss:
+    if history.best_epoch == 1 < history.epochs and history.best_loss > OVERSHOT * trivial_loss:
         flags.add("overshot")
     training = {
-        "epochs": course.epochs,
-        "best_epoch": course.best_epoch,
-        "dev_loss": course.best_loss,
+        "epochs": history.epochs,
+        "best_epoch": history.best_epoch,
+        "dev_loss": history.best_loss,
         "steps_per_epoch": recorder.steps_per_epoch,
     }
     return Outcome(training=training, curves={"training": points}, flags=flags)

@@ -26,7 +26,7 @@ from datamodules.spelling.tokens import (
     LengthDataModule,
     PresenceDataModule,
 )
-from datamodules.splitting import TUNING, Fold
+from datamodules.splitting import BALANCED, TUNING, Fold
 from datamodules.vectors.examples import NO_TARGET
 from datamodules.vectors.sources import Source
 from lightprobe.config.schema import Config, DataConfig
@@ -218,7 +218,7 @@ class RareYes(YesOrNo):
         }
 
     def misleading_on(self, split: str) -> Sequence[str]:
-        return ["f1_tuned"] if split == "balanced" else []
+        return ["f1_tuned"] if split == BALANCED else []
 
     def baselines(self, data: ProbeDataModule, subtask: int, split: str) -> list[Baseline]:
         always_yes, *others = super().baselines(data, subtask, split)

@@ -276,7 +276,7 @@ class ProbeBank(LightningModule, ABC):
             self._log_member(index, scores)
 
     def on_predict_epoch_start(self) -> None:
-        self._words, self._tokens = _Predictions(), _Predictions()
+        self._words, self._tokens = _Collector(), _Collector()
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[Predictions]:
         """By member, the answers for this batch. `predictions` has them all, in order."""
@@ -332,7 +332,7 @@ class BankAdam(torch.optim.Adam):
             self.param_groups = groups
 
 
-class _Predictions:
+class _Collector:
     """Each member's predictions for words or for tokens, which arrive in batches of any order."""
 
     def __init__(self) -> None:

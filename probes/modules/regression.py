@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
 from probes.batches import Batch, Code, Losses, Member, Output, groups_of_words
-from probes.codes import Integers, calibrated_integer_bits, level_code, level_prior_bits
+from probes.codes import LevelTargets, calibrated_level_bits, level_code, level_prior_bits
 from probes.metrics.summed import Ratio, RSquared, WeightedF1, collect
 from probes.modules.bank import Predictions, ProbeBank
 
@@ -35,9 +35,9 @@ def _nearest_level(targets: Tensor, levels: Levels) -> Tensor:
     return ((targets - levels.lowest) / levels.step).round().clamp(0, levels.size - 1)
 
 
-def _as_integers(outputs: Tensor, labels: Tensor, levels: Levels) -> Integers:
+def _level_targets(outputs: Tensor, labels: Tensor, levels: Levels) -> LevelTargets:
     gold, predicted = _nearest_level(labels, levels), outputs.squeeze(-1)
-    return Integers(
+    return LevelTargets(
         (predicted - levels.lowest) / levels.step, gold, torch.full_like(gold, levels.size)
     )
 
@@ -70,16 +70,16 @@ class RegressionProbe(ProbeBank):
         return Losses(errors.sum(-1), errors.new_full(errors.shape[:1], errors.shape[1]))
 
     def code(self, outputs: Tensor, labels: Tensor, batch: Batch) -> Code | None:
-        return level_code(*_as_integers(outputs, labels, self.levels)) if self.levels else None
+        return level_code(*_level_targets(outputs, labels, self.levels)) if self.levels else None
 
     def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float | None:
         if self.levels is None:
             return None
         splits = (
-            [_as_integers(part.values, part.labels, self.levels) for part in split]
+            [_level_targets(part.values, part.labels, self.levels) for part in split]
             for split in (dev, test)
         )
-        return calibrated_integer_bits(*map(Integers.joined, splits))
+        return calibrated_level_bits(*map(LevelTargets.joined, splits))
 
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor | None:
         if self.levels is None:

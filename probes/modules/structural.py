@@ -17,9 +17,9 @@ from torchmetrics import MetricCollection
 
 from probes.batches import Batch, Code, Losses, Output
 from probes.codes import (
-    Integers,
+    LevelTargets,
     TreeBlock,
-    calibrated_integer_bits,
+    calibrated_level_bits,
     calibrated_tree_bits,
     level_code,
     level_prior_bits,
@@ -90,8 +90,8 @@ class DepthProbe(ProbeBank):
         return level_code(*_depths(Output(outputs, labels, batch)))
 
     def calibrated_bits(self, dev: Sequence[Output], test: Sequence[Output]) -> float:
-        return calibrated_integer_bits(
-            *(Integers.joined([*map(_depths, split)]) for split in (dev, test))
+        return calibrated_level_bits(
+            *(LevelTargets.joined([*map(_depths, split)]) for split in (dev, test))
         )
 
     def prior(self, labels: Tensor, lengths: Tensor, size: int) -> Tensor:
@@ -109,9 +109,9 @@ class DepthProbe(ProbeBank):
         return answers
 
 
-def _depths(output: Output) -> Integers:
+def _depths(output: Output) -> LevelTargets:
     n = output.batch["lengths"].repeat_interleave(output.batch["lengths"]).to(output.values.device)
-    return Integers(output.values.square().sum(-1), output.labels, n)
+    return LevelTargets(output.values.square().sum(-1), output.labels, n)
 
 
 def distance_metrics() -> MetricCollection:

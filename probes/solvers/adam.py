@@ -13,7 +13,7 @@ from probes.modules.parser import ParseProbe
 
 
 @dataclass
-class Course:
+class History:
     """How one member's training went."""
 
     epochs: int = 0
@@ -24,33 +24,33 @@ class Course:
     best_weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
 
-class Courses(Callback):
+class HistoryRecorder(Callback):
     """Record each member's losses by epoch. Alone, it leaves the rate and the last weights be."""
 
     def __init__(self) -> None:
-        self.courses: list[Course] = []
+        self.histories: list[History] = []
         self.steps_per_epoch = 0.0
 
     def on_train_start(self, trainer: Trainer, bank: Any) -> None:
-        self.courses = [Course() for _ in bank.members]
+        self.histories = [History() for _ in bank.members]
         self.steps_per_epoch = trainer.num_training_batches
 
     def on_train_epoch_end(self, trainer: Trainer, bank: Any) -> None:
         for index, loss in bank.dev_losses.items():
             if index in bank.active:
-                course = self.courses[index]
-                course.epochs += 1
-                course.train_losses.append(bank.train_losses[index])
-                course.dev_losses.append(loss)
+                history = self.histories[index]
+                history.epochs += 1
+                history.train_losses.append(bank.train_losses[index])
+                history.dev_losses.append(loss)
                 self._judge(trainer, bank, index)
 
     def _judge(self, trainer: Trainer, bank: Any, index: int) -> None:
         """Decide which of a member's epochs is the one that counts."""
-        course = self.courses[index]
-        course.best_epoch, course.best_loss = course.epochs, course.dev_losses[-1]
+        history = self.histories[index]
+        history.best_epoch, history.best_loss = history.epochs, history.dev_losses[-1]
 
 
-class Plateau(Courses):
+class Plateau(HistoryRecorder):
     """Scale a member's rate after each epoch without a new best dev loss, and stop it after
     `patience` such epochs in a row. Training ends with every member's best weights in place.
     """
@@ -61,23 +61,23 @@ class Plateau(Courses):
         self.factor = factor
 
     def _judge(self, trainer: Trainer, bank: Any, index: int) -> None:
-        course = self.courses[index]
-        if course.dev_losses[-1] < course.best_loss:
+        history = self.histories[index]
+        if history.dev_losses[-1] < history.best_loss:
             super()._judge(trainer, bank, index)
             weights = bank.networks[index].state_dict()
-            course.best_weights = {name: value.clone() for name, value in weights.items()}
+            history.best_weights = {name: value.clone() for name, value in weights.items()}
             return
         trainer.optimizers[0].param_groups[index]["lr"] *= self.factor
-        if course.epochs - course.best_epoch >= self.patience:
+        if history.epochs - history.best_epoch >= self.patience:
             bank.active.remove(index)
         if not bank.active:
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, bank: Any) -> None:
-        for network, course in zip(bank.networks, self.courses, strict=True):
-            if course.best_weights:
-                network.load_state_dict(course.best_weights)
-                course.best_weights = {}
+        for network, history in zip(bank.networks, self.histories, strict=True):
+            if history.best_weights:
+                network.load_state_dict(history.best_weights)
+                history.best_weights = {}
 
 
 # Added to each count, so that a class which a small portion lacks is rare but not impossible.

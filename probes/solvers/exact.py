@@ -12,7 +12,7 @@ from probes.modules.bank import ProbeBank
 from probes.modules.regression import RegressionProbe
 from probes.solvers.linear.descent import Descent, hessians_pay
 from probes.solvers.linear.objectives import Logistic, ReadoutSoftmax
-from probes.solvers.linear.problems import Group, LinearMap, linear_map, solve_groups
+from probes.solvers.linear.problems import Design, LinearMap, linear_map, solve_designs
 from probes.solvers.linear.rows import DenseRows
 from probes.solvers.linear.search import (
     LinearFit,
@@ -55,10 +55,12 @@ class ExactFit(Callback):
     def on_fit_start(self, trainer: Trainer, bank: Any) -> None:
         maps = [linear_map(bank, network) for network in bank.networks]
 
-        def solve(groups: list[Group]) -> dict[int, Solution]:
+        def solve(designs: list[Design]) -> dict[int, Solution]:
             is_ridge, solutions = isinstance(bank, RegressionProbe), {}
-            for solver, members in _ridges(groups) if is_ridge else _descents(groups, bank, maps):
-                splits = [(group.train, group.splits(index)[1]) for index, group in members.items()]
+            for solver, members in _ridges(designs) if is_ridge else _descents(designs, bank, maps):
+                splits = [
+                    (design.train, design.splits(index)[1]) for index, design in members.items()
+                ]
                 tried = [
                     [self.settled[i]] if i in self.settled else self.penalties for i in members
                 ]
@@ -69,34 +71,34 @@ class ExactFit(Callback):
             return solutions
 
         data = trainer.datamodule  # type: ignore[attr-defined]
-        self.solutions = solve_groups(bank, data, self.memory, solve)
+        self.solutions = solve_designs(bank, data, self.memory, solve)
 
 
-def _ridges(groups: Iterable[Group]) -> Iterator[tuple[Minimiser, dict[int, Group]]]:
+def _ridges(designs: Iterable[Design]) -> Iterator[tuple[Minimiser, dict[int, Design]]]:
     """A solver for each member."""
-    for group in groups:
-        basis = eigenbasis(group.train)
-        for index, (targets, _) in group.labels.items():
-            yield Ridge(group.train, targets, basis), {index: group}
+    for design in designs:
+        basis = eigenbasis(design.train)
+        for index, (targets, _) in design.labels.items():
+            yield Ridge(design.train, targets, basis), {index: design}
 
 
 def _descents(
-    groups: Iterable[Group], bank: ProbeBank, maps: Sequence[LinearMap]
-) -> Iterator[tuple[Minimiser, dict[int, Group]]]:
+    designs: Iterable[Design], bank: ProbeBank, maps: Sequence[LinearMap]
+) -> Iterator[tuple[Minimiser, dict[int, Design]]]:
     """A solver for each set of members that differ only in their features, such as layers."""
-    alike: dict[object, dict[int, Group]] = {}
-    for group in groups:
-        for index in group.labels:
+    alike: dict[object, dict[int, Design]] = {}
+    for design in designs:
+        for index in design.labels:
             loss = maps[index].loss
-            kind = (bank.members[index].labels, len(group.train.mean), type(loss), loss.size)
+            kind = (bank.members[index].labels, len(design.train.mean), type(loss), loss.size)
             alone = (
                 isinstance(loss, ReadoutSoftmax)  # Each has class vectors of its own.
                 or loss.size > MAX_SHARED_OUTPUTS
-                or hessians_pay(group.train, loss)
+                or hessians_pay(design.train, loss)
             )
-            alike.setdefault(index if alone else kind, {})[index] = group
+            alike.setdefault(index if alone else kind, {})[index] = design
     for members in alike.values():
-        first, sources = min(members), [group.train for group in members.values()]
+        first, sources = min(members), [design.train for design in members.values()]
         yield Descent(sources, members[first].labels[first][0], maps[first].loss), members
 
 
@@ -119,11 +121,11 @@ class ClassMeans(Callback):
         data = trainer.datamodule  # type: ignore[attr-defined]
         example = next(iter(data.block(0, 1)))
 
-        def solve(groups: list[Group]) -> dict[int, Solution]:
+        def solve(designs: list[Design]) -> dict[int, Solution]:
             solutions = {}
-            by_member = {index: group for group in groups for index in group.labels}
-            for index, group in by_member.items():
-                train, dev = group.splits(index)
+            by_member = {index: design for design in designs for index in design.labels}
+            for index, design in by_member.items():
+                train, dev = design.splits(index)
                 direction = _difference(train)
                 if data.statistics is not None:
                     # Once to undo the standardising of the means, and once that of the inputs.
@@ -135,7 +137,7 @@ class ClassMeans(Callback):
                 solutions[index] = Solution(None, dev_loss, fit.objective, fit.converged)
             return solutions
 
-        self.solutions = solve_groups(bank, data, self.memory, solve)
+        self.solutions = solve_designs(bank, data, self.memory, solve)
 
 
 def _difference(train: Split) -> Tensor:

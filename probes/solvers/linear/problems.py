@@ -24,6 +24,10 @@ from probes.solvers.linear.search import LinearFit, Solution, Split
 
 # A direction in which class vectors differ by less than this share of the most is rounding.
 FLOOR = 1e-5
+HOST_BYTES = 4_000_000_000
+GPU_SHARE = 0.5
+# Designs are solved side by side up to this size. Beyond it, little overhead is left to share.
+TOGETHER_BYTES = 128_000_000
 
 
 class LinearMap(NamedTuple):
@@ -88,14 +92,8 @@ def _through_class_vectors(layer: nn.Linear, readout: Readout) -> LinearMap:
     return LinearMap(layer, ReadoutSoftmax(vectors @ lift), lift)
 
 
-HOST_BYTES = 4_000_000_000
-GPU_SHARE = 0.5
-# Groups are solved side by side up to this size. Beyond it, little overhead is left to share.
-TOGETHER_BYTES = 128_000_000
-
-
-class Group(NamedTuple):
-    """Members that read the same rows, and so share all work that needs no labels."""
+class Design(NamedTuple):
+    """A design matrix, and the members that read it. They share all work that needs no labels."""
 
     train: DenseRows
     dev: DenseRows
@@ -107,31 +105,31 @@ class Group(NamedTuple):
         return Split(self.train, train), Split(self.dev, dev)
 
 
-def solve_groups(
+def solve_designs(
     bank: ProbeBank,
     data: Any,
     budget: float | None,
-    solve: Callable[[list[Group]], dict[int, Solution]],
+    solve: Callable[[list[Design]], dict[int, Solution]],
 ) -> list[Solution]:
-    """By member. `solve` is given one group or a few small ones, and also answers by member.
+    """By member. `solve` is given one design or a few small ones, and also answers by member.
 
-    As many groups as fit in `budget` bytes are read together. One that is larger is streamed.
+    As many designs as fit in `budget` bytes are read together. One that is larger is streamed.
     """
     train = _Reader(bank, data.block(0, data.portion or data.train_size))
     dev = _Reader(bank, data.val_dataloader())
     members, budget = bank.members, _default_budget(bank.device) if budget is None else budget
-    groups: dict[object, list[int]] = {}
+    alike: dict[object, list[int]] = {}
     for index, member in enumerate(members):
-        masks = (reader.has_target[member.labels].numpy().tobytes() for reader in (train, dev))
-        groups.setdefault((member.source, member.columns, *masks), []).append(index)
+        masks = (split.has_target[member.labels].numpy().tobytes() for split in (train, dev))
+        alike.setdefault((member.source, member.columns, *masks), []).append(index)
 
-    def labels_of(group: list[int]) -> dict[int, tuple[Tensor, Tensor]]:
-        return {i: (train.labels_of(members[i]), dev.labels_of(members[i])) for i in group}
+    def labels_of(indices: list[int]) -> dict[int, tuple[Tensor, Tensor]]:
+        return {i: (train.labels_of(members[i]), dev.labels_of(members[i])) for i in indices}
 
     solutions: dict[int, Solution] = {}
-    waiting = list(groups.values())
+    waiting = list(alike.values())
     while waiting:
-        firsts = [members[group[0]] for group in waiting]
+        firsts = [members[indices[0]] for indices in waiting]
         sizes = [train.bytes_of(first) + dev.bytes_of(first) for first in firsts]
         fitting = firsts[: _how_many(sizes, budget)]
         train_rows, dev_rows = (
@@ -142,8 +140,8 @@ def solve_groups(
             count = max(_how_many(sizes[: len(train_rows)], TOGETHER_BYTES), 1)
             solutions |= solve(
                 [
-                    Group(train_rows.pop(0), dev_rows.pop(0), labels_of(group))
-                    for group in waiting[:count]
+                    Design(train_rows.pop(0), dev_rows.pop(0), labels_of(indices))
+                    for indices in waiting[:count]
                 ]
             )
             del waiting[:count], sizes[:count]

@@ -10,9 +10,9 @@ from synthetic import all_trees
 
 from probes.codes import (
     LEVEL_SCALES,
-    Integers,
+    LevelTargets,
     TreeBlock,
-    calibrated_integer_bits,
+    calibrated_level_bits,
     calibrated_tree_bits,
     level_log_probabilities,
 )
@@ -70,7 +70,7 @@ def integers(seed, slope=2.5, count=400):
     random = np.random.default_rng(seed)
     predicted = random.normal(size=count)
     gold = [random.choice(LEVELS, p=p) for p in np.exp(log_chances(5 + slope * predicted, 0.8))]
-    return Integers(
+    return LevelTargets(
         *(torch.tensor(values).double() for values in (predicted, gold, [LEVELS] * count))
     )
 
@@ -87,10 +87,10 @@ def test_integers_cost_what_devs_best_line_gives_on_any_scale(stretch, shift):
     dev, test = integers(0), integers(1)
     best = optimize.minimize(bits_of_integers, [2.5, 5, math.log(0.8)], (dev,), "Powell").x
     moved = (split._replace(predicted=split.predicted * stretch + shift) for split in (dev, test))
-    found = calibrated_integer_bits(*moved)
+    found = calibrated_level_bits(*moved)
     assert found == pytest.approx(bits_of_integers(best, test), rel=0.005)
     blank = (split._replace(predicted=0 * split.predicted) for split in (dev, test))
-    assert calibrated_integer_bits(*blank) > 1.3 * found
+    assert calibrated_level_bits(*blank) > 1.3 * found
 
 
 def test_the_closed_form_of_a_levels_chance_is_the_softmax_also_outside_the_range():

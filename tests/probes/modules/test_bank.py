@@ -29,7 +29,7 @@ def fit(members, device=None):
     probe, plateau = ClassifierProbe(members), Plateau(patience=2)
     fitting = trainer(plateau, epochs=15, precision="64-true", device=device)
     fitting.fit(probe, datamodule=ThreeSources(accelerator=device.type))
-    return probe, plateau.courses
+    return probe, plateau.histories
 
 
 def members_of(sizes, dropout=0):
@@ -39,11 +39,11 @@ def members_of(sizes, dropout=0):
 
 @pytest.mark.parametrize(("sizes", "dropout"), [([8, 4], 0), ([8, 6, 4], 0), ([8, 4], 0.3)])
 def test_each_member_of_a_bank_ends_where_it_would_have_alone(sizes, dropout):
-    bank, courses = fit(members_of(sizes, dropout))
-    assert len({course.epochs for course in courses}) > 1  # Some left the bank early.
+    bank, histories = fit(members_of(sizes, dropout))
+    assert len({history.epochs for history in histories}) > 1  # Some left the bank early.
     for index, member in enumerate(members_of(sizes, dropout)):
-        alone, [course] = fit([member])
-        assert course.dev_losses == pytest.approx(courses[index].dev_losses, rel=1e-9)
+        alone, [history] = fit([member])
+        assert history.dev_losses == pytest.approx(histories[index].dev_losses, rel=1e-9)
         torch.testing.assert_close(
             bank.networks[index].state_dict(), alone.networks[0].state_dict(), rtol=1e-8, atol=1e-10
         )
@@ -60,10 +60,10 @@ def test_the_plateau_halves_the_rate_stops_and_restores_the_best_weights():
     probe = ClassifierProbe([Member(feed_forward([8, 32, 4]), lr=0.1)])
     fitting = trainer(plateau, epochs=40)
     fitting.fit(probe, datamodule=data)
-    [course] = plateau.courses
-    losses = course.dev_losses
+    [history] = plateau.histories
+    losses = history.dev_losses
     setbacks = sum(loss >= min(losses[:epoch]) for epoch, loss in enumerate(losses) if epoch)
-    assert course.epochs == losses.index(min(losses)) + 1 + 4 < 40
+    assert history.epochs == losses.index(min(losses)) + 1 + 4 < 40
     assert fitting.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.1 / 2**setbacks)
     assert probe.measure(data.val_dataloader()).mean.item() == pytest.approx(min(losses))
 
@@ -102,5 +102,5 @@ def test_the_plateau_passes_over_epochs_without_validation():
     plateau = Plateau()
     fitting = trainer(plateau, epochs=4, check_val_every_n_epoch=2, num_sanity_val_steps=2)
     fitting.fit(ClassifierProbe([Member(feed_forward([8, 4]), lr=0.01)]), datamodule=blobs(3))
-    assert len(plateau.courses[0].dev_losses) == 2
+    assert len(plateau.histories[0].dev_losses) == 2
     assert fitting.optimizers[0].param_groups[0]["lr"] == 0.01

@@ -7,8 +7,8 @@ from synthetic import all_trees
 from probes import DepthProbe, DistanceProbe, projection
 from probes.codes import (
     UNIFORM_SHARE,
-    Integers,
-    calibrated_integer_bits,
+    LevelTargets,
+    calibrated_level_bits,
     level_log_probabilities,
     log_tree_sum,
     mixture_bits,
@@ -103,9 +103,9 @@ def test_a_level_has_its_share_of_the_weights_and_one_past_the_last_has_none(pre
 @pytest.mark.parametrize("noise", [1e-5, 0.01])
 def test_calibration_finds_the_scale_where_most_targets_are_equal(noise):
     gold, levels = 5.0 * (torch.arange(300) % 10 == 0).double(), torch.full((300,), 16.0)
-    split = Integers(7 * (gold + noise * points(300)) - 3, gold, levels)
+    split = LevelTargets(7 * (gold + noise * points(300)) - 3, gold, levels)
     least = -300 * math.log2(1 - UNIFORM_SHARE + UNIFORM_SHARE / 16)
-    assert calibrated_integer_bits(split, split) == pytest.approx(least, rel=0.01)
+    assert calibrated_level_bits(split, split) == pytest.approx(least, rel=0.01)
 
 
 def test_a_mixture_costs_what_sending_the_targets_one_by_one_does():
