@@ -48,7 +48,7 @@ def find_edit_points(
     encoder, layers = architecture.encoder(model), range(len(architecture.widths))
     ids = torch.arange(TRIAL_SHAPE[0] * TRIAL_SHAPE[1], device=model.device).view(TRIAL_SHAPE)
     probed = StateReader(encoder, architecture)(ids, torch.ones_like(ids), layers)
-    seen = _watch(model, encoder, ids)
+    seen = _states_seen(model, encoder, ids)
 
     def holds(point: HookPoint, layer: int) -> bool:
         return point in seen and torch.equal(seen[point].to(probed[layer].device), probed[layer])
@@ -75,7 +75,7 @@ def find_edit_points(
     return EditPoints([*map(point_of, layers)], blocks, model.config.model_type)
 
 
-def _watch(model: Any, encoder: nn.Module, ids: Tensor) -> dict[HookPoint, Tensor]:
+def _states_seen(model: Any, encoder: nn.Module, ids: Tensor) -> dict[HookPoint, Tensor]:
     """Each state that goes into or out of a part of the encoder, in the order of time."""
     events: list[tuple[str, bool, int, Tensor]] = []
     calls: dict[tuple[str, bool], int] = {}

@@ -2,11 +2,12 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
+import transformers
 from torch import Tensor, nn
 
 from lightprobe_core.errors import UserError
@@ -79,6 +80,20 @@ def state_in(output: Any) -> Any:
 
 def with_state(output: Any, state: Tensor) -> Any:
     return type(output)([state, *output[1:]]) if isinstance(output, tuple | list) else state
+
+
+def cache_among(values: Iterable[Any]) -> Any:
+    """Of a call's arguments or outputs. Its name differs between models and versions."""
+    return next((value for value in values if isinstance(value, transformers.Cache)), None)
+
+
+def cached_tokens(cache: Any) -> int | None:
+    """How many earlier passes have put in it. None if some have, but it only holds a recurrent
+    state, which does not count them."""
+    layers = [] if cache is None else cache.layers
+    if counting := [layer for layer in layers if hasattr(layer, "get_seq_length")]:
+        return next(filter(None, (int(layer.get_seq_length()) for layer in counting)), 0)
+    return None if layers and cache.has_previous_state() else 0
 
 
 def _change_columns(

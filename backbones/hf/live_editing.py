@@ -3,20 +3,20 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from backbones.base import MODEL_LOCK
 from backbones.hf.architectures import Architecture
-from backbones.hf.edit_points import find_edit_points
-from backbones.hf.hooks import HookPoint, editing_at
+from backbones.hf.edit_points import EditPoints, find_edit_points
+from backbones.hf.hooks import HookPoint, cache_among, cached_tokens, editing_at
 from backbones.hf.in_memory import copy_sharing_weights
 from backbones.hf.open_blocks import open_block
 from backbones.hf.sites import Site, site_of
+from backbones.hf.tokenizer import ids_named_by
 from lightprobe_core.errors import UserError
 
 
@@ -32,28 +32,21 @@ def editing_live(
 
     With `spares_first_token`, whatever token opens a text counts as one, as a chat's does.
     """
-    architecture = Architecture(model.config)
-    if architecture.objective not in ("causal", "masked"):
-        raise UserError(f"Only a causal or masked model can be edited, not {type(model).__name__}.")
+    architecture = _editable(model)
     starts = _StartTokens(model, architecture, spares_first_token)
 
     def change_the_rest(states: Tensor) -> Tensor:
         return torch.where(starts.among(states)[..., None], states, change(states))
 
-    def unhook() -> None:
+    with open_block(model, "edit") as edit:
         with MODEL_LOCK:
-            hooks.close()
-
-    hooks = ExitStack()
-    with open_block(model, "edit") as edit, ExitStack() as on_exit:
-        on_exit.callback(unhook)
-        with MODEL_LOCK:
-            point = site.point(model, layer) if site else _find_point(model, layer)
+            point = site.point(model, layer) if site else _find_points(model).point(layer)
+            add = edit.hooks.enter_context
             # The user may call the model, or only the part of it under its head.
             for part in dict.fromkeys([model, architecture.encoder(model)]):
-                hooks.enter_context(part.register_forward_pre_hook(starts.enter, with_kwargs=True))
-                hooks.enter_context(part.register_forward_hook(starts.leave, always_call=True))
-            hooks.enter_context(editing_at(model, point, change_the_rest, edit.holds_here))
+                add(part.register_forward_pre_hook(starts.enter, with_kwargs=True))
+                add(part.register_forward_hook(starts.leave, always_call=True))
+            add(editing_at(model, point, change_the_rest, edit.holds_here))
         yield
 
 
@@ -63,25 +56,22 @@ def editing_stream(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[N
 
     `change` must be a linear projection. What the MLP adds is then changed with the block's output.
     """
-    if Architecture(model.config).objective not in ("causal", "masked"):
-        raise UserError(f"Only a causal or masked model can be edited, not {type(model).__name__}.")
-
-    def unhook() -> None:
-        with MODEL_LOCK:
-            hooks.close()
-
-    hooks = ExitStack()
-    with open_block(model, "edit") as edit, ExitStack() as on_exit:
-        on_exit.callback(unhook)
+    _editable(model)
+    with open_block(model, "edit") as edit:
         with MODEL_LOCK:
             for point in _stream_points(model):
-                hooks.enter_context(editing_at(model, point, change, edit.holds_here))
+                edit.hooks.enter_context(editing_at(model, point, change, edit.holds_here))
         yield
 
 
+def _editable(model: Any) -> Architecture:
+    if (architecture := Architecture(model.config)).objective not in ("causal", "masked"):
+        raise UserError(f"Only a causal or masked model can be edited, not {type(model).__name__}.")
+    return architecture
+
+
 def _stream_points(model: Any) -> list[HookPoint]:
-    copy = copy_sharing_weights(model)
-    found = find_edit_points(copy, Architecture(copy.config))
+    found = _find_points(model)
     points = [found.point(layer) for layer in range(len(found.points))]
     points += map(HookPoint, found.blocks[-1:])  # The final norm reads it.
     with suppress(UserError):  # A block without attention adds to the stream only once.
@@ -90,10 +80,10 @@ def _stream_points(model: Any) -> list[HookPoint]:
     return points
 
 
-def _find_point(model: Any, layer: int) -> HookPoint:
+def _find_points(model: Any) -> EditPoints:
     """On a copy that shares the weights, since transformers would leave hooks of its own behind."""
     copy = copy_sharing_weights(model)
-    return find_edit_points(copy, Architecture(copy.config)).point(layer)
+    return find_edit_points(copy, Architecture(copy.config))
 
 
 class _StartTokens(threading.local):
@@ -103,10 +93,7 @@ class _StartTokens(threading.local):
         # A masked model's first token is always special, and its config does not name it.
         self.is_any_token = is_any_token or not architecture.is_causal
         configs = (architecture.text_config, getattr(model, "generation_config", None))
-        keys = ("bos_token_id", "eos_token_id")
-        named = [getattr(config, key, None) for config in configs for key in keys]
-        listed = [id_ for ids in named for id_ in (ids if isinstance(ids, list) else [ids])]
-        self.ids = [id_ for id_ in listed if id_ is not None]
+        self.ids = sorted(ids_named_by(configs, "bos_token_id", "eos_token_id"))
         self.model = model
         self.calls: list[dict[str, Any]] = []
 
@@ -116,7 +103,7 @@ class _StartTokens(threading.local):
         names = inspect.signature(module.forward).parameters
         call = dict(zip(names, args, strict=False)) | (kwargs or {})
         # The pass will add to its cache, so what that holds is noted now.
-        self.calls.append(call | {"continues": any(map(_holds_tokens, call.values()))})
+        self.calls.append(call | {"continues": cached_tokens(cache_among(call.values())) != 0})
 
     def leave(self, *_: object) -> None:
         del self.calls[-1:]
@@ -153,12 +140,3 @@ class _StartTokens(threading.local):
         values = (call.get(name) for call in self.calls)
         tensors = (value for value in values if isinstance(value, Tensor))
         return next((tensor for tensor in tensors if tensor.ndim == dimensions), None)
-
-
-def _holds_tokens(argument: object) -> bool:
-    """Whether it is a key-value cache that earlier passes have filled."""
-    if not isinstance(argument, transformers.Cache):
-        return False
-    keys = (getattr(layer, "keys", None) for layer in getattr(argument, "layers", ()))
-    has_keys = any(isinstance(tensor, Tensor) for tensor in keys)
-    return has_keys and bool(argument.get_seq_length() > 0)

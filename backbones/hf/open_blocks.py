@@ -17,12 +17,14 @@ Kind = Literal["edit", "watch"]
 
 @dataclass(eq=False)
 class OpenBlock:
-    """Hooks run on every thread, so each asks `holds_here`. Another kind makes no difference."""
+    """Hooks run on every thread, so each asks `holds_here`. Edits and watches are independent."""
 
     model: nn.Module
     kind: Kind
     opener: threading.Thread = field(default_factory=threading.current_thread)
     earlier_threads: list[threading.Thread] = field(default_factory=threading.enumerate)
+    hooks: ExitStack = field(default_factory=ExitStack)
+    """They are removed when the block ends. Hold `MODEL_LOCK` to add one."""
 
     def holds_here(self) -> bool:
         """A thread with blocks of its own gets just those.
@@ -63,6 +65,7 @@ def open_block(model: nn.Module, kind: Kind) -> Iterator[OpenBlock]:
         yield block
     finally:
         with MODEL_LOCK:
+            block.hooks.close()
             _OPEN.remove(block)
             if not _OPEN:
                 _WHILE_ANY_IS_OPEN.close()

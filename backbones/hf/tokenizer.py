@@ -1,7 +1,7 @@
 """Text to token ids, with the characters that each token stands for."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
@@ -104,6 +104,13 @@ def special_added_tokens(tokenizer: Any) -> dict[int, str]:
     """By id. Unlike `all_special_ids`, these include the markers that have no named role."""
     added = tokenizer.added_tokens_decoder
     return {id_: token.content for id_, token in added.items() if token.special}
+
+
+def ids_named_by(sources: Iterable[Any], *keys: str) -> set[int]:
+    """All that configs or tokenizers hold under keys such as `eos_token_id`."""
+    named = [getattr(source, key, None) for source in sources for key in keys]
+    listed = chain.from_iterable(ids if isinstance(ids, list | tuple) else [ids] for ids in named)
+    return {id_ for id_ in listed if id_ is not None}
 
 
 def _plain_backend(tokenizer: Any) -> tokenizers.Tokenizer:

@@ -113,6 +113,20 @@ def test_generated_tokens_are_edited_with_the_cache_and_left_padding(architectur
         assert found.numpy() == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("llama", {}), ("llama", {"cache_implementation": "static"}), ("mamba", {})],
+)
+def test_only_the_first_token_of_a_chat_is_spared(architectures, name, options):
+    model, ids = load(architectures[name], TINY[name].head)[0], [300, 301, 302]
+    with editing_live(model, 1, turn, spares_first_token=True):
+        done = model.generate(torch.tensor([ids]), **GREEDY, **options)
+    ids = done.sequences[0, :-1].tolist()
+    expected = log2_p(model, ids, 1, turn, range(1, len(ids)))[-4:]
+    found = torch.cat(done.logits).log_softmax(-1) / torch.tensor(2).log()
+    assert found.numpy() == pytest.approx(expected, abs=2e-3)
+
+
 def test_a_masked_model_with_no_head_keeps_its_first_token(tiny_models):
     model, tokenizer = load(tiny_models["bert"], "AutoModel")
     batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
