@@ -1,26 +1,28 @@
 """What `probe.watch` adds to `generate`, and whether a step of it costs more in a long text.
 
-All times are CPU times on one thread. Two whole replies differ by more than a watch costs, so the
-watch's share is also timed directly: inside its hooks, its `stop`, and the opening of its block.
+All times are CPU times on one thread. Two whole replies differ by more than a watch costs, so a
+plain reply and a watched one are written side by side, a token of each in turn, and whatever slows
+the machine slows both. With `--control` neither is watched, which shows what is left of the noise.
 """
 
 import argparse
 import math
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from statistics import mean, median
+from statistics import mean, median, stdev
 from typing import Any
 
 import pandas as pd
 import torch
-from timing import speed_up
+from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightprobe
+from backbones.hf.in_memory import copy_sharing_weights
 from backbones.hf.live_reading import Step
 from lightprobe.inference.saved_probe import SavedProbe
 
@@ -48,51 +50,54 @@ def train(folder: str, model: Any, tokenizer: Any) -> SavedProbe:
     return probe
 
 
-class Clock:
-    seconds = 0.0
+def side_by_side(replies: Sequence[Callable[[Any], None]]) -> list[float]:
+    """The time of each. It is given a stopping criterion, which lets the next one write a token."""
+    may_go = [threading.Semaphore(index == 0) for index in range(len(replies))]
 
-    def timed(self, work: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            started = time.process_time()
-            answer = work(*args, **kwargs)
-            self.seconds += time.process_time() - started
-            return answer
+    def run(index: int) -> float:
+        mine, following = may_go[index], may_go[(index + 1) % len(replies)]
 
-        return run
+        def take_turns(*_: Any, **__: Any) -> bool:
+            following.release()
+            mine.acquire()
+            return False
+
+        torch.set_num_threads(1)
+        mine.acquire()
+        started = time.thread_time()
+        try:
+            replies[index](take_turns)
+            return time.thread_time() - started
+        finally:
+            following.release(2**20)
+
+    with ThreadPoolExecutor(len(replies)) as pool:
+        return list(pool.map(run, range(len(replies))))
 
 
-@contextmanager
-def timed_watch(probe: SavedProbe, model: Any, clock: Clock) -> Iterator[Any]:
-    """Gives `watch.stop`. The model has no hooks but the watch's."""
-    with ExitStack() as block:
-        watch = clock.timed(block.enter_context)(probe.watch(model))
-        for module in model.modules():
-            for hooks in (module._forward_pre_hooks, module._forward_hooks):  # noqa: SLF001
-                hooks.update({key: clock.timed(hook) for key, hook in hooks.items()})
-        yield clock.timed(watch.stop)
-        clock.timed(block.close)()
+def overhead(probe: SavedProbe, model: Any, inputs: Any, options: argparse.Namespace) -> float:
+    """The upper end of its interval. Opening and closing the `with` block are counted."""
+    settings = {"min_new_tokens": options.tokens, "max_new_tokens": options.tokens}
+    settings |= {"do_sample": False, **inputs}
+    unhooked = copy_sharing_weights(model)
 
+    def plain(take_turns: Any) -> None:
+        unhooked.generate(**settings, stopping_criteria=[take_turns])
 
-def overhead(probe: SavedProbe, model: Any, inputs: Any, tokens: int, turns: int) -> float:
-    def reply(criteria: list[Any]) -> None:
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        model.generate(**inputs, **lengths, do_sample=False, stopping_criteria=criteria)
+    def watched(take_turns: Any) -> None:
+        with probe.watch(model) as watch:
+            model.generate(**settings, stopping_criteria=[watch.stop, take_turns])
 
-    def watched(inside: Clock) -> None:
-        with timed_watch(probe, model, inside) as stop:
-            reply([stop])
-
-    ratios, shares = [], []
-    for turn in range(turns):
-        plain, whole, inside = Clock(), Clock(), Clock()
-        sides = [partial(plain.timed(reply), []), partial(whole.timed(watched), inside)]
-        for side in sides[:: -1 if turn % 2 else 1]:
-            side()
-        ratios.append(whole.seconds / plain.seconds)
-        shares.append(inside.seconds / (whole.seconds - inside.seconds))
-    print(f"{median(shares):6.1%}  added to {tokens} new tokens, timed inside the watch")
-    print(f"{speed_up(ratios, 3)}  a watched reply over a plain one, in {turns} turns")
-    return median(shares)
+    added = []
+    for turn in range(options.turns):
+        order = -1 if turn % 2 else 1
+        sides = [plain, plain if options.control else watched]
+        without, with_watch = side_by_side(sides[::order])[::order]
+        added.append(with_watch / without - 1)
+    margin = stats.t.ppf(0.975, len(added) - 1) * stdev(added) / math.sqrt(len(added))
+    print(f"{without / options.tokens * 1e3:.0f} ms  a step of a plain reply")
+    print(f"{mean(added):+.1%} ± {margin:.1%}  added by a watch (95%, {options.turns} turns)")
+    return mean(added) + margin
 
 
 def growth(probe: SavedProbe, model: Any, tokenizer: Any, prompt: torch.Tensor) -> float:
@@ -101,9 +106,10 @@ def growth(probe: SavedProbe, model: Any, tokenizer: Any, prompt: torch.Tensor) 
     text = tokenizer(WORDS * 150, return_tensors="pt")["input_ids"]
 
     def read(watch: Any, ids: torch.Tensor, continues: bool = True) -> float:
-        step = Step(ids, ids >= 0, torch.randn(*ids.shape, len(probe.mean)), continues)
-        (clock := Clock()).timed(watch.read)(step)
-        return clock.seconds
+        states = torch.randn(*ids.shape, len(probe.mean))
+        step, started = Step(ids.numpy(), ids.numpy() >= 0, states, continues), time.thread_time()
+        watch.read(step)
+        return time.thread_time() - started
 
     taken: dict[int, list[float]] = {20: [], 2000: []}
     for _ in range(7):
@@ -121,8 +127,9 @@ def growth(probe: SavedProbe, model: Any, tokenizer: Any, prompt: torch.Tensor) 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=64, help="of each reply")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--control", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -132,10 +139,11 @@ if __name__ == "__main__":
     inputs = tokenizer.apply_chat_template(
         [PROMPT] * options.batch, add_generation_prompt=True, return_tensors="pt"
     )
-    with timed_watch(probe, model, first := Clock()):
-        pass
-    print(f"{first.seconds:.2f} s  to check the model, once")
-    added = overhead(probe, model, inputs, options.tokens, options.turns)
+    started = time.process_time()
+    with probe.watch(model):
+        print(f"{time.process_time() - started:.2f} s  to check the model, once")
+    model.generate(**inputs, max_new_tokens=2)  # The first call is slow.
+    added = overhead(probe, model, inputs, options)
     grown = growth(probe, model, tokenizer, inputs["input_ids"][:1])
     if added > MOST_OVERHEAD or grown > MOST_GROWTH:
-        raise SystemExit(f"Over the limit of {MOST_OVERHEAD:.0%}, or of {MOST_GROWTH}x.")
+        raise SystemExit(f"Not shown to be under {MOST_OVERHEAD:.0%} and {MOST_GROWTH}x.")

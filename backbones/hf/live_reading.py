@@ -4,23 +4,25 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
-import transformers
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from backbones.base import MODEL_LOCK
 from backbones.hf.architectures import Architecture
 from backbones.hf.edit_points import find_edit_points
-from backbones.hf.hooks import HookPoint, state_given
+from backbones.hf.hooks import HookPoint, cache_among, cached_tokens, state_given
 from backbones.hf.in_memory import copy_sharing_weights
 from backbones.hf.open_blocks import open_block
 from backbones.hf.sites import Site, by_token
 from backbones.hf.states import StateReader
+from backbones.ranges import Integers
 from lightprobe_core.errors import UserError
 
 ONE_TOKEN_AT_A_TIME = (
@@ -30,14 +32,14 @@ ONE_TOKEN_AT_A_TIME = (
 
 
 class Step(NamedTuple):
-    """The new tokens of one forward pass. All is on the CPU."""
+    """The new tokens of one forward pass."""
 
-    ids: Tensor
+    ids: Integers
     """[batch, tokens]"""
-    is_token: Tensor
+    is_token: NDArray[np.bool_]
     """[batch, tokens]: false where the attention mask shows padding."""
     states: Tensor
-    """[batch, tokens, dim * layers] in float32, with the layers last."""
+    """[batch, tokens, dim * layers], with the layers last, on the model's device."""
     continues: bool
     """Whether they follow the tokens of this thread's last step."""
 
@@ -69,38 +71,30 @@ def find_reading_points(model: Any, layers: Sequence[int], site: Site | None) ->
 @contextmanager
 def reading_live(model: Any, where: ReadingPoints, read: Callable[[Step], None]) -> Iterator[None]:
     """Within this, `read` gets each forward pass, on the thread that made it."""
-
-    def unhook() -> None:
-        with MODEL_LOCK:
-            hooks.close()
-
-    hooks, architecture = ExitStack(), Architecture(model.config)
-    with open_block(model, "watch") as block, ExitStack() as on_exit:
-        on_exit.callback(unhook)
-        caches: weakref.WeakSet[Any] = weakref.WeakSet()
-        on_exit.callback(lambda: [vars(cache).pop("reorder_cache", None) for cache in caches])
-        passes = _Passes(model, architecture, where, block.holds_here, caches, read)
+    with open_block(model, "watch") as block:
+        add, caches = block.hooks.enter_context, weakref.WeakSet[Any]()
+        block.hooks.callback(lambda: [vars(cache).pop("reorder_cache", None) for cache in caches])
+        passes = _Passes(model, where, block.holds_here, caches, read)
         with MODEL_LOCK:
             # These come after any edit's hooks, so that the edited states are read.
             for index, point in enumerate(where.points):
                 module = model.get_submodule(point.module)
                 if point.is_input:
                     hook = partial(passes.note_input, index)
-                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+                    add(module.register_forward_pre_hook(hook, with_kwargs=True))
                 else:
-                    hook = partial(passes.note_output, index)
-                    hooks.enter_context(module.register_forward_hook(hook))
+                    add(module.register_forward_hook(partial(passes.note_output, index)))
             for part in passes.parameters:
-                hooks.enter_context(part.register_forward_pre_hook(passes.enter, with_kwargs=True))
-                hooks.enter_context(part.register_forward_hook(passes.leave, always_call=True))
+                add(part.register_forward_pre_hook(passes.enter, with_kwargs=True))
+                add(part.register_forward_hook(passes.leave, always_call=True))
         yield
 
 
 @dataclass
 class _Pass:
     module: nn.Module
-    ids: Tensor
-    is_token: Tensor
+    ids: Integers
+    is_token: NDArray[np.bool_]
     earlier: int
     """How many tokens of these texts have been read before."""
     known: int
@@ -115,12 +109,12 @@ class _Passes(threading.local):
     def __init__(
         self,
         model: Any,
-        architecture: Architecture,
         where: ReadingPoints,
         holds_here: Callable[[], bool],
         caches: weakref.WeakSet[Any],
         read: Callable[[Step], None],
     ) -> None:
+        architecture = Architecture(model.config)
         self.model, self.where, self.holds_here, self.read = model, where, holds_here, read
         self.caches, self.tokens_first = caches, architecture.quirks.tokens_first
         # The user may call the model, or only the part of it under its head.
@@ -129,7 +123,7 @@ class _Passes(threading.local):
         self.open: _Pass | None = None
         self.rows = self.tokens = 0
         self.cache: Callable[[], object] = lambda: None
-        self.uncached_ids: Tensor | None = None
+        self.uncached_ids: Integers | None = None
 
     def enter(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
@@ -140,7 +134,7 @@ class _Passes(threading.local):
         call = dict(zip(self.parameters[module], args, strict=False)) | kwargs
         if (ids := call.get("input_ids")) is None:
             raise UserError("A watch needs input_ids. Embeddings do not say which tokens to read.")
-        ids, cache = ids.cpu(), _cache_among(call.values())
+        ids, cache = ids.cpu().numpy(), cache_among(call.values())
         cached = 0 if cache is None else self._cached_tokens(cache, len(ids))
         is_token = _tokens_shown(call.get("attention_mask"), ids, cached)
         is_shifted = self.where.needs_positions and call.get("position_ids") is None
@@ -150,7 +144,7 @@ class _Passes(threading.local):
                 "right, or pass position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0)."
             )
         last = self.uncached_ids
-        is_repeat = cache is None and last is not None and torch.equal(ids[:, :-1], last)
+        is_repeat = cache is None and last is not None and np.array_equal(ids[:, :-1], last)
         known = self.tokens if is_repeat else 0
         self.open = _Pass(module, ids, is_token, cached or known, known)
 
@@ -180,13 +174,13 @@ class _Passes(threading.local):
             calls = done.states.get(index, [])
             if len(calls) != point.calls or (state := calls[point.call]) is None:
                 raise UserError(f"{point.module} did not handle one vector for each token.")
-            states.append(state.cpu().float())
+            states.append(state)
         new = slice(done.known, None)
-        vectors = torch.stack(states, -1).flatten(2)
+        vectors = torch.stack([state.to(states[0].device) for state in states], -1).flatten(2)
         self.read(Step(done.ids[:, new], done.is_token[:, new], vectors, done.earlier > 0))
         self.rows, self.tokens = len(done.ids), done.earlier + vectors.shape[1]
-        if (cache := _cache_among(output.values() if isinstance(output, dict) else output)) is None:
-            self.uncached_ids = done.ids.clone()
+        if (cache := cache_among(output.values() if isinstance(output, dict) else output)) is None:
+            self.uncached_ids = done.ids.copy()
         else:
             self.cache = weakref.ref(cache)
             # Nothing in the next pass would show that the texts have changed places.
@@ -195,11 +189,8 @@ class _Passes(threading.local):
 
     def _cached_tokens(self, cache: Any, rows: int) -> int:
         is_followed = cache is self.cache() and rows == self.rows
-        layers = [layer for layer in cache.layers if hasattr(layer, "get_seq_length")]
-        if layers or not cache.layers:
-            tokens = max((int(layer.get_seq_length()) for layer in layers), default=0)
-        else:  # A recurrent state does not count its tokens.
-            tokens = (self.tokens if is_followed else -1) if cache.has_previous_state() else 0
+        if (tokens := cached_tokens(cache)) is None:
+            tokens = self.tokens if is_followed else -1
         if tokens and not (is_followed and tokens == self.tokens):
             raise UserError(
                 "The cache does not hold just the tokens that this watch has read. Fill it inside "
@@ -208,26 +199,22 @@ class _Passes(threading.local):
         return tokens
 
 
-def _cache_among(values: Any) -> Any:
-    return next((value for value in values if isinstance(value, transformers.Cache)), None)
-
-
 def _refuse_reordering(*_: object) -> NoReturn:
     raise UserError(ONE_TOKEN_AT_A_TIME)
 
 
-def _tokens_shown(mask: Any, ids: Tensor, cached: int) -> Tensor:
+def _tokens_shown(mask: Any, ids: Integers, cached: int) -> NDArray[np.bool_]:
     """[batch, tokens]: which of the new `ids` are not padding."""
     size = ids.shape[1]
     mask = next(iter(mask.values())) if isinstance(mask, dict) else mask
     if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] == cached + size:
-        return mask[:, cached:].bool().cpu()
+        return mask[:, cached:].bool().cpu().numpy()
     is_square = isinstance(mask, Tensor) and mask.ndim == 4
     if mask is None or (is_square and size == 1):
-        return torch.ones_like(ids, dtype=torch.bool)
+        return np.ones_like(ids, bool)
     if is_square and mask.shape[-1] >= cached + size:  # As `generate` makes for a static cache.
-        sees_itself = mask[:, 0].diagonal(cached, 1, 2).cpu().expand_as(ids)
-        return sees_itself if mask.dtype == torch.bool else sees_itself == 0
+        sees_itself = mask[:, 0].diagonal(cached, 1, 2).cpu().expand(ids.shape)
+        return (sees_itself if mask.dtype == torch.bool else sees_itself == 0).numpy()
     raise UserError(
         "A watch needs an attention mask [batch, tokens] that covers the cache and the new tokens, "
         "and a cache that is a transformers.Cache."

@@ -111,8 +111,8 @@ class SavedProbe(nn.Module):
         """
         if head not in self.heads and (head is not None or len(self.heads) > 1):
             raise UserError(f"head must be one of {self.heads}, not {head!r}.")
-        inputs = self._standardised(vectors)
-        return self._read_out(self.networks[self.heads.index(head) if head else 0](inputs), head)
+        inputs = standardised(self, vectors)
+        return read_out(self, self.networks[self.heads.index(head) if head else 0](inputs), head)
 
     @property
     def direction(self) -> Tensor:
@@ -164,7 +164,10 @@ class SavedProbe(nn.Module):
         if not (found := threshold_at(odds, rate, in_sample=self.record.threshold_in_sample)):
             raise UserError(describe_shortfall(len(odds), rate))
         self.record = replace(
-            self.record, threshold=found.log_odds, threshold_negatives=found.negatives
+            self.record,
+            false_positive_rate=rate,
+            threshold=found.log_odds,
+            threshold_negatives=found.negatives,
         )
 
     def label(
@@ -215,7 +218,7 @@ class SavedProbe(nn.Module):
         chosen, its_tokenizer = self._model
         name = chosen if isinstance(chosen, str) else None
         source = ModelSource(name, tokenizer or its_tokenizer, self._allows_other_weights)
-        return watching(self, (self._standardised, self._read_out), model, source)
+        return watching(self, model, source)
 
     def steer(self, model: nn.Module, strength: float = 1) -> AbstractContextManager[None]:
         """Within `with`, the model's tokens move towards `classes[1]` at the probe's layer.
@@ -275,22 +278,6 @@ class SavedProbe(nn.Module):
         slopes = (weights[1] - weights[0]) / self.deviation
         return (slopes / (slopes.norm() or 1)).float()
 
-    def _standardised(self, vectors: Any) -> Tensor:
-        try:
-            vectors = as_tensor(vectors)
-        except ValueError as error:
-            raise UserError(str(error)) from None
-        if vectors.shape[-1] != (width := self.record.network.inputs):
-            raise UserError(f"This probe takes vectors of width {width}, not {vectors.shape[-1]}.")
-        parts = vectors.to(self.mean).unflatten(-1, (-1, len(self.mean)))
-        return ((parts - self.mean) / self.deviation).flatten(-2)
-
-    def _read_out(self, hidden: Tensor, head: str | None) -> Tensor:
-        outputs = self.readout(hidden)
-        if head and not self.classes and isinstance(self.readout, nn.Linear):
-            return outputs[..., [self.heads.index(head)]]  # A row of the readout for each quantity.
-        return outputs
-
     def _logits(self, text: TextVectors) -> Tensor:
         if not self._has_softmax:
             raise UserError("This probe does not choose among classes. Use label.")
@@ -332,9 +319,9 @@ class SavedProbe(nn.Module):
         return line
 
     def _by_token(self, text: TextVectors) -> Record:
-        inputs, (pooling, rest) = self._standardised(text.vectors), split_pooling(self.networks[0])
+        inputs, (pooling, rest) = standardised(self, text.vectors), split_pooling(self.networks[0])
         values = pooling.values(inputs) if pooling else inputs
-        outputs, sizes = self._read_out(rest(values), self.heads[0]), torch.tensor([len(inputs)])
+        outputs, sizes = read_out(self, rest(values), self.heads[0]), torch.tensor([len(inputs)])
         weights = pooling.weights(inputs, sizes.to(inputs.device)) if pooling else None
         chosen = int((outputs.mean(0) if weights is None else weights @ outputs).argmax())
         return token_record(text.string, text.spans, token_scores(outputs, chosen), weights)
@@ -356,7 +343,7 @@ class SavedProbe(nn.Module):
             return []
         record, model = self.record, self.record.model
         if model is None:  # It learned from tensors, so each text is a vector.
-            self._standardised(texts)
+            standardised(self, texts)
             return [answer(TextVectors(0, row[None])) for row in as_tensor(texts)]
         layers = record.network.mixed_layers if model.layer is None else [model.layer]
         with MODEL_LOCK:
@@ -375,6 +362,26 @@ class SavedProbe(nn.Module):
         from lightprobe.inference.edits import editing
 
         return editing(model, self.record, self.edits.widths, change)
+
+
+def standardised(probe: SavedProbe, vectors: Any) -> Tensor:
+    """What a probe does to raw vectors [..., dim] before its networks."""
+    try:
+        vectors = as_tensor(vectors)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    if vectors.shape[-1] != (width := probe.record.network.inputs):
+        raise UserError(f"This probe takes vectors of width {width}, not {vectors.shape[-1]}.")
+    parts = vectors.to(probe.mean).unflatten(-1, (-1, len(probe.mean)))
+    return ((parts - probe.mean) / probe.deviation).flatten(-2)
+
+
+def read_out(probe: SavedProbe, hidden: Tensor, head: str | None) -> Tensor:
+    """What it does after the network of a head."""
+    outputs = probe.readout(hidden)
+    if head and not probe.classes and isinstance(probe.readout, nn.Linear):
+        return outputs[..., [probe.heads.index(head)]]  # A row of the readout for each quantity.
+    return outputs
 
 
 @dataclass

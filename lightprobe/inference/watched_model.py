@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,20 +12,18 @@ from torch import Tensor, nn
 
 from backbones.hf.architectures import Architecture
 from backbones.hf.backbone import HuggingFaceBackbone
-from backbones.hf.growing_text import Chooser, EveryToken, Span, Words, role_chooser
+from backbones.hf.growing_text import Chooser, EveryToken, Words, role_chooser
 from backbones.hf.live_reading import ReadingPoints, find_reading_points
 from backbones.hf.sites import site_of
 from backbones.hf.token_reader import HuggingFaceTokenReader
-from backbones.hf.tokenizer import special_added_tokens
+from backbones.hf.tokenizer import ids_named_by, special_added_tokens
 from backbones.text import ALL
 from datamodules.tables.locating import ATTENTION
 from lightprobe.inference.model_check import ModelFinder
 from lightprobe.inference.probe_file import Model, ProbeRecord, TextSettings
+from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.inference.texts import takes_pairs
 from lightprobe_core.errors import UserError
-
-if TYPE_CHECKING:
-    from lightprobe.inference.saved_probe import SavedProbe
 
 
 class ModelSource(NamedTuple):
@@ -86,15 +84,6 @@ class WatchedModel:
             return EveryToken(len(prefix))
         return Words(reader, len(prefix), self.special)
 
-    def pool_units(self, states: Tensor, units: Sequence[Span]) -> Tensor:
-        """[tokens, dim] to [units, dim]."""
-        if all(stop - start == 1 for start, stop in units):
-            if len(units) == 1:
-                return states[slice(*units[0])]
-            return states[[start for start, _ in units]]
-        pool = torch.amax if self.pooling == "max" else torch.mean
-        return torch.stack([pool(states[start:stop], 0) for start, stop in units])
-
     def is_filler(self, last_id: int, next_id: int) -> bool:
         """Whether `next_id` only fills the row of a reply that is over."""
         if next_id in self.ends:
@@ -115,7 +104,7 @@ _CHECKED: WeakKeyDictionary[Any, WeakKeyDictionary[Any, tuple[object, WatchedMod
 """By probe and model. The trials cost several passes, which one `with` for each reply is spared."""
 
 
-def watched_model(probe: "SavedProbe", model: Any, source: ModelSource) -> WatchedModel:
+def watched_model(probe: SavedProbe, model: Any, source: ModelSource) -> WatchedModel:
     """Refuses a probe or a model that cannot be served."""
     trained, architecture = _watchable(probe.record), Architecture(model.config)
     if not architecture.is_causal:
@@ -136,11 +125,9 @@ def _diagonals(encoder: nn.Module) -> bytes:
     weights = (weight.data for weight in encoder.parameters())
     plain = (weight for weight in weights if type(weight) is Tensor and not weight.is_meta)
     parts = [weight.diagonal() if weight.ndim > 1 else weight for weight in plain]
-    return (
-        torch.cat([torch.zeros(1), *(part.flatten().to("cpu", torch.float32) for part in parts)])
-        .numpy()
-        .tobytes()
-    )
+    device = parts[0].device if parts else "cpu"  # They are joined there, and copied off once.
+    floats = (part.flatten().to(device, torch.float32) for part in parts)
+    return torch.cat([torch.zeros(1, device=device), *floats]).cpu().numpy().tobytes()
 
 
 def _watchable(record: ProbeRecord) -> Model:
@@ -186,8 +173,8 @@ def _examine(record: ProbeRecord, trained: Model, model: Any, source: ModelSourc
         role_chooser(reader, role, {*special}) if reads_role else None,
         {*special},
         {id_ for id_, token in special.items() if reader.template.markers_in(token)},
-        _ids(configs, "eos_token_id"),
-        _ids(configs, "pad_token_id"),
+        ids_named_by(configs, "eos_token_id"),
+        ids_named_by(configs, "pad_token_id"),
         why_no_chats,
     )
 
@@ -200,9 +187,3 @@ def _tokenizer(names: Sequence[str | None]) -> Any:
             if len(found) > len(found.added_tokens_decoder):
                 return found
     raise UserError("The model's tokenizer was not found. Pass it: probe.watch(model, tokenizer).")
-
-
-def _ids(configs: Sequence[Any], key: str) -> set[int]:
-    named = [getattr(config, key, None) for config in configs]
-    found = {id_ for ids in named for id_ in (ids if isinstance(ids, list) else [ids])}
-    return {id_ for id_ in found if id_ is not None}

@@ -7,7 +7,6 @@ output has a window of its own.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +14,6 @@ from torch import Tensor, nn
 from probes.networks.layers import AttentionPooling
 
 WINDOW = 10
-
-
-class RollingState(NamedTuple):
-    """All that `advance` has to keep of a text, however long that grows."""
-
-    logits: Tensor
-    """[tokens]: q . h of the last tokens, fewer than a window."""
-    values: Tensor
-    """[tokens, outputs]: of the same tokens."""
-    best: Tensor
-    """[1, outputs] of the full windows so far, or [0, outputs] before the first."""
 
 
 class RollingAttention(AttentionPooling):
@@ -52,24 +40,28 @@ class RollingAttention(AttentionPooling):
         spread = weights.new_zeros(len(vectors))
         return spread.index_add(0, tokens[ends].flatten(), weights[ends].flatten())
 
-    def advance(
-        self, vectors: Tensor, state: RollingState | None = None
-    ) -> tuple[Tensor, RollingState]:
-        """Read the next tokens of one text, [tokens, dim], at a cost that does not grow with it.
+    def running(
+        self, vectors: Tensor, state: tuple[Tensor, ...]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Its `Running` form: what `forward` would give if each text ended at each of its vectors.
 
-        Returns what `forward` would give if the text ended at each, [tokens, outputs], and the
-        state for the next call.
+        A state holds the last window's logits [batch, window] and values [batch, outputs, window],
+        and the output so far [batch, outputs].
         """
-        logits, values = self.logits(vectors), self.values(vectors)
-        state = state or RollingState(logits[:0], values[:0], values[:0])
-        logits, values = torch.cat([state.logits, logits]), torch.cat([state.values, values])
-        _, _, pooled = self._windows(logits, values, logits.new_tensor([len(logits)]).long())
-        unfilled, full = pooled[: self.window - 1], pooled[self.window - 1 :]
-        full = torch.cat([state.best, full])
-        best = full.gather(0, _strengths(full).cummax(0).indices)
-        so_far = torch.cat([unfilled[len(state.logits) :], best[len(state.best) :]])
-        kept = slice(len(logits) - len(unfilled), None)
-        return so_far, RollingState(logits[kept], values[kept], best[-1:])
+        logits, values = self.logits(vectors), self.values(vectors).mT
+        last_logits, last_values, best = state or (
+            logits.new_full((len(logits), self.window), -math.inf),
+            values.new_zeros(*values.shape[:2], self.window),
+            values.new_zeros(values.shape[:2]),
+        )
+        logits = torch.cat([last_logits, logits], 1).unfold(1, self.window, 1)
+        values = torch.cat([last_values, values], 2).unfold(2, self.window, 1).transpose(1, 2)
+        pooled = (values * logits.softmax(2)[:, :, None]).sum(3)
+        pooled[:, 0] = best
+        is_short = logits[..., :1].isneginf()
+        strongest = _strengths(pooled).masked_fill(is_short, -math.inf).cummax(1).indices
+        so_far = pooled.where(is_short, pooled.gather(1, strongest))
+        return so_far[:, 1:], (logits, values, so_far)
 
     def _windows(
         self, logits: Tensor, values: Tensor, sizes: Tensor
@@ -100,7 +92,5 @@ class RollingAttention(AttentionPooling):
 
 
 def _strengths(pooled: Tensor) -> Tensor:
-    """[windows, outputs]: what is maximised for each output. Two classes share their log-odds."""
-    if pooled.shape[1] == 2:
-        return (pooled[:, 1:] - pooled[:, :1]).expand(-1, 2)
-    return pooled
+    """[..., outputs]: what is maximised for each output. Two classes share their log-odds."""
+    return pooled.diff().expand_as(pooled) if pooled.shape[-1] == 2 else pooled

@@ -1,13 +1,8 @@
-"""Pooling a text that is still growing, at a cost that does not grow with it.
-
-Each function takes the next vectors [tokens, dim] and its own last state, which is None at first.
-It gives the pooled vector of the text up to each token, and a new state. No state is changed.
-"""
+"""Pooling a batch of texts that are still growing, at a cost that does not grow with them."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,58 +10,95 @@ from torch import Tensor
 from probes.networks.layers import AttentionPooling
 from probes.networks.rolling import RollingAttention
 
-Advance = Callable[[Tensor, Any], tuple[Tensor, Any]]
+State = tuple[Tensor, ...]
+"""All that is kept of each text, as tensors [batch, ...]. It is empty before the first vector."""
+Running = Callable[[Tensor, State], tuple[Tensor, State]]
+"""It takes the next vectors [batch, n, dim] and a state. It gives the output for the text up to
+each vector, [batch, n, size], and the state after 0 to n of them, as tensors [batch, 1 + n, ...].
+"""
 BLOCK = 64
-"""Attention reads this many tokens at once, which bounds its matrix of weights."""
+"""So many vectors of each text are read at once, which bounds the memory of a long prompt."""
 
 
-def running_mean(vectors: Tensor, state: tuple[Tensor, int] | None) -> tuple[Tensor, Any]:
-    total, count = state or (0.0, 0)
-    totals = total + vectors.double().cumsum(0)
-    counts = torch.arange(count + 1, count + len(vectors) + 1, device=vectors.device)
-    return (totals / counts[:, None]).to(vectors.dtype), (totals[-1].clone(), count + len(vectors))
+def advance(
+    running: Running, vectors: Tensor, counts: Tensor, state: State
+) -> tuple[Tensor, State]:
+    """The outputs [batch, n, size], and the state after the first `counts` [batch] vectors.
+
+    The other vectors are padding, or are to be read again.
+    """
+    rows, parts, kept = torch.arange(len(vectors), device=vectors.device), [], state
+    for start in range(0, vectors.shape[1], BLOCK):
+        outputs, states = running(vectors[:, start : start + BLOCK], state)
+        parts.append(outputs)
+        if start + BLOCK < vectors.shape[1]:
+            state = tuple(part[:, -1] for part in states)
+        if start:  # A text whose count is past stays where it was.
+            states = tuple(map(_joined, kept, (part[:, 1:] for part in states)))
+        places = (counts - start).clamp(0, BLOCK)
+        kept = tuple(part[rows, places] for part in states)
+    return torch.cat(parts, 1), kept
 
 
-def running_max(vectors: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-    highest = (vectors if state is None else vectors.maximum(state)).cummax(0).values
-    return highest, highest[-1].clone()
+def _mean(vectors: Tensor, state: State) -> tuple[Tensor, State]:
+    total, count = state or _zeros(vectors)
+    totals, counts = _joined(total, vectors).cumsum(1), _counted(count, vectors)
+    return (totals / counts)[:, 1:], (totals, counts)
 
 
-def running_first(vectors: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-    first = vectors[0].clone() if state is None else state
-    return first.expand_as(vectors), first
+def _max(vectors: Tensor, state: State) -> tuple[Tensor, State]:
+    [before] = state or [torch.full_like(vectors[:, 0], -math.inf)]
+    highest = _joined(before, vectors).cummax(1).values
+    return highest[:, 1:], (highest,)
 
 
-def running_last(vectors: Tensor, state: None) -> tuple[Tensor, None]:
-    return vectors, None
+def _first(vectors: Tensor, state: State) -> tuple[Tensor, State]:
+    first, count = state or _zeros(vectors)
+    firsts = first.where(count > 0, vectors[:, 0])[:, None].expand(-1, 1 + vectors.shape[1], -1)
+    return firsts[:, 1:], (firsts, _counted(count, vectors))
 
 
-def _running_attention(
-    pooling: AttentionPooling, vectors: Tensor, state: tuple[Tensor, Tensor] | None
-) -> tuple[Tensor, Any]:
-    """All earlier tokens count as one, with their pooled vector and the log of their weight."""
-    logit, pooled = state or (vectors.new_full([1], -math.inf).double(), vectors[:1].double())
-    parts = []
-    for block in vectors.split(BLOCK):
-        logits = torch.cat([logit, pooling.logits(block).double()])
-        is_later = logits.new_ones(len(block), len(logits), dtype=torch.bool).triu(2)
-        weights = logits.masked_fill(is_later, -math.inf).softmax(1)
-        parts.append(weights @ torch.cat([pooled, block.double()]))
-        logit, pooled = logits.logsumexp(0, keepdim=True), parts[-1][-1:]
-    return torch.cat(parts).to(vectors.dtype), (logit, pooled)
+def _last(vectors: Tensor, state: State) -> tuple[Tensor, State]:
+    return vectors, state
 
 
-RUNNING: dict[str, Advance] = {
-    "mean": running_mean,
-    "max": running_max,
-    "first": running_first,
-    "last": running_last,
-    "summary": running_last,
+def _attention(pooling: AttentionPooling, vectors: Tensor, state: State) -> tuple[Tensor, State]:
+    """All earlier vectors count as one, with their pooled vector and the log of their weight."""
+    batch, size, dim = vectors.shape
+    before, logit = state or (vectors.new_zeros(batch, dim), vectors.new_full([batch], -math.inf))
+    logits = _joined(logit, pooling.logits(vectors))
+    is_later = logits.new_ones(size, 1 + size, dtype=torch.bool).triu(2)
+    weights = torch.where(is_later, -math.inf, logits[:, None]).softmax(2)
+    pooled = weights @ _joined(before, vectors)
+    return pooled, (_joined(before, pooled), logits.logcumsumexp(1))
+
+
+def _joined(before: Tensor, later: Tensor) -> Tensor:
+    """[batch, ...] and [batch, n, ...] to [batch, 1 + n, ...]."""
+    return torch.cat([before[:, None], later], 1)
+
+
+def _zeros(vectors: Tensor) -> State:
+    """A vector [batch, dim] and a count [batch, 1]."""
+    return torch.zeros_like(vectors[:, 0]), vectors.new_zeros(len(vectors), 1)
+
+
+def _counted(count: Tensor, vectors: Tensor) -> Tensor:
+    """[batch, 1] to [batch, 1 + n, 1]."""
+    return count[:, None] + torch.arange(1 + vectors.shape[1], device=count.device)[:, None]
+
+
+RUNNING: dict[str, Running] = {
+    "mean": _mean,
+    "max": _max,
+    "first": _first,
+    "last": _last,
+    "summary": _last,
 }
 
 
-def running_form(pooling: AttentionPooling | None) -> Advance | None:
+def running_form(pooling: AttentionPooling | None) -> Running | None:
     """None for a pooling of another class, which may weigh its tokens in any way."""
     if type(pooling) is RollingAttention:
-        return pooling.advance
-    return partial(_running_attention, pooling) if type(pooling) is AttentionPooling else None
+        return pooling.running
+    return partial(_attention, pooling) if type(pooling) is AttentionPooling else None

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightprobe
 from backbones import UserError
+from backbones.hf.growing_text import Choice
+from lightprobe.config import registry
 from lightprobe.inference.networks import Network
 from lightprobe.inference.saved_probe import SavedProbe
+from lightprobe.inference.watched_model import WatchedModel
 
 LONG = "The man in the garden is running by the sea shore, and the dog sat on the mat. " * 4
 PLAIN = ["The cat", "We don't pay 1,000.5 in the U.S. for a naïve 猫\n\n  or two...", LONG.strip()]
@@ -98,22 +102,28 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"chats": False},
-        {"chats": False, "pooling": "max", "kind": "mlp"},
-        {"chats": False, "pooling": "first"},
-        {"chats": False, "kind": "rolling"},
-        {"pooling": "last"},
-        {"pooling": "summary"},
-        {"tokens": "user", "layers": (0, 2)},
-        {"tokens": "assistant", "kind": "attention"},
-        {"tokens": "assistant", "kind": "rolling"},
-        {"tokens": "all", "options": {"site": "attention"}},
-    ],
-    ids=str,
-)
+KINDS = [
+    {"chats": False},
+    {"chats": False, "pooling": "max", "kind": "mlp"},
+    {"tokens": "assistant", "kind": "attention"},
+    {"tokens": "assistant", "kind": "rolling"},
+]
+WAYS_OF_READING = [
+    {"chats": False, "pooling": "first"},
+    {"chats": False, "kind": "rolling"},
+    {"pooling": "last"},
+    {"pooling": "summary"},
+    {"tokens": "user", "layers": (0, 2)},
+    {"tokens": "all", "options": {"site": "attention"}},
+]
+
+
+def test_every_kind_of_probe_is_tried():
+    built_in = {kind for kind, piece in registry.PROBES.items() if not piece.code}
+    assert {keys.get("kind", "linear") for keys in KINDS} == built_in
+
+
+@pytest.mark.parametrize("keys", KINDS + WAYS_OF_READING, ids=str)
 def test_the_last_score_is_the_offline_one(make, model, tokenizer, keys):
     probe, texts = make(**keys), CHATS if keys.get("chats", True) else PLAIN
     expected, batch = offline(probe, texts), inputs_of(tokenizer, texts)
@@ -124,9 +134,8 @@ def test_the_last_score_is_the_offline_one(make, model, tokenizer, keys):
         assert watch.scores[batch["attention_mask"] == 0].isnan().all()
         feed(model, inputs_of(tokenizer, texts[1:2]), first=1)
         assert_close(watch.scores[:, -1], expected[1:2])
-        if keys.get("kind") == "rolling" or keys == {"chats": False}:
-            feed(model, batch, first=3)
-            assert_close(watch.scores[:, -1], expected)
+        feed(model, batch, first=3 if keys in KINDS else batch["input_ids"].shape[1] - 12)
+        assert_close(watch.scores[:, -1], expected)
 
 
 def test_each_score_is_that_of_the_text_so_far(make, model, tokenizer):
@@ -192,10 +201,11 @@ def test_what_fills_a_finished_row_is_not_read(make, model, tokenizer):
     assert watch.scores[0, -4:].isnan().tolist() == [False, True, True, True]
 
 
-def test_threads_keep_their_own_scores(make, model, tokenizer):
-    probe, barrier = make("rolling", tokens="assistant"), threading.Barrier(2, timeout=60)
-    expected = offline(probe, CHATS[:2])
-    inputs = [inputs_of(tokenizer, [text]) for text in CHATS[:2]]
+@pytest.mark.parametrize("keys", KINDS, ids=str)
+def test_threads_keep_their_own_scores(make, model, tokenizer, keys):
+    probe, barrier = make(**keys), threading.Barrier(2, timeout=60)
+    texts = (CHATS if keys.get("chats", True) else PLAIN)[:2]
+    expected, inputs = offline(probe, texts), [inputs_of(tokenizer, [text]) for text in texts]
 
     def work(inputs, watch):
         barrier.wait()
@@ -270,6 +280,17 @@ def test_a_model_of_sentence_pieces_and_markers_in_plain_words(train, tiny_model
                 inputs = tokenizer(text) if role is None else tokenizer.apply_chat_template(text)
                 feed(model, inputs.convert_to_tensors("pt", prepend_batch_axis=True), first=1)
             assert_close(watch.scores[:, -1], offline(probe, [text]))
+
+
+def test_a_marker_that_passed_for_text_leaves_the_score(make, model, tokenizer, monkeypatch):
+    """Its first token is read until its second shows what it is, and then no token is open."""
+    choices = iter([Choice([(0, 1)], 1, 1), Choice([(0, 1)], 0, 0), Choice([], 0, 2)])
+    chooser = SimpleNamespace(add=lambda ids: next(choices))
+    monkeypatch.setattr(WatchedModel, "chooser", lambda *_: chooser)
+    with make().watch(model) as watch:
+        feed(model, tokenizer.pad({"input_ids": [[300, 301, 302]]}, return_tensors="pt"), first=1)
+    text, with_marker, after = watch.scores[0].tolist()
+    assert with_marker != text == after
 
 
 def test_a_probe_of_prompts_and_replies_as_chats_can_watch(make, model, tokenizer):

@@ -5,6 +5,7 @@ from torch import nn
 from probes import feed_forward
 from probes.networks.layers import by_token, linear_weights, run_on_bags
 from probes.networks.rolling import RollingAttention
+from probes.networks.running import advance
 
 SIZES = [1, 3, 4, 5, 23, 2]
 
@@ -38,11 +39,11 @@ def test_a_batch_scores_each_text_by_its_strongest_window(outputs):
 @pytest.mark.parametrize("step", [1, 3, 7, 100])
 def test_the_score_so_far_is_that_of_the_text_so_far(outputs, window, step):
     network, text = network_and_texts(outputs, window)
-    state, found = None, []
+    state, found = (), []
     for tokens in text.split(step):
-        so_far, state = network.advance(tokens, state)
-        found.append(so_far)
-        assert len(state.logits) < window
+        so_far, state = advance(network.running, tokens[None], torch.tensor([len(tokens)]), state)
+        found.append(so_far[0])
+        assert state[0].shape == (1, window)
     expected = [by_the_formula(network, text[: n + 1]) for n in range(len(text))]
     torch.testing.assert_close(torch.cat(found), torch.stack(expected))
 
