@@ -141,7 +141,7 @@ def _read(
         return [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
     raise UserError(
         f"data.background: {origin} has no column {' or '.join(map(repr, names))}. Name one so, "
-        "or give a .txt file with a text on each line."
+        "or give a .txt file with a text on each line, and no tabs."
     )
 
 

@@ -141,5 +141,5 @@ def _rows(config: Config) -> list[Row]:
             return read_unlabelled(path, text_column=column, encoding=encoding)
     raise UserError(
         f"steer.prompts: {path} has none of the columns {', '.join(map(repr, columns))}. For a "
-        "prompt on each line, give the file a name that ends in .txt."
+        "prompt on each line, give the file a name that ends in .txt, and no tabs."
     )
