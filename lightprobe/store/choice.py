@@ -276,7 +276,11 @@ class _FoldChoices:
         return Scored(result, {**self.saved.resamples, **headline})
 
     def _rescore(self, scores: Scores, rival: str | None) -> np.ndarray | None:
-        """Make a copy of the saved cell's test scores nested. Returns the headline's resamples."""
+        """Make a copy of the saved cell's test scores nested. Returns the headline's resamples.
+
+        The headline's interval comes from each fold's resamples at its chosen layer, where
+        `_spread` can give them. Other intervals are the saved cell's, moved with their scores.
+        """
         for metric, ends in scores.intervals.items():
             shifted = np.array([scores.metrics[metric], *ends]) + self._shift(metric, rival)
             if SHARES.fullmatch(metric):
