@@ -21,8 +21,9 @@ from datamodules.tables.splits import keep_first, keep_sample
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
 from lightprobe.config.cells import load_experiment
+from lightprobe.config.data_keys import FileKeys, TableKeys
 from lightprobe.config.parsing import Overrides
-from lightprobe.config.schema import AskConfig, Config, FileKeys, TableKeys, keys_of
+from lightprobe.config.schema import AskConfig, Config, keys_of
 from lightprobe.inference.from_config import put_positive_second
 from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.outcome import Leak, Record

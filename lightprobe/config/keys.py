@@ -1,4 +1,4 @@
-"""What a config key says about itself. `schema.py` declares each one with `key`."""
+"""What a config key says about itself. Each one is declared with `key`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Key:
 
     - `data`: which examples are read, or how they are labelled, split or tokenised.
     - `fit`: only the numbers. Cells that differ in it share one pass over their files.
-    - `member`: only one probe of a bank. Cells that differ in it train together.
+    - `member`: only one probe of a bank. Cells that differ in it share a job.
     - `execution`: no number, so it is no part of a cell's identity.
     - `study`: no number, and it holds for a whole study, so a grid cannot vary it.
     """

@@ -19,7 +19,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 from omegaconf import OmegaConf, ValidationError
 
-from lightprobe.config.schema import FIELDS, SECTIONS, Files
+from lightprobe.config.data_keys import Files
+from lightprobe.config.schema import FIELDS, SECTIONS
 from lightprobe_core.errors import UserError, each
 from lightprobe_core.lines import read_lines
 
@@ -198,7 +199,8 @@ def _takes_text(name: str, text: str) -> bool:
 
 def describe_type(kind: Any) -> str:
     if get_origin(kind) is Literal:
-        return "one of " * (len(get_args(kind)) > 1) + ", ".join(get_args(kind))
+        first, *others = get_args(kind)
+        return f"one of {', '.join([first, *others])}" if others else first
     if get_origin(kind) in (list, dict):
         return "a list, such as [a, b]" if get_origin(kind) is list else "a mapping"
     return " or ".join(map(describe_type, get_args(kind))) or TYPE_NAMES.get(kind, "null")

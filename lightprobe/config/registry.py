@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from lightprobe.config import schema
+from lightprobe.config import backbone_keys, schema
 from lightprobe.config.plugins import code_digest
 from lightprobe.config.schema import FIELDS, Config, keys_of
 from lightprobe.config.task_entries import TASKS, TWINS, TaskEntry
@@ -54,10 +54,12 @@ PROBES: dict[str, Piece] = {
 }
 BACKBONES: dict[str, Piece] = {
     "hf": Piece(
-        "backbones:HuggingFaceBackbone", keys_of(schema.HuggingFaceKeys), reads_running_text=True
+        "backbones:HuggingFaceBackbone",
+        keys_of(backbone_keys.HuggingFaceKeys),
+        reads_running_text=True,
     ),
-    "lstm": Piece("backbones:LstmBackbone", keys_of(schema.LstmKeys)),
-    "static": Piece("backbones:StaticBackbone", keys_of(schema.StaticKeys)),
+    "lstm": Piece("backbones:LstmBackbone", keys_of(backbone_keys.LstmKeys)),
+    "static": Piece("backbones:StaticBackbone", keys_of(backbone_keys.StaticKeys)),
 }
 SOLVERS = {
     "adam": Piece("lightprobe.fitting.solvers:ADAM", keys_of(schema.EarlyStopKeys)),

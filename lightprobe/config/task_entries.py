@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightprobe.config import schema
+from lightprobe.config import backbone_keys, data_keys, schema
 from lightprobe.config.schema import keys_of
 
 TWINS = ("random", "random_above_embeddings")
@@ -47,7 +47,9 @@ class TaskEntry:
 
 
 def _tagging(name: str, description: str, *more_keys: type) -> TaskEntry:
-    keys = keys_of(schema.FileKeys, schema.SpacingKeys, schema.PositiveClassKeys, *more_keys)
+    keys = keys_of(
+        data_keys.FileKeys, backbone_keys.SpacingKeys, data_keys.PositiveClassKeys, *more_keys
+    )
     return TaskEntry(f"lightprobe.tasks.tagging:{name}", description, keys)
 
 
@@ -55,7 +57,7 @@ def _trees(name: str, description: str) -> TaskEntry:
     return TaskEntry(
         f"lightprobe.tasks.trees:{name}",
         description,
-        keys_of(schema.FileKeys, schema.SpacingKeys, schema.StructuralKeys),
+        keys_of(data_keys.FileKeys, backbone_keys.SpacingKeys, schema.StructuralKeys),
         controls=TWINS,
         has_classes=False,
         is_structural=True,
@@ -89,7 +91,8 @@ TASKS: dict[str, TaskEntry] = {
     "xpos": _tagging("XposTask", "the treebank's own part-of-speech tags"),
     "deprel": _tagging("RelationTask", "dependency relations"),
     "feature": replace(
-        _tagging("FeatureTask", "a morphological feature", schema.FeatureKeys), required=["feature"]
+        _tagging("FeatureTask", "a morphological feature", data_keys.FeatureKeys),
+        required=["feature"],
     ),
     "distance": _trees("DistanceTask", f"tree distances, {_HEWITT}"),
     "depth": _trees("DepthTask", f"tree depths, {_HEWITT}"),
@@ -100,9 +103,9 @@ TASKS: dict[str, TaskEntry] = {
         "lightprobe.tasks.table:TableTask",
         "the labels of a table",
         keys_of(
-            schema.FileKeys,
-            schema.TableKeys,
-            schema.PositiveClassKeys,
+            data_keys.FileKeys,
+            data_keys.TableKeys,
+            data_keys.PositiveClassKeys,
             schema.TextBaselineKeys,
             schema.AskConfig,
         ),
@@ -113,28 +116,28 @@ TASKS: dict[str, TaskEntry] = {
     "tag": TaskEntry(
         "lightprobe.tasks.tagging:TagTask",
         "a tag for each word",
-        keys_of(schema.FileKeys, schema.ColumnKeys, schema.PositiveClassKeys),
+        keys_of(data_keys.FileKeys, data_keys.ColumnKeys, data_keys.PositiveClassKeys),
         # The config `table` asks for text_only. Here the look-up baseline is what the text gives.
         defaults={"headline": "auto", "text_only": True},
         required=["train"],
         reads_table=True,
     ),
     "length": _spelling(
-        "LengthTask", f"token length, {_HIRAOKA}", schema.LexiconKeys, has_classes=False
+        "LengthTask", f"token length, {_HIRAOKA}", data_keys.LexiconKeys, has_classes=False
     ),
-    "substring": _spelling("SubstringTask", f"substrings, {_HIRAOKA}", schema.SubstringKeys),
+    "substring": _spelling("SubstringTask", f"substrings, {_HIRAOKA}", data_keys.SubstringKeys),
     "character": _spelling(
-        "CharacterTask", f"the character at each position, {_HIRAOKA}", schema.CharacterKeys
+        "CharacterTask", f"the character at each position, {_HIRAOKA}", data_keys.CharacterKeys
     ),
     "presence": _spelling(
         "PresenceTask",
         "the presence of each letter, as in Kaushal and Mahowald (2022)",
-        schema.PresenceKeys,
+        data_keys.PresenceKeys,
     ),
     "length_prompt": TaskEntry(
         "lightprobe.tasks.length_prompt:LengthPromptTask",
         f"word length by prompting, {_HIRAOKA}",
-        keys_of(schema.WordListKeys, schema.PromptKeys),
+        keys_of(data_keys.WordListKeys, schema.PromptKeys),
         controls=TWINS,
         defaults={"scores": [], "data.limit": 1000},
         trains=False,

@@ -20,8 +20,9 @@ from datamodules.treebanks.loading import Treebank, load_treebank
 from datamodules.treebanks.sentences import SentenceOptions
 from datamodules.vectors.sources import Source
 from lightprobe.config import registry
+from lightprobe.config.data_keys import DataConfig
 from lightprobe.config.plugins import load_plugins
-from lightprobe.config.schema import Config, DataConfig
+from lightprobe.config.schema import Config
 from lightprobe.outcome import Leak, Outcome, Record
 from lightprobe.tasks.targets import Target
 from lightprobe_core.lines import steady_files

@@ -25,7 +25,8 @@ from datamodules.treebanks.loading import Treebank
 from datamodules.treebanks.sentences import RelationDataModule, SentenceOptions, TaggingDataModule
 from datamodules.treebanks.tagged import TaggedSentence, load_tagged
 from datamodules.vectors.sources import Source
-from lightprobe.config.schema import Config, DataConfig
+from lightprobe.config.data_keys import DataConfig
+from lightprobe.config.schema import Config
 from lightprobe.inference.from_config import put_positive_second
 from lightprobe.outcome import Baseline, Record, rounded
 from lightprobe.tasks.base import Predictions, Preview, Tables, TreebankTask
@@ -127,9 +128,8 @@ class SpanTags(Tags[TaggingDataModule]):
     def baselines(self, data: TaggingDataModule, subtask: int, split: str) -> list[Baseline]:
         found = super().baselines(data, subtask, split)
         if marks_spans(data.classes):
-            right, answered, gold = _span_counts(data, split, looked_up(data, subtask, split)).sum(
-                1
-            )
+            guesses = looked_up(data, subtask, split)
+            right, answered, gold = _span_counts(data, split, guesses).sum(1)
             f1 = 2 * right / max(answered + gold, 1)
             found.append(Baseline("most_frequent_tag_f1", "span_f1", float(f1)))
         return found
