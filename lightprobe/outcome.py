@@ -35,7 +35,7 @@ class Leak(NamedTuple):
     example: str = ""
 
 
-class Scored(NamedTuple):
+class ScoredTexts(NamedTuple):
     """What a monitor made of some texts. The tensors are [texts]."""
 
     log_odds: Tensor
@@ -73,7 +73,7 @@ class Outcome:
     """Findings that are no numbers, as JSON. Those of the first fold are stored and shown."""
     held_out: HeldOut | None = None
     """A fold's test scores, where they set the thresholds of the other fits."""
-    scored: dict[str, Scored] = field(default_factory=dict)
+    scored: dict[str, ScoredTexts] = field(default_factory=dict)
     """A monitor's scores by split, kept until the thresholds of all the folds are known."""
 
     def add(self, other: Outcome) -> None:

@@ -55,6 +55,12 @@ from probes.metrics.intervals import (
 )
 from probes.metrics.thresholds import describe_shortfall
 
+PACKAGES = (
+    *("lightprobe", "torch", "lightning", "transformers"),
+    *("torchmetrics", "gensim", "numpy", "scikit-learn"),
+)
+"""Those whose versions a result records."""
+
 BySubtask = Mapping[str, Outcome]
 ByRival = Mapping[str | None, Outcome]
 
@@ -343,18 +349,6 @@ class _Scorer:
             cross_validated=self.cross_validated,
             of_words=self.of_words,
         )
-
-
-PACKAGES = (
-    "lightprobe",
-    "torch",
-    "lightning",
-    "transformers",
-    "torchmetrics",
-    "gensim",
-    "numpy",
-    "scikit-learn",
-)
 
 
 @cache

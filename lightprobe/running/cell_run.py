@@ -104,7 +104,8 @@ class CellRun:
         self._add_transfers(task, data, outcomes)
         self.leaks.append({split: leaks[split] for split in data.other_tests if split in leaks})
         for name in (f"{split}_unseen_labels" for split in data.other_tests):
-            self.counts -= Counter({name: self.counts[name] - data.counts[name]})
+            self.counts[name] = data.counts[name]
+            self.counts = +self.counts  # Without the zeros.
 
     def _add_transfers(
         self, task: TrainedTask[ProbeDataModule], data: ProbeDataModule, outcomes: Outcomes

@@ -138,7 +138,7 @@ class _Dispatcher:
             try:
                 errors = future.result()
             except KilledWorker:
-                # Dask gives up after a few deaths, but a long bank may outlive many workers.
+                # Dask gives up after a few deaths, but a long job may outlive many workers.
                 if job.last_saved > last_saved:
                     self._submit_job(job)
                     continue

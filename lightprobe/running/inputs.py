@@ -142,6 +142,6 @@ class InputDigests:
 
 
 def _distinct(sources: Sequence[Source]) -> list[Backbone]:
-    """Each write is checked, so a bank's layers and heads must not each be looked up on disk."""
+    """Each write is checked, so a job's layers and heads must not each be looked up on disk."""
     wholes = (backbone.stored_with(layer)[0] for backbone, layer in sources)
     return list({id(whole): whole for whole in wholes}.values())

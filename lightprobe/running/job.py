@@ -1,4 +1,4 @@
-"""The unit of work: the cells of one bank go in, and a result folder for each comes out."""
+"""The unit of work: cells that train together go in, and a result folder for each comes out."""
 
 import time
 import traceback

@@ -1,6 +1,7 @@
 """Working out a whole study, once, before any of it runs.
 
-A *cell* is one point of the grid. Cells that can train together form a *bank*, which is one job.
+A *cell* is one point of the grid. Cells that can share their batches form a *job*. Its probes are
+fitted together, in one bank if they fit its memory, so users are shown each job as a bank.
 An *extraction* fills the vector cache for all the jobs that read one backbone on one data set.
 """
 
@@ -28,17 +29,17 @@ from lightprobe.tasks.base import TrainedTask
 from lightprobe_core.errors import UserError, each
 from lightprobe_core.storage import value_digest
 
-VARY_WITHIN_BANK = keys_affecting("member")
+VARY_WITHIN_JOB = keys_affecting("member")
 # Each step gathers from every source, and each cell holds a W&B run open.
-MAX_SOURCES_IN_BANK = 16
-MAX_CELLS_IN_BANK = 32
+MAX_SOURCES_IN_JOB = 16
+MAX_CELLS_IN_JOB = 32
 # A layer's heads together are as much to gather as the layer, and count as one source.
-MAX_HEADS_IN_BANK = 160
+MAX_HEADS_IN_JOB = 160
 # A smaller share of an extraction does not repay loading the model once more.
 MIN_TOKENS_IN_PART = 30_000
-# A bank holds its pooled vectors in memory. Those of words are mapped, but best fit on its GPU.
-MAX_POOLED_BYTES_IN_BANK = 4e9
-MAX_WORD_BYTES_IN_BANK = 32e9
+# A job holds its pooled vectors in memory. Those of words are mapped, but best fit on its GPU.
+MAX_POOLED_BYTES_IN_JOB = 4e9
+MAX_WORD_BYTES_IN_JOB = 32e9
 # Fewer do not repay another worker's reading of the data.
 MIN_BYTES_IN_SHARE = 50e6
 
@@ -101,16 +102,16 @@ def make_plan(experiment: Experiment, inputs: Inputs | None = None) -> Plan:
     output, cells = place_cells(experiment, wanted)
     by_id = {cell.id: named.inputs for cell, named in zip(cells, wanted, strict=True)}
     done = {cell.id for cell in cells if is_finished(cell)}
-    # Banks are dealt out before the finished are dropped, so that shards never trade cells.
+    # Jobs are dealt out before the finished are dropped, so that shards never trade cells.
     shard, shards = shard_of(first)
     sizes = _layer_bytes(by_id, inputs)
     dealt = _share_out(
-        _banks(cells, by_id, sizes)[shard::shards], by_id, sizes, count_workers(first)
+        _cut_into_jobs(cells, by_id, sizes)[shard::shards], by_id, sizes, count_workers(first)
     )
-    banks = [left for bank in dealt if (left := [cell for cell in bank if cell.id not in done])]
-    read_by_bank = [[by_id[cell.id] for cell in bank] for bank in banks]
-    extractions, needs, disk_bytes = _extractions(read_by_bank, inputs)
-    jobs = [_job(bank, by_id, inputs, needed) for bank, needed in zip(banks, needs, strict=True)]
+    to_run = [left for job in dealt if (left := [cell for cell in job if cell.id not in done])]
+    read_by_job = [[by_id[cell.id] for cell in job] for job in to_run]
+    extractions, needs, disk_bytes = _extractions(read_by_job, inputs)
+    jobs = [_job(job, by_id, inputs, needed) for job, needed in zip(to_run, needs, strict=True)]
     is_study = bool(experiment.axes)
     return Plan(output, is_study, cells, len(done), jobs, extractions, disk_bytes, inputs)
 
@@ -162,25 +163,25 @@ def _layer_bytes(by_id: Mapping[str, CellInputs], inputs: Inputs) -> dict[str, i
     return sizes
 
 
-def _banks(
+def _cut_into_jobs(
     cells: Sequence[Cell], by_id: Mapping[str, CellInputs], sizes: Mapping[str, int]
 ) -> list[list[Cell]]:
-    """Cells train together if they can share their batches, up to the limits of a bank."""
+    """Cells train together if they can share their batches, up to the limits of a job."""
     groups: dict[str, list[list[Cell]]] = {}
-    open_layers: dict[str, set[Layer]] = {}  # Those of each group's last bank.
+    open_layers: dict[str, set[Layer]] = {}  # Those of each group's last job.
     for cell in cells:
         settings = flatten(cell.config).items()
-        shared = [value for key, value in settings if key not in VARY_WITHIN_BANK]
+        shared = [value for key, value in settings if key not in VARY_WITHIN_JOB]
         group, layers = repr([shared, by_id[cell.id].width]), set(by_id[cell.id].stored)
-        banks = groups.setdefault(group, [[]])
+        jobs = groups.setdefault(group, [[]])
         open_layers[group] = open_layers.get(group, set()) | layers
-        most_cells = MAX_CELLS_IN_BANK if cell.config.backbone.head is None else MAX_HEADS_IN_BANK
+        most_cells = MAX_CELLS_IN_JOB if cell.config.backbone.head is None else MAX_HEADS_IN_JOB
         most_layers = max(_most_layers(by_id[cell.id], sizes[cell.id]), len(layers))
-        if len(banks[-1]) >= most_cells or len(open_layers[group]) > most_layers:
-            banks.append([])
+        if len(jobs[-1]) >= most_cells or len(open_layers[group]) > most_layers:
+            jobs.append([])
             open_layers[group] = layers
-        banks[-1].append(cell)
-    return [bank for banks in groups.values() for bank in banks if bank]
+        jobs[-1].append(cell)
+    return [job for jobs in groups.values() for job in jobs if job]
 
 
 def _most_layers(cell: CellInputs, layer_bytes: int) -> int:
@@ -188,24 +189,24 @@ def _most_layers(cell: CellInputs, layer_bytes: int) -> int:
     is_light = registry.task_entry(cell.config.task).labels_rows
     is_light &= not registry.solver_of(cell.config.probe.solver).takes_steps
     is_pooled = any(isinstance(texts, PooledTexts) for texts in cell.data.texts.values())
-    room = MAX_POOLED_BYTES_IN_BANK if is_pooled else MAX_WORD_BYTES_IN_BANK
-    return min(MAX_SOURCES_IN_BANK * (2 if is_light else 1), int(room // max(layer_bytes, 1)))
+    room = MAX_POOLED_BYTES_IN_JOB if is_pooled else MAX_WORD_BYTES_IN_JOB
+    return min(MAX_SOURCES_IN_JOB * (2 if is_light else 1), int(room // max(layer_bytes, 1)))
 
 
 def _share_out(
-    banks: list[list[Cell]], by_id: Mapping[str, CellInputs], sizes: Mapping[str, int], workers: int
+    jobs: list[list[Cell]], by_id: Mapping[str, CellInputs], sizes: Mapping[str, int], workers: int
 ) -> list[list[Cell]]:
-    """Cut the largest banks between their layers, until each worker has one."""
+    """Cut the largest jobs between their layers, until each worker has one."""
     by_layers: list[list[list[Cell]]] = []
-    for bank in banks:
+    for job in jobs:
         groups: dict[tuple[Layer, ...], list[Cell]] = {}
-        for cell in bank:
+        for cell in job:
             groups.setdefault(tuple(by_id[cell.id].stored), []).append(cell)
         by_layers.append(list(groups.values()))
-    shares = [1] * len(banks)
+    shares = [1] * len(jobs)
 
     def load(place: int, shares: int) -> float:
-        return len(by_layers[place]) * sizes[banks[place][0].id] / shares
+        return len(by_layers[place]) * sizes[jobs[place][0].id] / shares
 
     while sum(shares) < workers and (
         divisible := [
@@ -216,8 +217,8 @@ def _share_out(
     ):
         shares[max(divisible, key=lambda place: load(place, shares[place]))] += 1
     return [
-        bank if count == 1 else [*chain(*cut[n * len(cut) // count : (n + 1) * len(cut) // count])]
-        for bank, cut, count in zip(banks, by_layers, shares, strict=True)
+        job if count == 1 else [*chain(*cut[n * len(cut) // count : (n + 1) * len(cut) // count])]
+        for job, cut, count in zip(jobs, by_layers, shares, strict=True)
         for n in range(count)
     ]
 
@@ -225,11 +226,11 @@ def _share_out(
 def _job(
     cells: list[Cell], by_id: Mapping[str, CellInputs], inputs: Inputs, needs: list[int]
 ) -> Job:
-    bank = [by_id[cell.id] for cell in cells]
-    layers = list(dict.fromkeys(layer for cell in bank for layer in cell.layers))
-    probes = [_probes(cell, layers) for cell in bank]
+    read = [by_id[cell.id] for cell in cells]
+    layers = list(dict.fromkeys(layer for cell in read for layer in cell.layers))
+    probes = [_probes(cell, layers) for cell in read]
     sources = [inputs.backbones.source(layer) for layer in layers]
-    digests = InputDigests.of(cells[0].config, bank[0].data.task.files, sources)
+    digests = InputDigests.of(cells[0].config, read[0].data.task.files, sources)
     return Job(inputs, cells, probes, layers, digests, needs)
 
 
@@ -244,15 +245,15 @@ def _probes(cell: CellInputs, layers: list[Layer]) -> CellProbes:
 
 
 def _extractions(
-    banks: Sequence[Sequence[CellInputs]], inputs: Inputs
+    jobs: Sequence[Sequence[CellInputs]], inputs: Inputs
 ) -> tuple[list["Extraction"], list[list[int]], int]:
-    """Those that the cache lacks; by bank, the places of those that it needs; and their bytes."""
+    """Those that the cache lacks; by job, the places of those that it needs; and their bytes."""
     # Two cells share an extraction if they want the same vectors, however those are split.
     names: dict[tuple[Recipe, int], str] = {}
     wanted: dict[str, tuple[Extraction, list[Lookup]]] = {}
-    needs: list[set[str]] = [set() for _ in banks]
-    for bank, needed in zip(banks, needs, strict=True):
-        for cell in bank:
+    needs: list[set[str]] = [set() for _ in jobs]
+    for job, needed in zip(jobs, needs, strict=True):
+        for cell in job:
             for recipe, layer in cell.stored:
                 key, splits = (recipe, id(cell.data.texts)), cell.data.texts.values()
                 if key not in names:

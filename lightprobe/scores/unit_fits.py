@@ -21,6 +21,11 @@ from probes import BinaryProbe, ClassifierProbe, ExactFit, Member, RegressionPro
 from probes.metrics.intervals import interval
 from probes.units import Association, associations, best_units
 
+SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+RANDOM_DRAWS = 3
+LISTED_UNITS = 10
+LISTED_WORDS = 8
+MAX_WORD_LENGTH = 40
 # A word's mean is taken as if it had this many more occurrences at the unit's mean, so that words
 # which were seen once do not fill the list by luck.
 PSEUDO_COUNT = 2
@@ -38,11 +43,11 @@ class Words(NamedTuple):
     def driving(self, source: int, units: Tensor, signs: Tensor, count: int) -> list[list[str]]:
         """For each of `units`, the words that move it furthest in the direction of its sign."""
         matrix, numbers = self.matrices[source], dict[str, int]()
-        owners = torch.tensor([numbers.setdefault(form, len(numbers)) for form in self.forms])
+        types = torch.tensor([numbers.setdefault(form, len(numbers)) for form in self.forms])
         values = columns_of(matrix, units.to(matrix.device))[self.rows].cpu().double()
         values = (values - values.mean(0)) * signs
-        sums = values.new_zeros(len(numbers), len(units)).index_add_(0, owners, values)
-        means = sums / (owners.bincount() + PSEUDO_COUNT)[:, None]
+        sums = values.new_zeros(len(numbers), len(units)).index_add_(0, types, values)
+        means = sums / (types.bincount() + PSEUDO_COUNT)[:, None]
         best, names = means.argsort(dim=0, descending=True, stable=True)[:count], list(numbers)
         return [[names[index] for index in column] for column in best.T.tolist()]
 
@@ -62,13 +67,6 @@ def training_words(data: ProbeDataModule, width: int) -> Words | None:
     if len(forms) != len(train.rows) or train.vectors.matrices[0].shape[1] != width:
         return None
     return Words(forms, train.labelled_rows, train.vectors.matrices)
-
-
-SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-RANDOM_DRAWS = 3
-LISTED_UNITS = 10
-LISTED_WORDS = 8
-MAX_WORD_LENGTH = 40
 
 
 def measure_units(fit: Fit) -> list[Outcome]:

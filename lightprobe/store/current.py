@@ -22,6 +22,8 @@ from lightprobe.store.upgrade.results import upgrade_plan
 from lightprobe_core.errors import FormatError, UserError
 from lightprobe_core.storage import value_digest
 
+DATA_PATHS = sorted(key for key in keys_holding("path") if key.startswith("data."))
+MAX_NAMED = 20
 PLANNED = "study.json"
 
 
@@ -63,10 +65,6 @@ def read_plan(output: Path, cells: Iterable[Result] = ()) -> Planned:
             plan = upgrade_plan(stored, cells)
             return Planned(*(plan[part.name] for part in fields(Planned)))
     raise UserError(f"{path} is damaged.")
-
-
-DATA_PATHS = sorted(key for key in keys_holding("path") if key.startswith("data."))
-MAX_NAMED = 20
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 from datamodules.splitting import BACKGROUND, BURIED
 from datamodules.tables.datamodule import TableDataModule
 from datamodules.vectors.examples import EvaluationBatches
-from lightprobe.outcome import Outcome, Row, Scored, outcomes_of
+from lightprobe.outcome import Outcome, Row, ScoredTexts, outcomes_of
 from probes import ClassifierProbe
 from probes.metrics.ranking import Auroc
 from probes.metrics.summed import Ratio, collect
@@ -53,28 +53,30 @@ def monitor_outcomes(bank: ClassifierProbe, data: TableDataModule, fold: int) ->
 
 def _scored(
     bank: ClassifierProbe, data: TableDataModule, split: str, rows: np.ndarray
-) -> list[Scored]:
+) -> list[ScoredTexts]:
     """By member. `rows` are in ascending order."""
     unit, lengths = data.lengths_read(split)
     if not len(rows):  # There are more folds than held-out texts.
-        nothing = Scored(torch.empty(0), torch.empty(0).bool(), torch.empty(0), unit)
+        nothing = ScoredTexts(torch.empty(0), torch.empty(0).bool(), torch.empty(0), unit)
         return [nothing] * len(bank.everyone)
     batches, found = EvaluationBatches(data.splits[split], rows, keep=False), []
     for outputs in bank.outputs_on(batches, bank.everyone):
         order = torch.cat([batch["ids"] for _, _, batch in outputs]).argsort()
         odds = torch.cat([log_odds(values)[:, 1] for values, _, _ in outputs]).cpu()
         is_positive = torch.cat([labels == 1 for _, labels, _ in outputs]).cpu()
-        found.append(Scored(odds[order], is_positive[order], torch.from_numpy(lengths[rows]), unit))
+        found.append(
+            ScoredTexts(odds[order], is_positive[order], torch.from_numpy(lengths[rows]), unit)
+        )
     return found
 
 
-def _auroc(groups: Tensor, texts: Scored) -> Auroc:
+def _auroc(groups: Tensor, texts: ScoredTexts) -> Auroc:
     metric, ones = Auroc(), torch.ones(len(groups))
     metric.update(groups, texts.log_odds[:, None], ~texts.is_positive, ones)
     return metric
 
 
-def _flagged(groups: Tensor, texts: Scored, threshold: float, of_positives: bool) -> Ratio:
+def _flagged(groups: Tensor, texts: ScoredTexts, threshold: float, of_positives: bool) -> Ratio:
     metric, chosen = Ratio(), texts.is_positive == of_positives
     metric.update(groups, chosen & (texts.log_odds > threshold), chosen)
     return metric

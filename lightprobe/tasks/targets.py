@@ -220,11 +220,8 @@ class Quantities(Target[ProbeDataModule]):
         return self.baselines(data, subtask, "test")[0].value
 
     def loss_scale(self, data: ProbeDataModule) -> float:
-        return (
-            (float(self._training_labels(data).var(correction=0)) or 1)
-            if len(data.subtasks) > 1
-            else 1
-        )
+        variance = float(self._training_labels(data).var(correction=0))
+        return variance if variance and len(data.subtasks) > 1 else 1
 
     def _training_labels(self, data: ProbeDataModule) -> Tensor:
         return torch.from_numpy(data.real_labels("train", self.subtask)).float()

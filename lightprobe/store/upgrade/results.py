@@ -28,15 +28,6 @@ Two releases wrote format 1: the first by method 1, which it did not store, and 
 FORMAT_1_RUN_FILES = ("results.older.json",)
 """Those that a run's folder may hold and today's runs do not write."""
 
-# Keys that format 1 did not have, where today's default is not what its releases did.
-BEFORE_FORMAT_2: Mapping[str, Any] = {}
-
-
-def upgrade_settings(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
-    """A config as a file of this format stored it, by dotted key, with every key of today."""
-    implied = {**BEFORE_FORMAT_2, **FORMAT_1_DEFAULTS} if version == 1 else {}
-    return deepcopy(DEFAULTS | implied) | dict(stored)
-
 
 def former_settings(settings: Mapping[str, Any], asked: Experiment, method: int) -> dict[str, Any]:
     """What the release of that method made of a command which has these `settings` today."""
@@ -70,7 +61,8 @@ def has_same_inputs(stored: Identity, method: int, wanted: Identity) -> bool:
 
 def upgrade_results(stored: Mapping[str, Any], newest: int) -> Result:
     """A `results.json` in the `newest` format. Its `older`, if any, says what has changed since."""
-    settings = upgrade_settings(dotted_config(stored["config"]), stored["format"])
+    implied = {**DEFAULTS, **FORMAT_1_DEFAULTS} if stored["format"] == 1 else DEFAULTS
+    settings = deepcopy(implied) | dotted_config(stored["config"])
     upgraded = {**stored, "format": newest, "config": sections_of(settings)}
     if stored["format"] == 1:
         upgraded["provenance"].setdefault("method", 1)

@@ -51,7 +51,7 @@ def test_a_table_stores_a_vector_a_row_and_later_runs_extract_only_new_rows(tabl
 
 def test_a_large_model_keeps_every_worker_busy_in_both_stages(table, tiny_models, monkeypatch):
     """Its shape is Llama-8B's. The table is 200 times too small, and so are the limits."""
-    for limit in ("MIN_TOKENS_IN_PART", "MAX_POOLED_BYTES_IN_BANK", "MIN_BYTES_IN_SHARE"):
+    for limit in ("MIN_TOKENS_IN_PART", "MAX_POOLED_BYTES_IN_JOB", "MIN_BYTES_IN_SHARE"):
         monkeypatch.setattr(planning, limit, getattr(planning, limit) // 2000 * 10)
     Path("rows.csv").write_text(
         "\n".join(["text,label", *(f"{f'w{n} ' * 300},{'ab'[n % 2]}" for n in range(100))])
