@@ -42,7 +42,7 @@ from backbones.devices import choose_device, return_memory
 from backbones.lightning_setup import quiet_trainer
 from datamodules.vectors.cache import cached_vectors
 from datamodules.vectors.spans import PooledTexts
-from lightprobe_core.environment import variables_set
+from lightprobe_core.process import variables_set
 from lightprobe_core.progress import console
 from lightprobe_core.storage import atomic_write
 

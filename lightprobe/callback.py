@@ -22,8 +22,8 @@ from lightprobe.api import run
 from lightprobe.config.cells import ConfigSource, load_experiment
 from lightprobe.config.parsing import Overrides
 from lightprobe.store.result import Result, config_columns, effect_columns
-from lightprobe_core.environment import variables_set
 from lightprobe_core.errors import UserError
+from lightprobe_core.process import variables_set
 from lightprobe_core.progress import console
 
 SHARDING = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)

@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import gc
 import gzip
 import hashlib
 import io
@@ -118,15 +117,3 @@ _OPENERS: dict[str, Any] = {
     ".xz": lzma.open,
     ".zip": _open_zipped,
 }
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Pause the garbage collector, which would walk a file's millions of rows again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from lightprobe_core.environment import variables_set
 from lightprobe_core.errors import UserError
+from lightprobe_core.process import variables_set
 
 BUILT_IN = {
     "attn_implementation": (None, "eager", "sdpa", "flex_attention"),

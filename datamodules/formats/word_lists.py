@@ -10,7 +10,8 @@ from datamodules.formats.conllu import MAX_WORD_CHARACTERS
 from datamodules.formats.delimited import Line
 from lightprobe_core.downloads import fetch, find_local
 from lightprobe_core.errors import UserError
-from lightprobe_core.lines import content_digest, read_lines, without_collection
+from lightprobe_core.lines import content_digest, read_lines
+from lightprobe_core.process import without_collection
 from lightprobe_core.storage import atomic_write, cache_folder
 
 WIKTIONARY_URL = (

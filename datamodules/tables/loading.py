@@ -41,7 +41,7 @@ from datamodules.tables.splits import (
     unseen_groups,
 )
 from lightprobe_core.errors import UserError, each
-from lightprobe_core.lines import without_collection
+from lightprobe_core.process import without_collection
 
 WHOLE = "table"
 """The name of the part that holds all the rows of a cross-validation."""

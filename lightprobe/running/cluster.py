@@ -28,8 +28,8 @@ from lightprobe.running.job import Job
 from lightprobe.running.plan import Extraction, Plan
 from lightprobe.running.slurm import SlurmJobs, slurm_cluster
 from lightprobe.views.wandb.runs import close_open_runs
-from lightprobe_core.environment import variables_set
 from lightprobe_core.errors import UserError
+from lightprobe_core.process import variables_set
 from lightprobe_core.progress import console
 
 EXTRACTOR = "extractor"

@@ -29,7 +29,8 @@ from datamodules.spelling.tokens import (
 from datamodules.splitting import BALANCED, TUNING, Fold
 from datamodules.vectors.examples import NO_TARGET
 from datamodules.vectors.sources import Source
-from lightprobe.config.schema import Config, DataConfig
+from lightprobe.config.data_keys import DataConfig
+from lightprobe.config.schema import Config
 from lightprobe.outcome import Baseline, Leak, Point, Record, rounded
 from lightprobe.tasks.base import Predictions, Preview, TrainedTask
 from lightprobe.tasks.targets import Classes, Quantities, Target
