@@ -179,23 +179,30 @@ def drop_copies(splits: Splits, counts: Counter[str]) -> list[str]:
 
 
 def drop_transfer_copies(
-    splits: Splits, trained_on: Iterable[Row], counts: Counter[str]
+    splits: Splits, trained_on: Sequence[Row], counts: Counter[str]
 ) -> list[str]:
     """In place. Here training stays whole, since a further test must not change the probe.
 
     A file of nothing but copies, such as the table in capitals, is a question of its own and stays.
+    But one of the very rows that were trained on, labels and all, is removed.
     """
     notes, transfers = [], [split for split in splits if split.startswith(TRANSFER)]
     known = set(map(_question, trained_on)) if transfers else set()
+    exact = attrgetter("identity", "span", "second_span", "label")
     for split in transfers:
         rows = splits[split]
-        if 0 < len(others := _without(rows, known)) < len(rows):
-            splits[split] = others
-            counts[f"{split}_copies_of_train"] = dropped = len(rows) - len(others)
+        others = _without(rows, known)
+        if not (others or set(map(exact, rows)) <= set(map(exact, trained_on))):
+            continue
+        if dropped := len(rows) - len(others):
+            counts[f"{split}_copies_of_train"] = dropped
             notes.append(
                 f"{dropped:,} of {len(rows):,} rows of {split.removeprefix(TRANSFER)} are copies "
                 "of training rows, and are not scored."
             )
+        splits[split] = others
+        if not others:
+            del splits[split]
     return notes
 
 

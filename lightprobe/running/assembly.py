@@ -90,7 +90,8 @@ def assemble_results(
     if training_files := task.self_transfers if isinstance(task, TrainedTask) else ():
         other_tests |= {split: all_folds.test(real, rivals) for split in training_files}
         as_listed = [TRANSFER + name_of_files(files) for files in config.data.transfer]
-        other_tests = {split: other_tests[split] for split in [*as_listed, *other_tests]}
+        listed = {split: other_tests[split] for split in as_listed if split in other_tests}
+        other_tests = listed | other_tests
     names = task.held_out_sources if isinstance(task, TrainedTask) else ()
     sources = [SOURCE + name for name in names]
     for fold, source in enumerate(sources):

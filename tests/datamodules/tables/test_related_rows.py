@@ -186,6 +186,15 @@ def test_a_transfer_file_loses_what_was_trained_on_and_training_nothing(tmp_path
     assert table.counts == {f"transfer:{other}_copies_of_train": 100 - len(scored)}
 
 
+def test_a_transfer_of_trained_rows_is_scored_only_if_it_asks_something_new():
+    rows = frame(sentences(100))
+    part = rows[:30]
+    capitals, relabelled = part.assign(text=part.text.str.upper()), part.assign(label=rows.label[0])
+    table = load_table(rows, transfer=[part, capitals, relabelled], folds=5)
+    assert list(table.splits)[3:] == [f"transfer:transfer table {number}" for number in (2, 3)]
+    assert table.counts == {"transfer:transfer table 1_copies_of_train": 30}
+
+
 def test_a_limit_is_a_seeded_stratified_sample_of_whole_groups():
     numbers = np.arange(1000)
     labels = np.repeat([*"abc"], [700, 290, 10])

@@ -185,3 +185,11 @@ def test_a_bar_shows_the_text_only_baseline(capsys):
     write("a.csv", 60)
     run("data.folds=3")
     assert capsys.readouterr().err.count("Trained the text-only baseline") >= 3
+
+
+def test_the_final_fit_is_not_tested_on_a_file_of_its_own_rows():
+    write("a.csv", 150)
+    pd.read_csv("a.csv")[:40].to_json("part.jsonl", orient="records", lines=True)
+    results = run("data.transfer=[part.jsonl,a.csv]", *BARE)
+    assert list(results["other_tests"]) == ["transfer:a.csv"]
+    assert results["counts"]["transfer:part.jsonl_copies_of_train"] == 40
