@@ -29,6 +29,7 @@ TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", s
 PROMPT_KEYS = ("data.prompt", "data.system", "ask.prompt")
 OPEN_MAPPINGS = ("data.template_kwargs.", "cluster.slurm.")
 """Their keys belong to a template or another library, so no schema gives their types."""
+PLAIN_VALUE = r"(?i)true|false|yes|no|on|off|-?(0|[1-9]\d{0,17})(\.(0|\d*[1-9]))?"
 MAX_YAML_CHARACTERS = 1_000_000
 MAX_YAML_VALUES = 200_000
 MAX_YAML_DEPTH = 20
@@ -113,10 +114,9 @@ def parse_yaml(text: str, origin: str, prefix: str = "") -> Any:
 
 
 def _unquoted(text: str, prefix: str) -> Any:
-    """In an open mapping, a plain number, true or false has its type. 4:00:00 and 007 stay text."""
-    is_open = prefix.removeprefix("grid.").startswith(OPEN_MAPPINGS)
-    if is_open and re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d*[1-9])?", text.lower()):
-        return json.loads(text.lower())
+    """In an open mapping, a plain number or a boolean has its type. 4:00:00 and 007 stay text."""
+    if prefix.removeprefix("grid.").startswith(OPEN_MAPPINGS) and re.fullmatch(PLAIN_VALUE, text):
+        return yaml.safe_load(text.lower())
     return None if text in NULLS else text
 
 

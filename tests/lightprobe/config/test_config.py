@@ -84,7 +84,7 @@ def test_every_point_of_the_shipped_sweep_is_a_valid_call():
 
 
 def test_a_templates_arguments_have_the_types_that_were_written(tmp_path):
-    given = "{enable_thinking: false, on: True, turns: 3, heat: 0.5, quoted: 'false', id: 007}"
+    given = "{enable_thinking: false, on: Yes, turns: 3, heat: 0.5, quoted: 'false', id: 007}"
     meant = {"enable_thinking": False, "on": True, "turns": 3, "heat": 0.5}
     meant |= {"quoted": "false", "id": "007"}
     table = "task: label\nbackbone.name: model\ndata.train: rows.csv\n"
