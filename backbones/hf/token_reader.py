@@ -177,9 +177,13 @@ class HuggingFaceTokenReader:
         return Tokenised(string, ids, offsets, np.ones(len(ids), bool), is_chat=True)
 
     def _without_frame(self, tokens: Tokens) -> ModelInput:
-        """No token is added. Those that stand where the frame would are taken for it."""
+        """No token is added. Those that stand where the frame would are taken for it.
+
+        Only a chat can lack the start token. Its own first token, which no probe reads, is then
+        the start token, and so is not edited.
+        """
         ids, prefix, suffix = list(tokens.ids), self.frame.prefix, self.frame.suffix
-        start = len(prefix) if ids[: len(prefix)] == prefix else 0
+        start = len(prefix) if ids[: len(prefix)] == prefix else 1
         stop = len(ids) - (len(suffix) if ids[len(ids) - len(suffix) :] == suffix else 0)
         inner = np.array(ids[start:stop], np.int64)
         markers = [id_ for id_ in self._special if id_ != self.plain.unknown_id]

@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 from architectures import NAMES, TINY
+from chats import chat_model  # noqa: F401
 from plain_hooks import load, log2_p
 from tiny_models import BLOCKS, CORPUS, CPU, WIDTH, WINDOW, assert_same, encode
 
@@ -157,6 +158,17 @@ def test_a_chat_is_edited_after_its_start_token_and_its_markers_are_not_scored(t
     assert np.flatnonzero(found.words != NO_WORD).tolist() == [
         n - 1 for n in range(*text.tokens.of_words[0])
     ]
+
+
+def test_a_chat_without_a_start_token_keeps_its_first_token(chat_model):  # noqa: F811
+    backbone, (model, tokenizer) = HuggingFaceBackbone(chat_model), load(chat_model)
+    row = Row("x", (0, 1), "a", "row", chat=Conversation.of_turns("The cat", "sat"))
+    text, _ = Locator(backbone).read(row)
+    found, ids = token_losses(backbone.editor(CPU), [text], [Edit(1, turn)], 0), text.tokens.ids
+    assert ids[0] != tokenizer.bos_token_id
+    log_p = log2_p(model, ids, 1, turn, range(1, len(ids)))
+    scored = [n for n, id_ in enumerate(ids) if id_ not in tokenizer.all_special_ids]
+    assert found.bits[1] == close([-log_p[n - 1, ids[n]] for n in scored])
 
 
 @pytest.mark.parametrize("start_token", [True, False])
