@@ -78,7 +78,7 @@ class Watch:
             raise UserError(self._why_no_threshold)
         return _Stop(self._stop_flagged)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def read(self, step: Step) -> None:
         thread = threading.current_thread()
         if step.continues:
@@ -213,7 +213,7 @@ class _Scorer:
     def __init__(self, probe: SavedProbe, pooling: str, device: torch.device) -> None:
         record, parts = probe.record, copy.deepcopy((list(probe.networks), probe.readout))
         self._probe = SavedProbe(record, *parts, probe.mean, probe.deviation)
-        self._probe.to(device, torch.float64)
+        self._probe.to(device, torch.float64).requires_grad_(False)
         self._heads: list[Running] = []
         for head, network in zip(record.heads, self._probe.networks, strict=True):
             attention, rest = split_pooling(network)
@@ -230,7 +230,6 @@ class _Scorer:
         self.shape = trial.shape[2:]
         """Of one score."""
 
-    @torch.no_grad()
     def __call__(
         self, states: Tensor, units: Sequence[_Units], pooled: Sequence[State]
     ) -> tuple[np.ndarray, list[State]]:
@@ -238,16 +237,24 @@ class _Scorer:
 
         `pooled` is each head's state. It comes back as it is after the settled units.
         """
-        most = max(len(text.places) for text in units)
-        bags = [bag for text in units for bag in [*text.places, *[()] * (most - len(text.places))]]
-        places = _indices([*chain.from_iterable(bags)], self.device)
-        starts = _indices([*accumulate(map(len, bags[:-1]), initial=0)], self.device)
-        vectors = embedding_bag(places, states, starts, mode=self._mode).view(len(units), most, -1)
-        settled = _indices([text.settled for text in units], self.device)
+        vectors, settled = self._vectors(states, units), [text.settled for text in units]
         heads = zip(self._heads, pooled, strict=True)
         found = [advance(head, vectors, settled, state) for head, state in heads]
         outputs = torch.cat([outputs for outputs, _ in found], 2).cpu()
         return self._scores(outputs), [state for _, state in found]
+
+    def _vectors(self, states: Tensor, units: Sequence[_Units]) -> Tensor:
+        """[batch, n, dim]. A text with fewer than n units is padded with copies of any."""
+        longest = max((text.places for text in units), key=len)
+        padded = ([*text.places, *longest[len(text.places) :]] for text in units)
+        bags = [*chain.from_iterable(padded)]
+        places = _indices([*chain.from_iterable(bags)], self.device)
+        if len(places) == len(bags):
+            vectors = states.index_select(0, places)
+        else:
+            starts = _indices([*accumulate(map(len, bags[:-1]), initial=0)], self.device)
+            vectors = embedding_bag(places, states, starts, mode=self._mode)
+        return vectors.view(len(units), len(longest), -1)
 
     def _outputs(
         self, head: str, pool: Running, rest: Callable[..., Tensor], vectors: Tensor, state: State

@@ -76,6 +76,13 @@ class WatchedModel:
                 "here does not, so its states would differ. Put that before each text, or train "
                 "with backbone.start_token=false."
             )
+        unwanted = prefix or [reader.tokenizer.bos_token_id]
+        has_more = list(opening[len(prefix) : len(prefix) + len(unwanted)]) == unwanted
+        if has_start and has_more and (prefix or not is_chat):
+            raise UserError(
+                "A text here has one more start token than this probe learned with, so its states "
+                "would differ. Tokenise it with add_special_tokens=False."
+            )
         if self.in_role:
             return self.in_role()
         if is_chat:

@@ -1,8 +1,9 @@
 """Pooling a batch of texts that are still growing, at a cost that does not grow with them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +22,13 @@ BLOCK = 64
 
 
 def advance(
-    running: Running, vectors: Tensor, counts: Tensor, state: State
+    running: Running, vectors: Tensor, counts: Sequence[int], state: State
 ) -> tuple[Tensor, State]:
-    """The outputs [batch, n, size], and the state after the first `counts` [batch] vectors.
+    """The outputs [batch, n, size], and the state after the first `counts` vectors of each text.
 
     The other vectors are padding, or are to be read again.
     """
-    rows, parts, kept = torch.arange(len(vectors), device=vectors.device), [], state
+    parts, kept = [], state
     for start in range(0, vectors.shape[1], BLOCK):
         outputs, states = running(vectors[:, start : start + BLOCK], state)
         parts.append(outputs)
@@ -35,8 +36,10 @@ def advance(
             state = tuple(part[:, -1] for part in states)
         if start:  # A text whose count is past stays where it was.
             states = tuple(map(_joined, kept, (part[:, 1:] for part in states)))
-        places = (counts - start).clamp(0, BLOCK)
-        kept = tuple(part[rows, places] for part in states)
+        places = [min(max(count - start, 0), BLOCK) for count in counts]
+        # Mostly they are all alike, and a slice is several times quicker.
+        at: Any = (slice(None), places[0]) if len({*places}) == 1 else (range(len(places)), places)
+        kept = tuple(part[at] for part in states)
     return torch.cat(parts, 1), kept
 
 

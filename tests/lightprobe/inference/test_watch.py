@@ -240,6 +240,7 @@ def test_what_it_cannot_serve_it_refuses(make, run, chat_model, model, tokenizer
     probe, one, two = make(), inputs_of(tokenizer, CHATS[:1]), inputs_of(tokenizer, CHATS[:2])
     outside = model(**one, use_cache=True).cache
     bare = tokenizer("The cat sat", return_tensors="pt")
+    started, twice = (inputs_of(tokenizer, [n * tokenizer.bos_token + "The cat"]) for n in (0, 1))
     cases = [
         (probe, "beam search", lambda: generate(model, one, num_beams=2)),
         (
@@ -252,13 +253,16 @@ def test_what_it_cannot_serve_it_refuses(make, run, chat_model, model, tokenizer
         (probe, "position_ids", lambda: model(**two)),
         (probe, "apply_chat_template", lambda: model(**bare)),
         (make(chats=False), "start token", lambda: model(**bare)),
+        (make(chats=False), "one more start token", lambda: model(**twice)),
+        (make(chats=False, options={"start_token": False}), "one more", lambda: model(**started)),
         (lightprobe.load_probe(run), "at most 32 tokens", lambda: feed(model, two)),
         (make(options={"init": "random"}), "random weights", None),
     ]
     for watcher, message, call in cases:
+        watcher.use_model(None, allow_other_weights=True)  # `make` changes how it reads.
         with pytest.raises(UserError, match=message), watcher.watch(model):
             call()
-    other = AutoModelForCausalLM.from_pretrained(chat_model)
+    probe, other = make(), AutoModelForCausalLM.from_pretrained(chat_model)
     with probe.watch(other) as watch, pytest.raises(UserError, match="false_positive_rate"):
         _ = watch.stop
     other.transformer.wte.weight.data += 0.01

@@ -77,6 +77,7 @@ def test_too_few_negatives_give_no_threshold_and_name_the_rate_that_they_allow()
     with pytest.raises(UserError, match=offer):
         fit("no", "yes", "headline=recall_at_fpr", dev=30)
     probe.set_threshold(negatives, 0.063)
+    assert probe.record.false_positive_rate == 0.063
     assert flags(probe) == [False, True]
     asked, _ = fit("no", "yes", "data.false_positive_rate=0.05", dev=30)
     assert "few_negatives" in {warning["code"] for warning in asked["warnings"]}

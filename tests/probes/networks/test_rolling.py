@@ -41,7 +41,7 @@ def test_the_score_so_far_is_that_of_the_text_so_far(outputs, window, step):
     network, text = network_and_texts(outputs, window)
     state, found = (), []
     for tokens in text.split(step):
-        so_far, state = advance(network.running, tokens[None], torch.tensor([len(tokens)]), state)
+        so_far, state = advance(network.running, tokens[None], [len(tokens)], state)
         found.append(so_far[0])
         assert state[0].shape == (1, window)
     expected = [by_the_formula(network, text[: n + 1]) for n in range(len(text))]

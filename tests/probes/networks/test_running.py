@@ -39,7 +39,7 @@ def test_each_text_of_a_batch_is_pooled_as_it_is_alone_and_whole(name):
     texts, state = [torch.empty(0, DIM)] * 3, ()
     for step in STEPS:
         given = [torch.randn(size, DIM, generator=generator) for size, _ in step]
-        counts = torch.tensor([kept for _, kept in step])
+        counts = [kept for _, kept in step]
         found, state = advance(running, pad_sequence(given, batch_first=True), counts, state)
         for row, vectors in enumerate(given):
             for size in range(len(vectors)):
