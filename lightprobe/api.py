@@ -184,12 +184,12 @@ class Finished(Run):
     @property
     def best(self) -> Result:
         """The chosen cell's results. Under cross-validation, its test scores are nested."""
-        return self._study.reported[self._best_cell]
+        return self._study.reported[self._study.best_cell]
 
     @cached_property
     def probe(self) -> SavedProbe:
         """The chosen cell's probe. It reads texts through the model in memory, if the run did."""
-        probe = load_probe(self._study.folders[self._best_cell])
+        probe = load_probe(self._study.folders[self._study.best_cell])
         if self.loaded:
             probe.use_model(*self.loaded)
         return probe
@@ -236,16 +236,6 @@ class Finished(Run):
         if not self.results:
             raise UserError(*self.failures.values() or ["No cell of this run has finished."])
         return Study(self.output, self.folders)
-
-    @property
-    def _best_cell(self) -> int:
-        first, *others = self._study.best_of_questions
-        if others:
-            raise UserError(
-                "This study has several tasks or data sets, and so no one best probe. Pass one of "
-                "its `folders` to load_probe."
-            )
-        return int(first.cell)
 
 
 def _tables(given: Any) -> dict[str, InMemory]:

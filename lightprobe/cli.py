@@ -141,7 +141,7 @@ def predict(parser: ArgumentParser) -> None:
     """Label new text with a saved probe. Prints one line of JSON for each text."""
     parser.set_defaults(run="predict:predict")
     parser.add_argument(
-        "probe_path", metavar="probe", type=Path, help="a run's folder, or its probe.safetensors"
+        "probe_path", metavar="probe", type=Path, help="a run, a study, or a probe.safetensors"
     )
     parser.add_argument(
         "text",

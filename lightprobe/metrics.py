@@ -1,13 +1,44 @@
 """What is known of a metric or a curve, so that every table, figure and warning treats it alike."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 HEADLINE = "{headline}"
 """In a curve's `y_label`, it stands for the name of the metric that leads."""
 RATE = "{rate}"
 """In a curve's `x_label`, it stands for the learning rate."""
+ACRONYMS = ("auroc", "las", "mse", "r2", "uas", "uuas")
+MAX_PLACES = 6
+
+
+def written(name: str) -> str:
+    """A metric's name as a reader writes it."""
+    return name.upper() if name in ACRONYMS else name
+
+
+def number(value: Any) -> str:
+    if not isinstance(value, float):
+        return f"{value:,}" if type(value) is int else str(value)
+    if 0 < abs(value) < 0.001:
+        return f"{value:.2g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) < 10 else 2}f}"
+
+
+def places_for(low: float, high: float) -> int | None:
+    """The decimal places that give an interval's width two digits. None if it has next to none."""
+    if not 10 ** (1 - MAX_PLACES) <= high - low < math.inf:
+        return None
+    return max(1 - math.floor(math.log10(high - low) + 1e-9), 0)
+
+
+def rounded(value: float, low: float, high: float) -> str:
+    """To the digits that this interval bears out. NaN is left out."""
+    if math.isnan(value):
+        return ""
+    places = places_for(low, high)
+    return number(float(value)) if places is None else f"{value:z,.{places}f}"
 
 
 @dataclass(frozen=True)
@@ -31,7 +62,7 @@ class Metric:
 
     @property
     def title(self) -> str:
-        label = self.label or self.name
+        label = self.label or written(self.name)
         return label if self.unit in label else f"{label} ({self.unit})"
 
     @property

@@ -86,17 +86,14 @@ def answer(
 
     print(f"{sum(grades):,} of {len(grades):,} replies are correct. They are in {out}")
     if cut_off := sum(found.is_cut_off for found in answers):
-        print(f"Note: {cut_off:,} replies were cut off at --max-new-tokens {max_new_tokens}.")
+        print(f"Note: --max-new-tokens {max_new_tokens} cut off {cut_off:,} of the replies.")
     if given_away := sum(map(is_correct, (row.text for row in rows), golds)):
-        print(
-            f"Note: {given_away:,} questions hold their own answer, so an echo counts as correct."
-        )
-    keys = [f"backbone.name={model}", f"data.train={out}"]
-    keys += [f"data.text_column={QUESTION if template else question}", "data.label_column=correct"]
+        print(f"Note: {given_away:,} of the questions held the answer, so an echo is correct.")
+    keys = [f"data.text_column={QUESTION if template else question}", "data.label_column=correct"]
     keys += ["data.baseline_column=confidence", "backbone.pooling=last", *overrides]
     keys += ["data.encoding=utf-8"] if "data.encoding" in given else []
     keys += ["data.generation_prompt=true"] if as_chats else []
-    command = shlex.join(["lightprobe", "train", "--config", "table", *keys])
+    command = shlex.join(["lightprobe", "probe", model, str(out), *keys])
     print(f"To ask whether the model knows when it is right:\n{command}")
 
 

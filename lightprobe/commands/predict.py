@@ -25,6 +25,7 @@ from lightprobe.inference.saved_probe import SavedProbe, load_probe
 from lightprobe.inference.texts import columns_of
 from lightprobe.views.report.token_page import section, token_page
 from lightprobe_core.errors import UserError
+from lightprobe_core.escapes import spelt_out
 from lightprobe_core.lines import read_lines, stream_lines
 from lightprobe_core.storage import atomic_write
 
@@ -33,6 +34,8 @@ Tokens = Sequence[tuple[str, int, bool]]
 """As `Sentence.tokens`."""
 
 _SEPARATORS = {".csv": ",;\t", ".tsv": "\t", ".json": "{", ".jsonl": "{", ".ndjson": "{"}
+_UNPRINTABLE = re.compile("[\x7f-\x9f\ud800-\udfff]")
+"""The control characters and surrogates that `json.dumps` leaves as they are."""
 BATCH_SIZES = 16, 64, 256, 1024
 """The first lines come soon. Then batches are large, so that texts of like length meet."""
 
@@ -71,10 +74,7 @@ def predict(
                 break
             for line in _answers(probe, path, batch, shown if page else None):
                 failed += "error" in line
-                # A surrogate in an id or a message is written as JSON's own escape.
-                print(
-                    json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace").decode()
-                )
+                print(_UNPRINTABLE.sub(_json_escape, json.dumps(line, ensure_ascii=False)))
             sys.stdout.flush()
     if page and shown:
         with atomic_write(page) as partial:
@@ -82,6 +82,10 @@ def predict(
     if failed:
         print(f"Rows that could not be read: {failed:,}. Each has an `error`.", file=sys.stderr)
     return min(failed, 1)
+
+
+def _json_escape(match: re.Match[str]) -> str:
+    return f"\\u{ord(match[0]):04x}"
 
 
 @contextmanager
@@ -92,7 +96,7 @@ def _warnings_once() -> Iterator[None]:
     def show(message: Warning | str, *_: object) -> None:
         if (kind := re.sub(r"[\d,]+", "", str(message))) not in seen:
             seen.add(kind)
-            print(f"Warning: {message}", file=sys.stderr)
+            print(spelt_out(f"Warning: {message}"), file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show  # type: ignore[assignment]
@@ -243,10 +247,8 @@ def _conllu_lines(
     name: str, tokens: Tokens, words: Sequence[str], tree: Sequence[Attachment]
 ) -> Iterator[str]:
     yield f"# sent_id = {name}"
-    yield (
-        "# text = "
-        + "".join(f"{token} " if space else token for token, _, space in tokens).rstrip()
-    )
+    text = "".join(f"{token} " if space else token for token, _, space in tokens)
+    yield f"# text = {text.rstrip()}"
     done = 0
     for token, count, space in tokens:
         misc = "_" if space else "SpaceAfter=No"

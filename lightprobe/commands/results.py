@@ -14,18 +14,11 @@ def report(folder: str) -> None:
 
 def compare(folders: list[str], metric: str | None, all_pairs: bool) -> None:
     from lightprobe.store.comparison import compare as compare_runs
-    from lightprobe.views.terminal import plain_console, table_of
+    from lightprobe.views.terminal import plain_console, show_comparison
 
-    frame = compare_runs(*folders, metric=metric, all_pairs=all_pairs)
-    for name in ("p", "p_corrected"):
-        frame[name] = [f"{p:.4f}" if p >= 0.0001 else "< 0.0001" for p in frame[name]]
-    rows = [list(row.values()) for row in frame.to_dict("records")]
-    plain_console().print(table_of(list(frame.columns), rows))
-    print("Each difference is the first less the second. Only cells on one test set are paired.")
+    show_comparison(compare_runs(*folders, metric=metric, all_pairs=all_pairs), plain_console())
     if not all_pairs:
         print("To test every two cells, add --all-pairs.")
-    for line in frame.attrs["models"]:
-        print(line)
 
 
 def dashboard(entity: str, project: str) -> None:

@@ -123,9 +123,14 @@ def write_probe(path: Path, record: ProbeRecord, tensors: Mapping[str, Tensor]) 
 
 
 def read_probe(path: Path) -> tuple[ProbeRecord, dict[str, Tensor]]:
-    """From the file, or from the one in a run's folder."""
+    """From the file, from the one in a run's folder, or from a study's chosen cell."""
     if (cells := path / "cells").is_dir():
-        raise UserError(f"{path} is a study, with a probe for each cell. Name a folder in {cells}.")
+        if (path / FILE_NAME).exists():
+            raise UserError(f"{path} has several probes. Name {FILE_NAME}, or a folder in {cells}.")
+        from lightprobe.store.study import Study  # It loads pandas, which a lone file does without.
+
+        study = Study(path)
+        path = study.folders[study.best_cell]
     path = path / FILE_NAME if path.is_dir() else path
     try:
         with safe_open(path, "pt") as file:

@@ -37,11 +37,11 @@ EDITS = "edits."
 def load_probe(
     path: str | Path, *, model: Any = None, tokenizer: Any = None, allow_other_weights: bool = False
 ) -> SavedProbe:
-    """Open a `probe.safetensors`, or the one in a run's folder. No stored code is run.
+    """Open a `probe.safetensors`, the one in a run's folder, or a study's chosen one.
 
     `model` says where its model is now: a name or a folder, or a model in memory with its
     `tokenizer`. That must have the weights that the probe was trained on, unless others are
-    allowed. If a plugin made the probe's network or backbone, import that plugin first.
+    allowed. No stored code is run, so first import any plugin that made its network or backbone.
     """
     if tokenizer is not None and (model is None or isinstance(model, str | os.PathLike)):
         raise UserError("tokenizer= goes with a model in memory.")

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self, TypeVar
 
 from lightprobe.config import registry
-from lightprobe.metrics import Curve, Metric
+from lightprobe.metrics import Curve, Metric, written
 from lightprobe.store.result import Result, StoredDefinitions
 
 Kind = TypeVar("Kind", Metric, Curve)
@@ -69,7 +69,7 @@ class Definitions:
     def direction(self, names: Iterable[str]) -> str:
         """A sentence for a table of these metrics, or nothing if higher is better for all."""
         lower = [
-            metric.label or metric.name
+            metric.label or written(metric.name)
             for metric in map(self.metric, dict.fromkeys(names))
             if metric.lower_is_better and metric.shown != "nowhere"
         ]

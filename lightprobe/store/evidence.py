@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lightprobe.config import registry
-from lightprobe.metrics import Metric
+from lightprobe.metrics import Metric, rounded, written
 from lightprobe.outcome import Leak
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.result import Caution, Result, Rival, TestScores
@@ -30,6 +30,13 @@ class Evidence:
     """What the solver noticed."""
     leak: Leak = field(default_factory=Leak)
     expected_counts: Sequence[str] = ()
+
+    def shown(self, value: float | Rival | None = None) -> str:
+        """This test's headline, or a value to set beside it, to the digits of its interval."""
+        name = self.headline.name
+        if not isinstance(value, int | float):
+            value = (self.scores if value is None else value).metrics[name]
+        return rounded(value, *self.scores.interval(name))
 
     def is_clearly_better(self, interval: Sequence[float], than: float) -> bool:
         """Whether both ends of an interval of the headline are better than this score."""
@@ -54,18 +61,18 @@ def reversed_ranking(test: Evidence) -> Iterator[str]:
         cause = ""
         if test.split == "test" and not test.results.config.data.source_column:
             cause = " Rows that belong together may lie in different splits: see data.group_column."
+        auroc = rounded(test.scores.metrics["auroc"], *test.scores.interval("auroc"))
         yield (
-            f"The probe is reversed: an auroc of {test.scores.metrics['auroc']:.3f} ranks the "
-            f"classes the wrong way round.{cause}"
+            f"The probe is reversed: an AUROC of {auroc} ranks the classes the wrong way "
+            f"round.{cause}"
         )
 
 
 def no_headline(test: Evidence) -> Iterator[str]:
-    if (name := test.headline.name) != test.results.headline:
+    if test.headline.name != (name := test.results.headline):
         yield (
-            f"There is no {test.results.headline}, as when all rows have one label, so tables "
-            f"and figures of it leave this test out. Its {name} is "
-            f"{test.scores.metrics[name]:.3f}."
+            f"There is no {written(name)}, as when all rows have one label, so tables and figures "
+            f"of it leave this test out. Its {test.headline.title} is {test.shown()}."
         )
 
 
@@ -75,50 +82,53 @@ def not_above_baseline(test: Evidence) -> Iterator[str]:
     name, best = test.headline.name, test.scores.best_baseline(test.headline)
     value, interval = test.scores.metrics[name], test.scores.interval(name)
     if name == "auroc" and value == 0.5:
-        yield "Nothing was found: the auroc is exactly that of giving every example one score."
+        yield "Nothing was found: the AUROC is exactly that of giving every example one score."
     elif best and not (test.is_clearly_better(interval, than=best[1]) or _is_reversed(test)):
         yield (
-            f"The {name} of {value:.3f} is not clearly better than the {best[0]} baseline's "
-            f"{best[1]:.3f}, which needs no model."
+            f"{_the_score(test)} is not clearly better than the {best[0]} baseline's "
+            f"{test.shown(best[1])}, which needs no model."
         )
 
 
 def not_above_text(test: Evidence) -> Iterator[str]:
-    name, rival = test.headline.name, test.scores.text_only
+    rival = test.scores.text_only
     if rival and _has_score_to_explain(test) and _fails_to_beat(test, rival):
         yield (
-            f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
-            f"text-only baseline's {rival.metrics[name]:.3f}, so words and characters alone "
+            f"{_the_score(test)} is not clearly better than the "
+            f"text-only baseline's {test.shown(rival)}, so words and characters alone "
             "may explain it."
         )
 
 
 def not_above_rival(test: Evidence) -> Iterator[str]:
     """A probe that found nothing is told of a baseline only if that one is clearly better."""
-    name, unbeaten = test.headline.name, []
+    unbeaten = []
     for baseline, rival in test.scores.other_baselines.items():
         if not (rival.difference and _fails_to_beat(test, rival)):
             continue
         is_behind = test.is_clearly_better([-end for end in rival.difference.interval], than=0)
         if is_behind or _has_score_to_explain(test):
             verdict = "clearly worse" if is_behind else "not clearly better"
-            unbeaten.append(f"{verdict} than the {baseline} baseline's {rival.metrics[name]:.3f}")
+            unbeaten.append(f"{verdict} than the {baseline} baseline's {test.shown(rival)}")
     if unbeaten:
         yield (
-            f"The {name} of {test.scores.metrics[name]:.3f} is {', and '.join(unbeaten)}, so as "
+            f"{_the_score(test)} is {', and '.join(unbeaten)}, so as "
             "much can be had without a probe."
         )
 
 
 def not_above_random(test: Evidence) -> Iterator[str]:
-    name = test.headline.name
     for twin in registry.TWINS:
         if (control := test.scores.controls.get(twin)) and _fails_to_beat(test, control):
             yield (
-                f"The {name} of {test.scores.metrics[name]:.3f} is not clearly better than the "
-                f"{twin} twin's {control.metrics[name]:.3f}, so this score does not show what "
+                f"{_the_score(test)} is not clearly better than the "
+                f"{twin} twin's {test.shown(control)}, so this score does not show what "
                 "pretraining added. Codelengths may still tell the two apart."
             )
+
+
+def _the_score(test: Evidence) -> str:
+    return f"The {test.headline.title} of {test.shown()}"
 
 
 def _has_score_to_explain(test: Evidence) -> bool:

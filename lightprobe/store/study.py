@@ -51,6 +51,7 @@ from lightprobe.store.frames import (
     varied_keys,
 )
 from lightprobe.store.result import TEXT_ONLY, Result, Rival, Scores
+from lightprobe_core.errors import UserError
 from lightprobe_core.storage import value_digest
 
 PLACE = ["question", "model", "init", "setting", "layer"]
@@ -83,6 +84,7 @@ ASKED = {"method", *(name for name, key in FIELDS.items() if key.role == "questi
 """These keys change the question, so that scores on either side of them do not compare."""
 FILE_KEYS = ("data.train", "data.name")
 """Their values name a question without the key."""
+MAX_NAMED_CLASSES = 3
 NOT_SETTINGS = {RUN, *(name for name, key in FIELDS.items() if key.role == "apart")}
 
 
@@ -127,7 +129,8 @@ class Study:
     @cached_property
     def places(self) -> pd.DataFrame:
         hashes = (sorted(cell.provenance.data_hashes.values()) for cell in self.cells)
-        return _places(self.frame, [value_digest(files)[:8] for files in hashes])
+        data = [value_digest(files)[:8] for files in hashes]
+        return _places(self.frame, data, [*map(label_name, self.cells)])
 
     @cached_property
     def probes(self) -> pd.DataFrame:
@@ -202,6 +205,17 @@ class Study:
         """For each question, the best row of `leading`."""
         ranked = best_first(self.leading).drop_duplicates("question")
         return list(ranked.sort_values("question").itertuples())
+
+    @property
+    def best_cell(self) -> int:
+        """The chosen cell of the best model, if there is only one question."""
+        first, *others = self.best_of_questions
+        if others:
+            raise UserError(
+                f"{self.output} has several tasks or data sets, and so no one best probe. Name one "
+                "of the folders in its cells/."
+            )
+        return int(first.cell)
 
     @property
     def overview(self) -> pd.DataFrame:
@@ -326,7 +340,7 @@ def _transfer_columns(cell: Result, control: str) -> dict[str, float]:
     return columns
 
 
-def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
+def _places(frame: pd.DataFrame, data: Sequence[str], targets: Sequence[str]) -> pd.DataFrame:
     """Each cell's `model`, `question` and `setting`, named by the fewest keys that will do."""
     names, kinds = frame["backbone.name"], frame["backbone.kind"]
     short = short_names(names)
@@ -342,7 +356,7 @@ def _places(frame: pd.DataFrame, data: Sequence[str]) -> pd.DataFrame:
         others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
         trainer_keys = [key for key in keys if key.startswith("trainer.")]
         training = telling_keys(cells, trainer_keys, ["task", *asked])
-        labels = [label_name(str(task), column) for column in cells["data.label_column"]]
+        labels = [targets[index] for index in cells.index]
         other_tasks = {*frame["task"]} - {task}
         if len({*labels}) < cells["data.label_column"].nunique() or other_tasks & {*labels}:
             labels = [str(task)] * len(cells)  # They would not tell the questions apart.
@@ -369,8 +383,12 @@ def _named(cells: pd.DataFrame, keys: Sequence[str]) -> list[list[str]]:
     ]
 
 
-def label_name(task: str, column: Any) -> str:
-    """What is predicted, in the user's word if there is one: the name of a table's label column."""
+def label_name(result: Result) -> str:
+    """What is predicted, in the user's words: a table's label column, or its files' classes."""
+    task, data = result.config.task, result.config.data
+    if isinstance(data.train, Mapping) and len(data.train) <= MAX_NAMED_CLASSES:
+        return " vs ".join(map(str, data.train))
+    column = data.label_column
     name = " ".join(map(str, column)) if isinstance(column, list) else str(column)
     return name if task == "label" and not name.lstrip("-").isdecimal() else task
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from datamodules.formats.class_files import name_of_files
 from datamodules.splitting import TRANSFER
+from lightprobe.metrics import rounded, written
 from lightprobe.store.choice import Choice, sign_of, tied_places, transfers_of
 from lightprobe.store.comparison import describe_models
 from lightprobe.store.definitions import Definitions
@@ -25,12 +26,11 @@ from lightprobe.store.result import (
 )
 from lightprobe.store.study import Study, label_name
 from lightprobe.views.text import (
+    hardest_source,
     interventions_in,
     joined,
     listed,
-    rounded,
     rounded_interval,
-    source_rows,
     with_interval,
 )
 from lightprobe.views.warnings.judging import warnings_by_kind
@@ -100,6 +100,12 @@ def reported_warnings(study: Study, choices: Iterable[Choice]) -> list[str]:
     return lines
 
 
+def place_and_setting(result: Result, setting: str) -> str:
+    """Such as "layer 3, head 2, probe.kind=mlp"."""
+    others = [part for part in setting.split(", ") if not part.startswith(PLACE_KEYS)]
+    return joined(describe_place(result), *others)
+
+
 def _of_model(study: Study, row: Any) -> Iterator[str]:
     choice = study.choices[row.question, row.model]
     seeds = [cell.results for cell in choice.reported]
@@ -111,8 +117,7 @@ def _of_model(study: Study, row: Any) -> Iterator[str]:
     for twin in twins[(twins["init"] != row.init) & (twins["control"] == "")].itertuples():
         yield f"Its {twin.init} twin gets {with_interval(twin.score, twin.low, twin.high)}."
     if has_choice:
-        settings = [part for part in row.setting.split(", ") if not part.startswith(PLACE_KEYS)]
-        yield _where(choice, joined(describe_place(seeds[0]), *settings))
+        yield _where(choice, place_and_setting(seeds[0], row.setting))
     yield from _elsewhere(seeds, choice)
     if interventions_in(*seeds):
         yield from _is_it_used(seeds)
@@ -122,14 +127,14 @@ def _is_it_there(seeds: Sequence[Result], model: str, place: str) -> str:
     """Like what follows, it takes one cell's results for each seed."""
     first, name = seeds[0], seeds[0].headline
     value, low, high = _mean_score(seeds, name)
-    score = f"{name} {rounded(value, low, high)}"
+    score = f"{written(name)} {rounded(value, low, high)}"
     if low < high:
         score += f" (95% interval {rounded_interval(low, high)})"
     if len(seeds) > 1:
         score += f" over {len(seeds)} seeds"
     metric = Definitions.stored_in(first).metric(name)
     guesses = [guess for seed in seeds if (guess := seed.best_baseline(metric))]
-    label = label_name(first.config.task, first.config.data.label_column)
+    label = label_name(first)
     label = "The label" if label == "label" else f'"{label}"'
     if len(guesses) < len(seeds):
         return f"{model}{place} gets {score}."
@@ -187,7 +192,8 @@ def _where(choice: Choice, place: str) -> str:
     ends = saved.interval(saved.headline)
     if choice.is_led_by_nested:
         alone = rounded(fmean(cell.score() for cell in choice.saved), *ends)
-        text += f". Alone it gets {alone}; the score above lets each fold choose without its test"
+        text += f". The chosen one scores {alone}, which the choice can flatter, so for the first "
+        text += "score each fold chose without its test rows"
     elif choice.nested:
         nested = rounded(fmean(cell.score() for cell in choice.nested), *ends)
         text += f". Test rows had a say in that; if each fold chooses without them, it is {nested}"
@@ -197,11 +203,9 @@ def _where(choice: Choice, place: str) -> str:
 def _elsewhere(seeds: Sequence[Result], choice: Choice | None = None) -> Iterator[str]:
     """On held-out sources, and on other files."""
     first, name = seeds[0], seeds[0].headline
-    if sources := [row for row in source_rows(first) if row[name] != ""]:
-        worst = min(sources, key=lambda row: sign_of(first) * row[name])
-        score = rounded(worst[name], *first.interval(name))
+    if hardest := hardest_source(first):
         seed = " with the first seed" if len(seeds) > 1 else ""
-        yield f"The hardest held-out source{seed} is {worst['source']}, with {score}."
+        yield f"The hardest held-out source{seed} is {hardest}."
     tests = [
         test
         for test in first.other_tests
@@ -223,7 +227,7 @@ def _elsewhere(seeds: Sequence[Result], choice: Choice | None = None) -> Iterato
             text += ", which is reversed"
         if choice and len(choice.tied) > 1 and test in transfers_of(choice):
             least, most = (rounded(end, low, high) for end in choice.range_on(test))
-            text += f", and the tied get {least} to {most}"
+            text += f", and those that are tied get {least} to {most}"
         yield f"{text}."
 
 

@@ -1,11 +1,12 @@
 """The score by layer, as a few lines of text."""
 
 from collections.abc import Mapping
+from functools import partial
 
+from lightprobe.metrics import rounded, written
 from lightprobe.store.choice import best_first
 from lightprobe.store.study import Study
 from lightprobe.views.report.question import along_layers
-from lightprobe.views.text import rounded
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 PLAIN_BLOCKS = " ...:::##"
@@ -30,25 +31,33 @@ def layer_charts(study: Study, is_plain: bool = False) -> list[str]:
                 curves.append((row, dict(zip(of_model["layer"], of_model["score"], strict=True))))
         scores = [score for _, curve in curves for score in curve.values()]
         for row, curve in curves:
+            about = f", {question}" if study.leading["question"].nunique() > 1 else ""
+            title = f"{written(row.headline)} by layer of {row.label}{about}"
+            shown = partial(rounded, low=row.low, high=row.high)
+            if len(levels := {*map(shown, curve.values())}) == 1:
+                charts.append(f"{title}: {levels.pop()} at all {len(curve)} layers")
+                continue
             height = HEIGHT if len(study.leading) == 1 else HEIGHT - 2
-            bars = chart(curve, row.layer, (min(scores), max(scores)), height)
+            bars = chart(curve, row.layer, {end: shown(end) for end in scores}, height)
             if is_plain:
                 bars = bars.translate(str.maketrans(BLOCKS, PLAIN_BLOCKS))
-            about = f", {question}" if study.leading["question"].nunique() > 1 else ""
-            charts.append(f"{row.headline} by layer of {row.label}{about}\n{bars}")
+            charts.append(f"{title}\n{bars}")
     return charts
 
 
 def chart(
-    scores: Mapping[int, float], chosen: object, scale: tuple[float, float], height: int
+    scores: Mapping[int, float], chosen: object, scale: Mapping[float, str], height: int
 ) -> str:
-    """A bar for each layer, in order, and under them the first, the chosen and the last layer."""
-    layers, (low, high) = sorted(scores), scale
+    """A bar for each layer, in order, and under them the first, the chosen and the last layer.
+
+    The bars run from the least to the greatest key of `scale`, which has their labels.
+    """
+    layers, low, high = sorted(scores), min(scale), max(scale)
     width = min(max(WIDTH // len(layers), 1), 4)
     steps = len(BLOCKS) - 1
-    shares = [(scores[layer] - low) / (high - low) if high > low else 1 for layer in layers]
+    shares = [(scores[layer] - low) / (high - low) for layer in layers]
     levels = [1 + round(share * (height * steps - 1)) for share in shares]
-    top, bottom = (rounded(end, low, high) for end in (high, low))
+    top, bottom = scale[high], scale[low]
     margin = max(len(top), len(bottom))
     lines = []
     for line in reversed(range(height)):

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lightprobe.config.schema import MIX
-from lightprobe.metrics import HEADLINE, RATE, Curve
+from lightprobe.metrics import HEADLINE, RATE, Curve, written
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.result import Result, describe_place
 from lightprobe.views.drawing import (
@@ -31,12 +31,8 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.question import (
-    Question,
-)
-from lightprobe.views.text import (
-    joined,
-)
+from lightprobe.views.report.question import Question
+from lightprobe.views.text import joined
 from lightprobe_core.storage import atomic_write
 
 DRAWN_APART = (MIX, "neurons")
@@ -117,7 +113,7 @@ def _label_axes(axes: Axes, curve: Curve, title: str, results: Sequence[Result])
     axes.set(
         title=title,
         xlabel=curve.x_label.replace(RATE, " or ".join(_rates(results))),
-        ylabel=y_label.replace(HEADLINE, results[0].headline),
+        ylabel=y_label.replace(HEADLINE, written(results[0].headline)),
     )
     if curve.is_logarithmic:
         log_axis(axes, "x")

@@ -4,6 +4,9 @@ import base64
 import io
 from html import escape
 
+import pandas as pd
+
+from lightprobe.metrics import rounded, written
 from lightprobe.store.study import Study
 from lightprobe.views.answer import answers
 from lightprobe.views.chart import layer_charts
@@ -16,7 +19,7 @@ from lightprobe_core.escapes import spelt_out
 def as_text(study: Study) -> str:
     parts = ["\n".join([title, *paragraphs]) for title, paragraphs in answers(study).items()]
     parts += layer_charts(study)
-    parts.append(study.overview.to_string(index=False, float_format=_number))
+    parts.append(_overview(study).to_string(index=False))
     return spelt_out("\n".join(["\n\n".join(parts), *_remarks(study)]))
 
 
@@ -30,7 +33,7 @@ def as_html(study: Study) -> str:
             source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
             width = round(plot.figure.get_figwidth() * 120)
             parts.append(f'<img alt="{escape(plot.caption)}" width="{width}" src="{source}">')
-    parts.append(study.overview.to_html(index=False, float_format=_number))
+    parts.append(_overview(study).to_html(index=False))
     return "".join([*parts, *map(_paragraph, _remarks(study))])
 
 
@@ -42,5 +45,8 @@ def _paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
-def _number(value: float) -> str:
-    return f"{value:.4g}"
+def _overview(study: Study) -> pd.DataFrame:
+    table = study.overview
+    scores = table.select_dtypes(float).columns.drop("layer", errors="ignore")
+    shown = {name: [*map(rounded, table[name], table["low"], table["high"])] for name in scores}
+    return table.assign(**shown, metric=table["metric"].map(written))

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 from datamodules.splitting import SOURCE, TRANSFER, UNSEEN
-from lightprobe.store.choice import Choice, standing
+from lightprobe.metrics import number, places_for, rounded, written
+from lightprobe.store.choice import Choice, as_reported, standing
 from lightprobe.store.definitions import Definitions
 from lightprobe.store.evidence import Evidence
 from lightprobe.store.files import describe_older
@@ -22,12 +23,10 @@ from lightprobe.views.chart import layer_charts
 from lightprobe.views.replies import edits_of, replies_by_prompt
 from lightprobe.views.text import (
     describe_verdicts,
-    interval,
     interventions_in,
     joined,
-    number,
     printable,
-    rounded,
+    rounded_interval,
     shown_lists,
     source_rows,
     with_deviation,
@@ -40,6 +39,7 @@ MAX_ANSWERS = 4
 FEW_ROWS = 8
 """A study with more shows only its chosen layers."""
 MAX_SHOWN_ROWS = 60
+KEY_TITLES = {"backbone.name": "model", "backbone.layer": "layer", "backbone.head": "head"}
 
 
 def plain_console() -> Console:
@@ -138,8 +138,11 @@ def _show_replies(result: Result, console: Console) -> None:
 def _scores_table(
     scores: TestScores, headline: str, defined: Definitions, spread: Mapping[str, float]
 ) -> Table:
+    def shown(score: float, name: str) -> str:
+        return rounded(score, *scores.interval(name))
+
     def value(probe: Scores, name: str) -> str:
-        text = number(probe.metrics.get(name, ""))
+        text = shown(probe.metrics.get(name, math.nan), name)
         return f"at least {text}" if text and name in probe.lower_bounds else text
 
     names = [
@@ -152,10 +155,10 @@ def _scores_table(
         [
             defined.metric(name).title,
             value(scores, name),
-            interval(*scores.intervals.get(name, [])),
-            spread.get(name, ""),
+            rounded_interval(*scores.interval(name)) if name in scores.intervals else "",
+            shown(spread.get(name, math.nan), name),
             "\n".join(
-                f"{number(scores.baselines[baseline])} {baseline}"
+                f"{shown(scores.baselines[baseline], name)} {baseline}"
                 for baseline in scores.baselines_of.get(name, [])
             ),
             *(value(control, name) for control in scores.controls.values()),
@@ -167,23 +170,34 @@ def _scores_table(
 
 
 def _leads_table(result: Result) -> Table:
+    headline = result.headline
     rows = [
-        [name, rival.metrics[result.headline], lead.value, interval(*lead.interval)]
+        [
+            name,
+            rounded(rival.metrics[headline], *result.interval(headline)),
+            rounded(lead.value, *lead.interval),
+            rounded_interval(*lead.interval),
+        ]
         for name, rival in result.rival_baselines.items()
         if (lead := rival.difference)
     ]
-    return table_of(["baseline", result.headline, "the probe's lead", "95% interval"], rows)
+    return table_of(["baseline", written(headline), "the probe's lead", "95% interval"], rows)
 
 
 def _effect_table(effect: Effect) -> Table:
     """A row for each strength, or else for each number."""
     if steps := effect.strengths:
         keys = [key for key in steps[0].intervals if not key.startswith("above")]
-        rows = [[f"{step['strength']:g}", *(step[key] for key in keys)] for step in steps]
+        rows = [[f"{step['strength']:g}", *(_measure(step, key) for key in keys)] for step in steps]
         return table_of(["strength", *keys], rows)
-    keys = [key for key in effect if key in effect.intervals or key == "rank"]
-    rows = [[key, effect[key], interval(*effect.intervals.get(key, []))] for key in keys]
+    rows = [["rank", effect["rank"], ""]] if "rank" in effect else []
+    for key, ends in effect.intervals.items():
+        rows.append([key, _measure(effect, key), rounded_interval(*ends)])
     return table_of(["measure", "value", "95% interval"], rows)
+
+
+def _measure(effect: Effect, key: str) -> str:
+    return "" if effect[key] is None else rounded(effect[key], *effect.intervals[key])
 
 
 def describe_twin(result: Result) -> str:
@@ -196,8 +210,8 @@ def describe_twin(result: Result) -> str:
     if not test.is_clearly_better(twin.difference.interval, than=0):
         return ""
     text = (
-        f"Pretraining helps: the probe's {headline.name} is {result.score:.3f} on the model and "
-        f"{twin.metrics[headline.name]:.3f} on its random twin (the same network, untrained)"
+        f"Pretraining helps: the probe's {headline.title} is {test.shown()} on the model and "
+        f"{test.shown(twin)} on its random twin (the same network, untrained)"
     )
     if "online_bits" in result.metrics:
         ours, theirs = result.metrics["online_bits"], twin.metrics["online_bits"]
@@ -219,9 +233,34 @@ def _describe_threshold(result: Result) -> str:
     )
 
 
+def show_comparison(frame: pd.DataFrame, console: Console) -> None:
+    """What `compare` returned: its conclusions, and then each test."""
+    clear = (frame["p_corrected"] < 0.05).sum()
+    count = f"Differences that are clear (p_corrected under 0.05): {clear:,} of {len(frame):,}."
+    _show_lines([*frame.attrs["models"], count], console)
+    shown = frame.assign(metric=frame["metric"].map(written))
+    for name in ("difference", "low", "high"):
+        shown[name] = [*map(rounded, frame[name], frame["low"], frame["high"])]
+    for name in ("p", "p_corrected"):
+        shown[name] = [f"{p:#.2g}" if p >= 0.0001 else "< 0.0001" for p in frame[name]]
+    console.print("", table_of([*shown.columns], shown.to_numpy().tolist()), "")
+    key = [
+        "Each difference is the first less the second. Only cells on one test set are paired.",
+        "p_corrected allows for these tests, and for any pairs that the choice of a layer hides.",
+    ]
+    _show_lines(key, console)
+
+
 def show_study(study: Study, console: Console) -> None:
     """The answer, the curve over layers, a row for each setting, and the warnings on those."""
     _StudyPrinter(study, console).show()
+
+
+def _places_in(cell: Result, column: str) -> int | None:
+    """The decimal places for a column of `summary.csv`, from the interval that belongs to it."""
+    part, _, name = column.rpartition(".")
+    source = cell.other_tests.get(part) or cell.interventions.get(part) or cell
+    return places_for(*source.intervals.get(name, (0, 0)))
 
 
 class _StudyPrinter:
@@ -229,6 +268,8 @@ class _StudyPrinter:
         self.study = study
         self.cells, self.summary, self.console = study.cells, study.summary, console
         self.folders = {cell.id: folder for folder, cell in study.stored.current.items()}
+        reported = as_reported(self.cells, self.summary.choices.values())
+        self.reported = {cell.id: cell for cell in reported}
         self.table = table = self.summary.table
         self.is_best = table.get("best_layer", pd.Series(False, table.index))
         self.keys = telling_keys(table, table.columns[: list(table.columns).index("headline")], [])
@@ -310,21 +351,25 @@ class _StudyPrinter:
     def _show_rows(self, rows: pd.DataFrame, columns: Mapping[str, str]) -> None:
         """`columns` has a title for each name. Those that the rows lack are left out."""
 
-        def score(row: Mapping[Any, Any], name: str) -> str:
+        def score(index: Any, row: Mapping[Any, Any], name: str) -> str:
             if isinstance(row[name], str):
                 return row[name]
             is_plain = name.startswith("baseline.") or name == "layer_score"
-            return with_deviation(row[name], math.nan if is_plain else row[f"{name}_seed_sd"])
+            cell = self.reported[self.summary.cells[index][0].results.id]
+            places = _places_in(cell, cell.headline if is_plain else name)
+            deviation = math.nan if is_plain else row[f"{name}_seed_sd"]
+            return with_deviation(row[name], deviation, places)
 
         columns = {name: title for name, title in columns.items() if name in rows}
         named = rows.assign(**{key: short_names(rows[key]) for key in self.keys})
         for key in {STEP, "backbone.head"} & {*self.keys}:  # Beside a gap, pandas makes floats.
             named[key] = named[key].map("{:,.0f}".format, na_action="ignore").fillna("")
         body = [
-            [*(str(row[key]) for key in self.keys), *(score(row, name) for name in columns)]
-            for row in named.head(MAX_SHOWN_ROWS).to_dict("records")
+            [*(str(row[key]) for key in self.keys), *(score(n, row, name) for name in columns)]
+            for n, row in named.head(MAX_SHOWN_ROWS).to_dict("index").items()
         ]
-        self.console.print("", table_of([*self.keys, *columns.values()], body), "")
+        titles = [KEY_TITLES.get(key, key) for key in self.keys]
+        self.console.print("", table_of([*titles, *columns.values()], body), "")
         if len(rows) > MAX_SHOWN_ROWS:
             self.console.print(f"summary.csv has {len(rows) - MAX_SHOWN_ROWS:,} more rows.")
 
@@ -358,6 +403,8 @@ class _StudyPrinter:
         titles = short_names(pd.Series(files, dtype=object))
         best = self.table[self.is_best] if self.is_best.any() else self.table
         for headline, rows in best.groupby("headline") if files else ():
-            self.console.print(f"\nTransfer: the {headline} of each probe on each test")
+            self.console.print(
+                f"\nTransfer: the {written(str(headline))} of each probe on each test"
+            )
             columns = {f"{test}.{headline}": title for test, title in titles.items()}
             self._show_rows(rows, {str(headline): "own test"} | columns)

@@ -9,42 +9,14 @@ from typing import Any
 from datamodules.splitting import SOURCE
 from lightprobe.config import registry
 from lightprobe.interventions.base import Intervention
-from lightprobe.store.choice import Choice, tied_places, transfers_of
+from lightprobe.metrics import number, rounded, written
+from lightprobe.store.choice import Choice, sign_of, tied_places, transfers_of
 from lightprobe.store.result import Effect, Result, describe_place, file_name
 from lightprobe_core.escapes import spelt_out
 
 MAX_LIST_ROWS = 30
 MAX_NAMED_TIES = 8
 MAX_LISTED = 8
-MAX_PLACES = 6
-
-
-def number(value: Any) -> str:
-    if not isinstance(value, float):
-        return f"{value:,}" if type(value) is int else str(value)
-    if 0 < abs(value) < 0.001:
-        return f"{value:.2g}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{4 if abs(value) < 10 else 2}f}"
-
-
-def interval(*ends: float) -> str:
-    """Such as "0.71 to 0.78", and empty without ends."""
-    return " to ".join(map(number, ends))
-
-
-def places_for(low: float, high: float) -> int | None:
-    """The decimal places that give an interval's width two digits. None if it has next to none."""
-    if not 10 ** (1 - MAX_PLACES) <= high - low < math.inf:
-        return None
-    return max(1 - math.floor(math.log10(high - low) + 1e-9), 0)
-
-
-def rounded(value: float, low: float, high: float) -> str:
-    """To the digits that this interval bears out. NaN is left out."""
-    if math.isnan(value):
-        return ""
-    places = places_for(low, high)
-    return number(float(value)) if places is None else f"{value:z,.{places}f}"
 
 
 def rounded_interval(low: float, high: float) -> str:
@@ -111,12 +83,28 @@ def source_rows(result: Result) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"source": fold.test.removeprefix(SOURCE), "rows": fold.rows}
         if result.nested:
             row["its layer"] = result.nested.layers[index]
-        row[headline] = scores.metrics.get(headline, "")
-        row["95% interval"] = interval(*scores.intervals.get(headline, ()))
-        row |= {name: scores.metrics[name] for name in {"accuracy"} & scores.metrics.keys()}
-        row |= {name: rival.metrics.get(headline, "") for name, rival in scores.rivals.items()}
+        row |= {written(headline): "", "95% interval": ""}
+        if headline in scores.metrics:
+            ends = scores.interval(headline)
+            row[written(headline)] = rounded(scores.metrics[headline], *ends)
+            row["95% interval"] = rounded_interval(*ends)
+            for name, rival in scores.rivals.items():
+                row[name] = rounded(rival.metrics.get(headline, math.nan), *ends)
+        if "accuracy" in scores.metrics:
+            row["accuracy"] = rounded(scores.metrics["accuracy"], *scores.interval("accuracy"))
         rows.append(row)
     return rows
+
+
+def hardest_source(result: Result) -> str:
+    """Such as "b.csv, with 0.61". Empty if no held-out source has the headline."""
+    name = result.headline
+    tests = {fold.test: result.other_tests[fold.test] for fold in result.folds if fold.test}
+    if not (scored := [test for test in tests if name in tests[test].metrics]):
+        return ""
+    worst = min(scored, key=lambda test: sign_of(result) * tests[test].metrics[name])
+    score = rounded(tests[worst].metrics[name], *tests[worst].interval(name))
+    return f"{worst.removeprefix(SOURCE)}, with {score}"
 
 
 def interventions_in(*results: Result) -> dict[str, type[Intervention]]:
@@ -158,16 +146,16 @@ def describe_choice(choice: Choice) -> Iterator[str]:
     if choice.is_led_by_nested:
         alone = fmean(cell.score() for cell in choice.saved)
         yield (
-            f"The test {name} is nested: each fold chose its own layer without its test rows. "
-            f"Alone, {describe_place(saved)} gets {rounded(alone, *ends)}, which the choice can "
-            "flatter."
+            f"The test {written(name)} is nested: each fold chose its own layer without its test "
+            f"rows. Alone, {describe_place(saved)} gets {rounded(alone, *ends)}, which the choice "
+            "can flatter."
         )
     elif choice.nested:
         value = fmean(nested.results.metrics[name] for nested in choice.nested)
         yield (
             "Under cross-validation, test rows have a say in which layer is best, which can "
-            f"flatter it. With each fold choosing by its own dev split, the {name} is "
-            f"{rounded(value, *ends)}."
+            f"flatter it. With each fold choosing by its own dev split, the {written(name)} "
+            f"is {rounded(value, *ends)}."
         )
     if len(choice.tied) < 2:
         return
@@ -182,4 +170,4 @@ def describe_choice(choice: Choice) -> Iterator[str]:
     for test in transfers_of(choice):
         ends = saved.other_tests[test].interval(name)
         low, high = (rounded(end, *ends) for end in choice.range_on(test))
-        yield f"On {file_name(test)}, the tied get {name} {low} to {high}."
+        yield f"On {file_name(test)}, the tied get {written(name)} {low} to {high}."

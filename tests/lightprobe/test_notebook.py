@@ -79,7 +79,7 @@ def test_a_run_in_memory_equals_one_from_files_and_leaves_the_model_as_it_was(ch
     highest = max(cell["metrics"]["auroc"] for cell in done.results)
     assert done.best["nested"]["saved_metrics"]["auroc"] == highest
     assert len(done.summary) == 3
-    assert "auroc" in repr(done)
+    assert "AUROC" in repr(done)
     assert "<table" in done._repr_html_()
     assert done.plot().axes[0].get_xlabel() == "layer"
     assert done.plot("roc")._repr_png_().startswith(b"\x89PNG")

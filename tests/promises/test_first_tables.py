@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lightprobe
-from lightprobe.views.text import number
+from lightprobe.metrics import number
 
 SHARED = {"wandb.mode": "disabled", "trainer.max_epochs": 2, "trainer.min_steps": 1}
 SHARED |= {"backbone.name": "model", "grid.backbone.layer": [1, 2]}

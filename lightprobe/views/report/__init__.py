@@ -1,7 +1,7 @@
 """From stored results to a page, figures and tables.
 
     What appears   build, which lists every figure and table in order, and fills page.html
-    Their parts    question; table, for the forms of one table; `views.drawing`
+    Their parts    question; table_formats; `views.drawing`
     By subject     tables (of scores), layers, predictions, transfer, interventions, checkpoints,
                    trees, dibs_paper and spelling_paper
     Prose          findings, methods

@@ -31,7 +31,7 @@ from lightprobe.views.report import (
 from lightprobe.views.report.findings import cautions, findings
 from lightprobe.views.report.methods import methods_paragraph
 from lightprobe.views.report.question import Question, questions_of
-from lightprobe.views.report.table import ReportTable, latex_text
+from lightprobe.views.report.table_formats import ReportTable, latex_text
 from lightprobe.views.report.token_page import render, study_sections, token_page
 from lightprobe_core.storage import atomic_write
 

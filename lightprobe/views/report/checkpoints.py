@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from lightprobe.metrics import places_for, rounded, written
 from lightprobe.store.result import describe_place, is_mix
 from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
@@ -21,15 +22,9 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.question import (
-    Question,
-)
-from lightprobe.views.report.table import ReportTable, table_from
-from lightprobe.views.text import (
-    interval,
-    number,
-    with_deviation,
-)
+from lightprobe.views.report.question import Question
+from lightprobe.views.report.table_formats import ReportTable, table_from
+from lightprobe.views.text import rounded_interval, with_deviation
 
 MAX_TICKS = 10
 SHARES_OF_GAIN = {"half": 0.5, "nine tenths": 0.9}
@@ -47,7 +42,8 @@ def by_step(study: Study) -> Iterator[Plot]:
             style = line_style(runs.index(run), init)
             line_with_band(axes, line["step"], line[SCORE_AND_INTERVAL], style, label)
         baseline_line(axes, rows, "trivial baseline" if len(groups) > 1 else "")
-        axes.set(title=short(question), xlabel="training step", ylabel=rows["headline"].iloc[0])
+        metric = written(rows["headline"].iloc[0])
+        axes.set(title=short(question), xlabel="training step", ylabel=metric)
         _step_axis(axes, np.unique(study.courses["step"]))
     legend_below(figure)
     caption = "Score against training step. Bands are 95% intervals, averaged over any seeds."
@@ -90,7 +86,7 @@ def layers_by_step(question: Question) -> Iterator[Plot]:
         axes.tick_params("x", labelrotation=90)
         axes.set(title=short(run), xlabel="training step", ylabel="layer")
         axes.grid(False)
-    figure.colorbar(image, ax=all_axes, label=question.headline)
+    figure.colorbar(image, ax=all_axes, label=written(question.headline))
     caption = f"{question.name} by layer and checkpoint."
     if rows["setting"].nunique() > 1:
         caption += " Each checkpoint is at its own best setting, site or head."
@@ -104,9 +100,9 @@ def step_table(study: Study) -> Iterator[ReportTable]:
             "Run": f"{row.run} ({row.init})" if row.is_random else row.run,
             "Step": int(row.step),
             "Layer": describe_place(study.cells[row.cell]).removeprefix("layer "),
-            "Metric": row.headline,
-            "Score": with_deviation(row.score, row.score_seed_sd),
-            "95% interval": interval(row.low, row.high),
+            "Metric": written(row.headline),
+            "Score": with_deviation(row.score, row.score_seed_sd, places_for(row.low, row.high)),
+            "95% interval": rounded_interval(row.low, row.high),
         }
         for row in study.courses.sort_values(["question", "run", "init", "step"]).itertuples()
     ]
@@ -119,9 +115,12 @@ def describe_courses(question: Question) -> Iterator[str]:
         if len(course) < 2:
             continue
         first, *_, last = course.itertuples()
-        text = f"Over {len(course)} checkpoints of {run}, {last.headline} goes from "
-        text += f"{number(first.score)} at step {first.step:,.0f} to {number(last.score)} at step "
-        text += f"{last.step:,.0f}."
+        text = f"Over {len(course)} checkpoints of {run}, {written(last.headline)} goes from "
+        text += " to ".join(
+            f"{rounded(row.score, row.low, row.high)} at step {row.step:,.0f}"
+            for row in (first, last)
+        )
+        text += "."
         if first.high < last.low or last.high < first.low:
             gained = (course["score"] - first.score) / (last.score - first.score)
             parts = (

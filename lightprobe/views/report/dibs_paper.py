@@ -21,15 +21,9 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.question import (
-    Question,
-    questions_of,
-)
-from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, ReportTable, table_from
-from lightprobe.views.text import (
-    joined,
-    with_deviation,
-)
+from lightprobe.views.report.question import Question, questions_of
+from lightprobe.views.report.table_formats import MAX_TABLES_OF_A_KIND, ReportTable, table_from
+from lightprobe.views.text import joined, with_deviation
 from probes.metrics.intervals import RESAMPLES
 
 FAMILIES = {"hf": "Transformer", "lstm": "LSTM", "static": "Static vectors"}

@@ -5,23 +5,16 @@ from typing import Any
 
 import pandas as pd
 
+from lightprobe.metrics import number, rounded, written
 from lightprobe.store.comparison import describe_models
 from lightprobe.store.files import describe_older
-from lightprobe.store.result import describe_place
 from lightprobe.store.study import Study
-from lightprobe.views.answer import PLACE_KEYS, reported_warnings
+from lightprobe.views.answer import place_and_setting, reported_warnings
 from lightprobe.views.report.checkpoints import describe_courses
 from lightprobe.views.report.dibs_paper import describe_agreement
 from lightprobe.views.report.interventions import describe_effects
 from lightprobe.views.report.question import Question, questions_of
-from lightprobe.views.text import (
-    describe_choice,
-    joined,
-    number,
-    rounded,
-    source_rows,
-    with_interval,
-)
+from lightprobe.views.text import describe_choice, hardest_source, with_interval
 
 MAX_MODELS = 8
 
@@ -44,14 +37,13 @@ def _findings(question: Question) -> Iterator[str]:
 
 def _describe_model(question: Question, row: Any) -> str:
     study, ends = question.study, (row.low, row.high)
-    settings = [part for part in row.setting.split(", ") if not part.startswith(PLACE_KEYS)]
-    place = joined(describe_place(study.cells[row.cell]), *settings)
+    place = place_and_setting(study.cells[row.cell], row.setting)
     if len(question.means.query("model == @row.model and init == @row.init")) > 1:
         place += ", which was chosen"
-    text = f"{row.label} reaches {row.headline} {with_interval(row.score, row.low, row.high)}"
+    text = f"{row.label} reaches {written(row.headline)} {with_interval(row.score, *ends)}"
     text += f" at {place}."
     if row.seeds > 1:
-        deviation = number(row.score_seed_sd)
+        deviation = rounded(row.score_seed_sd, *ends)
         text += f" That is the mean of {row.seeds} seeds, which deviate by {deviation}."
     if pd.notna(centre := getattr(row, "centre_of_gravity", None)):
         text += f" The mix's centre of gravity is layer {centre:.1f}."
@@ -64,12 +56,8 @@ def _describe_model(question: Question, row: Any) -> str:
         if lead := rival.difference:
             text += f" The {name} baseline gets {rounded(rival.metrics[row.headline], *ends)},"
             text += f" and the probe's lead is {with_interval(lead.value, *lead.interval)}."
-    held_out = [source for source in source_rows(cell) if source[row.headline] != ""]
-    if held_out:
-        sign = study.defined.metric(row.headline).sign
-        worst = min(held_out, key=lambda source: sign * source[row.headline])
-        text += f" Each source was held out in turn. The hardest is {worst['source']}, with"
-        text += f" {rounded(worst[row.headline], *ends)}."
+    if hardest := hardest_source(cell):
+        text += f" Each source was held out in turn. The hardest is {hardest}."
     for name, score, low, high in study.transfer_scores(row.place, with_own=False):
         text += f" On {name} it gets {with_interval(score, low, high)}"
         text += ", so it is reversed there." if row.headline == "auroc" and high < 0.5 else "."

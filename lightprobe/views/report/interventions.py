@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from lightprobe.metrics import rounded, written
 from lightprobe.store.choice import STANDING, best_first
 from lightprobe.store.result import Effect
 from lightprobe.store.study import Study
@@ -29,18 +30,9 @@ from lightprobe.views.drawing import (
     short,
 )
 from lightprobe.views.replies import edits_of, replies_by_prompt
-from lightprobe.views.report.question import (
-    Question,
-    along_layers,
-    has_heads,
-)
-from lightprobe.views.report.table import ReportTable, table_from
-from lightprobe.views.text import (
-    describe_verdicts,
-    interventions_in,
-    joined,
-    with_interval,
-)
+from lightprobe.views.report.question import Question, along_layers, has_heads
+from lightprobe.views.report.table_formats import ReportTable, table_from
+from lightprobe.views.text import describe_verdicts, interventions_in, joined, with_interval
 
 LINE = ["question", "model", "setting"]
 """What the layers of one line have in common."""
@@ -108,10 +100,10 @@ def effect_tables(study: Study) -> Iterator[ReportTable]:
                 "Setting": row.setting,
                 "Layer": row.layer,
                 "Task": row.question,
-                "Probe's score": row.score,
+                "Probe's score": rounded(row.score, row.low, row.high),
                 "Effect": with_interval(row.effect, row.effect_low, row.effect_high),
                 "Control": with_interval(row.control, row.control_low, row.control_high),
-                "Chance": row.chance,
+                "Chance": rounded(row.chance, row.effect_low, row.effect_high),
                 "Verdict": row.verdict,
             }
             for row in effects_of(study, name).itertuples()
@@ -164,7 +156,7 @@ def read_and_used(question: Question) -> Iterator[Plot]:
         baseline_line(top, study.all_means.query("question == @question.name and model == @model"))
         top.set_title(short(model))
         layer_axis(others[-1])
-    grid[0, 0].set_ylabel(f"read:\n{question.headline}")
+    grid[0, 0].set_ylabel(f"read:\n{written(question.headline)}")
     for axes, name in zip(grid[1:, 0], found, strict=True):
         axes.set_ylabel(f"used, by {interventions[name].doing}:\n{interventions[name].unit}")
     figure.align_ylabels()

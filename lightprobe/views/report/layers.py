@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from lightprobe.config.schema import MIX
+from lightprobe.metrics import written
 from lightprobe.store.choice import best_first
 from lightprobe.store.files import natural_order
 from lightprobe.store.result import describe_place, is_mix
@@ -71,7 +72,7 @@ def by_layer(question: Question) -> Iterator[Plot]:
     for index, model in enumerate(models[:MAX_PANELS]):
         axes, colour = (all_axes[0], index) if is_shared else (all_axes[index], None)
         _draw_model(axes, question, means[means["model"] == model], settings, colour)
-    all_axes[0].set_ylabel(question.headline)
+    all_axes[0].set_ylabel(written(question.headline))
     legend_below(figure, first={short(label, 40) for label in means["label"]})
     caption = f"{question.name} by layer. Bands are 95% intervals, averaged over any seeds."
     if any(study.choices[question.name, model].is_led_by_nested for model in models):
@@ -154,7 +155,7 @@ def head_map(question: Question) -> Iterator[Plot]:
         axes.grid(visible=False)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
-    figure.colorbar(image, ax=all_axes, label=question.headline)
+    figure.colorbar(image, ax=all_axes, label=written(question.headline))
     legend_below(figure, {"chosen": ring})
     caption = (
         f"{question.name}: each head's test score. The ringed head was chosen. Report the "
@@ -206,7 +207,7 @@ def few_units(question: Question) -> Iterator[Plot]:
         axes.set(title=f"{short(row.label, 20)}, {place}", xlabel="units")
         log_axis(axes, "x")
         axes.set_xticks(points["units"])
-    all_axes[0].set_ylabel(question.headline)
+    all_axes[0].set_ylabel(written(question.headline))
     legend_below(figure)
     caption = (
         f"{question.name}: the test score from a few units, ranked on training data, with the "

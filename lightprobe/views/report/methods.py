@@ -13,7 +13,7 @@ from lightprobe.config import registry
 from lightprobe.store.choice import is_chosen_over_folds
 from lightprobe.store.files import natural_order
 from lightprobe.store.result import ASKED, LIKELIHOOD, PROMPTS, Result, describe_layer, is_mix
-from lightprobe.store.study import Study, value_name
+from lightprobe.store.study import Study, label_name, value_name
 from lightprobe.views.replies import replies_by_prompt
 from lightprobe.views.text import interventions_in, listed
 
@@ -39,8 +39,8 @@ def methods_paragraph(study: Study) -> str:
 
 
 def _on_models_and_data(study: Study) -> Iterator[str]:
-    cells, frame = study.cells, study.frame
-    tasks = "; ".join(study.defined.tasks[task] for task in frame["task"].unique())
+    cells = study.cells
+    tasks = "; ".join(dict.fromkeys(_target(study, cell) for cell in cells))
     last = [cells[index] for index in study.places.index[~study.places["is_earlier"]]]
     yield f"We probed {listed(map(_model, last))}, with frozen weights, for {tasks}."
     for run, course in study.courses.groupby("run"):
@@ -51,12 +51,17 @@ def _on_models_and_data(study: Study) -> Iterator[str]:
     ordinary = (Path(cell.config.data.background or "").name for cell in cells)
     sentence = "Separate parts of {} joined the training negatives and set the threshold."
     yield from _by_value(study, sentence, ordinary)
-    sentence = "Vectors were pooled by the rule '{}' in place of the mean."
+    sentence = "Vectors were pooled by taking the {}."
     yield from _by_key(study, sentence, "backbone.pooling", default="mean")
     yield from _by_key(
         study, "The tokens that were read were chosen by the rule '{}'.", "data.tokens"
     )
     yield from _by_key(study, "Each split or word list was cut to at most {} items.", "data.limit")
+
+
+def _target(study: Study, cell: Result) -> str:
+    task, label = cell.config.task, label_name(cell)
+    return study.defined.tasks[task] if label == task else f'the label "{label}"'
 
 
 def _on_templates(study: Study) -> Iterator[str]:
@@ -138,9 +143,8 @@ def _on_splits(study: Study) -> Iterator[str]:
         yield f"Cross-validated probes were scored on {folds} folds."
     sentence = "Each value of {} was a fold, so every test was of an unseen source."
     yield from _by_key(study, sentence, "data.source_column")
-    sentence = "Tests on other files used a final fit to all rows, less any dev share for Adam."
-    refitted = (is_chosen_over_folds(cell) and cell.config.data.transfer for cell in cells)
-    yield from _where(study, sentence, refitted)
+    sentence = "Tests on other files used a final fit to {}."
+    yield from _by_value(study, sentence, map(_final_fit, cells))
     sentence = "Rows that share a value of {} were split and resampled together."
     yield from _by_key(study, sentence, "data.group_column")
     sentence = (
@@ -150,11 +154,17 @@ def _on_splits(study: Study) -> Iterator[str]:
     yield from _where(study, sentence, map(_finds_related_rows, cells))
 
 
+def _final_fit(cell: Result) -> str:
+    if not (is_chosen_over_folds(cell) and cell.config.data.transfer):
+        return ""
+    return "all rows but a dev share" if cell.config.probe.solver == "adam" else "all rows"
+
+
 def _folds(cell: Result) -> str:
     data, run = cell.config.data, len(cell.folds)
     if data.run_folds:
         return f"{data.run_folds} of {data.folds}"
-    return f"{run} of {run}" if run else ""
+    return str(run or "")
 
 
 def _finds_related_rows(cell: Result) -> bool:
@@ -223,7 +233,7 @@ def _on_software(study: Study) -> Iterator[str]:
     origins = [cell.provenance for cell in study.cells]
     versions = [" ".join(package) for origin in origins for package in origin.versions.items()]
     devices = listed(origin.device for origin in origins)
-    yield f"The software was {listed(versions, most=None)}, run on: {devices}."
+    yield f"The software was {listed(versions, most=None)}, on {devices}."
 
 
 def _values(column: pd.Series) -> str:

@@ -27,13 +27,9 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.question import (
-    Line,
-    Question,
-    questions_of,
-)
+from lightprobe.views.report.question import Line, Question, questions_of
 from lightprobe.views.report.spelling_paper import predicts_lengths
-from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, ReportTable, table_from
+from lightprobe.views.report.table_formats import MAX_TABLES_OF_A_KIND, ReportTable, table_from
 
 MAX_TEXT = 160
 CONTEXT_WORDS = 6
@@ -93,10 +89,7 @@ def confident_errors(study: Study) -> Iterator[ReportTable]:
         wrong.sort(key=lambda answer: -answer.probability)
         columns = [name.capitalize() for name in Answer._fields]
         rows = [dict(zip(columns, answer, strict=True)) for answer in wrong[:MAX_ERRORS]]
-        best = question.best
-        caption = (
-            f"{best.question} from {best.label}, layer {best.layer}: the most confident errors."
-        )
+        caption = f"{question.best_title}: the most confident errors."
         yield from table_from(f"errors-{count}", caption, rows)
 
 

@@ -18,10 +18,8 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.question import (
-    Question,
-)
-from lightprobe.views.report.table import ReportTable, table_from
+from lightprobe.views.report.question import Question
+from lightprobe.views.report.table_formats import ReportTable, table_from
 
 SURFACE_COLUMNS = {
     "Length MSE": ("length", "mse"),

@@ -5,16 +5,13 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from lightprobe.metrics import places_for, rounded, written
 from lightprobe.store.choice import Choice, tied_places
 from lightprobe.store.frames import varied_keys
 from lightprobe.store.study import Study, value_name
-from lightprobe.views.report.question import (
-    questions_of,
-)
-from lightprobe.views.report.table import MAX_TABLES_OF_A_KIND, ReportTable, table_from
+from lightprobe.views.report.question import questions_of
+from lightprobe.views.report.table_formats import MAX_TABLES_OF_A_KIND, ReportTable, table_from
 from lightprobe.views.text import (
-    places_for,
-    rounded,
     rounded_interval,
     shown_lists,
     source_rows,
@@ -31,7 +28,7 @@ def models(study: Study) -> Iterator[ReportTable]:
             "Model": row.label,
             "Layer": row.layer,
             "Setting": row.setting,
-            "Metric": row.headline,
+            "Metric": written(row.headline),
             "Score": with_deviation(row.score, row.score_seed_sd, places_for(row.low, row.high)),
             "95% interval": rounded_interval(row.low, row.high),
             **_choice_columns(study.choices[row.question, row.model], row.low, row.high),
@@ -71,7 +68,7 @@ def _choice_columns(choice: Choice, low: float, high: float) -> dict[str, Any]:
 
 def baselines(study: Study) -> Iterator[ReportTable]:
     rows = [
-        {"Task": row.question, "Model": row.label, "Metric": row.headline}
+        {"Task": row.question, "Model": row.label, "Metric": written(row.headline)}
         | {"Probe": rounded(cell.score, row.low, row.high), "Baseline": name}
         | {"Its score": rounded(rival.metrics[row.headline], row.low, row.high)}
         | {"The probe's lead": with_interval(lead.value, *lead.interval)}
@@ -107,7 +104,9 @@ def by_quantity(study: Study) -> Iterator[ReportTable]:
             "Quantity": name,
             "R2": rounded(scores.metrics["r2"], *scores.intervals["r2"]),
             "95% interval": rounded_interval(*scores.intervals["r2"]),
-            "Text only": scores.text_only.metrics.get("r2") if scores.text_only else None,
+            "Text only": rounded(rival.metrics["r2"], *scores.intervals["r2"])
+            if (rival := scores.text_only) and "r2" in rival.metrics
+            else "",
         }
         for row in study.leading.itertuples()
         for name, scores in study.cells[row.cell].heads.items()
@@ -138,7 +137,7 @@ def cell_table(study: Study) -> ReportTable:
     rows: list[dict[str, Any]] = [
         {"task": row["task"], "model": row["model"], "layer": row["layer"]}
         | {key: value_name(cell[key]) for key in keys}
-        | {"metric": row["headline"]}
+        | {"metric": written(row["headline"])}
         | {key: row[key] for key in ("score", "low", "high", "baseline")}
         | {"text only": row["text_only"]}
         | {f"on {name}": row.get(test) for test, name in study.transfers.items()}

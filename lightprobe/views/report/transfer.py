@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lightprobe.metrics import rounded, written
 from lightprobe.store.choice import best_first, transfers_of
 from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
@@ -22,15 +23,9 @@ from lightprobe.views.drawing import (
     panels,
     short,
 )
-from lightprobe.views.report.question import (
-    Question,
-    along_layers,
-)
-from lightprobe.views.report.table import ReportTable, table_from
-from lightprobe.views.text import (
-    rounded,
-    with_interval,
-)
+from lightprobe.views.report.question import Question, along_layers
+from lightprobe.views.report.table_formats import ReportTable, table_from
+from lightprobe.views.text import with_interval
 
 MAX_ROWS = 20
 
@@ -53,7 +48,7 @@ def by_layer(question: Question) -> Iterator[Plot]:
         line_with_band(axes, rows["layer"], scores, line_style(index), short(name))
     if best.headline == "auroc":
         axes.axhline(0.5, label="chance", **GREY)
-    axes.set(title=short(best.label), ylabel=best.headline)
+    axes.set(title=short(best.label), ylabel=written(best.headline))
     layer_axis(axes)
     legend_below(figure)
     caption = f"{question.name}: each layer's probe on further tests. Bands are 95% intervals."
@@ -74,7 +69,9 @@ def matrices(study: Study) -> Iterator[Plot]:
         order = [*study.transfers.values()]
         places = [[*order, name].index(name) for name in scores.index]
         figure = _draw_matrix(scores.iloc[np.argsort(places, kind="stable")], headline)
-        caption = f"Transfer of {label}: the {headline} of each probe at its chosen layer."
+        caption = (
+            f"Transfer of {label}: the {written(str(headline))} of each probe at its chosen layer."
+        )
         yield Plot(f"transfer-matrix-{count}", caption, figure)
 
 
@@ -98,7 +95,7 @@ def _draw_matrix(scores: pd.DataFrame, headline: str) -> Figure:
             axes.text(x, y, f"{value:.2f}", ha="center", va="center", c="w" if is_dark else "k")
     axes.set_xticks(range(scores.shape[1]), map(short, scores.columns), rotation=30, ha="right")
     axes.set_yticks(range(len(scores)), scores.index)
-    axes.set(title=headline, xlabel="tested on", ylabel="trained on")
+    axes.set(title=written(headline), xlabel="tested on", ylabel="trained on")
     axes.grid(False)
     return figure
 
@@ -119,6 +116,6 @@ def transfer_table(study: Study) -> Iterator[ReportTable]:
         if tests:
             about = {"Task": row.question, "Model": row.label, "Layer": row.layer}
             score = rounded(row.score, row.low, row.high)
-            rows.append(about | {"Metric": row.headline, "Own test": score} | tests)
+            rows.append(about | {"Metric": written(row.headline), "Own test": score} | tests)
     caption = "Transfer: each probe, at its chosen layer, on each further test."
     return table_from("transfer", caption, rows)

@@ -7,18 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Arc
 
-from lightprobe.views.drawing import (
-    COLOURS,
-    PAGE,
-    Plot,
-    Style,
-    legend_below,
-    short,
-)
-from lightprobe.views.report.question import (
-    Line,
-    Question,
-)
+from lightprobe.views.drawing import COLOURS, PAGE, Plot, Style, legend_below, short
+from lightprobe.views.report.question import Line, Question
 
 ARROWS: dict[str, Style] = {
     "right": {"color": COLOURS[0]},

@@ -12,8 +12,9 @@ from datamodules.tables.neighbours import MANY_NEAR_DUPLICATES
 from lightprobe.config import registry
 from lightprobe.config.schema import DEFAULTS
 from lightprobe.interventions.erase import is_still_read
+from lightprobe.metrics import written
 from lightprobe.store.evidence import Evidence
-from lightprobe.views.text import interventions_in
+from lightprobe.views.text import interventions_in, with_interval
 from lightprobe.views.warnings.judging import Note
 from probes.metrics.thresholds import describe_shortfall
 
@@ -50,7 +51,7 @@ def small_test_set(test: Evidence) -> Iterator[str]:
         yield f"The test set has only {size} {unit}, so the score is rough. {advice}"
     elif units < FEW_TEST_ITEMS and test.headline.name == "auroc":
         yield (
-            f"The auroc rests on only about {units // 2} independent rows of the rarer class, so "
+            f"The AUROC rests on only about {units // 2} independent rows of the rarer class, so "
             f"it is rough. {advice}"
         )
 
@@ -130,11 +131,10 @@ def near_duplicates(test: Evidence) -> Iterator[str]:
         name, counts = test.headline.name, test.results.counts
         rows, whole = counts[f"{unseen}_examples"], counts[f"{test.split}_examples"]
         if name in scores.intervals and 1 - rows / whole > MUCH_REPEATED:
-            low, high = scores.intervals[name]
             yield (
                 f"{1 - rows / whole:.0%} of the rows share a group with training, and memory of "
-                f"those can raise or reverse the score. On the other {rows:,}, the {name} is "
-                f"{scores.metrics[name]:.3f} ({low:.3f} to {high:.3f})."
+                f"those can raise or reverse the score. On the other {rows:,}, the "
+                f"{written(name)} is {with_interval(scores.metrics[name], *scores.interval(name))}."
             )
     elif test.leak.near_duplicates > MANY_NEAR_DUPLICATES:
         advice = " Name a column that such rows share as data.group_column."
@@ -232,7 +232,7 @@ def label_not_erased(test: Evidence) -> Iterator[str]:
     erase = test.results.interventions.get("erase")
     if test.split == "test" and erase and is_still_read(erase):
         yield (
-            f"After erasing, a fresh linear probe still gets {erase['fresh_metric']} "
+            f"After erasing, a fresh linear probe still gets {written(erase['fresh_metric'])} "
             f"{erase['fresh_score']:.3f}, where a constant gets {erase['fresh_constant']:.3f}. The "
             "damage may understate how much the model relies on the label."
         )

@@ -10,7 +10,7 @@ from chats import chat_model  # noqa: F401
 from plain_hooks import load
 
 from backbones.hf.generation import HuggingFaceGenerator
-from lightprobe.cli import main
+from lightprobe.cli import build_parser, main
 from lightprobe.config.cells import load_experiment
 
 CITIES = ["Oslo", "Lima, the old", "Oslo", 'a "big" one']
@@ -61,7 +61,9 @@ def test_a_chat_model_is_asked_through_its_template_and_graded(answer, chat_mode
 def test_a_stopped_run_goes_on_and_keeps_every_column(answer, tmp_path, monkeypatch, capsys):
     assert answer("backbone.max_tokens=1", out="whole.csv") == 0
     advised = shlex.split(capsys.readouterr().out.splitlines()[-1])
-    assert load_experiment(advised[3], advised[4:]).configs[0].data.text_column == "question"
+    args, overrides = build_parser().parse_known_args(advised[1:])
+    data = load_experiment(args.config, [*args.settings, *overrides]).configs[0].data
+    assert (data.train, data.text_column) == (str(tmp_path / "whole.csv"), "question")
     generate, asked = HuggingFaceGenerator.generate, []
 
     def stopping(self, prompts, *arguments):

@@ -36,7 +36,7 @@ def test_the_demonstration_prints_accuracy_baseline_mdl_and_dibs(call):
     results = lightprobe.load_results("out")
     assert status == 0
     assert results["metrics"]["accuracy"] > 0.7
-    assert re.search(rf"accuracy +{results['metrics']['accuracy']:.4f} .* majority", printed)
+    assert re.search(rf"accuracy +{results['metrics']['accuracy']:.3f} .* majority", printed)
     assert re.search(
         r"(?s)DIBS +\d.*MDL online bits +\d.*demonstration.*--config pos_distilgpt2", printed
     )

@@ -77,9 +77,9 @@ def test_the_nested_score_leads_everywhere_and_each_cell_keeps_its_own():
     [row] = pd.read_csv("out/summary.csv").query("best_layer").to_dict("records")
     assert (row["auroc"], row["layer_score"]) == pytest.approx((auroc, alone))
     assert pd.read_csv("out/results.csv")["auroc"].max() == pytest.approx(alone)
-    assert f"auroc {auroc:.2f} (95% interval {low:.2f} to {high:.2f})" in (shown := printed(done))
-    assert f"chosen, nested  {alone:.4f}" in shown
-    assert f"reaches auroc {auroc:.2f} ({low:.2f} to {high:.2f})" in done.report().read_text()
+    assert f"AUROC {auroc:.2f} (95% interval {low:.2f} to {high:.2f})" in (shown := printed(done))
+    assert f"chosen, nested  {alone:.2f}" in shown
+    assert f"reaches AUROC {auroc:.2f} ({low:.2f} to {high:.2f})" in done.report().read_text()
 
     for folder in done.folders:  # Without resamples, the saved layer's interval is moved.
         (folder / "resamples.safetensors").unlink()
@@ -132,7 +132,7 @@ def test_models_are_compared_across_their_tied_layers(capsys):
                 f"told from {second}." in text
                 for first, second in [(base, tuned), (tuned, base)]
             )
-    ranges = re.findall(r"the tied get ([\d.]+) to (\d\.\d+)", printed(done))
+    ranges = re.findall(r"that are tied get ([\d.]+) to (\d\.\d+)", printed(done))
     assert pytest.approx([low, high], abs=0.005) in [[*map(float, ends)] for ends in ranges]
 
 

@@ -39,7 +39,7 @@ def test_models_meet_at_their_chosen_layers_and_on_the_transfer_file(capsys):
     capsys.readouterr()
     for flags, rows in (([], 2), (["--all-pairs"], 55)):
         assert main(["compare", "base", "tuned", *flags]) == 0
-        assert capsys.readouterr().out.count("auroc") == rows
+        assert capsys.readouterr().out.count("AUROC") == rows
 
 
 def test_the_chosen_layer_meets_the_rest_and_pays_for_its_choice():

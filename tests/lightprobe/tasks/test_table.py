@@ -220,8 +220,8 @@ def test_a_transfer_file_of_one_class_is_named_with_its_accuracy():
     Path("b.csv").write_text("text,label\n" + "".join(f"{stem}ted,yes\n" for stem in STEMS))
     results = table("data.train=a.csv data.transfer=[b.csv]")
     [message] = [w["message"] for w in results["warnings"] if w.get("test")]
-    assert message.startswith("On b.csv: There is no auroc")
-    assert "accuracy is 1.000" in message
+    assert message.startswith("On b.csv: There is no AUROC")
+    assert "accuracy is 1.00" in message
 
 
 @pytest.mark.slow
@@ -250,4 +250,4 @@ def test_a_transfer_that_only_memory_reverses_is_at_chance_on_unseen_groups():
     assert unseen["intervals"]["auroc"][0] < 0.5 < unseen["intervals"]["auroc"][1]
     [message] = [w["message"] for w in results["warnings"] if w["code"] == "near_duplicates"]
     assert "90% of the rows share a group with training" in message
-    assert f"On the other 20, the auroc is {unseen['metrics']['auroc']:.3f}" in message
+    assert f"On the other 20, the AUROC is {unseen['metrics']['auroc']:.2f} (" in message

@@ -1,18 +1,25 @@
 """What every view opens with, on labels that are planted in known layers."""
 
+import json
+import re
+import warnings
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from planted_rows import PLANTED_ROWS, write_rows
 
 import lightprobe
+from backbones import UserError
+from lightprobe.cli import main
+from lightprobe.inference.saved_probe import SavedProbe
 from lightprobe.store.study import Study
 from lightprobe.views.answer import answer_of_run, answers
-from lightprobe.views.chart import chart
+from lightprobe.views.chart import chart, layer_charts
 from lightprobe.views.report.findings import cautions
 from lightprobe.views.report.methods import methods_paragraph
-from lightprobe.views.report.table import latex_text
-from lightprobe.views.terminal import plain_console, show_study, table_of
+from lightprobe.views.report.table_formats import latex_text
+from lightprobe.views.terminal import plain_console, show_results, show_study, table_of
 from lightprobe.views.text import with_interval
 
 
@@ -60,11 +67,73 @@ def test_the_methods_say_what_holds_for_only_some_cells(run):
 
 
 def test_the_chart_marks_the_chosen_layers_bar():
-    assert chart({0: 0.5, 1: 0.5, 2: 1, 3: 0.75}, 2, (0.5, 1), height=2).splitlines() == [
+    scale = {0.5: "0.50", 1: "1.00"}
+    assert chart({0: 0.5, 1: 0.5, 2: 1, 3: 0.75}, 2, scale, height=2).splitlines() == [
         "1.00         ████▁▁▁▁",
         "0.50 ▁▁▁▁▁▁▁▁████████",
         "     0       ^ 2 3",
     ]
+
+
+def test_layers_that_score_the_same_get_a_line_in_place_of_a_chart(run):
+    [line] = layer_charts(Study(run("backbone.name=m_9_9_9_9").output))
+    assert re.fullmatch(r"AUROC by layer of m_9_9_9_9: 1\.0+ at all 4 layers", line)
+
+
+def test_every_view_gives_a_score_the_same_name_and_digits(run, capsys):
+    done = run("backbone.name=m_0_0_0_0")
+    low, high = done.best.interval("auroc")
+    assert high - low > 0.1
+    capsys.readouterr()
+    show_study(study := Study(done.output), plain_console())
+    show_results(done.best, plain_console())
+    assert main(["compare", "out"]) == 0
+    shown = capsys.readouterr().out + repr(done)
+    assert f"The AUROC of {done.best.score:.2f} is not clearly better" in shown
+    assert f"{done.best.score:.3f}" not in shown
+    assert not re.search(r"auroc|0\.500", shown)
+    assert "Differences that are clear (p_corrected under 0.05): 0 of 3.\n\nfirst" in shown
+    assert 'for the label "truth"' in methods_paragraph(study)
+
+
+def test_a_studys_folder_stands_for_its_chosen_probe(run):
+    done = run("backbone.name=m_0_5_0")
+    probe = lightprobe.load_probe("out")
+    assert probe.record.model.layer == 1
+    assert probe.direction.equal(done.probe.direction)
+    probe.save("out")
+    with pytest.raises(UserError, match="several probes"):
+        lightprobe.load_probe("out")
+
+
+def test_files_of_classes_name_the_question(run):
+    rows = pd.read_csv("cities.csv")
+    for name, truth in zip(("calm", "angry"), sorted(set(rows["truth"])), strict=True):
+        rows.loc[rows["truth"] == truth, ["text"]].to_csv(f"{name}.csv", index=False)
+    files = "data.train={calm: calm.csv, angry: angry.csv}"
+    done = run("backbone.name=m_0_5", files, "data.label_column=label")
+    assert repr(done).startswith('angry vs calm, angry.csv+calm.csv\n"angry vs calm" can be read')
+
+
+def test_predict_prints_no_escape_code(run, monkeypatch, capsys):
+    run("backbone.name=m_5")
+    odd = "a\x1b[2J\x9b\x7fb"
+    row = {"id": odd, "text": pd.read_csv("cities.csv")["text"][0]}
+    Path("new.jsonl").write_text(json.dumps(row))
+    predict = SavedProbe.predict
+
+    def warning(*arguments, **options):
+        warnings.warn(odd, stacklevel=1)
+        return predict(*arguments, **options)
+
+    monkeypatch.setattr(SavedProbe, "predict", warning)
+    capsys.readouterr()
+    with warnings.catch_warnings(action="always"):
+        assert main(["predict", "out", "new.jsonl"]) == 0
+    out, err = capsys.readouterr()
+    assert r"Warning: a\x1b[2J\x9b\x7fb" in err
+    assert json.loads(out)["id"] == odd
+    assert (out + err).replace("\n", "").isprintable()
 
 
 def test_escape_codes_stay_text(capsys):

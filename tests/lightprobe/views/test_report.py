@@ -20,7 +20,7 @@ from lightprobe.store.study import Study
 from lightprobe.views import drawing
 from lightprobe.views.report.build import study_tables
 from lightprobe.views.report.dibs_paper import agreement, quartile_of
-from lightprobe.views.report.table import ReportTable
+from lightprobe.views.report.table_formats import ReportTable
 
 ODD = ["<script>alert(1)", "=1+1", "a_b% $x^2$ & [#]"]
 

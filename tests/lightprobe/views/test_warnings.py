@@ -79,7 +79,8 @@ def test_the_twin_is_put_in_words_only_where_the_model_clearly_beats_it(quick):
 
     results, text = sentence("backbone.kind=trees")
     twin = results["controls"]["random"]["metrics"]["uuas"]
-    assert f"is {results['metrics']['uuas']:.3f} on the model and {twin:.3f} on its" in text
+    said = re.search(r"UUAS is (\S+) on the model and (\S+) on its", text).groups()
+    assert [*map(float, said)] == pytest.approx([results["metrics"]["uuas"], twin], abs=0.005)
     results, text = sentence("backbone.init=random")
     assert not text
     assert "not_above_random" in codes(results)
@@ -115,7 +116,7 @@ def test_a_long_study_shows_its_best_layers_and_their_warnings(quick, capsys, mo
     done = lightprobe.run(SOLVED, overrides.split())
     terminal.show_study(Study(done.output, done.folders), plain_console())
     shown = capsys.readouterr().out
-    assert len(re.findall(r"^[01] .* 1\.0000 ", shown, re.M)) == 2
+    assert len(re.findall(r"^[01] .* 1\.00+ ", shown, re.M)) == 2
     assert "Each row is at its chosen layer" in shown
     assert "Warning" not in shown
     assert sum("not_above_baseline" in codes(cell) for cell in done.results) == 2

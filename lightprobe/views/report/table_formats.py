@@ -7,8 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from lightprobe.metrics import number
 from lightprobe.store.frames import csv_text
-from lightprobe.views.text import number, printable
+from lightprobe.views.text import printable
 
 MAX_TABLES_OF_A_KIND = 8
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
