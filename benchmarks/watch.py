@@ -7,6 +7,7 @@ the machine slows both. With `--control` neither is watched, which shows what is
 
 import argparse
 import math
+import os
 import tempfile
 import threading
 import time
@@ -132,6 +133,8 @@ if __name__ == "__main__":
     parser.add_argument("--control", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):  # Both replies then have the same core, and its noise.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as folder:
