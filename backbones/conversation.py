@@ -63,7 +63,8 @@ class Conversation:
     @classmethod
     def of_turns(cls, user: str, assistant: str | None = None) -> Self:
         turns = {"user": user, "assistant": assistant}
-        return cls([{"role": role, "content": x} for role, x in turns.items() if x is not None])
+        given = {role: text for role, text in turns.items() if text is not None}
+        return cls([{"role": role, "content": text} for role, text in given.items()])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Conversation) and str(self) == str(other)

@@ -25,16 +25,10 @@ class LstmSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("layers", "hidden", "epochs", "batch_size", "bptt", "lr", "min_count"):
-            self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
-        self._require("dropout", 0 <= self.dropout < 1, "at least 0 and below 1")
-        self._require("samples", self.samples >= 0, "at least 0")
-        self._require("max_vocab", self.max_vocab > 2, "above 2")
-        self._require("seed", 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
-
-    def _require(self, name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise UserError(f"--{name.replace('_', '-')} is {getattr(self, name)}, not {rule}.")
+        _check(self, "layers", "hidden", "epochs", "batch_size", "bptt", "lr", "min_count")
+        _require(self, "dropout", 0 <= self.dropout < 1, "at least 0 and below 1")
+        _require(self, "samples", self.samples >= 0, "at least 0")
+        _require(self, "max_vocab", self.max_vocab > 2, "above 2")
 
 
 @dataclass(frozen=True)
@@ -52,8 +46,15 @@ class SkipGramSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("dim", "window", "epochs", "min_count", "buckets", "workers"):
-            if (value := getattr(self, name)) < 1:
-                raise UserError(f"--{name.replace('_', '-')} is {value}, not above 0.")
-        if not 0 <= self.seed < 2**32:
-            raise UserError(f"--seed is {self.seed}, not from 0 to 2^32 - 1.")
+        _check(self, "dim", "window", "epochs", "min_count", "buckets", "workers")
+
+
+def _check(settings: LstmSettings | SkipGramSettings, *positive: str) -> None:
+    for name in positive:
+        _require(settings, name, 0 < getattr(settings, name) < math.inf, "above 0")
+    _require(settings, "seed", 0 <= settings.seed < 2**32, "from 0 to 2^32 - 1")
+
+
+def _require(settings: object, name: str, holds: bool, rule: str) -> None:
+    if not holds:
+        raise UserError(f"--{name.replace('_', '-')} is {getattr(settings, name)}, not {rule}.")

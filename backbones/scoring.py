@@ -20,7 +20,7 @@ NO_WORD = -1
 Floats = NDArray[np.float64]
 
 
-class Prompt(NamedTuple):
+class ProbedText(NamedTuple):
     text: Text
     words: tuple[int, int]
     """The half-open range of its words that a probe reads."""
@@ -46,7 +46,7 @@ class TokenLosses(NamedTuple):
 
 def answer_bits(
     editor: Editor,
-    prompts: Sequence[Prompt],
+    prompts: Sequence[ProbedText],
     answers: Sequence[str],
     edits: Sequence[Edit],
     pooling: str,

@@ -27,7 +27,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from backbones import HuggingFaceBackbone, Text
 from backbones.editor import Edit
-from backbones.scoring import Prompt, answer_bits, token_losses
+from backbones.scoring import ProbedText, answer_bits, token_losses
 from datamodules import load_table, load_treebank
 from probes import Eraser
 
@@ -137,7 +137,7 @@ def steering(rows: int) -> Race:
         for strength in STRENGTHS
         for direction in (step, random * step.norm() / random.norm())
     ]
-    prompts = [Prompt(text, (0, len(text.words))) for text in test]
+    prompts = [ProbedText(text, (0, len(text.words))) for text in test]
     backbone.editor(CPU).load()
     return (
         lambda: np.diff(answer_bits(backbone.editor(CPU), prompts, ANSWERS, edits, "last"))[..., 0],

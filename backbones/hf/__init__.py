@@ -8,7 +8,7 @@
     2. States     forward, over states, sites and sharing
     3. Vectors    pooling
     Edits         editor and live_editing, over edit_points and hooks
-    Watching      live_reading, over open_blocks; growing_text
+    Watching      live_reading, over open_blocks; growing_text, over marker_trials
     Replies       generation
 
 Making tokens needs no weights, and running the model sees no string.

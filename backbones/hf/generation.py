@@ -17,6 +17,7 @@ from backbones.generator import Generator, Reply, Shift
 from backbones.hf.live_editing import editing_live
 from backbones.hf.sites import Site
 from backbones.hf.token_reader import HuggingFaceTokenReader
+from backbones.hf.tokenizer import ids_named_by
 from backbones.text import Text
 from lightprobe_core.errors import UserError
 
@@ -70,8 +71,7 @@ class HuggingFaceGenerator(Generator):
     def _end_ids(self) -> list[int]:
         """A chat model ends its turn with a token that only one of these may name."""
         sources = self.load().generation_config, self.reader.tokenizer
-        named = [source.eos_token_id for source in sources if source.eos_token_id is not None]
-        return sorted({id_ for ids in named for id_ in np.ravel(ids).tolist()})
+        return sorted(ids_named_by(sources, "eos_token_id"))
 
     def _replies(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, shift: Shift | None

@@ -201,7 +201,7 @@ def _not_copied(model: nn.Module) -> Iterator[tuple[int, object]]:
 def _belongs(value: object, module: nn.Module) -> bool:
     """A callable does if it is the module's `forward`, as accelerate's and a kernel's are."""
     if isinstance(value, MethodType):
-        return value is vars(module).get("forward") and value.__self__ is module
+        return value.__self__ is module and value is vars(module).get("forward")
     return not isinstance(value, partial) or value is vars(module).get("forward")
 
 

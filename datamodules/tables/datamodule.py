@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -158,13 +158,18 @@ class Pooler:
         return cached[:].reshape(len(located.words), -1)
 
 
-class TableOptions(BatchOptions, total=False):
+class RowOptions(TypedDict, total=False):
+    """Which tokens of a row are read, and how they are pooled: `Locator`'s arguments."""
+
     pooling: str
     tokens: str | None
     generation_prompt: bool
     chat: bool
     system: str | None
     template_kwargs: dict[str, Any]
+
+
+class TableOptions(BatchOptions, RowOptions, total=False):
     max_unknown: float
     keeps_words: bool
 

@@ -6,7 +6,6 @@ Training and the record take these from the same functions, so a saved probe rea
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from backbones.base import Backbone
 from datamodules.classes import Labelled
+from datamodules.tables.datamodule import RowOptions
 from datamodules.tables.locating import ATTENTION
 from datamodules.treebanks.annotations import marks_spans
 from datamodules.vectors.examples import Examples
@@ -91,17 +91,7 @@ def _describe_model(config: Config, backbone: Backbone, unit: Unit) -> Model:
     )
 
 
-class RowOptions(TypedDict):
-    pooling: str
-    tokens: str | None
-    generation_prompt: bool
-    chat: bool
-    system: str | None
-    template_kwargs: dict[str, Any]
-
-
 def row_options(config: Config) -> RowOptions:
-    """Which tokens of a row are read, and how they are pooled: `Locator`'s arguments."""
     attends = registry.probe_entry(config.probe.kind).pools_tokens
     data = config.data
     return {

@@ -10,7 +10,7 @@ import torch
 
 from backbones.editor import Editor
 from backbones.ranges import Integers, members_of, ranges_of, sizes_of
-from backbones.scoring import Prompt
+from backbones.scoring import ProbedText
 from backbones.text import Text
 from datamodules.base import ProbeDataModule
 from datamodules.tables.datamodule import TableDataModule
@@ -120,7 +120,7 @@ class Passages:
     """[texts]: what the bootstrap draws."""
     classes: Integers
     """[words], with the texts laid end to end. `NO_TARGET` where a word has no class."""
-    prompts: list[Prompt] = field(default_factory=list)
+    prompts: list[ProbedText] = field(default_factory=list)
     """For each row of a table."""
     has_chats: bool = False
 
@@ -146,11 +146,11 @@ def _table_passages(data: TableDataModule) -> Passages:
     classes = np.full(text_ranges[-1, 1], NO_TARGET)
     if data.classes and len(data.subtasks) == 1:
         classes[members_of(words)] = data.labels["test"].repeat(sizes_of(words))
-    within = (words - text_ranges[text_of_row, :1]).tolist()
+    within = zip(text_of_row, (words - text_ranges[text_of_row, :1]).tolist(), strict=True)
     return Passages(
         [located.texts[index] for index in tested],
         group_numbers(rows)[first_rows],
         classes[members_of(text_ranges[tested])],
-        [Prompt(located.texts[n], (a, b)) for n, (a, b) in zip(text_of_row, within, strict=True)],
+        [ProbedText(located.texts[text], (start, stop)) for text, (start, stop) in within],
         data.locator.chat or any(row.chat for row in rows),
     )

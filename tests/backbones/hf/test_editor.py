@@ -13,12 +13,12 @@ from backbones.editor import Edit
 from backbones.hf.edit_points import find_edit_points
 from backbones.hf.hooks import HookPoint
 from backbones.hf.states import StateReader
-from backbones.scoring import NO_WORD, Prompt, answer_bits, token_losses
+from backbones.scoring import NO_WORD, ProbedText, answer_bits, token_losses
 from datamodules.tables.locating import Locator
 from datamodules.tables.rows import Row
 
 TEXTS = [Text.from_words(line.split()[:n]) for line, n in zip(CORPUS, (9, 8, 3), strict=False)]
-PROMPTS = [Prompt(text, (0, len(text.words))) for text in TEXTS]
+PROMPTS = [ProbedText(text, (0, len(text.words))) for text in TEXTS]
 LAYERS = range(BLOCKS + 1)
 REFUSED = {"t5": "encoder-decoder", "gemma2_both_ways": "neither", "gemma3_both_ways": "neither"}
 pytestmark = pytest.mark.slow
@@ -138,7 +138,7 @@ def test_a_pair_keeps_its_token_types(tiny_models):
     row = Row("The cat\nthe dog", (0, 15), "a", "row", pair=("The cat", "the dog"))
     text, [words] = Locator(backbone).read(row)
     bits = answer_bits(
-        backbone.editor(CPU), [Prompt(text, words)], [" is"], [Edit(2, turn)], "mean"
+        backbone.editor(CPU), [ProbedText(text, words)], [" is"], [Edit(2, turn)], "mean"
     )
     given = tokenizer("The cat", "the dog [MASK]", return_token_type_ids=True)
     types = torch.tensor([given["token_type_ids"]])
@@ -181,7 +181,7 @@ def test_a_long_text_is_scored_in_windows(tiny_models, start_token):
     log_p = log2_p(model, ids, 2, turn, range(start_token, WINDOW))
     assert found.bits[1, -1] == close(-log_p[-2, ids[-1]])
     with pytest.raises(UserError, match="cannot see both"):
-        answer_bits(editor, [Prompt(text, (0, 1))], [" is"], [], "last")
+        answer_bits(editor, [ProbedText(text, (0, 1))], [" is"], [], "last")
 
 
 def test_no_work_is_done_twice(tiny_models):

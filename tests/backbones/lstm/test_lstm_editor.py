@@ -8,7 +8,7 @@ from torch import nn
 
 from backbones import LstmBackbone, Text, UserError
 from backbones.editor import Edit
-from backbones.scoring import Prompt, answer_bits, token_losses
+from backbones.scoring import ProbedText, answer_bits, token_losses
 
 WORDS = ["<unk>", "<eos>", ".", "a", "b", "c"]
 TEXTS = [Text.from_words(letters) for letters in ("abcaz", "cbab", "b")]
@@ -64,7 +64,9 @@ def test_losses_are_those_of_a_stepwise_run(model, tmp_path, start, prefix):
 
 def test_an_answer_of_two_words_after_an_edited_span(model, tmp_path):
     editor = LstmBackbone(str(tmp_path)).editor(CPU)
-    bits = answer_bits(editor, [Prompt(TEXTS[1], (1, 3))], [" a c", "b"], [Edit(0, turn)], "mean")
+    bits = answer_bits(
+        editor, [ProbedText(TEXTS[1], (1, 3))], [" a c", "b"], [Edit(0, turn)], "mean"
+    )
     log_p = stepwise(model, [5, 4, 3, 4, 3], 0, [1, 2])
     assert bits[1, 0] == pytest.approx([log_p[3, 3] + log_p[4, 5], log_p[3, 4]], abs=1e-5)
     with pytest.raises(UserError, match="' z' is not in the vocabulary"):
