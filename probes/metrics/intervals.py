@@ -135,6 +135,13 @@ SHARES = re.compile(
     r"|.+_accuracy"
 )
 """The names of metrics that run from 0 to 1."""
+LIMITS = {
+    "log_loss": (0.0, math.inf),
+    "mse": (0.0, math.inf),
+    "spearman": (-1.0, 1.0),
+    "r2": (-math.inf, 1.0),
+}
+"""Of the others. `FOLD_STRETCH` could carry an interval past them."""
 FOLD_STRETCH = 1.3
 """Folds train on each other's test rows, which the bootstrap cannot see. That can double the
 variance, on noise, and adds nothing where the probe is stable. This holds 92% in either case."""
@@ -167,7 +174,8 @@ def score_interval(
         ).interval
     low, high = interval(_stretched(resampled, value, cross_validated), units[metric])
     if not SHARES.fullmatch(metric):
-        return [low, high]
+        least, most = LIMITS.get(metric, (-math.inf, math.inf))
+        return [max(low, least), min(high, most)]
     variance = partial(_share_variance, count=max(units[metric], 1))
     if metric == "auroc":
         rare = max(units[metric] / 2, 1)

@@ -198,3 +198,10 @@ def test_two_perfect_probes_may_yet_differ():
 def test_intervals_need_no_torch():
     code = "import sys, probes.metrics.intervals; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_an_interval_over_folds_holds_only_possible_values():
+    losses = np.linspace(0, 0.002, 1000)
+    low, high = score_interval("log_loss", 0.001, losses, {"log_loss": 12}, cross_validated=True)
+    assert (low, high > 0.002) == (0, True)
+    assert score_interval("r2", 0.999, 1 - losses, {"r2": 12}, cross_validated=True)[1] == 1
