@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -80,12 +80,39 @@ FROM_FIRST_SEED = [
     "step",
     "is_earlier",
 ]
-ASKED = {"method", *(name for name, key in FIELDS.items() if key.role == "question")}
+QUESTION_KEYS = {"method", *(name for name, key in FIELDS.items() if key.role == "question")}
 """These keys change the question, so that scores on either side of them do not compare."""
 FILE_KEYS = ("data.train", "data.name")
 """Their values name a question without the key."""
 MAX_NAMED_CLASSES = 3
 NOT_SETTINGS = {RUN, *(name for name, key in FIELDS.items() if key.role == "apart")}
+
+
+class ChosenRow(Protocol):
+    """A row of `Study.chosen`, as `itertuples` gives it. Its scores are means over seeds."""
+
+    place: int
+    """Its index in `Study.all_means`."""
+    cell: int
+    """The index of its first seed in `Study.cells`."""
+    control: str
+    """The random twin that it stands for, or "" for the cell's real probe."""
+    question: str
+    task: str
+    model: str
+    init: str
+    label: str
+    setting: str
+    layer: int | str
+    headline: str
+    score: float
+    low: float
+    high: float
+    score_seed_sd: float
+    seeds: int
+    baseline_name: str
+    baseline: float
+    text_only: float
 
 
 @dataclass(frozen=True)
@@ -201,7 +228,7 @@ class Study:
         return ranked.drop_duplicates(["question", "model"]).sort_values(["question", "model"])
 
     @cached_property
-    def best_of_questions(self) -> list[Any]:
+    def best_of_questions(self) -> list[ChosenRow]:
         """For each question, the best row of `leading`."""
         ranked = best_first(self.leading).drop_duplicates("question")
         return list(ranked.sort_values("question").itertuples())
@@ -252,20 +279,17 @@ class Study:
         names = pd.Series([test.removeprefix(TRANSFER) for test in found], dtype=object)
         return dict(zip(found, short_names(names), strict=True))
 
-    def is_own_test(self, cell: int, test: str) -> bool:
-        """Whether this transfer test is the training file, for which the test split stands."""
-        return self.cells[cell].is_training_file(test)
-
     def transfer_scores(
-        self, place: int, with_own: bool = True
+        self, place: int, with_training_file: bool = True
     ) -> Iterator[tuple[str, float, float, float]]:
         """For a row of `chosen`, each test's name, score and interval."""
         row = self.chosen.set_index("place").loc[place]
+        cell = self.cells[row["cell"]]
         for test, name in self.transfers.items():
-            if pd.notna(row[test]) and (with_own or not self.is_own_test(row["cell"], test)):
+            if pd.notna(row[test]) and (with_training_file or not cell.is_training_file(test)):
                 yield name, row[test], row[f"{test}.low"], row[f"{test}.high"]
 
-    def record(self, row: Any) -> Result | Rival:
+    def record(self, row: ChosenRow) -> Result | Rival:
         """The part of a `results.json` that a row stands for."""
         cell = self.cells[row.cell]
         return cell.controls[row.control] if row.control else cell
@@ -352,7 +376,7 @@ def _places(frame: pd.DataFrame, data: Sequence[str], targets: Sequence[str]) ->
     places = pd.DataFrame({"model": short, "question": "", "setting": "", "training": ""})
     for task, cells in frame.assign(data=data, model=short).groupby("task"):
         keys = [key for key in [*varied_keys(cells), "headline"] if key not in NOT_SETTINGS]
-        asked = telling_keys(cells, [*(k for k in keys if k in ASKED), "data"], ["task"])
+        asked = telling_keys(cells, [*(k for k in keys if k in QUESTION_KEYS), "data"], ["task"])
         others = telling_keys(cells, keys, ["model", "backbone.init", *asked])
         trainer_keys = [key for key in keys if key.startswith("trainer.")]
         training = telling_keys(cells, trainer_keys, ["task", *asked])

@@ -6,7 +6,6 @@ It says whether the label is there, what else would explain it, where it is, and
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from statistics import fmean
-from typing import Any
 
 from datamodules.formats.class_files import name_of_files
 from datamodules.splitting import TRANSFER
@@ -24,7 +23,7 @@ from lightprobe.store.result import (
     describe_place,
     file_name,
 )
-from lightprobe.store.study import Study, label_name
+from lightprobe.store.study import ChosenRow, Study, label_name
 from lightprobe.views.text import (
     hardest_source,
     interventions_in,
@@ -106,7 +105,7 @@ def place_and_setting(result: Result, setting: str) -> str:
     return joined(describe_place(result), *others)
 
 
-def _of_model(study: Study, row: Any) -> Iterator[str]:
+def _of_model(study: Study, row: ChosenRow) -> Iterator[str]:
     choice = study.choices[row.question, row.model]
     seeds = [cell.results for cell in choice.reported]
     of_model = study.means.query("question == @row.question and model == @row.model")

@@ -1,14 +1,13 @@
 """What a study found, in sentences."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
 from lightprobe.metrics import number, rounded, written
 from lightprobe.store.comparison import describe_models
 from lightprobe.store.files import describe_older
-from lightprobe.store.study import Study
+from lightprobe.store.study import ChosenRow, Study
 from lightprobe.views.answer import place_and_setting, reported_warnings
 from lightprobe.views.report.checkpoints import describe_courses
 from lightprobe.views.report.dibs_paper import describe_agreement
@@ -35,7 +34,7 @@ def _findings(question: Question) -> Iterator[str]:
     yield from describe_effects(question, MAX_MODELS)
 
 
-def _describe_model(question: Question, row: Any) -> str:
+def _describe_model(question: Question, row: ChosenRow) -> str:
     study, ends = question.study, (row.low, row.high)
     place = place_and_setting(study.cells[row.cell], row.setting)
     if len(question.means.query("model == @row.model and init == @row.init")) > 1:
@@ -58,7 +57,7 @@ def _describe_model(question: Question, row: Any) -> str:
             text += f" and the probe's lead is {with_interval(lead.value, *lead.interval)}."
     if hardest := hardest_source(cell):
         text += f" Each source was held out in turn. The hardest is {hardest}."
-    for name, score, low, high in study.transfer_scores(row.place, with_own=False):
+    for name, score, low, high in study.transfer_scores(row.place, with_training_file=False):
         text += f" On {name} it gets {with_interval(score, low, high)}"
         text += ", so it is reversed there." if row.headline == "auroc" and high < 0.5 else "."
     for twin in question.chosen[question.chosen["model"] == row.model].itertuples():

@@ -8,7 +8,7 @@ import pandas as pd
 
 from lightprobe.store.choice import best_first
 from lightprobe.store.result import Result, describe_place, is_mix
-from lightprobe.store.study import Study
+from lightprobe.store.study import ChosenRow, Study
 
 Line = dict[str, Any]
 """One line of `predictions.jsonl`."""
@@ -17,7 +17,7 @@ Line = dict[str, Any]
 class Question:
     """A task on some data, with its rows of `Study.means`, `chosen`, `leading` and `courses`."""
 
-    def __init__(self, study: Study, best: Any) -> None:
+    def __init__(self, study: Study, best: ChosenRow) -> None:
         self.study, self.name, self.headline = study, str(best.question), str(best.headline)
         self.means, self.chosen, self.leading, self.courses = (
             rows[rows["question"] == self.name]
