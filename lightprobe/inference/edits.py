@@ -23,8 +23,7 @@ def editing(
 ) -> Iterator[None]:
     """Apply `change` to the states that the probe reads. `widths` [layers] were its own model's."""
     model, layer, site = _probed_part(model, record, widths)
-    spares_first_token = record.texts.reads_chats and not record.texts.pools_first_token
-    with editing_live(model, layer, change, site, spares_first_token):
+    with editing_live(model, layer, change, site, record.texts.spares_first_token):
         yield
 
 

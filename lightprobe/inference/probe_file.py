@@ -59,6 +59,11 @@ class TextSettings:
     spans_inside_words: bool = False
     """Let a span that occurs once be a part of a word."""
 
+    @property
+    def spares_first_token(self) -> bool:
+        """Whether an edit leaves a text's first token alone, even if that is no start token."""
+        return self.reads_chats and not self.pools_first_token
+
 
 @dataclass(frozen=True)
 class Model:

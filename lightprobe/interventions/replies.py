@@ -50,10 +50,10 @@ def with_replies(
     step, strengths = probe.steering_step.cpu(), sorted(config.steer.strengths)
     steps = {False: step, True: random_steps(step, config.seed, 1)[0]}
     signed = sorted({sign * strength for strength in strengths for sign in (-1, 1)} - {0})
-    spares_first_token = texts.reads_chats and not texts.pools_first_token
     shifts: dict[tuple[float, bool], Shift | None] = {(0.0, False): None}
     for control, strength in product(steps, signed):
-        shifts[strength, control] = Shift(layer, strength * steps[control], spares_first_token)
+        shift = Shift(layer, strength * steps[control], texts.spares_first_token)
+        shifts[strength, control] = shift
     generator = generator_of(backbone, config.trainer.accelerator)
     found = _generate(generator, ids, _max_new_tokens(config), list(shifts.values()))
     replies = [

@@ -57,7 +57,8 @@ def make(run):
         texts = replace(record.texts, pooling=pooling, tokens=tokens, reads_chats=chats)
         read = replace(record.model, options=options, layer=None if layers else 2)
         record = replace(record, network=network, texts=texts, model=read, **changes)
-        probe = SavedProbe(record, [network.build()], None, trained.mean, torch.ones(width))
+        networks = [network.build() for _ in record.heads]
+        probe = SavedProbe(record, networks, None, trained.mean, torch.ones(width))
         generator = torch.Generator().manual_seed(0)
         for weight in probe.requires_grad_(False).parameters():
             weight.normal_(std=0.05 if layers and weight.ndim == 1 else 1, generator=generator)
@@ -161,6 +162,15 @@ def test_more_classes_and_a_quantity(make, model, tokenizer):
     assert watch.flagged is None
     with pytest.raises(UserError, match="two classes"):
         _ = watch.stop
+
+
+def test_each_label_column_has_its_own_score(make, model, tokenizer):
+    probe = make("attention", heads=["a", "b"], can_flag=False, has_positive=False)
+    with probe.watch(model) as watch:
+        feed(model, inputs_of(tokenizer, CHATS[:2]), first=30)
+    lines = [[*line["probability_of_yes"].values()] for line in probe.predict(CHATS[:2])]
+    assert_close(watch.scores[:, -1].sigmoid(), torch.tensor(lines))
+    assert (watch.scores[:, -1].diff().abs() > 0.01).all()
 
 
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"cache_implementation": "static"}])
