@@ -16,7 +16,7 @@ from backbones.base import Backbone
 from backbones.conversation import Conversation
 from backbones.corpus import word_spans
 from backbones.devices import choose_device
-from backbones.text import Text
+from backbones.text import ALL, Text
 from datamodules.formats.frames import InMemory
 from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
@@ -99,7 +99,8 @@ class TextEncoder:
             generation_prompt=settings.generation_prompt,
             pools_first_token=settings.pools_first_token,
             glues_pairs=settings.glues_pairs,
-            chat=settings.chat,
+            # A role is found only in a chat, so a plain text can only be the user's turn.
+            chat=settings.chat or settings.tokens not in (None, ALL),
             system=settings.system,
             template_kwargs=settings.template_kwargs,
         )

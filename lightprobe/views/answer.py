@@ -57,6 +57,7 @@ def answer_of_run(result: Result) -> str:
     sentences = [
         _is_it_there([result], _model_name(result), _at(result)),
         *_what_else([result]),
+        *_as_monitor([result]),
         *_elsewhere([result]),
         *_is_it_used([result]),
     ]
@@ -117,6 +118,7 @@ def _of_model(study: Study, row: ChosenRow) -> Iterator[str]:
         yield f"Its {twin.init} twin gets {with_interval(twin.score, twin.low, twin.high)}."
     if has_choice:
         yield _where(choice, place_and_setting(seeds[0], row.setting))
+    yield from _as_monitor(seeds)
     yield from _elsewhere(seeds, choice)
     if interventions_in(*seeds):
         yield from _is_it_used(seeds)
@@ -197,6 +199,18 @@ def _where(choice: Choice, place: str) -> str:
         nested = rounded(fmean(cell.score() for cell in choice.nested), *ends)
         text += f". Test rows had a say in that; if each fold chooses without them, it is {nested}"
     return f"{text}."
+
+
+def _as_monitor(seeds: Sequence[Result]) -> Iterator[str]:
+    first, names = seeds[0], ("recall_at_fpr", "false_positive_rate")
+    if first.config.data.require_positive_class and all(
+        name in seed.metrics for seed in seeds for name in names
+    ):
+        recall, alarms = (with_interval(*_mean_score(seeds, name)) for name in names)
+        yield (
+            f'At its threshold, the recall of "{first.classes[1]}" is {recall}, and the rate of '
+            f"false alarms is {alarms}."
+        )
 
 
 def _elsewhere(seeds: Sequence[Result], choice: Choice | None = None) -> Iterator[str]:

@@ -12,7 +12,7 @@ from lightprobe.config.schema import MIX
 from lightprobe.metrics import written
 from lightprobe.store.choice import best_first
 from lightprobe.store.files import natural_order
-from lightprobe.store.result import describe_place, is_mix
+from lightprobe.store.result import COLUMN, describe_place, is_mix
 from lightprobe.store.study import value_name
 from lightprobe.views.drawing import (
     COLOURS,
@@ -110,7 +110,8 @@ def _draw_model(
     level = LEVEL if colour is None else LEVEL | {"color": COLOURS[colour]}
     for name, dashes in zip(cell.other_baselines, cycle(BASELINE_DASHES)):
         if name in cell.baselines:
-            axes.axhline(cell.baselines[name], label=whose + short(name), linestyle=dashes, **level)
+            label = whose + short(name.removeprefix(COLUMN))
+            axes.axhline(cell.baselines[name], label=label, linestyle=dashes, **level)
     trained = question.means.query("model == @model and not is_random")
     for mix in best_first(trained[trained["layer"].map(is_mix).astype(bool)]).head(1).itertuples():
         axes.axhline(mix.score, label=f"{whose}{mix.layer} of layers", **level)

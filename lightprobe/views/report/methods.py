@@ -12,7 +12,15 @@ from datamodules.splitting import TRANSFER
 from lightprobe.config import registry
 from lightprobe.store.choice import is_chosen_over_folds
 from lightprobe.store.files import natural_order
-from lightprobe.store.result import ASKED, LIKELIHOOD, PROMPTS, Result, describe_layer, is_mix
+from lightprobe.store.result import (
+    ASKED,
+    COLUMN,
+    LIKELIHOOD,
+    PROMPTS,
+    Result,
+    describe_layer,
+    is_mix,
+)
 from lightprobe.store.study import Study, label_name, value_name
 from lightprobe.views.replies import replies_by_prompt
 from lightprobe.views.text import interventions_in, listed
@@ -51,7 +59,7 @@ def _on_models_and_data(study: Study) -> Iterator[str]:
     ordinary = (Path(cell.config.data.background or "").name for cell in cells)
     sentence = "Separate parts of {} joined the training negatives and set the threshold."
     yield from _by_value(study, sentence, ordinary)
-    sentence = "Vectors were pooled by taking the {}."
+    sentence = "Vectors were pooled by the rule '{}'."
     yield from _by_key(study, sentence, "backbone.pooling", default="mean")
     yield from _by_key(
         study, "The tokens that were read were chosen by the rule '{}'.", "data.tokens"
@@ -185,6 +193,8 @@ def _on_scores(study: Study) -> Iterator[str]:
         yield "The asked baseline was the model's log-probability of each class's answer."
     if LIKELIHOOD in others:
         yield "The model_likelihood baseline was the mean log-probability of a text's tokens."
+    if columns := sorted(name.removeprefix(COLUMN) for name in others - {ASKED, LIKELIHOOD}):
+        yield f"The table's own scores in {listed(columns)} served as a baseline."
     if others - {ASKED}:
         yield "The sign and scale of a baseline that is one score were fitted to training rows."
     scores = (listed(described.get(name, name) for name in cell.config.scores) for cell in cells)

@@ -15,6 +15,7 @@ from scipy import stats
 from sklearn import metrics
 
 from datamodules.treebanks.annotations import UNLABELLED
+from lightprobe.metrics import rounded
 from lightprobe.store.study import Study
 from lightprobe.views.drawing import (
     COLOURS,
@@ -108,8 +109,9 @@ def roc(question: Question) -> Iterator[Plot]:
     figure, [axes] = panels(1, height=2.6)
     for index, (name, curve) in enumerate(curves.items()):
         if curve:
-            area = "" if has_folds else f" ({np.trapezoid(curve[1], curve[0]):.3f})"
-            axes.plot(*curve, label=short(name) + area, c=COLOURS[index], ls=ROC_DASHES[index])
+            area = rounded(np.trapezoid(curve[1], curve[0]), question.best.low, question.best.high)
+            label = short(name) if has_folds else f"{short(name)} ({area})"
+            axes.plot(*curve, label=label, c=COLOURS[index], ls=ROC_DASHES[index])
     axes.plot([0, 1], [0, 1], label="chance", **GREY)
     axes.set(xlabel="false-positive rate", ylabel="recall", **SQUARE)
     legend_below(figure)

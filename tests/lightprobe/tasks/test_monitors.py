@@ -93,6 +93,8 @@ def test_predict_reads_the_test_file_as_training_did(runs, which, tmp_path, caps
     ]
     assert sum(flagged) / 50 == pytest.approx(done.results[0]["metrics"]["recall_at_fpr"])
     assert page.read_text().count("<article>") == 100
+    said = re.findall(r'the recall of "alarm" is (\S+)', repr(done))  # Only a monitor says it.
+    assert [*map(float, said)] == pytest.approx([] if which else [sum(flagged) / 50], abs=0.005)
 
 
 @pytest.mark.slow
@@ -110,8 +112,8 @@ def test_a_saved_monitor_in_python(runs):
     probe.set_threshold(chats[::2], 0.2)
     assert sum(line["flagged"] for line in probe.predict(chats[::2])) == 1
     assert (found[::2, 1] > probe.threshold * 1.001).sum() == 1
-    with pytest.raises(UserError, match="needs chats"):
-        probe.label(["a plain text"])
+    as_turn = [{"role": "user", "content": "a plain text"}]
+    assert probe.probabilities(["a plain text"]).equal(probe.probabilities([as_turn]))
     with pytest.raises(UserError, match="in brackets"):
         probe.label(chats[0])
 
