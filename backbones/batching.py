@@ -14,8 +14,8 @@ from lightprobe_core.errors import UserError
 
 Result = TypeVar("Result")
 
-BAND_RATIO = 1.25
-"""Items share a batch only if their lengths are within this ratio, which bounds the padding."""
+PASS_COST = 1 / 32
+"""Of one more pass, however small, as a share of a full batch: it reads all the weights again."""
 DEFAULT_TOKENS = 2048
 """In a batch, where no GPU's memory decides."""
 BATCH_SHARE = 0.5
@@ -38,9 +38,22 @@ def batch_tokens(devices: Iterable[torch.device], width: int, layers: int) -> in
     return max(min(fitting, MAX_BATCH_NUMBERS // width), 1)
 
 
-def length_bands(lengths: Integers) -> Integers:
-    """[items]: a number that is the same for the lengths that may share a batch."""
-    return np.floor(np.log1p(lengths) / np.log(BAND_RATIO)).astype(np.int64)
+def length_bands(lengths: Integers, max_tokens: int) -> Integers:
+    """[items]: the longest length in each item's band, within which items may share a batch.
+
+    The bands are those that cost least in padding and passes together.
+    """
+    sizes, places, counts = np.unique(lengths, return_inverse=True, return_counts=True)
+    before = np.append(0, counts.cumsum())
+    # For the n shortest sizes: their least cost, and where the last of their bands then starts.
+    costs, starts = np.zeros(len(before)), np.zeros(len(before), np.int64)
+    for stop, size in enumerate(sizes.tolist(), start=1):
+        totals = costs[:stop] + (before[stop] - before[:stop]) * size + PASS_COST * max_tokens
+        starts[stop], costs[stop] = totals.argmin(), totals.min()
+    longest, stop = np.empty_like(sizes), len(sizes)
+    while stop:
+        longest[starts[stop] : stop], stop = sizes[stop - 1], int(starts[stop])
+    return longest[places]
 
 
 def map_batches(

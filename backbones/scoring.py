@@ -196,7 +196,8 @@ def _run_by_length(editor: Editor, queries: Sequence[Query], edits: Sequence[Edi
     with progress_bars() as bars:
         doing = f"Running {len(edits):,} edits" if edits else "Scoring texts"
         bar = bars.add_task(doing, total=int(lengths.sum()))
-        for tokens in map_bands(run, lengths, length_bands(lengths - openings), editor.max_tokens):
+        bands = length_bands(lengths - openings, editor.max_tokens)
+        for tokens in map_bands(run, lengths, bands, editor.max_tokens):
             bars.advance(bar, tokens)
     return log_p
 

@@ -1,5 +1,6 @@
 """Faster float32 kernels for a frozen model on a CPU, with the same results up to rounding."""
 
+import math
 import platform
 from functools import partial
 from typing import Any
@@ -8,6 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from backbones.hf.architectures import TANH_GELUS, is_transposed
+
+CACHED_NUMBERS = 2**17
+"""So many stay in a core's cache from one operation to the next."""
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def use_fast_cpu_kernels(model: nn.Module) -> None:
@@ -21,12 +26,24 @@ def use_fast_cpu_kernels(model: nn.Module) -> None:
     )
     for module in model.modules():
         if type(module).__name__ in TANH_GELUS:
-            module.forward = partial(nn.functional.gelu, approximate="tanh")
+            module.forward = _tanh_gelu
         elif onednn and (weight := _linear_weight(module)) is not None:
             if not weight.is_contiguous():  # oneDNN reads a transposed weight at half the rate.
                 weight = weight.detach().contiguous()
                 module.get_parameter("weight").data = weight.T
             module.forward = partial(_onednn_linear, weight, module.bias)
+
+
+def _tanh_gelu(inputs: Tensor) -> Tensor:
+    """As x sigmoid(2u) for x (1 + tanh u) / 2, since torch's tanh is several times slower."""
+    if inputs.dtype != torch.float32 or inputs.requires_grad:
+        return nn.functional.gelu(inputs, approximate="tanh")
+    outputs, size = inputs.new_empty(inputs.shape), CACHED_NUMBERS * torch.get_num_threads()
+    slope = inputs.new_tensor(GELU_SLOPE)
+    for part, out in zip(inputs.reshape(-1).split(size), outputs.view(-1).split(size), strict=True):
+        torch.addcmul(slope, part, part, value=0.044715 * GELU_SLOPE, out=out)
+        out.mul_(part).sigmoid_().mul_(part)
+    return outputs
 
 
 def _linear_weight(module: nn.Module) -> Tensor | None:

@@ -74,7 +74,7 @@ class ForwardPasses:
             yield from map_bands(
                 lambda batch: pool(self._run_whole(short[batch])),
                 lengths[short] + pads,
-                lengths[short] if pads else length_bands(lengths[short]),
+                lengths[short] if pads else length_bands(lengths[short], self.max_tokens),
                 self.max_tokens,
             )
         for text in np.flatnonzero(lengths > self.window):

@@ -96,7 +96,7 @@ def edited(folder, copy, **changes):
 @pytest.mark.filterwarnings("error:lightprobe cannot tell")
 class TestEveryArchitecture:
     def test_every_layer_with_its_special_tokens(self, plain, monkeypatch):
-        monkeypatch.setattr("backbones.batching.BAND_RATIO", 1e9)  # So that TEXT is padded.
+        monkeypatch.setattr("backbones.batching.PASS_COST", 1e9)  # So that TEXT is padded.
         backbone, expected = HuggingFaceBackbone(plain.folder), plain.vectors(TEXT)
         [found, longer], _ = encode(backbone, [TEXT, LONGER])
         assert len(found) == BLOCKS + 1

@@ -79,7 +79,7 @@ def test_vectors_equal_the_plain_models(tiny_models, name):
 @every_architecture
 def test_vectors_do_not_depend_on_the_batch_or_the_other_layers(tiny_models, name, monkeypatch):
     # One band for all lengths, so that 2 words really are padded to the length of 30.
-    monkeypatch.setattr("backbones.batching.BAND_RATIO", 1e9)
+    monkeypatch.setattr("backbones.batching.PASS_COST", 1e9)
     backbone = HuggingFaceBackbone(tiny_models[name])
     texts = [SHORT, LONG, Text.from_words(["a"]), MEDIUM, Text.from_words(["Dogs", "bark"])]
     together, counts = encode(backbone, texts)
