@@ -5,6 +5,7 @@ function in `lightprobe/commands/` that gets the arguments as keywords. That mod
 once the arguments and the config have passed, so `--help` and a typo never wait for torch.
 """
 
+import gc
 import pkgutil
 import signal
 import sys
@@ -12,11 +13,12 @@ import threading
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from backbones.pretrain_settings import LstmSettings, SkipGramSettings
 from lightprobe_core.errors import UserError
 from lightprobe_core.escapes import spelt_out
+from lightprobe_core.process import without_collection
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from lightprobe.config.cells import load_experiment
 
             arguments["experiment"] = load_experiment(arguments.pop("config"), overrides)
-        command = pkgutil.resolve_name(f"lightprobe.commands.{arguments.pop('run')}")
+        command = _import_command(arguments.pop("run"))
         return command(**arguments) or 0
     except (UserError, OSError) as error:
         for mistake in error.args if isinstance(error, UserError) else [error]:
@@ -47,6 +49,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         if earlier is not None:
             signal.signal(signal.SIGTERM, earlier)
+
+
+def _import_command(name: str) -> Any:
+    """The garbage collector would walk torch's objects again and again, to free none."""
+    had_torch = "torch" in sys.modules
+    with without_collection():
+        command = pkgutil.resolve_name(f"lightprobe.commands.{name}")
+        if not had_torch:
+            gc.freeze()
+    return command
 
 
 def _terminate(number: int, frame: object) -> NoReturn:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 RESAMPLES = 1000
 RESAMPLES_AT_ONCE = 50
+# Draws are scored all at once, and kept for the next probe, while they and their sums are this few.
+SMALL_TEST = 2000
 # How a unit of skew stretches the 97.5% point z of a t statistic: (2z^2 + 1) / 6z (Cornish-Fisher).
 SKEW_REACH = 0.74
 
@@ -45,7 +47,8 @@ def resample(
         if isinstance(metric, SummedMetric)
     ]
     parts: list[dict[str, list[np.ndarray]]] = [{} for _ in members]
-    for counts in _draws(groups, fold):
+    is_small = max([groups, *(table.shape[1] for *_, table in tables)]) <= SMALL_TEST
+    for counts in [_all_draws(groups, fold)] if is_small else _draws(groups, fold):
         with_whole = np.vstack([np.ones(groups), counts])
         for index, name, metric, table in tables:
             with np.errstate(all="ignore"):
@@ -55,6 +58,12 @@ def resample(
                     np.where(np.isnan(values[1:]), values[0], values[1:])
                 )
     return [{key: np.concatenate(values) for key, values in part.items()} for part in parts]
+
+
+@lru_cache(maxsize=8)
+def _all_draws(groups: int, fold: int) -> np.ndarray:
+    """[RESAMPLES, groups]."""
+    return np.concatenate(list(_draws(groups, fold))).astype(np.uint16)
 
 
 def _draws(groups: int, fold: int) -> Iterator[np.ndarray]:

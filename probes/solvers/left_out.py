@@ -88,10 +88,12 @@ def _left_out_predictions(vectors: Tensor, targets: Tensor, groups: Tensor) -> T
     basis, shares = _hat_matrices(vectors)
     residuals = targets - basis @ (shares[..., None] * (basis.T @ targets))
     for rows in _groups_by_size(groups):
-        if rows.shape[1] == 1:  # Each block is one number, so all penalties go at once.
-            residuals[:, rows[:, 0]] /= 1 - (shares @ basis[rows[:, 0]].square().T)[..., None]
-            continue
         block, identity = basis[rows], torch.eye(rows.shape[1]).to(basis)
+        if rows.shape[1] < len(shares):  # A row of the blocks at a time, for all the penalties.
+            hats = torch.stack([(block * row[:, None]) @ shares.T for row in block.unbind(1)], 1)
+            matrices = identity - hats.permute(3, 0, 1, 2)
+            residuals[:, rows] = torch.linalg.solve(matrices, residuals[:, rows])
+            continue
         for residual, share in zip(residuals, shares, strict=True):
             hat = (block * share) @ block.mT
             residual[rows] = torch.linalg.solve(identity - hat, residual[rows])

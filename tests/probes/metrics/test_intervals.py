@@ -10,9 +10,9 @@ import torch
 from scipy import special, stats
 
 from probes.metrics.folds import FoldAuroc
-from probes.metrics.intervals import interval, score_difference, score_interval
+from probes.metrics.intervals import interval, resample, score_difference, score_interval
 from probes.metrics.ranking import Auroc
-from probes.metrics.summed import MacroF1, Ratio
+from probes.metrics.summed import MacroF1, Ratio, collect
 
 ONES = np.ones(1000)
 
@@ -205,3 +205,14 @@ def test_an_interval_over_folds_holds_only_possible_values():
     low, high = score_interval("log_loss", 0.001, losses, {"log_loss": 12}, cross_validated=True)
     assert (low, high > 0.002) == (0, True)
     assert score_interval("r2", 0.999, 1 - losses, {"r2": 12}, cross_validated=True)[1] == 1
+
+
+def test_a_small_test_gets_the_resamples_that_a_large_one_would(monkeypatch):
+    random, groups = np.random.default_rng(0), np.arange(60) // 2
+    labels, scores = random.integers(2, size=60), random.normal(size=(60, 2))
+    f1 = filled(MacroF1, groups, scores.argmax(1), labels)
+    metrics = collect({"auroc": ranked(scores, labels, groups), "f1": f1})
+    at_once = [resample([metrics], 30, fold)[0] for fold in (0, 1)]
+    monkeypatch.setattr("probes.metrics.intervals.SMALL_TEST", 0)
+    for fold, found in enumerate(at_once):
+        np.testing.assert_equal(found, resample([metrics], 30, fold)[0])
