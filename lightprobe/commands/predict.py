@@ -26,7 +26,7 @@ from lightprobe.inference.texts import columns_of
 from lightprobe.views.report.token_page import section, token_page
 from lightprobe_core.errors import UserError
 from lightprobe_core.escapes import spelt_out
-from lightprobe_core.lines import read_lines, stream_lines
+from lightprobe_core.lines import content_digest, read_lines, stream_lines
 from lightprobe_core.storage import atomic_write
 
 Line = dict[str, Any]
@@ -154,6 +154,7 @@ def _as_in_training(
     if settings.unit != "row":
         sentences: Sequence[Any] | None = None
         if ".conllu" in path.suffixes:
+            content_digest(path)  # It refuses a file that is too large to hold.
             sentences = read_conllu(path, encoding)
         elif settings.columns:
             names = text_column or settings.columns["text_column"]
@@ -225,6 +226,7 @@ def parse_file(
     """
     if probe.record.answer != "parse":
         raise UserError(f"--conllu needs a probe of task=parse, not of task={probe.record.task}.")
+    content_digest(path)  # All of it will be held.
     tokens: list[Tokens]
     if ".conllu" in path.suffixes and not by_lines:
         sentences = read_conllu(path, encoding)

@@ -101,6 +101,12 @@ def test_scores_equal_the_official_scorers_on_the_trees_that_predict_prints(
     [tree] = lightprobe.load_probe("out").label(["Cats don't purr."])
     assert [(int(columns[6]), columns[7]) for columns in rows] == tree
 
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightprobe_core.lines.MAX_DATA_BYTES", 10)
+        for arguments in ("new.txt --lines --conllu", "gold.conllu --conllu", "gold.conllu"):
+            assert main(["predict", "out", *arguments.split()]) == 2
+            assert "is over the limit" in capsys.readouterr().err
+
 
 def test_the_first_rows_train_as_a_distance_probe_does(quick, capsys):
     weights = {}
