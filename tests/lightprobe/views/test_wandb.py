@@ -12,6 +12,7 @@ from wandb_files import offline_runs
 
 import lightprobe
 from backbones import UserError
+from lightprobe.views.curves import cell_figure
 from lightprobe.views.wandb import runs as wandb_runs
 
 
@@ -211,3 +212,14 @@ def test_a_server_that_fails_in_mid_run_loses_no_result(wandb_server, quick, mon
     assert lightprobe.load_results("study")["metrics"] == results["metrics"]
     [unsent] = Path("study/wandb").glob("run-*/*.wandb")  # `wandb sync` can send it later.
     assert b"steps/test_loss" in unsent.read_bytes()
+
+
+@pytest.mark.slow
+def test_the_demonstration_draws_and_logs_its_test_loss_at_every_step():
+    keys = ["data.limit=40", "trainer.max_epochs=3", "trainer.min_steps=1", "scores=[dibs]"]
+    [result] = lightprobe.run("pos_lstm", [*keys, "wandb.mode=offline", "output=out"]).results
+    losses = [point["test_loss"] for point in result["curves"]["steps"]]
+    assert len(losses) == 3 * result["training"]["steps_per_epoch"]
+    assert losses in [list(line.get_ydata()) for line in cell_figure(result).axes[0].lines]
+    [run] = offline_runs("out")
+    assert [row["steps/test_loss"] for row in run["history"] if "steps/step" in row] == losses
