@@ -87,16 +87,19 @@ def answers(study: Study) -> dict[str, list[str]]:
 def reported_warnings(study: Study, choices: Iterable[Choice]) -> list[str]:
     """Each kind that a chosen cell has, once. Other layers' are in the table of cells."""
     cells = [cell.results for choice in choices for cell in choice.reported]
-    places = dict(zip(study.frame["cell"], study.places.itertuples(), strict=True))
-    has_questions = study.places["question"].nunique() > 1
+    names = study.places["model"].set_axis(study.frame["cell"]).to_dict()
+    if study.places["question"].nunique() > 1:
+        questions = zip(study.frame["cell"], study.places["question"], strict=True)
+        names = {cell: joined(question, names[cell]) for cell, question in questions}
     lines = []
     for messages in warnings_by_kind(cells).values():
-        index, message = next(iter(messages.items()))
-        place = places[cells[index].id]
-        where = joined(str(place.question) if has_questions else "", str(place.model))
-        if len(messages) > 1:
-            where += f", and {len(messages) - 1:,} more of the {len(cells):,} reported probes"
-        lines.append(f"For {where}: {message}" if len(cells) > 1 else message)
+        message = next(iter(messages.values()))
+        first, *others = (names[cells[index].id] for index in messages)
+        if len({first, *others}) == len(messages) == 2:
+            first += f", and likewise for {others[0]}"
+        elif others:
+            first += f", and {len(others):,} more of the {len(cells):,} reported probes"
+        lines.append(f"For {first}: {message}" if len(cells) > 1 else message)
     return lines
 
 

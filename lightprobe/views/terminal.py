@@ -63,10 +63,8 @@ def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
 
 def show_cautions(messages: Iterable[str], console: Console) -> None:
     for message in filter(None, messages):
-        if isinstance(message, Note):
-            console.print(f"Note: {message}", soft_wrap=True)
-        else:
-            console.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+        kind, style = ("Note", None) if isinstance(message, Note) else ("Warning", "yellow")
+        console.print(f"{kind}: {message}", style=style, soft_wrap=not console.is_terminal)
 
 
 def _show_lines(lines: Iterable[str], console: Console, style: str | None = None) -> None:

@@ -59,6 +59,11 @@ def test_models_share_a_panel_and_the_better_is_named_first(run):
     assert "was not clearly found in a_0_0" in second
 
 
+def test_a_warning_that_two_models_share_names_both(run):
+    [warning] = cautions(Study(run("grid.backbone.name=[a_0,b_0]").output))
+    assert warning.startswith("For a_0, and likewise for b_0: ")
+
+
 def test_the_methods_say_what_holds_for_only_some_cells(run):
     done = run("backbone.name=a_3", "grid.data.limit=[null,30]", "data.prompt='So{text}'")
     paragraph = methods_paragraph(Study(done.output))
