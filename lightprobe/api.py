@@ -21,7 +21,7 @@ from lightprobe.inference.saved_probe import SavedProbe, load_probe
 from lightprobe.models import Backbones, Loaded
 from lightprobe.running.inputs import Inputs
 from lightprobe.running.plan import make_plan, runs_here
-from lightprobe.running.study import Run, run_plan
+from lightprobe.running.study import Run, describe_failures, run_plan
 from lightprobe.store.result import Result
 from lightprobe.tasks.base import Tables
 from lightprobe_core.errors import UserError
@@ -221,8 +221,7 @@ class Finished(Run):
 
         if self.results:
             return as_text(self._study)
-        failed = [f"Failed: {folder.name}: {error}" for folder, error in self.failures.items()]
-        return "\n".join([*failed, f"Results are in {self.output}"])
+        return "\n".join([*describe_failures(self.failures), f"Results are in {self.output}"])
 
     def _repr_html_(self) -> str:
         from lightprobe.views.notebook import as_html
@@ -234,7 +233,8 @@ class Finished(Run):
         from lightprobe.store.study import Study
 
         if not self.results:
-            raise UserError(*self.failures.values() or ["No cell of this run has finished."])
+            causes = dict.fromkeys(self.failures.values())
+            raise UserError(*causes or ["No cell of this run has finished."])
         return Study(self.output, self.folders)
 
 

@@ -1,7 +1,9 @@
 """Reading a table of any format, from a file or from memory. One that is not read is named."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
@@ -21,6 +23,7 @@ Given = str | Path | InMemory | Any
 """A path, a table in memory, or a mapping from each class to one of those."""
 Origin = Path | InMemory | ByClass
 
+_LIKE_TEXT = ("prompt", "question", "sentence", "statement", "input")
 _SAVE = "which is not read. Save it as CSV, JSON Lines or Parquet."
 _UNPACK = "Unpack it, or give it a name that ends in"
 _OTHER_FORMATS = {
@@ -46,14 +49,41 @@ _OTHER_FORMATS = {
 
 def read_sheet(origin: Origin, required: Sequence[str], encoding: str) -> Sheet:
     """It has at least one row, and the `required` columns, of which the text's comes first."""
-    return sheet_of(origin, lines_of(origin, encoding), required)
+    return _sheet_or_chats(origin, lines_of(origin, encoding), required)
 
 
 def stream_sheets(path: Path, required: Sequence[str], encoding: str) -> Iterator[Sheet]:
     """As `read_sheet`, in pieces. One JSON document, or a saved `Dataset`, is a single piece."""
-    pieces = filter(None, _pieces(path, required, encoding))
-    yield _with_columns(next(pieces, None), path, required)
-    yield from pieces
+
+    def read(names: Sequence[str]) -> Iterator[Sheet]:
+        pieces = filter(None, _pieces(path, names, encoding))
+        return chain([_with_columns(next(pieces, None), path, names)], pieces)
+
+    yield from _text_or_messages(read, required)
+
+
+def _sheet_or_chats(origin: Origin, lines: list[str] | None, required: Sequence[str]) -> Sheet:
+    return next(_text_or_messages(lambda names: iter([sheet_of(origin, lines, names)]), required))
+
+
+def _text_or_messages(
+    read: Callable[[Sequence[str]], Iterator[Sheet]], required: Sequence[str]
+) -> Iterator[Sheet]:
+    """A column `messages` goes by the name `text`, if no other could be the text."""
+
+    def renamed(sheet: Sheet) -> Sheet:
+        names = ["text" if name.strip().casefold() == "messages" else name for name in sheet.names]
+        return replace(sheet, names=names)
+
+    try:
+        return read(required)
+    except MissingColumns:
+        if required[0] == "text" and "messages" not in required:
+            with suppress(MissingColumns):
+                first = next(sheets := read(["messages", *required[1:]]))
+                if not any(name in first for name in _LIKE_TEXT):
+                    return map(renamed, chain([first], sheets))
+        raise
 
 
 def _pieces(path: Path, required: Sequence[str], encoding: str) -> Iterator[Sheet]:
@@ -76,8 +106,8 @@ def read_classes(origin: ByClass, required: Sequence[str], label: str, encoding:
     def read(part: Path | InMemory) -> Sheet:
         lines = lines_of(part, encoding)
         if lines and isinstance(part, Path) and len(required) == 1:
-            return as_lines(part, lines, required[0]) or sheet_of(part, lines, required)
-        return sheet_of(part, lines, required)
+            return as_lines(part, lines, required[0]) or _sheet_or_chats(part, lines, required)
+        return _sheet_or_chats(part, lines, required)
 
     names, parts = zip(*origin.parts, strict=True)
     return stacked(origin, dict(zip(names, each(read, parts), strict=True)), required, label)

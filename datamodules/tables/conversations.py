@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 from unicodedata import normalize
 
@@ -14,7 +15,7 @@ from datamodules.formats.sheets import Field, parse_list
 from datamodules.tables.rows import MISSING
 from lightprobe_core.errors import UserError
 
-CHAT_COLUMNS = ("system", "tools", "chat_template_kwargs")
+CHAT_COLUMNS = ("system", "history", "tools", "chat_template_kwargs")
 """Those that belong to the chat beside them."""
 
 _SPEAKER = r"(system|developer|user|human|assistant|gpt)\b"
@@ -36,10 +37,18 @@ _SPELLINGS = {
 }
 _ROLES = {name: role for role, others in _SPELLINGS.items() for name in (role, *others)}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_THOUGHTS = ("thought", "thoughts")
+"""Agents write these, as reasoning or as a copy of a part of the reply."""
 _REASONING_PARTS = ("reasoning_details", "thinking_blocks")
 """OpenRouter and LiteLLM write these, usually as a copy of the reasoning."""
 _CALLS = ("tool_calls", "toolCalls", "tool_call", _CALL)
 _TEXT = (None, "text", "input_text", "output_text", "refusal")
+_READ = ("role", "content", "reasoning_content", "tool_calls")
+_ABOUT_A_MESSAGE = re.compile(
+    r"(.*_)?(u?uids?|ids?|name|type|role|model|lang|language|date|time|timestamp|at|status|hash"
+    r"|created|updated|metadata|channel|recipient)|finish_reason|stop_reason|cache_control",
+    re.IGNORECASE,
+)
 
 
 def chats_among(fields: Sequence[Field]) -> list[int]:
@@ -76,6 +85,8 @@ def with_columns(chat: Conversation, row: Mapping[str, Any], where: str) -> Conv
     if not chat.messages:
         return chat
     row = {name: row[name] for name in CHAT_COLUMNS if not _is_missing(row.get(name))}
+    if history := _parsed(row.get("history")):
+        chat = _after(_history(history, where), chat)
     if system := row.get("system"):
         parts = _parts(system, f"{where}: its system prompt")
         chat = chat.with_system("\n".join(_text(part, f"{where}: system") for part in parts))
@@ -84,6 +95,49 @@ def with_columns(chat: Conversation, row: Mapping[str, Any], where: str) -> Conv
         raise UserError(f"{where}: chat_template_kwargs must be a JSON object.")
     chat = chat.with_template_kwargs(without_nulls(arguments or {}))
     return replace(chat, tools=read_tools(row.get("tools") or chat.tools, where))
+
+
+def unread_keys(chats: Sequence[Conversation]) -> list[str]:
+    """The further keys of messages that hold words, unless they are plainly about the message."""
+    items = (item for chat in chats for message in chat.messages for item in message.items())
+    return sorted({key for key, value in items if key not in _READ and _says_anything(key, value)})
+
+
+def _says_anything(key: str, value: Any) -> bool:
+    if _ABOUT_A_MESSAGE.fullmatch(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key))):
+        return False
+    if isinstance(value, dict):
+        return any(_says_anything(*item) for item in value.items())
+    if isinstance(value, list):
+        return any(_says_anything(key, item) for item in value)
+    return isinstance(value, str) and not _is_missing(value) and any(map(str.isalpha, value))
+
+
+def _history(given: Any, where: str) -> list[Message]:
+    """Alpaca's pairs of a request and its reply, pairs of a role and its text, or messages."""
+    if not isinstance(given, list):
+        raise UserError(
+            f"{where}: history must be a list of earlier turns, and is {str(given)[:60]!r}. If it "
+            "is no part of the chat, rename it."
+        )
+    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+        if not all(str(first) in _ROLES for first, _ in given):
+            roles = "user", "assistant"
+            given = [turn for pair in given for turn in zip(roles, pair, strict=True)]
+        given = [{"role": role, "content": content} for role, content in given]
+    return list(read_chat(given, f"{where}: its history").messages)
+
+
+def _after(history: list[Message], chat: Conversation) -> Conversation:
+    """It follows the chat's system prompt. A chat that repeats its history has it once."""
+    opening = list(takewhile(lambda turn: turn["role"] in ("system", "developer"), chat.messages))
+    earlier, later = (
+        [turn for turn in history if turn not in opening],
+        chat.messages[len(opening) :],
+    )
+    if later[: len(earlier)] == earlier:
+        return chat
+    return replace(chat, messages=[*opening, *earlier, *later])
 
 
 def read_tools(given: Any, where: str) -> list[dict[str, Any]]:
@@ -124,8 +178,16 @@ def _messages(given: Any, which: str) -> Iterator[Message]:
             f"{which} must have a role and a content, and is {str(given)[:60]!r}.{hint}"
         )
     rest = {key: value for key, value in given.items() if value is not None}
+    if isinstance(further := _parsed(rest.get("additional_kwargs")), dict):
+        # LangChain keeps the provider's own keys here, and a copy of the calls that it has parsed.
+        del rest["additional_kwargs"]
+        rest |= {key: value for key, value in further.items() if value and not rest.get(key)}
+        if _CALL in further and rest.get("tool_calls"):
+            rest.pop(_CALL, None)
     if "role" not in rest and "from" in rest:
-        rest |= {"role": str(rest.pop("from")), "content": rest.pop("value", None)}
+        rest["role"] = str(rest.pop("from"))
+        if "value" in rest and not rest.get("content"):
+            rest["content"] = rest.pop("value")
     role, content = rest.pop("role", None), rest.pop("content", None)
     if not isinstance(role, str) or not role.strip():
         raise UserError(f"{which} has no role.")
@@ -141,6 +203,8 @@ def _messages(given: Any, which: str) -> Iterator[Message]:
     thoughts = [_text(rest.pop(key), which) for key in _REASONING if key in rest]
     blocks = [part for key in _REASONING_PARTS for part in _listed(_parsed(rest.pop(key, [])))]
     thoughts = thoughts if any(thoughts) else [*thoughts, *(_text(part, which) for part in blocks)]
+    asides = [rest.pop(key) for key in _THOUGHTS if isinstance(rest.get(key), str)]
+    thoughts += [text for text in asides if not (isinstance(content, str) and text in content)]
     texts = [_text(rest.pop("refusal"), which)] if rest.get("refusal") else []
     if content is None and not (calls or thoughts or texts):
         raise UserError(f"{which} has no content.")

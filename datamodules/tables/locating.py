@@ -181,12 +181,13 @@ class Locator:
         return tokenised
 
     def _start_of_prompt(self, row: Row) -> int:
-        """Where a plain text lies in its chat."""
+        """Where a plain text lies in its chat, of which it is the user's last turn."""
         assert self.backbone
         assert self.backbone.token_reader
         chat = self._conversation(row)
         user = self.backbone.token_reader.of_chat(chat, "user", self.generation_prompt)
-        if (start := user.string.find(row.text, user.offsets[user.chosen][0, 0])) < 0:
+        offsets = user.offsets[user.chosen]
+        if (start := user.string.rfind(row.text, offsets[0, 0], offsets[-1, 1])) < 0:
             raise UserError("the chat template rewrites this text, so its span cannot be found.")
         return start
 

@@ -7,6 +7,7 @@ neighbours. Across splits that the user gave, nothing can be moved, so copies ar
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from operator import attrgetter
 
 import numpy as np
@@ -53,30 +54,40 @@ def link_related(splits: Splits, columns: Columns) -> list[str]:
     Each split is searched alone, so that a test's groups do not depend on what was trained on.
     """
     notes, start = [], 0
+    found: dict[str, tuple[list[int], Counter[str]]] = {}
     for split, rows in splits.items():
         groups, causes, remarks = _related(rows, columns)
         numbers = (start + groups).tolist()
         splits[split] = [replace(row, related=n) for row, n in zip(rows, numbers, strict=True)]
         start += len(rows)
-        if causes:
-            name = "the table" if split == "train" else split.split(":", 1)[-1]
-            notes.append(
-                f"Related rows stay together: the {len(rows):,} rows of {name} make "
-                f"{groups.max() + 1:,} groups of up to {np.bincount(groups).max():,}. Linked: "
-                f"{'; '.join(causes)}."
-            )
+        name = split.removeprefix(TRANSFER) if split.startswith(TRANSFER) else "the table"
+        sizes, linked = found.setdefault(name, ([], Counter()))
+        sizes += np.bincount(groups).tolist()
+        linked.update(causes)
         notes += remarks
-    return notes
+    return [
+        f"Related rows stay together: the {sum(sizes):,} rows of {name} make {len(sizes):,} groups "
+        f"of up to {max(sizes):,}. Linked: {'; '.join(starmap(_counted, linked.items()))}."
+        for name, (sizes, linked) in found.items()
+        if linked
+    ] + notes
 
 
-def _related(rows: Sequence[Row], columns: Columns) -> tuple[np.ndarray, list[str], list[str]]:
-    """The groups [rows], what linked any rows, and notes on what was not allowed to."""
+def _counted(cause: str, count: int) -> str:
+    return f"{count:,} {cause}" if count else cause
+
+
+def _related(rows: Sequence[Row], columns: Columns) -> tuple[np.ndarray, dict[str, int], list[str]]:
+    """The groups [rows], what linked any rows, and notes on what was not allowed to.
+
+    Each cause has the number of texts that it linked, or 0 for a column.
+    """
     groups = texts = numbered(map(plain_text, rows))
-    causes = [f"{count:,} copies of a text"] if (count := _linked(texts)) else []
+    causes = {"copies of a text": count} if (count := _linked(texts)) else {}
     if (joined := _joined(groups, (row.group for row in rows))).max() < groups.max():
         groups = joined
         named = f"the rows with one {columns.group!r}" if columns.group else "each minimal pair"
-        causes.append(named)
+        causes[named] = 0
     if not columns.finds_groups:
         return groups, causes, []
     links: dict[str, Sequence[Hashable]] = {}
@@ -86,11 +97,11 @@ def _related(rows: Sequence[Row], columns: Columns) -> tuple[np.ndarray, list[st
             links[f"the rows with one {name!r}"] = values
     distinct = [rows[index].text for index in np.unique(texts, return_index=True)[1]]
     family = families(distinct, min(LARGEST_FAMILY, int(LARGEST_SHARE * len(distinct))))
-    neighbours = f"{_linked(family):,} texts that are each other's nearest neighbours"
+    neighbours = "texts that are each other's nearest neighbours"
     links[neighbours] = [*family[texts]]
     remarks, unkeyed = [], groups
     for cause, keys in links.items():
-        joined = _joined(groups, keys)
+        joined, count = _joined(groups, keys), _linked(family) if cause == neighbours else 0
         if cause == neighbours:
             left, found = groups.max() - joined.max(), unkeyed.max() - _joined(unkeyed, keys).max()
             if left <= (1 - EXPLAINED_SHARE) * found:
@@ -99,12 +110,12 @@ def _related(rows: Sequence[Row], columns: Columns) -> tuple[np.ndarray, list[st
         largest = np.bincount(joined).max()
         if largest > max(LARGEST_SHARE * len(rows), 2 * LARGEST_FAMILY, np.bincount(groups).max()):
             remarks.append(
-                f"Not linked, as that would make one group of {largest:,} rows: {cause}. "
-                "data.group_column names the one column to go by."
+                f"Not linked, as that would make one group of {largest:,} rows: "
+                f"{_counted(cause, count)}. data.group_column names the one column to go by."
             )
         elif joined.max() < groups.max():
             groups = joined
-            causes.append(cause)
+            causes[cause] = count
     return groups, causes, remarks
 
 

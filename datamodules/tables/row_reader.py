@@ -22,6 +22,7 @@ from datamodules.tables.conversations import (
     CHAT_COLUMNS,
     chats_among,
     read_chat,
+    unread_keys,
     with_columns,
     without_padding,
 )
@@ -43,6 +44,8 @@ _HINTS = {
         "To read pairs of texts, set data.text_column=[{text},{name}]."
     ),
     r"completion|response": "To read it after the text, set data.text_column=[{text},{name}].",
+    r"input": "To read it with the text, set 'data.prompt={{{text}}}\\n{{{name}}}'.",
+    r"(chat|conversation)[-_ ]?history": "To put it before a chat, rename it history.",
     r"system[-_ ]?(prompt|message)": "To give it to a chat template, rename it system.",
     r"functions|tool[-_ ](schemas|definitions)": "To give it to a chat template, rename it tools.",
     r"span[-_ ]?[12ab]": "To read one span or two, name their columns in data.span_column.",
@@ -120,8 +123,15 @@ class RowReader:
             rows = [row for pair in each_line(self._minimal_pair, indices) for row in pair]
         else:
             rows = [row for row in each_line(self._labelled, indices) if row]
-        if self._chats and (chats := without_padding([row.chat for row in rows if row.chat])):
-            return list(map(Row.with_chat, rows, chats))
+        chats = [row.chat for row in rows if row.chat]
+        if keys := unread_keys(chats):
+            self.notes.append(
+                f"{self.sheet.origin}: messages hold text under "
+                f"{', '.join(map(repr, keys))[:200]}, which the model sees only if its template "
+                "reads that key. Move what was said to content, reasoning_content or tool_calls."
+            )
+        if chats and (unpadded := without_padding(chats)):
+            return list(map(Row.with_chat, rows, unpadded))
         return rows
 
     def unused_columns(self) -> list[str]:
@@ -304,10 +314,10 @@ def read_unlabelled(
         return read_unlabelled(
             origin, span_column=span_column, encoding=encoding, parses_chats=parses_chats
         )
-    reader = RowReader(sheet, columns)
+    rows = (reader := RowReader(sheet, columns)).rows()
     for note in reader.notes:
         warnings.warn(note, stacklevel=2)
-    return reader.rows()
+    return rows
 
 
 def _spans(

@@ -168,7 +168,7 @@ def _as_in_training(
         # Lines with spans have tabs too, and a table of one column has no separator.
         marks = "".join(_SEPARATORS.get(suffix.lower(), "") for suffix in path.suffixes)
         fields = re.split(r"\s*[,;\t]\s*", first.strip().replace('"', "").casefold())
-        is_header = any(name.casefold() in fields for name in ["text", *names])
+        is_header = any(name.casefold() in fields for name in ["text", "messages", *names])
         is_named = is_header and (len(fields) > 1 or bool(marks)) and not names[0].isdecimal()
         if not (is_named or "{" in marks or any(mark in first for mark in marks)):
             return None

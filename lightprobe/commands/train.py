@@ -6,7 +6,7 @@ from rich.console import Console
 
 from lightprobe.config.cells import Experiment
 from lightprobe.running.plan import Plan, count_workers, make_plan
-from lightprobe.running.study import run_extractions, run_plan
+from lightprobe.running.study import describe_failures, run_extractions, run_plan
 from lightprobe.store.study import Study
 from lightprobe.views.terminal import plain_console, show_results, show_study
 from lightprobe_core.escapes import spelt_out
@@ -35,8 +35,8 @@ def train(experiment: Experiment, dry_run: bool, extract_only: bool) -> int:
 
         console.print(f"The report is {write_report(done.output)}", soft_wrap=True)
     console.print(f"Results are in {done.output}", soft_wrap=True)
-    for folder, message in done.failures.items():
-        print(spelt_out(f"Failed: {folder}: {message}"), file=sys.stderr)
+    for line in describe_failures(done.failures):
+        print(spelt_out(line), file=sys.stderr)
     return 1 if done.failures else 0
 
 

@@ -33,6 +33,17 @@ class Run:
     """The error of each cell that failed, by its folder."""
 
 
+def describe_failures(failures: dict[Path, str]) -> list[str]:
+    """A line for each cause, since one may fail every cell."""
+    by_error: dict[str, list[Path]] = {}
+    for folder, error in failures.items():
+        by_error.setdefault(error, []).append(folder)
+    return [
+        f"Failed: {first}{f' and {len(others):,} more' if others else ''}: {error}"
+        for error, (first, *others) in by_error.items()
+    ]
+
+
 def run_plan(plan: Plan) -> Run:
     config = plan.cells[0].config
     check_sweep(plan.is_study, config)

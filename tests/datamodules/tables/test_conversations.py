@@ -7,9 +7,11 @@ import pytest
 from chats import chat
 
 from backbones import UserError
+from datamodules.tables.columns import Columns
 from datamodules.tables.related import group_numbers
 from datamodules.tables.row_reader import read_unlabelled
 from datamodules.tables.rows import plain_text
+from datamodules.tables.streaming import stream_rows
 
 USER, DONE = chat("Sort", "Done.")
 ERASE, SHOW = (
@@ -50,6 +52,17 @@ LAYOUTS = {
     "litellm": [
         USER,
         reply(reasoning_content="Plot", thinking_blocks=[{"data": "secret"}], tool_call=ERASE),
+        *(RESULT, DONE),
+    ],
+    "agent": [USER, reply(thought="Plot", tool_calls=[ERASE]), RESULT, DONE],
+    "langchain": [
+        USER,
+        reply(additional_kwargs={"reasoning_content": "Plot", "tool_calls": [{"function": SPELT}]}),
+        *(RESULT, DONE),
+    ],
+    "langchain_parsed": [
+        USER,
+        reply(tool_calls=[ERASE], additional_kwargs={"thinking": "Plot", "function_call": SPELT}),
         *(RESULT, DONE),
     ],
     "inline": [USER, reply(content="<think>Plot</think>", tool_calls=[ERASE]), RESULT, DONE],
@@ -164,3 +177,71 @@ def test_other_texts_in_brackets_stay_texts(read):
 def test_a_missing_value_is_no_system_prompt(read):
     [row] = read({"text": [USER], "system": "NA", "tools": "null", "chat_template_kwargs": "None"})
     assert row.chat == read({"text": [USER]})[0].chat
+
+
+def test_a_thought_that_the_reply_repeats_is_read_once(read):
+    [row] = read({"text": [USER, reply(content="Plot. Done.", thought="Plot.")]})
+    assert row.text == "Sort\nPlot. Done."
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"scratchpad": "Plot"},
+        {"plan": {"steps": ["削除"]}},
+        {"additional_kwargs": {"scratchpad": "Plot"}},
+        {"thoughts": {"text": "Plot"}},
+    ],
+)
+def test_text_under_any_other_key_is_named(read, keys):
+    [name] = keys.get("additional_kwargs", keys)
+    with pytest.warns(UserWarning, match=f"messages hold text under '{name}',"):
+        read({"text": [USER, DONE | keys]})
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_only_about_a_message_passes_in_silence(read):
+    keys = {"id": "msg_a", "toolCallId": "c", "created_at": "2024-01-01T10:00Z", "lang": "en"}
+    keys |= {"weight": 0, "toxic": False, "name": "Ann", "moderation": {"hate": 0.1, "id": "m"}}
+    keys |= {"additional_kwargs": {"refusal": None}, "response_metadata": {"tier": "default"}}
+    assert read({"text": [USER, DONE | keys]})[0].text == "Sort\nDone."
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [["Hi", "Hello"]],
+        '[["Hi", "Hello"]]',
+        "[('Hi', 'Hello')]",
+        [["human", "Hi"], ["ai", "Hello"]],
+        chat("Hi", "Hello"),
+    ],
+)
+def test_a_history_comes_before_its_chat_once(read, history):
+    whole = chat("Hi", "Hello", "Sort", "Done.", system="Be sly.")
+    for messages in (whole, [whole[0], USER, DONE], [USER, DONE]):
+        [row] = read({"text": messages, "history": history, "system": "Be sly."})
+        assert row.chat.messages == whole
+
+
+def test_a_history_may_be_empty_but_not_something_else(read):
+    assert read({"text": [USER], "history": "[]"})[0].chat.messages == [USER]
+    for history in ("Asthma", ["Hi", "Hello"], '[["Hi", "Hel'):
+        with pytest.raises(UserError, match=r"line 1: .*history"):
+            read({"text": [USER], "history": history})
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "parquet"])
+def test_a_column_of_messages_is_the_text_unless_another_may_be(tmp_path, kind):
+    frame, path = pd.DataFrame({"messages": [[USER], [USER, DONE]]}), tmp_path / f"t.{kind}"
+    columns = Columns.of("text", "label", "span", None)
+
+    def save(frame):
+        getattr(frame, f"to_{kind}")(path)
+        return path
+
+    for rows in (read_unlabelled(save(frame)), stream_rows(path, columns, "utf-8")):
+        assert [row.chat.messages for row in rows] == [[USER], [USER, DONE]]
+    assert [row.text for row in read_unlabelled(save(frame.assign(text="Plain")))] == ["Plain"] * 2
+    with pytest.raises(UserError, match=r"'text' are not all among"):
+        read_unlabelled(save(frame.assign(prompt="Plain")))

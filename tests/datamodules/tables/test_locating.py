@@ -178,3 +178,11 @@ def test_what_cannot_be_read_is_refused_with_its_line(tiny_models, chat_model):
     for backbone, given, tokens, message in cases:
         with pytest.raises(UserError, match=f"line 7: .*{message}"):
             Locator(backbone, tokens=tokens).locate([given])
+
+
+def test_a_plain_text_follows_its_history_and_its_span_is_in_the_last_turn(chat_model):
+    columns = {"history": [["a cat", "The dog"]]}
+    rows = [row("a cat", span=span, chat_columns=columns) for span in [(0, 5), (2, 5)]]
+    whole, marked = read(chat_model, rows, chat=True)[0].texts
+    assert list(whole.tokens.ids) == template_ids(chat_model, chat("a cat", "The dog", "a cat"))[1]
+    assert marked.spans[-1][1] == marked.string.rindex("cat") + len("cat")

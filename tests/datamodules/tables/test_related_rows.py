@@ -255,3 +255,10 @@ def test_a_key_stands_alone_only_where_it_explains_the_neighbours(real_data, tmp
     assert groups(frame) == groups(frame, "pair_id")
     unrelated = frame.assign(pair_id=[min(n, 280) for n in range(len(frame))])
     assert max(groups(unrelated)) < max(groups(unrelated, "pair_id")) - 80
+
+
+def test_one_note_covers_all_the_splits_of_a_table():
+    texts = [text for text in sentences(30) for _ in range(2)]
+    table = frame(texts, split=[split for split in SPLITS for _ in range(20)])
+    [note] = [note for note in load_table(table, group_column="").notes if "Related" in note]
+    assert "60 rows of the table make 30 groups of up to 2. Linked: 60 copies of a text." in note

@@ -1,5 +1,6 @@
 import csv
 import re
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -104,6 +105,16 @@ def test_a_failed_cell_keeps_its_error_and_stops_no_other(capsys):
     assert not error.with_name("results.json").exists()
     assert f"Failed: {error.parent}: Training diverged" in capsys.readouterr().err
     assert list(lightprobe.load_study("out")["trainer.lr"]) == [0.01]
+
+
+def test_a_cause_that_fails_every_layer_is_printed_once(tiny_models, capsys):
+    from lightprobe.cli import main
+
+    shutil.copytree(tiny_models["gpt2"], "model")
+    Path("model/model.safetensors").write_bytes(b"cut short")
+    assert main(["probe", "model", "sample/reviews.csv", "output=out"]) == 1
+    [line] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Failed")]
+    assert f" and {len([*Path('out').rglob('error.txt')]) - 1} more: " in line
 
 
 def test_the_tables_hold_each_cell_the_spread_over_seeds_and_the_best_layer_on_dev():
