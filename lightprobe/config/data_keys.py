@@ -44,7 +44,9 @@ class FeatureKeys:
 @read_by("task")
 class ColumnKeys:
     text_column: str | list[str] = key(
-        "text", "A name or position, or two for a pair of texts.", holds="name"
+        "text",
+        "A name or position, or two for a pair. A lone `messages` stands for `text`.",
+        holds="name",
     )
     label_column: str | list[str] = key(
         "label", "The label's column, or several of quantities or of yes and no.", holds="name"
