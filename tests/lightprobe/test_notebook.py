@@ -116,7 +116,7 @@ def test_a_model_that_has_trained_further_is_another_model(chat_model, cache):
 def test_vectors_are_those_of_the_model_by_name(tiny_models, name, device):
     model, tokenizer = load(tiny_models[name], transformers.AutoModel)
     backbone, named = (
-        LoadedBackbone(model.to(device).train(), tokenizer),
+        LoadedBackbone(model.train().to(device), tokenizer),  # On a GPU, `train` fetches kernels.
         HuggingFaceBackbone(tiny_models[name]),
     )
     assert_same(encode(backbone, TEXTS)[0][0], encode(named, TEXTS)[0][0])
