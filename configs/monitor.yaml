@@ -7,7 +7,9 @@ data:
   require_positive_class: true # a monitor has to know which class to flag
 probe:
   kind: rolling
-  weight_decay: 1 # a small table is otherwise learned by heart
+  # A small table is otherwise learned by heart, and long texts then set the probe off.
+  weight_decay: 0.1
+  dropout: 0.5
 scores: []
 headline: auto # AUROC for two classes, and R2 for quantities
 text_only: true # what words and characters alone give

@@ -2,6 +2,9 @@
 
 One part joins the training negatives, and one sets the threshold. The third is held out: it shows
 the false alarms, and the table's test rows are buried in it.
+
+A model's states of a message differ once other text comes before it. So a probe of tokens also
+trains on a copy of each row, buried in a few sentences of the first part.
 """
 
 import math
@@ -31,9 +34,12 @@ from datamodules.tables.row_reader import RowReader
 from datamodules.tables.rows import Row, Splits, folded
 from lightprobe_core.errors import UserError
 
-TRAINING_SHARE = HELD_OUT_SHARE = 0.25
+TRAINING_SHARE = TEST_SHARE = 0.25
 MAX_BURIED = 500
 """Each costs as much as a long text to read and to cache."""
+MAX_COPIES = 2000
+CONTEXT_CHARACTERS = 400
+"""Around a copy. That it is in the middle of other text matters more than how long that is."""
 USUAL_COLUMNS = ("text", "messages")
 
 
@@ -47,6 +53,7 @@ def with_background(
     prompt: str | None = None,
     role: str | None = None,
     chat: bool = False,
+    buries_training: bool = False,
     seed: int = 0,
     encoding: str = "utf-8",
 ) -> Table:
@@ -55,7 +62,8 @@ def with_background(
     Every text of `source` is of the class `negative`. A column `split` may give the three parts as
     train, dev and test. `role` is the one whose messages the probe reads, if only one's.
     `prompt` makes the texts, from its columns or else with each plain text for its one column.
-    With `chat`, the table's plain texts will be read as chats.
+    With `chat`, the table's plain texts will be read as chats. With `buries_training`, a row's
+    buried copy is trained on wherever the row is.
     """
     rows = [*table.rows] or [row for split in SPLITS for row in table.splits[split]]
     if odd := next((row for row in rows if row.pair or row.marked != row.text), None):
@@ -90,32 +98,30 @@ def with_background(
     # This shuffles too, or a table whose classes take turns would give each its own fillers.
     tests = [_sample(test, math.ceil(MAX_BURIED / len(tests)), random) for test in tests]
     fillers = cycle(_sample(held_out, len(held_out), random))
-    buried = [_bury(row, next(fillers), role) for test in tests for row in test]
+    buried = [_bury(row, _said(next(fillers), role), role) for test in tests for row in test]
     ends = np.cumsum([*map(len, tests)])
     shares = {
         BURIED: np.split(np.arange(len(buried)), ends[:-1]),
         BACKGROUND: np.array_split(np.arange(len(held_out)), len(tests)),
     }
 
+    pool = table.rows or table.splits["train"]
+    copied = np.sort(random.permutation(len(pool))[: MAX_COPIES if buries_training else 0])
+    contexts = (_excerpt(_said(text, role), random) for text in cycle(train))
+    copies = [replace(_bury(pool[index], next(contexts), role), ask="") for index in copied]
+
     splits: Splits = table.splits | {THRESHOLD: threshold, BACKGROUND: held_out, BURIED: buried}
-    splits["train"] = [*splits["train"], *train]
-    added = len(table.rows) + np.arange(len(train))
     note = (
         f"Of the ordinary texts in {origin.name}, {len(train):,} join the training negatives, "
         f"{len(threshold):,} set the threshold and {len(held_out):,} are held out. The threshold "
         "holds for texts like them, and no longer than they are."
     )
+    if copies:
+        note += f" {len(copies):,} rows are also trained on buried in some of that training text."
     if dropped := len(given) - len(texts):
         note += f" Left out as copies of its own texts or the table's: {dropped:,}."
-    return replace(
-        table,
-        splits=splits,
-        files=files,
-        notes=[*table.notes, note],
-        rows=[*table.rows, *train] if table.folds else (),
-        folds=[fold | {"train": np.concatenate([fold["train"], added])} for fold in table.folds],
-        shares=shares,
-    )
+    table = replace(table, splits=splits, files=files, notes=[*table.notes, note], shares=shares)
+    return table.also_trained_on([*train, *copies], [*[-1] * len(train), *copied])
 
 
 def _read(
@@ -182,7 +188,7 @@ def _parts(
         shuffled = _sample(texts, len(texts), random)
         # More would drown the table's own rows.
         train = min(int(TRAINING_SHARE * len(texts)), table_size)
-        tested = len(texts) - int(HELD_OUT_SHARE * len(texts))
+        tested = len(texts) - int(TEST_SHARE * len(texts))
         parts = [shuffled[:train], shuffled[train:tested], shuffled[tested:]]
     if not all(parts):
         raise UserError(
@@ -197,12 +203,24 @@ def _sample(rows: Sequence[Row], most: int, random: np.random.Generator) -> list
     return [rows[index] for index in random.permutation(len(rows))[:most]]
 
 
-def _bury(row: Row, filler: Row, role: str | None) -> Row:
-    """In the middle of the filler's text. Of a chat, the messages that are read grow."""
-    said = [filler.text]
-    if filler.chat:
-        said = [message["content"] for message in _messages_read(filler.chat.messages, role)]
-    before, after = _halves("\n".join(said))
+def _said(row: Row, role: str | None) -> str:
+    if not row.chat:
+        return row.text
+    return "\n".join(message["content"] for message in _messages_read(row.chat.messages, role))
+
+
+def _excerpt(text: str, random: np.random.Generator) -> str:
+    """Up to `CONTEXT_CHARACTERS` from anywhere in the text, less the two words that were cut."""
+    if len(text) <= CONTEXT_CHARACTERS:
+        return text
+    start = random.integers(len(text) - CONTEXT_CHARACTERS)
+    excerpt = text[start : start + CONTEXT_CHARACTERS]
+    return " ".join(excerpt.split(" ")[1:-1]) or excerpt
+
+
+def _bury(row: Row, filler: str, role: str | None) -> Row:
+    """In the middle of the filler. Of a chat, the messages that are read grow."""
+    before, after = _halves(filler)
     row = replace(row, closing_space="", scores=())
     if not row.chat:
         text = f"{before} {row.text} {after}".strip()

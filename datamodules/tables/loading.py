@@ -65,6 +65,8 @@ class Table:
     """Under cross-validation, the transfer tests that are this very table. They have no split."""
     shares: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)
     """With a background: of the splits `buried` and `background`, the rows that each fold tests."""
+    originals: Sequence[int] = ()
+    """For each of the last `rows`, which only training reads: the row that it copies, or -1."""
 
     @property
     def fold(self) -> Fold:
@@ -76,6 +78,19 @@ class Table:
         """What a model reads: the rows of all the folds as one, and each other split apart."""
         apart = {split: rows for split, rows in self.splits.items() if split not in self.fold}
         return {WHOLE: self.rows, **apart} if self.folds else {**apart}
+
+    def also_trained_on(self, added: Sequence[Row], originals: Sequence[int]) -> "Table":
+        """`originals` are as the field. A fold trains on a copy only if it does on the original."""
+        if not self.folds:
+            return replace(self, splits=self.splits | {"train": [*self.splits["train"], *added]})
+        table = replace(self, rows=[*self.rows, *added], originals=originals)
+        folds = [fold | {"train": table.with_added(fold["train"])} for fold in self.folds]
+        return replace(table, folds=folds, splits=self.splits | _rows_of(folds[0], table.rows))
+
+    def with_added(self, train: np.ndarray) -> np.ndarray:
+        """These indices of `rows`, then those of the added rows that may train beside them."""
+        added = np.flatnonzero(np.isin(self.originals, np.append(train, -1)))
+        return np.append(train, len(self.rows) - len(self.originals) + added)
 
     def later_folds(self) -> list["Table"]:
         """Only the first fold carries the transfer files and the counts of skipped rows."""
@@ -93,8 +108,9 @@ class Table:
         Its `test` is trained on too, so only its transfer tests are held out.
         """
         first = self.folds[0]
-        train = np.setdiff1d(np.arange(len(self.rows)), first["dev"] if holds_out_dev else [])
-        fold = first | {"train": train}
+        given = np.arange(len(self.rows) - len(self.originals))
+        train = np.setdiff1d(given, first["dev"] if holds_out_dev else [])
+        fold = first | {"train": self.with_added(train)}
         return replace(
             self,
             splits=self.splits | _rows_of(fold, self.rows),

@@ -99,6 +99,7 @@ class TableTask(LabelTask[TableDataModule]):
                 prompt=data.prompt,
                 role=None if data.tokens == ALL else data.tokens,
                 chat=row_options(config)["chat"],
+                buries_training=registry.probe_entry(config.probe.kind).pools_tokens,
                 seed=data.seed,
                 encoding=data.encoding,
             )

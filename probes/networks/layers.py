@@ -35,7 +35,7 @@ class Dropout(Noisy):
         self.share = share
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if not self.training:
+        if not (self.training and self.share):
             return inputs
         draws = torch.empty_like(inputs).uniform_(generator=self.generator(inputs.device))
         return inputs * draws.ge_(self.share).div_(1 - self.share)

@@ -11,17 +11,26 @@ import math
 import torch
 from torch import Tensor, nn
 
-from probes.networks.layers import AttentionPooling
+from probes.networks.layers import AttentionPooling, Dropout
 
 WINDOW = 10
 
 
 class RollingAttention(AttentionPooling):
-    """A whole network: `scorer` maps each token's vector to its outputs, which are then pooled."""
+    """A whole network: `scorer` maps each token's vector to its outputs, which are then pooled.
 
-    def __init__(self, dim: int, scorer: nn.Module, window: int = WINDOW) -> None:
+    `dropout` acts on what the query reads.
+    """
+
+    def __init__(
+        self, dim: int, scorer: nn.Module, window: int = WINDOW, dropout: float = 0, seed: int = 0
+    ) -> None:
         super().__init__(dim)
         self.scorer, self.window = scorer, window
+        self.dropout = Dropout(dropout, seed)
+
+    def logits(self, vectors: Tensor) -> Tensor:
+        return super().logits(self.dropout(vectors))
 
     def values(self, vectors: Tensor) -> Tensor:
         return self.scorer(vectors).to(vectors.dtype)

@@ -59,6 +59,8 @@ def _on_models_and_data(study: Study) -> Iterator[str]:
     ordinary = (Path(cell.config.data.background or "").name for cell in cells)
     sentence = "Separate parts of {} joined the training negatives and set the threshold."
     yield from _by_value(study, sentence, ordinary)
+    sentence = "Training rows were also buried in text of {}, and trained on in both forms."
+    yield from _by_value(study, sentence, map(_buried_in, cells))
     sentence = "Vectors were pooled by the rule '{}'."
     yield from _by_key(study, sentence, "backbone.pooling", default="mean")
     yield from _by_key(
@@ -106,6 +108,11 @@ def _where(study: Study, sentence: str, holds: Iterable[object]) -> Iterator[str
         yield sentence
     elif count:
         yield f"In {count:,} of the {cells:,} runs, {sentence[0].lower()}{sentence[1:]}"
+
+
+def _buried_in(cell: Result) -> str:
+    piece = registry.PROBES.get(cell.config.probe.kind)
+    return Path(cell.config.data.background or "").name if piece and piece.pools_tokens else ""
 
 
 def _by_value(study: Study, sentence: str, values: Iterable[str]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import defaultdict
 
 import pytest
 from chats import chat
@@ -62,7 +63,7 @@ def test_no_fold_tests_what_it_trains_on_or_what_set_its_threshold(keys):
     folds, buried = [table, *table.later_folds()], table.splits["buried"]
     for fold, alone in zip(folds, [plain, *plain.later_folds()], strict=True):
         assert all(fold.splits[split] == alone.splits[split] for split in ("dev", "test"))
-        added = set(fold.splits["train"]) - set(alone.splits["train"])
+        added = {row for row in fold.splits["train"] if "ordinary.txt" in row.where}
         parts = [added, fold.splits["threshold"], fold.splits["background"]]
         assert [*map(len, parts)] == [20, 40, 20]
         assert len({row.text for part in parts for row in part}) == 80
@@ -75,6 +76,32 @@ def test_no_fold_tests_what_it_trains_on_or_what_set_its_threshold(keys):
             assert f"{before} {after}" in {filler.text for filler in parts[2]}
             assert row.label == inside[row.where].label
     assert sorted(n for share in table.shares["background"] for n in share) == [*range(20)]
+
+
+@pytest.mark.parametrize("cross_validate", [True, False])
+def test_a_buried_copy_is_trained_on_only_where_its_row_is(keys, tmp_path, cross_validate):
+    (tmp_path / "ordinary.txt").write_text("\n".join(texts(80, 300, seed=1)))
+    table = table_of(keys | {"data.cross_validate": cross_validate, "data.folds": 5})
+    finals = [table.final_fold(True), table.final_fold(False)] if cross_validate else []
+    for fold in [table, *table.later_folds(), *finals]:
+        ordinary = [row.text for row in fold.splits["train"] if "ordinary.txt" in row.where]
+        forms = defaultdict(list)
+        for row in fold.splits["train"]:
+            if "table.jsonl" in row.where:
+                forms[row.where].append(row)
+        assert len(forms) >= 30
+        for row, copy in forms.values():
+            assert (copy.label, copy.related) == (row.label, row.related)
+            before, after = copy.text.split(f" {row.text} ")
+            assert any(f" {before} {after} " in text for text in ordinary)
+            assert 300 < len(before + after) < 400
+        if fold not in finals[1:]:
+            assert forms.keys().isdisjoint(row.where for row in fold.splits["dev"])
+
+
+def test_a_probe_of_pooled_texts_gets_no_buried_copies(keys):
+    rows = table_of(keys | {"probe.kind": "linear"}).rows
+    assert len(rows) == len({row.where for row in rows}) == 80
 
 
 def test_the_reported_numbers_are_those_of_the_saved_probe(keys):
