@@ -3,7 +3,8 @@
     python benchmarks/monitors.py [--threshold N] [--held-out N] [KEY=VALUE ...]
 
 The table is the user's messages of `chat/high_stakes.jsonl`, as plain text. Each quarter of it, by
-`pair_id`, is the test once. The background is runs of EWT's sentences, none used twice: 100
+`pair_id`, is the test once for each of five seeds.
+The background is runs of EWT's sentences, none used twice: 100
 of 40 words to train on, 300 of 600 words for the threshold, and 75 more to bury the tests in.
 The data is in LIGHTPROBE_DATA.
 The model stops at layer 12, and reads about 550,000 tokens, which takes a core 15 minutes.
@@ -16,10 +17,10 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from data_files import data_file
 
 import lightprobe
@@ -30,6 +31,7 @@ Line = dict[str, Any]
 MODEL = {"backbone.name": "HuggingFaceTB/SmolLM2-135M-Instruct", "backbone.layer": 12}
 RUNS = {"train": (100, 40), "dev": (300, 600), "test": (75, 600)}
 """By part of the background, how many texts it has and how many words each."""
+SEEDS = [0, 1, 2, 3, 4]
 SHOWN = ("auroc", "auroc_buried", "recall_at_fpr", "false_positive_rate", "recall_buried")
 SHOWN += ("false_positive_rate_buried", "false_positive_rate_background")
 
@@ -62,6 +64,10 @@ def written(path: Path, rows: Iterable[Line]) -> str:
     return str(path)
 
 
+def show(name: str, values: Iterable[float]) -> None:
+    print(name, *(f"{value:.3f}" for value in values), sep="\t", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threshold", type=int, default=RUNS["dev"][0])
@@ -70,21 +76,24 @@ def main() -> None:
     given = parser.parse_args()
     ordinary = background({"dev": given.threshold, "test": given.held_out})
     with TemporaryDirectory() as name:
-        folder, rows, quarters = Path(name), list(requests()), []
+        folder, rows, scores = Path(name), list(requests()), []
         keys = MODEL | {"data.background": written(folder / "background.jsonl", ordinary)}
         keys |= {"data.positive_class": "high-stakes", "data.group_column": "pair_id"}
-        keys |= {"text_only": False, "wandb.mode": "disabled"}
-        print("quarter", *SHOWN, sep="\t")
+        keys |= {"text_only": False, "wandb.mode": "disabled", "grid.seed": SEEDS}
+        print("mean of", *SHOWN, sep="\t")
         for quarter in range(4):
             for split, is_test in (("train", False), ("test", True)):
                 chosen = [row for row in rows if (row["pair_id"] % 4 == quarter) == is_test]
                 keys[f"data.{split}"] = written(folder / f"{split}.jsonl", chosen)
             keys["output"] = folder / str(quarter)
             settings = [f"{key}={value}" for key, value in keys.items()]
-            [result] = lightprobe.run("monitor", [*settings, *given.overrides]).results
-            quarters.append([result["metrics"].get(metric, math.nan) for metric in SHOWN])
-            print(quarter, *(f"{value:.3f}" for value in quarters[-1]), sep="\t", flush=True)
-        print("mean", *(f"{fmean(part):.3f}" for part in zip(*quarters, strict=True)), sep="\t")
+            results = lightprobe.run("monitor", [*settings, *given.overrides]).results
+            results = sorted(results, key=lambda result: result["config"]["seed"])
+            scores.append([[r["metrics"].get(name, math.nan) for name in SHOWN] for r in results])
+            show(f"quarter {quarter}", np.mean(scores[-1], 0))
+        for seed, means in enumerate(np.mean(scores, 0)):
+            show(f"seed {seed}", means)
+        show("mean", np.mean(scores, (0, 1)))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ def attention(inputs: int, outputs: int, **options: Any) -> nn.Module:
     return nn.Sequential(AttentionPooling(inputs), *feed_forward([inputs, outputs], **options))
 
 
-def rolling(inputs: int, outputs: int, seed: int, dropout: float, **options: Any) -> nn.Module:
+def rolling(
+    inputs: int, outputs: int, seed: int = 0, dropout: float = 0, **options: Any
+) -> nn.Module:
     scorer = feed_forward([inputs, outputs], seed, dropout=dropout, **options)
     # What is left of random first weights is noise, which the largest of many windows picks up.
     nn.init.zeros_(scorer[-1].get_parameter("weight"))
