@@ -4,7 +4,7 @@ One part joins the training negatives, and one sets the threshold. The third is 
 the false alarms, and the table's test rows are buried in it.
 
 A model's states of a message differ once other text comes before it. So a probe of tokens also
-trains on a copy of each row, buried in a few sentences of the first part.
+trains on copies of each row, each buried in a few sentences of the first part.
 """
 
 import math
@@ -37,7 +37,7 @@ from lightprobe_core.errors import UserError
 TRAINING_SHARE = TEST_SHARE = 0.25
 MAX_BURIED = 500
 """Each costs as much as a long text to read and to cache."""
-MAX_COPIES = 2000
+COPIES_OF_A_ROW, MAX_COPIES = 3, 2000
 CONTEXT_CHARACTERS = 400
 """Around a copy. That it is in the middle of other text matters more than how long that is."""
 USUAL_COLUMNS = ("text", "messages")
@@ -63,7 +63,7 @@ def with_background(
     train, dev and test. `role` is the one whose messages the probe reads, if only one's.
     `prompt` makes the texts, from its columns or else with each plain text for its one column.
     With `chat`, the table's plain texts will be read as chats. With `buries_training`, a row's
-    buried copy is trained on wherever the row is.
+    buried copies are trained on wherever the row is.
     """
     rows = [*table.rows] or [row for split in SPLITS for row in table.splits[split]]
     if odd := next((row for row in rows if row.pair or row.marked != row.text), None):
@@ -74,10 +74,8 @@ def with_background(
     origin, random = origin_of(source, "background"), np.random.default_rng(seed)
     files = table.files | {f"{BACKGROUND}/{origin.name}": digest_of(origin)}
     among_chats = chat or bool(rows[0].chat)
-    given = [
-        _readable(row, among_chats, role)
-        for row in _read(origin, text_column, label_column, prompt, encoding)
-    ]
+    given, notes = _read(origin, text_column, label_column, prompt, encoding)
+    given = [_readable(row, among_chats, role) for row in given]
     positives = {row.label for row in rows} - {negative}
     if odd := next((row for row in given if row.label in positives), None):
         raise UserError(
@@ -105,10 +103,12 @@ def with_background(
         BACKGROUND: np.array_split(np.arange(len(held_out)), len(tests)),
     }
 
-    pool = table.rows or table.splits["train"]
-    copied = np.sort(random.permutation(len(pool))[: MAX_COPIES if buries_training else 0])
-    contexts = (_excerpt(_said(text, role), random) for text in cycle(train))
-    copies = [replace(_bury(pool[index], next(contexts), role), ask="") for index in copied]
+    pool = (table.rows or table.splits["train"]) if buries_training else []
+    copied = np.tile(random.permutation(len(pool)), COPIES_OF_A_ROW)[:MAX_COPIES]
+    copies = [
+        _bury(pool[index], _excerpt(_said(train[around], role), random), role)
+        for index, around in zip(copied, random.integers(len(train), size=len(copied)), strict=True)
+    ]
 
     splits: Splits = table.splits | {THRESHOLD: threshold, BACKGROUND: held_out, BURIED: buried}
     note = (
@@ -117,21 +117,25 @@ def with_background(
         "holds for texts like them, and no longer than they are."
     )
     if copies:
-        note += f" {len(copies):,} rows are also trained on buried in some of that training text."
+        note += f" Training also has {len(copies):,} copies of rows, buried in the first part."
     if dropped := len(given) - len(texts):
         note += f" Left out as copies of its own texts or the table's: {dropped:,}."
-    table = replace(table, splits=splits, files=files, notes=[*table.notes, note], shares=shares)
+    notes = [*table.notes, *notes, note]
+    table = replace(table, splits=splits, files=files, notes=notes, shares=shares)
     return table.also_trained_on([*train, *copies], [*[-1] * len(train), *copied])
 
 
 def _read(
     origin: Origin, text_column: Names, label_column: Names, prompt: str | None, encoding: str
-) -> list[Row]:
-    """A table, or a `.txt` file with a text on each line. Any labels are kept, to be checked."""
+) -> tuple[list[Row], list[str]]:
+    """The rows and notes of a table, or of a `.txt` file with a text on each line.
+
+    Any labels are kept, to be checked.
+    """
     made = Prompt.parse(prompt) if prompt else None
     if lines := read_text_lines(origin, encoding):
-        rows = RowReader(lines, Columns(("text",), (), needs_labels=False)).rows()
-        return [_in_prompt(row, made) for row in rows]
+        reader = RowReader(lines, Columns(("text",), (), needs_labels=False))
+        return [_in_prompt(row, made) for row in reader.rows()], reader.notes
     names = list(dict.fromkeys([names_of(text_column)[0], *USUAL_COLUMNS]))
     layouts = [Columns((), (), prompt=made)] if made else []
     for columns in [*layouts, *(Columns((name,), ()) for name in names)]:
@@ -141,10 +145,11 @@ def _read(
             continue
         if not made and all(name in sheet for name in names_of(text_column)):
             columns = Columns(names_of(text_column), ())  # A prompt and its completion.
-        rows = RowReader(sheet, replace(columns, finds_split=True, needs_labels=False)).rows()
-        rows = rows if columns.prompt else [_in_prompt(row, made) for row in rows]
+        reader = RowReader(sheet, replace(columns, finds_split=True, needs_labels=False))
+        rows = [row if columns.prompt else _in_prompt(row, made) for row in reader.rows()]
         labels = sheet.strings(names_of(label_column)[0])
-        return [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
+        rows = [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
+        return rows, reader.notes
     raise UserError(
         f"data.background: {origin} has no column {' or '.join(map(repr, names))}. Name one so, "
         "or give a .txt file with a text on each line, and no tabs."
@@ -221,7 +226,7 @@ def _excerpt(text: str, random: np.random.Generator) -> str:
 def _bury(row: Row, filler: str, role: str | None) -> Row:
     """In the middle of the filler. Of a chat, the messages that are read grow."""
     before, after = _halves(filler)
-    row = replace(row, closing_space="", scores=())
+    row = replace(row, closing_space="", scores=(), ask="")
     if not row.chat:
         text = f"{before} {row.text} {after}".strip()
         return replace(row, text=text, span=(0, len(text)))

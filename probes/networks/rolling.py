@@ -26,8 +26,8 @@ class RollingAttention(AttentionPooling):
         self, dim: int, scorer: nn.Module, window: int = WINDOW, dropout: float = 0, seed: int = 0
     ) -> None:
         super().__init__(dim)
-        self.scorer, self.window = scorer, window
         self.dropout = Dropout(dropout, seed)
+        self.scorer, self.window = scorer, window  # Last, where `FrequencyStart` looks for a bias.
 
     def logits(self, vectors: Tensor) -> Tensor:
         return super().logits(self.dropout(vectors))

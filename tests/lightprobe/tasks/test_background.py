@@ -90,7 +90,8 @@ def test_a_buried_copy_is_trained_on_only_where_its_row_is(keys, tmp_path, cross
             if "table.jsonl" in row.where:
                 forms[row.where].append(row)
         assert len(forms) >= 30
-        for row, copy in forms.values():
+        assert {*map(len, forms.values())} == {4}
+        for row, copy in ((row, copy) for row, *copies in forms.values() for copy in copies):
             assert (copy.label, copy.related) == (row.label, row.related)
             before, after = copy.text.split(f" {row.text} ")
             assert any(f" {before} {after} " in text for text in ordinary)
@@ -162,6 +163,15 @@ def test_a_background_is_no_source_and_needs_no_baseline_column(keys, tmp_path):
     [result] = lightprobe.run("monitor", keys | {"trainer.save_probe": False}).results
     assert list(result["other_tests"]) == ["source:a", "source:b"]
     assert result["baselines"]["column:guess"] == 1
+
+
+def test_what_a_backgrounds_messages_hold_unread_is_named(tmp_path):
+    rows = [{"text": chat(f"ask {n}"), "label": n % 2} for n in range(20)]
+    said = {"role": "user", "aside": "Some more words here."}
+    ordinary = [{"text": [said | {"content": f"Hello {n}"}]} for n in range(8)]
+    files = write(tmp_path / "a.jsonl", rows), write(tmp_path / "b.jsonl", ordinary)
+    notes = with_background(load_table(files[0]), files[1], "0").notes
+    assert any("aside" in note and "b.jsonl" in note for note in notes)
 
 
 def test_among_chats_a_plain_text_is_a_message_and_only_the_role_grows(tmp_path):
