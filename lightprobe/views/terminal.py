@@ -29,6 +29,7 @@ from lightprobe.views.text import (
     rounded_interval,
     shown_lists,
     source_rows,
+    widest,
     with_deviation,
     with_interval,
 )
@@ -186,16 +187,20 @@ def _effect_table(effect: Effect) -> Table:
     """A row for each strength, or else for each number."""
     if steps := effect.strengths:
         keys = [key for key in steps[0].intervals if not key.startswith("above")]
-        rows = [[f"{step['strength']:g}", *(_measure(step, key) for key in keys)] for step in steps]
-        return table_of(["strength", *keys], rows)
+        columns = [[f"{step['strength']:g}" for step in steps]]
+        for key in keys:
+            # A control has the digits of what it is set beside.
+            alike = [name for name in keys if name.split("_")[-1] == key.split("_")[-1]]
+            ends = widest(step.intervals[name] for step in steps for name in alike)
+            columns.append(
+                ["" if step[key] is None else rounded(step[key], *ends) for step in steps]
+            )
+        return table_of(["strength", *keys], [*zip(*columns, strict=True)])
     rows = [["rank", effect["rank"], ""]] if "rank" in effect else []
     for key, ends in effect.intervals.items():
-        rows.append([key, _measure(effect, key), rounded_interval(*ends)])
+        value = "" if effect[key] is None else rounded(effect[key], *ends)
+        rows.append([key, value, rounded_interval(*ends)])
     return table_of(["measure", "value", "95% interval"], rows)
-
-
-def _measure(effect: Effect, key: str) -> str:
-    return "" if effect[key] is None else rounded(effect[key], *effect.intervals[key])
 
 
 def describe_twin(result: Result) -> str:
@@ -254,11 +259,11 @@ def show_study(study: Study, console: Console) -> None:
     _StudyPrinter(study, console).show()
 
 
-def _places_in(cell: Result, column: str) -> int | None:
-    """The decimal places for a column of `summary.csv`, from the interval that belongs to it."""
+def _interval_of(cell: Result, column: str) -> Sequence[float]:
+    """The one that belongs to a column of `summary.csv`."""
     part, _, name = column.rpartition(".")
     source = cell.other_tests.get(part) or cell.interventions.get(part) or cell
-    return places_for(*source.intervals.get(name, (0, 0)))
+    return source.intervals.get(name, (0, 0))
 
 
 class _StudyPrinter:
@@ -349,13 +354,17 @@ class _StudyPrinter:
     def _show_rows(self, rows: pd.DataFrame, columns: Mapping[str, str]) -> None:
         """`columns` has a title for each name. Those that the rows lack are left out."""
 
-        def score(index: Any, row: Mapping[Any, Any], name: str) -> str:
+        shown = rows.index[:MAX_SHOWN_ROWS]
+        cells = [self.reported[self.summary.cells[index][0].results.id] for index in shown]
+
+        def score(row: Mapping[Any, Any], name: str) -> str:
             if isinstance(row[name], str):
                 return row[name]
             is_plain = name.startswith("baseline.") or name == "layer_score"
-            cell = self.reported[self.summary.cells[index][0].results.id]
-            places = _places_in(cell, cell.headline if is_plain else name)
+            ends = widest(_interval_of(cell, cell.headline if is_plain else name) for cell in cells)
             deviation = math.nan if is_plain else row[f"{name}_seed_sd"]
+            if (places := places_for(*ends)) is None and (largest := rows[name].abs().max()) >= 10:
+                places = len(number(float(largest)).partition(".")[2])
             return with_deviation(row[name], deviation, places)
 
         columns = {name: title for name, title in columns.items() if name in rows}
@@ -363,8 +372,8 @@ class _StudyPrinter:
         for key in {STEP, "backbone.head"} & {*self.keys}:  # Beside a gap, pandas makes floats.
             named[key] = named[key].map("{:,.0f}".format, na_action="ignore").fillna("")
         body = [
-            [*(str(row[key]) for key in self.keys), *(score(n, row, name) for name in columns)]
-            for n, row in named.head(MAX_SHOWN_ROWS).to_dict("index").items()
+            [*(str(row[key]) for key in self.keys), *(score(row, name) for name in columns)]
+            for row in named.loc[shown].to_dict("records")
         ]
         titles = [KEY_TITLES.get(key, key) for key in self.keys]
         self.console.print("", table_of([*titles, *columns.values()], body), "")

@@ -6,6 +6,8 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from datamodules.splitting import SOURCE
 from lightprobe.config import registry
 from lightprobe.interventions.base import Intervention
@@ -21,6 +23,11 @@ MAX_LISTED = 8
 
 def rounded_interval(low: float, high: float) -> str:
     return f"{rounded(low, low, high)} to {rounded(high, low, high)}"
+
+
+def widest(intervals: Iterable[Sequence[float]]) -> Sequence[float]:
+    """It gives a whole column its digits."""
+    return max((ends for ends in intervals if ends[0] < ends[1]), key=np.ptp, default=(0, 0))
 
 
 def with_interval(value: float, low: float, high: float) -> str:

@@ -101,6 +101,14 @@ def test_every_view_gives_a_score_the_same_name_and_digits(run, capsys):
     assert 'for the label "truth"' in methods_paragraph(study)
 
 
+def test_a_column_has_the_digits_of_its_widest_interval(run, capsys):
+    done = run("backbone.name=m_0_1_9", "scores=[online]")
+    capsys.readouterr()
+    show_study(Study(done.output), plain_console())
+    rows = re.findall(r"^\d +\d\.(\d+) +\d+\.(\d+) ", capsys.readouterr().out, re.M)
+    assert [[*map(len, row)] for row in rows] == [[2, 2]] * 3
+
+
 def test_a_studys_folder_stands_for_its_chosen_probe(run):
     done = run("backbone.name=m_0_5_0")
     probe = lightprobe.load_probe("out")
