@@ -7,7 +7,7 @@ The table is the user's messages of `chat/high_stakes.jsonl`, as plain text. Eac
 The background is runs of EWT's sentences, none used twice: 100
 of 40 words to train on, 300 of 600 words for the threshold, and 75 more to bury the tests in.
 The data is in LIGHTPROBE_DATA.
-The model stops at layer 12, and reads about 550,000 tokens, which takes a core 15 minutes.
+The model stops at layer 12, and reads about 750,000 tokens. In all, it takes a core half an hour.
 """
 
 import argparse
