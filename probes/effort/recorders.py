@@ -1,7 +1,7 @@
 """Callbacks that record how a probe does on the test split as it trains. None steers training."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import Callback, Trainer
 
@@ -9,27 +9,12 @@ from probes.batches import Output
 from probes.effort.formulas import dibs_steps
 
 
-class Recorder(Callback):
-    """A callback whose records go into Lightning's checkpoints."""
-
-    records: ClassVar[tuple[str, ...]]
-    """The names of the attributes that hold them."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.records}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
-
-
-class DibsRecorder(Recorder):
+class DibsRecorder(Callback):
     """Record each member's mean test loss at the 11 portions of training, or after every step.
 
     The batches come from the DataModule's `test_loss_batches()`. Nothing recorded here steers
     training. `dibs(recorder.losses[member], recorder.planned_steps)` is the score.
     """
-
-    records = ("planned_steps", "losses")
 
     def __init__(self, every_step: bool = False) -> None:
         self.every_step = every_step
@@ -41,6 +26,12 @@ class DibsRecorder(Recorder):
     def state_key(self) -> str:
         """So that a Trainer can have one of each kind."""
         return f"DibsRecorder(every_step={self.every_step})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"planned_steps": self.planned_steps, "losses": self.losses}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
         if trainer.max_epochs is None or trainer.max_epochs < 1:
@@ -68,16 +59,20 @@ class Calibrates(Protocol):
         """The summed bits of the test's targets, with the code's scale fitted on dev."""
 
 
-class DibsBitsRecorder(Recorder):
+class DibsBitsRecorder(Callback):
     """Record the test's bits per word at the same 11 portions, if the probe `Calibrates`."""
-
-    records = ("bits", "trivial_bits")
 
     def __init__(self) -> None:
         self.bits: list[dict[int, float]] = []
         """By member, then by step."""
         self.trivial_bits: dict[int, float] = {}
         """By member, the same for outputs that are all zero."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bits": self.bits, "trivial_bits": self.trivial_bits}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
         self.bits, self.trivial_bits = [{} for _ in bank.members], {}
@@ -110,14 +105,18 @@ def _blank(outputs: Sequence[Output]) -> list[Output]:
     ]
 
 
-class EpochRecorder(Recorder):
+class EpochRecorder(Callback):
     """Record each member's test metrics after every epoch. Nothing here steers training."""
-
-    records = ("scores",)
 
     def __init__(self) -> None:
         self.scores: list[list[dict[str, float]]] = []
         """By member, then by epoch. A member that stops early has no later entries."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self.scores}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Trainer, bank: Any) -> None:
         self.scores = [[] for _ in bank.members]

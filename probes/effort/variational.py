@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from probes.codes import BITS_PER_NAT
-from probes.effort.recorders import Recorder
 from probes.networks.layers import Noisy
 
 FIRST_LOG_VARIANCE = -9.0
@@ -71,18 +70,26 @@ def make_bayesian(network: nn.Module, seed: int = 0) -> nn.Module:
     return network
 
 
-class VariationalCode(Recorder):
+class VariationalCode(Callback):
     """Train a bank of `make_bayesian` classifiers on their codelength, and record it.
 
     Each list has an entry per member, in bits. The code is `model_bits` plus `data_bits`.
     """
 
-    records = ("model_bits", "data_bits", "uniform_bits")
-
     def __init__(self) -> None:
         self.model_bits: list[float] = []
         self.data_bits: list[float] = []
         self.uniform_bits: list[float] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model_bits": self.model_bits,
+            "data_bits": self.data_bits,
+            "uniform_bits": self.uniform_bits,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
 
     def on_train_start(self, trainer: Any, bank: Any) -> None:
         self._batches = trainer.datamodule.block(0, trainer.datamodule.train_size)
