@@ -3,11 +3,10 @@
     python benchmarks/monitors.py [--threshold N] [--held-out N] [KEY=VALUE ...]
 
 The table is the user's messages of `chat/high_stakes.jsonl`, as plain text. Each quarter of it, by
-`pair_id`, is the test once for each of five seeds.
-The background is runs of EWT's sentences, none used twice: 100
-of 40 words to train on, 300 of 600 words for the threshold, and 75 more to bury the tests in.
-The data is in LIGHTPROBE_DATA.
-The model stops at layer 12, and reads about 750,000 tokens. In all, it takes a core half an hour.
+`pair_id`, is the test once for each of five seeds. The background is runs of EWT's sentences, none
+used twice: 100 of 40 words to train on, 300 of 600 words for the threshold, and 75 more to bury the
+tests in. The data is in LIGHTPROBE_DATA. The model stops at layer 12, and it all takes a core about
+half an hour.
 """
 
 import argparse
