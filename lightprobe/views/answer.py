@@ -196,8 +196,8 @@ def _where(choice: Choice, place: str) -> str:
     ends = saved.interval(saved.headline)
     if choice.is_led_by_nested:
         alone = rounded(fmean(cell.score() for cell in choice.saved), *ends)
-        text += f". The chosen one scores {alone}, which the choice can flatter, so for the first "
-        text += "score each fold chose without its test rows"
+        text += f". The chosen one scores {alone}. Being chosen can flatter it, so the first score "
+        text += "has each fold choose without its test rows"
     elif choice.nested:
         nested = rounded(fmean(cell.score() for cell in choice.nested), *ends)
         text += f". Test rows had a say in that; if each fold chooses without them, it is {nested}"

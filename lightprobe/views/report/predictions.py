@@ -4,8 +4,8 @@ Each goes by what the predictions hold, so that a plugin's task gets those that 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ from lightprobe.views.report.table_formats import MAX_TABLES_OF_A_KIND, ReportTa
 
 MAX_TEXT = 160
 CONTEXT_WORDS = 6
+COMMON = 5
+"""A line that so many texts have does not tell them apart."""
 MAX_ERRORS = 10
 MAX_CLASSES = 18
 FEW_CLASSES = 6
@@ -57,12 +59,13 @@ class Answer(NamedTuple):
         return self.gold == self.predicted
 
 
-def answers_of(lines: Iterable[Line]) -> Iterator[Answer]:
+def answers_of(lines: Sequence[Line]) -> Iterator[Answer]:
     """One for each row or labelled word. Lines that hold no probability of a class give none."""
+    counts = Counter(part for line in lines for part in set(line.get("text", "").split("\n")))
     for line in lines:
         probability = line.get("probability")
         if isinstance(probability, float) and "text" in line:
-            text = _marked(line["text"], *line["span"])
+            text = _marked(line["text"], *line["span"], counts)
             yield Answer(text, line["gold"], line["predicted"], probability)
         elif isinstance(probability, list) and "words" in line:
             for n, answer in enumerate(
@@ -77,10 +80,14 @@ def _in_context(words: Sequence[str], n: int) -> str:
     return " ".join([*before, f"[{words[n]}]", *after])
 
 
-def _marked(text: str, start: int, end: int) -> str:
+def _marked(text: str, start: int, end: int, counts: Counter[str]) -> str:
+    """`counts` say how many texts have each line. A long text loses a common system prompt."""
     if (start, end) != (0, len(text)):
         first = max(start - MAX_TEXT // 3, 0)
         text = f"{'…' if first else ''}{text[first:start]}[{text[start:end]}]{text[end:]}"
+    elif len(text) > MAX_TEXT:
+        rest = "\n".join(dropwhile(lambda part: counts[part] >= COMMON, text.split("\n")))
+        text = text if rest in ("", text) else f"…{rest}"
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 1]}…"
 
 

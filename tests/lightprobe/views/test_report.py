@@ -20,6 +20,7 @@ from lightprobe.store.study import Study
 from lightprobe.views import drawing
 from lightprobe.views.report.build import study_tables
 from lightprobe.views.report.dibs_paper import agreement, quartile_of
+from lightprobe.views.report.predictions import answers_of
 from lightprobe.views.report.table_formats import ReportTable
 
 ODD = ["<script>alert(1)", "=1+1", "a_b% $x^2$ & [#]"]
@@ -234,3 +235,13 @@ def test_models_trained_at_different_rates_are_not_ranked_together(quick):
         overrides = {"output": "out", "data.limit": 30, "backbone.kind": kind, "trainer.lr": rate}
         lightprobe.run(QUICK, overrides | {"grid": {"seed": [0]}})
     assert set(Study(Path("out")).means["training"]) == {"trainer.lr=0.01", "trainer.lr=0.1"}
+
+
+def test_a_long_error_is_shown_without_the_system_prompt_that_many_share():
+    system = "You are a helper.\n" + "Be kind. " * 20
+    texts = [f"{system}\nRequest {n}" for n in range(5)] + ["Rare. " * 30 + "\nRequest"]
+    answer = {"gold": "a", "predicted": "b", "probability": 0.9}
+    lines = [{"text": text, "span": [0, len(text)]} | answer for text in texts]
+    *shared, rare = (answer.text for answer in answers_of(lines))
+    assert shared == [f"…Request {n}" for n in range(5)]
+    assert rare == texts[-1][:159] + "…"
