@@ -65,7 +65,7 @@ def answers_of(lines: Sequence[Line]) -> Iterator[Answer]:
     for line in lines:
         probability = line.get("probability")
         if isinstance(probability, float) and "text" in line:
-            text = _marked(line["text"], *line["span"], counts)
+            text = _marked(line["text"], counts, *line["span"])
             yield Answer(text, line["gold"], line["predicted"], probability)
         elif isinstance(probability, list) and "words" in line:
             for n, answer in enumerate(
@@ -80,7 +80,7 @@ def _in_context(words: Sequence[str], n: int) -> str:
     return " ".join([*before, f"[{words[n]}]", *after])
 
 
-def _marked(text: str, start: int, end: int, counts: Counter[str]) -> str:
+def _marked(text: str, counts: Counter[str], start: int, end: int) -> str:
     """`counts` say how many texts have each line. A long text loses a common system prompt."""
     if (start, end) != (0, len(text)):
         first = max(start - MAX_TEXT // 3, 0)
