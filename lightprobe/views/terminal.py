@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -357,15 +358,22 @@ class _StudyPrinter:
         shown = rows.index[:MAX_SHOWN_ROWS]
         cells = [self.reported[self.summary.cells[index][0].results.id] for index in shown]
 
+        def is_plain(name: str) -> bool:
+            return name.startswith("baseline.") or name == "layer_score"
+
+        @cache
+        def places(name: str) -> int | None:
+            names = (cell.headline if is_plain(name) else name for cell in cells)
+            found = places_for(*widest(map(_interval_of, cells, names)))
+            if found is None and (largest := rows[name].abs().max()) >= 10:
+                return len(number(float(largest)).partition(".")[2])
+            return found
+
         def score(row: Mapping[Any, Any], name: str) -> str:
             if isinstance(row[name], str):
                 return row[name]
-            is_plain = name.startswith("baseline.") or name == "layer_score"
-            ends = widest(_interval_of(cell, cell.headline if is_plain else name) for cell in cells)
-            deviation = math.nan if is_plain else row[f"{name}_seed_sd"]
-            if (places := places_for(*ends)) is None and (largest := rows[name].abs().max()) >= 10:
-                places = len(number(float(largest)).partition(".")[2])
-            return with_deviation(row[name], deviation, places)
+            deviation = math.nan if is_plain(name) else row[f"{name}_seed_sd"]
+            return with_deviation(row[name], deviation, places(name))
 
         columns = {name: title for name, title in columns.items() if name in rows}
         named = rows.assign(**{key: short_names(rows[key]) for key in self.keys})
