@@ -53,6 +53,16 @@ def read_lines(
         ) from None
 
 
+def lines_to_hold(
+    path: Path, encoding: str, encoding_option: str = "data.encoding"
+) -> Iterator[tuple[int, str]]:
+    """As `read_lines`, for a caller that keeps them all. A huge file is refused before any."""
+    with opened(path, "rb") as file:
+        file.seek(MAX_DATA_BYTES)
+        check_unpacked_size(path, MAX_DATA_BYTES + len(file.read(1)))
+    return read_lines(path, encoding, encoding_option)
+
+
 def stream_lines(path: Path, encoding: str) -> Iterator[str]:
     """A file that opens in another encoding is refused. Later, a bad byte becomes a surrogate."""
     next(read_lines(path, encoding, "--encoding"), None)
@@ -60,7 +70,7 @@ def stream_lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def content_digest(path: Path) -> str:
-    """The SHA-256 of a data file, once it is unpacked. Call it first: it refuses a huge one."""
+    """The SHA-256 of a data file, once it is unpacked. A huge one is refused."""
     digest = hashlib.sha256()
     with opened(path, "rb") as file:
         _DIGESTED.get({}).setdefault(path, stamp(path.stat()))

@@ -8,7 +8,7 @@ from sys import intern
 
 from backbones.text import Text
 from lightprobe_core.errors import UserError, each_line
-from lightprobe_core.lines import read_lines
+from lightprobe_core.lines import lines_to_hold
 
 MAX_SENTENCE_WORDS = 20_000
 MAX_WORD_CHARACTERS = 100_000
@@ -72,7 +72,7 @@ def _blocks(path: Path, encoding: str) -> Iterator[tuple[str, list[tuple[int, li
     """Each sentence's id, or else its number, and its lines cut into columns."""
     name, count = "", 1
     rows: list[tuple[int, list[str]]] = []
-    for number, raw in read_lines(path, encoding):
+    for number, raw in lines_to_hold(path, encoding):
         line = raw.strip(" \t")
         if not line:
             if rows:

@@ -16,7 +16,7 @@ from datamodules.formats.json_rows import has_row_on_each_line, is_json, read_js
 from datamodules.formats.saved_datasets import read_saved, saved_digest
 from datamodules.formats.sheets import PIECE_ROWS, MissingColumns, Sheet, has_columns
 from lightprobe_core.errors import UserError, each
-from lightprobe_core.lines import content_digest, opened, read_lines, stream_lines
+from lightprobe_core.lines import content_digest, lines_to_hold, opened, stream_lines
 from lightprobe_core.storage import value_digest
 
 Given = str | Path | InMemory | Any
@@ -96,7 +96,6 @@ def _pieces(path: Path, required: Sequence[str], encoding: str) -> Iterator[Shee
         return stream_delimited(path, chain(top, lines), required)
     if any(map(str.strip, top)) and has_row_on_each_line(top):
         return stream_json(path, chain(top, lines), required)
-    digest_of(path)
     return iter([read_sheet(path, required, encoding)])
 
 
@@ -127,7 +126,7 @@ def lines_of(origin: Origin, encoding: str) -> list[str] | None:
     if isinstance(origin, InMemory) or has_types(origin):
         return None
     _refuse_other_formats(origin)
-    lines = [line for _, line in read_lines(origin, encoding)]
+    lines = [line for _, line in lines_to_hold(origin, encoding)]
     filled = [index for index, line in enumerate(lines) if line.strip()]
     if filled and all(re.fullmatch(r"```\w*\s*", lines[filled[end]]) for end in (0, -1)):
         lines[filled[0]] = lines[filled[-1]] = ""  # As copied from Markdown.
@@ -192,7 +191,6 @@ def _one_origin(given: Given, name: str) -> Path | InMemory:
 
 
 def digest_of(origin: Origin) -> str:
-    """Call it first: it refuses a huge file."""
     if isinstance(origin, ByClass):
         return value_digest([(label, digest_of(part)) for label, part in origin.parts])
     if isinstance(origin, InMemory):

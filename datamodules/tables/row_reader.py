@@ -12,7 +12,6 @@ from datamodules.formats.conllu import MAX_WORD_CHARACTERS
 from datamodules.formats.sheets import Field, MissingColumns, Names, Sheet
 from datamodules.formats.table_files import (
     Given,
-    digest_of,
     origin_of,
 )
 from datamodules.splitting import split_named
@@ -303,7 +302,7 @@ def read_unlabelled(
     The columns are those of `load_table`, and the label's need not be there. A minimal pair gives
     two rows, unless the table has a column `text` instead. `MissingColumns` says that it has none.
     """
-    digest_of(origin := origin_of(source))
+    origin = origin_of(source)
     columns = Columns.of(text_column, label_column, span_column, minimal_pair, prompt)
     columns = replace(columns, needs_labels=False, parses_chats=parses_chats)
     try:

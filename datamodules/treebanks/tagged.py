@@ -85,8 +85,7 @@ def read_untagged(
     source: Given, text_column: Names = TEXT, encoding: str = "utf-8"
 ) -> list[TaggedSentence] | None:
     """Every sentence in order, or None for a file of plain text."""
-    digest_of(origin := origin_of(source))
-    return read_tagged(origin, _one(text_column, "text"), None, encoding)[0] or None
+    return read_tagged(origin_of(source), _one(text_column, "text"), None, encoding)[0] or None
 
 
 def read_tagged(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from backbones.generator import Generator
 from datamodules.formats.json_rows import Numeral
 from datamodules.formats.sheets import Field, MissingColumns, Sheet, parse_list
-from datamodules.formats.table_files import check_encoding, digest_of, located, read_sheet
+from datamodules.formats.table_files import check_encoding, located, read_sheet
 from datamodules.tables.columns import Columns
 from datamodules.tables.composing import Prompt
 from datamodules.tables.grading import is_correct, words_of
@@ -98,7 +98,7 @@ def answer(
 
 
 def _read(table: Path, question: str, template: Prompt | None, gold: str, encoding: str) -> Sheet:
-    digest_of(path := located(table))
+    path = located(table)
     check_encoding([path], encoding)
     required = [*(template.columns if template else [question]), gold]
     try:

@@ -26,7 +26,7 @@ from lightprobe.inference.texts import columns_of
 from lightprobe.views.report.token_page import section, token_page
 from lightprobe_core.errors import UserError
 from lightprobe_core.escapes import spelt_out
-from lightprobe_core.lines import content_digest, read_lines, stream_lines
+from lightprobe_core.lines import lines_to_hold, stream_lines
 from lightprobe_core.storage import atomic_write
 
 Line = dict[str, Any]
@@ -154,7 +154,6 @@ def _as_in_training(
     if settings.unit != "row":
         sentences: Sequence[Any] | None = None
         if ".conllu" in path.suffixes:
-            content_digest(path)  # It refuses a file that is too large to hold.
             sentences = read_conllu(path, encoding)
         elif settings.columns:
             names = text_column or settings.columns["text_column"]
@@ -226,7 +225,6 @@ def parse_file(
     """
     if probe.record.answer != "parse":
         raise UserError(f"--conllu needs a probe of task=parse, not of task={probe.record.task}.")
-    content_digest(path)  # All of it will be held.
     tokens: list[Tokens]
     if ".conllu" in path.suffixes and not by_lines:
         sentences = read_conllu(path, encoding)
@@ -234,9 +232,8 @@ def parse_file(
         ids = [sentence.id for sentence in sentences]
         tokens = [sentence.tokens for sentence in sentences]
     else:
-        lines = {
-            n: line.strip() for n, line in read_lines(path, encoding, "--encoding") if line.strip()
-        }
+        numbered = lines_to_hold(path, encoding, "--encoding")
+        lines = {number: line.strip() for number, line in numbered if line.strip()}
         texts, ids = [*map(probe.words, lines.values())], [*map(str, lines)]
         tokens = [[(word, 1, True) for word in text.words] for text in texts]
     parts = ids, tokens, [text.words for text in texts], probe.label(texts)

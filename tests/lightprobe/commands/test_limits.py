@@ -12,6 +12,7 @@ from synthetic import QUICK, SAMPLE, conllu
 import lightprobe
 from backbones import UserError
 from datamodules import load_table
+from datamodules.tables.row_reader import read_unlabelled
 
 pytestmark = needs_linux
 ALIASES = "a0: &a0 [x, x, x]\n" + "".join(
@@ -93,3 +94,15 @@ def test_a_parquet_file_is_measured_with_its_repeats(monkeypatch):
     monkeypatch.setattr("lightprobe_core.lines.MAX_DATA_BYTES", 5_000_000)
     with pytest.raises(UserError, match="over the limit"):
         load_table("t.parquet")
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz", ".zip"])
+def test_a_file_to_hold_is_measured_unpacked_and_to_the_byte(monkeypatch, suffix):
+    frame = pd.DataFrame({"text": ["word " * 200] * 50})
+    frame.to_csv(name := f"t.csv{suffix}", index=False)
+    size = len(frame.to_csv(index=False))
+    monkeypatch.setattr("lightprobe_core.lines.MAX_DATA_BYTES", size)
+    assert len(read_unlabelled(name)) == 50
+    monkeypatch.setattr("lightprobe_core.lines.MAX_DATA_BYTES", size - 1)
+    with pytest.raises(UserError, match="over the limit"):
+        read_unlabelled(name)
