@@ -138,6 +138,8 @@ def _read(
         return [_in_prompt(row, made) for row in reader.rows()], reader.notes
     names = list(dict.fromkeys([names_of(text_column)[0], *USUAL_COLUMNS]))
     layouts = [Columns((), (), prompt=made)] if made else []
+    if made and (completion := Columns.of(text_column, label_column, "span", None, prompt).texts):
+        layouts.insert(0, Columns(completion, (), prompt=made))
     for columns in [*layouts, *(Columns((name,), ()) for name in names)]:
         try:
             sheet = read_sheet(origin, columns.required, encoding)

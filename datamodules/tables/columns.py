@@ -19,7 +19,7 @@ class Columns:
     """What the user asks of a table."""
 
     texts: tuple[str, ...]
-    """One, or the two of a pair or a minimal pair. None where `prompt` is the whole text."""
+    """One, or the two of a pair or a minimal pair. After a `prompt`, only any completion."""
     labels: tuple[str, ...]
     spans: tuple[str, ...] = ("span",)
     is_minimal_pair: bool = False
@@ -40,7 +40,7 @@ class Columns:
     question: str = ""
     """What each text of a minimal pair answers."""
     prompt: Prompt | None = None
-    """It makes the text, or the question of a minimal pair."""
+    """It makes the text, the first of a pair, or the question of a minimal pair."""
 
     @classmethod
     def of(
@@ -59,13 +59,14 @@ class Columns:
         if not labels or _repeat(labels):
             raise UserError("data.label_column must name one or more columns, each of them once.")
         made = None if prompt is None else Prompt.parse(prompt)
-        if made and {*texts} - {"text", *made.columns}:
+        completion = _completion(made, texts) if made and not pair else ()
+        if made and {*texts} - {"text", *made.columns, *completion}:
             raise UserError(
                 "data.text_column has no effect with data.prompt, which names its own columns. "
-                "Remove it."
+                "Remove it, or name one of those columns and then the completion's."
             )
         if not pair:
-            return cls(() if made else texts, labels, spans, prompt=made)
+            return cls(completion if made else texts, labels, spans, prompt=made)
         if len(pair) != 2 or _repeat(pair):
             raise UserError("data.minimal_pair must name two columns, such as [good, bad].")
         question = "" if made or texts == ("text",) else texts[0]
@@ -85,7 +86,9 @@ class Columns:
     @property
     def makes_pairs(self) -> bool:
         """Whether a row is two texts, or the one chat that they make."""
-        return len(self.of_text) > 2 if self.is_minimal_pair else len(self.texts) == 2
+        if self.is_minimal_pair:
+            return len(self.of_text) > 2
+        return len(self.texts) + bool(self.prompt) == 2
 
     @property
     def required(self) -> list[str]:
@@ -159,6 +162,11 @@ def read_columns(origin: Origin, columns: Columns, encoding: str) -> Sheet:
         if columns.prompt and missing:
             error.args = columns.prompt.lacks(missing, origin, error.seen).args
         raise
+
+
+def _completion(prompt: Prompt, texts: tuple[str, ...]) -> tuple[str, ...]:
+    """The second of two columns, if the prompt holds only the first, and so takes its place."""
+    return texts[1:] if [name in prompt.columns for name in texts] == [True, False] else ()
 
 
 def _repeat(names: Sequence[str]) -> bool:

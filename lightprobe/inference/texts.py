@@ -215,15 +215,17 @@ def columns_of(settings: TextSettings, text_column: Sequence[str] | None = None)
     given = settings.columns or {}
     text, label, span = (given[f"{key}_column"] for key in ("text", "label", "span"))
     pair, prompt = given["minimal_pair"], given.get("prompt")
-    if text_column and prompt:
-        gaps = Prompt.parse(prompt).columns
-        if len(text_column) != len(gaps):
-            raise UserError(f"This probe's prompt needs the columns {', '.join(map(repr, gaps))}.")
-        renamed = Prompt.parse(prompt).renamed(dict(zip(gaps, text_column, strict=True)))
-        return Columns.of("text", label, span, pair, renamed)
-    if text_column:
+    trained = Columns.of(text, label, span, pair, prompt)
+    if not text_column:
+        return trained
+    if not trained.prompt:
         return Columns.of(text_column, label, span, None)
-    return Columns.of(text, label, span, pair, prompt)
+    needed = trained.prompt.columns if pair else trained.of_text
+    if len(text_column) != len(needed):
+        raise UserError(f"This probe's prompt needs the columns {', '.join(map(repr, needed))}.")
+    names = dict(zip(needed, text_column, strict=True))
+    texts = [text_column[0], text_column[-1]] if trained.texts and not pair else "text"
+    return Columns.of(texts, label, span, pair, trained.prompt.renamed(names))
 
 
 def takes_pairs(settings: TextSettings) -> bool:

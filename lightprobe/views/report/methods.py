@@ -75,9 +75,7 @@ def _target(study: Study, cell: Result) -> str:
 
 
 def _on_templates(study: Study) -> Iterator[str]:
-    yield from _by_key(
-        study, 'Each text was made from its row by the template "{}".', "data.prompt"
-    )
+    yield from _by_key(study, 'The columns of each row filled the template "{}".', "data.prompt")
     yield from _by_value(study, "Chats were written with {}.", map(_chat_template, study.cells))
     yield from _by_key(study, 'The system prompt was "{}".', "data.system")
     opened = (cell.config.data.generation_prompt for cell in study.cells)

@@ -234,6 +234,20 @@ def test_an_ordinary_text_keeps_its_system_prompt_as_a_chat(keys, tmp_path):
     assert opening == {"Be brief"}
 
 
+def test_a_background_keeps_the_reply_to_a_prompt_of_several_columns(tmp_path):
+    def rows(numbers):
+        replies = {n: chat("", f"say {n}")[1:] for n in numbers}
+        return [{"do": "ask", "on": n, "reply": replies[n], "label": n % 2} for n in numbers]
+
+    layout = {"text_column": ["do", "reply"], "prompt": "{do} {on}"}
+    numbers = range(100, 116, 2)
+    table = load_table(write(tmp_path / "a.jsonl", rows(range(20))), **layout)
+    table = with_background(table, write(tmp_path / "b.jsonl", rows(numbers)), "0", **layout)
+    assert len(table.splits["threshold"]) == 4
+    for row in table.splits["threshold"]:
+        assert row.chat.messages in [chat(f"ask {n}", f"say {n}") for n in numbers]
+
+
 @pytest.mark.parametrize("form", ["two columns of chats", "two of texts", "chats in a text file"])
 def test_a_background_keeps_its_replies(tmp_path, form):
     def halves(n):

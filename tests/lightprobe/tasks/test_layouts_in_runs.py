@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import transformers
+from chats import chat
 from safetensors import safe_open
 from sklearn.metrics import roc_auc_score
 
@@ -68,6 +69,33 @@ def test_files_of_classes_with_a_prompt_train_transfer_and_predict(run, capsys):
         assert main(["predict", "out", *arguments]) == 0
         answer = json.loads(capsys.readouterr().out.splitlines()[line["row"]])
         assert (answer["row"], answer["probabilities"]) == (line["row"], wanted)
+
+
+def test_alpacas_three_columns_are_the_chats_that_they_stand_for(run, chat_model, capsys):
+    rows = [(f"Say {stem}", "twice" * (n % 3 == 0), stem * 2) for n, stem in enumerate(STEMS)]
+    alpaca = pd.DataFrame(rows, columns=["instruction", "input", "output"])
+    alpaca = alpaca.assign(label=[*"ab"] * 20, split=["train"] * 24 + ["dev"] * 8 + ["test"] * 8)
+    alpaca.to_json("alpaca.json", orient="records")
+    chats = [chat(f"{asked}\n{more}".strip(), reply) for asked, more, reply in rows]
+    alpaca[["label", "split"]].assign(text=chats).to_json("chats.json", orient="records")
+    keys = {"backbone.name": chat_model, "data.tokens": "user"}
+    run(keys | {"data.train": "chats.json", "output": "plain"})
+    keys |= {"data.train": "alpaca.json", "data.chat": True}
+    run(keys, "data.text_column=[instruction,output]", r"data.prompt={instruction}\n{input}")
+
+    wanted = [line["probabilities"]["a"] for line in lines_of("plain/predictions.jsonl")]
+    assert len(set(wanted)) == 8
+    wanted = pytest.approx(wanted, abs=1e-3)
+    assert [line["probabilities"]["a"] for line in lines_of("out/predictions.jsonl")] == wanted
+    for given in (alpaca[32:], chats[32:]):
+        answers = lightprobe.load_probe("out").predict(given)
+        assert [answer["probabilities"]["a"] for answer in answers] == wanted
+    alpaca.set_axis([*"pqrst"], axis=1).to_csv("renamed.csv", index=False)
+    for arguments in ("alpaca.json", "renamed.csv --text-column p q r"):
+        capsys.readouterr()
+        assert main(["predict", "out", *arguments.split()]) == 0
+        answers = map(json.loads, capsys.readouterr().out.splitlines()[32:])
+        assert [answer["probabilities"]["a"] for answer in answers] == wanted
 
 
 def test_each_column_of_yes_and_no_has_its_own_auroc(run, tiny_models, capsys):
