@@ -1,5 +1,6 @@
 """The tables of scores that a study of any task can have."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from statistics import fmean
@@ -138,10 +139,7 @@ def cell_table(study: Study) -> ReportTable:
         {"task": row["task"], "model": row["model"], "layer": row["layer"]}
         | {key: value_name(cell[key]) for key in keys}
         | {"metric": written(row["headline"])}
-        | {key: row[key] for key in ("score", "low", "high", "baseline")}
-        | {"text only": row["text_only"]}
-        | {f"on {name}": row.get(test) for test, name in study.transfers.items()}
-        | {"random": cell.get(f"control.random.{row['headline']}")}
+        | _headline_columns(study, row, cell.get(f"control.random.{row['headline']}"))
         | {metric.title: row.get(metric.name) for metric in study.shown}
         | {
             "dev loss": row["dev_loss"],
@@ -151,3 +149,18 @@ def cell_table(study: Study) -> ReportTable:
         for row, cell in zip(probes, study.frame.to_dict("records"), strict=True)
     ]
     return next(table_from("cells", study.direction, rows))
+
+
+def _headline_columns(study: Study, probe: dict[Any, Any], twin: float | None) -> dict[str, str]:
+    """Each to the digits that its test's interval bears out."""
+
+    def shown(score: float | None, test: str = "") -> str:
+        ends = (probe.get(f"{test}.{end}".lstrip("."), math.nan) for end in ("low", "high"))
+        return "" if score is None else rounded(score, *ends)
+
+    return (
+        {key: shown(probe[key]) for key in ("score", "low", "high", "baseline")}
+        | {"text only": shown(probe["text_only"])}
+        | {f"on {name}": shown(probe.get(test), test) for test, name in study.transfers.items()}
+        | {"random": shown(twin)}
+    )

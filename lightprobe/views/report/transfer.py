@@ -13,10 +13,12 @@ from lightprobe.views.drawing import (
     COLUMN,
     GREY,
     MAX_LINES,
+    MAX_PANELS,
     PAGE,
     SCORE_AND_INTERVAL,
     Plot,
     layer_axis,
+    left_out,
     legend_below,
     line_style,
     line_with_band,
@@ -31,28 +33,41 @@ MAX_ROWS = 20
 
 
 def by_layer(question: Question) -> Iterator[Plot]:
-    study = question.study
-    if (means := along_layers(study, question.means)).empty:
+    """One model's tests share a panel. Several models share a panel for each test."""
+    if (means := along_layers(question.study, question.means)).empty:
         return
-    best, keys = best_first(means).iloc[0], ["model", "init", "setting"]
-    rows = means[(means[keys] == best[keys]).all(axis=1)]
-    lines = {"own test": rows[SCORE_AND_INTERVAL]} | {
-        name: rows[[test, f"{test}.low", f"{test}.high"]]
-        for test, name in study.transfers.items()
-        if rows[test].notna().any() and not study.cells[best.cell].is_training_file(test)
-    }
-    if len(rows) < 2 or len(lines) < 2:
+    keys = ["model", "init", "setting"]
+    leaders = best_first(means.merge(question.leading[["model", "init"]])).drop_duplicates("model")
+    lines: list[tuple[str, str, pd.DataFrame]] = []
+    for _, best in leaders.sort_values("model").iterrows():
+        rows = means[(means[keys] == best[keys]).all(axis=1)].set_index("layer")
+        tests = {"own test": rows[SCORE_AND_INTERVAL]} | {
+            name: rows[[test, f"{test}.low", f"{test}.high"]]
+            for test, name in question.study.transfers.items()
+            if rows[test].notna().any()
+            if not question.study.cells[best.cell].is_training_file(test)
+        }
+        if len(rows) > 1 and len(tests) > 1:
+            lines += [(best.label, name, scores) for name, scores in tests.items()]
+    if not lines:
         return
-    figure, [axes] = panels(1)
-    for index, (name, scores) in enumerate([*lines.items()][:MAX_LINES]):
-        line_with_band(axes, rows["layer"], scores, line_style(index), short(name))
-    if best.headline == "auroc":
-        axes.axhline(0.5, label="chance", **GREY)
-    axes.set(title=short(best.label), ylabel=written(best.headline))
-    layer_axis(axes)
+    if has_models := len({model for model, _, _ in lines}) > 1:
+        lines = [(test, model, scores) for model, test, scores in lines]
+    titles, labels = ([*dict.fromkeys(line[part] for line in lines)] for part in (0, 1))
+    figure, all_axes = panels(len(titles[:MAX_PANELS]), sharey=True)
+    for title, axes in zip(titles, all_axes, strict=False):
+        for panel, label, scores in lines:
+            if panel == title and (index := labels.index(label)) < MAX_LINES:
+                line_with_band(axes, scores.index, scores, line_style(index), short(label))
+        if question.headline == "auroc":
+            axes.axhline(0.5, label="chance", **GREY)
+        axes.set_title(short(title))
+        layer_axis(axes)
+    all_axes[0].set_ylabel(written(question.headline))
     legend_below(figure)
     caption = f"{question.name}: each layer's probe on further tests. Bands are 95% intervals."
-    yield Plot("transfer", caption, figure)
+    caption += left_out(len(labels), MAX_LINES, "models" if has_models else "tests")
+    yield Plot("transfer", caption + left_out(len(titles), MAX_PANELS, "tests"), figure)
 
 
 def matrices(study: Study) -> Iterator[Plot]:

@@ -19,6 +19,7 @@ from lightprobe.views.chart import chart, layer_charts
 from lightprobe.views.report.findings import cautions
 from lightprobe.views.report.methods import methods_paragraph
 from lightprobe.views.report.table_formats import latex_text
+from lightprobe.views.report.tables import cell_table
 from lightprobe.views.terminal import plain_console, show_results, show_study, table_of
 from lightprobe.views.text import with_interval
 
@@ -59,6 +60,31 @@ def test_models_share_a_panel_and_the_better_is_named_first(run):
     assert "was not clearly found in a_0_0" in second
 
 
+def test_every_model_is_drawn_on_each_transfer_file(run):
+    write_rows("others.csv", 80, "other")
+    Path("others.csv").write_text(Path("others.csv").read_text().replace(",label", ",truth"))
+    done = run("grid.backbone.name=[a_0_4:-4,b_0_5:5]", "data.transfer=[others.csv]")
+    tops = {
+        (axes.get_title(), line.get_label()): round(line.get_ydata()[-1])
+        for axes in done.plot("truth-transfer").axes
+        for line in axes.lines
+        if line.get_label() != "chance"
+    }
+    assert tops == {
+        ("own test", "a_0_4:-4"): 1,
+        ("own test", "b_0_5:5"): 1,
+        ("others.csv", "a_0_4:-4"): 0,
+        ("others.csv", "b_0_5:5"): 1,
+    }
+
+
+def test_the_table_of_cells_has_the_digits_of_the_intervals(run):
+    table = cell_table(Study(run("backbone.name=m_0_0").output))
+    for row in (dict(zip(table.columns, row, strict=True)) for row in table.rows):
+        assert float(row["high"]) - float(row["low"]) > 0.1
+        assert all(re.fullmatch(r"0\.\d\d", row[key]) for key in ("score", "low", "baseline"))
+
+
 def test_a_warning_that_two_models_share_names_both(run):
     [warning] = cautions(Study(run("grid.backbone.name=[a_0,b_0]").output))
     assert warning.startswith("For a_0, and likewise for b_0: ")
@@ -68,7 +94,7 @@ def test_the_methods_say_what_holds_for_only_some_cells(run):
     done = run("backbone.name=a_3", "grid.data.limit=[null,30]", "data.prompt='So{text}'")
     paragraph = methods_paragraph(Study(done.output))
     assert "In 1 of the 2 runs, each split or word list was cut to at most 30" in paragraph
-    assert '. Each text was made from its row by the template "So{text}".' in paragraph
+    assert '. The columns of each row filled the template "So{text}".' in paragraph
 
 
 def test_the_chart_marks_the_chosen_layers_bar():
