@@ -81,8 +81,9 @@ def lmprobe(table: pd.DataFrame, name: str) -> np.ndarray:
     def swept(train: pd.DataFrame, test: pd.DataFrame) -> list[float]:
         texts = (list(train.text[train.label == label]) for label in (1, 0))
         sweep = Probe.sweep_layers(name, *texts, batch_size=BATCH, device="cpu", dtype="float32")
-        probes = (sweep.probes[layer] for layer in sorted(sweep.probes))
-        return [roc_auc_score(test.label, p.predict_proba(list(test.text))[:, 1]) for p in probes]
+        # Asked one by one, each layer's probe would run the model again.
+        said = sweep.predict_proba(list(test.text))
+        return [roc_auc_score(test.label, said[layer][:, 1]) for layer in sorted(said)]
 
     return np.mean([swept(table[train], table[test]) for train, _, test in folds_of(table)], 0)
 
