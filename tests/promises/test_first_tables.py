@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from report_pages import cell_scores
 
 import lightprobe
-from lightprobe.metrics import number
 
 SHARED = {"wandb.mode": "disabled", "trainer.max_epochs": 2, "trainer.min_steps": 1}
 SHARED |= {"backbone.name": "model", "grid.backbone.layer": [1, 2]}
@@ -35,7 +35,7 @@ def test_a_study_loads_compares_reports_and_runs_again(name):
     assert abs(gap) == pytest.approx(abs(scores[0] - scores[1]))
     page = lightprobe.write_report(name).read_text()
     assert "2 of 2 cells are from an older method" in page
-    assert any(number(score) in page for score in scores)
+    assert cell_scores(page) == scores.tolist()
 
     lightprobe.run(SHARED | COMMANDS[name] | {"output": name})
     assert lightprobe.load_study(name)["method"].tolist() == ["current", "current"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from report_pages import cell_scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightprobe
@@ -77,7 +78,7 @@ def test_a_study_loads_and_compares():
 @pytest.mark.parametrize("output", ["study", "monitor", "eraser"])
 def test_a_report_shows_the_stored_scores(output):
     page = lightprobe.write_report(output).read_text()
-    assert any(f"{auroc:.4f}" in page for auroc in lightprobe.load_study(output)["auroc"])
+    assert cell_scores(page) == lightprobe.load_study(output)["auroc"].tolist()
 
 
 def test_a_stored_verdict_is_told_with_the_chance_that_it_was_judged_by():
