@@ -1,9 +1,27 @@
-"""Changing the state of the whole process for one block, and putting it back afterwards."""
+"""What the whole process shares: its memory and its environment's variables."""
 
+import ctypes
 import gc
 import os
-from collections.abc import Iterator, Mapping
+import platform
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
+
+Batch = TypeVar("Batch")
+BATCHES_PER_RELEASE = 32
+
+
+def releasing_memory(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The same batches. Now and then, freed memory goes back to the system between two.
+
+    A loop that keeps a little of each batch leaves holes in glibc's heap which just miss fitting
+    the next batch's aligned tensors. So it would grow by megabytes with every batch.
+    """
+    for count, batch in enumerate(batches, 1):
+        yield batch
+        if count % BATCHES_PER_RELEASE == 0 and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 @contextmanager

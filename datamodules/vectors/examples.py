@@ -15,6 +15,7 @@ import torch
 from backbones.ranges import members_of, ranges_of, sizes_of
 from datamodules.treebanks.annotations import Tree
 from datamodules.vectors.gathering import MAX_KEPT_BYTES, Vectors
+from lightprobe_core.process import releasing_memory
 
 NO_TARGET = -1
 # Gold distances are padded in blocks of at most this many cells, or one sentence.
@@ -198,4 +199,4 @@ class EvaluationBatches:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._keep and not self._kept:
             self._kept = [self.examples.batch(ids) for ids in self._ids]
-        yield from self._kept or map(self.examples.batch, self._ids)
+        yield from releasing_memory(self._kept or map(self.examples.batch, self._ids))
